@@ -1,5 +1,9 @@
 //! Generates the gRPC code. protox compiles the `.proto` files, so protoc is not needed.
 
+use std::path::PathBuf;
+
+use protox::prost::Message;
+
 const FILES: [&str; 9] = [
     "vocabulary",
     "admin",
@@ -15,6 +19,8 @@ const FILES: [&str; 9] = [
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=watchd");
     let descriptors = protox::compile(FILES.map(|file| format!("watchd/v1/{file}.proto")), ["."])?;
+    let out_dir = PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out_dir.join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure()
         .bytes(".")
         .btree_map(".")

@@ -10,7 +10,7 @@ use crate::server::SourceSettings;
 
 #[derive(Args)]
 pub struct Doctor {
-    /// The source: a URL, or key=value pairs. PG* variables fill in what it leaves out
+    /// The source: a URL, key=value pairs, or file:PATH. PG* variables fill in what it leaves out
     #[arg(long, env = "WATCHD_POSTGRES", hide_env_values = true, value_name = "URL")]
     postgres: String,
     #[command(flatten)]
@@ -75,12 +75,4 @@ pub async fn advise(source: &Source) -> anyhow::Result<()> {
     }
     anyhow::ensure!(blocking.is_empty(), "{}", blocking.join("\nwatchd: "));
     Ok(())
-}
-
-/// Nothing here stops a node, which can serve what it has until the source is mended.
-pub async fn log_warnings(source: Source) {
-    let findings = source.diagnose(Occasion::Start).await.findings;
-    for finding in findings.iter().filter(|finding| finding.severity != Severity::Hint) {
-        tracing::warn!("{finding}");
-    }
 }

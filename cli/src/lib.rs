@@ -1,14 +1,18 @@
 //! The `watchd` command: wiring and output only.
 
 mod client;
+mod config;
+mod credentials;
 mod doctor;
+mod logging;
 mod server;
 
-use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::logging::LogFormat;
 
 /// Copies of PostgreSQL tables that know when they are right.
 ///
@@ -18,6 +22,9 @@ use tracing_subscriber::EnvFilter;
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// A TOML file of settings. Variables override it, and flags override those
+    #[arg(long, global = true, env = "WATCHD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -55,22 +62,33 @@ enum Command {
     /// Act on the cluster's link to PostgreSQL
     #[command(subcommand)]
     Source(client::operate::Source),
+    /// Issue a member's certificate, from an authority that it makes if need be
+    Certificate(credentials::certificate::Certificate),
+    /// Add a token to a tokens file, and print its secret
+    Token(credentials::token::Token),
 }
 
-fn start_logging(is_server: bool) {
-    // openraft warns of every missed heartbeat, and we say what matters of that ourselves.
-    let default = if is_server { "info,openraft=off" } else { "watchd_sdk=info" };
-    let filter = EnvFilter::try_from_env("WATCHD_LOG").unwrap_or_else(|_| default.into());
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    let log = log
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false);
-    if is_server { log.init() } else { log.without_time().with_level(false).init() }
+impl Command {
+    fn log_format(&self) -> Option<LogFormat> {
+        match self {
+            Self::Dev(dev) => Some(dev.member.log_format),
+            Self::Coordinator(coordinator) => Some(coordinator.member.log_format),
+            Self::Node(node) => Some(node.member.log_format),
+            _ => None,
+        }
+    }
+}
+
+fn parse() -> anyhow::Result<Command> {
+    let (mut flags, arguments) = (Cli::command(), Vec::from_iter(std::env::args_os()));
+    if let Some(path) = config::path(&arguments) {
+        flags = config::apply(flags, &path)?;
+    }
+    Ok(Cli::from_arg_matches(&flags.get_matches_from(arguments))?.command)
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
-    start_logging(matches!(command, Command::Dev(_) | Command::Coordinator(_) | Command::Node(_)));
+    logging::start(command.log_format());
     // Declared before the runtime, so that it is removed after the stores in it have closed.
     let mut scratch_dir = None;
     let runtime = tokio::runtime::Runtime::new()?;
@@ -91,15 +109,23 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Drain(drain) => drain.run().await,
             Command::Range(range) => range.run().await,
             Command::Source(source) => source.run().await,
+            Command::Certificate(certificate) => certificate.run(),
+            Command::Token(token) => token.run(),
         }
     })
 }
 
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
-    match run(Cli::parse().command) {
+    let command = parse();
+    let format = command.as_ref().ok().and_then(Command::log_format);
+    match command.and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if client::output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if format == Some(LogFormat::Json) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("watchd: {error:#}");
             ExitCode::FAILURE

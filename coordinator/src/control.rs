@@ -8,7 +8,9 @@ use tokio::sync::{Notify, watch};
 use watchd_proto::faults::wall_clock;
 use watchd_proto::pb;
 
-use crate::leader::{Leader, Policy};
+use crate::Policy;
+use crate::leader::Leader;
+use crate::metrics::Metrics;
 use crate::raft::{Consensus, NotLeader};
 use crate::state::{Command, State};
 
@@ -23,6 +25,7 @@ pub struct Control {
     /// True while a quorum has lately confirmed this member.
     pub confirmed: watch::Sender<bool>,
     reported: Notify,
+    pub metrics: Metrics,
 }
 
 impl Control {
@@ -34,6 +37,7 @@ impl Control {
             leader,
             confirmed: watch::Sender::new(false),
             reported: Notify::new(),
+            metrics: Metrics::new(),
         }
     }
 
@@ -72,6 +76,7 @@ impl Control {
         while leading.wait_for(Option::is_some).await.is_ok() {
             let Err(_) = self.lead().await;
             self.confirmed.send_replace(false);
+            self.metrics.forget_handoffs();
             tokio::time::sleep(TICK).await;
         }
     }
@@ -90,6 +95,7 @@ impl Control {
             while Instant::now() < review_at {
                 changes.mark_unchanged();
                 let commands = self.as_leader(term, |leader, state, now| {
+                    self.metrics.time_handoffs(state, now);
                     let mut commands = leader.on_timer(state, now);
                     if replan && commands.is_empty() {
                         commands = leader.plan(state, now);
@@ -99,6 +105,7 @@ impl Control {
                 for command in commands {
                     if let Command::Expire { session, .. } = command {
                         tracing::warn!(%session, "a lease has expired");
+                        self.metrics.count_expiry(&self.state(), session);
                     }
                     self.consensus.propose(command).await?;
                 }

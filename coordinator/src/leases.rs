@@ -11,11 +11,10 @@ use watchd_proto::{SessionId, planted};
 
 use crate::state::Session;
 
-/// A holder's clock may run this much slower than the leader's.
-const DRIFT_MARGIN: f64 = 0.05;
-
-#[derive(Default)]
-pub struct Leases(BTreeMap<SessionId, Timer>);
+pub struct Leases {
+    timers: BTreeMap<SessionId, Timer>,
+    drift_margin: f64,
+}
 
 struct Timer {
     deadline: Instant,
@@ -23,29 +22,33 @@ struct Timer {
     renewable: bool,
 }
 
-fn deadline(session: &Session, from: Instant) -> Instant {
-    from + Duration::from_millis(session.lease_millis.into()).mul_f64(1.0 + DRIFT_MARGIN)
-}
-
 impl Leases {
+    pub fn new(drift_margin: f64) -> Self {
+        Self { timers: BTreeMap::new(), drift_margin }
+    }
+
+    fn deadline(&self, session: &Session, from: Instant) -> Instant {
+        from + Duration::from_millis(session.lease_millis.into()).mul_f64(1.0 + self.drift_margin)
+    }
+
     fn timer(&mut self, id: SessionId, session: &Session, now: Instant) -> &mut Timer {
-        self.0
-            .entry(id)
-            .or_insert_with(|| Timer { deadline: deadline(session, now), renewable: true })
+        let deadline = self.deadline(session, now);
+        self.timers.entry(id).or_insert(Timer { deadline, renewable: true })
     }
 
     /// Call only after a quorum has confirmed this leader. False: the session must end.
     pub fn renew(&mut self, id: SessionId, session: &Session, now: Instant) -> bool {
+        let deadline = self.deadline(session, now);
         let timer = self.timer(id, session, now);
         if timer.renewable {
-            timer.deadline = timer.deadline.max(deadline(session, now));
+            timer.deadline = timer.deadline.max(deadline);
         }
         timer.renewable
     }
 
     /// Lets the lease run out.
     pub fn refuse_renewals(&mut self, id: SessionId) {
-        if let Some(timer) = self.0.get_mut(&id) {
+        if let Some(timer) = self.timers.get_mut(&id) {
             timer.renewable = false;
         }
     }
@@ -56,7 +59,7 @@ impl Leases {
         sessions: &BTreeMap<SessionId, Session>,
         now: Instant,
     ) -> Vec<SessionId> {
-        self.0.retain(|id, timer| sessions.contains_key(id) || timer.deadline > now);
+        self.timers.retain(|id, timer| sessions.contains_key(id) || timer.deadline > now);
         let mut expired = Vec::new();
         for (id, session) in sessions {
             let timer = self.timer(*id, session, now);
@@ -79,7 +82,7 @@ mod tests {
     fn fixture() -> (Leases, BTreeMap<SessionId, Session>, impl Fn(u64) -> Instant) {
         let session = Session { lease_millis: 1000, holder: Holder::Member { group: "g".into() } };
         let start = Instant::now();
-        (Leases::default(), [(ID, session)].into(), move |ms| start + Duration::from_millis(ms))
+        (Leases::new(0.05), [(ID, session)].into(), move |ms| start + Duration::from_millis(ms))
     }
 
     #[test]

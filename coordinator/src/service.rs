@@ -1,23 +1,29 @@
 //! The coordinator's gRPC services.
 
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use futures::stream::{self, BoxStream, StreamExt};
 use tonic::{Request, Response, Status};
+use watchd_net::server::Grant;
+use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::cluster_service_server::ClusterService;
 use watchd_proto::pb::coordinator_service_server::CoordinatorService;
 use watchd_proto::pb::open_session_request::Role;
+use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::transport::LEADER_HEADER;
 use watchd_proto::{SessionId, pb};
 
 use crate::control::Control;
 use crate::leader::Step;
 use crate::raft::NotLeader;
-use crate::state::{Command, Outcome, State};
+use crate::state::{Command, Holder, Outcome, State};
 
 const NAME_BYTES_MAX: usize = 255;
 const CUTS_MAX: usize = 255;
 const TABLES_MAX: usize = 64;
+/// Revisions start at the founder's clock. None is further ahead of ours, so no caller can use them up.
+const CLOCK_LEAD_MAX: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 type Reply<T> = Result<Response<T>, Status>;
 type Updates<T> = BoxStream<'static, Result<T, Status>>;
@@ -70,6 +76,20 @@ fn outline(mut topology: pb::Topology) -> pb::Topology {
 }
 
 impl Service {
+    /// Session ids are no secret, so a caller may act only for those of its own groups.
+    async fn check_session<T>(&self, request: &Request<T>, session: u64) -> Result<(), Status> {
+        let (grant, id) = (Grant::of(request)?, SessionId(session));
+        if grant.check_member().is_err() && !self.control.state().sessions.contains_key(&id) {
+            // Our state may be behind.
+            self.control.consensus.confirm().await?;
+        }
+        match self.control.state().sessions.get(&id).map(|session| &session.holder) {
+            Some(Holder::Member { group }) => grant.check_group(group),
+            Some(Holder::Node(_)) => grant.check_member(),
+            None => grant.check_member().map_err(|_| session_ended()),
+        }
+    }
+
     async fn propose(&self, command: Command) -> Result<Outcome, Status> {
         match self.control.consensus.propose(command).await? {
             Outcome::SessionEnded => Err(session_ended()),
@@ -104,9 +124,10 @@ impl ClusterService for Service {
 
     async fn watch_topology(
         &self,
-        _: Request<pb::WatchTopologyRequest>,
+        request: Request<pb::WatchTopologyRequest>,
     ) -> Reply<Self::WatchTopologyStream> {
-        let render = |state: &State| pb::Topology::from(&state.topology).into_messages();
+        let grant = Grant::of(&request)?;
+        let render = move |state: &State| grant.visible(&state.topology).into_messages();
         self.updates(|state| state.topology.revision, render).await
     }
 }
@@ -119,7 +140,11 @@ impl CoordinatorService for Service {
         &self,
         request: Request<pb::OpenSessionRequest>,
     ) -> Reply<pb::OpenSessionResponse> {
-        let request = request.into_inner();
+        let (grant, request) = (Grant::of(&request)?, request.into_inner());
+        match &request.role {
+            Some(Role::Member(member)) => grant.check_group(&member.group)?,
+            _ => grant.check_member()?,
+        }
         check_name("an advertised address", &request.address)?;
         match &request.role {
             Some(Role::Node(node)) => {
@@ -140,19 +165,24 @@ impl CoordinatorService for Service {
             }
             None => {}
         }
-        if request.highest_seen > i64::MAX as u64 {
+        let latest = (wall_clock() + CLOCK_LEAD_MAX).duration_since(UNIX_EPOCH).unwrap_or_default();
+        if u128::from(request.highest_seen) > latest.as_micros() {
             return Err(Status::invalid_argument("no cluster has reached that revision"));
         }
         let lease_millis = self.control.policy.lease.as_millis() as u32;
+        let renew_millis = self.control.policy.renewal().as_millis() as u32;
         match self.propose(Command::OpenSession { request, lease_millis }).await? {
-            Outcome::Opened(id) => {
-                Ok(Response::new(pb::OpenSessionResponse { session: id.0, lease_millis }))
-            }
+            Outcome::Opened(id) => Ok(Response::new(pb::OpenSessionResponse {
+                session: id.0,
+                lease_millis,
+                renew_millis,
+            })),
             other => Err(Status::internal(format!("opening a session gave {other:?}"))),
         }
     }
 
     async fn renew(&self, request: Request<pb::RenewRequest>) -> Reply<pb::RenewResponse> {
+        self.check_session(&request, request.get_ref().session).await?;
         let renewed = self.control.renew(request.into_inner()).await?;
         if renewed { Ok(Response::new(pb::RenewResponse {})) } else { Err(session_ended()) }
     }
@@ -161,6 +191,7 @@ impl CoordinatorService for Service {
         &self,
         request: Request<pb::CloseSessionRequest>,
     ) -> Reply<pb::CloseSessionResponse> {
+        self.check_session(&request, request.get_ref().session).await?;
         self.propose(Command::CloseSession(SessionId(request.get_ref().session))).await?;
         Ok(Response::new(pb::CloseSessionResponse {}))
     }
@@ -179,6 +210,7 @@ impl CoordinatorService for Service {
         &self,
         request: Request<pb::WatchGroupRequest>,
     ) -> Reply<Self::WatchGroupStream> {
+        Grant::of(&request)?.check_group(&request.get_ref().group)?;
         let name = request.into_inner().group;
         let wanted = name.clone();
         self.updates(
@@ -193,11 +225,15 @@ impl CoordinatorService for Service {
     }
 
     async fn handoff(&self, request: Request<pb::HandoffRequest>) -> Reply<pb::HandoffResponse> {
+        self.check_session(&request, request.get_ref().session).await?;
         self.propose(Command::Handoff(request.into_inner())).await?;
         Ok(Response::new(pb::HandoffResponse {}))
     }
 
     async fn operate(&self, request: Request<pb::OperateRequest>) -> Reply<pb::OperateResponse> {
+        if let Some(Operation::Stop(_)) = request.get_ref().operation {
+            Grant::of(&request)?.check_member()?;
+        }
         let operation = request
             .into_inner()
             .operation

@@ -9,7 +9,7 @@ use tokio::task::block_in_place;
 use watchd_sdk::internal::Link;
 
 /// One address a line. Only a hint, so whatever is wrong with it is no reason to stop.
-const FILE: &str = "coordinators";
+pub const FILE: &str = "coordinators";
 
 pub async fn remember(link: Arc<Link>, data_dir: PathBuf) -> anyhow::Result<Infallible> {
     let path = data_dir.join(FILE);

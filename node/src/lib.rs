@@ -7,6 +7,7 @@ mod audit;
 mod coordinators;
 mod feed;
 mod load;
+mod metrics;
 mod node;
 mod serve;
 pub mod source;
@@ -14,7 +15,7 @@ mod store;
 mod usage;
 
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,13 +23,15 @@ use anyhow::Context;
 use tokio::net::TcpListener;
 use tokio::task::{JoinSet, block_in_place};
 use tokio_util::sync::CancellationToken;
-use tonic::transport::server::TcpIncoming;
 use tracing::Instrument;
+use watchd_net::server::Security;
 use watchd_proto::faults::wall_clock;
+use watchd_proto::transport::endpoint;
 use watchd_sdk::internal::{Link, Upstream};
 
 use crate::node::Node;
 use crate::source::Source;
+use crate::source::doctor::{Occasion, Severity};
 pub use crate::store::Retention;
 use crate::store::{Store, StoreError};
 
@@ -47,6 +50,7 @@ pub struct Config {
     pub zone: String,
     /// How long it waits for others to take over, when it is asked to stop.
     pub drain_timeout: Duration,
+    pub security: Security,
 }
 
 /// Serves on `listener` until `stop` is cancelled. Needs tokio's multi-threaded runtime.
@@ -55,10 +59,21 @@ pub async fn run(
     listener: TcpListener,
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
-    let Config { name, data_dir, advertise, coordinators, source, retention, zone, drain_timeout } =
-        config;
+    let Config {
+        name,
+        data_dir,
+        advertise,
+        coordinators,
+        source,
+        retention,
+        zone,
+        drain_timeout,
+        security,
+    } = config;
+    let dialer = security.dialer();
+    let dial = Arc::new(move |address: &str| Some(dialer.channel(address, endpoint(address)?)));
     let link =
-        Arc::new(Link::new(coordinators, Upstream::Coordinators, None).context("--coordinators")?);
+        Arc::new(Link::new(coordinators, Upstream::Coordinators, dial).context("--coordinators")?);
     let unusable = || {
         format!(
             "cannot use data directory {}: it must be writable, and this node's alone",
@@ -69,7 +84,7 @@ pub async fn run(
     let store = block_in_place(|| Store::open_or_replace(&data_dir)).with_context(unusable)?;
     let role = watchd_proto::pb::NodeRole { zone, ..store.identify(name, &advertise)? };
     let span = tracing::info_span!("node", name = %role.name);
-    let (loads, session, reader, stall, usage, awaiting_feed) = Default::default();
+    let (loads, session, reader, stall, usage, awaiting_feed, places) = Default::default();
     let node = Arc::new(Node {
         name: role.name.clone(),
         link,
@@ -83,12 +98,10 @@ pub async fn run(
         usage,
         awaiting_feed,
         drain_timeout,
+        places,
+        resyncs: metrics::resyncs(),
     });
 
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-    let server = watchd_proto::transport::server()
-        .add_routes(serve::routes(node.clone()))
-        .serve_with_incoming(incoming);
     // Each is a task of its own, so that waiting for the disk in one never delays a lease.
     let mut tasks = JoinSet::new();
     tasks.spawn(node.clone().keep_session(advertise, role, stop).instrument(span.clone()));
@@ -98,8 +111,13 @@ pub async fn run(
     tasks.spawn(endless(feed::follow::run(node.clone())).instrument(span.clone()));
     tasks.spawn(endless(load::run(node.clone())).instrument(span.clone()));
     tasks.spawn(endless(usage::run(node.clone())).instrument(span.clone()));
-    tasks.spawn(endless(keep_trimming(node, retention)).instrument(span));
-    tasks.spawn(async { Ok(server.await?) });
+    tasks.spawn(endless(keep_trimming(node.clone(), retention)).instrument(span.clone()));
+    tasks.spawn(endless(warn_of_source(node.clone())).instrument(span.clone()));
+    let (routes, dir) = (serve::routes(node.clone()), data_dir.clone());
+    let server = async move {
+        match watchd_net::server::serve(listener, security, (node, &dir), routes).await {}
+    };
+    tasks.spawn(server.instrument(span));
     let first_ended = tasks.join_next().await;
     tasks.shutdown().await;
     first_ended.transpose()?.unwrap_or(Ok(())).map_err(|error| {
@@ -118,6 +136,21 @@ async fn endless<E: Into<anyhow::Error>>(
 ) -> anyhow::Result<()> {
     let Err(error) = task.await;
     Err(error.into())
+}
+
+/// Whether a node has joined a cluster from this directory.
+pub fn has_joined(data_dir: &Path) -> bool {
+    data_dir.join(coordinators::FILE).exists()
+}
+
+/// Nothing that it finds stops the node, which can serve what it has until the source is mended.
+async fn warn_of_source(node: Arc<Node>) -> anyhow::Result<Infallible> {
+    node.link.topologies().wait_for(|now| now.revision != 0 && now.is_attached()).await?;
+    let findings = node.source.diagnose(Occasion::Start).await.findings;
+    for finding in findings.iter().filter(|finding| finding.severity != Severity::Hint) {
+        tracing::warn!("{finding}");
+    }
+    std::future::pending().await
 }
 
 async fn keep_trimming(node: Arc<Node>, retention: Retention) -> anyhow::Result<Infallible> {

@@ -11,12 +11,14 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
+use watchd_net::metrics::IntCounterVec;
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{Epoch, SessionId, Version, pb};
 use watchd_sdk::internal::{Lease, Link, Session, operate};
 
 use crate::load::{Activity, Loads};
+use crate::serve::Places;
 use crate::source::Source;
 use crate::source::reader::{Reader, Stall};
 use crate::store::Store;
@@ -46,6 +48,8 @@ pub struct Node {
     pub awaiting_feed: Mutex<Option<Instant>>,
     /// How long it waits for others to take over, when it is asked to stop.
     pub drain_timeout: Duration,
+    pub places: Places,
+    pub resyncs: IntCounterVec,
 }
 
 impl Node {
@@ -55,14 +59,15 @@ impl Node {
 
     /// Whether it has replicas, and has not heard from the reader for a while.
     pub fn is_cut_off(&self) -> bool {
-        self.awaiting_feed.lock().is_some_and(|since| since.elapsed() > CUT_OFF_AFTER)
+        self.link.topology().is_attached()
+            && self.awaiting_feed.lock().is_some_and(|since| since.elapsed() > CUT_OFF_AFTER)
     }
 
     pub fn reader(&self) -> Result<Arc<Reader>, Status> {
         self.reader.lock().clone().ok_or_else(|| Status::unavailable("it is not the reader"))
     }
 
-    fn report(&self, ready: Vec<u64>) -> pb::NodeReport {
+    pub fn report(&self, ready: Vec<u64>) -> pb::NodeReport {
         let (frontier, topology) = (self.store.frontier(), self.link.topology());
         let load = |(name, table): (&watchd_proto::TableName, &watchd_proto::Table)| {
             let (Activity::Busy(activity) | Activity::Refused(activity, _)) =

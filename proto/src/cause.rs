@@ -24,6 +24,11 @@ impl Reason {
         }
     }
 
+    /// Of every reason that a resync can have.
+    pub fn words() -> impl Iterator<Item = &'static str> {
+        (1..).map_while(|number| Self::try_from(number).ok()).map(Self::word)
+    }
+
     pub fn because(self, detail: impl Into<String>) -> Cause {
         Cause { reason: self.into(), detail: detail.into() }
     }

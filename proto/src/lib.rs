@@ -39,6 +39,9 @@ pub use visibility::SqlSnapshot;
 #[allow(clippy::large_enum_variant)]
 pub mod pb {
     tonic::include_proto!("watchd.v1");
+
+    /// An encoded `FileDescriptorSet`, for reflection.
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }
 
 /// Property tests explore the same cases on every run.

@@ -24,6 +24,9 @@ pub struct Topology {
     pub tables: BTreeMap<TableName, Table>,
     /// Published tables that cannot be watched, and what to do about it.
     pub refused: BTreeMap<TableName, String>,
+    pub attachment: pb::Attachment,
+    /// It leaves out what our token may not read.
+    pub partial: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,6 +52,13 @@ pub struct Assignment {
 }
 
 impl Topology {
+    pub const DETACHED: &str =
+        "the source is detached, until an operator runs `watchd source attach`";
+
+    pub fn is_attached(&self) -> bool {
+        self.attachment == pb::Attachment::Unspecified
+    }
+
     /// Zero until a reader has reached the source.
     pub fn history(&self) -> History {
         History(self.source.as_ref().map_or(0, |source| source.history))
@@ -106,6 +116,8 @@ impl From<&Topology> for pb::Topology {
             source: topology.source.clone(),
             tables: topology.tables.iter().map(table).collect(),
             refused: topology.refused.iter().map(refused).collect(),
+            attachment: topology.attachment.into(),
+            partial: topology.partial,
         }
     }
 }
@@ -134,6 +146,8 @@ impl TryFrom<pb::Topology> for Topology {
         };
         let refused = |table: pb::RefusedTable| Ok((name(&table.name)?, table.problem));
         Ok(Self {
+            attachment: topology.attachment(),
+            partial: topology.partial,
             cluster: topology.cluster,
             revision: topology.revision,
             coordinators: topology.coordinators,
@@ -165,6 +179,15 @@ impl pb::Topology {
         }
         pieces.push(pb::WatchTopologyResponse { topology: Some(piece), more: false });
         pieces
+    }
+}
+
+impl pb::NodeReport {
+    /// The WAL between this node and the reader, if it has replicas and the reader is streaming.
+    pub fn lag_bytes(&self, reader: &pb::ReaderReport) -> Option<u64> {
+        let is_following = !self.ready.is_empty() && reader.problem.is_empty();
+        let frontier = self.frontier.filter(|at| at.lsn != 0 && is_following)?;
+        Some(reader.received_lsn.saturating_sub(frontier.lsn))
     }
 }
 

@@ -1,8 +1,8 @@
-//! The settings that both ends of every connection share.
+//! Addresses, the settings of a connection, and the headers that both of its ends know.
 
 use std::time::Duration;
 
-use tonic::transport::{Endpoint, Server};
+use tonic::transport::Endpoint;
 
 /// On a refusal by a coordinator that does not lead: the address of the one that does.
 pub const LEADER_HEADER: &str = "watchd-leader";
@@ -17,7 +17,6 @@ const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 /// As large as HTTP/2 allows, so that unread streams do not stall their neighbours.
 const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
 const FRAME_BYTES_MAX: u32 = 256 << 10;
-const STREAMS_MAX: u32 = 65_536;
 
 /// What to dial to reach an advertised address.
 pub fn route(address: &str) -> &str {
@@ -40,14 +39,4 @@ pub fn endpoint(address: &str) -> Option<Endpoint> {
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .max_frame_size(FRAME_BYTES_MAX)
     })
-}
-
-/// gRPC and HTTP/1.1 on one listener.
-pub fn server() -> Server {
-    Server::builder()
-        .accept_http1(true)
-        .max_concurrent_streams(STREAMS_MAX)
-        // Patient, because a paused client costs little and a dropped one must reconnect.
-        .http2_keepalive_interval(Some(PING_INTERVAL * 15))
-        .http2_keepalive_timeout(Some(PING_TIMEOUT * 10))
 }

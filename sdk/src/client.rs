@@ -8,58 +8,13 @@ use watchd_proto::{Cursor, KeyCodec, Row, Span, TableName, Topology, Version};
 
 use crate::cluster::barrier::{Barrier, Barriers};
 use crate::cluster::clock::Moment;
-use crate::cluster::link::{Dial, Link, Upstream, dial};
+use crate::cluster::link::Link;
 use crate::cluster::patience::{Patience, Setback};
+use crate::metrics::Metrics;
 use crate::{
-    Answer, Error, GroupBuilder, KeyValues, Router, RowTypes, Rows, Scan, Selection, View, Watch,
+    Answer, Error, GroupBuilder, KeyValues, Options, Router, RowTypes, Rows, Scan, Selection, View,
+    Watch,
 };
-
-/// Connects with default [`Options`]. `endpoints` is any node's `HOST:PORT`, or several with commas.
-pub async fn connect(endpoints: &str) -> Result<Client, Error> {
-    Options::default().connect(endpoints).await
-}
-
-/// How a [`Client`] connects and waits.
-#[derive(Clone)]
-pub struct Options {
-    timeout: Duration,
-    read_timeout: Duration,
-    pub(crate) dial: Option<Dial>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { timeout: Duration::from_secs(30), read_timeout: Duration::from_secs(5), dial: None }
-    }
-}
-
-impl Options {
-    /// How long to wait through start-up, failover and seeding with no headway. The default is 30 s.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
-    }
-
-    /// How long a read of a view or a group may wait to be proved fresh. The default is 5 s.
-    pub fn read_timeout(self, read_timeout: Duration) -> Self {
-        Self { read_timeout, ..self }
-    }
-
-    /// Maps each address of the cluster to the one to dial, as behind a tunnel or a proxy.
-    pub fn route(self, route: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
-        Self { dial: Some(Arc::new(move |address| dial(&route(address)))), ..self }
-    }
-
-    /// Waits until one of `endpoints` has described the cluster.
-    pub async fn connect(self, endpoints: &str) -> Result<Client, Error> {
-        let seeds = endpoints.split(',').map(|seed| seed.trim().to_owned()).collect();
-        let link = Arc::new(Link::new(seeds, Upstream::Anyone, self.dial.clone())?);
-        let mut patience = Patience::new(self.timeout);
-        while link.topology().revision == 0 {
-            patience.endure(&link, Setback::Wait(link.problem())).await?;
-        }
-        Ok(Client(Arc::new(Shared { barriers: Barriers::new(link.clone()), link, options: self })))
-    }
-}
 
 /// A connection to a cluster. Clones share it.
 #[derive(Clone)]
@@ -69,9 +24,16 @@ struct Shared {
     link: Arc<Link>,
     options: Options,
     barriers: Barriers,
+    metrics: Metrics,
 }
 
 impl Client {
+    pub(crate) fn new(link: Arc<Link>, options: Options) -> Self {
+        let metrics = Metrics::default();
+        let barriers = Barriers::new(link.clone(), metrics.barriers.clone());
+        Self(Arc::new(Shared { link, options, barriers, metrics }))
+    }
+
     /// Keeps a table in memory, as rows of type `T`. Returns once it is loaded.
     pub async fn view<T>(&self, table: impl Into<Selection>) -> Result<View<Rows<T>>, Error>
     where
@@ -132,6 +94,15 @@ impl Client {
     /// Take one after a commit and read with [`Fresh::AtLeast`](crate::Fresh) to see that commit.
     pub async fn barrier(&self) -> Result<Version, Error> {
         Ok(self.new_barrier(&mut self.patience()).await?.version)
+    }
+
+    /// This client's metrics, in Prometheus's text format. Serve them, or append them to your own.
+    pub fn metrics(&self) -> String {
+        self.0.metrics.text()
+    }
+
+    pub(crate) fn measures(&self) -> &Metrics {
+        &self.0.metrics
     }
 
     pub(crate) async fn new_barrier(&self, patience: &mut Patience) -> Result<Barrier, Error> {
@@ -224,6 +195,10 @@ fn absence(topology: &Topology, table: TableName) -> Setback {
     let Some(source) = topology.source.as_ref().filter(|source| source.listed) else {
         return Setback::Wait("the reader has not listed the tables yet".into());
     };
+    if topology.partial && !topology.refused.contains_key(&table) {
+        return Error::Denied(format!("the token may not read {table}, or it is not published"))
+            .into();
+    }
     let problem = topology.refused.get(&table).cloned().unwrap_or_else(|| {
         let publication = source.identity.as_ref().map_or("", |identity| &identity.publication);
         let publication = format!("\"{}\"", publication.replace('"', "\"\""));

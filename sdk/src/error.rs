@@ -13,6 +13,10 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
 
+    /// The token or the certificate authority is missing or wrong, or the token does not grant this.
+    #[error("{0}")]
+    Denied(String),
+
     /// The table is not published, or cannot be watched as it is. It needs a change in PostgreSQL.
     #[error("table {table} cannot be watched: {problem}")]
     Table {

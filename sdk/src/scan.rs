@@ -1,5 +1,6 @@
 //! Reading rows once, through the nodes.
 
+use watchd_proto::pb::Reason;
 use watchd_proto::{Batch, KeyRange, Row, Version};
 
 use crate::cluster::clock::Moment;
@@ -29,7 +30,8 @@ impl Scan {
                     return Err(Setback::Wait("a new history has begun".into()));
                 }
                 let selected = (&topology.tables[&name], &spans[0].keys);
-                Snapshot::open(client.link(), &topology, selected, barrier.lsn, &patience).await
+                let wanted = (barrier.lsn, Reason::Unspecified);
+                Snapshot::open(client.link(), &topology, selected, wanted, &patience).await
             };
             match attempt.await {
                 Ok(snapshot) => {

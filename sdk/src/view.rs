@@ -44,7 +44,9 @@ impl<S: Tables> View<S> {
 
     /// The tables, as fresh as asked.
     pub async fn read(&self, fresh: Fresh) -> Result<Answer<S>, Error> {
-        let answer = self.0.read(&Key::default(), fresh, self.0.deadline()).await?;
+        let answer = self.0.read(&Key::default(), fresh, self.0.deadline()).await;
+        let answer =
+            answer.inspect_err(|error| self.0.client.measures().note_failed_read(error))?;
         Ok(answer.map(Arc::unwrap_or_clone))
     }
 

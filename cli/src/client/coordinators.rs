@@ -1,7 +1,6 @@
 //! `watchd coordinators`.
 
 use std::io::{self, Write};
-use std::time::Duration;
 
 use anyhow::bail;
 use clap::{Args, Subcommand};
@@ -9,21 +8,16 @@ use serde::Serialize;
 use tonic::Code;
 use watchd_proto::pb::membership_service_client::MembershipServiceClient;
 use watchd_proto::pb::{self, CoordinatorRole};
-use watchd_sdk::Options;
 use watchd_sdk::internal::{CALL_TIMEOUT, Link, Patience, Setback};
 
-use super::{DEFAULT_ENDPOINT, parse_duration};
+use super::Connection;
 
 #[derive(Args)]
 pub struct Coordinators {
     #[command(subcommand)]
     change: Change,
-    /// Any node or coordinator, or several with commas between them
-    #[arg(long, global = true, env = "WATCHD_ENDPOINT", value_name = "HOST:PORT", default_value = DEFAULT_ENDPOINT)]
-    endpoint: String,
-    /// How long to wait for the change. One that has begun goes on after that
-    #[arg(long, global = true, env = "WATCHD_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
-    timeout: Duration,
+    #[command(flatten)]
+    connection: Connection,
 }
 
 #[derive(Subcommand)]
@@ -70,9 +64,10 @@ impl Coordinators {
             Change::Remove { address } => (None, Some(address)),
             Change::Replace { old, new } => (Some(new), Some(old)),
         };
-        let client = Options::default().timeout(self.timeout).connect(&self.endpoint).await?;
+        let client = self.connection.connect().await?;
         let request = pb::ChangeCoordinatorsRequest { add, remove };
-        let members = change(client.link(), &request, &mut Patience::new(self.timeout)).await?;
+        let members =
+            change(client.link(), &request, &mut Patience::new(self.connection.timeout)).await?;
 
         let mut out = io::stdout().lock();
         let voters = members.iter().filter(|member| votes(member)).count();
@@ -100,7 +95,7 @@ async fn members(link: &Link, patience: &mut Patience) -> anyhow::Result<Vec<pb:
     loop {
         match link.status().await {
             Ok(status) => return Ok(status.coordinators),
-            Err(status) => patience.endure(link, Setback::Wait(status.message().into())).await?,
+            Err(status) => patience.endure(link, Setback::leader(&status)).await?,
         }
     }
 }
@@ -117,7 +112,7 @@ async fn change(
     };
     while let Err(status) = link.call_leader_on(CALL_TIMEOUT, call).await {
         if !matches!(status.code(), Code::FailedPrecondition | Code::InvalidArgument) {
-            patience.endure(link, Setback::Wait(status.message().into())).await?;
+            patience.endure(link, Setback::leader(&status)).await?;
         } else if !was_done && is_done(request, &members(link, patience).await?) {
             // An earlier attempt took effect, and its answer was lost.
             break;

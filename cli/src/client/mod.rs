@@ -9,6 +9,7 @@ pub mod status;
 pub mod verify;
 pub mod watch;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
@@ -20,16 +21,41 @@ pub const DEFAULT_ENDPOINT: &str = "127.0.0.1:7400";
 #[derive(Args)]
 pub struct Connection {
     /// Any node, or several with commas between them
-    #[arg(long, env = "WATCHD_ENDPOINT", value_name = "HOST:PORT", default_value = DEFAULT_ENDPOINT)]
+    #[arg(long, global = true, env = "WATCHD_ENDPOINT", value_name = "HOST:PORT", default_value = DEFAULT_ENDPOINT)]
     endpoint: String,
     /// How long to wait through start-up, failover or seeding with no headway
-    #[arg(long, env = "WATCHD_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
+    #[arg(long, global = true, env = "WATCHD_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
     timeout: Duration,
+    /// Use TLS, and trust the authorities in this PEM file
+    #[arg(long, global = true, env = "WATCHD_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// A token's secret, or file:PATH. Other users can see a secret in a flag
+    #[arg(long, global = true, env = "WATCHD_TOKEN", hide_env_values = true, value_name = "TOKEN")]
+    token: Option<String>,
+    /// A member's certificate, which may do anything, in place of a token
+    #[arg(long, global = true, env = "WATCHD_TLS_CERT", value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// That certificate's private key
+    #[arg(long, global = true, env = "WATCHD_TLS_KEY", value_name = "FILE")]
+    tls_key: Option<PathBuf>,
 }
 
 impl Connection {
-    async fn connect(&self) -> Result<Client, watchd_sdk::Error> {
-        Options::default().timeout(self.timeout).connect(&self.endpoint).await
+    async fn connect(&self) -> anyhow::Result<Client> {
+        let mut options = Options::default().timeout(self.timeout);
+        if let Some(authority) = &self.tls_ca {
+            options = options.tls_ca(authority);
+        }
+        match (&self.token, &self.tls_cert, &self.tls_key, &self.tls_ca) {
+            // A shared configuration file may name a key that this user cannot read.
+            (Some(token), ..) => options = options.token(token),
+            (None, Some(certificate), Some(key), Some(_)) => {
+                options = options.as_member(certificate.clone(), key.clone());
+            }
+            (None, None, None, _) => {}
+            _ => anyhow::bail!("--tls-cert and --tls-key go together, and need --tls-ca"),
+        }
+        Ok(options.connect(&self.endpoint).await?)
     }
 }
 

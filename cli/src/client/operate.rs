@@ -54,7 +54,9 @@ pub enum Range {
 
 #[derive(Subcommand)]
 pub enum Source {
-    /// Let a reader that has halted on a lost history begin a new one
+    /// Drop the replication slot and stay away, for a major upgrade or for good. Consumers go stale
+    Detach(Connection),
+    /// Come back after `detach`, or after a halt on a lost history. Every consumer gets a resync
     Attach(Connection),
 }
 
@@ -79,9 +81,7 @@ pub async fn complete(
             Err(refusal) if refusal.code() == Code::FailedPrecondition => {
                 bail!("{}", refusal.message())
             }
-            Err(failure) => {
-                patience.endure(client.link(), Setback::Wait(failure.message().into())).await?
-            }
+            Err(failure) => patience.endure(client.link(), Setback::leader(&failure)).await?,
         }
     }
 }
@@ -96,8 +96,11 @@ impl Drain {
 
 impl Source {
     pub async fn run(self) -> anyhow::Result<()> {
-        let Self::Attach(connection) = self;
-        complete(&connection.connect().await?, connection.timeout, Operation::Attach(true)).await
+        let (connection, operation) = match self {
+            Self::Detach(connection) => (connection, Operation::Detach(true)),
+            Self::Attach(connection) => (connection, Operation::Attach(true)),
+        };
+        complete(&connection.connect().await?, connection.timeout, operation).await
     }
 }
 

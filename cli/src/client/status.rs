@@ -7,24 +7,21 @@ use bytesize::ByteSize;
 use clap::Args;
 use serde::Serialize;
 use watchd_proto::{KeyCodec, Lsn, Malformed, Topology, Version, pb};
+use watchd_sdk::Client;
 use watchd_sdk::internal::{Patience, Setback};
-use watchd_sdk::{Client, Options};
 
+use super::Connection;
 use super::coordinators::Coordinator;
 use super::groups::report::{Group, start_text};
-use super::{DEFAULT_ENDPOINT, parse_duration};
 
 #[derive(Args)]
+#[command(mut_arg("timeout", |flag| flag.default_value("3s").help("How long to wait for a leader")))]
 pub struct Status {
-    /// Any node or coordinator, or several with commas between them
-    #[arg(long, env = "WATCHD_ENDPOINT", value_name = "HOST:PORT", default_value = DEFAULT_ENDPOINT)]
-    endpoint: String,
     /// Print one JSON object
     #[arg(long, env = "WATCHD_JSON", value_parser = clap::builder::BoolishValueParser::new())]
     json: bool,
-    /// How long to wait for a leader
-    #[arg(long, env = "WATCHD_TIMEOUT", value_name = "DURATION", default_value = "3s", value_parser = parse_duration)]
-    timeout: Duration,
+    #[command(flatten)]
+    connection: Connection,
 }
 
 #[derive(Serialize)]
@@ -49,6 +46,7 @@ struct Source {
     /// The WAL that the reader has yet to receive.
     lag_bytes: Option<u64>,
     histories_lost: u64,
+    detached: bool,
     problem: Option<String>,
 }
 
@@ -97,17 +95,15 @@ pub async fn fetch(
     loop {
         match client.link().status().await {
             Ok(status) => return Ok(status),
-            Err(refusal) => {
-                patience.endure(client.link(), Setback::Wait(refusal.message().into())).await?
-            }
+            Err(refusal) => patience.endure(client.link(), Setback::leader(&refusal)).await?,
         }
     }
 }
 
 impl Status {
     pub async fn run(self) -> anyhow::Result<()> {
-        let client = Options::default().timeout(self.timeout).connect(&self.endpoint).await?;
-        let report = Report::new(fetch(&client, self.timeout).await?)?;
+        let client = self.connection.connect().await?;
+        let report = Report::new(fetch(&client, self.connection.timeout).await?)?;
         let mut out = io::stdout().lock();
         if self.json {
             writeln!(out, "{}", serde_json::to_string(&report)?)?
@@ -133,10 +129,13 @@ impl Report {
                 .and_then(|source| Some(source.cause.as_ref()?.to_string())),
             received: streaming.map(|reading| Lsn(reading.received_lsn).to_string()),
             acknowledged: streaming.map(|reading| Lsn(reading.acknowledged_lsn).to_string()),
-            retained_wal_bytes: streaming.map(|reading| reading.retained_bytes),
+            retained_wal_bytes: reading
+                .filter(|reading| reading.source_lsn != 0)
+                .map(|reading| reading.retained_bytes),
             lag_bytes: streaming
                 .map(|reading| reading.source_lsn.saturating_sub(reading.received_lsn)),
             histories_lost: topology.source.as_ref().map_or(0, |source| source.losses),
+            detached: !topology.is_attached(),
             problem: reading
                 .map(|reading| reading.problem.clone())
                 .filter(|problem| !problem.is_empty()),
@@ -151,11 +150,7 @@ impl Report {
                 live: node.session != 0,
                 zone: Some(node.zone.clone()).filter(|zone| !zone.is_empty()),
                 draining: node.draining || node.stopping,
-                lag_bytes: report
-                    .frontier
-                    .filter(|at| at.lsn != 0 && !report.ready.is_empty())
-                    .zip(streaming)
-                    .map(|(at, reading)| reading.received_lsn.saturating_sub(at.lsn)),
+                lag_bytes: reading.and_then(|reading| report.lag_bytes(reading)),
                 log_bytes: report.log_bytes,
                 disk_problem: Some(report.disk_problem).filter(|problem| !problem.is_empty()),
                 version,

@@ -12,11 +12,12 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use watchd_coordinator::Policy;
+use watchd_net::server::Security;
 use watchd_node::source::Source;
 use watchd_node::source::scratch::ScratchPostgres;
 use watchd_node::source::wire::quote_ident;
 
-use super::{NodeSettings, advertised, bind, on_signal};
+use super::{Member, NodeSettings, advertised, on_signal};
 use crate::client::DEFAULT_ENDPOINT;
 
 /// All nodes start together, so one that stays away was left out by a smaller `--nodes`.
@@ -25,7 +26,7 @@ const DROP_SLOT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Dev {
-    /// The source: a URL, or key=value pairs [default: a throwaway server with a sample schema]
+    /// The source: a URL, key=value pairs, or file:PATH [default: a throwaway server with a sample schema]
     #[arg(long, env = "WATCHD_POSTGRES", hide_env_values = true, value_name = "URL")]
     postgres: Option<String>,
     #[arg(long, env = "WATCHD_NODES", value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=16))]
@@ -38,12 +39,14 @@ pub struct Dev {
     listen: String,
     #[command(flatten)]
     settings: NodeSettings,
+    #[command(flatten)]
+    pub member: Member,
 }
 
 impl Dev {
     /// A temporary directory is left in `scratch_dir`, for the caller to remove once all has stopped.
     pub async fn run(self, scratch_dir: &mut Option<TempDir>) -> anyhow::Result<()> {
-        let (stop, listener) = (on_signal()?, bind(&self.listen).await?);
+        let (stop, (listener, security)) = (on_signal()?, self.member.listen(&self.listen).await?);
         let Some(started) =
             stop.run_until_cancelled(self.start_source(listener.local_addr()?.port())).await
         else {
@@ -55,7 +58,9 @@ impl Dev {
             None => scratch_dir.insert(TempDir::with_prefix("watchd-dev-")?).path(),
         };
 
-        let ran = self.run_cluster(&source, throwaway.as_ref(), data_dir, listener, stop).await;
+        let ran = self
+            .run_cluster(&source, throwaway.as_ref(), data_dir, (listener, security), stop)
+            .await;
         if let Some(postgres) = &mut throwaway {
             postgres.stop().await?;
         } else if self.data_dir.is_some() {
@@ -99,7 +104,7 @@ impl Dev {
         source: &Source,
         throwaway: Option<&ScratchPostgres>,
         data_dir: &Path,
-        first: TcpListener,
+        (first, security): (TcpListener, Security),
         stop: CancellationToken,
     ) -> anyhow::Result<()> {
         let (endpoint, beside) =
@@ -111,6 +116,7 @@ impl Dev {
             advertise: address.clone(),
             peers: Vec::new(),
             policy: Policy { replace_after: REPLACE_AFTER, ..Policy::default() },
+            security: security.clone(),
         };
         let (mut members, stop_coordinator) = (JoinSet::new(), CancellationToken::new());
         members.spawn(watchd_coordinator::run(config, listener, stop_coordinator.clone()));
@@ -131,6 +137,7 @@ impl Dev {
                 zone: String::new(),
                 // They all stop together, so there is nobody to take over.
                 drain_timeout: Duration::ZERO,
+                security: security.clone(),
             };
             members.spawn(watchd_node::run(config, listener, stop.clone()));
         }

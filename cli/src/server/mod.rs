@@ -1,6 +1,7 @@
 //! The commands that run a cluster's members.
 
 pub mod dev;
+mod member;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use watchd_node::source::Source;
 use watchd_node::source::wire::SourceConfig;
 use watchd_proto::TableName;
 
+use self::member::Member;
 use crate::client::{DEFAULT_ENDPOINT, parse_duration};
 
 /// Cancelled by SIGINT, SIGTERM or SIGHUP.
@@ -32,17 +34,9 @@ fn on_signal() -> anyhow::Result<CancellationToken> {
     Ok(stop)
 }
 
-async fn bind(address: &str) -> anyhow::Result<TcpListener> {
-    let unusable = || format!("cannot listen on {address}: give --listen a free HOST:PORT");
-    TcpListener::bind(address).await.with_context(unusable)
-}
-
 /// The address that others are told: `advertise`, or else the listener's own.
 fn advertised(listener: &TcpListener, advertise: Option<String>) -> anyhow::Result<String> {
     let bound = listener.local_addr()?;
-    if !bound.ip().is_loopback() {
-        tracing::warn!("{bound} is open to the network, with no authentication or encryption");
-    }
     let address = advertise.unwrap_or_else(|| match bound.ip().is_unspecified() {
         true => {
             format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), bound.port())
@@ -72,6 +66,12 @@ pub struct Coordinator {
     /// How long a silent node or cache keeps its ranges
     #[arg(long, env = "WATCHD_LEASE", value_name = "DURATION", default_value = "3s", value_parser = parse_duration)]
     lease: Duration,
+    /// How often a lease is renewed: a third of it at most [default: a sixth]
+    #[arg(long, env = "WATCHD_RENEW_INTERVAL", value_name = "DURATION", value_parser = parse_duration)]
+    renew_interval: Option<Duration>,
+    /// How much slower than the leader's a holder's clock may run
+    #[arg(long, env = "WATCHD_DRIFT_MARGIN", value_name = "PERCENT", default_value = "5", value_parser = parse_percent)]
+    drift_margin: f64,
     /// How many nodes hold each range
     #[arg(long, env = "WATCHD_COPIES", value_name = "N", default_value_t = Policy::default().copies)]
     copies: usize,
@@ -87,38 +87,32 @@ pub struct Coordinator {
     /// How long a new range is not merged, and a moved one stays where it was put
     #[arg(long, env = "WATCHD_RANGE_REST", value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
     range_rest: Duration,
+    #[command(flatten)]
+    pub member: Member,
+}
+
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    text.trim_end_matches('%').parse().map_err(|_| "expected a percentage, such as 5")
 }
 
 impl Coordinator {
     pub async fn run(self) -> anyhow::Result<()> {
-        let Self {
-            data_dir,
-            listen,
-            advertise,
-            peers,
-            lease,
-            copies,
-            replace_after,
-            range_size,
-            range_rate,
-            range_rest,
-        } = self;
-        let (stop, listener) = (on_signal()?, bind(&listen).await?);
+        let policy = Policy {
+            lease: self.lease,
+            renew_interval: self.renew_interval,
+            drift_margin: self.drift_margin / 100.0,
+            copies: self.copies,
+            replace_after: self.replace_after,
+            range_bytes: self.range_size.as_u64(),
+            range_rate: self.range_rate,
+            range_rest: self.range_rest,
+        };
+        policy.check()?;
+        let Self { data_dir, listen, advertise, peers, member, .. } = self;
+        let (stop, (listener, security)) = (on_signal()?, member.listen(&listen).await?);
         let advertise = advertised(&listener, advertise)?;
         tracing::info!("the coordinator is listening, as {advertise}");
-        let config = watchd_coordinator::Config {
-            data_dir,
-            advertise,
-            peers,
-            policy: Policy {
-                lease,
-                copies,
-                replace_after,
-                range_bytes: range_size.as_u64(),
-                range_rate,
-                range_rest,
-            },
-        };
+        let config = watchd_coordinator::Config { data_dir, advertise, peers, policy, security };
         watchd_coordinator::run(config, listener, stop).await
     }
 }
@@ -204,7 +198,7 @@ impl NodeSettings {
 
 #[derive(Args)]
 pub struct Node {
-    /// The source: a URL, or key=value pairs. PG* variables fill in what it leaves out
+    /// The source: a URL, key=value pairs, or file:PATH, which is read at each connection. PG* variables fill in what it leaves out
     #[arg(long, env = "WATCHD_POSTGRES", hide_env_values = true, value_name = "URL")]
     postgres: String,
     #[arg(
@@ -234,6 +228,8 @@ pub struct Node {
     drain_timeout: Duration,
     #[command(flatten)]
     settings: NodeSettings,
+    #[command(flatten)]
+    pub member: Member,
 }
 
 impl Node {
@@ -250,13 +246,17 @@ impl Node {
             zone,
             drain_timeout,
             settings,
+            member,
         } = self;
-        let (source, stop, listener) =
-            (settings.reading.source(&postgres)?, on_signal()?, bind(&listen).await?);
-        match tokio::time::timeout(CHECK_TIMEOUT, source.check()).await {
-            Ok(Err(error)) if error.is_misconfiguration() => return Err(error.into()),
-            Ok(Err(error)) => tracing::warn!("starting without the source: {error}"),
-            Ok(Ok(())) | Err(_) => _ = tokio::spawn(crate::doctor::log_warnings(source.clone())),
+        let source = settings.reading.source(&postgres)?;
+        let (stop, (listener, security)) = (on_signal()?, member.listen(&listen).await?);
+        // One that has joined before has rows to serve, and its cluster may have been detached.
+        if !watchd_node::has_joined(&data_dir) {
+            match tokio::time::timeout(CHECK_TIMEOUT, source.check()).await {
+                Ok(Err(error)) if error.is_misconfiguration() => return Err(error.into()),
+                Ok(Err(error)) => tracing::warn!("starting without the source: {error}"),
+                Ok(Ok(())) | Err(_) => {}
+            }
         }
         let advertise = advertised(&listener, advertise)?;
         tracing::info!("the node is listening, as {advertise}");
@@ -269,6 +269,7 @@ impl Node {
             retention: settings.retention(),
             zone,
             drain_timeout,
+            security,
         };
         watchd_node::run(config, listener, stop).await
     }

@@ -19,14 +19,6 @@ async fn watchd(arguments: &[&str]) -> Output {
         .unwrap()
 }
 
-#[track_caller]
-fn assert_refused(output: Output, words: &[&str]) -> String {
-    let message = String::from_utf8(output.stderr).unwrap();
-    assert!(!output.status.success() && output.stdout.is_empty(), "{message}");
-    words.iter().for_each(|word| assert!(message.contains(word), "{word:?} is not in: {message}"));
-    message
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn a_wrong_source_is_named_with_its_fix() {
     let (good, replica) =

@@ -3,14 +3,17 @@
 
 mod cases;
 mod commands;
+mod configuration;
 mod connecting;
 mod consistency;
 mod continuity;
 mod coordinators;
+mod detaching;
 mod doctor;
 mod groups;
 mod handoff;
 mod operating;
 mod pressure;
+mod security;
 mod support;
 mod verify;

@@ -65,6 +65,7 @@ async fn a_crowd_past_the_limit_of_snapshots_is_admitted_in_turn() {
     let request = pb::SnapshotRequest {
         spans: vec![Span { table, keys: Default::default() }.into(); 100],
         at_least: Some(client.barrier().await.unwrap().into()),
+        ..Default::default()
     };
     // With so small a window, each of these stops inside its snapshot.
     let endpoint = watchd_proto::transport::endpoint(&cluster.nodes[0].address).unwrap();

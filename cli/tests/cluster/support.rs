@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::process::Output;
 
 use serde_json::Value;
 use tokio_postgres::SimpleQueryMessage;
@@ -37,6 +38,14 @@ pub async fn settled(postgres: ScratchPostgres, layout: Layout<'_>) -> Cluster {
 /// One coordinator and three nodes.
 pub async fn cluster_with(setup: &str) -> Cluster {
     settled(postgres_with(&[], setup).await, Layout::default()).await
+}
+
+#[track_caller]
+pub fn assert_refused(output: Output, words: &[&str]) -> String {
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success() && output.stdout.is_empty(), "{message}");
+    words.iter().for_each(|word| assert!(message.contains(word), "{word:?} is not in: {message}"));
+    message
 }
 
 /// Each row as `--text` prints it.

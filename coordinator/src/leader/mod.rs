@@ -18,43 +18,16 @@ use watchd_proto::{RangeId, SessionId, Topology, pb};
 
 use self::caches::Caches;
 pub use self::operations::Step;
+use crate::Policy;
 use crate::leases::Leases;
 use crate::state::{Command, Holder, State};
 
 /// Longer than the pause between two calls of one operation.
 const PIN_MIN: Duration = Duration::from_secs(2);
 
-/// The leader's settings.
-#[derive(Clone, Debug)]
-pub struct Policy {
-    pub lease: Duration,
-    /// An owner and its standbys.
-    pub copies: usize,
-    /// How long a node may be away before its replicas are made again elsewhere.
-    pub replace_after: Duration,
-    /// A range is split above this size, or above this many changes a second.
-    pub range_bytes: u64,
-    pub range_rate: u64,
-    /// How long a range is left as it was made, or where an operator put it.
-    pub range_rest: Duration,
-}
-
-impl Default for Policy {
-    fn default() -> Self {
-        Self {
-            lease: Duration::from_secs(3),
-            copies: 2,
-            replace_after: Duration::from_secs(60),
-            range_bytes: 128 << 20,
-            range_rate: 20_000,
-            range_rest: Duration::from_secs(300),
-        }
-    }
-}
-
 pub struct Leader {
     pub term: u64,
-    policy: Policy,
+    pub(crate) policy: Policy,
     leases: Leases,
     reports: BTreeMap<SessionId, pb::NodeReport>,
     /// When this leader first saw the cluster founded, and each node away.
@@ -80,8 +53,8 @@ impl Leader {
         Self {
             term,
             caches: Caches::new(policy.clone()),
+            leases: Leases::new(policy.drift_margin),
             policy,
-            leases: Leases::default(),
             reports: BTreeMap::new(),
             founded_at: None,
             away_since: BTreeMap::new(),
@@ -129,7 +102,8 @@ impl Leader {
         let mut commands: Vec<_> =
             expired.map(|session| Command::Expire { session, term: self.term }).collect();
         let founded_for = now - *self.founded_at.get_or_insert(now);
-        if !state.settled && founded_for >= self.policy.lease + self.policy.lease / 10 {
+        let Policy { lease, drift_margin, .. } = self.policy;
+        if !state.settled && founded_for >= lease.mul_f64(1.0 + 2.0 * drift_margin) {
             commands.push(Command::Settle);
         }
         commands

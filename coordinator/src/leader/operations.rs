@@ -80,12 +80,17 @@ impl Leader {
                 let ranges: Vec<RangeId> = repair.ranges.into_iter().map(RangeId).collect();
                 Step::Finish(Command::Repair(ranges))
             }
+            Operation::Detach(_) => match (topology.attachment, self.reader_report(topology)) {
+                (pb::Attachment::Unspecified, _) => Step::Begin(Command::Detach),
+                (pb::Attachment::Detached, _) => Step::Done,
+                (_, Some(reader)) if !reader.problem.is_empty() => {
+                    Step::Wait(format!("the reader to drop the slot ({})", reader.problem))
+                }
+                _ => Step::Wait("a reader to drop the slot".into()),
+            },
+            Operation::Attach(_) if !topology.is_attached() => Step::Begin(Command::Attach),
             Operation::Attach(_) => {
-                let reader = topology
-                    .reader
-                    .as_ref()
-                    .and_then(|reader| self.report_of(topology, &reader.node)?.reader.as_ref());
-                match reader {
+                match self.reader_report(topology) {
                     // Otherwise the permission would be spent on a later loss that nobody has looked at.
                     Some(reader) if reader.halted => {
                         Step::Begin(Command::AllowNewHistory(topology.history()))

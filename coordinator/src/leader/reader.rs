@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use watchd_proto::Topology;
+use watchd_proto::{Topology, pb};
 
 use super::Leader;
 use super::replicas::eligible;
@@ -20,9 +20,14 @@ pub struct Health {
 }
 
 impl Leader {
+    pub(crate) fn reader_report(&self, topology: &Topology) -> Option<&pb::ReaderReport> {
+        self.report_of(topology, &topology.reader.as_ref()?.node)?.reader.as_ref()
+    }
+
     pub(super) fn replace_reader(&mut self, topology: &Topology, now: Instant) -> Option<Command> {
-        let reader = topology.reader.as_ref()?;
-        let report = self.report_of(topology, &reader.node)?.reader.as_ref()?;
+        let reader =
+            topology.reader.as_ref().filter(|_| topology.attachment != pb::Attachment::Detached)?;
+        let report = self.reader_report(topology)?;
         let others: Vec<String> =
             eligible(topology).into_keys().filter(|node| *node != reader.node).collect();
         let unheard_by = others

@@ -27,7 +27,7 @@ fn same(left: &[String], right: &[String]) -> bool {
 }
 
 impl Leader {
-    pub(super) fn is_ready(&self, topology: &Topology, range: &Assignment, node: &str) -> bool {
+    pub(crate) fn is_ready(&self, topology: &Topology, range: &Assignment, node: &str) -> bool {
         self.report_of(topology, node)
             .is_some_and(|report| report.ready.binary_search(&range.id.0).is_ok())
     }

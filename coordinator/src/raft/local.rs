@@ -11,6 +11,7 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use watchd_net::Dialer;
 
 use super::disk::{Disk, Record};
 use super::founding::Seat;
@@ -28,6 +29,7 @@ pub(super) struct Local {
     pub raft: Raft,
     pub disk: Disk,
     pub seat: Seat,
+    pub dialer: Dialer,
     /// Settled by the first entry in the log.
     group: OnceLock<GroupId>,
     /// Held by whatever may write that entry, so that two groups cannot both take this member.
@@ -64,13 +66,14 @@ impl Introduction {
 }
 
 impl Local {
-    pub async fn new(raft: Raft, disk: Disk, seat: Seat) -> io::Result<Self> {
+    pub async fn new(raft: Raft, disk: Disk, seat: Seat, dialer: Dialer) -> io::Result<Self> {
         let removed = disk.get(Record::Removed).await?.unwrap_or(false);
         raft.runtime_config().elect(!removed);
         Ok(Self {
             raft,
             disk,
             seat,
+            dialer,
             group: OnceLock::new(),
             first_entry: tokio::sync::Mutex::default(),
             called_at: Mutex::new(Instant::now()),

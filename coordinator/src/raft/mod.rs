@@ -32,6 +32,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use types::{Proposal, Raft};
+use watchd_net::Dialer;
 use watchd_proto::pb::handoff_request::Step;
 use watchd_proto::pb::raft_service_server::RaftServiceServer;
 use watchd_proto::{crash_point, pb};
@@ -89,23 +90,25 @@ impl Consensus {
         data_dir: &Path,
         advertise: String,
         peers: Vec<String>,
+        dialer: Dialer,
     ) -> anyhow::Result<Consensus> {
         let seat = Seat::new(advertise, peers)?;
         let disk = Disk::open(data_dir).await?;
-        let started = Self::start_on(disk.clone(), seat).await;
+        let started = Self::start_on(disk.clone(), seat, dialer).await;
         if started.is_err() {
             disk.close().await;
         }
         started.with_context(|| format!("cannot start a coordinator from {}", data_dir.display()))
     }
 
-    async fn start_on(disk: Disk, seat: Seat) -> anyhow::Result<Consensus> {
+    async fn start_on(disk: Disk, seat: Seat, dialer: Dialer) -> anyhow::Result<Consensus> {
         let id = founding::member_id(&disk).await?;
         let machine = StateMachine::load(disk.clone()).await?;
         let state = machine.subscribe();
         let config = Arc::new(config().validate()?);
-        let raft = Raft::new(id, config, Network, LogStore(disk.clone()), machine).await?;
-        let local = Arc::new(Local::new(raft.clone(), disk, seat).await?);
+        let raft =
+            Raft::new(id, config, Network(dialer.clone()), LogStore(disk.clone()), machine).await?;
+        let local = Arc::new(Local::new(raft.clone(), disk, seat, dialer).await?);
         if let Err(error) = founding::check_address(&local.introduce().await?) {
             raft.shutdown().await?;
             return Err(error);
@@ -209,7 +212,7 @@ impl Consensus {
             return Err(ChangeError::Busy);
         }
         let addresses = roster::addresses(own.roster()).into_iter().chain(add.map(str::to_owned));
-        let answers = network::ask(addresses, Caller::Member).await;
+        let answers = network::ask(&self.local.dialer, addresses, Caller::Member).await;
         match roster::begin(own.roster(), add, remove, &answers).map_err(ChangeError::Refused)? {
             Some(next) => {
                 upkeep::write(&self.local, &own.latest, next).await.map_err(|_| ChangeError::Busy)

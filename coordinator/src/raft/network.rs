@@ -16,7 +16,8 @@ use openraft::{RaftNetworkFactory, RaftNetworkV2};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Endpoint;
+use watchd_net::{Channel, Dialer};
 use watchd_proto::pb;
 use watchd_proto::pb::raft_service_client::RaftServiceClient;
 use watchd_proto::pb::raft_service_server::{RaftService, RaftServiceServer};
@@ -64,9 +65,13 @@ enum Message {
     TransferLeader(TransferLeaderRequest<Types>),
 }
 
-pub(super) async fn ask(addresses: impl Iterator<Item = String>, caller: Caller) -> Answers {
+pub(super) async fn ask(
+    dialer: &Dialer,
+    addresses: impl Iterator<Item = String>,
+    caller: Caller,
+) -> Answers {
     let introduce = |address: String| async move {
-        let connection = Connection::to(&address);
+        let connection = Connection::to(dialer, &address);
         let answer = connection.call(Request::Introduce(caller), INTRODUCTION_DEADLINE).await;
         (address, answer.map_err(|status| root_cause(&status)))
     };
@@ -90,9 +95,9 @@ fn endpoint(address: &str) -> Result<Endpoint, tonic::transport::Error> {
 struct Connection(Result<RaftServiceClient<Channel>, Status>);
 
 impl Connection {
-    fn to(address: &str) -> Self {
+    fn to(dialer: &Dialer, address: &str) -> Self {
         Self(endpoint(address).map_err(|error| Status::from_error(error.into())).map(|endpoint| {
-            RaftServiceClient::new(endpoint.connect_lazy())
+            RaftServiceClient::new(dialer.channel(address, endpoint))
                 .max_encoding_message_size(MESSAGE_BYTES_MAX)
                 .max_decoding_message_size(MESSAGE_BYTES_MAX)
         }))
@@ -112,13 +117,13 @@ impl Connection {
     }
 }
 
-pub(super) struct Network;
+pub(super) struct Network(pub Dialer);
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, id: MemberId, member: &Member) -> Peer {
-        Peer { group: member.group, id, connection: Connection::to(&member.address) }
+        Peer { group: member.group, id, connection: Connection::to(&self.0, &member.address) }
     }
 }
 

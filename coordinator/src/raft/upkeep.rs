@@ -86,7 +86,7 @@ pub(super) async fn step(local: &Local, own: &Introduction) -> anyhow::Result<Op
 
 async fn found(local: &Local, own: &Introduction) -> anyhow::Result<Option<Notice>> {
     let others = own.seat.peers.iter().filter(|peer| **peer != own.seat.address);
-    let answers = ask(others.cloned(), Caller::Empty).await;
+    let answers = ask(&local.dialer, others.cloned(), Caller::Empty).await;
     match founding::decide(own, answers, rand::random()) {
         Step::Wait(notice) => Ok(Some(notice)),
         Step::Found(members) => {
@@ -116,7 +116,8 @@ async fn lead(local: &Local, own: &Introduction) -> anyhow::Result<Option<Notice
     }
 
     let silent = roster.nodes().filter(|(id, _)| !heard.contains(id));
-    let answers = ask(silent.map(|(_, member)| member.address.clone()), Caller::Member).await;
+    let answers =
+        ask(&local.dialer, silent.map(|(_, member)| member.address.clone()), Caller::Member).await;
     if let Some(advice) = roster::majority_lost(roster, &answers) {
         return Ok(Some(Notice::NeedsOperator(advice)));
     }
@@ -157,7 +158,9 @@ fn intruder(own: &Introduction, answers: &Answers) -> Option<Notice> {
 async fn look_around(local: &Local, own: &Introduction) -> anyhow::Result<Option<Notice>> {
     if !local.is_removed() {
         let others = roster::addresses(own.roster()).into_iter();
-        let answers = ask(others.filter(|other| *other != own.seat.address), Caller::Member).await;
+        let answers =
+            ask(&local.dialer, others.filter(|other| *other != own.seat.address), Caller::Member)
+                .await;
         if !answers.values().flatten().any(|peer| shows_removal(peer, own)) {
             // Once it has voted again, an election is under way, and another would spoil it.
             let awaits_leader = local.raft.metrics().borrow_watched().vote.committed;

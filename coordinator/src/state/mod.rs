@@ -84,6 +84,9 @@ pub enum Command {
     },
     /// Lets a halted reader end this history.
     AllowNewHistory(History),
+    /// Tells the reader to drop the slot and stay away, or to come back.
+    Detach,
+    Attach,
     /// A step that the leader takes for a cache group.
     Direct(String, Direction),
     Handoff(pb::HandoffRequest),
@@ -141,6 +144,8 @@ impl State {
             Command::SetMode(node, mode) => self.set_mode(&node, mode),
             Command::PassReader { epoch, to } => self.pass_reader(epoch, &to),
             Command::AllowNewHistory(history) => self.allow_new_history(history),
+            Command::Detach => self.detach(),
+            Command::Attach => self.attach(),
             Command::Direct(group, direction) => self.direct(&group, direction),
             Command::Handoff(request) => return self.handoff(request),
         }
@@ -166,7 +171,8 @@ impl State {
         if self.topology.cluster == 0 {
             return Outcome::Later("the cluster is being founded".into());
         }
-        if self.sessions.len() >= SESSIONS_MAX {
+        // Caches must not be able to keep a node out.
+        if self.sessions.len() >= SESSIONS_MAX && !matches!(request.role, Some(Role::Node(_))) {
             return Outcome::Refused(format!(
                 "the cluster has its limit of {SESSIONS_MAX} sessions"
             ));

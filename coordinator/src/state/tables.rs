@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use watchd_proto::pb::update_source_request::Update;
 use watchd_proto::{
-    Assignment, Counter, Epoch, History, Key, RangeId, RangeMap, Table, TableId, TableName, pb,
+    Assignment, Counter, Epoch, History, Key, RangeId, RangeMap, Table, TableId, TableName,
+    Topology, pb,
 };
 
 use super::{Outcome, Placement, State};
@@ -19,6 +20,12 @@ impl State {
             return Outcome::Refused("the history has changed".into());
         }
         match request.update {
+            Some(Update::Detached(_)) if self.topology.is_attached() => {}
+            Some(Update::Detached(_)) => self.topology.attachment = pb::Attachment::Detached,
+            // It would be followed by a new slot.
+            Some(Update::NewHistory(_)) if !self.topology.is_attached() => {
+                return Outcome::Refused(Topology::DETACHED.into());
+            }
             Some(Update::NewHistory(history)) => self.begin_history(history),
             Some(Update::Tables(changes)) => self.change_tables(changes),
             // Only a new reader needs it, and its election is a revision.
@@ -82,6 +89,18 @@ impl State {
         } else if let Some(table) = self.topology.tables.get_mut(&name) {
             (table.schema, table.fingerprint) = (schema, fingerprint);
         }
+    }
+
+    pub(super) fn detach(&mut self) {
+        if self.topology.is_attached() {
+            self.topology.attachment = pb::Attachment::Detaching;
+            self.revise();
+        }
+    }
+
+    pub(super) fn attach(&mut self) {
+        self.topology.attachment = pb::Attachment::Unspecified;
+        self.revise();
     }
 
     pub(super) fn allow_new_history(&mut self, ending: History) {

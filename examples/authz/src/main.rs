@@ -102,11 +102,13 @@ async fn main() -> anyhow::Result<()> {
     let watchd = watchd_sdk::connect(&flags.endpoint).await?;
     let access = access::join(&watchd, flags.advertise.as_ref().unwrap_or(&flags.listen)).await?;
 
+    let client = watchd.clone();
     let token = async move || watchd.barrier().await.map(|version| version.to_string());
     let app = Router::new()
         .route("/tenants/{tenant}/check", get(check))
         .route("/token", post(token))
         .route("/readyz", get(ready))
+        .route("/metrics", get(async move || client.metrics()))
         .layer(access.forward_layer(tenant_of))
         .with_state(access.clone());
 

@@ -1,6 +1,6 @@
-//! What a node answers: gRPC and HTTP/1.1, on one listener.
+//! A node's gRPC services.
 
-mod health;
+mod places;
 mod rows;
 mod verify;
 mod watch;
@@ -14,22 +14,21 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
+use watchd_net::server::Grant;
 use watchd_proto::pb::cluster_service_server::{ClusterService, ClusterServiceServer};
 use watchd_proto::pb::data_service_server::{DataService, DataServiceServer};
 use watchd_proto::pb::peer_service_server::{PeerService, PeerServiceServer};
 use watchd_proto::transport::HEADWAY_HEADER;
 use watchd_proto::{Lsn, Span, TableId, pb};
 
+pub use self::places::Places;
 pub use self::rows::{Audience, pin};
 use crate::audit;
 use crate::feed::subscription;
-use crate::load::{AUDITS_MAX, Activity};
+use crate::load::Activity;
 use crate::node::Node;
 use crate::store::Piece;
 
-const WATCHES_MAX: usize = 100_000;
-/// Each pins the store's files for as long as its client takes.
-const SNAPSHOTS_MAX: usize = 1024;
 /// Batches of rows that are read at once, for all snapshots together.
 const TURNS: usize = 2;
 const SPANS_MAX: usize = 16_384;
@@ -78,42 +77,29 @@ async fn begun<T: Send + 'static>(mut messages: Stream<T>) -> Reply<Stream<T>> {
 #[derive(Clone)]
 struct Service {
     node: Arc<Node>,
-    watches: Arc<Semaphore>,
-    snapshots: Arc<Semaphore>,
-    audits: Arc<Semaphore>,
     turns: Arc<Semaphore>,
     batches_served: Arc<AtomicU64>,
 }
 
 pub fn routes(node: Arc<Node>) -> Routes {
-    let [watches, snapshots, audits, turns] = [WATCHES_MAX, SNAPSHOTS_MAX, AUDITS_MAX, TURNS]
-        .map(|places| Arc::new(Semaphore::new(places)));
-    let service = Service {
-        node: node.clone(),
-        watches,
-        snapshots,
-        audits,
-        turns,
-        batches_served: Arc::default(),
-    };
-    Routes::from(health::routes(node))
-        .add_service(ClusterServiceServer::new(service.clone()))
+    let service =
+        Service { node, turns: Arc::new(Semaphore::new(TURNS)), batches_served: Arc::default() };
+    Routes::new(ClusterServiceServer::new(service.clone()))
         .add_service(DataServiceServer::new(service.clone()))
         .add_service(PeerServiceServer::new(service))
 }
 
-fn admit(
-    places: &Arc<Semaphore>,
-    what: &str,
-    limit: usize,
-) -> Result<tokio::sync::OwnedSemaphorePermit, Status> {
-    let full = |_| Status::resource_exhausted(format!("it is serving its limit of {limit} {what}"));
-    places.clone().try_acquire_owned().map_err(full)
-}
-
-fn check_span_count(count: usize) -> Result<(), Status> {
-    let rule = || Status::invalid_argument(format!("name from 1 to {SPANS_MAX} spans"));
-    (1..=SPANS_MAX).contains(&count).then_some(()).ok_or_else(rule)
+impl Service {
+    fn check_spans<'a, T>(
+        &self,
+        request: &Request<T>,
+        spans: impl ExactSizeIterator<Item = Option<&'a pb::Span>>,
+    ) -> Result<(), Status> {
+        if !(1..=SPANS_MAX).contains(&spans.len()) {
+            return Err(Status::invalid_argument(format!("name from 1 to {SPANS_MAX} spans")));
+        }
+        Grant::of(request)?.check_read(&self.node.link.topology(), spans)
+    }
 }
 
 fn with_headway(mut status: Status, headway: u64) -> Status {
@@ -151,9 +137,9 @@ impl ClusterService for Service {
 
     async fn watch_topology(
         &self,
-        _: Request<pb::WatchTopologyRequest>,
+        request: Request<pb::WatchTopologyRequest>,
     ) -> Reply<Self::WatchTopologyStream> {
-        let node = self.node.clone();
+        let (node, grant) = (self.node.clone(), Grant::of(&request)?);
         if node.link.topology().revision == 0 {
             return Err(Status::unavailable(
                 "the node has not heard from a leading coordinator yet",
@@ -163,7 +149,7 @@ impl ClusterService for Service {
             let mut topologies = node.link.topologies();
             loop {
                 let topology = topologies.borrow_and_update().clone();
-                for message in pb::Topology::from(&*topology).into_messages() {
+                for message in grant.visible(&topology).into_messages() {
                     outbox.send(message).await?;
                 }
                 while tokio::time::timeout(LEASE_POLL, topologies.changed()).await.is_err() {
@@ -184,11 +170,10 @@ impl DataService for Service {
     type VerifyStream = Stream<pb::VerifyResponse>;
 
     async fn snapshot(&self, request: Request<pb::SnapshotRequest>) -> Reply<Self::SnapshotStream> {
-        check_span_count(request.get_ref().spans.len())?;
+        self.check_spans(&request, request.get_ref().spans.iter().map(Some))?;
         // A crowd waits at its own end, for as long as it sees us serving others.
         let in_line = |full| with_headway(full, self.batches_served.load(Ordering::Relaxed));
-        let (service, place) =
-            (self.clone(), admit(&self.snapshots, "snapshots", SNAPSHOTS_MAX).map_err(in_line)?);
+        let (service, place) = (self.clone(), self.node.places.snapshots.take().map_err(in_line)?);
         begun(stream_from(|outbox| async move {
             let _place = place;
             service.send_snapshot(request.into_inner(), outbox).await
@@ -197,8 +182,11 @@ impl DataService for Service {
     }
 
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Reply<Self::WatchStream> {
-        check_span_count(request.get_ref().spans.len())?;
-        let place = admit(&self.watches, "watches", WATCHES_MAX)?;
+        self.check_spans(
+            &request,
+            request.get_ref().spans.iter().map(|watched| watched.span.as_ref()),
+        )?;
+        let place = self.node.places.watches.take()?;
         let watcher = watch::Watcher::new(self.node.clone(), request.into_inner())?;
         Ok(Response::new(stream_from(|outbox| async move {
             let _place = place;
@@ -211,14 +199,15 @@ impl DataService for Service {
     }
 
     async fn sample(&self, request: Request<pb::SampleRequest>) -> Reply<pb::SampleResponse> {
-        let _place = admit(&self.snapshots, "snapshots", SNAPSHOTS_MAX)?;
+        self.check_spans(&request, [request.get_ref().span.as_ref()].into_iter())?;
+        let _place = self.node.places.snapshots.take()?;
         self.take_sample(&request.into_inner().span.unwrap_or_default().into())
             .await
             .map(Response::new)
     }
 
     async fn verify(&self, request: Request<pb::VerifyRequest>) -> Reply<Self::VerifyStream> {
-        let (node, place) = (self.node.clone(), admit(&self.audits, "verifications", AUDITS_MAX)?);
+        let (node, place) = (self.node.clone(), self.node.places.audits.take()?);
         Ok(Response::new(stream_from(|outbox| async move {
             let _place = place;
             verify::serve(&node, TableId(request.get_ref().table), outbox).await

@@ -101,6 +101,7 @@ impl Service {
         if request.spans.iter().any(|span| span.table != request.spans[0].table) {
             return Err(Status::invalid_argument("a snapshot is of one table"));
         }
+        let reason = request.reason();
         let at_least = Version::from(request.at_least.unwrap_or_default());
         let spans = request
             .spans
@@ -108,6 +109,9 @@ impl Service {
             .map(|span| pieces_of(node, &span.into(), at_least.lsn))
             .collect::<Result<Vec<_>, _>>()?;
         let (pinned, schema) = pin(node, &spans.concat(), at_least, Audience::Consumer).await?;
+        if reason != pb::Reason::Unspecified {
+            node.resyncs.with_label_values(&[reason.word()]).inc();
+        }
         let _log = node.store.pin_log(spans[0][0].replica.span.table, pinned.lsn);
         outbox
             .send(message(Part::Start(pb::SnapshotStart {

@@ -192,6 +192,11 @@ impl ScratchPostgres {
         command
     }
 
+    /// From its next start on, as after an upgrade.
+    pub fn use_programs_in(&mut self, bin_dir: PathBuf) {
+        self.bin_dir = bin_dir;
+    }
+
     /// A fast shutdown: sessions are ended, and a checkpoint is written.
     pub async fn stop(&mut self) -> Result<()> {
         self.shut_down(Signal::INT).await

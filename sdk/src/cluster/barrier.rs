@@ -7,7 +7,8 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
-use watchd_proto::{Malformed, Version, pb};
+use watchd_net::metrics::Histogram;
+use watchd_proto::{Malformed, Topology, Version, pb};
 
 use super::clock::Moment;
 use super::link::{Link, within};
@@ -31,14 +32,15 @@ type Outcome = Shared<BoxFuture<'static, Result<Barrier, Setback>>>;
 
 pub struct Barriers {
     link: Arc<Link>,
+    timer: Histogram,
     latest: Arc<Mutex<Option<Barrier>>>,
     /// A task, so that callers who give up do not cancel it for those behind them.
     request: Mutex<Option<(Moment, Outcome, AbortHandle)>>,
 }
 
 impl Barriers {
-    pub fn new(link: Arc<Link>) -> Self {
-        Self { link, latest: Arc::default(), request: Mutex::default() }
+    pub fn new(link: Arc<Link>, timer: Histogram) -> Self {
+        Self { link, timer, latest: Arc::default(), request: Mutex::default() }
     }
 
     pub fn latest(&self) -> Option<Barrier> {
@@ -67,8 +69,10 @@ impl Barriers {
         request.take_if(|(_, outcome, task)| task.is_finished() || outcome.peek().is_some());
         let (asked, outcome, _) = request.get_or_insert_with(|| {
             let (link, latest, asked) = (self.link.clone(), self.latest.clone(), Moment::now());
+            let timer = self.timer.clone();
             let task = tokio::spawn(async move {
                 let barrier = ask(&link, asked).await?;
+                timer.observe(Moment::now().since(asked).as_secs_f64());
                 Ok(latest.lock().insert(barrier).clone())
             });
             let (handle, stopped) =
@@ -81,6 +85,9 @@ impl Barriers {
 
 async fn ask(link: &Link, asked: Moment) -> Result<Barrier, Setback> {
     let (mut topologies, topology) = (link.topologies(), link.topology());
+    if !topology.is_attached() {
+        return Err(Setback::Wait(Topology::DETACHED.into()));
+    }
     let reader =
         topology.reader.as_ref().ok_or_else(|| Setback::Wait("no node is running".into()))?;
     let call = async {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::transport::Channel;
 use tonic::{Code, Response, Status, Streaming};
+use watchd_net::{Channel, denial, is_untrusted};
 use watchd_proto::pb::cluster_service_client::ClusterServiceClient;
 use watchd_proto::pb::coordinator_service_client::CoordinatorServiceClient;
 use watchd_proto::pb::data_service_client::DataServiceClient;
@@ -26,10 +26,6 @@ const CHANNELS_MAX: usize = 4096;
 
 /// Makes the channel for an advertised address, unless it is unusable.
 pub type Dial = Arc<dyn Fn(&str) -> Option<Channel> + Send + Sync>;
-
-pub fn dial(address: &str) -> Option<Channel> {
-    Some(endpoint(address)?.connect_lazy())
-}
 
 /// Where a link gets the topology.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,6 +51,8 @@ struct Shared {
     leader: Mutex<Option<String>>,
     /// Why the first seed gave no topology.
     problem: Mutex<Option<String>>,
+    /// Why a seed and we do not accept one another, if the last round over them all showed that.
+    refusal: Mutex<Option<String>>,
 }
 
 /// The words of a failed call, with the root cause of a transport error.
@@ -74,11 +72,7 @@ pub async fn within<T>(
 
 impl Link {
     /// Returns at once, and keeps trying `seeds` in the background.
-    pub fn new(
-        seeds: Vec<String>,
-        upstream: Upstream,
-        custom_dial: Option<Dial>,
-    ) -> Result<Self, Error> {
+    pub fn new(seeds: Vec<String>, upstream: Upstream, dial: Dial) -> Result<Self, Error> {
         if seeds.is_empty() || seeds.iter().any(|seed| endpoint(seed).is_none()) {
             // The text is not repeated: a database URL given here by mistake holds a password.
             let expected =
@@ -89,11 +83,12 @@ impl Link {
             seeds,
             recalled: Mutex::default(),
             upstream,
-            dial: custom_dial.unwrap_or_else(|| Arc::new(dial)),
+            dial,
             channels: Mutex::default(),
             topology: watch::Sender::default(),
             leader: Mutex::default(),
             problem: Mutex::default(),
+            refusal: Mutex::default(),
         });
         let follower = tokio::spawn(shared.clone().follow_topology());
         Ok(Self { shared, _follower: AbortOnDropHandle::new(follower) })
@@ -128,6 +123,10 @@ impl Link {
             self.shared.seeds.join(", "),
             problem.as_deref().unwrap_or("it has no topology yet"),
         )
+    }
+
+    pub fn refusal(&self) -> Option<String> {
+        self.shared.refusal.lock().clone()
     }
 
     pub fn channel(&self, address: &str) -> Result<Channel, Status> {
@@ -231,7 +230,7 @@ impl Shared {
         let (members, mut fallback) = self.coordinators();
         let mut candidates: Vec<String> = self.leader.lock().iter().cloned().collect();
         candidates.extend(members);
-        let mut tried = Vec::new();
+        let (mut tried, mut denied) = (Vec::new(), None);
         let mut failure = Status::unavailable("no coordinator is known yet");
         while let Some(address) =
             candidates.iter().chain(&fallback).find(|address| !tried.contains(*address)).cloned()
@@ -252,6 +251,8 @@ impl Shared {
                     candidates.splice(..0, leader_named_by(&status));
                     failure =
                         Status::unavailable(format!("coordinator {address}: {}", explain(&status)));
+                    // Another may have newer tokens.
+                    denied = denied.or(denial(&status).is_some().then_some(status));
                 }
                 answer => {
                     *self.leader.lock() = Some(address);
@@ -259,7 +260,7 @@ impl Shared {
                 }
             }
         }
-        Err(failure)
+        Err(denied.unwrap_or(failure))
     }
 
     async fn follow_topology(self: Arc<Self>) {
@@ -270,8 +271,12 @@ impl Shared {
                 sources
                     .extend(self.topology.borrow().nodes.values().map(|node| node.address.clone()));
             }
+            let mut refusal = None;
             for address in sources {
                 let Err(status) = self.follow_from(&address).await else { continue };
+                if denial(&status).is_some() || is_untrusted(&status) {
+                    refusal.get_or_insert(format!("{address}: {}", explain(&status)));
+                }
                 if let Some(leader) = leader_named_by(&status) {
                     self.leader.lock().get_or_insert(leader);
                 }
@@ -279,6 +284,7 @@ impl Shared {
                     *self.problem.lock() = Some(explain(&status));
                 }
             }
+            *self.refusal.lock() = refusal;
             match self.call_leader(CALL_TIMEOUT, watch_topology).await {
                 // However it ends, the next round looks for another source.
                 Ok(updates) => _ = self.follow(updates).await,
@@ -302,7 +308,9 @@ impl Shared {
             let Some(whole) = update.complete(&mut partial) else { continue };
             let newer = Topology::try_from(whole)?;
             self.topology.send_if_modified(|known| {
-                let is_newer = newer.revision > known.revision;
+                let is_regranted = (newer.partial || known.partial) && newer != **known;
+                let is_newer = newer.revision > known.revision
+                    || (newer.revision == known.revision && is_regranted);
                 if is_newer {
                     *known = Arc::new(newer);
                 }

@@ -37,8 +37,17 @@ impl Setback {
     pub fn node(name: &str, status: impl Into<Status>) -> Self {
         let status = status.into();
         match status.code() {
+            Code::Unauthenticated | Code::PermissionDenied => Self::leader(&status),
             Code::FailedPrecondition => Self::Failed(Error::Invalid(status.message().to_owned())),
             _ => Self::Node { name: name.to_owned(), status: Box::new(status) },
+        }
+    }
+
+    /// For a call to the coordinators that has failed.
+    pub fn leader(status: &Status) -> Self {
+        match watchd_net::denial(status) {
+            Some(why) => Self::Failed(Error::Denied(why.to_owned())),
+            None => Self::Wait(status.message().to_owned()),
         }
     }
 }
@@ -112,10 +121,18 @@ impl Patience {
             Setback::Wait(problem) => problem,
             Setback::Node { name, status } => self.blame(name, &status),
         };
+        let is_detached = !link.topology().is_attached();
+        let problem = match is_detached && problem != Topology::DETACHED {
+            true => format!("{} ({problem})", Topology::DETACHED),
+            false => problem,
+        };
         *self.obstacle.lock() = Some(problem.clone());
         if self.headway_at.elapsed() >= self.timeout {
-            let source =
-                diagnose(link).await.map(|problem| format!("; {problem}")).unwrap_or_default();
+            let source = diagnose(link)
+                .await
+                .filter(|_| !is_detached)
+                .map(|problem| format!("; {problem}"))
+                .unwrap_or_default();
             self.headway_at = Instant::now();
             return Err(Error::Unavailable(format!(
                 "no headway for {:?}: {problem}{source}",

@@ -13,8 +13,6 @@ use watchd_proto::{SessionId, pb, planted};
 use super::clock::Moment;
 use super::link::{CALL_TIMEOUT, Link};
 
-/// Often enough that a lease outlasts an election that starts just before a renewal is due.
-const RENEWALS_PER_LEASE: u32 = 6;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// Until when, on this process's clock, nobody else can be given what a session holds.
@@ -53,6 +51,7 @@ pub struct Session {
     pub id: SessionId,
     pub lease: Arc<Lease>,
     length: Duration,
+    renewal: Duration,
 }
 
 impl Session {
@@ -71,7 +70,9 @@ impl Session {
             })
             .await?;
         let length = Duration::from_millis(opened.lease_millis.into());
-        let session = Self { id: SessionId(opened.session), lease: Arc::default(), length };
+        let renewal = Duration::from_millis(opened.renew_millis.into());
+        let session =
+            Self { id: SessionId(opened.session), lease: Arc::default(), length, renewal };
         session.lease.extend(sent, length);
         Ok(session)
     }
@@ -91,10 +92,13 @@ impl Session {
             match renew.await {
                 Ok(_) => {
                     self.lease.extend(sent, self.length);
-                    _ = tokio::time::timeout(self.length / RENEWALS_PER_LEASE, hurry.notified())
-                        .await;
+                    _ = tokio::time::timeout(self.renewal, hurry.notified()).await;
                 }
                 Err(status) if status.code() == Code::NotFound => return,
+                Err(status) if watchd_net::denial(&status).is_some() => {
+                    tracing::warn!("the lease is not being renewed: {}", status.message());
+                    tokio::time::sleep(self.renewal).await;
+                }
                 Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
             }
         }

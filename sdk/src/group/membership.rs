@@ -57,7 +57,7 @@ impl<V: Send + Sync + 'static> Membership<V> {
             Code::FailedPrecondition | Code::InvalidArgument => {
                 Error::Invalid(status.message().into()).into()
             }
-            _ => Setback::Wait(status.message().into()),
+            _ => Setback::leader(&status),
         })
     }
 
@@ -103,6 +103,7 @@ impl<V: Send + Sync + 'static> Membership<V> {
 
     async fn rejoin(&self) -> Session {
         tracing::warn!(group = self.role.group, "the session has ended: joining again");
+        self.client().measures().sessions_lost.with_label_values(&[&self.role.group]).inc();
         let mut patience = self.client().patience();
         loop {
             match self.open_session().await {

@@ -33,6 +33,7 @@ use self::standing::{Phase, Standing};
 use crate::Error;
 use crate::cache::tables::Recipe;
 use crate::cluster::session::Session;
+use crate::metrics::{Holdings, Measured};
 
 /// This process as a member of a cache group, from [`Client::group`](crate::Client::group).
 /// `V` is what a read sees under one shard key.
@@ -67,6 +68,21 @@ struct Member<V> {
     left: Shared<BoxFuture<'static, Result<(), Error>>>,
 }
 
+impl<V: Send + Sync + 'static> Measured for Member<V> {
+    fn holdings(&self) -> Holdings {
+        self.phase.borrow().standing().map_or_else(Holdings::default, |standing| Holdings {
+            served_ranges: standing
+                .map
+                .ranges
+                .values()
+                .filter_map(|range| standing.serving(range))
+                .count(),
+            bytes: standing.shards.values().map(|shard| shard.copy.meter.bytes()).sum(),
+            lease: standing.lease.remaining(),
+        })
+    }
+}
+
 impl<V> Clone for Group<V> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
@@ -92,7 +108,9 @@ pub struct GroupRange {
 impl<V: Send + Sync + 'static> Group<V> {
     fn start(membership: Membership<V>, session: Session) -> Self {
         let stopped = |error: tokio::task::JoinError| Err(Error::Unavailable(error.to_string()));
-        Self(Arc::new(Member {
+        let (client, name) =
+            (membership.recipe.tables.client.clone(), membership.role.group.clone());
+        let member = Arc::new(Member {
             address: membership.address.clone(),
             recipe: membership.recipe.clone(),
             router: membership.router.clone(),
@@ -103,7 +121,9 @@ impl<V: Send + Sync + 'static> Group<V> {
                 .map(move |ran| ran.unwrap_or_else(stopped))
                 .boxed()
                 .shared(),
-        }))
+        });
+        client.measures().follow(&name, Arc::<Member<V>>::downgrade(&member));
+        Self(member)
     }
 
     /// The address that this member advertises.

@@ -76,6 +76,18 @@ impl<V: Send + Sync + 'static> Group<V> {
         fresh: Fresh,
         read: &impl Fn(&V) -> T,
     ) -> Result<Answer<T>, Error> {
+        let metrics = self.0.recipe.tables.client.measures();
+        self.read_where_it_is(key, fresh, read)
+            .await
+            .inspect_err(|error| metrics.note_failed_read(error))
+    }
+
+    async fn read_where_it_is<T>(
+        &self,
+        key: &Key,
+        fresh: Fresh,
+        read: &impl Fn(&V) -> T,
+    ) -> Result<Answer<T>, Error> {
         let deadline = self.deadline();
         loop {
             let place = self.0.phase.borrow().place(key);

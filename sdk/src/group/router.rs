@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::Status;
+use tonic::{Status, Streaming};
 use watchd_proto::{GroupMap, Key, KeyCodec, pb};
 
 use crate::cluster::link::CALL_TIMEOUT;
@@ -49,6 +49,12 @@ impl Router {
 
     pub(crate) async fn open(client: &Client, group: &str) -> Result<Self, Error> {
         let (mut router, limit) = (Self::start(client, group), client.timeout());
+        let request = &pb::WatchGroupRequest { group: group.to_owned() };
+        if let Err(status) = watch_group(client, request).await
+            && let Some(why) = watchd_net::denial(&status)
+        {
+            return Err(Error::Denied(why.to_owned()));
+        }
         match tokio::time::timeout(limit, router.maps.changed()).await {
             Ok(_) => Ok(router),
             Err(_) => Err(Error::Unavailable(format!(
@@ -77,15 +83,22 @@ impl Router {
     }
 }
 
+async fn watch_group(
+    client: &Client,
+    request: &pb::WatchGroupRequest,
+) -> Result<Streaming<pb::WatchGroupResponse>, Status> {
+    let call = client.link().call_leader(CALL_TIMEOUT, |mut leader| async move {
+        leader.watch_group(request.clone()).await
+    });
+    call.await
+}
+
 /// Each stream begins with what a quorum has confirmed, so the maps never go back.
 async fn follow(client: Client, request: pb::WatchGroupRequest, maps: watch::Sender<Map>) {
     let request = &request;
     loop {
         let stream = async {
-            let call = client.link().call_leader(CALL_TIMEOUT, |mut leader| async move {
-                leader.watch_group(request.clone()).await
-            });
-            let mut updates = call.await?;
+            let mut updates = watch_group(&client, request).await?;
             while let Some(update) = updates.message().await? {
                 maps.send_replace(update.group.map(GroupMap::try_from).transpose()?.map(Arc::new));
             }

@@ -71,13 +71,23 @@ impl<V: Send + Sync + 'static> Steward<V> {
     pub async fn run(mut self) {
         let mut tenure = Tenure::default();
         let mut published = self.shard.copy.published.clone();
+        let mut granted_at = None;
         loop {
             let range = self.ownership.borrow_and_update().clone();
             tenure.fence(self.me, &range);
             self.set_gate(tenure.serving);
             let held = published.borrow_and_update().held.as_ref().map(|held| held.version);
+            let was_serving = tenure.serving.is_some();
             let duty = tenure.decide(self.me, &range, held);
             self.set_gate(tenure.serving);
+            if range.owner != Some(self.me) || range.releasing {
+                granted_at = None;
+            } else if !was_serving {
+                let waited = Moment::now().since(*granted_at.get_or_insert_with(Moment::now));
+                if tenure.serving.is_some() {
+                    self.client.measures().takeovers.observe(waited.as_secs_f64());
+                }
+            }
 
             let settled = duty.is_none() && tenure.serving.is_some();
             let work = async {

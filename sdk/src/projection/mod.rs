@@ -20,7 +20,7 @@ use crate::cluster::patience::{Obstacle, Patience};
 use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
 
 pub struct Projection<V> {
-    client: Client,
+    pub client: Client,
     pub published: watch::Receiver<Published<V>>,
     pub meter: Arc<Meter>,
     /// When the newest barrier that we have reached was asked for.

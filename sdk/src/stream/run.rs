@@ -111,6 +111,7 @@ impl Run {
         loop {
             let mut topologies = self.client.link().topologies();
             let Err(setback) = self.attempt().await;
+            self.client.measures().retries.inc();
             if let Err(error) = self.patience.endure(self.client.link(), setback).await {
                 let lasting = !matches!(error, Error::Unavailable(_));
                 _ = self.updates.send(Update::Error(error)).await;
@@ -196,9 +197,15 @@ impl Run {
         let nothing = KeyRange { end: Some(span.keys.start.clone()), ..span.keys.clone() };
         let keys = if self.wanted[index].selection.changes_only { &nothing } else { &span.keys };
         let selected = (&topology.tables[&name], keys);
-        let mut snapshot =
-            Snapshot::open(self.client.link(), topology, selected, self.reached, &self.patience)
-                .await?;
+        let mut snapshot = Snapshot::open(
+            self.client.link(),
+            topology,
+            selected,
+            (self.reached, cause.reason()),
+            &self.patience,
+        )
+        .await?;
+        self.client.measures().resyncs.with_label_values(&[cause.reason().word()]).inc();
         self.announced = None;
         let table = Table::new(name, index, span.keys.clone(), snapshot.schema.clone());
         self.send(Update::Signal(Signal::Resync(table.clone(), cause.into()))).await;
@@ -310,6 +317,7 @@ impl Run {
         copies.iter_mut().for_each(|copy| copy.after = copy.after.max(step.through));
         self.reached = self.reached.max(step.through.lsn);
         if !step.events.is_empty() {
+            self.client.measures().note_events(&step.events);
             self.send(Update::Events(history, tables.clone(), step.events)).await;
         }
         if let Some(lsn) = progress {

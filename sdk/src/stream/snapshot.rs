@@ -52,18 +52,18 @@ impl Snapshot {
         link: &Link,
         topology: &Topology,
         (table, keys): (&Table, &KeyRange),
-        mut at_least: Lsn,
+        (mut at_least, mut reason): (Lsn, pb::Reason),
         patience: &Patience,
     ) -> Result<Self, Setback> {
         let pieces = route(topology, table, keys, patience)?.into_iter();
         let pieces: Vec<_> =
             pieces.map(|(node, keys)| (node, Span { table: table.id, keys })).collect();
         loop {
-            let mut snapshot = Self::pin(link, topology, &pieces, at_least).await?;
+            let mut snapshot = Self::pin(link, topology, &pieces, at_least, reason).await?;
             if snapshot.align(link, topology, &pieces).await? {
                 return Ok(snapshot);
             }
-            at_least = snapshot.version.lsn;
+            (at_least, reason) = (snapshot.version.lsn, pb::Reason::Unspecified);
         }
     }
 
@@ -72,11 +72,16 @@ impl Snapshot {
         topology: &Topology,
         pieces: &[(String, Span)],
         lsn: Lsn,
+        reason: pb::Reason,
     ) -> Result<Self, Setback> {
         let at_least = Version { history: topology.history(), lsn };
         let nodes = by_node(pieces.iter().map(|(node, span)| (node.clone(), span.clone().into())));
         let opened = try_join_all(nodes.into_iter().map(|(node, spans)| async move {
-            let request = pb::SnapshotRequest { spans, at_least: Some(at_least.into()) };
+            let request = pb::SnapshotRequest {
+                spans,
+                at_least: Some(at_least.into()),
+                reason: reason.into(),
+            };
             let open = async {
                 let mut stream = link.data(topology, &node)?.snapshot(request).await?.into_inner();
                 match next_part(&mut stream).await? {

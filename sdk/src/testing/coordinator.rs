@@ -10,6 +10,7 @@ use watchd_proto::{GroupMap, SessionId, pb};
 use super::world::{HISTORY, LEASE, Reply, Service, Updates};
 
 const TICKS_PER_LEASE: u32 = 30;
+const RENEWALS_PER_LEASE: u32 = 6;
 
 pub fn not_simulated<T>() -> Reply<T> {
     Err(Status::failed_precondition("the in-memory source does not do this"))
@@ -74,6 +75,7 @@ impl CoordinatorService for Service {
             Ok(Response::new(pb::OpenSessionResponse {
                 session: session.0,
                 lease_millis: LEASE.as_millis() as u32,
+                renew_millis: (LEASE / RENEWALS_PER_LEASE).as_millis() as u32,
             }))
         })
     }

@@ -46,6 +46,7 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::{Endpoint, Server};
+use watchd_net::{Bearer, Channel};
 use watchd_proto::pb::cluster_service_server::ClusterServiceServer;
 use watchd_proto::pb::coordinator_service_server::CoordinatorServiceServer;
 use watchd_proto::pb::data_service_server::DataServiceServer;
@@ -107,7 +108,7 @@ impl Source {
     }
 
     /// A client with these timeouts.
-    pub async fn connect_with(&self, mut options: Options) -> Client {
+    pub async fn connect_with(&self, options: Options) -> Client {
         let connections = self.connections.clone();
         let connector = tower::service_fn(move |_| {
             let (near, far) = tokio::io::duplex(PIPE_BYTES);
@@ -115,13 +116,12 @@ impl Source {
                 connections.send(far).map_err(|_| std::io::Error::other("the source was dropped"));
             std::future::ready(sent.map(|()| TokioIo::new(near)))
         });
-        options.dial = Some(Arc::new(move |_| {
-            Some(
-                Endpoint::from_static("http://memory")
-                    .connect_with_connector_lazy(connector.clone()),
-            )
-        }));
-        options.connect(ADDRESS).await.expect("the source is running")
+        let dial = move |_: &str| {
+            let pipe = Endpoint::from_static("http://memory")
+                .connect_with_connector_lazy(connector.clone());
+            Some(Channel::new(pipe, Bearer::default()))
+        };
+        options.connect_by(Arc::new(dial), ADDRESS).await.expect("the source is running")
     }
 
     /// Publishes an empty table. Each column is a name and a type as SQL spells it.

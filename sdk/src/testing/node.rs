@@ -70,7 +70,7 @@ impl DataService for Service {
     type VerifyStream = Updates<pb::VerifyResponse>;
 
     async fn snapshot(&self, request: Request<pb::SnapshotRequest>) -> Reply<Self::SnapshotStream> {
-        let (pb::SnapshotRequest { spans, at_least }, world) =
+        let (pb::SnapshotRequest { spans, at_least, .. }, world) =
             (request.into_inner(), self.0.borrow());
         if at_least.unwrap_or_default().lsn > world.visible().0 {
             return Err(Status::unavailable("the test has stalled it"));

@@ -83,7 +83,8 @@ impl Group {
 
     pub async fn start_with(&mut self, index: usize, peers: Vec<String>) -> anyhow::Result<()> {
         let Member { address, directory, running, .. } = &mut self.0[index];
-        let consensus = Consensus::start(directory.path(), address.clone(), peers).await?;
+        let consensus =
+            Consensus::start(directory.path(), address.clone(), peers, Dialer::default()).await?;
         let incoming = TcpIncoming::from(bind(address).listen(64)?).with_nodelay(Some(true));
         let stop = CancellationToken::new();
         let serve = Server::builder()

@@ -27,14 +27,22 @@ async fn compact(member: &Consensus) {
 }
 
 async fn alone(directory: &TempDir, address: &str) -> (Consensus, u64) {
-    let member = Consensus::start(directory.path(), address.into(), vec![]).await.unwrap();
+    let member = Consensus::start(directory.path(), address.into(), vec![], Dialer::default())
+        .await
+        .unwrap();
     let term = eventually(async || member.confirm().await.ok()).await;
     (member, term)
 }
 
 async fn refusal(directory: &Path, peers: &[&str]) -> String {
     let peers = peers.iter().map(|peer| peer.to_string()).collect();
-    format!("{:#}", Consensus::start(directory, "127.0.0.1:1".into(), peers).await.err().unwrap())
+    format!(
+        "{:#}",
+        Consensus::start(directory, "127.0.0.1:1".into(), peers, Dialer::default())
+            .await
+            .err()
+            .unwrap()
+    )
 }
 
 #[tokio::test]

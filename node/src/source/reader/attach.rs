@@ -6,7 +6,7 @@ use watchd_proto::pb::update_source_request::Update;
 use watchd_proto::{History, Lsn, pb};
 
 use super::{HALTED, Reader};
-use crate::source::slot::{self, Purpose};
+use crate::source::slot::{self, Purpose, Slot};
 use crate::source::wire::{SourceError, WalReceiver, WalSender, quote_ident, quote_literal};
 
 pub struct Attached {
@@ -31,23 +31,8 @@ impl Reader {
         let mut replication = source.connection.replication().await?;
         let identity = slot::identify(&mut replication, source, server.database_oid).await?;
         let topology = self.link.topology();
-        let (name, our_name) =
-            (&server.slot, format!("{}{:x}", slot::READER_PREFIX, topology.cluster));
-
-        let found = slot::find(&sql, name).await?;
-        match found.as_ref().and_then(|slot| slot.holder.as_ref()) {
-            Some((pid, holder)) if *holder == our_name => {
-                self.require_lease("end the previous reader's connection")?;
-                slot::evict(&sql, *pid).await?;
-            }
-            Some((pid, holder)) => {
-                return Err(SourceError::transient(format!(
-                    "replication slot {name} is in use by PostgreSQL pid {pid} ({holder:?}). \
-                     If that is another cluster, give this one its own with --slot"
-                )));
-            }
-            None => {}
-        }
+        let name = &server.slot;
+        let found = self.free_slot(&sql, name).await?;
 
         let known = topology.source.as_ref();
         let same_source = known.is_some_and(|known| known.identity.as_ref() == Some(&identity));
@@ -60,7 +45,7 @@ impl Reader {
             (None, _) => Some(Reason::Initial.because("the cluster is new")),
             (Some(known), _) if !same_source => Some(replaced(&known.identity.clone().unwrap_or_default(), &identity)),
             (_, None) => Some(Reason::SlotLost.because(format!(
-                "replication slot {name} is gone: it was dropped, or the source was restored without it"
+                "replication slot {name} is gone: it was dropped or detached, or the source was restored without it"
             ))),
             (_, Some(slot)) if slot.unusable => Some(Reason::SlotLost.because(format!(
                 "PostgreSQL invalidated replication slot {name}: see its max_slot_wal_keep_size"
@@ -68,7 +53,9 @@ impl Reader {
             _ => broken,
         };
         let mut history = topology.history();
-        replication.query(&format!("SET application_name = {}", quote_literal(&our_name))).await?;
+        replication
+            .query(&format!("SET application_name = {}", quote_literal(&self.application_name())))
+            .await?;
         if let Some(cause) = cause {
             self.require_lease("begin a new history")?;
             // The history ends before the slot is touched, so that no crash can hide the break.
@@ -122,6 +109,47 @@ impl Reader {
             .get::<_, &str>(0)
             .parse()?;
         Ok(Attached { sql, receiver, sender, history, slot: server.slot, floor, source_lsn })
+    }
+
+    fn application_name(&self) -> String {
+        format!("{}{:x}", slot::READER_PREFIX, self.link.topology().cluster)
+    }
+
+    /// Finds the slot, and ends an earlier reader's hold on it.
+    pub(super) async fn free_slot(
+        &self,
+        sql: &Client,
+        name: &str,
+    ) -> Result<Option<Slot>, SourceError> {
+        let found = slot::find(sql, name).await?;
+        match found.as_ref().and_then(|slot| slot.holder.as_ref()) {
+            Some((pid, holder)) if *holder == self.application_name() => {
+                self.require_lease("end the previous reader's connection")?;
+                slot::evict(sql, *pid).await?;
+            }
+            Some((pid, holder)) => {
+                return Err(SourceError::transient(format!(
+                    "replication slot {name} is in use by PostgreSQL pid {pid} ({holder:?}). \
+                     If that is another cluster, give this one its own with --slot"
+                )));
+            }
+            None => {}
+        }
+        Ok(found)
+    }
+
+    /// The slot's name, if this is the database that we have read. Anywhere else, a slot of that
+    /// name is another cluster's.
+    pub(super) async fn our_slot(&self, sql: &Client) -> Result<Option<String>, SourceError> {
+        let query = "SELECT system_identifier, oid FROM pg_control_system(), pg_database
+                     WHERE datname = current_database()";
+        let server = sql.query_one(query, &[]).await?;
+        let server = ((server.get::<_, i64>(0) as u64).to_string(), server.get(1));
+        let ours = self.link.topology().source.as_ref().and_then(|source| source.identity.clone());
+        if ours.is_none_or(|ours| (ours.system_id, ours.database_oid) != server) {
+            return Ok(None);
+        }
+        self.source.survey(sql).await?.slot.map(Some)
     }
 
     pub(super) fn require_lease(&self, deed: &str) -> Result<(), SourceError> {

@@ -16,9 +16,6 @@ use crate::source::wire::SourceError;
 const STALL_MIN: Duration = Duration::from_secs(10);
 const LOOK_TIMEOUT: Duration = Duration::from_secs(2);
 
-const SERVER: &str = "SELECT system_identifier, oid FROM pg_control_system(), pg_database
-                      WHERE datname = current_database()";
-
 /// Where the slot stood when a failure first found it over budget, and when that was. It is the
 /// node's, since a role that fails everywhere is passed on every few seconds.
 #[derive(Default)]
@@ -44,17 +41,11 @@ impl Reader {
 
     async fn drop_if_stalled(&self, stall: &Stall) -> Result<(), SourceError> {
         let sql = self.source.connection.sql().await?;
-        let server = sql.query_one(SERVER, &[]).await?;
-        let server = ((server.get::<_, i64>(0) as u64).to_string(), server.get(1));
-        let ours = self.link.topology().source.as_ref().and_then(|source| source.identity.clone());
-        // Anywhere else, a slot of our name is another cluster's.
-        if ours.is_none_or(|ours| (ours.system_id, ours.database_oid) != server) {
-            return Ok(());
-        }
-        let name = self.source.survey(&sql).await?.slot?;
+        let Some(name) = self.our_slot(&sql).await? else { return Ok(()) };
+        let retention @ (_, bytes) = slot::retention(&sql, &name).await?;
+        *self.retention.lock() = retention;
         let free = slot::find(&sql, &name).await?.filter(|slot| slot.holder.is_none());
         let Some(slot) = free else { return Ok(()) };
-        let (_, bytes) = slot::retention(&sql, &name).await?;
         if bytes > self.source.wal_budget_bytes && stall.length_at(slot.confirmed) >= STALL_MIN {
             self.require_lease("drop the slot")?;
             tracing::error!(

@@ -8,6 +8,7 @@ mod attach;
 mod barriers;
 mod budget;
 mod decode;
+mod detach;
 mod doubts;
 mod pump;
 mod registrar;
@@ -139,27 +140,19 @@ impl Reader {
         let cannot_spill = self.spill_failed_at.lock().is_some_and(|at| reached <= Some(at));
         // Either way another node may do better.
         let cut_off = cannot_spill || self.heard_at.lock().elapsed() > CUT_OFF_AFTER;
+        let (Lsn(source_lsn), retained_bytes) = *self.retention.lock();
+        let report = pb::ReaderReport { source_lsn, retained_bytes, cut_off, ..Default::default() };
         match &*streaming {
             Ok(Streaming { feed, .. }) => {
                 let positions = feed.positions();
                 let (received_lsn, acknowledged_lsn) =
                     (positions.received.0, positions.acknowledged.0);
-                let (Lsn(source_lsn), retained_bytes) = *self.retention.lock();
-                pb::ReaderReport {
-                    received_lsn,
-                    acknowledged_lsn,
-                    problem: String::new(),
-                    retained_bytes,
-                    source_lsn,
-                    halted: false,
-                    cut_off,
-                }
+                pb::ReaderReport { received_lsn, acknowledged_lsn, ..report }
             }
             Err(problem) => pb::ReaderReport {
                 problem: problem.clone(),
                 halted: problem.starts_with(HALTED),
-                cut_off,
-                ..Default::default()
+                ..report
             },
         }
     }
@@ -187,8 +180,28 @@ impl Reader {
         Ok(self.link.topology_from(revision).await)
     }
 
-    /// Streams, and connects again whenever that ends, until it is dropped.
+    /// Reads the source whenever it is attached, until it is dropped.
     pub async fn run(self: Arc<Self>, node: Arc<Node>) {
+        let mut topologies = self.link.topologies();
+        loop {
+            tokio::select! {
+                biased;
+                _ = topologies.wait_for(|topology| !topology.is_attached()) => {}
+                never = self.keep_streaming(&node) => match never {},
+            }
+            self.comparisons.lock().clear();
+            if self.streaming().is_ok() {
+                self.set_problem("letting go of the source".into());
+            }
+            if let Err(error) = self.stay_detached().await {
+                self.set_problem(error.to_string());
+                tokio::time::sleep(RETRY_PAUSE_MAX).await;
+            }
+        }
+    }
+
+    /// Streams, and connects again whenever that ends.
+    async fn keep_streaming(&self, node: &Node) -> Infallible {
         let mut broken: Option<(History, pb::Cause)> = None;
         let mut pause = RETRY_PAUSE_MIN;
         loop {
@@ -202,7 +215,7 @@ impl Reader {
                         &self.spill_dir,
                     ));
                     let _closing = Closing(feed.clone());
-                    let Err(error) = self.stream(&node, attached, &feed).await;
+                    let Err(error) = self.stream(node, attached, &feed).await;
                     self.comparisons.lock().clear();
                     *self.spill_failed_at.lock() =
                         feed.spill_failed().then(|| (feed.history, feed.head()));

@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use watchd_net::{BadFile, TextFile};
+
 use super::SourceError;
 use super::binding::BindingMode;
 use super::conninfo::{self, Parameters, invalid};
@@ -64,12 +66,34 @@ pub struct SourceConfig {
     /// Covers everything up to a usable session.
     pub(super) connect_timeout: Duration,
     pub(super) tls: TlsConfig,
+    /// Where all of this was read, and is read again at each connection.
+    pub(super) file: Option<PathBuf>,
 }
 
 impl SourceConfig {
-    /// Reads a `postgres://` URL or `name=value` pairs, as libpq does.
+    /// Reads a `postgres://` URL or `name=value` pairs, as libpq does, or `file:` and the path of either.
     pub fn parse(text: &str) -> Result<Self, SourceError> {
-        Self::parse_with_env(text, |name| std::env::var(name).ok())
+        match text.strip_prefix("file:") {
+            Some(path) => Self::read(Path::new(path)),
+            None => Self::parse_with_env(text, |name| std::env::var(name).ok()),
+        }
+    }
+
+    fn read(path: &Path) -> Result<Self, SourceError> {
+        let bad = |problem: BadFile| SourceError::misconfigured(problem.0);
+        let file = TextFile::read(path).map_err(bad)?;
+        // An empty string would name the local server, and with it another history.
+        let parsed = match file.text.trim() {
+            "" => Err(file.problem("is empty: put the source's URL in it")),
+            text => Self::parse_with_env(text, |name| std::env::var(name).ok())
+                .map_err(|error| file.problem(error)),
+        };
+        Ok(Self { file: Some(file.path), ..parsed.map_err(bad)? })
+    }
+
+    /// As it is now.
+    pub(super) fn current(&self) -> Result<Self, SourceError> {
+        self.file.as_deref().map_or_else(|| Ok(self.clone()), Self::read)
     }
 
     /// Like [`Self::parse`], with `env` in place of the process's environment.
@@ -113,6 +137,7 @@ impl SourceConfig {
             application_name: given.remove("application_name").unwrap_or_else(|| "watchd".into()),
             connect_timeout: connect_timeout(given.remove("connect_timeout"))?,
             tls: tls_config(&mut given, env("HOME"))?,
+            file: None,
         })
     }
 

@@ -45,12 +45,12 @@ type Opening<T> = BoxFuture<'static, Result<T, SourceError>>;
 impl SourceConfig {
     /// Opens an ordinary session, which ends when the client is dropped.
     pub async fn sql(&self) -> Result<Client, SourceError> {
-        self.on_first_fit(Self::open_sql).await
+        self.current()?.on_first_fit(Self::open_sql).await
     }
 
     /// Opens a session that takes replication commands as well as SQL.
     pub async fn replication(&self) -> Result<Replication, SourceError> {
-        self.on_first_fit(Self::open_replication).await
+        self.current()?.on_first_fit(Self::open_replication).await
     }
 
     /// Tries the hosts in order, each with its own password.

@@ -1,0 +1,38 @@
+//! A cluster with TLS and tokens: each refusal, for every RPC, and credentials that change.
+
+mod monitoring;
+mod refusals;
+mod rotation;
+mod site;
+mod tenants;
+
+use self::site::Site;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_caller_gets_what_it_was_granted_and_no_more() {
+    let site = Site::start(1).await;
+    refusals::of_every_rpc(&site).await;
+    refusals::of_every_route(&site).await;
+    refusals::of_other_sessions(&site).await;
+    refusals::past_limits(&site).await;
+    refusals::as_commands_word_them(&site).await;
+    refusals::of_another_clusters_node(&site).await;
+    tenants::see_their_own_keys_alone(&site).await;
+    site.assert_no_secret_is_logged();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn tokens_and_certificates_are_replaced_while_it_runs() {
+    let mut site = Site::start(3).await;
+    rotation::of_tokens(&site).await;
+    rotation::of_the_authority(&mut site).await;
+    site.assert_no_secret_is_logged();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn prometheus_answers_every_query_of_the_dashboard_and_the_alerts() {
+    let site = Site::start(1).await;
+    monitoring::by_grpc(&site).await;
+    monitoring::by_prometheus(&site).await;
+    monitoring::by_log(&site);
+}

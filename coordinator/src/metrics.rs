@@ -1,0 +1,192 @@
+//! A coordinator's metrics. Those about the whole cluster come from the leader alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use watchd_net::metrics::{self, HistogramVec, IntCounterVec, Scrape};
+use watchd_net::server::Role;
+use watchd_proto::{Assignment, Epoch, Ownership, RangeId, SessionId, pb};
+
+use crate::control::Control;
+use crate::leader::Leader;
+use crate::state::{Holder, State};
+
+/// Clients name the groups, so only this many get labels of their own.
+const GROUPS_LABELLED_MAX: usize = 100;
+const HOLDERS: [&str; 2] = ["node", "cache"];
+
+pub struct Metrics {
+    expiries: IntCounterVec,
+    handoffs: HistogramVec,
+    tenancies: Mutex<BTreeMap<RangeId, Tenancy>>,
+}
+
+/// A cache range, as it was last seen.
+struct Tenancy {
+    epoch: Epoch,
+    /// Since when it has been on its way to another owner.
+    changing_since: Option<Instant>,
+    cause: &'static str,
+}
+
+fn holder(holder: &Holder) -> &'static str {
+    HOLDERS[usize::from(matches!(holder, Holder::Member { .. }))]
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let expired = "Leases that this coordinator has let expire";
+        let handed =
+            "From the decision to move a cache range, or the loss of its owner, to its grant";
+        let causes = ["granted", "released", "expired"];
+        Self {
+            expiries: metrics::counters("watchd_lease_expiries_total", expired, "holder", HOLDERS),
+            handoffs: metrics::timers("watchd_handoff_seconds", handed, "cause", &causes),
+            tenancies: Mutex::default(),
+        }
+    }
+
+    pub fn count_expiry(&self, state: &State, session: SessionId) {
+        if let Some(session) = state.sessions.get(&session) {
+            self.expiries.with_label_values(&[holder(&session.holder)]).inc();
+        }
+    }
+
+    /// For when this member no longer sees every change.
+    pub fn forget_handoffs(&self) {
+        self.tenancies.lock().clear();
+    }
+
+    pub fn time_handoffs(&self, state: &State, now: Instant) {
+        let mut tenancies = self.tenancies.lock();
+        let ranges = state.groups.values().flat_map(|group| group.ranges.values());
+        let follow =
+            |range: &Ownership| (range.id, self.follow(tenancies.get(&range.id), range, now));
+        *tenancies = ranges.map(follow).collect();
+    }
+
+    fn follow(&self, before: Option<&Tenancy>, range: &Ownership, now: Instant) -> Tenancy {
+        let mut since = before.and_then(|before| before.changing_since);
+        if let Some(before) =
+            before.filter(|before| before.epoch != range.epoch && range.owner.is_some())
+            && let Some(since) = since.take()
+        {
+            self.handoffs.with_label_values(&[before.cause]).observe((now - since).as_secs_f64());
+        }
+        let cause = match (range.owner, before.map(|before| before.cause)) {
+            (Some(_), _) => "released",
+            (None, None | Some("granted")) => "granted",
+            (None, Some(_)) => "expired",
+        };
+        let is_changing = range.owner.is_none() || range.next.is_some();
+        Tenancy {
+            epoch: range.epoch,
+            changing_since: is_changing.then(|| since.unwrap_or(now)),
+            cause,
+        }
+    }
+}
+
+impl Role for Control {
+    const NAME: &str = "coordinator";
+    const SERVICES: &[&str] = &[
+        pb::cluster_service_server::SERVICE_NAME,
+        pb::coordinator_service_server::SERVICE_NAME,
+        pb::membership_service_server::SERVICE_NAME,
+        pb::raft_service_server::SERVICE_NAME,
+    ];
+
+    /// Readiness does not wait for a quorum: members must be reachable to form one.
+    fn unreadiness(&self) -> Option<&'static str> {
+        (!self.consensus.is_member()).then_some("it is not a member of a group")
+    }
+
+    fn measure(&self, scrape: &Scrape) {
+        scrape.add(&self.metrics.expiries);
+        scrape.add(&self.metrics.handoffs);
+        let term = self.consensus.leading().borrow().filter(|_| *self.confirmed.borrow());
+        scrape.flag("watchd_coordinator_is_leader", "1 while a quorum confirms it", term.is_some());
+        let Some(term) = term else { return };
+        scrape.gauge("watchd_coordinator_term", "Rises with each election", term as f64);
+        let mut heard = BTreeMap::<_, bool>::new();
+        for member in self.consensus.coordinators() {
+            *heard.entry(member.address).or_default() |= member.heard;
+        }
+        scrape.census(
+            "watchd_coordinators",
+            "Coordinators, by whether the leader has just heard from them",
+            ("state", &["heard", "silent"]),
+            heard.into_values().map(|heard| if heard { "heard" } else { "silent" }),
+        );
+        _ = self.as_leader(term, |leader, state, _| {
+            measure_nodes(scrape, leader, state);
+            measure_tables(scrape, leader, state);
+            measure_caches(scrape, state);
+        });
+    }
+}
+
+fn measure_nodes(scrape: &Scrape, leader: &Leader, State { topology, .. }: &State) {
+    let condition = |node: &pb::Node| match node.session {
+        0 => "down",
+        _ if node.draining || node.stopping => "draining",
+        _ => "live",
+    };
+    let states = ("state", &["live", "draining", "down"][..]);
+    scrape.census("watchd_nodes", "Nodes", states, topology.nodes.values().map(condition));
+
+    let reading = leader.reader_report(topology);
+    let lags = topology.nodes.keys().filter_map(|name| {
+        let lag = leader.report_of(topology, name)?.lag_bytes(reading?)?;
+        Some(([name.as_str()], lag as f64))
+    });
+    scrape.gauges("watchd_node_lag_bytes", "WAL between a node and the reader", ["name"], lags);
+}
+
+fn measure_tables(scrape: &Scrape, leader: &Leader, State { topology, .. }: &State) {
+    let condition = |range: &Assignment| {
+        let ready = range.replicas.iter().filter(|node| leader.is_ready(topology, range, node));
+        match ready.count() {
+            0 => "unavailable",
+            copies if copies < leader.policy.copies.min(topology.nodes.len()) => "degraded",
+            _ => "ready",
+        }
+    };
+    let (help, states) =
+        ("Ranges, by their copies that can serve", ["ready", "degraded", "unavailable"]);
+    scrape.census("watchd_ranges", help, ("state", &states), topology.assignments().map(condition));
+    let tables =
+        [(["served"], topology.tables.len() as f64), (["refused"], topology.refused.len() as f64)];
+    scrape.gauges("watchd_tables", "Published tables", ["state"], tables);
+    let lost = topology.source.as_ref().map_or(0, |source| source.losses) as f64;
+    scrape.gauge("watchd_source_histories_lost", "Times that every consumer needed a resync", lost);
+    scrape.flag(
+        "watchd_source_detached",
+        "1 after `watchd source detach`",
+        !topology.is_attached(),
+    );
+}
+
+fn measure_caches(scrape: &Scrape, state: &State) {
+    let holders = state.sessions.values().map(|session| holder(&session.holder));
+    scrape.census("watchd_leases", "Sessions that hold a lease", ("holder", &HOLDERS), holders);
+
+    let labelled: BTreeSet<&String> = state.groups.keys().take(GROUPS_LABELLED_MAX).collect();
+    let groups = || {
+        let label = |name| labelled.get(name).map_or("(others)", |name| name.as_str());
+        state.groups.iter().map(move |(name, group)| (label(name), group))
+    };
+    let members = groups().map(|(label, group)| ([label], group.members.len() as f64));
+    scrape.gauges("watchd_group_members", "Members of a cache group", ["group"], members);
+    let condition = |range: &Ownership| match (range.owner, range.next) {
+        (None, _) => "unowned",
+        (Some(_), Some(_)) => "moving",
+        (Some(_), None) => "owned",
+    };
+    let ranges = groups().flat_map(|(label, group)| {
+        let zeroes = ["owned", "moving", "unowned"].map(|state| ([label, state], 0.0));
+        group.ranges.values().map(move |range| ([label, condition(range)], 1.0)).chain(zeroes)
+    });
+    scrape.gauges("watchd_group_ranges", "Ranges of a cache group", ["group", "state"], ranges);
+}

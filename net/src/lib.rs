@@ -1,0 +1,13 @@
+//! How watchd's members and clients connect. This crate is internal to watchd and its SDK.
+
+mod dial;
+mod file;
+pub mod metrics;
+mod reload;
+#[cfg(feature = "server")]
+pub mod server;
+mod tls;
+
+pub use dial::{Bearer, Channel, Dialer, denial, is_untrusted};
+pub use file::{BadFile, TextFile};
+pub use tls::{MEMBER_SUFFIX, TlsFiles};

@@ -1,0 +1,121 @@
+//! Connections: how many, who is at the other end, and for how long a stranger may stay.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use hyper::Request;
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use rustix::process::{Resource, getrlimit};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
+use tower::ServiceExt;
+
+use super::gate::{Gate, Peer};
+use crate::tls::member_name;
+
+const CONNECTIONS_MAX: u64 = 100_000;
+const STREAMS_PER_CONNECTION_MAX: u32 = 65_536;
+/// A connection on which no credentials have been accepted by now is closed.
+const STRANGER_TIMEOUT: Duration = Duration::from_secs(30);
+/// Patient, because a paused client costs little and a dropped one must reconnect.
+const PING_INTERVAL: Duration = Duration::from_secs(30);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// The first byte of every TLS connection.
+const TLS_HANDSHAKE: u8 = 22;
+
+pub async fn run(listener: TcpListener, gate: Arc<Gate>, router: Router) -> Infallible {
+    // The rest of the descriptors are the store's, which cannot go on without them.
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX.min(descriptors / 4 * 3) as usize));
+    loop {
+        let Ok((tcp, from)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let Ok(place) = places.clone().try_acquire_owned() else {
+            gate.count_refusal(tonic::Code::ResourceExhausted);
+            continue;
+        };
+        let is_known = Arc::new(AtomicBool::new(!gate.security.authenticates()));
+        let connection = Connection { gate: gate.clone(), router: router.clone(), is_known };
+        tokio::spawn(async move {
+            let _place = place;
+            tokio::select! {
+                ended = connection.open(tcp) => tracing::trace!(%from, ?ended, "a connection has ended"),
+                () = connection.overstayed() => {}
+            }
+        });
+    }
+}
+
+#[derive(Clone)]
+struct Connection {
+    gate: Arc<Gate>,
+    router: Router,
+    is_known: Arc<AtomicBool>,
+}
+
+impl Connection {
+    async fn overstayed(&self) {
+        tokio::time::sleep(STRANGER_TIMEOUT).await;
+        if self.is_known.load(Ordering::Relaxed) {
+            std::future::pending().await
+        }
+    }
+
+    async fn open(&self, tcp: TcpStream) -> io::Result<()> {
+        tcp.set_nodelay(true)?;
+        let Some(tls) = &self.gate.security.tls else {
+            return self.serve(tcp, Peer::Member).await;
+        };
+        let mut first = [0];
+        tcp.peek(&mut first).await?;
+        let tls = tls.current();
+        let Some(own) = tls.member.as_ref().filter(|_| first == [TLS_HANDSHAKE]) else {
+            return self.serve(tcp, Peer::Unencrypted).await;
+        };
+        let stream = TlsAcceptor::from(own.server.clone()).accept(tcp).await?;
+        let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let is_member = shown.and_then(member_name).is_some_and(|name| name == own.name);
+        self.serve(stream, if is_member { Peer::Member } else { Peer::Client }).await
+    }
+
+    async fn serve(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        peer: Peer,
+    ) -> io::Result<()> {
+        let this = self.clone();
+        let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+            let (mut request, router) = (request.map(Body::new), this.router.clone());
+            let pass = this.gate.admit(peer, &mut request);
+            this.is_known
+                .fetch_or(pass.as_ref().is_ok_and(|pass| pass.is_known), Ordering::Relaxed);
+            async move {
+                match pass {
+                    Ok(pass) => router.oneshot(request).await.map(|answer| pass.attend(answer)),
+                    Err(refusal) => Ok(*refusal),
+                }
+            }
+        });
+        let mut http = Builder::new(TokioExecutor::new());
+        http.http1().timer(TokioTimer::new());
+        http.http2()
+            .timer(TokioTimer::new())
+            .max_concurrent_streams(STREAMS_PER_CONNECTION_MAX)
+            // It counts over a connection's life, and ours live for months.
+            .max_local_error_reset_streams(None)
+            .keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_INTERVAL);
+        http.serve_connection(TokioIo::new(stream), service).await.map_err(io::Error::other)
+    }
+}

@@ -1,0 +1,205 @@
+//! The check that every request passes before any of its body is read.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
+use hyper::{HeaderMap, Request, StatusCode};
+use parking_lot::RwLock;
+use tonic::{Code, Status};
+
+use super::policy::{self, Need, Shape};
+use super::stream::{Account, Place};
+use super::tokens::{Digest, Tokens};
+use super::{Grant, Security, digest};
+use crate::metrics::{self, IntCounterVec, Scrape};
+
+/// Who is at the other end of a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    /// By its certificate. On a port with no TLS, anyone.
+    Member,
+    Client,
+    /// It speaks plain text to a TLS port, and is only told so.
+    Unencrypted,
+}
+
+pub struct Gate {
+    pub security: Security,
+    member: Arc<Account>,
+    anyone: Arc<Account>,
+    accounts: RwLock<(Arc<Tokens>, HashMap<Digest, Arc<Account>>)>,
+    refusals: IntCounterVec,
+}
+
+pub struct Pass {
+    /// Whether credentials were accepted for it.
+    pub is_known: bool,
+    stream: Option<Place>,
+    is_grpc: bool,
+    refusals: IntCounterVec,
+}
+
+fn cause(code: Code) -> Option<&'static str> {
+    match code {
+        Code::Unauthenticated => Some("unauthenticated"),
+        Code::PermissionDenied => Some("forbidden"),
+        Code::ResourceExhausted => Some("limit"),
+        _ => None,
+    }
+}
+
+fn count(refusals: &IntCounterVec, code: Code) {
+    cause(code).into_iter().for_each(|cause| refusals.with_label_values(&[cause]).inc());
+}
+
+impl Gate {
+    pub fn new(security: Security) -> Self {
+        let causes = [Code::Unauthenticated, Code::PermissionDenied, Code::ResourceExhausted];
+        Self {
+            security,
+            member: Account::new(Grant::member(), Arc::default()),
+            anyone: Account::new(Grant::anyone(), Arc::default()),
+            accounts: RwLock::default(),
+            refusals: metrics::counters(
+                "watchd_refusals_total",
+                "Requests and connections that were refused",
+                "cause",
+                causes.into_iter().filter_map(cause),
+            ),
+        }
+    }
+
+    /// Takes up new files, and ends the streams of each token that is not as it was.
+    pub fn follow_files(&self) {
+        drop(self.security.tls.as_ref().map(|tls| tls.current()));
+        let Some(tokens) = self.security.tokens.as_ref().map(|tokens| tokens.current()) else {
+            return;
+        };
+        let (known, accounts) = &mut *self.accounts.write();
+        if Arc::ptr_eq(known, &tokens) {
+            return;
+        }
+        let mut before = std::mem::take(accounts);
+        for (digest, grant) in &tokens.0 {
+            let account = match before.remove(digest) {
+                Some(same) if *same.grant == *grant => same,
+                Some(changed) => {
+                    changed.close(Status::unavailable("the token's grants have changed"));
+                    Account::new(grant.clone(), changed.open.clone())
+                }
+                None => Account::new(grant.clone(), Arc::default()),
+            };
+            accounts.insert(*digest, account);
+        }
+        for revoked in before.into_values() {
+            tracing::info!("token {:?} is revoked", revoked.grant.name);
+            // The caller may have a newer token by now, and is refused when it calls again if not.
+            revoked.close(Status::unavailable("the token has been revoked"));
+        }
+        *known = tokens;
+    }
+
+    pub fn admit(&self, peer: Peer, request: &mut Request<Body>) -> Result<Pass, Box<Response>> {
+        let content = request.headers().get(CONTENT_TYPE);
+        let is_grpc = content.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+        let mut pass =
+            Pass { is_known: false, stream: None, is_grpc, refusals: self.refusals.clone() };
+        let mut check = || {
+            let (need, shape) = policy::of(request.uri().path());
+            if peer == Peer::Unencrypted {
+                return Err(Status::unauthenticated(
+                    "this port speaks only TLS: name the cluster's certificate authority \
+                     (--tls-ca, or WATCHD_TLS_CA), or use https",
+                ));
+            } else if need == Need::Nothing {
+                return Ok(());
+            }
+            let account = self.identify(peer, request.headers())?;
+            account.grant.check(need)?;
+            pass.stream = (shape == Shape::Stream).then(|| account.open_stream()).transpose()?;
+            pass.is_known = true;
+            request.extensions_mut().insert(account.grant.clone());
+            Ok(())
+        };
+        check().map(|()| pass).map_err(|refusal| {
+            self.count_refusal(refusal.code());
+            Box::new(if is_grpc { refusal.into_http() } else { over_http(&refusal) })
+        })
+    }
+
+    /// A token outranks a certificate, so that it can be tried out from a member's machine.
+    fn identify(&self, peer: Peer, headers: &HeaderMap) -> Result<Arc<Account>, Status> {
+        let Some(header) = headers.get(AUTHORIZATION).filter(|_| self.security.authenticates())
+        else {
+            return match peer {
+                Peer::Member => Ok(self.member.clone()),
+                _ if !self.security.authenticates() => Ok(self.anyone.clone()),
+                _ => Err(Status::unauthenticated(
+                    "this needs a token (--token, WATCHD_TOKEN, or `Authorization: Bearer`)",
+                )),
+            };
+        };
+        let bearer = header.to_str().ok().and_then(|header| header.split_once(' '));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        // The time that the lookup takes can tell of a digest at most, which gives no secret away.
+        let known = bearer
+            .and_then(|(_, secret)| self.accounts.read().1.get(&digest(secret.trim())).cloned());
+        known.ok_or_else(|| Status::unauthenticated("the token is unknown, or has been revoked"))
+    }
+
+    pub fn count_refusal(&self, code: Code) {
+        count(&self.refusals, code);
+    }
+
+    pub fn measure(&self, scrape: &Scrape) {
+        let (Security { tls, tokens }, accounts) = (&self.security, self.accounts.read());
+        let accounts = accounts.1.values().chain([&self.member, &self.anyone]);
+        let streams: usize = accounts.map(|account| account.open_streams()).sum();
+        scrape.gauge("watchd_open_streams", "Open streams, apart from the feed", streams as f64);
+        scrape.add(&self.refusals);
+        let failing = [
+            (["tls"], tls.as_ref().is_some_and(|tls| tls.is_failing()).into()),
+            (["tokens"], tokens.as_ref().is_some_and(|tokens| tokens.is_failing()).into()),
+        ];
+        let help = "1 if the files have changed and cannot be loaded, so older ones are in force";
+        scrape.gauges("watchd_reload_failing", help, ["file"], failing);
+        if let Some(expires) =
+            tls.as_ref().and_then(|tls| Some(tls.current().member.as_ref()?.expires))
+        {
+            let help = "When this member's certificate expires";
+            scrape.gauge(
+                "watchd_certificate_expiry_timestamp_seconds",
+                help,
+                expires.as_secs() as f64,
+            );
+        }
+    }
+}
+
+impl Pass {
+    /// Ties a stream to its token, and counts what the handler has refused.
+    pub fn attend(self, response: Response) -> Response {
+        if let Some(code) = response.headers().get(Status::GRPC_STATUS) {
+            count(&self.refusals, Code::from_bytes(code.as_bytes()));
+            return response;
+        }
+        match self.stream {
+            Some(place) => response.map(|body| place.hold(body, self.is_grpc)),
+            None => response,
+        }
+    }
+}
+
+fn over_http(refusal: &Status) -> Response {
+    let text = format!("{}\n", refusal.message());
+    match refusal.code() {
+        Code::Unauthenticated => {
+            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], text).into_response()
+        }
+        Code::ResourceExhausted => (StatusCode::TOO_MANY_REQUESTS, text).into_response(),
+        _ => (StatusCode::FORBIDDEN, text).into_response(),
+    }
+}

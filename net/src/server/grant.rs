@@ -1,0 +1,158 @@
+//! What one caller may do, and see.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use tonic::{Request, Status};
+use watchd_proto::{KeyCodec, KeyRange, Span, Table, TableName, Topology, pb};
+
+use super::policy::Need;
+
+/// Values for the leading key columns, by name. Empty: the whole table.
+///
+/// By name, so that it grants nothing rather than other rows if the table gets another key.
+pub type Prefix = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Grant {
+    pub(super) name: String,
+    pub(super) reads_all: bool,
+    pub(super) reads: BTreeMap<TableName, Vec<Prefix>>,
+    pub(super) groups: BTreeSet<String>,
+    pub(super) monitors: bool,
+    pub(super) is_admin: bool,
+    pub(super) is_member: bool,
+    pub(super) streams_max: usize,
+}
+
+impl Grant {
+    /// For every client, where there are no tokens.
+    pub(super) fn anyone() -> Self {
+        Self { name: "anyone".into(), is_admin: true, streams_max: usize::MAX, ..Self::default() }
+    }
+
+    pub(super) fn member() -> Self {
+        Self { is_member: true, ..Self::anyone() }
+    }
+
+    pub fn of<T>(request: &Request<T>) -> Result<Arc<Self>, Status> {
+        let grant = request.extensions().get::<Arc<Self>>().cloned();
+        grant.ok_or_else(|| Status::internal("the request has not passed the gate"))
+    }
+
+    fn require(&self, is_granted: bool, deed: impl FnOnce() -> String) -> Result<(), Status> {
+        let refusal =
+            || Status::permission_denied(format!("token {:?} may not {}", self.name, deed()));
+        (is_granted || self.is_admin).then_some(()).ok_or_else(refusal)
+    }
+
+    pub(super) fn check(&self, need: Need) -> Result<(), Status> {
+        let (is_granted, deed) = match need {
+            Need::Nothing | Need::Token => return Ok(()),
+            Need::Member => return self.check_member(),
+            Need::Read => (self.reads_all || !self.reads.is_empty(), "read: it needs `read`"),
+            Need::Group => (!self.groups.is_empty(), "use cache groups: it needs `groups`"),
+            Need::Monitor => (self.monitors, "see the status or metrics: it needs `monitor`"),
+            Need::Admin => (false, "administer the cluster: it needs `admin`"),
+        };
+        self.require(is_granted, || deed.into())
+    }
+
+    pub fn check_member(&self) -> Result<(), Status> {
+        let refusal = || Status::permission_denied("only this cluster's members may do this");
+        self.is_member.then_some(()).ok_or_else(refusal)
+    }
+
+    pub fn check_group(&self, group: &str) -> Result<(), Status> {
+        self.require(self.groups.contains(group), || {
+            "use this cache group: see its `groups`".into()
+        })
+    }
+
+    fn is_unrestricted(&self) -> bool {
+        self.reads_all || self.is_admin
+    }
+
+    /// `Err`: none of its prefixes fits the table's key.
+    fn readable(&self, name: &TableName, table: &Table) -> Result<Vec<KeyRange>, String> {
+        let Some(prefixes) = self.reads.get(name) else { return Ok(Vec::new()) };
+        let codec = KeyCodec::new(&table.schema).map_err(|error| error.to_string())?;
+        let keys = |prefix: &Prefix| {
+            let leading = codec.columns().get(..prefix.len())?.iter();
+            let values: Option<Vec<_>> = leading.map(|column| prefix.get(&column.name)).collect();
+            Some(KeyRange::prefixed(codec.prefix(&values?).ok()?))
+        };
+        let readable: Vec<KeyRange> = prefixes.iter().filter_map(keys).collect();
+        if readable.is_empty() {
+            let key: Vec<_> = codec.columns().iter().map(|column| column.name.as_str()).collect();
+            return Err(format!(
+                "the prefix of token {:?} must give values for leading columns of the key ({})",
+                self.name,
+                key.join(", ")
+            ));
+        }
+        Ok(readable)
+    }
+
+    pub fn check_read<'a>(
+        &self,
+        topology: &Topology,
+        spans: impl IntoIterator<Item = Option<&'a pb::Span>>,
+    ) -> Result<(), Status> {
+        if self.is_unrestricted() {
+            return Ok(());
+        }
+        let mut readable = BTreeMap::new();
+        for span in spans {
+            let span = Span::from(span.cloned().unwrap_or_default());
+            if let std::collections::btree_map::Entry::Vacant(place) = readable.entry(span.table) {
+                let unknown = || Status::unavailable("it does not know the table");
+                let (name, table) = topology.table_by_id(span.table).ok_or_else(unknown)?;
+                place.insert(self.readable(name, table).map_err(Status::permission_denied)?);
+            }
+            let granted: &[KeyRange] = &readable[&span.table];
+            self.require(granted.iter().any(|keys| keys.covers(&span.keys)), || match granted {
+                [] => "read this table: see its `read`".into(),
+                _ => "read these keys: ask only for those under its prefix".into(),
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The topology without the tables that it may not read, or the keys: ranges start at real ones.
+    pub fn visible(&self, topology: &Topology) -> pb::Topology {
+        let mut shown = pb::Topology::from(topology);
+        if self.is_unrestricted() {
+            return shown;
+        }
+        shown.partial = true;
+        let mut refusals = topology.refused.keys();
+        shown.refused.retain(|_| refusals.next().is_some_and(|name| self.reads.contains_key(name)));
+        for (mut table, (name, whole)) in
+            std::mem::take(&mut shown.tables).into_iter().zip(&topology.tables)
+        {
+            match self.readable(name, whole) {
+                Err(problem) => shown.refused.push(pb::RefusedTable { name: table.name, problem }),
+                Ok(readable) if readable.is_empty() => {}
+                Ok(readable) => {
+                    table.fingerprint.clear();
+                    table.ranges = clip(table.ranges, whole, &readable);
+                    shown.tables.push(table);
+                }
+            }
+        }
+        shown
+    }
+}
+
+/// The ranges that hold readable keys, each starting at the first of those.
+fn clip(ranges: Vec<pb::Range>, table: &Table, readable: &[KeyRange]) -> Vec<pb::Range> {
+    let clip = |(range, (keys, _)): (pb::Range, (KeyRange, _))| {
+        let starts = readable.iter().filter_map(|readable| Some(readable.intersect(&keys)?.start));
+        Some(pb::Range { start: starts.min()?.0, ..range })
+    };
+    let mut clipped: Vec<_> =
+        ranges.into_iter().zip(table.ranges.iter()).filter_map(clip).collect();
+    clipped.iter_mut().take(1).for_each(|first| first.start.clear());
+    clipped
+}

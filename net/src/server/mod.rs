@@ -1,0 +1,90 @@
+//! A member's one port, for gRPC and HTTP. A connection comes through `accept`, and each of its
+//! requests through `gate`, which leaves a [`Grant`] in it for the handler's finer checks.
+
+mod accept;
+mod gate;
+mod grant;
+mod observe;
+mod policy;
+mod stream;
+mod tokens;
+
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tonic::service::Routes;
+
+use self::gate::Gate;
+pub use self::grant::Grant;
+use self::observe::Observer;
+pub use self::tokens::{Tokens, digest};
+use crate::metrics::Scrape;
+use crate::reload::Reloading;
+use crate::tls::Tls;
+use crate::{BadFile, Bearer, Dialer, TlsFiles};
+
+/// How often revocations, certificates and readiness are looked for.
+const UPKEEP_INTERVAL: Duration = Duration::from_millis(500);
+
+/// A member's credentials, and those that it accepts. The default lets anyone do anything.
+#[derive(Clone, Default)]
+pub struct Security {
+    tls: Option<Arc<Reloading<Tls>>>,
+    tokens: Option<Arc<Reloading<Tokens>>>,
+}
+
+impl Security {
+    /// With no `tokens`, anyone may do what a client can.
+    pub fn load(tls: TlsFiles, tokens: Option<PathBuf>) -> Result<Self, BadFile> {
+        let tokens =
+            tokens.map(|path| Reloading::new(vec![path], |files| Tokens::parse(&files[0])));
+        Ok(Self { tls: Some(tls.load()?), tokens: tokens.transpose()? })
+    }
+
+    pub fn authenticates(&self) -> bool {
+        self.tokens.is_some()
+    }
+
+    /// For calling other members.
+    pub fn dialer(&self) -> Dialer {
+        Dialer { tls: self.tls.clone(), bearer: Bearer::default() }
+    }
+}
+
+/// What a node or a coordinator tells of itself.
+pub trait Role: Send + Sync + 'static {
+    const NAME: &str;
+    /// Its gRPC services, for reflection and health.
+    const SERVICES: &[&str];
+
+    /// Why it is not ready, if it is not.
+    fn unreadiness(&self) -> Option<&'static str>;
+    fn measure(&self, scrape: &Scrape);
+}
+
+/// Serves `routes`, and what every member has: probes, metrics, gRPC health and reflection.
+pub async fn serve(
+    listener: TcpListener,
+    security: Security,
+    (role, data_dir): (Arc<impl Role>, &Path),
+    routes: Routes,
+) -> Infallible {
+    let gate = Arc::new(Gate::new(security));
+    let observer = Arc::new(Observer::new(role, gate.clone(), data_dir.to_owned()));
+    let router = observer.add_routes(routes).prepare().into_axum_router();
+    let upkeep = async {
+        loop {
+            gate.follow_files();
+            observer.report_health().await;
+            tokio::time::sleep(UPKEEP_INTERVAL).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        never = upkeep => never,
+        never = accept::run(listener, gate.clone(), router) => never,
+    }
+}

@@ -1,0 +1,103 @@
+//! A node's readiness and metrics.
+
+use watchd_net::metrics::{self, IntCounterVec, Scrape};
+use watchd_net::server::Role;
+use watchd_proto::pb;
+
+use crate::node::Node;
+use crate::serve::Places;
+
+pub fn resyncs() -> IntCounterVec {
+    let help = "Snapshots that this node has begun to send for a resync";
+    metrics::counters("watchd_node_resyncs_total", help, "reason", pb::Reason::words())
+}
+
+impl Role for Node {
+    const NAME: &str = "node";
+    const SERVICES: &[&str] = &[
+        pb::cluster_service_server::SERVICE_NAME,
+        pb::data_service_server::SERVICE_NAME,
+        pb::peer_service_server::SERVICE_NAME,
+    ];
+
+    /// It stays ready while PostgreSQL or the quorum is away, since it can serve what it has.
+    fn unreadiness(&self) -> Option<&'static str> {
+        self.session.borrow().is_none().then_some("the node has not joined its cluster yet")
+    }
+
+    fn measure(&self, scrape: &Scrape) {
+        let report = self.report(Vec::new());
+        let lease = self.session.borrow().as_ref().map(|(_, lease)| lease.remaining());
+        let Places { watches, snapshots, .. } = &self.places;
+        for (name, help, value) in [
+            (
+                "lease_remaining_seconds",
+                "Until its lease lapses",
+                lease.unwrap_or_default().as_secs_f64(),
+            ),
+            ("lsn", "The version that it has reached", self.store.frontier().through.0 as f64),
+            (
+                "ready_ranges",
+                "Ranges that it can serve",
+                self.store.replicas().ready_ranges.len() as f64,
+            ),
+            (
+                "loading_tables",
+                "Tables that it seeds, copies or compares",
+                report.loads.len() as f64,
+            ),
+            ("log_bytes", "Recent changes that it keeps", report.log_bytes as f64),
+            (
+                "cut_off",
+                "1 if it has replicas, and does not hear the reader",
+                report.cut_off.into(),
+            ),
+            (
+                "disk_damaged",
+                "1 if its disk has cost it a replica since it started",
+                (!report.disk_problem.is_empty()).into(),
+            ),
+            ("watches", "Open watches", watches.taken() as f64),
+            ("snapshots", "Snapshots that are being sent", snapshots.taken() as f64),
+        ] {
+            scrape.gauge(&format!("watchd_node_{name}"), help, value);
+        }
+        scrape.add(&self.resyncs);
+        if let Some(reader) = report.reader {
+            measure_source(scrape, &reader, self.source.wal_budget_bytes);
+        }
+    }
+}
+
+fn measure_source(scrape: &Scrape, reader: &pb::ReaderReport, budget_bytes: u64) {
+    let is_streaming = reader.problem.is_empty();
+    scrape.flag(
+        "watchd_reader_streaming",
+        "1 while the reader streams from the slot",
+        is_streaming,
+    );
+    scrape.flag(
+        "watchd_reader_halted",
+        "1 while it waits for `watchd source attach`",
+        reader.halted,
+    );
+    let always = [
+        ("end_lsn", "Where the source's WAL ended, when it last answered", reader.source_lsn),
+        ("retained_wal_bytes", "WAL that the slot kept then", reader.retained_bytes),
+        ("wal_budget_bytes", "WAL that the slot may keep", budget_bytes),
+    ];
+    let streaming = [
+        ("received_lsn", "How far the reader has read", reader.received_lsn),
+        ("acknowledged_lsn", "How far every replica has it on disk", reader.acknowledged_lsn),
+        (
+            "lag_bytes",
+            "WAL that the reader has yet to read",
+            reader.source_lsn.saturating_sub(reader.received_lsn),
+        ),
+    ];
+    for (name, help, value) in
+        always.into_iter().chain(streaming.into_iter().filter(|_| is_streaming))
+    {
+        scrape.gauge(&format!("watchd_source_{name}"), help, value as f64);
+    }
+}
