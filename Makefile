@@ -8,7 +8,7 @@ BIN = $(CARGO_TARGET_DIR)/$(PROFILE)
 HARNESS = $(if $(filter debug,$(PROFILE)),debug-build,build)
 
 .PHONY: build test test-postgres test-size test-failover test-handoff test-planted test-no-faults
-.PHONY: soak lint debug-build demo setup
+.PHONY: test-long test-kubernetes soak lint debug-build demo setup
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
 build: setup
@@ -18,6 +18,14 @@ build: setup
 
 test: setup
 	cargo test --workspace --locked
+
+# The tests that take half a minute or more each.
+test-long: setup
+	cargo test --workspace --locked --test cluster -- --ignored
+
+# On a cluster of its own, or with CONTEXT=NAME on yours: see docs/deployment.md.
+test-kubernetes: setup
+	deploy/test/kubernetes
 
 test-postgres: setup
 	scripts/test-postgres $(VERSIONS)
@@ -49,6 +57,7 @@ lint: setup
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck scripts/* .ci/run
+	deploy/test/lint
 
 debug-build: setup
 	cargo build --workspace --locked --bins --examples

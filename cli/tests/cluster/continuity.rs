@@ -335,6 +335,7 @@ async fn a_slot_that_another_process_has_is_waited_for_and_named() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_cursor_survives_a_reader_that_is_blocked_past_the_wal_sender_timeout() {
     let layout = Layout { nodes: 1, ..Layout::default() };
     let cluster = settled(postgres_with(&[], TABLE_T).await, layout).await;
@@ -349,6 +350,7 @@ async fn a_cursor_survives_a_reader_that_is_blocked_past_the_wal_sender_timeout(
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_silent_source_is_given_up_and_a_cursor_survives_it() {
     let postgres = postgres_with(&[], TABLE_T).await;
     let link = Proxy::to(&format!("127.0.0.1:{}", postgres.port())).await.unwrap();

@@ -90,6 +90,7 @@ async fn a_crowd_past_the_limit_of_snapshots_is_admitted_in_turn() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_topology_larger_than_a_message_arrives_and_tables_past_the_limit_are_refused() {
     let columns: String =
         (0..1500).map(|column| format!(", a_rather_long_name_for_column_{column} int")).collect();

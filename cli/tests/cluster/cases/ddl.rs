@@ -18,6 +18,7 @@ const UNPUBLISH: &str = "ALTER PUBLICATION watchd DROP TABLE t";
 const PUBLISH: &str = "ALTER PUBLICATION watchd ADD TABLE t";
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn routine_ddl_causes_no_resync() {
     let cases = [
         equal(

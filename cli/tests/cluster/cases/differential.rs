@@ -311,6 +311,7 @@ async fn published_by_leaf() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn published_by_root() {
     if major() >= 15 {
         run_seeds(BY_ROOT).await;

@@ -67,6 +67,7 @@ fn ordered(sql_type: &str, values: &str, order: &str) -> Case {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn keys_are_distinct_and_in_their_documented_order() {
     let by_text = r#"k::text COLLATE "C""#;
     let others = [

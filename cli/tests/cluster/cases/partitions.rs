@@ -110,6 +110,7 @@ fn on_partitions(cases: impl IntoIterator<Item = Case>) -> impl Iterator<Item = 
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn published_by_leaf() {
     let own = [
         equal("a partition that comes, is written and goes", &[&visit()]),
@@ -147,6 +148,7 @@ async fn version_14_needs_each_partition_published() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn published_by_root() {
     let own = [
         resync("a partition that comes, is written and goes", &[&visit()]),
