@@ -1,0 +1,14 @@
+source: {existingSecret: source}
+auth:
+  tokens:
+    bank: {read: [accounts, counter]}
+    doomed: {read: [counter]}
+authz: {enabled: true}
+# So that five nodes fit on a small machine.
+coordinator:
+  resources:
+    requests: {cpu: 50m}
+node:
+  storage: {size: 2Gi}
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}

@@ -1,0 +1,66 @@
+# shellcheck shell=bash
+# Gets the tools of the deployment tests. They go to a cache, so that no service is installed.
+
+readonly cache=${XDG_CACHE_HOME:-$HOME/.cache}/watchd
+
+say() { echo "${0##*/}: $*" >&2; }
+fail() { say "$@"; exit 1; }
+has() { command -v "$1" >/dev/null; }
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# from_conda NAME PACKAGE...: puts the packages' commands on PATH.
+from_conda() {
+  local prefix=$cache/$1
+  shift
+  if [[ ! -e $prefix/.complete ]]; then
+    has micromamba || fail "micromamba is missing, and is needed to get $*"
+    say "installing conda-forge's $* into $prefix"
+    rm -rf "$prefix"
+    micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
+    touch "$prefix/.complete"
+  fi
+  PATH=$prefix/bin:$PATH
+}
+
+# from_debian NAME PACKAGE...: unpacks the packages, and puts their commands on PATH.
+from_debian() {
+  local prefix=$cache/$1 archive
+  shift
+  if [[ ! -e $prefix/.complete ]]; then
+    has apt-get || fail "apt-get is missing, and is needed to get $*"
+    say "unpacking Debian's $* into $prefix"
+    rm -rf "$prefix"
+    mkdir -p "$prefix"
+    (
+      cd "$prefix" || exit
+      apt-get download -qq "$@" 2>/dev/null || { as_root apt-get update -qq && apt-get download -qq "$@"; }
+    )
+    for archive in "$prefix"/*.deb; do
+      dpkg --extract "$archive" "$prefix"
+      rm "$archive"
+    done
+    touch "$prefix/.complete"
+  fi
+  PATH=$prefix/usr/bin:$prefix/usr/sbin:$PATH
+}
+
+# install_missing COMMAND:PACKAGE...: for commands that need libraries, and start no service.
+install_missing() {
+  local pair packages=()
+  for pair in "$@"; do
+    has "${pair%:*}" || packages+=("${pair#*:}")
+  done
+  ((${#packages[@]})) || return 0
+  has apt-get || fail "please install: ${packages[*]}"
+  say "installing with apt-get: ${packages[*]}"
+  as_root apt-get update -qq
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq --yes --no-install-recommends "${packages[@]}"
+}
+
+get_helm() {
+  has helm || from_conda helm-3.19.0 kubernetes-helm=3.19.0
+}
