@@ -57,6 +57,8 @@ class Namespace:
             for child in self._children:
                 child.kill()
                 child.wait()
+            # Or the namespace would linger for the nodes' whole grace period.
+            self.kubectl("delete", "statefulsets,deployments,pods", "--all", "--now")
             self.kubectl("delete", "namespace", self.name)
 
     def kubectl(self, *arguments: str, stdin: str = "") -> str:

@@ -99,6 +99,20 @@ def scale_down(world: World) -> None:
     world.release.scale(3)
 
 
+def resize_coordinators(world: World) -> None:
+    """Go from 3 coordinators to 5 and back, as the manual says"""
+    release, pods = world.release, ["watchd-coordinator-3", "watchd-coordinator-4"]
+    domain = release.status()["leader"].partition(".")[2]
+    release.apply("--set=coordinator.replicas=5")
+    for pod in pods:
+        add = partial(release.watchd, "coordinators", "add", f"{pod}.{domain}")
+        wait_for(f"{pod} to join", add)
+    require(len(release.status()["coordinators"]) == 5, "the group did not grow")
+    for pod in pods:
+        release.watchd("coordinators", "remove", f"{pod}.{domain}")
+    release.apply("--set=coordinator.replicas=3")
+
+
 def upgrade(world: World) -> None:
     """Upgrade with settings that roll both sets"""
     release = world.release
@@ -164,6 +178,7 @@ STEPS: list[Callable[[World], None]] = [
     restart_authz,
     scale_up,
     scale_down,
+    resize_coordinators,
     upgrade,
     rotate,
     lose_quorum,

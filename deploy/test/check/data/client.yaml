@@ -15,6 +15,8 @@ spec:
       env:
         - {name: WATCHD_ENDPOINT, value: "watchd:7400"}
         - {name: WATCHD_TLS_CA, value: /etc/watchd/ca.crt}
+      resources:
+        requests: {cpu: 100m}
       securityContext:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true

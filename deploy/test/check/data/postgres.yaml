@@ -36,6 +36,9 @@ spec:
             exec: {command: [pg_isready]}
             periodSeconds: 2
             timeoutSeconds: 5
+          # With no request it would get next to no CPU on a busy machine.
+          resources:
+            requests: {cpu: 100m}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

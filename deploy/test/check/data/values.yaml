@@ -5,10 +5,7 @@ auth:
     doomed: {read: [counter]}
 authz: {enabled: true}
 # So that five nodes fit on a small machine.
-coordinator:
-  resources:
-    requests: {cpu: 50m}
 node:
   storage: {size: 2Gi}
   resources:
-    requests: {cpu: 50m, memory: 128Mi}
+    requests: {cpu: 100m, memory: 128Mi}
