@@ -163,8 +163,8 @@ fn measure_tables(scrape: &Scrape, leader: &Leader, State { topology, .. }: &Sta
     scrape.gauge("watchd_source_histories_lost", "Times that every consumer needed a resync", lost);
     scrape.flag(
         "watchd_source_detached",
-        "1 after `watchd source detach`",
-        !topology.is_attached(),
+        "1 once `watchd source detach` has dropped the slot",
+        topology.attachment == pb::Attachment::Detached,
     );
 }
 

@@ -48,7 +48,7 @@ impl Token {
         let Some(path) = token.strip_prefix("file:") else {
             return header(token).map(Self::Given).ok_or_else(|| BadFile(TOKEN_RULE.into()));
         };
-        let file = Reloading::new(vec![path.into()], |files| {
+        let file = Reloading::new(vec![path.into()], |files, _| {
             header(&files[0].text).ok_or_else(|| files[0].problem(TOKEN_RULE))
         });
         file.map(Self::InFile)

@@ -10,4 +10,4 @@ mod tls;
 
 pub use dial::{Bearer, Channel, Dialer, denial, is_untrusted};
 pub use file::{BadFile, TextFile};
-pub use tls::{MEMBER_SUFFIX, TlsFiles};
+pub use tls::{MEMBER_SUFFIX, TlsFiles, member_name};

@@ -13,9 +13,12 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 /// A file that is younger may be half written, and yet valid.
 const SETTLING: Duration = Duration::from_millis(100);
 
+/// Given the files, and the value that it would replace.
+type Make<T> = fn(&[TextFile], Option<&T>) -> Result<T, BadFile>;
+
 pub struct Reloading<T> {
     paths: Vec<PathBuf>,
-    make: fn(&[TextFile]) -> Result<T, BadFile>,
+    make: Make<T>,
     state: Mutex<State<T>>,
 }
 
@@ -36,12 +39,9 @@ fn is_settling(path: &PathBuf) -> bool {
 }
 
 impl<T> Reloading<T> {
-    pub fn new(
-        paths: Vec<PathBuf>,
-        make: fn(&[TextFile]) -> Result<T, BadFile>,
-    ) -> Result<Arc<Self>, BadFile> {
+    pub fn new(paths: Vec<PathBuf>, make: Make<T>) -> Result<Arc<Self>, BadFile> {
         let made_from = read(&paths)?;
-        let value = Arc::new(make(&made_from)?);
+        let value = Arc::new(make(&made_from, None)?);
         let state = State { value, made_from, looked_at: Instant::now(), problem: None };
         Ok(Arc::new(Self { paths, make, state: Mutex::new(state) }))
     }
@@ -63,7 +63,7 @@ impl<T> Reloading<T> {
     fn reload(&self, state: &mut State<T>) -> Result<(), BadFile> {
         let files = read(&self.paths)?;
         if files != state.made_from && !self.paths.iter().any(is_settling) {
-            state.value = Arc::new((self.make)(&files)?);
+            state.value = Arc::new((self.make)(&files, Some(&state.value))?);
             for (new, _) in files.iter().zip(&state.made_from).filter(|(new, old)| new != old) {
                 tracing::info!("loaded {} again", new.path.display());
             }

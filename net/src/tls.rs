@@ -64,7 +64,7 @@ fn certificates(file: &TextFile) -> Result<Vec<CertificateDer<'static>>, BadFile
     all.ok().filter(|all| !all.is_empty()).ok_or_else(|| file.problem("has no PEM certificate"))
 }
 
-fn make(files: &[TextFile]) -> Result<Tls, BadFile> {
+fn make(files: &[TextFile], before: Option<&Tls>) -> Result<Tls, BadFile> {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
     let (authority, provider) = (&files[0], Arc::new(rustls::crypto::ring::default_provider()));
     let mut roots = RootCertStore::empty();
@@ -94,6 +94,12 @@ fn make(files: &[TextFile]) -> Result<Tls, BadFile> {
              `watchd certificate` makes such a certificate"
         ))
     })?;
+    if let Some(before) =
+        before.and_then(|before| before.member.as_ref()).filter(|before| before.name != name)
+    {
+        let (new, old) = (name.to_str(), before.name.to_str());
+        return Err(certificate.problem(format!("it names {new}, but this is a member of {old}")));
+    }
     let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
         .allow_unauthenticated()
         .build()
@@ -109,13 +115,15 @@ fn make(files: &[TextFile]) -> Result<Tls, BadFile> {
             authority.path.display()
         ))
     })?;
-    let expires = match as_server(UnixTime::since_unix_epoch(END_OF_TIME)) {
-        Err(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext {
-            not_after,
-            ..
-        })) => not_after,
-        _ => UnixTime::since_unix_epoch(END_OF_TIME),
-    };
+    // Each refusal names a certificate of the chain that expires earlier still.
+    let mut expires = UnixTime::since_unix_epoch(END_OF_TIME);
+    while let Err(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext {
+        not_after,
+        ..
+    })) = as_server(expires)
+    {
+        expires = not_after;
+    }
 
     let mismatch = |error| {
         key_file.problem(format!("is no usable key for {}: {error}", certificate.path.display()))

@@ -83,7 +83,7 @@ pub async fn run(
     std::fs::create_dir_all(&data_dir).with_context(unusable)?;
     let store = block_in_place(|| Store::open_or_replace(&data_dir)).with_context(unusable)?;
     let role = watchd_proto::pb::NodeRole { zone, ..store.identify(name, &advertise)? };
-    let span = tracing::info_span!("node", name = %role.name);
+    let span = tracing::info_span!("member", node = %role.name);
     let (loads, session, reader, stall, usage, awaiting_feed, places) = Default::default();
     let node = Arc::new(Node {
         name: role.name.clone(),

@@ -170,7 +170,7 @@ impl Loader {
                         }
                     }
                 }
-                if !unseeded.is_empty() && Instant::now() >= next_seed {
+                if !unseeded.is_empty() && Instant::now() >= next_seed && topology.is_attached() {
                     self.seed_or_restart(&topology, name, table, unseeded).await?;
                     (pause, next_seed) = (
                         PAUSE_MIN,
@@ -312,7 +312,7 @@ impl Loader {
         let (mut changes, as_of) =
             (self.node.store.replica_changes(), self.node.store.frontier().through);
         let seeded = tokio::select! {
-            seeded = self.seed(topology, name, table, &loads) => seeded,
+            seeded = self.node.while_attached(self.seed(topology, name, table, &loads)) => seeded,
             _ = changes.wait_for(|_| loads.iter().all(|load| load.replica.is_retired())) => Ok(()),
         };
         let Err(error) = seeded else { return Ok(()) };

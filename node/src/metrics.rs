@@ -81,11 +81,13 @@ fn measure_source(scrape: &Scrape, reader: &pb::ReaderReport, budget_bytes: u64)
         "1 while it waits for `watchd source attach`",
         reader.halted,
     );
-    let always = [
+    let budget = ("wal_budget_bytes", "WAL that the slot may keep", budget_bytes);
+    // A reader that has never had an answer must not report that the slot keeps nothing.
+    let answered = [
         ("end_lsn", "Where the source's WAL ended, when it last answered", reader.source_lsn),
         ("retained_wal_bytes", "WAL that the slot kept then", reader.retained_bytes),
-        ("wal_budget_bytes", "WAL that the slot may keep", budget_bytes),
     ];
+    let answered = answered.into_iter().filter(|_| reader.source_lsn != 0);
     let streaming = [
         ("received_lsn", "How far the reader has read", reader.received_lsn),
         ("acknowledged_lsn", "How far every replica has it on disk", reader.acknowledged_lsn),
@@ -96,7 +98,7 @@ fn measure_source(scrape: &Scrape, reader: &pb::ReaderReport, budget_bytes: u64)
         ),
     ];
     for (name, help, value) in
-        always.into_iter().chain(streaming.into_iter().filter(|_| is_streaming))
+        answered.chain([budget]).chain(streaming.into_iter().filter(|_| is_streaming))
     {
         scrape.gauge(&format!("watchd_source_{name}"), help, value as f64);
     }

@@ -14,7 +14,7 @@ use tonic::{Code, Status};
 use watchd_net::metrics::IntCounterVec;
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::operate_request::Operation;
-use watchd_proto::{Epoch, SessionId, Version, pb};
+use watchd_proto::{Epoch, SessionId, Topology, Version, pb};
 use watchd_sdk::internal::{Lease, Link, Session, operate};
 
 use crate::load::{Activity, Loads};
@@ -30,8 +30,8 @@ const RETRIES_PER_WARNING: u32 = 50;
 /// The reader and PostgreSQL are each heard from every second.
 pub const CUT_OFF_AFTER: Duration = Duration::from_millis(2500);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
-/// Long enough for an election.
-const DRAIN_SILENCE_MAX: Duration = Duration::from_secs(3);
+/// How long a drain waits for a leader at least, which is enough for an election.
+const DRAIN_SILENCE_MIN: Duration = Duration::from_secs(3);
 
 pub struct Node {
     pub name: String,
@@ -61,6 +61,19 @@ impl Node {
     pub fn is_cut_off(&self) -> bool {
         self.link.topology().is_attached()
             && self.awaiting_feed.lock().is_some_and(|since| since.elapsed() > CUT_OFF_AFTER)
+    }
+
+    /// Runs `work`, which has sessions on the source, unless or until the source is detached.
+    pub async fn while_attached<T>(
+        &self,
+        work: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<T> {
+        let mut topologies = self.link.topologies();
+        tokio::select! {
+            biased;
+            () = async { _ = topologies.wait_for(|now| !now.is_attached()).await } => anyhow::bail!(Topology::DETACHED),
+            done = work => done,
+        }
     }
 
     pub fn reader(&self) -> Result<Arc<Reader>, Status> {
@@ -112,41 +125,51 @@ impl Node {
                 changes.changed().await?;
             }
         };
+        let mut held: Option<Session> = None;
         let hold = async {
-            while let Some(session) =
-                stop.run_until_cancelled(self.open_session(&address, &role)).await.transpose()?
-            {
+            loop {
+                let session = held.insert(self.open_session(&address, &role).await?);
                 self.session.send_replace(Some((session.id, session.lease.clone())));
-                let keep = session.keep_alive(&self.link, &hurry, || {
-                    pb::renew_request::Report::Node(self.report(ready.lock().clone()))
-                });
-                let drained = async {
-                    stop.cancelled().await;
-                    self.drain(session.id).await;
-                };
-                if tokio::select! { () = keep => true, () = drained => false } {
-                    tracing::warn!("the session has ended: joining again");
-                } else if let Err(status) = session.close(&self.link).await {
-                    tracing::debug!(%status, "the session was not closed, and will expire");
-                }
+                let report = || pb::renew_request::Report::Node(self.report(ready.lock().clone()));
+                session.keep_alive(&self.link, &hurry, report).await;
+                held = None;
+                tracing::warn!("the session has ended: joining again");
             }
-            Ok(())
+        };
+        let drained = async {
+            stop.cancelled().await;
+            self.drain().await;
         };
         tokio::select! {
             biased;
-            failed = note_ready => failed,
-            ended = hold => ended,
+            failed = note_ready => return failed,
+            failed = hold => return failed,
+            () = drained => {}
         }
+        if let Some(session) = held
+            && let Err(status) = session.close(&self.link).await
+        {
+            tracing::debug!(%status, "the session was not closed, and will expire");
+        }
+        Ok(())
     }
 
     /// Keeps serving until others can do all that this node does, or until waiting is pointless.
-    async fn drain(&self, session: SessionId) {
-        let (began, mut heard_at) = (Instant::now(), Instant::now());
-        while began.elapsed() < self.drain_timeout && heard_at.elapsed() < DRAIN_SILENCE_MAX {
+    async fn drain(&self) {
+        let silence_max = DRAIN_SILENCE_MIN.max(self.drain_timeout / 10);
+        let (began, mut heard_at, mut told) = (Instant::now(), Instant::now(), None);
+        while began.elapsed() < self.drain_timeout && heard_at.elapsed() < silence_max {
+            let Some((session, lease)) = self.session.borrow().clone() else { return };
             match operate(&self.link, Operation::Stop(session.0)).await {
-                Ok(None) => return,
-                Ok(Some(_)) => heard_at = Instant::now(),
-                Err(_) => {}
+                // Nothing is asked of a session that has ended, though the node may still be needed.
+                Ok(None) if lease.holds() => return,
+                Ok(Some(awaited)) => {
+                    heard_at = Instant::now();
+                    if told.replace(awaited.clone()).as_ref() != Some(&awaited) {
+                        tracing::info!("stopping, and waiting for {awaited}");
+                    }
+                }
+                Ok(None) | Err(_) => {}
             }
             tokio::time::sleep(DRAIN_POLL).await;
         }

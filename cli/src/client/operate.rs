@@ -60,16 +60,21 @@ pub enum Source {
     Attach(Connection),
 }
 
-/// Repeats `operation` until it is done. It goes on for as long as a leader answers.
+/// Repeats `operation` until it is done. One that moves rows goes on for as long as a leader answers.
 pub async fn complete(
     client: &Client,
     timeout: Duration,
     operation: Operation,
 ) -> anyhow::Result<()> {
     let (mut patience, mut noticed_at) = (Patience::new(timeout), Instant::now());
+    let waits_for_source = matches!(operation, Operation::Attach(_) | Operation::Detach(_));
+    let began = Instant::now();
     loop {
         match operate(client.link(), operation.clone()).await {
             Ok(None) => return Ok(()),
+            Ok(Some(awaited)) if waits_for_source && began.elapsed() >= timeout => {
+                bail!("after {timeout:?}, still waiting for {awaited}. The cluster goes on trying")
+            }
             Ok(Some(awaited)) => {
                 patience.note_headway();
                 if noticed_at.elapsed() >= NOTICE_INTERVAL {

@@ -135,7 +135,7 @@ impl Report {
             lag_bytes: streaming
                 .map(|reading| reading.source_lsn.saturating_sub(reading.received_lsn)),
             histories_lost: topology.source.as_ref().map_or(0, |source| source.losses),
-            detached: !topology.is_attached(),
+            detached: topology.attachment == pb::Attachment::Detached,
             problem: reading
                 .map(|reading| reading.problem.clone())
                 .filter(|problem| !problem.is_empty()),

@@ -1,5 +1,6 @@
 //! `watchd certificate`.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -12,8 +13,9 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair,
 };
 use rcgen::{ExtendedKeyUsagePurpose, KeyUsagePurpose};
-use rustls::pki_types::ServerName;
-use watchd_net::{MEMBER_SUFFIX, TextFile};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use watchd_net::{MEMBER_SUFFIX, TextFile, member_name};
 use watchd_proto::faults::wall_clock;
 
 use crate::client::parse_duration;
@@ -30,9 +32,9 @@ pub struct Certificate {
     /// Where the files go. The authority there, ca.crt and ca.key, is made if there is none
     #[arg(long, env = "WATCHD_DIR", value_name = "DIR")]
     dir: PathBuf,
-    /// Members accept only peers whose certificates name the same cluster
-    #[arg(long, env = "WATCHD_CLUSTER", value_name = "NAME", default_value = "watchd")]
-    cluster: String,
+    /// Members accept only peers whose certificates name the same cluster [default: that of the certificates in DIR, or watchd]
+    #[arg(long, env = "WATCHD_CLUSTER", value_name = "NAME")]
+    cluster: Option<String>,
     /// When it expires
     #[arg(long, env = "WATCHD_VALID_FOR", value_name = "DURATION", default_value = "365d", value_parser = parse_duration)]
     valid_for: Duration,
@@ -67,7 +69,8 @@ pub fn replace(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
 impl Certificate {
     pub fn run(self) -> anyhow::Result<()> {
         let Self { mut hosts, dir, cluster, valid_for } = self;
-        let member = format!("{cluster}{MEMBER_SUFFIX}");
+        let member =
+            cluster.map_or_else(|| member_name_in(&dir), |name| Ok(name + MEMBER_SUFFIX))?;
         ensure!(
             ServerName::try_from(member.as_str()).is_ok(),
             "--cluster takes letters, digits and hyphens"
@@ -104,6 +107,21 @@ impl Certificate {
     }
 }
 
+/// So that a renewal stays in its cluster.
+fn member_name_in(dir: &Path) -> anyhow::Result<String> {
+    let paths = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    let certificates = paths.filter(|path| path.extension().is_some_and(|kind| kind == "crt"));
+    let name =
+        |path| Some(member_name(&CertificateDer::from_pem_file(path).ok()?)?.to_str().into_owned());
+    let mut names: BTreeSet<String> = certificates.filter_map(name).collect();
+    ensure!(
+        names.len() <= 1,
+        "{} has certificates of several clusters: give --cluster",
+        dir.display()
+    );
+    Ok(names.pop_first().unwrap_or_else(|| format!("watchd{MEMBER_SUFFIX}")))
+}
+
 fn authority(dir: &Path) -> anyhow::Result<Issuer<'static, KeyPair>> {
     let (certificate_path, key_path) = (dir.join("ca.crt"), dir.join("ca.key"));
     let key = match certificate_path.exists() || key_path.exists() {
@@ -132,8 +150,6 @@ fn authority(dir: &Path) -> anyhow::Result<Issuer<'static, KeyPair>> {
 }
 
 fn holds_name(certificates: &TextFile, name: &str) -> bool {
-    use rustls::pki_types::CertificateDer;
-    use rustls::pki_types::pem::PemObject;
     let mut all = CertificateDer::pem_slice_iter(certificates.text.as_bytes()).flatten();
     all.any(|der| der.windows(name.len()).any(|part| part == name.as_bytes()))
 }

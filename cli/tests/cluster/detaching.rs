@@ -66,6 +66,15 @@ async fn a_rotated_password_needs_no_restart_and_costs_no_resync() {
 
     fs::write(file, url("hunter2")).unwrap();
     assert_eq!(consumer.check_t(&cluster).await, NO_RESYNC);
+
+    cluster.sql("ALTER ROLE app NOLOGIN").await.unwrap();
+    let detach = cluster.run(&["source", "detach", "--timeout", "3s"]).await.unwrap();
+    assert_refused(detach, &["drop the slot", "goes on trying"]);
+    assert_eq!(cluster.status().await.unwrap()["source"]["detached"], false);
+    cluster.nodes[0].kill();
+    cluster.sql("ALTER ROLE app LOGIN").await.unwrap();
+    cluster.lines(&["source", "detach"]).await.unwrap();
+    assert_eq!(count(&cluster, "pg_replication_slots").await, 0);
     assert!(cluster.nodes.iter().all(|node| !node.log().contains("hunter")));
 }
 
@@ -114,20 +123,41 @@ async fn a_detached_cluster_stays_away_says_so_and_comes_back_after_pg_upgrade()
     let view =
         options.connect(&cluster.endpoints()).await.unwrap().view::<IgnoredAny>("t").await.unwrap();
 
+    for _ in 0..3 {
+        cluster.lines(&["source", "detach"]).await.unwrap();
+        cluster.lines(&["source", "attach"]).await.unwrap();
+        assert_eq!(consumer.check_t(&cluster).await, ["slot_lost"]);
+    }
+
+    // A seed that waits for an open transaction has a slot and sessions of its own.
+    let writer = cluster.postgres.client().await.unwrap();
+    writer.batch_execute("BEGIN; UPDATE t SET v = 'open' WHERE id = 1").await.unwrap();
+    cluster
+        .sql("CREATE TABLE u (id int PRIMARY KEY); ALTER PUBLICATION watchd ADD TABLE u")
+        .await
+        .unwrap();
+    let seeds = "pg_replication_slots WHERE temporary";
+    eventually("a seed waits", async || (count(&cluster, seeds).await > 0).then_some(()))
+        .await
+        .unwrap();
     cluster.lines(&["source", "detach"]).await.unwrap();
-    assert_eq!(count(&cluster, "pg_replication_slots").await, 0);
+    assert_eq!(count(&cluster, "pg_replication_slots WHERE NOT temporary").await, 0);
     let sessions = "pg_stat_activity WHERE application_name LIKE 'watchd%'";
     eventually("watchd has no session", async || {
         (count(&cluster, sessions).await == 0).then_some(())
     })
     .await
     .unwrap();
+    assert_eq!(count(&cluster, "pg_replication_slots").await, 0);
+    writer.batch_execute("ROLLBACK; DROP TABLE u").await.unwrap();
     let logins =
         |cluster: &Cluster| cluster.postgres.log().matches("application_name=watchd").count();
     let before = logins(&cluster);
     cluster.kill_members();
     cluster.start_members().unwrap();
-    cluster.settled().await.unwrap();
+    for node in &cluster.nodes {
+        eventually("it has joined", async || node.is_ready().await.then_some(())).await.unwrap();
+    }
     cluster.sql("DELETE FROM t WHERE id > 30").await.unwrap();
     let stale = view.read(Fresh::Within(Duration::from_secs(1))).await.err();
     assert!(matches!(&stale, Some(Error::Stale(why)) if why.contains("detached")), "{stale:?}");

@@ -92,10 +92,14 @@ impl Leader {
             Operation::Attach(_) => {
                 match self.reader_report(topology) {
                     // Otherwise the permission would be spent on a later loss that nobody has looked at.
-                    Some(reader) if reader.halted => {
+                    Some(reader) if reader.halted && reader.history == topology.history().0 => {
                         Step::Begin(Command::AllowNewHistory(topology.history()))
                     }
-                    Some(reader) if reader.problem.is_empty() => Step::Done,
+                    // Its report may be from before the source was detached.
+                    Some(reader) if reader.problem.is_empty() => match &topology.source {
+                        Some(source) if source.may_end => Step::Wait("a new history".into()),
+                        _ => Step::Done,
+                    },
                     Some(reader) => {
                         Step::Wait(format!("the reader to stream ({})", reader.problem))
                     }
@@ -121,6 +125,10 @@ impl Leader {
         match needed.count() {
             _ if !node.stopping => {
                 Step::Begin(Command::SetMode(node.name.clone(), NodeMode::Stopping))
+            }
+            // A new leader does not know yet what the node holds.
+            _ if self.report_of(topology, &node.name).is_none() => {
+                Step::Wait("its report to reach the leader".into())
             }
             needed if needed > 0 && !others.is_empty() => {
                 Step::Wait(format!("other nodes to take over {needed} ranges"))

@@ -216,6 +216,16 @@ fn a_stopping_node_keeps_its_replicas_unless_they_are_the_only_ones() {
 }
 
 #[test]
+fn a_new_leader_does_not_let_a_stopping_node_go_before_it_knows_what_that_holds() {
+    let mut run = Run::with_table(&["a", "b"]);
+    run.leader.policy.copies = 1;
+    run.settle();
+    run.leader = Leader::new(2, run.leader.policy.clone());
+    run.operate(Operation::Stop(run.topology().nodes["a"].session)).unwrap();
+    assert!(run.held_by("a").is_empty());
+}
+
+#[test]
 fn a_moved_range_stays_where_it_was_put() {
     let mut run = Run::with_table(&["a", "b", "c"]);
     run.settle();

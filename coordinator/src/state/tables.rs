@@ -99,7 +99,10 @@ impl State {
     }
 
     pub(super) fn attach(&mut self) {
-        self.topology.attachment = pb::Attachment::Unspecified;
+        // The slot is gone, which is no news for a reader to halt on.
+        if std::mem::take(&mut self.topology.attachment) == pb::Attachment::Detached {
+            self.topology.source.iter_mut().for_each(|source| source.may_end = source.listed);
+        }
         self.revise();
     }
 

@@ -40,7 +40,7 @@ impl Security {
     /// With no `tokens`, anyone may do what a client can.
     pub fn load(tls: TlsFiles, tokens: Option<PathBuf>) -> Result<Self, BadFile> {
         let tokens =
-            tokens.map(|path| Reloading::new(vec![path], |files| Tokens::parse(&files[0])));
+            tokens.map(|path| Reloading::new(vec![path], |files, _| Tokens::parse(&files[0])));
         Ok(Self { tls: Some(tls.load()?), tokens: tokens.transpose()? })
     }
 

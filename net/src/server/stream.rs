@@ -1,14 +1,15 @@
 //! A token's open streams: counting them, and ending them when it is revoked.
 
+use std::collections::HashMap;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use axum::body::{Body, Bytes};
 use http_body::Frame;
 use hyper::HeaderMap;
-use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use parking_lot::Mutex;
 use tonic::Status;
 
 use super::Grant;
@@ -17,8 +18,15 @@ use super::Grant;
 pub struct Account {
     pub grant: Arc<Grant>,
     pub open: Arc<AtomicUsize>,
-    closed: CancellationToken,
     why_closed: OnceLock<Status>,
+    /// By their addresses. Nothing polls one whose client has stopped reading.
+    flows: Mutex<HashMap<usize, Arc<Mutex<Flow>>>>,
+}
+
+#[derive(Default)]
+struct Flow {
+    body: Option<Body>,
+    waker: Option<Waker>,
 }
 
 /// One of the streams that an account may have.
@@ -26,8 +34,8 @@ pub struct Place(Arc<Account>);
 
 impl Account {
     pub fn new(grant: Grant, open: Arc<AtomicUsize>) -> Arc<Self> {
-        let (closed, why_closed) = Default::default();
-        Arc::new(Self { grant: Arc::new(grant), open, closed, why_closed })
+        let (why_closed, flows) = Default::default();
+        Arc::new(Self { grant: Arc::new(grant), open, why_closed, flows })
     }
 
     pub fn open_streams(&self) -> usize {
@@ -46,10 +54,12 @@ impl Account {
         }
     }
 
-    /// Its streams end with `why`, and send nothing before that.
+    /// Its streams end with `why`, and at once let go of what they hold.
     pub fn close(&self, why: Status) {
         _ = self.why_closed.set(why);
-        self.closed.cancel();
+        for flow in std::mem::take(&mut *self.flows.lock()).into_values() {
+            std::mem::take(&mut *flow.lock()).waker.into_iter().for_each(Waker::wake);
+        }
     }
 }
 
@@ -61,16 +71,23 @@ impl Drop for Place {
 
 impl Place {
     pub fn hold(self, body: Body, is_grpc: bool) -> Body {
-        let closed = Box::pin(self.0.closed.child_token().cancelled_owned());
-        Body::new(Revocable { body: Some(body), closed, place: self, is_grpc })
+        let flow = Arc::new(Mutex::new(Flow { body: Some(body), waker: None }));
+        self.0.flows.lock().insert(Arc::as_ptr(&flow).addr(), flow.clone());
+        Body::new(Revocable { flow, place: self, is_grpc, has_ended: false })
     }
 }
 
 struct Revocable {
-    body: Option<Body>,
-    closed: Pin<Box<WaitForCancellationFutureOwned>>,
+    flow: Arc<Mutex<Flow>>,
     place: Place,
     is_grpc: bool,
+    has_ended: bool,
+}
+
+impl Drop for Revocable {
+    fn drop(&mut self) {
+        self.place.0.flows.lock().remove(&Arc::as_ptr(&self.flow).addr());
+    }
 }
 
 impl http_body::Body for Revocable {
@@ -82,12 +99,16 @@ impl http_body::Body for Revocable {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let this = &mut *self;
-        let Some(body) = &mut this.body else { return Poll::Ready(None) };
-        if this.closed.as_mut().poll(context).is_pending() {
-            return Pin::new(body).poll_frame(context);
-        }
-        this.body = None;
-        let why = this.place.0.why_closed.get().expect("it is set first").clone();
+        let mut flow = this.flow.lock();
+        let why = match (this.place.0.why_closed.get(), &mut *flow) {
+            (None, Flow { body: Some(body), waker }) => {
+                *waker = Some(context.waker().clone());
+                return Pin::new(body).poll_frame(context);
+            }
+            (Some(why), _) if !this.has_ended => why.clone(),
+            _ => return Poll::Ready(None),
+        };
+        this.has_ended = true;
         let mut trailers = HeaderMap::new();
         // Never a plain end, which would pass for a complete answer.
         Poll::Ready(Some(match this.is_grpc && why.add_header(&mut trailers).is_ok() {

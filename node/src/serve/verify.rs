@@ -30,7 +30,7 @@ pub async fn serve(
         let known = topology.table_by_id(table).map_or(&[][..], |(_, table)| &table.fingerprint);
         audit.compare(&Fingerprint::decode(known)?, true, |what| *activity.lock() = what).await
     };
-    let mut compare = std::pin::pin!(compare);
+    let mut compare = std::pin::pin!(node.while_attached(compare));
     loop {
         let Ok(finding) = tokio::time::timeout(REPORT_INTERVAL, &mut compare).await else {
             let part = Some(Part::Activity(activity.lock().clone()));

@@ -111,8 +111,9 @@ pub async fn create(
     waiting: impl Fn(String),
 ) -> Result<(Lsn, String), SourceError> {
     // Without it the server would keep waiting, and keep the slot, after we have gone.
-    // Some platforms refuse the setting.
+    // Some platforms refuse the setting. Only a later SQL statement starts its timer.
     _ = replication.query("SET client_connection_check_interval = 1000").await;
+    replication.query("SELECT").await?;
     let options = match purpose {
         Purpose::Stream => "LOGICAL pgoutput NOEXPORT_SNAPSHOT",
         Purpose::Snapshot => "TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT",

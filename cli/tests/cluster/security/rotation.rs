@@ -2,6 +2,9 @@ use std::fs;
 
 use serde::de::IgnoredAny;
 use watchd_jepsen::{DEADLINE, eventually};
+use watchd_net::{Dialer, TlsFiles};
+use watchd_proto::pb::data_service_client::DataServiceClient;
+use watchd_proto::{Span, pb};
 use watchd_sdk::{Error, Fresh, Signal, Watch};
 
 use super::site::{Site, watchd_in};
@@ -35,12 +38,36 @@ async fn loaded(client: &watchd_sdk::Client) -> Watch {
     watch
 }
 
-/// Until every member has logged `words` this many times.
-async fn logged(site: &Site, words: &str, times: usize) {
+/// Makes a change, and waits until every member has logged `words` about it.
+async fn noticed<T>(site: &Site, words: &str, change: impl AsyncFnOnce() -> T) -> T {
     let members = || site.cluster.nodes.iter().chain(&site.cluster.coordinators);
-    let all =
-        async || members().all(|member| member.log().matches(words).count() >= times).then_some(());
+    let counts = || Vec::from_iter(members().map(|member| member.log().matches(words).count()));
+    let (before, changed) = (counts(), change().await);
+    let all = async || counts().iter().zip(&before).all(|(now, before)| now > before).then_some(());
     eventually(words, all).await.unwrap();
+    changed
+}
+
+async fn stalled_snapshot(site: &Site, client: &watchd_sdk::Client) -> impl Sized {
+    let tls = TlsFiles { authority: site.path("ca.crt"), member: None };
+    let narrow =
+        watchd_proto::transport::endpoint(site.node()).unwrap().initial_stream_window_size(1);
+    let dialer = Dialer::new(Some(tls), Some(&site.secrets["reader"])).unwrap();
+    let span = Span { table: client.table("grants").await.unwrap().1.id, keys: Default::default() };
+    let at_least = Some(client.barrier().await.unwrap().into());
+    let request =
+        pb::SnapshotRequest { spans: vec![span.into(); 1000], at_least, ..Default::default() };
+    let stalled = DataServiceClient::new(dialer.channel(site.node(), narrow))
+        .snapshot(request)
+        .await
+        .unwrap();
+    assert!(
+        site.get(site.node(), "/metrics", Some("monitor"))
+            .await
+            .1
+            .contains("watchd_node_snapshots 1")
+    );
+    stalled
 }
 
 pub async fn of_tokens(site: &Site) {
@@ -60,23 +87,30 @@ pub async fn of_tokens(site: &Site) {
     member.ready().await.unwrap();
 
     let valid = fs::read_to_string(&tokens).unwrap();
-    fs::write(&tokens, "[[token").unwrap();
-    logged(site, "tokens.toml, line 1", 1).await;
+    noticed(site, "tokens.toml, line 1", async || fs::write(&tokens, "[[token").unwrap()).await;
     let metrics = site.get(site.node(), "/metrics", Some("monitor")).await.1;
     assert!(metrics.contains("watchd_reload_failing{file=\"tokens\"} 1"), "{metrics}");
     fs::write(&tokens, valid).unwrap();
 
-    let next = watchd_in(site.dir.path(), "token next --tokens tokens.toml --read grants").await;
-    logged(site, "tokens.toml again", 1).await;
+    let next = noticed(site, "tokens.toml again", async || {
+        watchd_in(site.dir.path(), "token next --tokens tokens.toml --read grants").await
+    })
+    .await;
     fs::write(&secret, next).unwrap();
     // The old secret is withdrawn only after the client has had time to see the new one.
-    without("cache");
-    logged(site, "is revoked", 1).await;
+    noticed(site, "is revoked", async || without("cache")).await;
     let lapsed = async || {
         matches!(member.read(1, Fresh::Any, |_| ()).await, Err(Error::LeaseLapsed)).then_some(())
     };
     eventually("the member stops serving", lapsed).await.unwrap();
+    let stalled = stalled_snapshot(site, &fixed).await;
     without("reader");
+    let let_go = async || {
+        let metrics = site.get(site.node(), "/metrics", Some("monitor")).await.1;
+        metrics.contains("watchd_node_snapshots 0").then_some(())
+    };
+    eventually("a client that does not read loses its snapshot", let_go).await.unwrap();
+    drop(stalled);
     assert!(matches!(first_error(&mut revoked).await, Error::Denied(_)));
     assert_flows(site, &mut kept).await;
 
@@ -98,15 +132,31 @@ pub async fn of_the_authority(site: &mut Site) {
     let text = |name: &str| fs::read_to_string(site.path(name)).unwrap();
     let (old, new) = (text("ca.crt"), text("new/ca.crt"));
 
-    fs::write(site.path("ca.crt"), old + &new).unwrap();
-    logged(site, "ca.crt again", 1).await;
-    fs::write(site.path("127.0.0.1.crt"), text("new/127.0.0.1.crt")).unwrap();
-    logged(site, "is no usable key", 1).await;
+    noticed(site, "but this is a member of ours", async || {
+        watchd_in(site.dir.path(), "certificate --dir . --cluster theirs 127.0.0.1").await
+    })
+    .await;
+    noticed(site, "127.0.0.1.key again", async || {
+        watchd_in(site.dir.path(), "certificate --dir . --cluster ours 127.0.0.1").await
+    })
+    .await;
+    noticed(site, "127.0.0.1.key again", async || {
+        watchd_in(site.dir.path(), "certificate --dir . 127.0.0.1").await
+    })
+    .await;
+
+    noticed(site, "ca.crt again", async || fs::write(site.path("ca.crt"), old + &new).unwrap())
+        .await;
+    noticed(site, "is no usable key", async || {
+        fs::write(site.path("127.0.0.1.crt"), text("new/127.0.0.1.crt")).unwrap()
+    })
+    .await;
     assert_eq!(site.get(site.node(), "/healthz", None).await.0, 200);
-    fs::write(site.path("127.0.0.1.key"), text("new/127.0.0.1.key")).unwrap();
-    logged(site, "127.0.0.1.key again", 1).await;
-    fs::write(site.path("ca.crt"), new).unwrap();
-    logged(site, "ca.crt again", 2).await;
+    noticed(site, "127.0.0.1.key again", async || {
+        fs::write(site.path("127.0.0.1.key"), text("new/127.0.0.1.key")).unwrap()
+    })
+    .await;
+    noticed(site, "ca.crt again", async || fs::write(site.path("ca.crt"), new).unwrap()).await;
 
     let metrics = site.get(site.node(), "/metrics", Some("monitor")).await.1;
     let expiry = metrics

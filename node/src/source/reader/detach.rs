@@ -26,17 +26,17 @@ impl Reader {
     }
 
     async fn drop_our_slot(&self, topology: &Topology) -> Result<(), SourceError> {
-        // The slot is made only once there is a history.
-        if topology.source.is_none() {
-            return Ok(());
-        }
         let sql = self.source.connection.sql().await?;
         self.note_answer();
         let Some(name) = self.our_slot(&sql).await? else {
-            tracing::warn!(
-                "this is not the database that was read: if that one still exists, drop its replication slot by hand"
-            );
-            return Ok(());
+            let name = self.source.survey(&sql).await?.slot?;
+            if topology.source.is_none() && slot::find(&sql, &name).await?.is_none() {
+                return Ok(());
+            }
+            return Err(SourceError::misconfigured(format!(
+                "this cluster has not read this database, so it drops nothing here. If its slot is left \
+                 anywhere, run there: SELECT pg_drop_replication_slot('{name}')"
+            )));
         };
         self.free_slot(&sql, &name).await?;
         self.require_lease("drop the slot")?;

@@ -57,7 +57,7 @@ pub struct Reader {
     lease: Arc<Lease>,
     spill_dir: PathBuf,
     /// Or what keeps it from streaming.
-    streaming: Mutex<Result<Streaming, String>>,
+    streaming: Mutex<Result<Streaming, (History, String)>>,
     /// Where the source's WAL ends, and how much of it is kept for the slot.
     retention: Mutex<(Lsn, u64)>,
     /// When PostgreSQL last answered.
@@ -104,12 +104,12 @@ impl Reader {
             spill_failed_at: Mutex::default(),
             comparisons: Mutex::default(),
             repairs: RepairFence::default(),
-            streaming: Mutex::new(Err("connecting to PostgreSQL".into())),
+            streaming: Mutex::new(Err((History(0), "connecting to PostgreSQL".into()))),
         }
     }
 
     fn streaming(&self) -> Result<Streaming, Status> {
-        self.streaming.lock().clone().map_err(Status::unavailable)
+        self.streaming.lock().clone().map_err(|(_, problem)| Status::unavailable(problem))
     }
 
     /// The feed, and what an earlier one is known to have seen.
@@ -147,9 +147,15 @@ impl Reader {
                 let positions = feed.positions();
                 let (received_lsn, acknowledged_lsn) =
                     (positions.received.0, positions.acknowledged.0);
-                pb::ReaderReport { received_lsn, acknowledged_lsn, ..report }
+                pb::ReaderReport {
+                    received_lsn,
+                    acknowledged_lsn,
+                    history: feed.history.0,
+                    ..report
+                }
             }
-            Err(problem) => pb::ReaderReport {
+            Err((history, problem)) => pb::ReaderReport {
+                history: history.0,
                 problem: problem.clone(),
                 halted: problem.starts_with(HALTED),
                 ..report
@@ -159,10 +165,10 @@ impl Reader {
 
     fn set_problem(&self, problem: String) {
         let mut streaming = self.streaming.lock();
-        if streaming.as_ref().err() != Some(&problem) {
+        if streaming.as_ref().err().is_none_or(|(_, known)| *known != problem) {
             tracing::warn!("the reader is not streaming: {problem}");
-            *streaming = Err(problem);
         }
+        *streaming = Err((self.link.topology().history(), problem));
     }
 
     /// Changes the topology, and returns one that shows it.
