@@ -282,6 +282,7 @@ impl Loader {
         let origin = Origin {
             lsn,
             log_floor: start.log_floor.unwrap_or_default().into(),
+            horizon_micros: start.horizon_micros,
             cause: start.cause.unwrap_or_default(),
             schema: start.schema.unwrap_or_default(),
         };
@@ -391,6 +392,7 @@ impl Loader {
             let origin = Origin {
                 lsn,
                 log_floor: Position::end_of(lsn),
+                horizon_micros: None,
                 cause: load.cause.clone(),
                 schema: schema.clone(),
             };

@@ -87,6 +87,7 @@ impl Node {
             reader: reader.map(|reader| reader.report()),
             usage: self.usage.lock().clone(),
             log_bytes: self.store.log_bytes(),
+            horizons: self.store.horizons(),
             cut_off: self.is_cut_off(),
             disk_problem: self.store.disk_problem.lock().clone(),
         }

@@ -9,7 +9,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Span, TableName, Version, pb};
+use crate::{Lsn, Span, TableName, Version, pb};
 
 /// Names the format, and keeps a cursor from starting with a dash.
 const FORMAT: &str = "c1";
@@ -48,6 +48,21 @@ impl Cursor {
     #[doc(hidden)]
     pub fn cluster(&self) -> u64 {
         self.cluster
+    }
+
+    /// The same selection at another version, which the caller must know to be complete for it.
+    #[doc(hidden)]
+    pub fn at(&self, lsn: Lsn) -> Self {
+        Self { version: Version { lsn, ..self.version }, ..self.clone() }
+    }
+
+    /// For all the keys of just these tables. `None` unless it names each of them.
+    #[doc(hidden)]
+    pub fn of_whole(&self, tables: &[TableName]) -> Option<Self> {
+        let whole = |name: &TableName| {
+            Some((name.clone(), Span { table: self.span_of(name)?.table, ..Span::default() }))
+        };
+        Some(Self { spans: tables.iter().map(whole).collect::<Option<_>>()?, ..*self })
     }
 
     #[doc(hidden)]
@@ -104,7 +119,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{History, KeyRange, Lsn, TableId};
+    use crate::{History, KeyRange, TableId};
 
     fn cursor(lsn: u64, name: &str, prefix: Vec<u8>) -> Cursor {
         let span = Span { table: TableId(5), keys: KeyRange::prefixed(prefix.into()) };

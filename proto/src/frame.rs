@@ -84,6 +84,10 @@ impl<'a> Frame<'a> {
         Position { lsn, ordinal: u64::from_le_bytes(self.field(ORDINAL)) }
     }
 
+    pub fn time_micros(self) -> i64 {
+        i64::from_le_bytes(self.field(TIME))
+    }
+
     pub fn header(self) -> Header {
         Header {
             op: self.op(),
@@ -91,7 +95,7 @@ impl<'a> Frame<'a> {
             table: self.table(),
             position: self.position(),
             xid: u32::from_le_bytes(self.field(XID)),
-            time_micros: i64::from_le_bytes(self.field(TIME)),
+            time_micros: self.time_micros(),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The entry point.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::de::DeserializeOwned;
 use watchd_proto::{Cursor, KeyCodec, Row, Span, TableName, Topology, Version};
@@ -11,6 +11,8 @@ use crate::cluster::clock::Moment;
 use crate::cluster::link::Link;
 use crate::cluster::patience::{Patience, Setback};
 use crate::metrics::Metrics;
+use crate::sink::SinkBuilder;
+use crate::stream::seek::seek;
 use crate::{
     Answer, Error, GroupBuilder, KeyValues, Options, Router, RowTypes, Rows, Scan, Selection, View,
     Watch,
@@ -72,6 +74,32 @@ impl Client {
         cursor: &Cursor,
     ) -> Result<Watch, Error> {
         Watch::start(self.clone(), tables.into_iter().map(Into::into).collect(), Some(cursor))
+    }
+
+    /// A cursor from which to [`resume`](Self::resume) with the first commit at or after `time`,
+    /// by the source's clock. [`Error::BeyondHorizon`] if the nodes' logs do not reach back so far.
+    pub async fn cursor_at(
+        &self,
+        tables: impl IntoIterator<Item: Into<Selection>>,
+        time: SystemTime,
+    ) -> Result<Cursor, Error> {
+        let selections: Vec<Selection> = tables.into_iter().map(Into::into).collect();
+        let mut patience = self.patience();
+        loop {
+            match seek(self, &selections, time, &patience).await {
+                Ok(cursor) => return Ok(cursor),
+                Err(setback) => patience.endure(self.link(), setback).await?,
+            }
+        }
+    }
+
+    /// Begins to describe a [`Sink`](crate::sink::Sink) to run. `name` is its cache group's.
+    pub fn sink(
+        &self,
+        name: &str,
+        tables: impl IntoIterator<Item: Into<String>>,
+    ) -> SinkBuilder {
+        SinkBuilder::new(self.clone(), name, tables.into_iter().map(Into::into).collect())
     }
 
     /// Reads rows from the nodes, after a barrier.

@@ -1,5 +1,7 @@
 //! What can go wrong, grouped by what the caller can do about it.
 
+use std::time::SystemTime;
+
 use watchd_proto::{KeyError, RowError, TableName};
 
 /// What an application's handler or loader may fail with.
@@ -26,11 +28,23 @@ pub enum Error {
         problem: String,
     },
 
+    /// More history was asked for than is kept. Ask for less, or start from a snapshot.
+    #[error(
+        "the changes to {table} are kept only from {} on, which is its replay horizon",
+        humantime::format_rfc3339_micros(*horizon)
+    )]
+    BeyondHorizon {
+        /// Of the tables that were asked for, the one whose log is the shortest.
+        table: TableName,
+        /// The earliest time that could have been asked for.
+        horizon: SystemTime,
+    },
+
     /// A row does not fit the Rust type. Reads that cover it fail until the row or the type changes.
     #[error(transparent)]
     Row(RowError),
 
-    /// The application's own handler or loader failed for this key.
+    /// The application's own handler or loader failed for this key, or its sink has stopped.
     #[error("{0}")]
     Application(String),
 

@@ -6,6 +6,7 @@
 //! | share tables among processes, by key range | [`Client::group`] |
 //! | find a key's owner from outside a group | [`Client::router`] |
 //! | keep a copy of your own | [`Client::watch`], [`Client::resume`] |
+//! | keep a copy outside the process, with its cursor | [`Client::sink`] |
 //! | read once | [`Client::get`], [`Client::scan`] |
 //!
 //! | Feature | Adds |
@@ -26,6 +27,7 @@ mod metrics;
 mod options;
 mod projection;
 mod scan;
+pub mod sink;
 mod stream;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -57,6 +59,7 @@ pub mod internal {
     pub use crate::cluster::patience::{Patience, Setback};
     pub use crate::cluster::session::{Lease, Session};
     pub use crate::group::tenure::{Duty, Tenure};
+    pub use crate::sink::worker::replay;
     pub use crate::stream::merge::{Merge, Step};
 }
 

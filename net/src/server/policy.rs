@@ -32,7 +32,7 @@ pub fn of(path: &str) -> (Need, Shape) {
         ("grpc.reflection.v1alpha.ServerReflection", _) => (Need::Token, Stream),
         ("watchd.v1.ClusterService", "WatchTopology") => (Need::Token, Stream),
         ("watchd.v1.DataService", "Snapshot" | "Watch") => (Need::Read, Stream),
-        ("watchd.v1.DataService", "Barrier" | "Sample") => (Need::Read, Call),
+        ("watchd.v1.DataService", "Barrier" | "Sample" | "Seek") => (Need::Read, Call),
         ("watchd.v1.DataService", "Verify") => (Need::Admin, Stream),
         ("watchd.v1.CoordinatorService", "OpenSession" | "Renew" | "CloseSession" | "Handoff") => {
             (Need::Group, Call)

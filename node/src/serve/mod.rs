@@ -2,6 +2,7 @@
 
 mod places;
 mod rows;
+mod seek;
 mod verify;
 mod watch;
 
@@ -204,6 +205,12 @@ impl DataService for Service {
         self.take_sample(&request.into_inner().span.unwrap_or_default().into())
             .await
             .map(Response::new)
+    }
+
+    async fn seek(&self, request: Request<pb::SeekRequest>) -> Reply<pb::SeekResponse> {
+        self.check_spans(&request, request.get_ref().spans.iter().map(Some))?;
+        let _place = self.node.places.snapshots.take()?;
+        seek::serve(&self.node, request.into_inner()).await.map(Response::new)
     }
 
     async fn verify(&self, request: Request<pb::VerifyRequest>) -> Reply<Self::VerifyStream> {

@@ -147,6 +147,7 @@ impl Service {
         let start = pb::CopyStart {
             lsn: pinned.lsn.0,
             log_floor: Some(floor.into()),
+            horizon_micros: pieces.iter().map(|piece| piece.replica.horizon().time_micros).max(),
             cause: Some(cause),
             schema: Some(schema),
         };

@@ -103,6 +103,9 @@ pub struct ReplicaMeta {
     /// Why it has none below.
     #[prost(message, required, tag = "4")]
     pub cause: pb::Cause,
+    /// Inclusive: it has every commit from this time on.
+    #[prost(int64, optional, tag = "6")]
+    pub horizon_micros: Option<i64>,
 }
 
 #[derive(Clone, Copy)]

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rocksdb::WriteBatch;
 use watchd_proto::pb::Reason;
-use watchd_proto::{Batch, Frame, Key, KeyRange, Lsn, RangeId, Span, SpanIndex, TableId, pb};
+use watchd_proto::faults::wall_clock;
+use watchd_proto::{micros_of, Batch, Frame, Key, KeyRange, Lsn, RangeId, Span, SpanIndex, TableId, pb};
 
 use super::db::{Db, Family, REPLICAS, ReplicaId, ReplicaMeta, StoreError, meta_key};
 use super::loading::Load;
@@ -119,6 +120,7 @@ impl Holdings {
             let replica = Replica::new(db.clone(), id, stored.span.into(), stored.born);
             let mut log = replica.log.lock();
             (log.floor, log.cause) = (stored.floor.into(), stored.cause);
+            log.horizon_micros = stored.horizon_micros.unwrap_or_else(|| micros_of(wall_clock()));
             log.parts = stored.parts.into_iter().map(|part| Span::from(part).keys).collect();
             let mut entries = db.scan(Family::Log, &id.key(&[]), id.end(), None);
             while let Some(events) = entries.value() {

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use rocksdb::WriteBatch;
-use watchd_proto::{
+use watchd_proto::faults::wall_clock;
+use watchd_proto::{micros_of, 
     BATCH_BYTES_TARGET, Batch, BatchBuilder, Lsn, Position, SpanIndex, crash_point, pb, planted,
 };
 
@@ -35,6 +36,8 @@ pub struct Origin {
     pub lsn: Lsn,
     /// Exclusive: the copied log has every event above it, through `lsn`.
     pub log_floor: Position,
+    /// Inclusive: it has every commit from this time on. `None` for a seed, which has no log.
+    pub horizon_micros: Option<i64>,
     pub cause: pb::Cause,
     pub schema: pb::Schema,
 }
@@ -95,6 +98,9 @@ impl Store {
             {
                 let mut log = replica.log.lock();
                 (log.floor, log.cause) = (origin.log_floor, origin.cause);
+                // The last commit counts too, since our clock may be behind the source's.
+                let now = micros_of(wall_clock()).max(writer.meta.last_commit.time_micros + 1);
+                log.horizon_micros = origin.horizon_micros.unwrap_or(now);
             }
             let mut write = WriteBatch::default();
             writer.widen(&mut write, replica.span.table, origin.schema);

@@ -9,6 +9,7 @@ mod changes;
 mod damage;
 mod db;
 mod holdings;
+mod horizon;
 mod loading;
 mod pinned;
 mod replica;

@@ -12,7 +12,7 @@ use prost::Message;
 use rocksdb::WriteBatch;
 use tokio::sync::Notify;
 use tokio::task::block_in_place;
-use watchd_proto::{Batch, Key, KeyRange, Op, Position, Span, pb};
+use watchd_proto::{Batch, Frame, Key, KeyRange, Op, Position, Span, pb};
 
 use super::db::{Db, Family, REPLICAS, ReplicaId, ReplicaMeta, StoreError, meta_key};
 
@@ -36,6 +36,8 @@ pub(super) struct Log {
     pub floor: Position,
     /// Why the log has nothing below.
     pub cause: pb::Cause,
+    /// Inclusive: it has every commit from this time on.
+    pub horizon_micros: i64,
     /// Inclusive: the newest event.
     last: Position,
     /// The newest batches, shared by all watchers. It has every event above `tail_after`.
@@ -54,7 +56,8 @@ pub(super) struct Stretch {
     pub through: Position,
     pub bytes: u64,
     first_commit_micros: i64,
-    pub last_commit_micros: i64,
+    /// Commit times do not quite rise with the order of commits.
+    pub latest_commit_micros: i64,
     written: Instant,
 }
 
@@ -72,7 +75,8 @@ impl Log {
     /// Accounts for a batch that is now in the log on disk.
     pub fn note(&mut self, events: &Batch) {
         let Some(last) = events.last().map(|frame| frame.header()) else { return };
-        let (through, time, written) = (last.position, last.time_micros, Instant::now());
+        let time = events.frames().map(Frame::time_micros).fold(i64::MIN, i64::max);
+        let (through, written) = (last.position, Instant::now());
         let bytes = events.bytes().len() as u64;
         self.last = through;
         if self.tail.is_empty() {
@@ -86,7 +90,7 @@ impl Log {
                 *open = Stretch {
                     through,
                     bytes: open.bytes + bytes,
-                    last_commit_micros: time,
+                    latest_commit_micros: time.max(open.latest_commit_micros),
                     written,
                     ..*open
                 };
@@ -95,7 +99,7 @@ impl Log {
                 through,
                 bytes,
                 first_commit_micros: time,
-                last_commit_micros: time,
+                latest_commit_micros: time,
                 written,
             }),
         }
@@ -156,6 +160,7 @@ impl Replica {
             parts: log.parts.iter().map(part).collect(),
             floor: log.floor.into(),
             cause: log.cause.clone(),
+            horizon_micros: Some(log.horizon_micros),
         };
         write.put(meta_key(REPLICAS, self.id.0), meta.encode_to_vec());
     }

@@ -81,7 +81,7 @@ impl Store {
         let (mut spared, mut only_pinned) = (BTreeSet::new(), Vec::new());
         // First as if nothing were pinned, so that a pin costs other tables nothing.
         for (stretch, replica) in stretches {
-            let expired = stretch.last_commit_micros < oldest_kept.as_micros() as i64;
+            let expired = stretch.latest_commit_micros < oldest_kept.as_micros() as i64;
             // A later stretch must not take an earlier one with it that has been spared.
             if !(expired || bytes > retention.bytes_max) || stretch.age() < retention.age_min {
                 spared.insert(replica.id);
@@ -119,6 +119,9 @@ impl Store {
                     if planted!(TrimmedDelete) {
                         log.floor = log.hide_trimmed_delete();
                     }
+                    let trimmed = log.stretches.iter().filter(|stretch| stretch.through <= floor);
+                    let after = trimmed.map(|stretch| stretch.latest_commit_micros + 1);
+                    log.horizon_micros = after.fold(log.horizon_micros, i64::max);
                     log.stretches.retain(|stretch| stretch.through > floor);
                 }
                 replica.record(&mut write);

@@ -64,6 +64,7 @@ fn activate(store: &Store, load: Load, lsn: u64) {
     let origin = Origin {
         lsn: Lsn(lsn),
         log_floor,
+        horizon_micros: None,
         cause: load.cause.clone(),
         schema: pb::Schema::default(),
     };

@@ -20,6 +20,8 @@ pub enum Bug {
     SlotGap,
     TrimmedDelete,
     NoDedup,
+    SplitCommit,
+    UnfencedSink,
 }
 
 /// A step that makes something durable.
@@ -31,6 +33,8 @@ pub enum Step {
     Release,
     Split,
     Trim,
+    /// A sink's, in its target.
+    Commit,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

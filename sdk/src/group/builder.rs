@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use watchd_proto::{KeyCodec, KeyRange, TableName, pb};
 
 use super::membership::Membership;
+use super::shards::Shards;
 use super::standing::Phase;
 use super::{Group, Router, cuts};
 use crate::cache::derived::DerivedKeeper;
@@ -231,12 +232,16 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
             }
         };
         let membership = Membership {
+            client: client.clone(),
             address,
             role,
-            recipe: Arc::new(kind(Arc::new(tables), settings.capacity)?),
-            budget: Arc::new(Budget::new(settings.capacity.unwrap_or(u64::MAX))),
             router: Router::start(client, &settings.name),
-            phase: watch::Sender::new(Phase::Joining),
+            holder: Shards {
+                recipe: Arc::new(kind(Arc::new(tables), settings.capacity)?),
+                budget: Arc::new(Budget::new(settings.capacity.unwrap_or(u64::MAX))),
+                phase: watch::Sender::new(Phase::Joining),
+            },
+            highest_seen: 0,
             leaving: CancellationToken::new(),
         };
         loop {

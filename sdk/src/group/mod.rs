@@ -2,15 +2,16 @@
 
 mod builder;
 mod changes;
-mod cuts;
+pub mod cuts;
 #[cfg(feature = "tower")]
 pub mod forward;
-mod membership;
+pub mod membership;
 #[cfg(test)]
 mod model;
 mod read;
 mod router;
 mod shard;
+mod shards;
 mod standing;
 #[allow(missing_docs, reason = "public only through `internal`")]
 pub mod tenure;
@@ -29,6 +30,7 @@ pub use self::builder::GroupBuilder;
 pub use self::changes::{RangeChange, RangeChanges};
 use self::membership::Membership;
 pub use self::router::Router;
+use self::shards::Shards;
 use self::standing::{Phase, Standing};
 use crate::Error;
 use crate::cache::tables::Recipe;
@@ -106,15 +108,15 @@ pub struct GroupRange {
 }
 
 impl<V: Send + Sync + 'static> Group<V> {
-    fn start(membership: Membership<V>, session: Session) -> Self {
+    fn start(membership: Membership<Shards<V>>, session: Session) -> Self {
         let stopped = |error: tokio::task::JoinError| Err(Error::Unavailable(error.to_string()));
         let (client, name) =
-            (membership.recipe.tables.client.clone(), membership.role.group.clone());
+            (membership.client.clone(), membership.role.group.clone());
         let member = Arc::new(Member {
             address: membership.address.clone(),
-            recipe: membership.recipe.clone(),
+            recipe: membership.holder.recipe.clone(),
             router: membership.router.clone(),
-            phase: membership.phase.subscribe(),
+            phase: membership.holder.phase.subscribe(),
             was_ready: AtomicBool::new(false),
             leaving: membership.leaving.clone(),
             left: AbortOnDropHandle::new(tokio::spawn(membership.run(session)))

@@ -29,7 +29,7 @@ type Map = Option<Arc<GroupMap>>;
 /// ```
 #[derive(Clone)]
 pub struct Router {
-    pub(super) maps: watch::Receiver<Map>,
+    pub(crate) maps: watch::Receiver<Map>,
     _task: Arc<AbortOnDropHandle<()>>,
 }
 

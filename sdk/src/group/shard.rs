@@ -8,11 +8,11 @@ use tokio::sync::watch;
 use watchd_proto::pb::handoff_request::Step;
 use watchd_proto::{Epoch, Ownership, SessionId, Version, crash_point, pb};
 
+use super::membership::report;
 use super::standing::Phase;
 use super::tenure::{Duty, Tenure};
 use crate::Client;
 use crate::cluster::clock::Moment;
-use crate::cluster::link::CALL_TIMEOUT;
 use crate::projection::Projection;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -44,6 +44,7 @@ impl<V: Send + Sync + 'static> Shard<V> {
             problem: self.copy.problem().unwrap_or_default(),
             serving,
             shared_bytes: meter.shared_bytes(),
+            pending_micros: None,
         }
     }
 }
@@ -56,15 +57,6 @@ pub struct Steward<V> {
     pub ownership: watch::Receiver<Ownership>,
     /// To wake those who wait for the gate to open or close.
     pub phase: watch::Sender<Phase<V>>,
-}
-
-pub async fn report(client: &Client, session: SessionId, step: Step) -> Result<(), tonic::Status> {
-    let request = pb::HandoffRequest { session: session.0, step: Some(step) };
-    client
-        .link()
-        .call_leader(CALL_TIMEOUT, |mut leader| async move { leader.handoff(request).await })
-        .await?;
-    Ok(())
 }
 
 impl<V: Send + Sync + 'static> Steward<V> {

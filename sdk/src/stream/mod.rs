@@ -4,6 +4,7 @@ mod follow;
 #[allow(missing_docs, reason = "public only through `internal`")]
 pub mod merge;
 mod run;
+pub mod seek;
 pub mod selection;
 pub mod signal;
 pub mod snapshot;

@@ -1,9 +1,9 @@
 //! What a watch tells its consumer.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use watchd_proto::{Batch, Cursor, History, KeyRange, Malformed, Op, Row, TableName, Version, pb};
+use watchd_proto::{Batch, Cursor, History, KeyRange, Malformed, Op, Row, TableName, Version, pb, time_of};
 
 /// One item of a [`Watch`](crate::Watch).
 ///
@@ -82,7 +82,8 @@ struct Watched {
 }
 
 impl Table {
-    pub(crate) fn new(
+    #[doc(hidden)]
+    pub fn new(
         name: TableName,
         index: usize,
         keys: KeyRange,
@@ -112,7 +113,8 @@ impl Table {
         schema.key.iter().filter_map(|index| Some(&*schema.columns.get(*index as usize)?.name))
     }
 
-    pub(crate) fn schema(&self) -> &Arc<pb::Schema> {
+    #[doc(hidden)]
+    pub fn schema(&self) -> &Arc<pb::Schema> {
         &self.0.schema
     }
 
@@ -134,7 +136,8 @@ pub struct Record {
 
 impl Record {
     /// `frame` is a batch of one.
-    pub(crate) fn new(table: &Table, frame: Batch) -> Result<Self, Malformed> {
+    #[doc(hidden)]
+    pub fn new(table: &Table, frame: Batch) -> Result<Self, Malformed> {
         let cells = frame.bytes().slice_ref(frame.first().ok_or(Malformed("row"))?.cells());
         Ok(Self { table: table.clone(), row: Row::new(table.schema().clone(), cells)?, frame })
     }
@@ -182,7 +185,8 @@ pub struct Event {
 
 impl Event {
     /// `frame` is a batch of one.
-    pub(crate) fn new(table: &Table, history: History, frame: Batch) -> Result<Self, Malformed> {
+    #[doc(hidden)]
+    pub fn new(table: &Table, history: History, frame: Batch) -> Result<Self, Malformed> {
         let header = frame.first().ok_or(Malformed("event"))?.header();
         let change = match header.op {
             Op::Insert => Change::Insert(Record::new(table, frame)?),
@@ -191,13 +195,12 @@ impl Event {
             Op::Truncate => Change::Truncate(table.clone()),
             Op::Row | Op::Reseed | Op::Commit => return Err(Malformed("event")),
         };
-        let since_1970 = Duration::from_micros(header.time_micros.try_into().unwrap_or(0));
         Ok(Self {
             change,
             version: Version { history, lsn: header.position.lsn },
             ordinal: header.position.ordinal,
             xid: header.xid,
-            commit_time: SystemTime::UNIX_EPOCH + since_1970,
+            commit_time: time_of(header.time_micros),
         })
     }
 }

@@ -142,6 +142,10 @@ impl DataService for Service {
         Ok(Response::new(pb::SampleResponse::default()))
     }
 
+    async fn seek(&self, _: Request<pb::SeekRequest>) -> Reply<pb::SeekResponse> {
+        not_simulated()
+    }
+
     async fn verify(&self, _: Request<pb::VerifyRequest>) -> Reply<Self::VerifyStream> {
         not_simulated()
     }
