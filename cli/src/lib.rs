@@ -45,7 +45,15 @@ enum Command {
     Get(client::read::Get),
     /// Print a snapshot of tables, then their changes, with progress
     Watch(client::watch::Watch),
-    /// Show the leader, the nodes, the ranges and the cache groups
+    /// Keep tables equal in another PostgreSQL database, or in SQLite
+    Sync(client::sinks::sync::SyncTables),
+    /// Publish the inserts into an outbox table to NATS JetStream or a webhook, in commit order
+    Relay(client::sinks::relay::Relay),
+    /// Append every change of tables to an event log in PostgreSQL or SQLite
+    Archive(client::sinks::archive::Archive),
+    /// Print an archive's changes as `watch` does, or feed them to a sink. Needs no cluster
+    Replay(client::sinks::replay::Replay),
+    /// Show the leader, the nodes, the ranges, the replay horizon, the cache groups and the sinks
     Status(client::status::Status),
     /// Follow a key of a cache group from the source to its owner, and say what holds it back
     Explain(client::groups::explain::Explain),
@@ -102,6 +110,10 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Scan(scan) => scan.run().await,
             Command::Get(get) => get.run().await,
             Command::Watch(watch) => watch.run().await,
+            Command::Sync(sync) => sync.run().await,
+            Command::Relay(relay) => relay.run().await,
+            Command::Archive(archive) => archive.run().await,
+            Command::Replay(replay) => replay.run().await,
             Command::Status(status) => status.run().await,
             Command::Explain(explain) => explain.run().await,
             Command::Group(group) => group.run().await,

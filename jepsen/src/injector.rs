@@ -10,7 +10,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use serde::{Deserialize, Serialize};
 use watchd_proto::faults::{self, Bug, Side, Step};
 
-/// What a process prints before it dies at a crash point.
+/// What a process prints before it dies or stops at a crash point.
 pub const LAST_WORDS: &str = "watchd-jepsen: at the crash point";
 
 /// What stays the same for as long as a process lives.
@@ -25,6 +25,8 @@ pub struct Setup {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Order {
     Arm(Side, Step),
+    /// It stops there once, until it is sent SIGCONT.
+    ArmPause(Side, Step),
     Disarm,
     Clocks(Skew),
 }
@@ -52,7 +54,7 @@ struct Clocks {
 
 pub struct Injector {
     setup: Setup,
-    armed: Mutex<Option<(Side, Step)>>,
+    armed: Mutex<Option<(Side, Step, Signal)>>,
     clocks: Mutex<Clocks>,
 }
 
@@ -85,7 +87,8 @@ impl Injector {
 
     pub fn obey(&self, order: Order) {
         match order {
-            Order::Arm(side, step) => *self.armed.lock() = Some((side, step)),
+            Order::Arm(side, step) => *self.armed.lock() = Some((side, step, Signal::KILL)),
+            Order::ArmPause(side, step) => *self.armed.lock() = Some((side, step, Signal::STOP)),
             Order::Disarm => *self.armed.lock() = None,
             Order::Clocks(skew) => self.clocks.lock().skew = skew,
         }
@@ -99,10 +102,10 @@ impl faults::Injector for Injector {
 
     fn reach(&self, side: Side, step: Step) {
         // The lock is kept, so that a process that confirms `Disarm` is not about to die.
-        let armed = self.armed.lock();
-        if *armed == Some((side, step)) {
+        let mut armed = self.armed.lock();
+        if let Some((.., signal)) = armed.take_if(|point| (point.0, point.1) == (side, step)) {
             eprintln!("{LAST_WORDS} {side:?} {step:?}");
-            _ = kill_process(getpid(), Signal::KILL);
+            _ = kill_process(getpid(), signal);
         }
     }
 

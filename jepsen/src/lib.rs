@@ -1,9 +1,11 @@
 //! Drives a watchd cluster from outside: real processes, and faults between them.
 
+pub mod bench;
 pub mod check;
 mod cluster;
 pub mod history;
 mod injector;
+mod nats;
 mod plant;
 mod process;
 mod proxy;
@@ -14,6 +16,7 @@ pub mod sim;
 use std::time::Duration;
 
 pub use cluster::{Cluster, Layout};
+pub use nats::Nats;
 pub use plant::Plant;
 pub use process::{Process, free_address};
 pub use proxy::{Flow, Hindrance, Proxy};

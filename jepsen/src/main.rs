@@ -8,6 +8,7 @@ use anyhow::{Context, anyhow, ensure};
 use clap::{Parser, ValueEnum};
 use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
+use watchd_jepsen::bench::Benchmark;
 use watchd_jepsen::history::History;
 use watchd_jepsen::report::{Report, Verdict};
 use watchd_jepsen::run::{Run, Scenario, act_as_child};
@@ -53,6 +54,13 @@ enum Command {
     Soak {
         #[arg(long, env = "WATCHD_MINUTES", value_name = "N", default_value_t = 45)]
         minutes: u32,
+    },
+    /// Measure watchd against a peer. Exits 1 if a ratio is below its aim
+    Bench {
+        benchmark: Benchmark,
+        /// How many rows each workload has
+        #[arg(long, env = "WATCHD_ROWS", value_name = "N", default_value_t = 200_000, value_parser = clap::value_parser!(u32).range(1000..=1_000_000))]
+        rows: u32,
     },
     /// Run the lease, handoff and merging logic on a simulated clock and network
     Simulate {
@@ -104,6 +112,9 @@ impl Command {
                 judge(&history, report.as_deref())?
             }
             Command::Soak { minutes } => until_signal(soak(Duration::from_secs(60) * minutes))?,
+            Command::Bench { benchmark, rows } => {
+                return Ok(ExitCode::from(u8::from(!until_signal(benchmark.run(rows))?)));
+            }
             Command::Simulate { seed, seeds, plant, trace } => {
                 sim::sweep(seed.unwrap_or_else(new_seed), seeds, plant, trace)?
             }
@@ -141,7 +152,7 @@ fn list() -> ExitCode {
 }
 
 /// A signal drops `work`, which ends every process that it started.
-fn until_signal(work: impl Future<Output = anyhow::Result<Verdict>>) -> anyhow::Result<Verdict> {
+fn until_signal<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     tokio::runtime::Runtime::new()?.block_on(async {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);

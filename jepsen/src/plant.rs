@@ -29,6 +29,10 @@ pub enum Plant {
     TrimmedDelete,
     /// What PostgreSQL replays is fed, stored and delivered again
     NoDedup,
+    /// A sink commits its rows, and then its cursor
+    SplitCommit,
+    /// A sink's target takes a claim under an older epoch than its own
+    UnfencedSink,
 }
 
 impl Plant {
@@ -54,6 +58,8 @@ impl Plant {
             Plant::SlotGap => (Bug::SlotGap, "Honest"),
             Plant::TrimmedDelete => (Bug::TrimmedDelete, "Honest"),
             Plant::NoDedup => (Bug::NoDedup, "Ordered"),
+            Plant::SplitCommit => (Bug::SplitCommit, "Atomic cursor"),
+            Plant::UnfencedSink => (Bug::UnfencedSink, "Fenced"),
         }
     }
 }

@@ -41,6 +41,7 @@ pub struct Process {
     arguments: Vec<String>,
     variables: BTreeMap<String, String>,
     has_disk: bool,
+    listens: bool,
     child: Option<Child>,
 }
 
@@ -61,6 +62,7 @@ impl Process {
             arguments,
             variables: BTreeMap::new(),
             has_disk: true,
+            listens: true,
             child: None,
         }
     }
@@ -69,6 +71,12 @@ impl Process {
     pub fn diskless(mut self) -> Self {
         self.has_disk = false;
         self
+    }
+
+    /// For a program that takes only the arguments given.
+    pub fn plain(mut self) -> Self {
+        self.listens = false;
+        self.diskless()
     }
 
     /// Adds to its environment, from its next start on.
@@ -90,7 +98,10 @@ impl Process {
         if self.child.is_none() {
             let log = File::options().create(true).append(true).open(self.log_path())?;
             let mut command = Command::new(&self.program);
-            command.envs(&self.variables).args(&self.arguments).args(["--listen", &self.address]);
+            command.envs(&self.variables).args(&self.arguments);
+            if self.listens {
+                command.args(["--listen", &self.address]);
+            }
             if self.has_disk {
                 command.arg("--data-dir").arg(&self.data_dir);
             }

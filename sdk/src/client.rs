@@ -94,11 +94,7 @@ impl Client {
     }
 
     /// Begins to describe a [`Sink`](crate::sink::Sink) to run. `name` is its cache group's.
-    pub fn sink(
-        &self,
-        name: &str,
-        tables: impl IntoIterator<Item: Into<String>>,
-    ) -> SinkBuilder {
+    pub fn sink(&self, name: &str, tables: impl IntoIterator<Item: Into<String>>) -> SinkBuilder {
         SinkBuilder::new(self.clone(), name, tables.into_iter().map(Into::into).collect())
     }
 

@@ -1,1 +1,45 @@
-//! x
+//! watchd's own sinks, on the SDK's [`Sink`](watchd_sdk::sink::Sink) trait.
+//! This crate is internal to the `watchd` binary, and needs tokio's multi-threaded runtime.
+
+pub mod archive;
+mod database;
+pub mod relay;
+pub mod sync;
+
+use std::fmt::Display;
+use std::path::Path;
+
+use watchd_net::TextFile;
+use watchd_sdk::sink::SinkError;
+
+pub use self::database::DatabaseUrl;
+
+/// Of all that sinks store in a target.
+const FORMAT: u64 = 1;
+
+fn stop(why: impl Display) -> SinkError {
+    SinkError::Stop(why.to_string())
+}
+
+fn check_format(format: u64, place: impl Display) -> Result<(), SinkError> {
+    match format {
+        FORMAT => Ok(()),
+        _ => Err(stop(format!(
+            "{place} has sinks of format {format}, which this release does not know: run a newer watchd"
+        ))),
+    }
+}
+
+/// The text itself, or what is in the file that it names after `file:`.
+fn inline_or_file(text: &str) -> Result<String, SinkError> {
+    match text.strip_prefix("file:") {
+        Some(path) => Ok(TextFile::read(Path::new(path)).map_err(stop)?.text.trim().to_owned()),
+        None => Ok(text.to_owned()),
+    }
+}
+
+/// A short word that stands for `text`, and gives nothing of it away.
+pub fn digest(text: &str) -> String {
+    use sha2::Digest;
+    hex::encode(&sha2::Sha256::digest(text)[..8])
+}

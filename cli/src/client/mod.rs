@@ -5,6 +5,8 @@ pub mod groups;
 pub mod operate;
 pub mod output;
 pub mod read;
+mod since;
+pub mod sinks;
 pub mod status;
 pub mod verify;
 pub mod watch;

@@ -6,13 +6,14 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use serde::Serialize;
-use watchd_proto::{KeyCodec, Lsn, Malformed, Topology, Version, pb};
+use watchd_proto::{GroupMap, KeyCodec, Lsn, Malformed, Topology, Version, pb};
 use watchd_sdk::Client;
 use watchd_sdk::internal::{Patience, Setback};
 
 use super::Connection;
 use super::coordinators::Coordinator;
 use super::groups::report::{Group, start_text};
+use super::sinks::report::{Horizon, Sink};
 
 #[derive(Args)]
 #[command(mut_arg("timeout", |flag| flag.default_value("3s").help("How long to wait for a leader")))]
@@ -33,6 +34,10 @@ struct Report {
     nodes: Vec<Node>,
     tables: Vec<Table>,
     groups: Vec<Group>,
+    /// Of all the tables together.
+    horizon: Option<Horizon>,
+    /// Those that are running. Each is among the groups too.
+    sinks: Vec<Sink>,
 }
 
 #[derive(Serialize)]
@@ -69,6 +74,7 @@ struct Node {
 struct Table {
     name: String,
     problem: Option<String>,
+    horizon: Option<Horizon>,
     ranges: Vec<Range>,
 }
 
@@ -116,7 +122,7 @@ impl Status {
 
 impl Report {
     fn new(status: pb::StatusResponse) -> Result<Self, Malformed> {
-        let topology = Topology::try_from(status.topology.unwrap_or_default())?;
+        let topology = Topology::try_from(status.topology.clone().unwrap_or_default())?;
         let reader = topology.reader.as_ref().map(|reader| reader.node.clone());
         let reading = reader.as_ref().and_then(|node| status.reports.get(node)?.reader.as_ref());
         let streaming = reading.filter(|reading| reading.problem.is_empty());
@@ -188,24 +194,30 @@ impl Report {
                         .collect(),
                 });
             }
-            tables.push(Table { name: name.to_string(), problem: None, ranges });
+            let name = name.to_string();
+            let horizon = Horizon::of(&status, &topology, |table| table == name);
+            tables.push(Table { name, problem: None, horizon, ranges });
         }
         for (name, problem) in &topology.refused {
             tables.push(Table {
                 name: name.to_string(),
                 problem: Some(problem.clone()),
+                horizon: None,
                 ranges: Vec::new(),
             });
         }
+        let (mut groups, mut sinks) = (Vec::new(), Vec::new());
+        for group in &status.groups {
+            let map: GroupMap = group.group.clone().unwrap_or_default().try_into()?;
+            let received = streaming.map(|reading| reading.received_lsn);
+            groups.push(Group::new(&map, group));
+            sinks.extend(Sink::new(&map, group, &status, &topology, received));
+        }
         Ok(Self {
             nodes: topology.nodes.values().map(node).collect(),
-            groups: status
-                .groups
-                .iter()
-                .map(|status| {
-                    Ok(Group::new(&status.group.clone().unwrap_or_default().try_into()?, status))
-                })
-                .collect::<Result<_, Malformed>>()?,
+            horizon: Horizon::of(&status, &topology, |_| true),
+            groups,
+            sinks,
             leader: status.leader,
             term: status.term,
             coordinators: status.coordinators.into_iter().map(Into::into).collect(),
@@ -244,8 +256,9 @@ impl Report {
             (size(source.retained_wal_bytes), size(source.lag_bytes), source.histories_lost);
         writeln!(
             out,
-            "WAL      {retained} retained, {lag} not yet received; histories lost: {lost}\n"
+            "WAL      {retained} retained, {lag} not yet received; histories lost: {lost}"
         )?;
+        writeln!(out, "horizon  {}\n", or_none(&self.horizon.as_ref().map(Horizon::to_string)))?;
         for coordinator in &self.coordinators {
             writeln!(out, "{coordinator}")?;
         }
@@ -274,6 +287,10 @@ impl Report {
             let refusal =
                 table.problem.as_ref().map(|problem| format!(" CANNOT BE WATCHED: {problem}"));
             writeln!(out, "\ntable {}{}", table.name, refusal.unwrap_or_default())?;
+            table
+                .horizon
+                .iter()
+                .try_for_each(|horizon| writeln!(out, "  replay horizon {horizon}"))?;
             for range in &table.ranges {
                 let mark = |node: &String| {
                     if range.not_ready.contains(node) {
@@ -296,6 +313,8 @@ impl Report {
                 )?;
             }
         }
-        self.groups.iter().try_for_each(|group| write!(out, "\n{group}"))
+        let is_cache = |group: &&Group| self.sinks.iter().all(|sink| sink.name != group.name);
+        self.groups.iter().filter(is_cache).try_for_each(|group| write!(out, "\n{group}"))?;
+        self.sinks.iter().try_for_each(|sink| write!(out, "\n{sink}"))
     }
 }

@@ -1,6 +1,7 @@
 //! `watchd watch`.
 
 use std::io::{self, Write};
+use std::time::SystemTime;
 
 use clap::Args;
 use futures::FutureExt;
@@ -8,6 +9,7 @@ use serde::Serialize;
 use watchd_sdk::{BadVersion, Change, Cursor, Event, Record, Signal, Table, Version};
 
 use super::output::{Format, Lines, reader_gone};
+use super::since::parse_since;
 use super::{Connection, Keys};
 
 #[derive(Args)]
@@ -24,18 +26,21 @@ pub struct Watch {
     /// Resume after the `cursor` of a progress line, with no snapshot if that can be done
     #[arg(long, env = "WATCHD_AFTER", value_name = "CURSOR")]
     after: Option<Cursor>,
+    /// Start with the first commit at or after this time, or this long ago, and with no snapshot
+    #[arg(long, env = "WATCHD_SINCE", value_name = "TIME|DURATION", conflicts_with = "after", value_parser = parse_since)]
+    since: Option<SystemTime>,
     /// Exit after the first progress at or past this version, or past every commit made so far
     #[arg(long, env = "WATCHD_UNTIL", value_name = "VERSION|now", value_parser = parse_until)]
     until: Option<Until>,
 }
 
 #[derive(Clone, Copy)]
-enum Until {
+pub enum Until {
     Now,
     Version(Version),
 }
 
-fn parse_until(text: &str) -> Result<Until, String> {
+pub fn parse_until(text: &str) -> Result<Until, String> {
     match text {
         "now" => Ok(Until::Now),
         _ => text
@@ -60,10 +65,18 @@ impl Watch {
             Some(Until::Version(version)) => Some(version),
             None => None,
         };
-        let selections = self.tables.iter().map(|table| self.keys.of(table));
-        let mut watch = match &self.after {
-            Some(cursor) => client.resume(selections, cursor)?,
-            None => client.watch(selections)?,
+        let selections = || self.tables.iter().map(|table| self.keys.of(table));
+        // The past is owed whole, up to the version of the present.
+        let (after, mut owed) = match self.since {
+            Some(time) => {
+                let cursor = client.cursor_at(selections(), time).await?;
+                (Some(cursor), Some((time, client.barrier().await?)))
+            }
+            None => (self.after.clone(), None),
+        };
+        let mut watch = match &after {
+            Some(cursor) => client.resume(selections(), cursor)?,
+            None => client.watch(selections())?,
         };
         let mut lines = Lines::default();
         loop {
@@ -75,6 +88,17 @@ impl Watch {
                 }
             };
             let signal = next?;
+            match (&signal, owed) {
+                (Signal::Resync(table, cause), Some((time, _))) => {
+                    lines.flush()?;
+                    client.cursor_at(selections(), time).await?;
+                    anyhow::bail!("the replay of {} was cut short: {}", table.name(), cause.detail);
+                }
+                (Signal::Progress(cursor), Some((_, now))) if cursor.version() >= now => {
+                    owed = None
+                }
+                _ => {}
+            }
             lines.print(|line| write_signal(&signal, self.format, line))?;
             let (Signal::Progress(cursor), Some(wanted)) = (signal, &mut goal) else { continue };
             if cursor.version().history != wanted.history {
@@ -132,7 +156,7 @@ fn write_event(line: &mut Vec<u8>, event: &Event, format: Format) -> io::Result<
     )
 }
 
-fn write_signal(signal: &Signal, format: Format, line: &mut Vec<u8>) -> io::Result<()> {
+pub fn write_signal(signal: &Signal, format: Format, line: &mut Vec<u8>) -> io::Result<()> {
     match signal {
         Signal::Resync(table, cause) => {
             begin(line, "resync", table)?;

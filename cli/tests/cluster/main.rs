@@ -15,5 +15,6 @@ mod handoff;
 mod operating;
 mod pressure;
 mod security;
+mod sinks;
 mod support;
 mod verify;

@@ -2,10 +2,37 @@
 //!
 //! It is known to a member whose map shows it, and to a store that has taken a write under it.
 
+use std::collections::BTreeMap;
+
 use super::{Judged, each_key, violated};
-use crate::history::History;
+use crate::history::{History, SinkWrite};
 
 pub fn check(history: &History) -> Judged {
+    Ok(check_caches(history)? + check_sinks(&history.sink_writes)?)
+}
+
+fn check_sinks(writes: &[SinkWrite]) -> Judged {
+    let mut latest = BTreeMap::<_, &SinkWrite>::new();
+    for write in writes {
+        let overlaps = |other: &SinkWrite| {
+            other.sink == write.sink
+                && other.keys.start < write.keys.end
+                && write.keys.start < other.keys.end
+        };
+        if let Some(newer) =
+            latest.values().find(|other| overlaps(other) && other.epoch > write.epoch)
+        {
+            return violated(
+                "a sink's target took a write under an older epoch",
+                [newer.shown(), write.shown()],
+            );
+        }
+        latest.insert((&write.sink, write.keys.start, write.keys.end), write);
+    }
+    Ok(writes.len())
+}
+
+fn check_caches(history: &History) -> Judged {
     each_key(history, |group, key| {
         let mut answers = group.owned(key);
         if let Some((_, read)) = answers.iter().find(|(epoch, read)| *epoch < read.known_epoch) {

@@ -52,6 +52,12 @@ pub struct History {
     pub views: Vec<Log<Read>>,
     /// The rows and the cursor that one transaction read from a sink's target.
     pub sinks: Vec<Log<Read>>,
+    /// In the order in which each target took them.
+    #[serde(default)]
+    pub sink_writes: Vec<SinkWrite>,
+    /// How often a target told an instance that it was deposed.
+    #[serde(default)]
+    pub sinks_fenced_off: usize,
     pub groups: Vec<GroupLog>,
     pub tenures: Vec<Tenure>,
     pub rounds: Vec<Round>,
@@ -202,6 +208,27 @@ impl Injected {
     /// An operator's command that has just begun.
     pub fn operation(what: String, now: Duration) -> Self {
         Self { what, victim: "operator".into(), during: now..now, landed: false }
+    }
+}
+
+/// A claim or a commit that a sink's target took.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SinkWrite {
+    pub sink: String,
+    pub keys: Range<i64>,
+    pub epoch: u64,
+    pub is_commit: bool,
+}
+
+impl SinkWrite {
+    pub fn shown(&self) -> Operation {
+        let Self { sink, keys, epoch, is_commit } = self;
+        let deed = if *is_commit { "commits" } else { "claims" };
+        Operation {
+            at: None,
+            who: sink.clone(),
+            what: format!("{deed} keys {keys:?} under epoch {epoch}"),
+        }
     }
 }
 

@@ -35,7 +35,14 @@ pub fn of(history: &History) -> Vec<Evidence> {
         needs(COMMITS_MIN, "commits", commits().count()),
         needs(1, "large commits", large.count()),
         needs(SIGHTINGS_MIN, "timed commits", history.acknowledged.len()),
-        needs(1, "consumers", history.watches.len() + history.views.len() + history.groups.len()),
+        needs(
+            1,
+            "consumers",
+            history.watches.len()
+                + history.views.len()
+                + history.groups.len()
+                + history.sinks.len(),
+        ),
     ];
     all.extend(history.watches.iter().flat_map(of_watch));
     all.extend(
@@ -43,6 +50,12 @@ pub fn of(history: &History) -> Vec<Evidence> {
             needs(SIGHTINGS_MIN, format!("answers for {}", log.client), log.entries.len())
         }),
     );
+    if let Some(looks) = history.sinks.iter().map(|log| log.entries.len()).min() {
+        let commits = history.sink_writes.iter().filter(|write| write.is_commit).count();
+        all.push(needs(SIGHTINGS_MIN, "looks at each sink's target", looks));
+        all.push(needs(SIGHTINGS_MIN, "commits of sinks", commits));
+        all.push(needs(1, "sinks fenced off", history.sinks_fenced_off));
+    }
     let resyncs = |wanted: &str, during: Range<Duration>| {
         let entries = history.watches.iter().flat_map(|log| &log.entries);
         entries

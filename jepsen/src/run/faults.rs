@@ -24,6 +24,8 @@ pub enum Fault {
     Pause,
     /// It kills itself when it next gets there. To get to a release, it is sent SIGTERM.
     CrashAt(Side, Step),
+    /// It stops itself when it next gets there.
+    PauseAt(Side, Step),
     Clocks(Skew),
     Partition(Cut),
     Delay(Cut, Duration),
@@ -52,7 +54,9 @@ impl Fault {
             Fault::Partition(cut) | Fault::Delay(cut, _) => {
                 Some(bed.network.hindered_bytes(victim, cut))
             }
-            Fault::CrashAt(..) => Some(bed.process(victim).ok()?.log().matches(LAST_WORDS).count()),
+            Fault::CrashAt(..) | Fault::PauseAt(..) => {
+                Some(bed.process(victim).ok()?.log().matches(LAST_WORDS).count())
+            }
             Fault::Stall => Some(bed.gag.waits()),
             _ => None,
         }
@@ -80,6 +84,9 @@ impl Fault {
                 if step == Step::Release {
                     bed.process(victim)?.signal(Signal::TERM)?;
                 }
+            }
+            Fault::PauseAt(side, step) => {
+                child::command(bed.process(victim)?, Order::ArmPause(side, step)).await?;
             }
             Fault::Clocks(skew) => {
                 active.landed = child::command(bed.process(victim)?, Order::Clocks(skew)).await?
@@ -118,6 +125,10 @@ impl Active {
                     bed.process(victim)?.start()?;
                 }
             }
+            Fault::PauseAt(..) => {
+                bed.process(victim)?.signal(Signal::CONT)?;
+                child::command(bed.process(victim)?, Order::Disarm).await?;
+            }
             Fault::Clocks(_) => {
                 _ = child::command(bed.process(victim)?, Order::Clocks(Skew::NONE)).await?
             }
@@ -147,6 +158,9 @@ impl fmt::Display for Active {
             Fault::Pause => write!(f, "pause {victim}"),
             Fault::CrashAt(side, step) => {
                 write!(f, "crash {victim} {}", format!("{side:?} {step:?}").to_lowercase())
+            }
+            Fault::PauseAt(side, step) => {
+                write!(f, "pause {victim} {}", format!("{side:?} {step:?}").to_lowercase())
             }
             Fault::Clocks(Skew { wall_seconds, rate, leap }) => {
                 write!(

@@ -11,6 +11,7 @@ mod reshape;
 mod sampler;
 mod scenario;
 mod session;
+mod sinks;
 mod source;
 mod status;
 mod step;
@@ -25,12 +26,14 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 pub use self::child::act_as_child;
+pub(crate) use self::child::{PART_VARIABLE, Part};
 use self::clients::Clients;
 use self::handoff::Groups;
 use self::nemesis::{Nemesis, recover};
 use self::sampler::Sampler;
 pub use self::scenario::Scenario;
 use self::scenario::{Cast, Dealer};
+use self::sinks::Sinks;
 use self::testbed::Testbed;
 use self::workload::Writers;
 pub use self::workload::{KEYS, LARGE_ROWS};
@@ -98,6 +101,7 @@ impl Run {
         let sampler = Sampler::start(bed);
         let mut groups =
             if cast.caches { Some(Groups::start(bed, root, cast.contrast).await?) } else { None };
+        let sinks = if cast.sinks { Some(Sinks::start(bed, root).await?) } else { None };
         let clients = if cast.watches {
             Clients::start(bed, seeds, cast.short_logs).await?
         } else {
@@ -107,6 +111,7 @@ impl Run {
             let converged = async |bed: &Testbed| {
                 bed.whole().await?;
                 clients.check_all_have(goal)?;
+                sinks.iter().try_for_each(|sinks| sinks.check_all_have(goal))?;
                 groups.iter_mut().try_for_each(|groups| groups.check_all_have(goal))
             };
             recover(bed, converged).await
@@ -129,6 +134,9 @@ impl Run {
         }
         clients.stop(&mut history).await?;
         sampler.stop(&mut history).await?;
+        if let Some(sinks) = sinks {
+            sinks.stop(bed, &mut history).await?;
+        }
         bed.stop_caches();
         if let Some(groups) = groups {
             history.groups = groups.logs().await?;

@@ -77,6 +77,7 @@ impl<'a> Nemesis<'a> {
                     self.timed(cast(victim, &before)?[0], fault, &before).await?;
                 }
                 Step::Mixed(mixed) => self.mixed(mixed, &before).await?,
+                Step::Sink(step) => self.strike_sinks(step, &before).await?,
                 Step::Cache(step) => self.strike_caches(step, &before).await?,
             }
             self.catch_up().await
@@ -130,12 +131,7 @@ impl<'a> Nemesis<'a> {
         if let Some(reshape) = reshape {
             reshaping = Some(reshape.begin(self.bed, before, &[])?);
         }
-        let held = Instant::now();
-        while held.elapsed() < BITE_MAX
-            && !self.active.iter().all(|fault| fault.has_bitten(self.bed))
-        {
-            tokio::time::sleep(POLL).await;
-        }
+        self.await_bites().await;
         if must_flow {
             self.catch_up().await?;
         }
@@ -156,6 +152,15 @@ impl<'a> Nemesis<'a> {
             self.round.faults.push(outcome);
         }
         Ok(())
+    }
+
+    pub async fn await_bites(&mut self) {
+        let held = Instant::now();
+        while held.elapsed() < BITE_MAX
+            && !self.active.iter().all(|fault| fault.has_bitten(self.bed))
+        {
+            tokio::time::sleep(POLL).await;
+        }
     }
 
     /// If watchd had seen none of the lost commits, its history rightly goes on. The checkers then

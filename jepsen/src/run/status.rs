@@ -8,6 +8,7 @@ use watchd_sdk::Client;
 
 use super::handoff::GROUPS;
 use super::network::Party;
+use super::sinks::SINKS;
 use super::source::Upset;
 use super::testbed::MEMBERS;
 use super::workload::TABLES;
@@ -89,6 +90,24 @@ impl Status {
             ensure!(
                 group.ranges.values().all(|range| range.owner.is_some()),
                 "a range of {name} has no owner"
+            );
+        }
+        Ok(())
+    }
+
+    /// Every instance must be a member, and every range have an owner.
+    pub fn check_sinks(&self) -> anyhow::Result<()> {
+        for (name, instances) in SINKS {
+            let group = self.groups.iter().find(|group| group.name == name);
+            let group = group.with_context(|| format!("sink {name} has no instances"))?;
+            let settled = group.members.values().filter(|member| member.settled).count();
+            ensure!(
+                [settled, group.members.len()] == [instances.len(); 2]
+                    && group
+                        .ranges
+                        .values()
+                        .all(|range| range.owner.is_some() && range.next.is_none()),
+                "sink {name} has not settled"
             );
         }
         Ok(())

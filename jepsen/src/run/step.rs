@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::faults::Fault;
 use super::handoff::nemesis::CacheStep;
 use super::reshape::Reshape;
+use super::sinks::nemesis::SinkStep;
 
 /// Victims by their role, which is looked up when the round begins. A number picks among several.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +33,7 @@ pub enum Step {
     },
     Mixed(Mixed),
     Cache(CacheStep),
+    Sink(SinkStep),
 }
 
 /// Faults in turn, each followed by a wait. They are healed together, once each has been met.

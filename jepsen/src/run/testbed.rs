@@ -28,6 +28,7 @@ pub struct Testbed {
     nodes: Vec<Process>,
     coordinators: Vec<Process>,
     caches: BTreeMap<&'static str, Process>,
+    sinks: BTreeMap<&'static str, Process>,
     pub source: Source,
     pub network: Network,
     pub observer: Observer,
@@ -73,6 +74,7 @@ impl Testbed {
             nodes: processes.split_off(MEMBERS),
             coordinators: processes,
             caches: BTreeMap::new(),
+            sinks: BTreeMap::new(),
             source,
             network,
             observer: Observer { client, coordinators },
@@ -109,6 +111,25 @@ impl Testbed {
         self.caches.entry(name).or_insert(process).start()
     }
 
+    pub async fn start_sink(
+        &mut self,
+        name: &'static str,
+        arguments: &[&str],
+        root: &Path,
+    ) -> anyhow::Result<()> {
+        let arguments = arguments.iter().map(ToString::to_string).collect();
+        let mut process = Process::new(&self.program, root, name, String::new(), arguments).plain();
+        let routes = self.network.join_all(Party::Client(name), &self.members).await?;
+        let part = Part { setup: Setup { routes, ..self.setup.clone() }, cache: None };
+        process.set_variable(PART_VARIABLE, &serde_json::to_string(&part)?);
+        self.sinks.entry(name).or_insert(process).start()
+    }
+
+    /// Returns all that they logged.
+    pub fn stop_sinks(&mut self) -> String {
+        std::mem::take(&mut self.sinks).values().map(Process::log).collect()
+    }
+
     pub fn stop_caches(&mut self) {
         self.caches.clear();
     }
@@ -121,15 +142,21 @@ impl Testbed {
         match party {
             Party::Coordinator(index) => Ok(&mut self.coordinators[index]),
             Party::Node(index) => Ok(&mut self.nodes[index]),
-            Party::Client(name) => self.caches.get_mut(name).context("it is no process"),
+            Party::Client(name) => {
+                self.caches.get_mut(name).or(self.sinks.get_mut(name)).context("it is no process")
+            }
             Party::Postgres => bail!("{party} is not a member"),
         }
     }
 
     /// A member that has ended though nobody stopped it.
     pub fn crashed(&mut self) -> Option<String> {
-        let all =
-            self.nodes.iter_mut().chain(&mut self.coordinators).chain(self.caches.values_mut());
+        let all = self
+            .nodes
+            .iter_mut()
+            .chain(&mut self.coordinators)
+            .chain(self.caches.values_mut())
+            .chain(self.sinks.values_mut());
         all.filter(|member| !self.doomed.contains(&member.name)).find_map(|member| {
             member.exit_status().map(|how| format!("{} ended by itself ({how})", member.name))
         })
@@ -164,6 +191,9 @@ impl Testbed {
         status.check_whole()?;
         if !self.caches.is_empty() {
             status.check_groups()?;
+        }
+        if !self.sinks.is_empty() {
+            status.check_sinks()?;
         }
         Ok(status)
     }

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rocksdb::WriteBatch;
-use watchd_proto::pb::Reason;
 use watchd_proto::faults::wall_clock;
-use watchd_proto::{micros_of, Batch, Frame, Key, KeyRange, Lsn, RangeId, Span, SpanIndex, TableId, pb};
+use watchd_proto::pb::Reason;
+use watchd_proto::{
+    Batch, Frame, Key, KeyRange, Lsn, RangeId, Span, SpanIndex, TableId, micros_of, pb,
+};
 
 use super::db::{Db, Family, REPLICAS, ReplicaId, ReplicaMeta, StoreError, meta_key};
 use super::loading::Load;

@@ -10,8 +10,9 @@ use std::sync::atomic::AtomicUsize;
 
 use rocksdb::WriteBatch;
 use watchd_proto::faults::wall_clock;
-use watchd_proto::{micros_of, 
-    BATCH_BYTES_TARGET, Batch, BatchBuilder, Lsn, Position, SpanIndex, crash_point, pb, planted,
+use watchd_proto::{
+    BATCH_BYTES_TARGET, Batch, BatchBuilder, Lsn, Position, SpanIndex, crash_point, micros_of, pb,
+    planted,
 };
 
 use super::Store;

@@ -262,7 +262,11 @@ impl IntoResponse for Error {
             Error::Stale(_) | Error::Unavailable(_) | Error::LeaseLapsed => {
                 (StatusCode::SERVICE_UNAVAILABLE, "the answer cannot be proved now\n")
             }
-            Error::Denied(_) | Error::BeyondHorizon { .. } | Error::Table { .. } | Error::Row(_) | Error::Application(_) => {
+            Error::Denied(_)
+            | Error::BeyondHorizon { .. }
+            | Error::Table { .. }
+            | Error::Row(_)
+            | Error::Application(_) => {
                 (StatusCode::INTERNAL_SERVER_ERROR, "the cache cannot answer for this key\n")
             }
         };

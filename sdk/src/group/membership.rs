@@ -190,5 +190,4 @@ impl<H: Holder> Membership<H> {
             }
         }
     }
-
 }

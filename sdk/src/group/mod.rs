@@ -110,8 +110,7 @@ pub struct GroupRange {
 impl<V: Send + Sync + 'static> Group<V> {
     fn start(membership: Membership<Shards<V>>, session: Session) -> Self {
         let stopped = |error: tokio::task::JoinError| Err(Error::Unavailable(error.to_string()));
-        let (client, name) =
-            (membership.client.clone(), membership.role.group.clone());
+        let (client, name) = (membership.client.clone(), membership.role.group.clone());
         let member = Arc::new(Member {
             address: membership.address.clone(),
             recipe: membership.holder.recipe.clone(),

@@ -103,7 +103,8 @@ impl Batches {
 
     fn cut_at(&mut self, mut cursor: Cursor) {
         let version = cursor.version();
-        if let Some(limit) = self.limit.filter(|to| version >= *to || version.history > to.history) {
+        if let Some(limit) = self.limit.filter(|to| version >= *to || version.history > to.history)
+        {
             // Every event so far is at or below the point after the last cut.
             let is_exact = |whole: &Cursor| whole.version() < limit && limit <= version;
             if self.whole.as_ref().is_some_and(is_exact) {

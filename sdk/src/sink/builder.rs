@@ -243,7 +243,8 @@ async fn arrive(
         job.goal.send_replace(Some(wanted));
         let ledger = read_ledger(reader, client.timeout()).await?;
         let has_arrived = |cursor: Cursor| cursor.version() >= wanted;
-        let mut cursors = ledger.entries().iter().map(|entry| entry.cursor.as_ref()?.of_whole(&job.tables));
+        let mut cursors =
+            ledger.entries().iter().map(|entry| entry.cursor.as_ref()?.of_whole(&job.tables));
         if cursors.all(|cursor| cursor.is_some_and(has_arrived)) {
             return Ok(());
         }

@@ -133,10 +133,14 @@ impl Ledger {
         let (mut inside, mut outside) = (Vec::<LedgerEntry>::new(), Vec::new());
         for entry in &self.0 {
             let keys = entry.keys();
-            outside.extend(keys.without([&claim.keys]).into_iter().map(|rest| entry.with_keys(rest)));
+            outside
+                .extend(keys.without([&claim.keys]).into_iter().map(|rest| entry.with_keys(rest)));
             let Some(claimed) = keys.intersect(&claim.keys) else { continue };
-            let claimed =
-                LedgerEntry { epoch: claim.epoch, cursor: cursor(entry), ..entry.with_keys(claimed) };
+            let claimed = LedgerEntry {
+                epoch: claim.epoch,
+                cursor: cursor(entry),
+                ..entry.with_keys(claimed)
+            };
             match inside.last_mut() {
                 Some(last) if last.cursor == claimed.cursor => last.end = claimed.end,
                 _ => inside.push(claimed),

@@ -124,8 +124,9 @@ impl<S: Sink> Post<S> {
                     sleep(RETRY_PAUSE).await;
                 }
             };
-            let is_news =
-                |now: &Ownership| if is_working { !now.admits(self.me, epoch) } else { *now != range };
+            let is_news = |now: &Ownership| {
+                if is_working { !now.admits(self.me, epoch) } else { *now != range }
+            };
             tokio::select! {
                 () = duty => {}
                 news = ownership.wait_for(is_news) => if news.is_err() { return },

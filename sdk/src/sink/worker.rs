@@ -80,8 +80,11 @@ impl<S: Sink> Worker<'_, S> {
             if std::mem::replace(&mut self.report.lock().problem, why.clone()).is_empty() {
                 (pause, failing_since) = (PAUSE_MIN, Instant::now());
             }
-            if let Some(limit) = self.job.patience.filter(|limit| failing_since.elapsed() > *limit) {
-                return Ending::Failed(Error::Unavailable(format!("no headway for {limit:?}: {why}")));
+            if let Some(limit) = self.job.patience.filter(|limit| failing_since.elapsed() > *limit)
+            {
+                return Ending::Failed(Error::Unavailable(format!(
+                    "no headway for {limit:?}: {why}"
+                )));
             }
             tracing::warn!("{why}; trying again in {pause:?}");
             sleep(pause).await;
@@ -139,8 +142,12 @@ impl<S: Sink> Worker<'_, S> {
         let batches = Batches::new(&job.tables, after, limit, self.sink.batch_size().max(1));
         // The next batch is gathered while this one is written.
         let (sender, mut gathered) = mpsc::channel(1);
-        let gathering =
-            AbortOnDropHandle::new(tokio::spawn(gather(signals, batches, job.goal.subscribe(), sender)));
+        let gathering = AbortOnDropHandle::new(tokio::spawn(gather(
+            signals,
+            batches,
+            job.goal.subscribe(),
+            sender,
+        )));
         while let Some(Batch { signals, commit }) = gathered.recv().await {
             if let Some(Signal::Event(event)) =
                 signals.iter().find(|signal| matches!(signal, Signal::Event(_)))

@@ -46,8 +46,8 @@ pub async fn seek(
     let horizons = || answers.iter().flat_map(|answer| &answer.horizons);
     for (name, span) in &tables {
         let latest = horizons().max_by_key(|(_, horizon)| horizon.time_micros);
-        if let Some((_, horizon)) =
-            latest.filter(|(id, horizon)| **id == span.table.0 && horizon.time_micros > since_micros)
+        if let Some((_, horizon)) = latest
+            .filter(|(id, horizon)| **id == span.table.0 && horizon.time_micros > since_micros)
         {
             let horizon = time_of(horizon.time_micros);
             return Err(Error::BeyondHorizon { table: name.clone(), horizon }.into());

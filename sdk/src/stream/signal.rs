@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use watchd_proto::{Batch, Cursor, History, KeyRange, Malformed, Op, Row, TableName, Version, pb, time_of};
+use watchd_proto::{
+    Batch, Cursor, History, KeyRange, Malformed, Op, Row, TableName, Version, pb, time_of,
+};
 
 /// One item of a [`Watch`](crate::Watch).
 ///
@@ -83,12 +85,7 @@ struct Watched {
 
 impl Table {
     #[doc(hidden)]
-    pub fn new(
-        name: TableName,
-        index: usize,
-        keys: KeyRange,
-        schema: Arc<pb::Schema>,
-    ) -> Self {
+    pub fn new(name: TableName, index: usize, keys: KeyRange, schema: Arc<pb::Schema>) -> Self {
         Self(Arc::new(Watched { name, index, keys, schema }))
     }
 

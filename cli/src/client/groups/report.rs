@@ -12,7 +12,7 @@ const HANDOFFS_PRINTED: usize = 5;
 
 #[derive(Serialize)]
 pub struct Group {
-    name: String,
+    pub name: String,
     members: Vec<Member>,
     ranges: Vec<Range>,
     /// Oldest first.

@@ -250,6 +250,18 @@ fn fresh_rejects_a_view_that_lacks_an_acknowledged_commit() {
 }
 
 #[test]
+fn fenced_rejects_a_sinks_commit_under_an_older_epoch_only_where_keys_overlap() {
+    let write =
+        |keys, epoch| crate::history::SinkWrite { sink: "s".into(), keys, epoch, is_commit: true };
+    let late = |keys| History {
+        sink_writes: vec![write(0..9, 1), write(5..9, 2), write(keys, 1)],
+        ..source()
+    };
+    assert_eq!(broken(late(0..5)), NONE);
+    assert_eq!(broken(late(0..6)), ["Fenced"]);
+}
+
+#[test]
 fn atomic_cursor_rejects_rows_that_are_ahead_of_the_cursor_or_behind_it() {
     let sink = |first: (u64, &[(i64, u64)])| History {
         sinks: view(&[first, (30, &[(1, 3)])]).views,

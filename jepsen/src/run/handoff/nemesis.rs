@@ -163,7 +163,7 @@ impl Nemesis<'_> {
     }
 
     /// Starts `watchd group`, which succeeds only once the group's map shows the change.
-    fn operate(&self, words: &[&str]) -> anyhow::Result<(Injected, Child)> {
+    pub fn operate(&self, words: &[&str]) -> anyhow::Result<(Injected, Child)> {
         self.bed.say(words.join(" "));
         let arguments = Vec::from_iter(["group"].iter().chain(words).map(ToString::to_string));
         Ok((
@@ -177,7 +177,7 @@ impl Nemesis<'_> {
         GROUPS.into_iter().map(|group| self.operate(&[verb, group, &key])).collect()
     }
 
-    async fn complete(&mut self, commands: Vec<(Injected, Child)>) -> anyhow::Result<()> {
+    pub async fn complete(&mut self, commands: Vec<(Injected, Child)>) -> anyhow::Result<()> {
         for (mut operation, mut command) in commands {
             let running = || format!("`watchd group {}` has not ended", operation.what);
             let status =

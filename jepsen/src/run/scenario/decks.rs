@@ -16,6 +16,7 @@ use crate::run::faults::Fault;
 use crate::run::handoff::nemesis::CacheStep;
 use crate::run::network::{Cut, Peers, Way};
 use crate::run::reshape::Shape;
+use crate::run::sinks::nemesis::SinkStep;
 use crate::run::source::{Ddl, Upset};
 use crate::run::step::{Mixed, Role, Step};
 
@@ -31,6 +32,7 @@ pub fn deck(scenario: Scenario, mixer: &mut Mixer) -> Vec<Step> {
         Scenario::Coordinators => coordinators(mixer),
         Scenario::Clocks => clocks(mixer),
         Scenario::Slow => slow(mixer),
+        Scenario::Sink => sink(),
         Scenario::Chaos => (0..3).map(|_| mixer.everything().into()).collect(),
     };
     steps.shuffle(&mut mixer.random);
@@ -49,6 +51,8 @@ pub fn script(plant: Plant, mixer: &mut Mixer) -> Step {
         Plant::SlotGap => slot_advanced(),
         Plant::TrimmedDelete => stalled_past_retention(),
         Plant::NoDedup => long_replay(mixer),
+        Plant::SplitCommit => Step::Sink(SinkStep::Kill(Side::Before)),
+        Plant::UnfencedSink => Step::Sink(SinkStep::Cut),
     }
 }
 
@@ -76,6 +80,12 @@ fn handoff(mixer: &mut Mixer) -> Vec<Step> {
     use CacheStep::*;
     let way = mixer.pick(&[Way::Sent, Way::Received]);
     [Kill, Pause, Cut(way), Restart, Hold, Reshape].map(Step::Cache).into()
+}
+
+fn sink() -> Vec<Step> {
+    use Side::{After, Before};
+    use SinkStep::*;
+    [Kill(Before), Kill(After), Pause(Before), Pause(After), Cut, Reshape].map(Step::Sink).into()
 }
 
 fn all_nodes_killed() -> Step {

@@ -29,7 +29,9 @@ pub enum Scenario {
     Clocks,
     /// A consumer stops reading under a flood, and others resume at the edge of retention
     Slow,
-    /// Faults of all those kinds at once
+    /// Sinks are killed and paused on both sides of their commit, and rows and cursor never part
+    Sink,
+    /// Faults on nodes, coordinators, caches, clocks and the source at once
     Chaos,
 }
 
@@ -38,6 +40,7 @@ pub enum Scenario {
 pub struct Cast {
     pub watches: bool,
     pub caches: bool,
+    pub sinks: bool,
     pub contrast: bool,
     pub short_logs: bool,
     /// Progress must then always wait for a check of the catalog.
@@ -72,9 +75,10 @@ impl Cast {
                 Clocks,
                 Chaos,
             ]),
+            sinks: is_one_of(&[Sink]),
             contrast: is_one_of(&[Contrast]),
             short_logs: is_one_of(&[Crashes, Clocks, Slow, Chaos]),
-            silent_ddl: is_one_of(&[Schema, Chaos]),
+            silent_ddl: is_one_of(&[Schema, Sink, Chaos]),
         }
     }
 }
@@ -92,6 +96,7 @@ impl Plant {
             SeamGap => Scenario::Schema,
             SlotGap => Scenario::History,
             TrimmedDelete => Scenario::Slow,
+            SplitCommit | UnfencedSink => Scenario::Sink,
         }
     }
 }

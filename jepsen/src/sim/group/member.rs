@@ -204,7 +204,8 @@ impl Session {
                 },
             )
         };
-        Report::Member(pb::MemberReport { sink: false,
+        Report::Member(pb::MemberReport {
+            sink: false,
             copies: self.shards.iter().map(copy).collect(),
             lease_used_percent: self.lease.used_percent(now, LEASE),
         })

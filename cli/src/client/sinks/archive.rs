@@ -1,0 +1,29 @@
+//! `watchd archive`.
+
+use clap::Args;
+use watchd_sinks::DatabaseUrl;
+use watchd_sinks::archive::ArchiveSink;
+
+use super::{Instance, names};
+
+#[derive(Args)]
+pub struct Archive {
+    /// Spelled as in SQL
+    #[arg(required = true, value_name = "TABLE")]
+    tables: Vec<String>,
+    /// postgres://..., sqlite:PATH, or file: and the path of either
+    #[arg(long, env = "WATCHD_INTO", hide_env_values = true, value_name = "URL")]
+    into: String,
+    #[command(flatten)]
+    instance: Instance,
+}
+
+impl Archive {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let url = DatabaseUrl::parse(&self.into)?;
+        let (client, tables) = self.instance.connect(&self.tables).await?;
+        let name = self.instance.name("archive", &tables);
+        let sink = self.instance.sink(&client, &name, &url.to_string(), &tables)?;
+        Ok(sink.run(move || ArchiveSink::new(&url, &name, names(&tables))).await?)
+    }
+}

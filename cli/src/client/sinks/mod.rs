@@ -1,0 +1,82 @@
+//! The commands that run sinks, and what they share.
+
+pub mod archive;
+pub mod relay;
+pub mod replay;
+pub mod report;
+pub mod sync;
+
+use clap::Args;
+use tokio::signal::unix::{SignalKind, signal};
+use watchd_proto::KeyRange;
+use watchd_sdk::sink::SinkBuilder;
+use watchd_sdk::{Client, Table, TableName};
+
+use super::Connection;
+use super::watch::{Until, parse_until};
+
+#[derive(Args)]
+pub struct Instance {
+    /// Names the cursor in the target, and the cache group that the instances form
+    /// [default: from the command and its first table]
+    #[arg(long, env = "WATCHD_SINK_NAME", value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: Option<String>,
+    /// Exit once the target is at or past this version, or past every commit made so far
+    #[arg(long, env = "WATCHD_UNTIL", value_name = "VERSION|now", value_parser = parse_until)]
+    until: Option<Until>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+fn default_name(command: &str, first: &Table) -> String {
+    let table = first.name().to_string();
+    format!("{command}-{}", table.strip_prefix("public.").unwrap_or(&table))
+}
+
+fn names(tables: &[Table]) -> Vec<TableName> {
+    tables.iter().map(|table| table.name().clone()).collect()
+}
+
+impl Instance {
+    /// The tables, with the columns that they have now.
+    async fn connect(&self, names: &[String]) -> anyhow::Result<(Client, Vec<Table>)> {
+        let (client, mut tables) = (self.connection.connect().await?, Vec::new());
+        drop(client.watch(names)?);
+        // So that a mapping may name a column that has only just been added.
+        client.table(&names[0]).await?;
+        client.barrier().await?;
+        for (index, name) in names.iter().enumerate() {
+            let (name, table) = client.table(name).await?;
+            tables.push(Table::new(name, index, KeyRange::default(), table.schema));
+        }
+        Ok((client, tables))
+    }
+
+    fn name(&self, command: &str, tables: &[Table]) -> String {
+        self.name.clone().unwrap_or_else(|| default_name(command, &tables[0]))
+    }
+
+    /// Unless it is named, its group is its target's alone: one for another target must not stand by for it.
+    fn sink(
+        &self,
+        client: &Client,
+        name: &str,
+        target: &str,
+        tables: &[Table],
+    ) -> anyhow::Result<SinkBuilder> {
+        let group = self
+            .name
+            .clone()
+            .unwrap_or_else(|| format!("{name}-{}", &watchd_sinks::digest(target)[..8]));
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let sink = client.sink(&group, names(tables)).shutdown(async move {
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        });
+        Ok(match self.until {
+            Some(Until::Now) => sink.until_now(),
+            Some(Until::Version(version)) => sink.until(version),
+            None => sink,
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! `watchd sync`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use watchd_sdk::Table;
+use watchd_sinks::DatabaseUrl;
+use watchd_sinks::sync::{Mapping, Settings, SyncSink};
+
+use super::{Instance, names};
+
+#[derive(Args)]
+pub struct SyncTables {
+    /// Spelled as in SQL
+    #[arg(required = true, value_name = "TABLE")]
+    tables: Vec<String>,
+    /// postgres://..., sqlite:PATH, or file: and the path of either
+    #[arg(long, env = "WATCHD_INTO", hide_env_values = true, value_name = "URL")]
+    into: String,
+    #[command(flatten)]
+    shape: Shape,
+    /// Share the keys among all instances. Each range then commits alone, at a version of its own
+    #[arg(long, env = "WATCHD_SHARED", conflicts_with = "rebuild", value_parser = BoolishValueParser::new())]
+    shared: bool,
+    #[command(flatten)]
+    instance: Instance,
+}
+
+/// How tables are filled.
+#[derive(Args)]
+pub struct Shape {
+    /// A TOML file that renames, drops and computes columns
+    #[arg(long, env = "WATCHD_MAPPING", value_name = "FILE")]
+    mapping: Option<PathBuf>,
+    /// Compute every table again from a snapshot, as a changed mapping needs, in one transaction
+    #[arg(long, env = "WATCHD_REBUILD", value_parser = BoolishValueParser::new())]
+    rebuild: bool,
+    /// Replace the rows of target tables that this sink did not fill
+    #[arg(long, env = "WATCHD_OVERWRITE", value_parser = BoolishValueParser::new())]
+    overwrite: bool,
+}
+
+impl Shape {
+    pub fn is_given(&self) -> bool {
+        self.mapping.is_some() || self.rebuild || self.overwrite
+    }
+
+    pub fn settings(
+        &self,
+        url: DatabaseUrl,
+        name: String,
+        tables: Vec<Table>,
+    ) -> anyhow::Result<Settings> {
+        let mapping = self.mapping.as_ref().map(|path| Mapping::read(path, &names(&tables)));
+        let (mapping, overwrite, rebuild) =
+            (mapping.transpose()?.unwrap_or_default(), self.overwrite, self.rebuild.into());
+        Ok(Settings { url, name, tables, mapping, shared: false, overwrite, rebuild })
+    }
+}
+
+impl SyncTables {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let url = DatabaseUrl::parse(&self.into)?;
+        let (client, tables) = self.instance.connect(&self.tables).await?;
+        let name = self.instance.name("sync", &tables);
+        let settings =
+            Arc::new(Settings { shared: self.shared, ..self.shape.settings(url, name, tables)? });
+        let topology = client.link().topology();
+        settings
+            .check(topology.source.as_ref().and_then(|source| source.identity.as_ref()))
+            .await?;
+        let sink = self.instance.sink(
+            &client,
+            &settings.name,
+            &settings.url.to_string(),
+            &settings.tables,
+        )?;
+        let sink = if self.shared { sink.shared() } else { sink };
+        Ok(sink.run(move || SyncSink::new(settings.clone())).await?)
+    }
+}

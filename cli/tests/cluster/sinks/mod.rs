@@ -1,0 +1,54 @@
+//! The sinks, against real targets. Each test takes one small cluster through many steps.
+
+mod archive;
+mod relay;
+mod sync;
+
+use std::process::Stdio;
+
+use tokio::process::Child;
+use watchd_jepsen::{Cluster, Layout};
+
+use crate::support::{assert_refused, postgres_with, settled};
+
+async fn small_cluster(setup: &str, nodes: usize) -> Cluster {
+    let layout = Layout { nodes, coordinator_flags: &["--lease", "2s"], ..Layout::default() };
+    settled(postgres_with(&[], setup).await, layout).await
+}
+
+/// Another database on the source's server: its URL, and a session.
+async fn database(
+    cluster: &Cluster,
+    name: &str,
+    options: &str,
+) -> (String, tokio_postgres::Client) {
+    cluster.sql(&format!("CREATE DATABASE {name} {options}")).await.unwrap();
+    let url = format!("postgres://postgres@127.0.0.1:{}/{name}", cluster.postgres.port());
+    let (client, connection) = tokio_postgres::connect(&url, tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    (url, client)
+}
+
+fn words(line: &str) -> Vec<&str> {
+    line.split(' ').collect()
+}
+
+/// Runs a command until it has every commit so far.
+async fn catch_up(cluster: &Cluster, line: &str) {
+    cluster.lines(&words(&format!("{line} --until now"))).await.unwrap();
+}
+
+async fn refused(cluster: &Cluster, line: &str, expected: &[&str]) -> String {
+    assert_refused(cluster.run(&words(line)).await.unwrap(), expected)
+}
+
+fn spawn(cluster: &Cluster, line: &str) -> Child {
+    cluster.command(&words(line)).stdin(Stdio::null()).spawn().unwrap()
+}
+
+/// Each row's first column.
+fn sqlite(path: &std::path::Path, sql: &str) -> Vec<String> {
+    let connection = rusqlite::Connection::open(path).unwrap();
+    let mut statement = connection.prepare(sql).unwrap();
+    statement.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect()
+}

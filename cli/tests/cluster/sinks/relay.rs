@@ -1,0 +1,140 @@
+use std::sync::Arc;
+
+use axum::http::{HeaderMap, StatusCode};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use hmac::{Hmac, KeyInit, Mac};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use watchd_jepsen::{Nats, eventually};
+
+use super::{catch_up, refused, small_cluster, spawn, words};
+
+const OUTBOX: &str = "
+    CREATE TABLE outbox (id int PRIMARY KEY, subject text, key text, payload jsonb);
+    INSERT INTO outbox VALUES (1, 'a.old', E'k\\r\\nX: y', '1');
+    CREATE PUBLICATION watchd FOR TABLE outbox";
+
+fn insert(id: u32, subject: &str) -> String {
+    format!("INSERT INTO outbox VALUES ({id}, '{subject}', 'k', '{id}');")
+}
+
+async fn payloads(nats: &Nats, stream: &str) -> Vec<u32> {
+    let mut payloads = Vec::new();
+    for seq in 1..=nats.count(stream).await.unwrap() {
+        let stored =
+            nats.call(&format!("STREAM.MSG.GET.{stream}"), json!({ "seq": seq })).await.unwrap();
+        let data = STANDARD.decode(stored["message"]["data"].as_str().unwrap()).unwrap();
+        payloads.push(serde_json::from_slice(&data).unwrap());
+    }
+    payloads
+}
+
+#[tokio::test]
+async fn an_outbox_reaches_jetstream_in_commit_order_and_a_gap_stops_it() {
+    let (cluster, nats) = (small_cluster(OUTBOX, 1).await, Nats::start().await.unwrap());
+    nats.create_stream("a").await.unwrap();
+    nats.create_stream("b").await.unwrap();
+    let line = format!("relay outbox --into {}", nats.url());
+    refused(&cluster, &format!("{line} --payload-column body"), &["no column \"body\""]).await;
+    catch_up(&cluster, &line).await;
+
+    // The lower key commits later, and one row is never visible.
+    let late = cluster.postgres.client().await.unwrap();
+    late.batch_execute(&format!("BEGIN; {}", insert(2, "a.x"))).await.unwrap();
+    cluster
+        .sql(
+            &[insert(3, "a.x"), insert(4, "b.x"), insert(5, "a.x"), "DELETE FROM outbox".into()]
+                .concat(),
+        )
+        .await
+        .unwrap();
+    late.batch_execute("COMMIT").await.unwrap();
+    cluster
+        .sql(&[insert(6, "$JS.API.STREAM.DELETE.a"), insert(7, "c.x"), insert(8, "a.x")].concat())
+        .await
+        .unwrap();
+    let complaint = refused(&cluster, &line, &[r#"key ["6"]"#, "no subject"]).await;
+    let line = format!("{line} --skip {}", complaint.trim().rsplit(' ').next().unwrap());
+    refused(&cluster, &line, &[r#"key ["7"]"#, "no JetStream stream"]).await;
+    assert_eq!(payloads(&nats, "a").await, [1, 3, 5, 2]);
+    nats.create_stream("c").await.unwrap();
+    catch_up(&cluster, &line).await;
+    assert_eq!(
+        (payloads(&nats, "a").await, payloads(&nats, "b").await),
+        (vec![1, 3, 5, 2, 8], vec![4])
+    );
+
+    // Killed under way, it repeats some, and their ids tell JetStream so.
+    let mut relay = spawn(&cluster, &line);
+    cluster.sql("INSERT INTO outbox SELECT n, 'c.x', NULL, to_jsonb(n) FROM generate_series(100, 1599) n;
+        DELETE FROM outbox WHERE id <> 8").await.unwrap();
+    eventually("it is under way", async || (nats.count("c").await.ok()? > 1).then_some(()))
+        .await
+        .unwrap();
+    relay.kill().await.unwrap();
+    catch_up(&cluster, &line).await;
+    assert_eq!(payloads(&nats, "c").await, Vec::from_iter([7].into_iter().chain(100..1600)));
+
+    cluster.sql("ALTER TABLE outbox ADD tries int DEFAULT 0").await.unwrap();
+    refused(&cluster, &line, &["after version", "missing", "schema_changed", "--on-gap continue"])
+        .await;
+    catch_up(&cluster, &format!("{line} --on-gap continue")).await;
+    assert_eq!(payloads(&nats, "a").await, [1, 3, 5, 2, 8, 8]);
+}
+
+#[tokio::test]
+async fn a_webhook_gets_signed_messages_again_until_it_takes_them() {
+    let (cluster, dir) = (small_cluster(OUTBOX, 1).await, TempDir::new().unwrap());
+    let posts = Arc::new(Mutex::new(Vec::<Value>::new()));
+    let taken = posts.clone();
+    let receive = async move |headers: HeaderMap, body: String| {
+        let header = |name: &str| headers[name].to_str().unwrap();
+        let signed = format!("{}.{}.{body}", header("webhook-id"), header("webhook-timestamp"));
+        let mac = Hmac::<sha2::Sha256>::new_from_slice(b"key").unwrap().chain_update(signed);
+        if header("webhook-signature")
+            != format!("v1,{}", STANDARD.encode(mac.finalize().into_bytes()))
+        {
+            return StatusCode::UNAUTHORIZED;
+        }
+        let (post, mut posts) = (serde_json::from_str(&body).unwrap(), taken.lock());
+        let is_repeat = posts.contains(&post);
+        posts.push(post);
+        if is_repeat { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE }
+    };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let into = format!("--into http://{}/hush", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(receive)).into_future());
+
+    refused(&cluster, &format!("relay outbox {into}"), &["--cursor"]).await;
+    let database = format!("sqlite:{}", dir.path().join("relay.db").display());
+    let line = format!("relay outbox {into} --cursor {database}");
+    catch_up(&cluster, &format!("archive outbox --into {database}")).await;
+    let complaint =
+        refused(&cluster, &format!("{line} --secret wrong"), &["401", r#"key ["1"]"#]).await;
+    assert!(!complaint.contains("hush") && !complaint.contains("wrong"), "{complaint}");
+
+    // What comes and goes before the first rows have been sent is not lost.
+    cluster
+        .sql(&[insert(3, "x"), insert(2, "x"), "DELETE FROM outbox WHERE id = 3".into()].concat())
+        .await
+        .unwrap();
+    catch_up(&cluster, &format!("{line} --secret whsec_a2V5")).await;
+    let sent = posts.lock().clone();
+    assert_eq!(Vec::from_iter(sent.iter().map(|post| post["payload"].clone())), [1, 1, 3, 3, 2, 2]);
+    assert_eq!((&sent[0]["subject"], &sent[0]["key"]), (&json!("a.old"), &json!("k\r\nX: y")));
+    refused(
+        &cluster,
+        &format!("relay outbox {into}2 --cursor {database}"),
+        &["another URL", "--name"],
+    )
+    .await;
+
+    catch_up(&cluster, &format!("archive outbox --into {database}")).await;
+    cluster
+        .lines(&words(&format!("replay --archive {database} {into} --secret key")))
+        .await
+        .unwrap();
+    assert_eq!(posts.lock()[6..], [0, 2, 4].map(|index| sent[index].clone()));
+}

@@ -1,0 +1,220 @@
+//! The event log's tables, and signals as their rows.
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use watchd_proto::{BatchBuilder, Cell, Header, KeyCodec, Op, Position, micros_of, pb};
+use watchd_sdk::sink::SinkError;
+use watchd_sdk::{Cause, Change, Cursor, Event, Record, Signal, Table, TableName, Version};
+
+use crate::database::{Database, Failure};
+use crate::stop;
+
+/// Of `watchd_events`, in PostgreSQL.
+pub const TYPES: [&str; 10] =
+    ["text", "bigint", "text", "text", "text", "bigint", "bigint", "timestamptz", "jsonb", "jsonb"];
+
+/// What is kept with the cursor.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct State {
+    /// Of the last entry. They are numbered from 1 with no holes, so a deleted one is missed.
+    pub seq: u64,
+    /// Those that the cursor covers.
+    pub tables: Vec<TableName>,
+    /// Every table that has entries.
+    pub known: BTreeSet<TableName>,
+}
+
+impl State {
+    pub fn parse(text: Option<String>) -> Result<Self, SinkError> {
+        let state = text.as_deref().map(serde_json::from_str).transpose();
+        Ok(state
+            .map_err(|_| stop("the archive's state in watchd_sinks is damaged"))?
+            .unwrap_or_default())
+    }
+}
+
+/// Schemas are kept apart, so that they outlast the deletion of old entries.
+pub async fn ensure_tables(database: &mut Database) -> Result<(), Failure> {
+    let (bytewise, time, json) = match database.is_postgres() {
+        true => ("text COLLATE \"C\"", "timestamptz", "jsonb"),
+        false => ("text", "text", "text"),
+    };
+    let events = format!(
+        "archive text, seq bigint, type text NOT NULL, table_name text, version {bytewise}, ordinal bigint, \
+         xid bigint, time {time} NOT NULL, key {json}, data {json}, PRIMARY KEY (archive, seq)"
+    );
+    database.ensure_table("watchd_events", &events).await?;
+    let schemas = "archive text, seq bigint, table_name text NOT NULL, schema text NOT NULL, PRIMARY KEY (archive, seq)";
+    database.ensure_table("watchd_event_schemas", schemas).await
+}
+
+pub fn spell(time: SystemTime) -> String {
+    humantime::format_rfc3339_micros(time).to_string()
+}
+
+/// One row of `watchd_events`, without its archive and its number.
+pub struct Entry {
+    pub kind: String,
+    pub table: Option<TableName>,
+    pub version: Option<Version>,
+    /// The ordinal and the xid.
+    pub numbers: Option<(u64, u32)>,
+    pub time: SystemTime,
+    pub key: Option<String>,
+    pub data: Option<String>,
+}
+
+impl Entry {
+    pub fn new(kind: &str, table: Option<&TableName>, time: SystemTime) -> Self {
+        let (kind, table) = (kind.to_owned(), table.cloned());
+        Self { kind, table, version: None, numbers: None, time, key: None, data: None }
+    }
+
+    pub fn of_record(kind: &str, record: &Record, time: SystemTime) -> Self {
+        let mut row = Vec::new();
+        record.row.write_text_json(&mut row);
+        let key = Some(json!(record.row.key()).to_string());
+        Self {
+            key,
+            data: String::from_utf8(row).ok(),
+            ..Self::new(kind, Some(record.table.name()), time)
+        }
+    }
+
+    pub fn of_event(event: &Event) -> Self {
+        let time = event.commit_time;
+        let entry = match &event.change {
+            Change::Insert(record) => Self::of_record("insert", record, time),
+            Change::Update(record) => Self::of_record("update", record, time),
+            Change::Delete(record) => Self::of_record("delete", record, time),
+            Change::Truncate(table) => Self::new("truncate", Some(table.name()), time),
+        };
+        Self { version: Some(event.version), numbers: Some((event.ordinal, event.xid)), ..entry }
+    }
+
+    /// The table's changes after `version` are not in the log.
+    pub fn gap(
+        table: &TableName,
+        version: Option<Version>,
+        cause: &Cause,
+        time: SystemTime,
+    ) -> Self {
+        let reason = if cause.reason == "initial" { "unknown" } else { cause.reason };
+        let data = Some(json!({ "reason": reason, "detail": cause.detail }).to_string());
+        Self { version, data, ..Self::new("gap", Some(table), time) }
+    }
+
+    pub fn progress(cursor: &Cursor, time: SystemTime) -> Self {
+        let data = Some(json!({ "cursor": cursor.to_string() }).to_string());
+        Self { version: Some(cursor.version()), data, ..Self::new("progress", None, time) }
+    }
+
+    pub fn into_row(self, archive: &str, seq: u64) -> [Option<String>; 10] {
+        [
+            Some(archive.to_owned()),
+            Some(seq.to_string()),
+            Some(self.kind),
+            self.table.map(String::from),
+            self.version.map(|version| version.to_string()),
+            self.numbers.map(|(ordinal, _)| ordinal.to_string()),
+            self.numbers.map(|(_, xid)| xid.to_string()),
+            Some(spell(self.time)),
+            self.key,
+            self.data,
+        ]
+    }
+
+    /// What [`Self::parse`] reads.
+    pub fn columns(database: &Database) -> String {
+        let time = match database.is_postgres() {
+            true => r#"to_char(time, 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')"#,
+            false => "time",
+        };
+        format!("seq, type, table_name, version, ordinal, xid, {time}, data")
+    }
+
+    /// With its number.
+    pub fn parse(row: Vec<Option<String>>) -> Option<(u64, Self)> {
+        let [seq, kind, table, version, ordinal, xid, time, data] = row.try_into().ok()?;
+        let numbers = match ordinal.zip(xid) {
+            Some((ordinal, xid)) => Some((ordinal.parse().ok()?, xid.parse().ok()?)),
+            None => None,
+        };
+        let entry = Self {
+            kind: kind?,
+            table: table.as_deref().map(str::parse).transpose().ok()?,
+            version: version.as_deref().map(str::parse).transpose().ok()?,
+            numbers,
+            time: humantime::parse_rfc3339(&time?).ok()?,
+            key: None,
+            data,
+        };
+        Some((seq?.parse().ok()?, entry))
+    }
+
+    fn json(&self) -> Option<serde_json::Value> {
+        serde_json::from_str(self.data.as_ref()?).ok()
+    }
+
+    pub fn cursor(&self) -> Option<Cursor> {
+        self.json()?["cursor"].as_str()?.parse().ok()
+    }
+
+    /// For any but a progress. `None` if it is damaged.
+    pub fn signal(&self, table: &Table) -> Option<Signal> {
+        let op = match self.kind.as_str() {
+            "resync" => {
+                return Some(Signal::Resync(
+                    table.clone(),
+                    pb::Reason::Initial.because("the archive starts here").into(),
+                ));
+            }
+            "gap" => {
+                let data = self.json()?;
+                let mut reasons = (0..).map_while(|number| pb::Reason::try_from(number).ok());
+                let reason =
+                    reasons.find(|reason| data["reason"] == reason.word()).unwrap_or_default();
+                return Some(Signal::Resync(
+                    table.clone(),
+                    reason.because(data["detail"].as_str()?).into(),
+                ));
+            }
+            "schema" => return Some(Signal::Schema(table.clone())),
+            "snapshot_end" => return Some(Signal::SnapshotEnd(table.clone())),
+            "row" => Op::Row,
+            "insert" => Op::Insert,
+            "update" => Op::Update,
+            "delete" => Op::Delete,
+            "truncate" => Op::Truncate,
+            _ => return None,
+        };
+        let (mut key, mut cells) = (Default::default(), Vec::new());
+        if op != Op::Truncate {
+            let row = self.json()?;
+            for (name, _) in table.columns() {
+                row[name]
+                    .as_str()
+                    .map_or(Cell::Null, |text| Cell::Text(text.as_bytes()))
+                    .write(&mut cells);
+            }
+            let values: Vec<&str> =
+                table.key().map(|name| row[name].as_str()).collect::<Option<_>>()?;
+            key = KeyCodec::new(table.schema()).ok()?.whole(&values).ok()?.0;
+        }
+        let ((ordinal, xid), mut frame) =
+            (self.numbers.unwrap_or_default(), BatchBuilder::default());
+        let position = Position { lsn: self.version.map(|at| at.lsn).unwrap_or_default(), ordinal };
+        frame.push(
+            Header { op, position, xid, time_micros: micros_of(self.time), ..Header::default() },
+            &key,
+            &cells,
+        );
+        match op {
+            Op::Row => Record::new(table, frame.finish()).ok().map(Signal::Row),
+            _ => Event::new(table, self.version?.history, frame.finish()).ok().map(Signal::Event),
+        }
+    }
+}

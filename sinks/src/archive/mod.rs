@@ -1,0 +1,133 @@
+//! `watchd archive`: a watch's signals as rows of an event log, appended with their cursor.
+
+mod entry;
+mod replay;
+
+use watchd_proto::faults::wall_clock;
+use watchd_proto::pb;
+use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError};
+use watchd_sdk::{Cursor, Signal, TableName, Version};
+
+use self::entry::{Entry, State, TYPES, ensure_tables};
+pub use self::replay::{Archive, Start};
+use crate::database::{Store, listed, literal};
+use crate::{DatabaseUrl, stop};
+
+pub struct ArchiveSink {
+    store: Store,
+    tables: Vec<TableName>,
+    /// As of the last commit.
+    state: State,
+    version: Option<Version>,
+    /// Of the last entry written.
+    seq: u64,
+}
+
+impl ArchiveSink {
+    pub fn new(url: &DatabaseUrl, name: &str, tables: Vec<TableName>) -> Self {
+        let (state, version, seq) = Default::default();
+        Self { store: Store::new(url, name, "archive"), tables, state, version, seq }
+    }
+
+    async fn take_over(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
+        let name = literal(&self.store.name);
+        let database = self.store.begin_claim(claim).await?;
+        let is_whole = database.has_table("watchd_events").await?;
+        ensure_tables(database).await?;
+        let (ledger, state) = self.store.load().await?;
+        self.state = State::parse(state)?;
+        if !is_whole && self.state.seq > 0 {
+            return Err(stop(format!(
+                "watchd_events has been dropped under archive {name}: start another --name"
+            )));
+        }
+        self.version = ledger.entries()[0].cursor.as_ref().map(Cursor::version);
+        self.seq = self.state.seq;
+        Ok(self.store.finish_claim(claim).await?.0)
+    }
+
+    async fn append(
+        &mut self,
+        signals: &[Signal],
+        cursor: Option<&Cursor>,
+    ) -> Result<(), SinkError> {
+        let (now, mut entries, mut schemas) = (wall_clock(), Vec::new(), Vec::new());
+        let name = self.store.name.clone();
+        if self.seq == self.state.seq {
+            let left =
+                pb::Reason::Unspecified.because("the table was left out of the archive").into();
+            let dropped = self.state.tables.iter().filter(|table| !self.tables.contains(table));
+            entries.extend(dropped.map(|table| Entry::gap(table, self.version, &left, now)));
+        }
+        for signal in signals {
+            entries.push(match signal {
+                Signal::Resync(table, cause) => match self.state.known.contains(table.name()) {
+                    true => {
+                        tracing::warn!("recording a gap in {}: {}", table.name(), cause.detail);
+                        Entry::gap(table.name(), self.version, cause, now)
+                    }
+                    false => Entry::new("resync", Some(table.name()), now),
+                },
+                Signal::Schema(table) => {
+                    let (seq, schema) = (self.seq + 1 + entries.len() as u64, table.schema());
+                    let json = serde_json::to_string(schema).map_err(stop)?;
+                    let [archive, table_name, json] =
+                        [&name, &table.name().to_string(), &json].map(|text| literal(text));
+                    schemas.push(format!("({archive}, {seq}, {table_name}, {json})"));
+                    Entry::new("schema", Some(table.name()), now)
+                }
+                Signal::Row(record) => Entry::of_record("row", record, now),
+                Signal::SnapshotEnd(table) => Entry::new("snapshot_end", Some(table.name()), now),
+                Signal::Event(event) => Entry::of_event(event),
+                other => return Err(stop(format!("this release cannot archive {other:?}"))),
+            });
+        }
+        if let Some(cursor) = cursor.filter(|_| self.seq > self.state.seq || !entries.is_empty()) {
+            entries.push(Entry::progress(cursor, now));
+        }
+        let numbered = entries.into_iter().zip(self.seq + 1..);
+        let rows = Vec::from_iter(numbered.map(|(entry, seq)| entry.into_row(&name, seq)));
+        self.seq += rows.len() as u64;
+        let database = self.store.transaction().await?;
+        if !schemas.is_empty() {
+            database
+                .run(&format!("INSERT INTO watchd_event_schemas VALUES {}", listed(schemas)))
+                .await?;
+        }
+        if !rows.is_empty() {
+            database.append("watchd_events", TYPES, &rows).await?;
+        }
+        Ok(())
+    }
+
+    async fn finish(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
+        self.append(&[], Some(cursor)).await?;
+        let known = self.state.known.iter().chain(&self.tables).cloned().collect();
+        let state = State { seq: self.seq, tables: self.tables.clone(), known };
+        let text = serde_json::to_string(&state).map_err(stop)?;
+        self.store.commit(claim, cursor, (state.seq > self.state.seq).then_some(&text)).await?;
+        (self.state, self.version) = (state, Some(cursor.version()));
+        Ok(())
+    }
+}
+
+impl Sink for ArchiveSink {
+    async fn ledger(&mut self) -> Result<Ledger, SinkError> {
+        Ok(self.store.read().await?.0)
+    }
+
+    async fn claim(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
+        let outcome = self.take_over(claim).await;
+        self.store.checked(outcome)
+    }
+
+    async fn write(&mut self, signals: &[Signal]) -> Result<(), SinkError> {
+        let outcome = self.append(signals, None).await;
+        self.store.checked(outcome)
+    }
+
+    async fn commit(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
+        let outcome = self.finish(claim, cursor).await;
+        self.store.checked(outcome)
+    }
+}

@@ -1,0 +1,333 @@
+//! Reading an event log back as a watch's signals.
+//!
+//! A replay starts at the log's first entry or at a progress, and every entry from there on must be
+//! there. So old entries can be deleted, and that is an error for whoever asks for them.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use watchd_proto::{KeyRange, Lsn};
+use watchd_sdk::sink::SinkError;
+use watchd_sdk::{Cursor, Error, Signal, Table, TableName, Version};
+
+use super::entry::{Entry, State, spell};
+use crate::database::{Store, literal};
+use crate::{DatabaseUrl, stop};
+
+const PAGE_ENTRIES: u64 = 1024;
+
+#[derive(Clone, Copy)]
+pub enum Start {
+    Beginning,
+    /// Exclusive.
+    After(Version),
+    /// With the first commit at or after it.
+    Since(SystemTime),
+}
+
+/// Some tables of an archive, as far as it reached when this was opened.
+pub struct Archive {
+    url: DatabaseUrl,
+    name: String,
+    /// With their latest columns.
+    pub tables: Vec<Table>,
+    names: Vec<TableName>,
+    last_seq: u64,
+    end: Cursor,
+}
+
+struct Reader {
+    archive: Arc<Archive>,
+    store: Store,
+    /// With the columns that they have at `seq`.
+    tables: Vec<Table>,
+    /// Of the last entry read.
+    seq: u64,
+    /// Events before it are passed over.
+    start: Start,
+    until: Option<Version>,
+    /// The last progress, unless a resync has followed it.
+    whole: Option<Cursor>,
+    has_ended: bool,
+}
+
+/// The table with the columns that it had at an entry. It has none before its first.
+async fn table_at(
+    store: &mut Store,
+    name: &TableName,
+    index: usize,
+    seq: u64,
+) -> Result<Table, SinkError> {
+    let sql = format!(
+        "SELECT schema FROM watchd_event_schemas WHERE archive = {} AND table_name = {} AND seq <= {seq} \
+         ORDER BY seq DESC LIMIT 1",
+        literal(&store.name),
+        literal(&name.to_string())
+    );
+    let schema = store.database().await?.value(&sql).await?;
+    let schema = schema.as_deref().map(serde_json::from_str).transpose();
+    let schema = schema
+        .map_err(|_| stop(format!("the columns of {name} in watchd_event_schemas are damaged")))?;
+    Ok(Table::new(name.clone(), index, KeyRange::default(), schema.unwrap_or_default()))
+}
+
+impl Archive {
+    /// With no name, the database's only archive. With no tables, all that it is kept for.
+    pub async fn open(
+        url: DatabaseUrl,
+        name: Option<String>,
+        tables: Vec<TableName>,
+    ) -> Result<Arc<Self>, SinkError> {
+        let mut all = Store::new(&url, "", "archive").names().await?;
+        let name = match name {
+            Some(name) if all.contains(&name) => name,
+            _ if all.is_empty() => {
+                return Err(stop(format!("{url} has no archive: `watchd archive` makes one")));
+            }
+            None if all.len() == 1 => all.remove(0),
+            _ => {
+                return Err(stop(format!(
+                    "choose an archive with --name: {url} has {}",
+                    all.join(", ")
+                )));
+            }
+        };
+        let mut store = Store::new(&url, &name, "archive");
+        let (ledger, state) = store.load().await?;
+        let (state, end) = (State::parse(state)?, ledger.entries()[0].cursor.clone());
+        let end =
+            end.ok_or_else(|| stop(format!("archive {name} has not finished its first snapshot")))?;
+        let (names, mut tables) =
+            (if tables.is_empty() { state.tables } else { tables }, Vec::new());
+        for (index, table) in names.iter().enumerate() {
+            if !state.known.contains(table) || names[..index].contains(table) {
+                let known = Vec::from_iter(state.known.iter().map(TableName::to_string)).join(", ");
+                return Err(stop(format!(
+                    "{table} is named twice, or is not in archive {name}, which has {known}"
+                )));
+            }
+            tables.push(table_at(&mut store, table, index, state.seq).await?);
+        }
+        Ok(Arc::new(Self { url, name, tables, names, last_seq: state.seq, end }))
+    }
+
+    /// A sink's own cursor, if it has one, outranks `start`.
+    pub fn signals(
+        self: &Arc<Self>,
+        start: Start,
+        cursor: Option<Cursor>,
+        until: Option<Version>,
+    ) -> BoxStream<'static, Result<Signal, Error>> {
+        let archive = self.clone();
+        let pages = async move {
+            let reader = Reader::open(archive, start, cursor, until).await?;
+            Ok::<_, SinkError>(stream::try_unfold(reader, |(mut reader, mut signals)| async move {
+                if reader.has_ended {
+                    return Ok::<_, SinkError>(None);
+                }
+                reader.read(&mut signals).await?;
+                Ok(Some((stream::iter(signals).map(Ok::<_, SinkError>), (reader, Vec::new()))))
+            }))
+        };
+        let failed = |error: SinkError| Error::Invalid(error.to_string());
+        stream::once(pages).try_flatten().try_flatten().map_err(failed).boxed()
+    }
+}
+
+impl Reader {
+    /// Also gives the schemas that hold where it starts.
+    async fn open(
+        archive: Arc<Archive>,
+        start: Start,
+        cursor: Option<Cursor>,
+        until: Option<Version>,
+    ) -> Result<(Self, Vec<Signal>), SinkError> {
+        let (store, end) =
+            (Store::new(&archive.url, &archive.name, "archive"), archive.end.version());
+        let cursor = cursor.and_then(|cursor| cursor.of_whole(&archive.names));
+        let start = cursor.as_ref().map_or(start, |cursor| Start::After(cursor.version()));
+        let after = if let Start::After(version) = start { Some(version) } else { None };
+        if let Some(beyond) =
+            after.into_iter().chain(until).find(|at| *at > end || at.history > end.history)
+        {
+            return Err(stop(format!(
+                "version {beyond} is past the end of the archive, which is {end}"
+            )));
+        }
+        let mut reader = Self {
+            archive,
+            store,
+            tables: Vec::new(),
+            seq: 0,
+            start,
+            until,
+            whole: None,
+            has_ended: false,
+        };
+        reader.find_start().await?;
+        // At one version, a sink can hold a table from before it was seeded again, and the log from after.
+        if cursor
+            .zip(reader.whole.as_ref())
+            .is_some_and(|(ours, its)| ours != its.at(ours.version().lsn))
+        {
+            (reader.seq, reader.start, reader.whole) = (0, Start::Beginning, None);
+            reader.find_start().await?;
+        }
+        let from = after.or(reader.whole.as_ref().map(Cursor::version));
+        if let Some((from, until)) =
+            from.zip(until).filter(|(from, until)| from > until || from.history > until.history)
+        {
+            return Err(stop(format!(
+                "the replay starts after version {from}, which is past {until}"
+            )));
+        }
+        for (index, name) in reader.archive.names.iter().enumerate() {
+            reader.tables.push(table_at(&mut reader.store, name, index, reader.seq).await?);
+        }
+        let schemas =
+            reader.tables.iter().filter(|_| reader.seq > 0).cloned().map(Signal::Schema).collect();
+        Ok((reader, schemas))
+    }
+
+    /// `rest` follows a WHERE for this archive.
+    async fn entries(&mut self, rest: &str) -> Result<Vec<(u64, Entry)>, SinkError> {
+        let Archive { name, last_seq, .. } = &*self.archive;
+        let database = self.store.database().await?;
+        let (columns, archive) = (Entry::columns(database), literal(name));
+        let sql = format!(
+            "SELECT {columns} FROM watchd_events WHERE archive = {archive} AND seq <= {last_seq} {rest}"
+        );
+        let entries =
+            database.query(&sql).await?.into_iter().map(Entry::parse).collect::<Option<_>>();
+        entries.ok_or_else(|| stop(format!("an entry of archive {name} is damaged")))
+    }
+
+    async fn find_start(&mut self) -> Result<(), SinkError> {
+        let start = self.start;
+        let before = match start {
+            Start::Beginning if self.entries("AND seq = 1").await?.is_empty() => "false".into(),
+            Start::Beginning => return Ok(()),
+            Start::After(version) => {
+                format!("version BETWEEN '{}' AND '{version}'", Version { lsn: Lsn(0), ..version })
+            }
+            Start::Since(time) => {
+                let time = spell(time);
+                let first =
+                    self.entries(&format!("AND time >= '{time}' ORDER BY seq LIMIT 1")).await?;
+                format!("seq < {}", first.first().map_or(i64::MAX as u64, |(seq, _)| *seq))
+            }
+        };
+        let last_progress = format!("AND type = 'progress' AND {before} ORDER BY seq DESC LIMIT 1");
+        let Some((seq, entry)) = self.entries(&last_progress).await?.pop() else {
+            let first = self.entries("AND type = 'progress' ORDER BY seq LIMIT 1").await?.pop();
+            let horizon = first.and_then(|(_, entry)| {
+                let time = spell(entry.time + Duration::from_micros(1));
+                Some(format!("its horizon is version {}, or {time}", entry.version?))
+            });
+            let horizon = horizon.unwrap_or_else(|| "all of its entries have been deleted".into());
+            return Err(stop(format!(
+                "archive {} does not reach back so far: {horizon}",
+                self.archive.name
+            )));
+        };
+        (self.seq, self.whole) =
+            (seq, Some(self.covering(&entry.cursor().ok_or_else(|| self.damaged(seq))?)?));
+        Ok(())
+    }
+
+    fn damaged(&self, seq: u64) -> SinkError {
+        stop(format!("entry {seq} of archive {} is damaged or has been deleted", self.archive.name))
+    }
+
+    fn covering(&self, cursor: &Cursor) -> Result<Cursor, SinkError> {
+        cursor.of_whole(&self.archive.names).ok_or_else(|| {
+            let absent = self.archive.names.iter().filter(|name| cursor.span_of(name).is_none());
+            let absent = Vec::from_iter(absent.map(TableName::to_string)).join(", ");
+            stop(format!(
+                "the archive did not have {absent} at version {}: name the tables that it had",
+                cursor.version()
+            ))
+        })
+    }
+
+    async fn read(&mut self, signals: &mut Vec<Signal>) -> Result<(), SinkError> {
+        if self.seq == self.archive.last_seq {
+            let end = self.covering(&self.archive.end)?;
+            self.progress(&end, signals)?;
+            self.has_ended = true;
+            return Ok(());
+        }
+        let (first, last) = (self.seq + 1, self.archive.last_seq.min(self.seq + PAGE_ENTRIES));
+        let mut page = self
+            .entries(&format!("AND seq BETWEEN {first} AND {last} ORDER BY seq"))
+            .await?
+            .into_iter();
+        while self.seq < last && !self.has_ended {
+            self.seq += 1;
+            let next = page.next().filter(|(seq, _)| *seq == self.seq);
+            let (seq, entry) = next.ok_or_else(|| self.damaged(self.seq))?;
+            let Some(name) = &entry.table else {
+                self.progress(&entry.cursor().ok_or_else(|| self.damaged(seq))?, signals)?;
+                continue;
+            };
+            let Some(index) = self.archive.names.iter().position(|wanted| wanted == name) else {
+                continue;
+            };
+            if entry.kind == "schema" {
+                self.tables[index] = table_at(&mut self.store, name, index, seq).await?;
+            }
+            let signal = entry.signal(&self.tables[index]).ok_or_else(|| self.damaged(seq))?;
+            self.pass_on(signal, signals)?;
+        }
+        Ok(())
+    }
+
+    fn pass_on(&mut self, signal: Signal, signals: &mut Vec<Signal>) -> Result<(), SinkError> {
+        match (&signal, self.start) {
+            (Signal::Resync(..), _) => self.whole = None,
+            (Signal::Event(event), _) if self.until.is_some_and(|until| event.version > until) => {
+                return self.end_at_goal(signals);
+            }
+            (Signal::Event(event), Start::After(version)) if event.version <= version => {
+                return Ok(());
+            }
+            (Signal::Event(event), Start::Since(time)) if event.commit_time < time => return Ok(()),
+            (Signal::Event(_), _) => self.start = Start::Beginning,
+            _ => {}
+        }
+        signals.push(signal);
+        Ok(())
+    }
+
+    fn progress(&mut self, cursor: &Cursor, signals: &mut Vec<Signal>) -> Result<(), SinkError> {
+        let version = cursor.version();
+        if self.until.is_some_and(|until| version > until || version.history > until.history) {
+            return self.end_at_goal(signals);
+        }
+        self.has_ended = self.until == Some(version);
+        let whole = if self.has_ended {
+            Some(self.covering(cursor)?)
+        } else {
+            cursor.of_whole(&self.archive.names)
+        };
+        if whole != self.whole || !matches!(self.start, Start::Beginning) || self.has_ended {
+            signals.extend(whole.clone().map(Signal::Progress));
+        }
+        self.whole = whole;
+        Ok(())
+    }
+
+    /// Every event through the goal has been passed on, and none after it.
+    fn end_at_goal(&mut self, signals: &mut Vec<Signal>) -> Result<(), SinkError> {
+        let goal =
+            self.until.zip(self.whole.as_ref()).filter(|(until, whole)| whole.version() <= *until);
+        let (until, whole) = goal.ok_or_else(|| {
+            stop("--until is before a table's first snapshot, or in a gap: the archive has no state of that version")
+        })?;
+        signals.push(Signal::Progress(whole.at(until.lsn)));
+        self.has_ended = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,221 @@
+//! PostgreSQL and SQLite behind one small interface, in which every value is text.
+
+mod failure;
+mod store;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rusqlite::config::DbConfig;
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, OpenFlags, params_from_iter};
+use tokio::task::block_in_place;
+use tokio_postgres::SimpleQueryMessage;
+use tokio_postgres::types::ToSql;
+use watchd_node::source::wire::SourceConfig;
+use watchd_sdk::sink::SinkError;
+
+pub use self::failure::Failure;
+pub use self::store::{Store, forget};
+use crate::{inline_or_file, stop};
+
+const SQLITE_BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+/// Plans are made afresh, since a table can grow from nothing within one transaction.
+const POSTGRES_SETTINGS: &str = "SET search_path = public; SET lock_timeout = '20s'; \
+    SET idle_in_transaction_session_timeout = '5min'; SET plan_cache_mode = force_custom_plan; \
+    SET client_min_messages = warning";
+
+pub type Texts = Vec<Option<String>>;
+
+/// `Display` shows no password.
+#[derive(Clone)]
+pub enum DatabaseUrl {
+    Postgres(Box<SourceConfig>),
+    Sqlite(PathBuf),
+}
+
+impl DatabaseUrl {
+    pub fn parse(given: &str) -> Result<Self, SinkError> {
+        let text = inline_or_file(given)?;
+        if let Some(path) = text.strip_prefix("sqlite:") {
+            let path = std::path::absolute(path.strip_prefix("//").unwrap_or(path));
+            return path.map(Self::Sqlite).map_err(|_| stop("put a file's path after `sqlite:`"));
+        }
+        match text.split_once("://") {
+            Some(("postgres" | "postgresql", _)) => {}
+            None if text.contains('=') => {}
+            _ => return Err(stop("a database's URL starts with postgres:// or sqlite:")),
+        }
+        Ok(Self::Postgres(Box::new(SourceConfig::parse(given).map_err(stop)?)))
+    }
+}
+
+impl fmt::Display for DatabaseUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Postgres(config) => config.fmt(f),
+            Self::Sqlite(path) => write!(f, "sqlite:{}", path.display()),
+        }
+    }
+}
+
+/// Both databases read it alike, since PostgreSQL's sessions pin `standard_conforming_strings`.
+pub fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+pub fn identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+pub fn listed(items: impl IntoIterator<Item = String>) -> String {
+    Vec::from_iter(items).join(", ")
+}
+
+/// One session. Dropping it rolls its transaction back.
+pub enum Database {
+    Postgres(tokio_postgres::Client),
+    Sqlite(Connection),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    /// A SQLite file that does not exist reads as empty, and is not made.
+    Read,
+    Write,
+}
+
+impl Database {
+    pub async fn open(url: &DatabaseUrl, access: Access) -> Result<Self, SinkError> {
+        match url {
+            DatabaseUrl::Postgres(config) => {
+                let client = config.sql().await.map_err(|error| {
+                    let why = format!("{url}: {error}");
+                    if error.is_misconfiguration() { stop(why) } else { SinkError::Retry(why) }
+                })?;
+                client.batch_execute(POSTGRES_SETTINGS).await.map_err(Failure::from)?;
+                Ok(Self::Postgres(client))
+            }
+            DatabaseUrl::Sqlite(path) => {
+                let open = || {
+                    let connection = match access {
+                        Access::Read if !path.exists() => Connection::open_in_memory()?,
+                        _ => Connection::open_with_flags(
+                            path,
+                            OpenFlags::default() - OpenFlags::SQLITE_OPEN_URI,
+                        )?,
+                    };
+                    connection.busy_timeout(SQLITE_BUSY_TIMEOUT)?;
+                    // Otherwise a misspelt column in quotes is read as a string.
+                    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
+                    // Otherwise a resync's deletes would cascade.
+                    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_FKEY, false)?;
+                    Ok(Self::Sqlite(connection))
+                };
+                block_in_place(open).map_err(|error: rusqlite::Error| {
+                    stop(format!("{url}: {error}; its directory must exist and be writable"))
+                })
+            }
+        }
+    }
+
+    pub fn is_postgres(&self) -> bool {
+        matches!(self, Self::Postgres(_))
+    }
+
+    /// Any number of statements.
+    pub async fn run(&mut self, sql: &str) -> Result<(), Failure> {
+        match self {
+            Self::Postgres(client) => Ok(client.batch_execute(sql).await?),
+            Self::Sqlite(connection) => Ok(block_in_place(|| connection.execute_batch(sql))?),
+        }
+    }
+
+    /// One statement.
+    pub async fn query(&mut self, sql: &str) -> Result<Vec<Texts>, Failure> {
+        match self {
+            Self::Postgres(client) => {
+                let texts = |message| match message {
+                    SimpleQueryMessage::Row(row) => {
+                        Some((0..row.len()).map(|at| row.get(at).map(str::to_owned)).collect())
+                    }
+                    _ => None,
+                };
+                Ok(client.simple_query(sql).await?.into_iter().filter_map(texts).collect())
+            }
+            Self::Sqlite(connection) => block_in_place(|| {
+                let mut statement = connection.prepare(sql)?;
+                let width = statement.column_count();
+                let text = |value: ValueRef<'_>| match value {
+                    ValueRef::Null => None,
+                    ValueRef::Integer(number) => Some(number.to_string()),
+                    ValueRef::Real(number) => Some(number.to_string()),
+                    ValueRef::Text(bytes) | ValueRef::Blob(bytes) => {
+                        Some(String::from_utf8_lossy(bytes).into_owned())
+                    }
+                };
+                let rows = statement.query_map([], |row| {
+                    (0..width).map(|at| row.get_ref(at).map(text)).collect()
+                })?;
+                Ok(rows.collect::<Result<_, _>>()?)
+            }),
+        }
+    }
+
+    /// The first column of the first row, unless there is none or it is NULL.
+    pub async fn value(&mut self, sql: &str) -> Result<Option<String>, Failure> {
+        Ok(self.query(sql).await?.into_iter().flatten().next().flatten())
+    }
+
+    /// For a table of our own.
+    pub async fn has_table(&mut self, name: &str) -> Result<bool, Failure> {
+        let name = literal(name);
+        let sql = match self {
+            Self::Postgres(_) => format!(
+                "SELECT 1 FROM pg_tables WHERE schemaname = 'public' AND tablename = {name}"
+            ),
+            Self::Sqlite(_) => format!("SELECT 1 FROM sqlite_schema WHERE name = {name}"),
+        };
+        Ok(self.value(&sql).await?.is_some())
+    }
+
+    /// Needs no privilege to create tables once it is there.
+    pub async fn ensure_table(&mut self, name: &str, columns: &str) -> Result<(), Failure> {
+        match self.has_table(name).await? {
+            true => Ok(()),
+            false => self.run(&format!("CREATE TABLE {name} ({columns})")).await,
+        }
+    }
+
+    /// Appends rows with every column. `types` are those columns' in PostgreSQL.
+    pub async fn append<const N: usize>(
+        &mut self,
+        table: &str,
+        types: [&str; N],
+        rows: &[[Option<String>; N]],
+    ) -> Result<(), Failure> {
+        match self {
+            Self::Postgres(client) => {
+                let sql = format!(
+                    "INSERT INTO {table} SELECT {} FROM unnest({}) sent({})",
+                    listed((0..N).map(|at| format!("c{at}::{}", types[at]))),
+                    listed((1..=N).map(|number| format!("${number}::text[]"))),
+                    listed((0..N).map(|at| format!("c{at}"))),
+                );
+                let columns: [Vec<_>; N] =
+                    std::array::from_fn(|at| rows.iter().map(|row| row[at].as_deref()).collect());
+                let arrays = columns.each_ref().map(|column| column as &(dyn ToSql + Sync));
+                client.execute(&sql, &arrays).await?;
+                Ok(())
+            }
+            Self::Sqlite(connection) => block_in_place(|| {
+                let sql = format!("INSERT INTO {table} VALUES ({})", ["?"; N].join(", "));
+                let mut insert = connection.prepare_cached(&sql)?;
+                Ok(rows
+                    .iter()
+                    .try_for_each(|row| insert.execute(params_from_iter(row)).map(drop))?)
+            }),
+        }
+    }
+}

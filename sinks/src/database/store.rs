@@ -1,0 +1,292 @@
+//! One sink's ledger and state in a database, and the transactions that move them.
+//!
+//! A commit updates the sink's rows of `watchd_cursors` only where they still have its epoch, and a
+//! claim locks those rows before it reads them. So a deposed instance's transaction either ends before
+//! its heir reads the cursor, or is rolled back. It may hold other locks meanwhile, and be paused for
+//! good, so in PostgreSQL the heir also ends its session.
+
+use watchd_proto::{crash_point, planted};
+use watchd_sdk::sink::{Claim, Ledger, LedgerEntry, SinkError};
+use watchd_sdk::{Cursor, Epoch};
+
+use super::{Access, Database, DatabaseUrl, Texts, listed, literal};
+use crate::{FORMAT, check_format, digest, stop};
+
+const SINKS: &str =
+    "name text PRIMARY KEY, kind text NOT NULL, format integer NOT NULL, state text";
+const CURSORS: &str = "sink text, start_key text, end_key text, epoch bigint NOT NULL, \
+    version text, cursor text, PRIMARY KEY (sink, start_key)";
+/// The number spells "watchd". A holder that is paused loses its session, and so the lock.
+const EXCLUSIVE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '3s'; \
+    SELECT pg_advisory_xact_lock(131260431558756)";
+
+pub struct Store {
+    url: DatabaseUrl,
+    pub name: String,
+    kind: &'static str,
+    database: Option<Database>,
+    in_transaction: bool,
+    /// The claim's entries, as this session last left them.
+    held: Vec<LedgerEntry>,
+}
+
+/// Makes a sink start again from a snapshot. An instance that is running fails its next commit.
+pub async fn forget(database: &mut Database, sink: &str) -> Result<(), SinkError> {
+    let sink = literal(sink);
+    let sql =
+        format!("UPDATE watchd_cursors SET version = NULL, cursor = NULL WHERE sink = {sink}");
+    Ok(database.run(&sql).await?)
+}
+
+fn starts<'a>(entries: impl IntoIterator<Item = &'a LedgerEntry>) -> String {
+    listed(entries.into_iter().map(|entry| literal(&hex::encode(&entry.start))))
+}
+
+fn nullable(text: Option<String>) -> String {
+    text.map_or("NULL".into(), |text| literal(&text))
+}
+
+fn entry(row: &[Option<String>]) -> Option<LedgerEntry> {
+    let [start, end, epoch, cursor] = row else { return None };
+    Some(LedgerEntry {
+        start: hex::decode(start.as_ref()?).ok()?,
+        end: end.as_ref().map(hex::decode).transpose().ok()?,
+        epoch: Epoch(epoch.as_ref()?.parse().ok()?),
+        cursor: cursor.as_deref().map(str::parse).transpose().ok()?,
+    })
+}
+
+impl Store {
+    pub fn new(url: &DatabaseUrl, name: &str, kind: &'static str) -> Self {
+        let (url, name) = (url.clone(), name.to_owned());
+        Self { url, name, kind, database: None, in_transaction: false, held: Vec::new() }
+    }
+
+    /// After an error it lets go of the session, and so of its locks.
+    pub fn checked<T>(&mut self, outcome: Result<T, SinkError>) -> Result<T, SinkError> {
+        if outcome.is_err() {
+            (self.database, self.in_transaction) = (None, false);
+        }
+        outcome
+    }
+
+    /// The session that there is, or else one for reading.
+    pub async fn database(&mut self) -> Result<&mut Database, SinkError> {
+        match &mut self.database {
+            Some(database) => Ok(database),
+            absent => Ok(absent.insert(Database::open(&self.url, Access::Read).await?)),
+        }
+    }
+
+    /// The ledger and the sink's own state, as of one moment.
+    pub async fn read(&mut self) -> Result<(Ledger, Option<String>), SinkError> {
+        let outcome = self.load().await;
+        self.end_read();
+        self.checked(outcome)
+    }
+
+    /// A SQLite file may be made later, and a stand-in for it would never show that.
+    pub fn end_read(&mut self) {
+        if matches!(self.url, DatabaseUrl::Sqlite(_)) {
+            self.database = None;
+        }
+    }
+
+    /// The names of the sinks of this kind.
+    pub async fn names(&mut self) -> Result<Vec<String>, SinkError> {
+        if !self.has_books().await? {
+            return Ok(Vec::new());
+        }
+        let sql = format!("SELECT name FROM watchd_sinks WHERE kind = '{}' ORDER BY 1", self.kind);
+        Ok(self.database().await?.query(&sql).await?.into_iter().flatten().flatten().collect())
+    }
+
+    async fn has_books(&mut self) -> Result<bool, SinkError> {
+        let database = self.database().await?;
+        if !database.has_table("watchd_sinks").await? {
+            return Ok(false);
+        }
+        if let Some(format) = database.value("SELECT max(format) FROM watchd_sinks").await? {
+            check_format(format.parse().unwrap_or(0), &self.url)?;
+        }
+        Ok(true)
+    }
+
+    pub async fn load(&mut self) -> Result<(Ledger, Option<String>), SinkError> {
+        if !self.has_books().await? {
+            return Ok(Default::default());
+        }
+        let sql = format!(
+            "SELECT kind, state, start_key, end_key, epoch, cursor \
+             FROM watchd_sinks LEFT JOIN watchd_cursors ON sink = name WHERE name = {}",
+            literal(&self.name)
+        );
+        let rows: Vec<Texts> = self.database().await?.query(&sql).await?;
+        let Self { name, url, .. } = &*self;
+        if let Some(kind) = rows.first().and_then(|row| row[0].as_ref()).filter(|k| *k != self.kind)
+        {
+            return Err(stop(format!(
+                "{name} is a `watchd {kind}` in {url}: choose another --name"
+            )));
+        }
+        let entries = rows.iter().filter(|row| row[2].is_some()).map(|row| entry(&row[2..]));
+        let damaged = || stop(format!("the rows of {name} in watchd_cursors of {url} are damaged"));
+        let ledger = Ledger::new(entries.collect::<Option<_>>().ok_or_else(damaged)?)?;
+        Ok((ledger, rows.first().and_then(|row| row[1].clone())))
+    }
+
+    fn session_name(&self, epoch: Epoch) -> String {
+        literal(&format!("watchd sink {} {epoch}", digest(&self.name)))
+    }
+
+    /// Ends the sessions that wrote these keys before, unless the claim is itself too old.
+    async fn depose(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
+        let (ledger, _) = self.load().await?;
+        ledger.clone().claim(claim)?;
+        let sql = format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
+             WHERE application_name IN ({}) AND pid <> pg_backend_pid() \
+               AND datname = current_database() AND usename = session_user",
+            listed(ledger.entries_of(claim).map(|entry| self.session_name(entry.epoch)))
+        );
+        let database = self.database().await?;
+        if database.is_postgres() {
+            database.run(&sql).await?;
+        }
+        Ok(ledger)
+    }
+
+    /// Rolls back, and begins a short transaction that no other claim or change of shape overlaps.
+    pub async fn exclusive(&mut self) -> Result<&mut Database, SinkError> {
+        let was_open = std::mem::take(&mut self.in_transaction);
+        let database = self.database().await?;
+        if was_open {
+            database.run("ROLLBACK").await?;
+        }
+        database.run(if database.is_postgres() { EXCLUSIVE } else { "BEGIN IMMEDIATE" }).await?;
+        Ok(database)
+    }
+
+    /// Locks the claim's cursors in a new session. [`Self::finish_claim`] must follow.
+    pub async fn begin_claim(&mut self, claim: &Claim) -> Result<&mut Database, SinkError> {
+        (self.database, self.in_transaction) = (None, false);
+        self.database = Some(Database::open(&self.url, Access::Write).await?);
+        self.depose(claim).await?;
+        let (name, kind, session) =
+            (literal(&self.name), self.kind, self.session_name(claim.epoch()));
+        let database = self.database().await?;
+        match database.is_postgres() {
+            true => database.run(&format!("SET application_name = {session}")).await?,
+            // So that readers go on during a long transaction.
+            false => drop(database.value("PRAGMA journal_mode = WAL").await?),
+        }
+        let database = self.exclusive().await?;
+        database.ensure_table("watchd_sinks", SINKS).await?;
+        database.ensure_table("watchd_cursors", CURSORS).await?;
+        let starts = starts(self.depose(claim).await?.entries_of(claim));
+        let database = self.database().await?;
+        let lock = if database.is_postgres() { "FOR UPDATE" } else { "" };
+        let sql = format!(
+            "SELECT 1 FROM watchd_cursors WHERE sink = {name} AND start_key IN ({starts}) {lock}"
+        );
+        database.query(&sql).await?;
+        let enter = format!(
+            "INSERT INTO watchd_sinks VALUES ({name}, '{kind}', {FORMAT}, NULL) ON CONFLICT DO NOTHING"
+        );
+        database.run(&enter).await?;
+        Ok(database)
+    }
+
+    pub async fn finish_claim(
+        &mut self,
+        claim: &Claim,
+    ) -> Result<(Ledger, Option<String>), SinkError> {
+        let (before, state) = self.load().await?;
+        let (mut ledger, name) = (before.clone(), literal(&self.name));
+        ledger.claim(claim)?;
+        let row = |entry: &LedgerEntry| {
+            format!(
+                "({name}, {}, {}, {}, {}, {})",
+                starts([entry]),
+                nullable(entry.end.as_ref().map(hex::encode)),
+                entry.epoch,
+                nullable(entry.cursor.as_ref().map(|cursor| cursor.version().to_string())),
+                nullable(entry.cursor.as_ref().map(Cursor::to_string)),
+            )
+        };
+        let is_changed =
+            |entry: &&LedgerEntry| claim.overlaps(entry) || !before.entries().contains(entry);
+        let sql = format!(
+            "DELETE FROM watchd_cursors WHERE sink = {name} AND start_key IN ({}); \
+             INSERT INTO watchd_cursors VALUES {}; COMMIT",
+            starts(before.entries_of(claim)),
+            listed(ledger.entries().iter().filter(is_changed).map(row)),
+        );
+        self.database().await?.run(&sql).await?;
+        self.held = ledger.entries_of(claim).cloned().collect();
+        Ok((ledger, state))
+    }
+
+    pub fn is_in_transaction(&self) -> bool {
+        self.in_transaction
+    }
+
+    /// The transaction that the next commit ends.
+    pub async fn transaction(&mut self) -> Result<&mut Database, SinkError> {
+        let lost = || SinkError::Retry("the session with the target has ended".into());
+        let database = self.database.as_mut().ok_or_else(lost)?;
+        if !std::mem::replace(&mut self.in_transaction, true) {
+            let is_postgres = database.is_postgres();
+            database
+                .run(if is_postgres {
+                    "BEGIN; SET CONSTRAINTS ALL DEFERRED"
+                } else {
+                    "BEGIN IMMEDIATE"
+                })
+                .await?;
+        }
+        Ok(database)
+    }
+
+    /// With `state`, that replaces the sink's own.
+    pub async fn commit(
+        &mut self,
+        claim: &Claim,
+        cursor: &Cursor,
+        state: Option<&str>,
+    ) -> Result<(), SinkError> {
+        if planted!(SplitCommit) {
+            self.transaction().await?.run("COMMIT").await?;
+            self.in_transaction = false;
+        }
+        crash_point!(Before, Commit);
+        let name = literal(&self.name);
+        let is_unchanged = |entry: &LedgerEntry| {
+            format!(
+                "(start_key = {} AND end_key IS NOT DISTINCT FROM {} AND cursor IS NOT DISTINCT FROM {})",
+                starts([entry]),
+                nullable(entry.end.as_ref().map(hex::encode)),
+                nullable(entry.cursor.as_ref().map(Cursor::to_string)),
+            )
+        };
+        let advance = format!(
+            "UPDATE watchd_cursors SET version = '{}', cursor = '{cursor}' \
+             WHERE sink = {name} AND epoch = {} AND ({}) RETURNING 1",
+            cursor.version(),
+            claim.epoch(),
+            Vec::from_iter(self.held.iter().map(is_unchanged)).join(" OR "),
+        );
+        if self.transaction().await?.query(&advance).await?.len() != self.held.len() {
+            self.load().await?.0.claim(claim)?;
+            return Err(SinkError::Retry("the cursor in the target has been changed".into()));
+        }
+        let state = state.map(|state| {
+            format!("UPDATE watchd_sinks SET state = {} WHERE name = {name}; ", literal(state))
+        });
+        self.transaction().await?.run(&format!("{}COMMIT", state.unwrap_or_default())).await?;
+        crash_point!(After, Commit);
+        self.in_transaction = false;
+        self.held.iter_mut().for_each(|entry| entry.cursor = Some(cursor.clone()));
+        Ok(())
+    }
+}

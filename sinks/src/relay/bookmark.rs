@@ -1,0 +1,86 @@
+//! Where a relay keeps its cursor. That is apart from its messages, so it commits after them.
+
+use serde::{Deserialize, Serialize};
+use watchd_sdk::Cursor;
+use watchd_sdk::sink::{Claim, Ledger, SinkError};
+
+use super::bucket::Bucket;
+use crate::database::Store;
+use crate::stop;
+
+/// What is kept with the cursor.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    /// The rows that were in the table at the cursor have yet to be sent.
+    pub backlog: bool,
+    /// A digest of the URL that the messages went to.
+    pub destination: String,
+}
+
+pub enum Bookmark {
+    Database(Store),
+    Bucket(Bucket),
+    /// For a replay.
+    Memory(Ledger),
+}
+
+fn parsed((ledger, state): (Ledger, Option<String>)) -> Result<(Ledger, State), SinkError> {
+    let state = state.as_deref().map(serde_json::from_str).transpose();
+    Ok((
+        ledger,
+        state
+            .map_err(|_| stop("the state beside the relay's cursor is damaged"))?
+            .unwrap_or_default(),
+    ))
+}
+
+impl Bookmark {
+    pub async fn read(&mut self) -> Result<(Ledger, State), SinkError> {
+        parsed(match self {
+            Self::Database(store) => store.read().await?,
+            Self::Bucket(bucket) => bucket.read().await?,
+            Self::Memory(ledger) => (ledger.clone(), None),
+        })
+    }
+
+    pub async fn claim(&mut self, claim: &Claim) -> Result<(Ledger, State), SinkError> {
+        match self {
+            Self::Database(store) => {
+                let claimed = async {
+                    store.begin_claim(claim).await?;
+                    store.finish_claim(claim).await
+                };
+                let claimed = claimed.await;
+                parsed(store.checked(claimed)?)
+            }
+            Self::Bucket(bucket) => {
+                let (mut ledger, state) = bucket.read().await?;
+                ledger.claim(claim)?;
+                bucket
+                    .write(claim.epoch(), ledger.entries()[0].cursor.as_ref(), state.clone())
+                    .await?;
+                parsed((ledger, state))
+            }
+            Self::Memory(ledger) => {
+                ledger.claim(claim).map(|()| (ledger.clone(), State::default()))
+            }
+        }
+    }
+
+    pub async fn commit(
+        &mut self,
+        claim: &Claim,
+        cursor: &Cursor,
+        state: &State,
+    ) -> Result<(), SinkError> {
+        let state = serde_json::to_string(state).map_err(stop)?;
+        match self {
+            Self::Database(store) => {
+                let outcome = store.commit(claim, cursor, Some(&state)).await;
+                store.checked(outcome)
+            }
+            Self::Bucket(bucket) => bucket.write(claim.epoch(), Some(cursor), Some(state)).await,
+            Self::Memory(ledger) => ledger.advance(claim, cursor),
+        }
+    }
+}
