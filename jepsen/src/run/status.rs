@@ -8,7 +8,7 @@ use watchd_sdk::Client;
 
 use super::handoff::GROUPS;
 use super::network::Party;
-use super::sinks::SINKS;
+use super::sinks::{SINKS, is_process};
 use super::source::Upset;
 use super::testbed::MEMBERS;
 use super::workload::TABLES;
@@ -95,12 +95,15 @@ impl Status {
         Ok(())
     }
 
-    /// Every instance must be a member, and every range have an owner.
-    pub fn check_sinks(&self) -> anyhow::Result<()> {
+    /// The members must be the `running` processes, and every range have an owner.
+    pub fn check_sinks(&self, running: &[u32]) -> anyhow::Result<()> {
         for (name, instances) in SINKS {
             let group = self.groups.iter().find(|group| group.name == name);
             let group = group.with_context(|| format!("sink {name} has no instances"))?;
-            let settled = group.members.values().filter(|member| member.settled).count();
+            let runs =
+                |member: &pb::Member| running.iter().any(|pid| is_process(&member.address, *pid));
+            let settled =
+                group.members.values().filter(|member| member.settled && runs(member)).count();
             ensure!(
                 [settled, group.members.len()] == [instances.len(); 2]
                     && group

@@ -193,7 +193,7 @@ impl Testbed {
             status.check_groups()?;
         }
         if !self.sinks.is_empty() {
-            status.check_sinks()?;
+            status.check_sinks(&Vec::from_iter(self.sinks.values().filter_map(Process::pid)))?;
         }
         Ok(status)
     }

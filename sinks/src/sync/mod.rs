@@ -326,7 +326,7 @@ impl Sink for SyncSink {
             for table in &self.settings.tables {
                 let (plan, database) =
                     (self.settings.mapping.plan(table)?, self.store.database().await?);
-                if !Target::inspect(database, &plan, &self.settings).await?.is_current {
+                if !Target::look_up(database, &plan, &self.settings).await?.is_current {
                     return Ok(false);
                 }
             }

@@ -31,6 +31,8 @@ pub struct Target<'a> {
     /// As SQL spells it.
     pub table: String,
     pub exists: bool,
+    /// Some sink filled it.
+    is_known: bool,
     /// This sink filled it, with this mapping.
     pub is_current: bool,
     layout: Layout,
@@ -68,6 +70,32 @@ impl<'a> Target<'a> {
         plan: &'a Plan,
         settings: &'a Settings,
     ) -> Result<Self, SinkError> {
+        let target = Self::look_up(database, plan, settings).await?;
+        let any_row = format!("SELECT 1 FROM {} LIMIT 1", target.table);
+        if !target.exists
+            || target.is_known
+            || settings.overwrite
+            || database.value(&any_row).await?.is_none()
+        {
+            return Ok(target);
+        }
+        // Another instance may just have filled it.
+        let target = Self::look_up(database, plan, settings).await?;
+        target.is_known.then_some(target).ok_or_else(|| {
+            stop(format!(
+                "{} in the target has rows that watchd did not put there: \
+                 pass --overwrite to replace them, or map {} `into` another table",
+                plan.target, plan.source
+            ))
+        })
+    }
+
+    /// By the registry alone, so it waits for no lock on the table.
+    pub async fn look_up(
+        database: &mut Database,
+        plan: &'a Plan,
+        settings: &'a Settings,
+    ) -> Result<Self, SinkError> {
         let Plan { source, target: name, .. } = plan;
         let (sink, rebuilds) = (&*settings.name, settings.is_rebuilding());
         let table = if database.is_postgres() { name.quoted() } else { sqlite::table(plan) };
@@ -77,6 +105,7 @@ impl<'a> Target<'a> {
             sink,
             table,
             exists: identity.is_some(),
+            is_known: false,
             is_current: false,
             layout: Layout::default(),
             other_sink: None,
@@ -92,7 +121,6 @@ impl<'a> Target<'a> {
             target.its_rows()
         );
         let has_registry = database.has_table("watchd_tables").await?;
-        let mut is_known = false;
         for row in if has_registry { database.query(&sql).await? } else { Vec::new() } {
             let [filled, by, from, fingerprint, stamp, layout] =
                 std::array::from_fn(|at| row[at].as_deref().unwrap_or_default());
@@ -104,7 +132,8 @@ impl<'a> Target<'a> {
                 continue;
             }
             let damaged = |_| stop(format!("the row of {name} in watchd_tables is damaged"));
-            (is_known, target.layout) = (true, serde_json::from_str(layout).map_err(damaged)?);
+            (target.is_known, target.layout) =
+                (true, serde_json::from_str(layout).map_err(damaged)?);
             target.is_current = by == sink && fingerprint == plan.fingerprint;
             if by != sink && !settings.overwrite {
                 return Err(stop(format!(
@@ -114,17 +143,6 @@ impl<'a> Target<'a> {
             } else if by == sink && !target.is_current && !rebuilds {
                 return Err(changed());
             }
-        }
-        let any_row = format!("SELECT 1 FROM {} LIMIT 1", target.table);
-        if target.exists
-            && !is_known
-            && !settings.overwrite
-            && database.value(&any_row).await?.is_some()
-        {
-            return Err(stop(format!(
-                "{name} in the target has rows that watchd did not put there: \
-                 pass --overwrite to replace them, or map {source} `into` another table"
-            )));
         }
         Ok(target)
     }

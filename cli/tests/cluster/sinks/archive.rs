@@ -87,7 +87,7 @@ async fn an_archive_replays_what_a_watch_saw_and_never_less() {
     catch_up(&cluster, &format!("sync t {into}")).await;
     assert_eq!(sqlite(&copy, ids), ["39y"]);
 
-    log.batch_execute("DELETE FROM watchd_events WHERE type = 'row'").await.unwrap();
+    log.batch_execute("DELETE FROM watchd_events WHERE seq = 3").await.unwrap();
     refused(&cluster, &format!("replay --archive {}", urls[0]), &["entry 3", "deleted"]).await;
     log.batch_execute("DELETE FROM watchd_events WHERE seq < 3").await.unwrap();
     refused(&cluster, &format!("replay --archive {}", urls[0]), &["horizon is version"]).await;

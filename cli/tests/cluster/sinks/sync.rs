@@ -86,8 +86,9 @@ async fn tables_stay_equal_through_changes_mappings_and_refusals() {
     target.batch_execute("ALTER TABLE users ALTER last_name TYPE varchar(3)").await.unwrap();
     cluster.sql("UPDATE users SET first_name = 'x' WHERE id = 1; UPDATE users SET first_name = 'Ann' WHERE id = 2;
         UPDATE users SET first_name = 'Bo' WHERE id = 1").await.unwrap();
+    cluster.sql("INSERT INTO users VALUES (3, 'c')").await.unwrap();
     cluster
-        .sql("INSERT INTO users VALUES (3, 'c'); INSERT INTO users VALUES (4, 'd', 'Di', 'Longer')")
+        .sql("INSERT INTO users VALUES (5, 'e'); INSERT INTO users VALUES (4, 'd', 'Di', 'Longer')")
         .await
         .unwrap();
     refused(&cluster, &into[0], &[r#"key ["4"]"#, "too long"]).await;

@@ -49,6 +49,11 @@ pub struct Sinks {
     _server: ScratchPostgres,
 }
 
+/// A sink advertises its host and its process id.
+pub fn is_process(address: &str, pid: u32) -> bool {
+    address.ends_with(&format!("/{pid}"))
+}
+
 fn keys_of(start: &str, end: Option<&str>) -> anyhow::Result<Range<i64>> {
     let number = |key: &str| -> anyhow::Result<i64> {
         let values = KeyCodec::of_kinds(&[pb::Kind::Integer]).describe(&hex::decode(key)?)?;

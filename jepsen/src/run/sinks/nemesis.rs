@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use rand::RngExt;
 use watchd_proto::faults::{Side, Step};
 
-use super::{SINKS, WINDOW};
+use super::{SINKS, WINDOW, is_process};
 use crate::run::faults::Fault;
 use crate::run::nemesis::{Nemesis, recover};
 use crate::run::network::{Cut, Party, Peers, Way};
@@ -30,11 +30,10 @@ pub enum SinkStep {
     Reshape,
 }
 
-/// A sink advertises its host and its process id.
 fn owns_a_range(status: &Status, pid: u32) -> bool {
     let mut owners = (status.groups.iter())
         .flat_map(|group| group.ranges.values().filter_map(|range| group.address_of(range.owner)));
-    owners.any(|address| address.ends_with(&format!("/{pid}")))
+    owners.any(|address| is_process(address, pid))
 }
 
 impl Nemesis<'_> {
