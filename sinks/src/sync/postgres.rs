@@ -68,10 +68,28 @@ async fn source_types(client: &Client, plan: &Plan) -> Result<Vec<String>, Failu
     Ok(plan.schema.columns.iter().zip(known).map(name).collect())
 }
 
+/// The source can raise a length or a precision with no word to a watch, and a cast to the old one
+/// would cut values short. The fixed widths, such as `character(3)`, change only with a resync.
+fn unlimited(type_name: &str) -> String {
+    const RAISABLE: [&str; 6] =
+        ["character varying", "bit varying", "numeric", "time", "timestamp", "interval"];
+    let parts =
+        type_name.split_once('(').and_then(|(base, rest)| Some((base, rest.split_once(')')?.1)));
+    match parts {
+        Some((base, rest)) if RAISABLE.contains(&base) => format!("{base}{rest}"),
+        _ => type_name.to_owned(),
+    }
+}
+
 /// One row with the source's columns, which `cell` gives as text, for expressions to read.
 fn source_row(plan: &Plan, types: &[String], cell: impl Fn(usize) -> String) -> String {
     let input = |at: &usize| {
-        format!("{}::{} AS {}", cell(*at), types[*at], identifier(&plan.schema.columns[*at].name))
+        format!(
+            "{}::{} AS {}",
+            cell(*at),
+            unlimited(&types[*at]),
+            identifier(&plan.schema.columns[*at].name)
+        )
     };
     format!("(SELECT {}) source", listed(plan.inputs.iter().map(input)))
 }
@@ -93,7 +111,7 @@ pub async fn types(client: &Client, plan: &Plan) -> Result<Vec<String>, SinkErro
     let (sources, mut types) = (source_types(client, plan).await?, Vec::new());
     for column in &plan.columns {
         types.push(match &column.value {
-            Value::Copied(at) => sources[*at].clone(),
+            Value::Copied(at) => unlimited(&sources[*at]),
             Value::Computed { sql, place } => {
                 let row = source_row(plan, &sources, |_| "NULL::text".into());
                 // As a condition, it can be neither an aggregate nor a set.

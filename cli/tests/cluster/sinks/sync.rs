@@ -8,7 +8,7 @@ use crate::support::{select, sorted};
 
 const TABLES: &str = r#"
     CREATE TYPE mood AS ENUM ('ok', 'it''s');
-    CREATE TABLE users (id int PRIMARY KEY, "user" text, first_name text, last_name text);
+    CREATE TABLE users (id int PRIMARY KEY, "user" varchar(3), first_name varchar(3), last_name text);
     INSERT INTO users SELECT id, 'u' || id, 'F' || id, 'L''); --' FROM generate_series(1, 20) id;
     CREATE TABLE kinds (id numeric PRIMARY KEY, m mood, b bytea, f float8, yes bool, a int[], j json, c char(3));
     INSERT INTO kinds VALUES (1.0, 'it''s', '\x00ff', 'NaN', true, '{1,NULL}', '{"a":  1}', 'x');
@@ -120,13 +120,22 @@ async fn tables_stay_equal_through_changes_mappings_and_refusals() {
         catch_up(&cluster, &format!("{} --rebuild", mapped(index))).await;
         refused(&cluster, &into[index], &["mapping", "--rebuild"]).await;
     }
-    cluster.sql("UPDATE users SET last_name = 'Ng' WHERE id = 1").await.unwrap();
+    cluster
+        .sql(
+            "ALTER TABLE users ALTER \"user\" TYPE varchar(9), ALTER first_name TYPE varchar(9);
+        UPDATE users SET \"user\" = 'bobby', first_name = 'Bobby', last_name = 'Ng' WHERE id = 1",
+        )
+        .await
+        .unwrap();
     tokio::join!(async { catch_up(&cluster, &mapped(0)).await }, async {
         catch_up(&cluster, &mapped(1)).await
     });
     let row = select(&target, "SELECT username, full_name FROM users WHERE id = 1").await;
-    assert_eq!(row, [json!({ "username": "a", "full_name": "Bo Ng" })]);
-    assert_eq!(sqlite(&file, "SELECT username || full_name FROM users WHERE id = 1"), ["aBo Ng"]);
+    assert_eq!(row, [json!({ "username": "bobby", "full_name": "Bobby Ng" })]);
+    assert_eq!(
+        sqlite(&file, "SELECT username || full_name FROM users WHERE id = 1"),
+        ["bobbyBobby Ng"]
+    );
 
     target.batch_execute("UPDATE watchd_sinks SET format = 2").await.unwrap();
     refused(&cluster, &mapped(0), &["format 2", "newer watchd"]).await;
