@@ -8,6 +8,7 @@ use watchd_sdk::Client;
 
 use super::handoff::GROUPS;
 use super::network::Party;
+use super::sinks::{SINKS, is_process};
 use super::source::Upset;
 use super::testbed::MEMBERS;
 use super::workload::TABLES;
@@ -89,6 +90,27 @@ impl Status {
             ensure!(
                 group.ranges.values().all(|range| range.owner.is_some()),
                 "a range of {name} has no owner"
+            );
+        }
+        Ok(())
+    }
+
+    /// The members must be the `running` processes, and every range have an owner.
+    pub fn check_sinks(&self, running: &[u32]) -> anyhow::Result<()> {
+        for (name, instances) in SINKS {
+            let group = self.groups.iter().find(|group| group.name == name);
+            let group = group.with_context(|| format!("sink {name} has no instances"))?;
+            let runs =
+                |member: &pb::Member| running.iter().any(|pid| is_process(&member.address, *pid));
+            let settled =
+                group.members.values().filter(|member| member.settled && runs(member)).count();
+            ensure!(
+                [settled, group.members.len()] == [instances.len(); 2]
+                    && group
+                        .ranges
+                        .values()
+                        .all(|range| range.owner.is_some() && range.next.is_none()),
+                "sink {name} has not settled"
             );
         }
         Ok(())
