@@ -8,7 +8,7 @@ BIN = $(CARGO_TARGET_DIR)/$(PROFILE)
 HARNESS = $(if $(filter debug,$(PROFILE)),debug-build,build)
 
 .PHONY: build test test-postgres test-size test-failover test-handoff test-planted test-no-faults
-.PHONY: test-long test-kubernetes soak lint debug-build demo setup
+.PHONY: bench test-sink test-long test-kubernetes soak lint debug-build demo setup
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
 build: setup
@@ -35,7 +35,7 @@ test-size: build
 	cargo build --release --locked -p watchd-jepsen --example size
 	"$(CARGO_TARGET_DIR)/release/examples/size"
 
-test-failover test-handoff: test-%: $(HARNESS)
+test-failover test-handoff test-sink: test-%: $(HARNESS)
 	for seed in $$(seq $(SEEDS)); do \
 	  "$(BIN)/watchd-jepsen" run $* --seconds 25 --seed $$seed || exit; \
 	done
@@ -48,6 +48,11 @@ test-planted: $(HARNESS)
 test-no-faults: debug-build
 	cargo build --locked --workspace --exclude watchd-jepsen --features watchd-sdk/testing
 	scripts/check-no-faults "$(CARGO_TARGET_DIR)/debug/watchd" "$(CARGO_TARGET_DIR)/debug/watchd-jepsen"
+
+# Each beside its peer. It fails if one misses its aim.
+bench: build
+	"$(CARGO_TARGET_DIR)/release/watchd-jepsen" bench sync
+	"$(CARGO_TARGET_DIR)/release/watchd-jepsen" bench relay
 
 soak: $(HARNESS)
 	"$(BIN)/watchd-jepsen" simulate --seeds 10000

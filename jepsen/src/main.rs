@@ -141,7 +141,7 @@ fn list() -> ExitCode {
     println!("\nFor --plant, each with its scenario and the guarantee that it breaks:");
     for plant in Plant::value_variants() {
         println!(
-            "  {:<14}  {:<8}  {:<10}  {}",
+            "  {:<14}  {:<8}  {:<13}  {}",
             name_of(plant),
             name_of(&plant.scenario()),
             plant.breaks(),

@@ -38,8 +38,8 @@ impl Nats {
 
     /// `method` follows `$JS.API.`.
     pub async fn call(&self, method: &str, request: Value) -> anyhow::Result<Value> {
-        let answer =
-            self.client.request(format!("$JS.API.{method}"), request.to_string().into()).await?;
+        let body = if request.is_null() { String::new() } else { request.to_string() };
+        let answer = self.client.request(format!("$JS.API.{method}"), body.into()).await?;
         let answer: Value = serde_json::from_slice(&answer.payload)?;
         anyhow::ensure!(answer["error"].is_null(), "{method}: {answer}");
         Ok(answer)

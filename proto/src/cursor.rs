@@ -9,7 +9,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Lsn, Span, TableName, Version, pb};
+use crate::{Lsn, Span, TableName, Topology, Version, pb};
 
 /// Names the format, and keeps a cursor from starting with a dash.
 const FORMAT: &str = "c1";
@@ -18,6 +18,8 @@ const FORMAT: &str = "c1";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cursor {
     cluster: u64,
+    /// Stands for the source database. Zero: unknown.
+    source: u64,
     version: Version,
     spans: Arc<[(TableName, Span)]>,
 }
@@ -32,12 +34,26 @@ struct Stored {
     names: Vec<String>,
     #[prost(message, repeated, tag = "4")]
     spans: Vec<pb::Span>,
+    #[prost(fixed64, tag = "5")]
+    source: u64,
 }
 
 impl Cursor {
     #[doc(hidden)]
     pub fn new(cluster: u64, version: Version, spans: Arc<[(TableName, Span)]>) -> Self {
-        Self { cluster, version, spans }
+        Self { cluster, source: 0, version, spans }
+    }
+
+    #[doc(hidden)]
+    pub fn issued(topology: &Topology, version: Version, spans: Arc<[(TableName, Span)]>) -> Self {
+        Self { cluster: topology.cluster, source: source_of(topology), version, spans }
+    }
+
+    /// Whether neither the cluster nor the database is this topology's. Either alone can be
+    /// replaced, as by a rebuild or an upgrade.
+    #[doc(hidden)]
+    pub fn is_foreign_to(&self, topology: &Topology) -> bool {
+        self.cluster != topology.cluster && self.source != source_of(topology)
     }
 
     /// A watch resumes strictly after this version.
@@ -71,6 +87,11 @@ impl Cursor {
     }
 }
 
+fn source_of(topology: &Topology) -> u64 {
+    let identity = topology.source.as_ref().and_then(|source| source.identity.as_ref());
+    identity.map_or(0, |of| xxh3_64(format!("{} {}", of.system_id, of.database_oid).as_bytes()))
+}
+
 fn checksum(body: &[u8]) -> [u8; 4] {
     (xxh3_64(body) as u32).to_le_bytes()
 }
@@ -80,7 +101,9 @@ impl fmt::Display for Cursor {
         let (names, spans) =
             self.spans.iter().map(|(name, span)| (name.to_string(), span.clone().into())).unzip();
         let version = Some(self.version.into());
-        let mut bytes = Stored { cluster: self.cluster, version, names, spans }.encode_to_vec();
+        let mut bytes =
+            Stored { cluster: self.cluster, source: self.source, version, names, spans }
+                .encode_to_vec();
         bytes.extend(checksum(&bytes));
         write!(f, "{FORMAT}{}", URL_SAFE_NO_PAD.encode(bytes))
     }
@@ -111,7 +134,8 @@ fn decode(encoded: &str) -> Option<Cursor> {
     let stored = Stored::decode(body).ok()?;
     let spans = stored.names.iter().zip(stored.spans);
     let spans = spans.map(|(name, span)| Some((name.parse().ok()?, span.into())));
-    Some(Cursor::new(stored.cluster, stored.version?.into(), spans.collect::<Option<_>>()?))
+    let (version, spans) = (stored.version?.into(), spans.collect::<Option<_>>()?);
+    Some(Cursor { cluster: stored.cluster, source: stored.source, version, spans })
 }
 
 #[cfg(test)]

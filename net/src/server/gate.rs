@@ -26,11 +26,13 @@ pub enum Peer {
     Unencrypted,
 }
 
+type Accounts = HashMap<Digest, Arc<Account>>;
+
 pub struct Gate {
     pub security: Security,
     member: Arc<Account>,
     anyone: Arc<Account>,
-    accounts: RwLock<(Arc<Tokens>, HashMap<Digest, Arc<Account>>)>,
+    accounts: RwLock<(Arc<Tokens>, Accounts)>,
     refusals: IntCounterVec,
 }
 

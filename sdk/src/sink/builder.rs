@@ -22,6 +22,7 @@ use crate::{Client, Cursor, Error, Router, Selection, Version};
 
 /// How often the target is asked whether other instances have brought it to the goal.
 const LEDGER_POLL: Duration = Duration::from_millis(250);
+const OUTAGE_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
 enum Goal {
@@ -126,7 +127,17 @@ impl SinkBuilder {
                 Err(setback) => patience.endure(client.link(), setback).await?,
             }
         };
-        let highest_seen = read_ledger(reader, client.timeout()).await?.highest_epoch().0;
+        let (ledger, topology) =
+            (read_ledger(reader, client.timeout()).await?, client.link().topology());
+        let mut cursors = ledger.entries().iter().flat_map(|entry| &entry.cursor);
+        if cursors.any(|cursor| cursor.is_foreign_to(&topology)) {
+            return Err(Error::Invalid(
+                "the target has this sink's name from another cluster, which read another \
+                 database: give this one a name of its own (--name)"
+                    .into(),
+            ));
+        }
+        let highest_seen = ledger.highest_epoch().0;
         let router = Router::open(&client, &self.name).await?;
         let group = router.maps.borrow().clone();
         if let Some(group) = group {
@@ -141,6 +152,7 @@ impl SinkBuilder {
             }),
             goal: watch::Sender::default(),
             arrivals: watch::Sender::default(),
+            workers: Arc::default(),
         };
         let office = Arc::new(Office { client: client.clone(), job, kind, new_sink, failures });
         Ok(Membership {
@@ -202,14 +214,17 @@ fn watch(
         Some(cursor) => client.resume(selections, cursor)?,
         None => client.watch(selections)?,
     };
-    let is_news = move |signal: &Result<_, Error>| match signal {
-        Err(Error::Unavailable(why)) if outlasts_outages => {
-            tracing::warn!("{why}");
-            future::ready(false)
+    let news = move |signal| async move {
+        match signal {
+            Err(Error::Unavailable(why)) if outlasts_outages => {
+                tracing::warn!("{why}");
+                sleep(OUTAGE_PAUSE).await;
+                None
+            }
+            signal => Some(signal),
         }
-        _ => future::ready(true),
     };
-    Ok(watch.filter(is_news).boxed())
+    Ok(watch.filter_map(news).boxed())
 }
 
 async fn read_ledger(reader: &mut impl Sink, patience: Duration) -> Result<Ledger, Error> {
@@ -239,6 +254,7 @@ async fn arrive(
         Some(Goal::Now) => client.barrier().await?,
         Some(Goal::Version(version)) => version,
     };
+    let (mut seen, mut headway_at) = (Ledger::default(), Instant::now());
     loop {
         job.goal.send_replace(Some(wanted));
         let ledger = read_ledger(reader, client.timeout()).await?;
@@ -247,6 +263,16 @@ async fn arrive(
             ledger.entries().iter().map(|entry| entry.cursor.as_ref()?.of_whole(&job.tables));
         if cursors.all(|cursor| cursor.is_some_and(has_arrived)) {
             return Ok(());
+        }
+        // A worker of our own keeps its own time.
+        if ledger != seen || Arc::strong_count(&job.workers) > 1 {
+            (seen, headway_at) = (ledger, Instant::now());
+        } else if headway_at.elapsed() > client.timeout() {
+            return Err(Error::Unavailable(format!(
+                "no headway for {:?}: this instance stands by, and the active one has not brought \
+                 the target to the goal. Stop that one first",
+                client.timeout()
+            )));
         }
         if client.link().topology().history() != wanted.history {
             let now = client.barrier().await?;

@@ -1,5 +1,6 @@
 //! Feeds one [`Sink`] the keys of one claim, from the target's own cursor on.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::BoxStream;
@@ -32,6 +33,8 @@ pub struct Job {
     pub goal: watch::Sender<Option<Version>>,
     /// Told of each commit at or past it.
     pub arrivals: watch::Sender<()>,
+    /// Each that is running holds a clone.
+    pub workers: Arc<()>,
 }
 
 pub struct Worker<'a, S> {
@@ -65,6 +68,7 @@ fn rank(entry: &LedgerEntry) -> Option<(u64, Lsn)> {
 
 impl<S: Sink> Worker<'_, S> {
     pub async fn run(mut self, claim: &Claim) -> Ending {
+        let _running = self.job.workers.clone();
         let (mut pause, mut failing_since) = (PAUSE_MIN, Instant::now());
         loop {
             let why = match self.attempt(claim).await {
@@ -76,7 +80,7 @@ impl<S: Sink> Worker<'_, S> {
                 }
                 Err(Setback::Source(error)) => return Ending::Failed(error),
             };
-            // A commit clears the problem.
+            // Headway clears the problem.
             if std::mem::replace(&mut self.report.lock().problem, why.clone()).is_empty() {
                 (pause, failing_since) = (PAUSE_MIN, Instant::now());
             }
@@ -157,7 +161,10 @@ impl<S: Sink> Worker<'_, S> {
             if !signals.is_empty() {
                 self.sink.write(&signals).await?;
             }
-            let Some(cursor) = commit else { continue };
+            let Some(cursor) = commit else {
+                self.report.lock().problem.clear();
+                continue;
+            };
             self.sink.commit(claim, &cursor).await?;
             let version = cursor.version();
             *self.report.lock() =
@@ -235,6 +242,8 @@ pub async fn replay<S: Sink>(
         let problem = "the target's ranges are at different versions: rebuild it";
         return Err(Error::Invalid(problem.into()));
     }
+    // A claim would fence a running sink, also for a replay that cannot even begin.
+    open(cursor.as_ref()).next().await.transpose()?;
     let epoch = Epoch(ledger.highest_epoch().0 + 1);
     let claim = Claim { keys: KeyRange::default(), epoch, kind: pb::Kind::Unspecified };
     let job = Job {
@@ -243,6 +252,7 @@ pub async fn replay<S: Sink>(
         patience: Some(patience),
         goal: watch::Sender::default(),
         arrivals: watch::Sender::default(),
+        workers: Arc::default(),
     };
     match (Worker { sink: &mut sink, job: &job, report: &Mutex::default() }).run(&claim).await {
         Ending::Drained => Ok(()),

@@ -270,7 +270,7 @@ impl Run {
                 followed = follower.next() => followed?,
             };
             match followed {
-                Followed::Step(step) => self.pass_on(step, copies, &tables, &spans).await,
+                Followed::Step(step) => self.pass_on(topology, step, copies, &tables, &spans).await,
                 Followed::Schemas(schemas) => {
                     for pb::TableSchema { table, schema } in schemas {
                         let Some(index) = copies.iter().position(|copy| copy.span.table.0 == table)
@@ -306,12 +306,13 @@ impl Run {
 
     async fn pass_on(
         &mut self,
+        topology: &Topology,
         step: Step,
         copies: &mut [Copy],
         tables: &Arc<[(TableId, Table)]>,
         spans: &Arc<[(TableName, Span)]>,
     ) {
-        let (cluster, history) = self.origin;
+        let (_, history) = self.origin;
         // Until every table has been brought to the newest snapshot, no version fits them all.
         let progress = step.progress().filter(|lsn| *lsn >= self.reached);
         copies.iter_mut().for_each(|copy| copy.after = copy.after.max(step.through));
@@ -321,7 +322,7 @@ impl Run {
             self.send(Update::Events(history, tables.clone(), step.events)).await;
         }
         if let Some(lsn) = progress {
-            let cursor = Cursor::new(cluster, Version { history, lsn }, spans.clone());
+            let cursor = Cursor::issued(topology, Version { history, lsn }, spans.clone());
             if self.announced.as_ref() != Some(&cursor) {
                 self.announced = Some(cursor.clone());
                 self.send(Update::Signal(Signal::Progress(cursor))).await;

@@ -57,5 +57,5 @@ pub async fn seek(
         return Err(Setback::Wait("a table has only just been seeded".into()));
     }
     let before = answers.iter().map(|answer| Lsn(answer.before_lsn)).min().unwrap_or(now.lsn);
-    Ok(Cursor::new(topology.cluster, now, tables.into()).at(before))
+    Ok(Cursor::issued(topology, now, tables.into()).at(before))
 }

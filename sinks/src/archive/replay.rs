@@ -3,6 +3,7 @@
 //! A replay starts at the log's first entry or at a progress, and every entry from there on must be
 //! there. So old entries can be deleted, and that is an error for whoever asks for them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -47,6 +48,8 @@ struct Reader {
     seq: u64,
     /// Events before it are passed over.
     start: Start,
+    /// The tables whose snapshot has been passed on. They need every event after that.
+    resynced: BTreeSet<usize>,
     until: Option<Version>,
     /// The last progress, unless a resync has followed it.
     whole: Option<Cursor>,
@@ -162,6 +165,7 @@ impl Reader {
             tables: Vec::new(),
             seq: 0,
             start,
+            resynced: BTreeSet::new(),
             until,
             whole: None,
             has_ended: false,
@@ -279,17 +283,26 @@ impl Reader {
                 self.tables[index] = table_at(&mut self.store, name, index, seq).await?;
             }
             let signal = entry.signal(&self.tables[index]).ok_or_else(|| self.damaged(seq))?;
-            self.pass_on(signal, signals)?;
+            self.pass_on(index, signal, signals)?;
         }
         Ok(())
     }
 
-    fn pass_on(&mut self, signal: Signal, signals: &mut Vec<Signal>) -> Result<(), SinkError> {
+    fn pass_on(
+        &mut self,
+        index: usize,
+        signal: Signal,
+        signals: &mut Vec<Signal>,
+    ) -> Result<(), SinkError> {
         match (&signal, self.start) {
-            (Signal::Resync(..), _) => self.whole = None,
+            (Signal::Resync(..), _) => {
+                self.whole = None;
+                self.resynced.insert(index);
+            }
             (Signal::Event(event), _) if self.until.is_some_and(|until| event.version > until) => {
                 return self.end_at_goal(signals);
             }
+            (Signal::Event(_), _) if self.resynced.contains(&index) => {}
             (Signal::Event(event), Start::After(version)) if event.version <= version => {
                 return Ok(());
             }

@@ -21,8 +21,8 @@ impl From<tokio_postgres::Error> for Failure {
             return Self { why: format!("the target: {error}"), may_pass: true };
         };
         let code = refusal.code().code();
-        // The connection, a standby, a deadlock, resources, a lock, a shutdown, I/O.
-        let may_pass = ["08", "25", "40", "53", "55P03", "57", "58"]
+        // The connection, a standby, a deadlock, resources, pending checks, a lock, a shutdown, I/O.
+        let may_pass = ["08", "25", "40", "53", "55006", "55P03", "57", "58"]
             .iter()
             .any(|class| code.starts_with(class));
         let detail = refusal.detail().map(|detail| format!(" ({detail})")).unwrap_or_default();

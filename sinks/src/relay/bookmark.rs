@@ -1,6 +1,7 @@
 //! Where a relay keeps its cursor. That is apart from its messages, so it commits after them.
 
 use serde::{Deserialize, Serialize};
+use watchd_proto::Key;
 use watchd_sdk::Cursor;
 use watchd_sdk::sink::{Claim, Ledger, SinkError};
 
@@ -13,6 +14,8 @@ use crate::stop;
 pub struct State {
     /// The rows that were in the table at the cursor have yet to be sent.
     pub backlog: bool,
+    /// The last of those that has been.
+    pub sent: Option<Key>,
     /// A digest of the URL that the messages went to.
     pub destination: String,
 }

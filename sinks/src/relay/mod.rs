@@ -117,7 +117,8 @@ pub struct RelaySink {
     settings: Arc<Settings>,
     links: Option<(Publisher, Bookmark)>,
     layout: Option<Layout>,
-    committed: Option<Version>,
+    /// With whether the backlog was still to be sent.
+    committed: Option<(Cursor, bool)>,
     /// How far this value has got, so that its own retries repeat nothing that was taken.
     sent_event: Option<(Version, u64)>,
     sent_backlog: Option<Key>,
@@ -183,9 +184,10 @@ impl RelaySink {
         cursor: &Cursor,
         backlog: bool,
     ) -> Result<(), SinkError> {
-        let state = State { backlog, destination: self.settings.destination.digest.clone() };
+        let sent = self.sent_backlog.clone().filter(|_| backlog);
+        let state = State { backlog, sent, destination: self.settings.destination.digest.clone() };
         self.links().await?.1.commit(claim, cursor, &state).await?;
-        self.committed = Some(cursor.version());
+        self.committed = Some((cursor.clone(), backlog));
         Ok(())
     }
 
@@ -199,21 +201,29 @@ impl RelaySink {
         let missing = format!(
             "the inserts into {}{}{} are missing ({}: {})",
             table.name(),
-            self.committed.map(|version| format!(" after version {version}")).unwrap_or_default(),
+            self.committed
+                .as_ref()
+                .map_or(String::new(), |(at, _)| format!(" after version {}", at.version())),
             now.map(|version| format!(", up to {version} at most,")).unwrap_or_default(),
             cause.reason,
             cause.detail
         );
         if !accepts_gaps {
             return Err(stop(format!(
-                "{missing}. Pass --on-gap continue to send the rows that are in the table now, and go on"
+                "{missing}. Pass --on-gap continue to send the rows that are in the table now, and go on. \
+                 Those that were sent before come again, under other ids unless there is an --id-column"
             )));
         }
         tracing::warn!("{missing}: sending the rows that remain");
         Ok(())
     }
 
-    async fn send_backlog(&mut self, client: &Client, cursor: &Cursor) -> Result<(), SinkError> {
+    async fn send_backlog(
+        &mut self,
+        client: &Client,
+        claim: &Claim,
+        cursor: &Cursor,
+    ) -> Result<(), SinkError> {
         let settings = self.settings.clone();
         let (mut backlog, gap) = Backlog::open(client, &settings.table, cursor).await?;
         if let Some(cause) = gap {
@@ -234,7 +244,8 @@ impl RelaySink {
                 .last()
                 .into_iter()
                 .for_each(|(key, _)| self.sent_backlog = Some(key.clone()));
-            outcome?;
+            // So that an heir goes on from here.
+            outcome.and(self.store(claim, cursor, true).await)?;
         }
     }
 
@@ -332,17 +343,26 @@ impl Sink for RelaySink {
     }
 
     async fn claim(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
-        let (mut ledger, state) = self.links().await?.1.claim(claim).await?;
+        let (mut ledger, mut state) = self.links().await?.1.claim(claim).await?;
         self.check_destination(&state)?;
+        if let (None, Some((cursor, backlog))) =
+            (&ledger.entries()[0].cursor, self.committed.clone())
+        {
+            tracing::warn!("the cursor of {} has been lost: storing it again", self.settings.name);
+            self.store(claim, &cursor, backlog).await?;
+            ledger.advance(claim, &cursor)?;
+            state.backlog = backlog;
+        }
+        self.sent_backlog = self.sent_backlog.take().max(state.sent);
         let (settings, stored) = (self.settings.clone(), ledger.entries()[0].cursor.clone());
-        self.committed = stored.as_ref().map(Cursor::version);
+        self.committed = stored.clone().map(|cursor| (cursor, state.backlog));
         let Origin::Cluster { client, .. } = &settings.origin else { return Ok(ledger) };
         let cursor = match stored {
             Some(_) if !state.backlog => return Ok(ledger),
             Some(cursor) => cursor,
             None => {
                 let table = settings.table.name().to_string();
-                tracing::info!(
+                tracing::warn!(
                     "{} has no cursor yet: starting with the rows that are in {table}",
                     settings.name
                 );
@@ -353,7 +373,7 @@ impl Sink for RelaySink {
                 now
             }
         };
-        self.send_backlog(client, &cursor).await?;
+        self.send_backlog(client, claim, &cursor).await?;
         self.store(claim, &cursor, false).await?;
         Ok(ledger)
     }

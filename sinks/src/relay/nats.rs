@@ -22,7 +22,8 @@ use crate::stop;
 
 const WINDOW_MAX: usize = 1024;
 const WINDOW_BYTES_MAX: usize = 4 << 20;
-/// How many messages go one at a time after a broken chain.
+/// How many messages go one at a time after a broken chain. It doubles with each, since a
+/// replicated stream may hold the refused ids against their retry for a while.
 const SINGLES: usize = 1024;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Well within the server's limit for a line of its protocol.
@@ -122,11 +123,12 @@ fn check_subject(subject: Option<&str>) -> Result<&str, String> {
 pub struct Nats {
     client: Client,
     singles_left: usize,
+    breaks: u32,
 }
 
 impl Nats {
     pub fn new(client: Client) -> Self {
-        Self { client, singles_left: 0 }
+        Self { client, singles_left: 0, breaks: 0 }
     }
 
     /// Sends some of them.
@@ -173,7 +175,8 @@ impl Nats {
                 Ack { error: Some(error), .. }
                     if error.err_code == WRONG_LAST_MESSAGE_ID && taken > 0 =>
                 {
-                    self.singles_left = SINGLES;
+                    self.singles_left = SINGLES << self.breaks.min(20);
+                    self.breaks = self.breaks.saturating_add(1);
                     return (taken, None);
                 }
                 Ack { error: Some(ApiError { code, description, .. }), .. } => {

@@ -19,7 +19,7 @@ use watchd_sdk::{Change, Cursor, Event, Record, Signal, Table, Version};
 
 pub use self::mapping::Mapping;
 use self::mapping::Plan;
-use self::target::{Latitude, REGISTRY, Target};
+use self::target::{Latitude, REGISTRY, Stamp, Target};
 use crate::database::{Database, Failure, Store, forget, literal};
 use crate::{DatabaseUrl, stop};
 
@@ -166,13 +166,14 @@ pub struct SyncSink {
     writers: BTreeMap<usize, (Writer, String)>,
     /// The tables whose resync waits for its schema.
     resyncing: BTreeSet<usize>,
+    stamps: BTreeMap<usize, Stamp>,
 }
 
 impl SyncSink {
     pub fn new(settings: Arc<Settings>) -> Self {
         let store = Store::new(&settings.url, &settings.name, "sync");
-        let (bounds, writers, resyncing) = Default::default();
-        Self { settings, store, bounds, writers, resyncing }
+        let (bounds, writers, resyncing, stamps) = Default::default();
+        Self { settings, store, bounds, writers, resyncing, stamps }
     }
 
     fn is_partial(&self) -> bool {
@@ -183,6 +184,7 @@ impl SyncSink {
         let settings = &*self.settings;
         (self.bounds, self.writers, self.resyncing) =
             (claim.bounds()?, BTreeMap::new(), BTreeSet::new());
+        self.stamps.clear();
         self.store.begin_claim(claim).await?.ensure_table("watchd_tables", REGISTRY).await?;
         let (ledger, _) = self.store.load().await?;
         let database = self.store.database().await?;
@@ -241,18 +243,30 @@ impl SyncSink {
             }
         }
         let database = self.store.transaction().await?;
-        if is_resync && (target.exists || is_partial) {
-            database.run(&clear).await?;
-        }
         let latitude = if is_resync {
             Latitude::Any { rekey: settings.is_rebuilding() }
         } else {
             Latitude::Add
         };
-        if !is_partial && let Some(reshaping) = target.reshaping(database, &types, latitude).await?
-        {
+        let reshaping = match is_partial {
+            true => None,
+            false => target.reshaping(database, &types, latitude).await?,
+        };
+        // PostgreSQL alters no table whose deferred checks are pending, as they are after a delete.
+        let (early, late) = match reshaping {
+            Some(reshaping) if reshaping.needs_no_rows => (None, Some(reshaping)),
+            reshaping => (reshaping, None),
+        };
+        if let Some(reshaping) = early {
             target.reshape(database, reshaping).await?;
         }
+        if is_resync && (target.exists || is_partial) {
+            database.run(&clear).await?;
+        }
+        if let Some(reshaping) = late {
+            target.reshape(database, reshaping).await?;
+        }
+        self.stamps.insert(table.index(), Stamp::of(database, &plan).await?);
         let key = Vec::from_iter(plan.key.iter().map(|(name, _)| name.as_str())).join(", ");
         let unfit = format!("{} cannot take rows by the key ({key})", plan.target);
         let writer = match database {
@@ -352,7 +366,11 @@ impl Sink for SyncSink {
     }
 
     async fn commit(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
-        let outcome = self.store.commit(claim, cursor, None).await;
+        let outcome = async {
+            Stamp::check(self.store.transaction().await?, self.stamps.values()).await?;
+            self.store.commit(claim, cursor, None).await
+        };
+        let outcome = outcome.await;
         self.store.checked(outcome)?;
         self.settings.rebuild.store(false, Ordering::SeqCst);
         Ok(())

@@ -76,8 +76,14 @@ fn typed(column: &pb::Column, text: &str) -> Option<Owned> {
 
 /// One row with the source's columns, each the parameter of its number.
 fn source_row(plan: &Plan) -> String {
-    let input =
-        |at: &usize| format!("?{} AS {}", at + 1, identifier(&plan.schema.columns[*at].name));
+    let input = |at: &usize| {
+        let (column, number) = (&plan.schema.columns[*at], at + 1);
+        // As text, it would be greater than every number.
+        match column.kind() == Kind::Numeric && !column.array {
+            true => format!("CAST(?{number} AS NUMERIC) AS {}", identifier(&column.name)),
+            false => format!("?{number} AS {}", identifier(&column.name)),
+        }
+    };
     format!("(SELECT {})", listed(plan.inputs.iter().map(input)))
 }
 

@@ -15,6 +15,8 @@ use crate::stop;
 
 pub const REGISTRY: &str = "name text PRIMARY KEY, sink text NOT NULL, source text NOT NULL, \
     fingerprint text NOT NULL, identity text NOT NULL, layout text NOT NULL";
+/// Both databases limit the columns of a result.
+const STAMPS_PER_QUERY: usize = 1000;
 
 /// What watchd made of a table, and so may change again. The rest is the user's.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -44,6 +46,7 @@ pub struct Target<'a> {
 pub struct Reshaping {
     statements: Vec<String>,
     layout: Layout,
+    pub needs_no_rows: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,11 +59,33 @@ pub enum Latitude {
     Any { rekey: bool },
 }
 
-/// `None` if there is no such table. It changes when the table is dropped and made again.
-async fn identity(database: &mut Database, plan: &Plan) -> Result<Option<String>, SinkError> {
-    let sql =
-        if database.is_postgres() { postgres::identity(plan) } else { sqlite::identity(plan) };
-    Ok(database.value(&sql).await?)
+/// Which table has a plan's name. Statements go by name, so they would also write to another.
+pub struct Stamp {
+    query: String,
+    /// `None` if there is no such table. It changes when the table is dropped and made again.
+    identity: Option<String>,
+}
+
+impl Stamp {
+    pub async fn of(database: &mut Database, plan: &Plan) -> Result<Self, SinkError> {
+        let query =
+            if database.is_postgres() { postgres::identity(plan) } else { sqlite::identity(plan) };
+        Ok(Self { identity: database.value(&query).await?, query })
+    }
+
+    pub async fn check(
+        database: &mut Database,
+        stamps: impl Iterator<Item = &Self>,
+    ) -> Result<(), SinkError> {
+        for stamps in Vec::from_iter(stamps).chunks(STAMPS_PER_QUERY) {
+            let all = listed(stamps.iter().map(|stamp| format!("({})", stamp.query)));
+            let now = database.query(&format!("SELECT {all}")).await?.concat();
+            if !now.iter().eq(stamps.iter().map(|stamp| &stamp.identity)) {
+                return Err(SinkError::Retry("a table has been replaced in the target".into()));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl<'a> Target<'a> {
@@ -99,7 +124,7 @@ impl<'a> Target<'a> {
         let Plan { source, target: name, .. } = plan;
         let (sink, rebuilds) = (&*settings.name, settings.is_rebuilding());
         let table = if database.is_postgres() { name.quoted() } else { sqlite::table(plan) };
-        let identity = identity(database, plan).await?;
+        let identity = Stamp::of(database, plan).await?.identity;
         let mut target = Self {
             plan,
             sink,
@@ -189,7 +214,11 @@ impl<'a> Target<'a> {
                 (listed(wanted().map(definition)), listed(key.iter().map(|name| identifier(name))));
             statements.push(format!("CREATE TABLE {table} ({columns}, PRIMARY KEY ({primary}))"));
             let columns = wanted().map(|(name, of)| (name.clone(), of.clone())).collect();
-            return Ok(Some(Reshaping { statements, layout: Layout { key, columns } }));
+            return Ok(Some(Reshaping {
+                statements,
+                layout: Layout { key, columns },
+                needs_no_rows: false,
+            }));
         }
 
         let sql =
@@ -218,6 +247,22 @@ impl<'a> Target<'a> {
                     }
                     alter(format!("ADD COLUMN {}", definition(column)))
                 }
+                // In a table that watchd made, a column of the user's has the name of a new one.
+                _ if !layout.key.is_empty() && !layout.columns.contains_key(name) => {
+                    let used = format!(
+                        "SELECT 1 FROM {table} WHERE {} IS NOT NULL LIMIT 1",
+                        identifier(name)
+                    );
+                    if !matches!(latitude, Latitude::Any { .. })
+                        && database.value(&used).await?.is_some()
+                    {
+                        return Err(stop(format!(
+                            "{} has a new column {name:?}, and the target has one of its own by that name: \
+                             rename that, or pass --rebuild to replace its values",
+                            plan.source
+                        )));
+                    }
+                }
                 _ if !is_retyped(column) => continue,
                 Latitude::Add => continue,
                 Latitude::AddOrRefuse => return needs_rebuild("the type of a column"),
@@ -231,8 +276,9 @@ impl<'a> Target<'a> {
             }
             layout.columns.insert(name.clone(), of.clone());
         }
+        let needs_no_rows = wanted().any(is_retyped);
         let is_needed = !self.is_current || layout != self.layout || !statements.is_empty();
-        Ok(is_needed.then_some(Reshaping { statements, layout }))
+        Ok(is_needed.then_some(Reshaping { statements, layout, needs_no_rows }))
     }
 
     /// Also enters the table as this sink's.
@@ -241,7 +287,7 @@ impl<'a> Target<'a> {
         database: &mut Database,
         reshaping: Reshaping,
     ) -> Result<(), SinkError> {
-        let Reshaping { mut statements, layout } = reshaping;
+        let Reshaping { mut statements, layout, .. } = reshaping;
         statements.extend((!database.is_postgres()).then(|| sqlite::stamp(self.plan)));
         for statement in statements {
             database.run(&statement).await.map_err(|mut failure| {
@@ -253,7 +299,7 @@ impl<'a> Target<'a> {
             forget(database, other).await?;
         }
         let Plan { source, target, fingerprint, .. } = self.plan;
-        let identity = identity(database, self.plan).await?.unwrap_or_default();
+        let identity = Stamp::of(database, self.plan).await?.identity.unwrap_or_default();
         let layout = serde_json::to_string(&layout).map_err(stop)?;
         let row =
             [&target.to_string(), self.sink, &source.to_string(), fingerprint, &identity, &layout];

@@ -22,7 +22,7 @@ const READERS: &str = "reader cache admin member";
 const CACHES: &str = "cache admin member";
 
 /// Who may call each RPC.
-const RPCS: [(&str, &str); 24] = [
+const RPCS: [(&str, &str); 25] = [
     ("grpc.health.v1.Health/Check", ANY),
     ("grpc.health.v1.Health/Watch", ANY),
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ANY),
@@ -38,6 +38,7 @@ const RPCS: [(&str, &str); 24] = [
     ("watchd.v1.CoordinatorService/WatchGroup", CACHES),
     ("watchd.v1.DataService/Barrier", READERS),
     ("watchd.v1.DataService/Sample", READERS),
+    ("watchd.v1.DataService/Seek", READERS),
     ("watchd.v1.DataService/Snapshot", READERS),
     ("watchd.v1.DataService/Verify", "admin member"),
     ("watchd.v1.DataService/Watch", READERS),
@@ -227,6 +228,13 @@ pub async fn as_commands_word_them(site: &Site) {
         let output = tokio::time::timeout(watchd_jepsen::DEADLINE, site.run(&line, token)).await;
         assert_refused(output.expect(&line), &[words]);
     }
+    let sync = site
+        .run(
+            "sync grants --name authz --into sqlite:copy.db --until now --tls-ca ca.crt",
+            Some("cache"),
+        )
+        .await;
+    assert!(sync.status.success(), "{sync:?}");
     assert!(site.run("status --config watchd.toml", None).await.status.success());
     assert!(site.run("verify grants --tls-ca ca.crt", Some("admin")).await.status.success());
 }

@@ -53,6 +53,9 @@ pub async fn see_their_own_keys_alone(site: &Site) {
         let watch = pb::WatchRequest { spans: watched.collect(), ..Default::default() };
         let codes = [
             data.watch(watch).await.err(),
+            data.seek(pb::SeekRequest { spans: spans.clone(), at_least, since_micros: 0 })
+                .await
+                .err(),
             data.snapshot(pb::SnapshotRequest { spans, at_least, ..Default::default() })
                 .await
                 .err(),
@@ -60,7 +63,7 @@ pub async fn see_their_own_keys_alone(site: &Site) {
         ];
         assert_eq!(
             codes.map(|status| status.map(|status| status.code())),
-            [Some(Code::PermissionDenied); 3]
+            [Some(Code::PermissionDenied); 4]
         );
     }
 

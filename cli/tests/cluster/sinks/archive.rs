@@ -87,12 +87,25 @@ async fn an_archive_replays_what_a_watch_saw_and_never_less() {
     catch_up(&cluster, &format!("sync t {into}")).await;
     assert_eq!(sqlite(&copy, ids), ["39y"]);
 
+    // Under writes, changes follow a gap's snapshot with no progress between.
+    cluster.sql("UPDATE t SET v = 'late'").await.unwrap();
+    archive().await;
+    let no_progress = "UPDATE watchd_events SET type = 'snapshot_end', table_name = 'public.t'
+        WHERE type = 'progress' AND seq > (SELECT seq FROM watchd_events WHERE type = 'gap')
+          AND seq < (SELECT max(seq) FROM watchd_events)";
+    log.batch_execute(no_progress).await.unwrap();
+    let late = select(&log, "SELECT max(version) FROM watchd_events WHERE type = 'delete'").await;
+    let mut consumer = Consumer::default();
+    let inside =
+        format!("replay --archive {} --text --after {}", urls[0], late[0]["max"].as_str().unwrap());
+    lines(inside).await.into_iter().for_each(|line| consumer.apply(line));
+    assert_eq!(consumer.rows(), select(&source, "SELECT * FROM t").await);
+
     log.batch_execute("DELETE FROM watchd_events WHERE seq = 3").await.unwrap();
     refused(&cluster, &format!("replay --archive {}", urls[0]), &["entry 3", "deleted"]).await;
     log.batch_execute("DELETE FROM watchd_events WHERE seq < 3").await.unwrap();
     refused(&cluster, &format!("replay --archive {}", urls[0]), &["horizon is version"]).await;
-    assert_eq!(
-        events(&lines(format!("replay --archive {} --text --after {version}", urls[0])).await),
-        seen[1..]
-    );
+    let rest = lines(format!("replay --archive {} --text --after {version}", urls[0])).await;
+    assert_eq!(events(&rest)[..7], seen[1..]);
+    assert_eq!(events(&rest).len(), 9);
 }

@@ -77,6 +77,31 @@ async fn an_outbox_reaches_jetstream_in_commit_order_and_a_gap_stops_it() {
     catch_up(&cluster, &line).await;
     assert_eq!(payloads(&nats, "c").await, Vec::from_iter([7].into_iter().chain(100..1600)));
 
+    // One that loses its stored cursor does not start again, which would send the table's row.
+    let mut relay = spawn(&cluster, &line);
+    for (id, count) in [(2000, 2), (2001, 3)] {
+        cluster
+            .sql(&format!("{} DELETE FROM outbox WHERE id = {id}", insert(id, "b.x")))
+            .await
+            .unwrap();
+        eventually("it is sent", async || (nats.count("b").await.ok()? == count).then_some(()))
+            .await
+            .unwrap();
+        if id == 2000 {
+            nats.call("STREAM.DELETE.KV_watchd_cursors", Value::Null).await.unwrap();
+        }
+    }
+    let stored = async || {
+        let last = json!({ "last_by_subj": "$KV.watchd_cursors.relay-outbox" });
+        let stored = nats.call("STREAM.MSG.GET.KV_watchd_cursors", last).await.ok()?;
+        let value = STANDARD.decode(stored["message"]["data"].as_str()?).unwrap();
+        serde_json::from_slice::<Value>(&value).unwrap()["cursor"].as_str().map(drop)
+    };
+    eventually("the cursor is stored again", stored).await.unwrap();
+    relay.kill().await.unwrap();
+    catch_up(&cluster, &line).await;
+    assert_eq!(payloads(&nats, "a").await, [1, 3, 5, 2, 8]);
+
     cluster.sql("ALTER TABLE outbox ADD tries int DEFAULT 0").await.unwrap();
     refused(&cluster, &line, &["after version", "missing", "schema_changed", "--on-gap continue"])
         .await;

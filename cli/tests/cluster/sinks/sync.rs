@@ -137,8 +137,49 @@ async fn tables_stay_equal_through_changes_mappings_and_refusals() {
         ["bobbyBobby Ng"]
     );
 
+    let other = small_cluster(TABLES, 1).await;
+    refused(&other, &mapped(0), &["another database", "--name"]).await;
+
     target.batch_execute("UPDATE watchd_sinks SET format = 2").await.unwrap();
     refused(&cluster, &mapped(0), &["format 2", "newer watchd"]).await;
+}
+
+#[tokio::test]
+async fn what_a_user_does_to_the_target_is_never_passed_over() {
+    let (cluster, dir) = (small_cluster(TABLES, 1).await, TempDir::new().unwrap());
+    let (url, target) = database(&cluster, "copy", "").await;
+    let line = format!("sync words --into {url}");
+    catch_up(&cluster, &line).await;
+
+    let mut running = spawn(&cluster, &line);
+    for change in ["", "DROP TABLE words; CREATE TABLE words (word text PRIMARY KEY, n int)"] {
+        target.batch_execute(change).await.unwrap();
+        cluster.sql("UPDATE words SET n = n + 1 WHERE word = 'b1'").await.unwrap();
+        let equal = async || is_equal(&cluster, &target, "words").await.then_some(());
+        eventually("the target equals the source", equal).await.unwrap();
+    }
+    refused(&cluster, &format!("{line} --rebuild --until now --timeout 2s"), &["stands by"]).await;
+    running.kill().await.unwrap();
+
+    let line = format!("sync users --into {url}");
+    catch_up(&cluster, &line).await;
+    let own = "ALTER TABLE users ADD note text DEFAULT 'mine';
+        CREATE TABLE orders (of int REFERENCES users DEFERRABLE); INSERT INTO orders VALUES (1)";
+    target.batch_execute(own).await.unwrap();
+    cluster.sql("ALTER TABLE users ADD note text").await.unwrap();
+    refused(&cluster, &line, &["\"note\"", "--rebuild"]).await;
+    cluster.sql("ALTER TABLE users DROP last_name").await.unwrap();
+    catch_up(&cluster, &format!("{line} --rebuild")).await;
+    assert!(is_equal(&cluster, &target, "users").await);
+
+    let (mapping, file) = (dir.path().join("big.toml"), dir.path().join("big.db"));
+    std::fs::write(&mapping, "[tables.kinds]\ncompute = { big = 'id > 100' }").unwrap();
+    catch_up(
+        &cluster,
+        &format!("sync kinds --mapping {} --into sqlite:{}", mapping.display(), file.display()),
+    )
+    .await;
+    assert_eq!(sqlite(&file, "SELECT big || '' FROM kinds"), ["0"]);
 }
 
 #[tokio::test]
