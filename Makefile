@@ -7,7 +7,7 @@ BIN = $(CARGO_TARGET_DIR)/$(PROFILE)
 # With PROFILE=debug the harness shares the tests' build.
 HARNESS = $(if $(filter debug,$(PROFILE)),debug-build,build)
 
-.PHONY: build test test-postgres test-size test-failover test-handoff test-planted test-no-faults
+.PHONY: build test test-postgres test-failover test-handoff test-planted test-no-faults
 .PHONY: bench test-sink test-long test-kubernetes soak lint debug-build demo setup
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
@@ -30,11 +30,6 @@ test-kubernetes: setup
 test-postgres: setup
 	scripts/test-postgres $(VERSIONS)
 
-# Minutes, and about 15 GB of disk.
-test-size: build
-	cargo build --release --locked -p watchd-jepsen --example size
-	"$(CARGO_TARGET_DIR)/release/examples/size"
-
 test-failover test-handoff test-sink: test-%: $(HARNESS)
 	for seed in $$(seq $(SEEDS)); do \
 	  "$(BIN)/watchd-jepsen" run $* --seconds 25 --seed $$seed || exit; \
@@ -49,10 +44,10 @@ test-no-faults: debug-build
 	cargo build --locked --workspace --exclude watchd-jepsen --features watchd-sdk/testing
 	scripts/check-no-faults "$(CARGO_TARGET_DIR)/debug/watchd" "$(CARGO_TARGET_DIR)/debug/watchd-jepsen"
 
-# Each beside its peer. It fails if one misses its aim.
+# Every benchmark, or those in BENCHMARKS. It fails if one misses its floor: see docs/performance.md.
 bench: build
-	"$(CARGO_TARGET_DIR)/release/watchd-jepsen" bench sync
-	"$(CARGO_TARGET_DIR)/release/watchd-jepsen" bench relay
+	scripts/setup etcd redis-server
+	"$(CARGO_TARGET_DIR)/release/watchd-jepsen" bench $(BENCHMARKS) --out "$(CARGO_TARGET_DIR)/bench"
 
 soak: $(HARNESS)
 	"$(BIN)/watchd-jepsen" simulate --seeds 10000

@@ -1,5 +1,6 @@
 //! A real PostgreSQL, with coordinators and nodes as processes of their own.
 
+use std::borrow::Borrow;
 use std::path::{Path, PathBuf};
 use std::process::Output;
 
@@ -29,29 +30,25 @@ impl Default for Layout<'_> {
 }
 
 /// Everything is stopped and removed when it is dropped. After a panic it prints the logs first.
-pub struct Cluster {
+pub struct Cluster<P: Borrow<ScratchPostgres> = ScratchPostgres> {
     pub nodes: Vec<Process>,
     pub coordinators: Vec<Process>,
-    pub postgres: ScratchPostgres,
+    pub postgres: P,
     watchd: PathBuf,
-    _root: TempDir,
+    root: TempDir,
 }
 
-impl Cluster {
+impl<P: Borrow<ScratchPostgres>> Cluster<P> {
     /// Starts the members on `postgres`, which must have its publication. Does not wait for them.
-    pub fn start(
-        watchd: &Path,
-        postgres: ScratchPostgres,
-        layout: Layout<'_>,
-    ) -> anyhow::Result<Self> {
-        let url = postgres.url();
+    pub fn start(watchd: &Path, postgres: P, layout: Layout<'_>) -> anyhow::Result<Self> {
+        let url = postgres.borrow().url();
         Self::start_on(watchd, postgres, &url, layout)
     }
 
     /// The same, with the URL by which the nodes reach `postgres`.
     pub fn start_on(
         watchd: &Path,
-        postgres: ScratchPostgres,
+        postgres: P,
         url: &str,
         layout: Layout<'_>,
     ) -> anyhow::Result<Self> {
@@ -82,10 +79,14 @@ impl Cluster {
         };
         let coordinators = addresses.iter().cloned().enumerate().map(coordinator).collect();
         let nodes = (0..layout.nodes).map(node).collect();
-        let mut cluster =
-            Self { nodes, coordinators, postgres, watchd: watchd.to_owned(), _root: root };
+        let mut cluster = Self { nodes, coordinators, postgres, watchd: watchd.to_owned(), root };
         cluster.start_members()?;
         Ok(cluster)
+    }
+
+    /// The directory that holds the members' data and logs.
+    pub fn root(&self) -> &Path {
+        self.root.path()
     }
 
     fn members(&mut self) -> impl Iterator<Item = &mut Process> {
@@ -113,6 +114,7 @@ impl Cluster {
     /// Runs statements on the source, in one session of their own.
     pub async fn sql(&self, statements: &str) -> anyhow::Result<()> {
         self.postgres
+            .borrow()
             .client()
             .await?
             .batch_execute(statements)
@@ -132,15 +134,20 @@ impl Cluster {
         Ok(output.with_context(|| format!("watchd {arguments:?} did not end"))??)
     }
 
-    /// What a command that must succeed prints, line by line.
-    pub async fn lines(&self, arguments: &[&str]) -> anyhow::Result<Vec<Value>> {
+    /// What a command that must succeed prints.
+    pub async fn succeed(&self, arguments: &[&str]) -> anyhow::Result<Vec<u8>> {
         let output = self.run(arguments).await?;
         anyhow::ensure!(
             output.status.success(),
             "watchd {arguments:?}: {}",
             String::from_utf8_lossy(&output.stderr)
         );
-        Ok(serde_json::Deserializer::from_slice(&output.stdout)
+        Ok(output.stdout)
+    }
+
+    /// The same, as JSON lines.
+    pub async fn lines(&self, arguments: &[&str]) -> anyhow::Result<Vec<Value>> {
+        Ok(serde_json::Deserializer::from_slice(&self.succeed(arguments).await?)
             .into_iter()
             .collect::<Result<_, _>>()?)
     }
@@ -185,7 +192,7 @@ impl Cluster {
     }
 }
 
-impl Drop for Cluster {
+impl<P: Borrow<ScratchPostgres>> Drop for Cluster<P> {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let logs = self
@@ -193,7 +200,7 @@ impl Drop for Cluster {
                 .iter()
                 .chain(&self.coordinators)
                 .map(|member| (member.name.as_str(), member.log()));
-            for (name, log) in logs.chain([("postgres", self.postgres.log())]) {
+            for (name, log) in logs.chain([("postgres", self.postgres.borrow().log())]) {
                 let lines: Vec<&str> = log.lines().collect();
                 eprintln!(
                     "--- {name}\n{}",

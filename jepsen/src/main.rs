@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, ensure};
 use clap::{Parser, ValueEnum};
 use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
-use watchd_jepsen::bench::Benchmark;
+use watchd_jepsen::bench::{self, Benchmark, Rig};
 use watchd_jepsen::history::History;
 use watchd_jepsen::report::{Report, Verdict};
 use watchd_jepsen::run::{Run, Scenario, act_as_child};
@@ -55,12 +55,22 @@ enum Command {
         #[arg(long, env = "WATCHD_MINUTES", value_name = "N", default_value_t = 45)]
         minutes: u32,
     },
-    /// Measure watchd against a peer. Exits 1 if a ratio is below its aim
+    /// Measure watchd against its peers. Exits 1 if a figure misses its floor
     Bench {
-        benchmark: Benchmark,
-        /// How many rows each workload has
-        #[arg(long, env = "WATCHD_ROWS", value_name = "N", default_value_t = 200_000, value_parser = clap::value_parser!(u32).range(1000..=1_000_000))]
-        rows: u32,
+        /// [default: all of them]
+        benchmarks: Vec<Benchmark>,
+        /// How often each is measured, for its median and spread
+        #[arg(long, env = "WATCHD_ROUNDS", value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+        rounds: u8,
+        /// Shrink every workload to this percentage, to try it out. The aims are for 100
+        #[arg(long, env = "WATCHD_PERCENT", value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..=100))]
+        percent: u64,
+        /// Where the samples, the table and the chart go. Those of other benchmarks there are kept
+        #[arg(long, env = "WATCHD_OUT", value_name = "DIR", default_value = "bench")]
+        out: PathBuf,
+        /// The binary to measure [default: the one beside this one]
+        #[arg(long, env = "WATCHD_BINARY", value_name = "FILE")]
+        watchd: Option<PathBuf>,
     },
     /// Run the lease, handoff and merging logic on a simulated clock and network
     Simulate {
@@ -112,8 +122,13 @@ impl Command {
                 judge(&history, report.as_deref())?
             }
             Command::Soak { minutes } => until_signal(soak(Duration::from_secs(60) * minutes))?,
-            Command::Bench { benchmark, rows } => {
-                return Ok(ExitCode::from(u8::from(!until_signal(benchmark.run(rows))?)));
+            Command::Bench { benchmarks, rounds, percent, out, watchd } => {
+                let rig = Rig::new(watchd, rounds.into(), percent)?;
+                let chosen =
+                    if benchmarks.is_empty() { Benchmark::value_variants() } else { &benchmarks };
+                return Ok(ExitCode::from(u8::from(!until_signal(bench::run(
+                    &rig, chosen, &out,
+                ))?)));
             }
             Command::Simulate { seed, seeds, plant, trace } => {
                 sim::sweep(seed.unwrap_or_else(new_seed), seeds, plant, trace)?

@@ -84,7 +84,7 @@ impl Process {
         self.variables.insert(name.to_owned(), value.to_owned());
     }
 
-    fn log_path(&self) -> PathBuf {
+    pub fn log_path(&self) -> PathBuf {
         self.data_dir.with_extension("log")
     }
 

@@ -6,18 +6,21 @@ use async_nats::HeaderMap;
 use tokio_postgres::Client;
 use watchd_node::source::scratch::ScratchPostgres;
 
-use super::{Comparison, Watchd, rate, transactions, write_backlog};
+use super::figure::{Aim, Figure};
+use super::rig::{Rig, seconds_until, transactions, write_backlog};
+use super::sync::await_grants;
 use crate::Nats;
 
+const ROWS: u64 = 100_000;
 const TABLE: &str =
     "CREATE TABLE outbox (id bigserial PRIMARY KEY, subject text, key text, payload jsonb)";
 /// The poller's rate is steady, so it is given this share of the rows.
-const POLLED_SHARE: u32 = 20;
+const POLLED_SHARE: u64 = 50;
 
-fn fill(stream: &str, rows: u32) -> String {
+fn fill(stream: &str, rows: u64) -> String {
     let insert = format!(
-        "INSERT INTO outbox (subject, key, payload) SELECT '{stream}.created', i, \
-         jsonb_build_object('order', n * 10 + i, 'note', md5(n::text)) FROM generate_series(1, 10) i"
+        "INSERT INTO outbox (subject, key, payload) SELECT '{stream}.created', k, \
+         jsonb_build_object('order', i * 10 + k, 'note', md5(i::text)) FROM generate_series(1, 10) k"
     );
     transactions(rows / 10, &insert)
 }
@@ -47,7 +50,7 @@ async fn poll(source: &Client, nats: &Nats) -> anyhow::Result<f64> {
     }
 }
 
-pub async fn compare(rows: u32) -> anyhow::Result<Vec<Comparison>> {
+async fn round(rig: &Rig, rows: u64) -> anyhow::Result<[f64; 2]> {
     let (postgres, nats) = (ScratchPostgres::start(&[]).await?, Nats::start().await?);
     let source = postgres.client().await?;
     source.batch_execute(&format!("{TABLE}; CREATE PUBLICATION watchd FOR TABLE outbox")).await?;
@@ -56,12 +59,22 @@ pub async fn compare(rows: u32) -> anyhow::Result<Vec<Comparison>> {
     source.batch_execute(&fill("polled", rows / POLLED_SHARE)).await?;
     let peer = poll(&source, &nats).await?;
 
-    let cluster = Watchd::start(&postgres, "outbox").await?;
-    let _relay = cluster.sink(&["relay", "outbox", "--into", &nats.url()])?;
+    let cluster = rig.cluster(&postgres, (1, 1)).await?;
+    await_grants(&cluster, "outbox").await?;
+    let _relay = rig.command(&cluster, &["relay", "outbox", "--into", &nats.url()])?;
     source.batch_execute(&fill("relayed", 10)).await?;
-    rate(10, async || Ok(nats.count("relayed").await? == 10)).await?;
-    write_backlog(&source, &fill("relayed", rows)).await?;
-    let all = u64::from(rows / 10 * 10 + 10);
-    let watchd = rate(rows, async || Ok(nats.count("relayed").await? == all)).await?;
-    Ok(vec![Comparison { workload: "messages, 10 a transaction", watchd, peer, ratio_min: 20.0 }])
+    seconds_until(async || Ok(nats.count("relayed").await? == 10)).await?;
+    write_backlog(&source, &cluster.slot, &fill("relayed", rows)).await?;
+    let seconds = seconds_until(async || Ok(nats.count("relayed").await? == rows + 10)).await?;
+    Ok([rows as f64 / seconds, peer])
+}
+
+pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
+    let mut figure = Figure::new("`relay`: 10 a transaction", "messages/s")
+        .against("polling", Aim::at_least(20.0));
+    for _ in 0..rig.rounds {
+        let [ours, theirs] = round(rig, rig.scaled(ROWS)).await?;
+        figure.add_pair(ours, theirs);
+    }
+    Ok(vec![figure])
 }

@@ -3,13 +3,23 @@
 use tokio_postgres::Client;
 use watchd_node::source::scratch::ScratchPostgres;
 
-use super::{Comparison, Watchd, rate, transactions, write_backlog};
+use super::figure::{Aim, Figure};
+use super::rig::{Rig, Watchd, seconds_until, transactions, write_backlog};
 
+const ROWS: u64 = 200_000;
 const TABLE: &str = "CREATE TABLE t (id bigint PRIMARY KEY, v bigint, name text, at timestamptz)";
 const WORKLOADS: [&str; 3] =
     ["first copy", "inserts, 100 a transaction", "updates, 1 a transaction"];
 
-async fn prepare(source: &Client, target: &Client, rows: u32) -> anyhow::Result<()> {
+/// Waits until the cluster grants ranges, which a new one does only after a lease.
+pub async fn await_grants(cluster: &Watchd<'_>, table: &str) -> anyhow::Result<()> {
+    let group = cluster.client().await?.group("warm").table::<serde::de::IgnoredAny>(table);
+    let group = group.look_aside(|_| ()).advertise("bench").join().await?;
+    group.ready().await?;
+    Ok(group.leave().await?)
+}
+
+async fn prepare(source: &Client, target: &Client, rows: u64) -> anyhow::Result<()> {
     let fill = format!(
         "INSERT INTO t SELECT id, 0, md5(id::text), now() FROM generate_series(1, {rows}) id"
     );
@@ -24,27 +34,34 @@ async fn prepare(source: &Client, target: &Client, rows: u32) -> anyhow::Result<
 }
 
 /// To be called as the consumer starts. Both apply in commit order, so the last row stands for all.
-async fn measure(source: &Client, target: &Client, rows: u32) -> anyhow::Result<[f64; 3]> {
-    let has = async |id: u32, v: u32| {
+async fn measure(
+    source: &Client,
+    target: &Client,
+    slot: &str,
+    rows: u64,
+) -> anyhow::Result<[f64; 3]> {
+    let has = async |id: u64, v: u64| {
         Ok(!target
             .query(&format!("SELECT FROM t WHERE id = {id} AND v = {v}"), &[])
             .await?
             .is_empty())
     };
-    let copy = rate(rows, async || has(rows, 0).await).await?;
+    let copy = rows as f64 / seconds_until(async || has(rows, 0).await).await?;
     // A subscription streams only once it has caught up after its copy.
     source.batch_execute("INSERT INTO t VALUES (0, 0)").await?;
-    rate(1, async || has(0, 0).await).await?;
+    seconds_until(async || has(0, 0).await).await?;
 
     let insert = format!(
-        "INSERT INTO t SELECT id, 0, md5(id::text), now() FROM generate_series({rows} + n * 100 + 1, {rows} + n * 100 + 100) id"
+        "INSERT INTO t SELECT id, 0, md5(id::text), now() FROM generate_series({rows} + i * 100 + 1, {rows} + i * 100 + 100) id"
     );
-    write_backlog(source, &transactions(rows / 100, &insert)).await?;
-    let inserts = rate(rows, async || has(rows + rows / 100 * 100, 0).await).await?;
+    write_backlog(source, slot, &transactions(rows / 100, &insert)).await?;
+    let inserts =
+        rows as f64 / seconds_until(async || has(rows + rows / 100 * 100, 0).await).await?;
 
     let count = rows / 4;
-    write_backlog(source, &transactions(count, "UPDATE t SET v = 1 WHERE id = n + 1")).await?;
-    let updates = rate(count, async || has(count, 1).await).await?;
+    write_backlog(source, slot, &transactions(count, "UPDATE t SET v = 1 WHERE id = i + 1"))
+        .await?;
+    let updates = count as f64 / seconds_until(async || has(count, 1).await).await?;
 
     let sum = "SELECT count(*)::text || ' ' || sum(hashtext(t::text)) FROM t";
     let [ours, theirs]: [String; 2] =
@@ -53,30 +70,34 @@ async fn measure(source: &Client, target: &Client, rows: u32) -> anyhow::Result<
     Ok([copy, inserts, updates])
 }
 
-pub async fn compare(rows: u32) -> anyhow::Result<Vec<Comparison>> {
+async fn round(rig: &Rig, rows: u64) -> anyhow::Result<[[f64; 3]; 2]> {
     let (from, to) = (ScratchPostgres::start(&[]).await?, ScratchPostgres::start(&[]).await?);
     let (source, target) = (from.client().await?, to.client().await?);
     source.batch_execute("CREATE PUBLICATION watchd").await?;
 
     prepare(&source, &target, rows).await?;
-    target
-        .batch_execute(&format!(
-            "CREATE SUBSCRIPTION peer CONNECTION '{}' PUBLICATION watchd",
-            from.url()
-        ))
-        .await?;
-    let peer = measure(&source, &target, rows).await?;
+    let subscribe =
+        format!("CREATE SUBSCRIPTION peer CONNECTION '{}' PUBLICATION watchd", from.url());
+    target.batch_execute(&subscribe).await?;
+    let theirs = measure(&source, &target, "peer", rows).await?;
     target.batch_execute("DROP SUBSCRIPTION peer").await?;
 
     prepare(&source, &target, rows).await?;
-    let cluster = Watchd::start(&from, "t").await?;
-    let _sink = cluster.sink(&["sync", "t", "--into", &to.url()])?;
-    let watchd = measure(&source, &target, rows).await?;
-    let compare = |at: usize| Comparison {
-        workload: WORKLOADS[at],
-        watchd: watchd[at],
-        peer: peer[at],
-        ratio_min: 0.5,
-    };
-    Ok((0..WORKLOADS.len()).map(compare).collect())
+    let cluster = rig.cluster(&from, (1, 1)).await?;
+    await_grants(&cluster, "t").await?;
+    let _sink = rig.command(&cluster, &["sync", "t", "--into", &to.url()])?;
+    Ok([measure(&source, &target, &cluster.slot, rows).await?, theirs])
+}
+
+pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
+    let mut figures = WORKLOADS.map(|work| {
+        Figure::new(format!("`sync`: {work}"), "rows/s").against("subscription", Aim::at_least(0.5))
+    });
+    for _ in 0..rig.rounds {
+        let [ours, theirs] = round(rig, rig.scaled(ROWS)).await?;
+        for (index, figure) in figures.iter_mut().enumerate() {
+            figure.add_pair(ours[index], theirs[index]);
+        }
+    }
+    Ok(figures.into())
 }

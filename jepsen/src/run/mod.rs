@@ -26,7 +26,6 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 pub use self::child::act_as_child;
-pub(crate) use self::child::{PART_VARIABLE, Part};
 use self::clients::Clients;
 use self::handoff::Groups;
 use self::nemesis::{Nemesis, recover};

@@ -1,0 +1,93 @@
+//! One backlog behind three stopped walsenders, which are let go one after another.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::time::Instant;
+
+use serde::Deserialize;
+
+use super::figure::{Aim, Figure};
+use super::items::{self, Item, Tally};
+use super::peers::subscription::Subscriber;
+use super::rig::{self, Dam, Rig, caught_up, seconds_until, transactions};
+use crate::Process;
+
+const CHANGES: u64 = 1_000_000;
+const TAIL_BYTES: u64 = 4096;
+
+fn has_printed(command: &Process, text: &str) -> anyhow::Result<bool> {
+    let (mut output, mut tail) = (File::open(command.log_path())?, Vec::new());
+    output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+    output.take(TAIL_BYTES).read_to_end(&mut tail)?;
+    Ok(String::from_utf8_lossy(&tail).contains(text))
+}
+
+fn tally_of_lines(command: &Process) -> anyhow::Result<Tally> {
+    #[derive(Deserialize)]
+    struct Line {
+        row: Option<Item>,
+    }
+    let mut tally = Tally::default();
+    for line in command.log().lines() {
+        serde_json::from_str::<Line>(line)?.row.inspect(|item| tally.add(item));
+    }
+    Ok(tally)
+}
+
+/// The seconds that the SDK, the command and the subscription take.
+async fn round(rig: &Rig, changes: u64) -> anyhow::Result<[f64; 3]> {
+    let (postgres, source) = rig::postgres(&items::published(1)).await?;
+    let subscriber = Subscriber::start().await?;
+    subscriber.subscribe(&postgres, "watchd").await?;
+    // It streams only once it has caught up after its copy.
+    subscriber.seconds_until_it_has(1).await?;
+    source.batch_execute(&items::insert("t", "0, 0")).await?;
+    subscriber.seconds_until_it_has(0).await?;
+
+    let for_sdk = rig.cluster(&postgres, (1, 1)).await?;
+    let mut watch = caught_up(for_sdk.client().await?.watch(["t"])?).await?;
+    let for_command = rig.cluster(&postgres, (1, 1)).await?;
+    let command = rig.command(&for_command, &["watch", "t"])?;
+    seconds_until(async || has_printed(&command, "progress")).await?;
+
+    let peer_dam = Dam::new(&source, "peer").await?;
+    let sdk_dam = Dam::new(&source, &for_sdk.slot).await?;
+    let command_dam = Dam::new(&source, &for_command.slot).await?;
+    let insert = items::insert("t", "i * 10 + 2, i * 10 + 11");
+    source.batch_execute(&transactions(changes / 10, &insert)).await?;
+    source.batch_execute("CHECKPOINT").await?;
+
+    let began = Instant::now();
+    drop(sdk_dam);
+    let received = Tally::of_inserts(&mut watch, changes).await?;
+    let sdk = began.elapsed().as_secs_f64();
+    drop((watch, for_sdk));
+
+    let last = format!(r#""key":["{}"]"#, changes + 1);
+    drop(command_dam);
+    let printing = seconds_until(async || has_printed(&command, &last)).await?;
+    let printed = tally_of_lines(&command)?;
+    drop((command, for_command));
+
+    drop(peer_dam);
+    let peer = subscriber.seconds_until_it_has(changes + 1).await?;
+
+    let all = Tally::of(&source, "t").await?;
+    received.check(Tally::of(&source, "t WHERE id > 1").await?, "the SDK")?;
+    printed.check(all, "the command")?;
+    subscriber.check(all).await?;
+    Ok([sdk, printing, peer])
+}
+
+pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
+    let changes = rig.scaled(CHANGES);
+    let mut figures = ["Backlog to an SDK consumer", "Backlog to `watchd watch`"].map(|work| {
+        Figure::new(work, "changes/s").against("subscription", Aim::at_least(1.0).goal(3.0))
+    });
+    for _ in 0..rig.rounds {
+        let [sdk, command, peer] = round(rig, changes).await?.map(|time| changes as f64 / time);
+        figures[0].add_pair(sdk, peer);
+        figures[1].add_pair(command, peer);
+    }
+    Ok(figures.into())
+}

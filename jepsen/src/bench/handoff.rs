@@ -1,0 +1,139 @@
+//! For how long a range of a cache group has no owner, under writes, with three coordinators.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use futures::future::try_join_all;
+use tokio::time::{sleep, timeout};
+use watchd_coordinator::Policy;
+use watchd_proto::pb;
+use watchd_sdk::internal::CALL_TIMEOUT;
+use watchd_sdk::{Client, Epoch, Group, RangeChange, Rows};
+
+use super::figure::{Aim, Figure, millis, quantile};
+use super::items::{self, Item};
+use super::reads::Writer;
+use super::rig::{self, Rig, TIME_MAX, Watchd};
+
+const ROWS: u64 = 10_000;
+const SUCCESSIONS: u64 = 20;
+const COMMITS: usize = 200;
+/// Each is of another group, at another point between two renewals.
+const CRASHES: u32 = 8;
+
+type Cache = Group<Rows<Item>>;
+/// When a member gained or lost each range, by its start, and the epoch.
+type Moments = BTreeMap<Vec<String>, (Instant, Epoch)>;
+
+async fn join(cluster: &Watchd<'_>, group: &str, name: &str) -> anyhow::Result<Cache> {
+    Ok(cluster.client().await?.group(group).table::<Item>("t").advertise(name).join().await?)
+}
+
+/// Begins to note when `cache` gains each of `count` ranges, or loses each.
+fn note(
+    cache: &Cache,
+    count: usize,
+    gains: bool,
+) -> impl Future<Output = anyhow::Result<Moments>> + use<> {
+    let (mut changes, mut moments) = (cache.changes(), Moments::new());
+    let noting = tokio::spawn(async move {
+        while moments.len() < count {
+            match (changes.next().await.context("a member has gone")?, gains) {
+                (RangeChange::Gained(range), true) | (RangeChange::Lost(range), false) => {
+                    moments.insert(range.start, (Instant::now(), range.epoch));
+                }
+                _ => {}
+            }
+        }
+        Ok(moments)
+    });
+    async { timeout(TIME_MAX, noting).await?? }
+}
+
+/// One member after another joins, and its predecessor leaves it every range at once.
+async fn planned(
+    cluster: &Watchd<'_>,
+    group: &str,
+    successions: u64,
+) -> anyhow::Result<(Vec<f64>, Cache)> {
+    let (mut owner, mut gaps) = (join(cluster, group, "first").await?, Vec::new());
+    owner.ready().await?;
+    for succession in 0..successions {
+        let ranges = owner.ranges().len();
+        let losses = note(&owner, ranges, false);
+        let heir = join(cluster, group, &format!("heir-{succession}")).await?;
+        let gains = note(&heir, ranges, true);
+        owner.leave().await?;
+        for ((lost, old), (gained, new)) in
+            losses.await?.into_values().zip(gains.await?.into_values())
+        {
+            ensure!(new > old, "an epoch did not rise");
+            gaps.push(millis(gained.saturating_duration_since(lost)));
+        }
+        owner = heir;
+    }
+    Ok((gaps, owner))
+}
+
+/// The median time of a call that the leader logs, and that changes nothing.
+async fn raft_commit(client: &Client) -> anyhow::Result<f64> {
+    let groups = client.link().status().await?.groups;
+    let member =
+        groups.iter().flat_map(|status| &status.group).flat_map(|group| &group.members).next();
+    let request = pb::HandoffRequest {
+        session: member.context("no member is left")?.session,
+        step: Some(pb::handoff_request::Step::Prepared(0)),
+    };
+    let mut times = Vec::new();
+    for _ in 0..COMMITS {
+        let began = Instant::now();
+        let call = |mut leader: pb::coordinator_service_client::CoordinatorServiceClient<_>| async move {
+            leader.handoff(request).await
+        };
+        client.link().call_leader(CALL_TIMEOUT, call).await?;
+        times.push(millis(began.elapsed()));
+    }
+    Ok(quantile(&times, 0.5))
+}
+
+/// One of two members stops with no word. Gives the time until the other serves each of its ranges.
+async fn crashed(cluster: &Watchd<'_>, group: &str, wait: Duration) -> anyhow::Result<Vec<f64>> {
+    let (doomed, heir) =
+        tokio::try_join!(join(cluster, group, "doomed"), join(cluster, group, "heir"))?;
+    tokio::try_join!(doomed.ready(), heir.ready())?;
+    let gains = note(&heir, heir.ranges().len(), true);
+    sleep(wait).await;
+    let crashed_at = Instant::now();
+    drop(doomed);
+    let gaps =
+        gains.await?.into_values().filter_map(|(at, _)| at.checked_duration_since(crashed_at));
+    let gaps: Vec<f64> = gaps.map(millis).collect();
+    heir.leave().await?;
+    Ok(gaps)
+}
+
+pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
+    let (postgres, sql) = rig::postgres(&items::published(ROWS)).await?;
+    let (cluster, writer) = (rig.cluster(&postgres, (3, 1)).await?, Writer::start(sql));
+    let mut planned_gap = Figure::new("No owner in a planned handoff, p99", "ms")
+        .against("one Raft commit", Aim::at_most(10.0).goal(3.0));
+    let mut crash_gap = Figure::new("No owner after a crash, p99", "ms")
+        .against("the lease", Aim::at_most(1.5).goal(1.2));
+    let policy = Policy::default();
+    for round in 0..rig.rounds {
+        let (gaps, last) =
+            planned(&cluster, &format!("planned-{round}"), rig.scaled(SUCCESSIONS)).await?;
+        planned_gap.add_pair(quantile(&gaps, 0.99), raft_commit(&cluster.client().await?).await?);
+        last.leave().await?;
+
+        let crash = async |index: u32| {
+            let wait = Duration::from_secs(1) + policy.renewal() * index / CRASHES;
+            crashed(&cluster, &format!("crashed-{round}-{index}"), wait).await
+        };
+        let gaps = try_join_all((0..CRASHES).map(crash)).await?.concat();
+        crash_gap.add_pair(quantile(&gaps, 0.99), millis(policy.lease));
+    }
+    writer.stop().await?;
+    Ok(vec![planned_gap, crash_gap])
+}

@@ -1,0 +1,5 @@
+//! The systems that watchd is measured against, each with default settings on loopback.
+
+pub mod etcd;
+pub mod redis;
+pub mod subscription;

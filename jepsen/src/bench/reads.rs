@@ -1,0 +1,158 @@
+//! Reads of random keys while a writer commits: an owner's, and linearizable ones.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use tokio::task::JoinSet;
+use tokio_postgres::Client;
+use tokio_util::task::AbortOnDropHandle;
+use watchd_node::source::scratch::ScratchPostgres;
+use watchd_sdk::{Error, Fresh, Group, Rows, View};
+
+use super::figure::{Aim, Figure};
+use super::items::{self, Item};
+use super::peers::redis::Redis;
+use super::rig::{self, Rig};
+
+const ROWS: u64 = 100_000;
+const SECONDS: u64 = 3;
+const READERS: usize = 64;
+const WRITE_INTERVAL: Duration = Duration::from_millis(10);
+/// So that the clock is no part of what is timed.
+const READS_PER_GLANCE: u64 = 256;
+/// One linearizable read in this many is of the row that the writer changes.
+const CHECKED_SHARE: u64 = 8;
+
+/// Keeps raising `n` of row 1 of `t`, until it is dropped.
+pub struct Writer {
+    pub committed: Arc<AtomicU64>,
+    task: AbortOnDropHandle<anyhow::Result<()>>,
+}
+
+impl Writer {
+    pub fn start(sql: Client) -> Self {
+        let committed = Arc::new(AtomicU64::new(0));
+        let (latest, mut pace) = (committed.clone(), tokio::time::interval(WRITE_INTERVAL));
+        let task = tokio::spawn(async move {
+            let raise = sql.prepare("UPDATE t SET n = n + 1 WHERE id = 1 RETURNING n").await?;
+            loop {
+                pace.tick().await;
+                let n: i32 = sql.query_one(&raise, &[]).await?.get(0);
+                latest.store(n as u64, Ordering::SeqCst);
+            }
+        });
+        Self { committed, task: AbortOnDropHandle::new(task) }
+    }
+
+    pub async fn stop(self) -> anyhow::Result<()> {
+        if self.task.is_finished() { self.task.await? } else { Ok(()) }
+    }
+}
+
+/// Reads a second, one after another. `read` gives a row's `n`.
+async fn rate_of_one(
+    (rows, time): (u64, Duration),
+    mut read: impl AsyncFnMut(u64) -> anyhow::Result<u64>,
+) -> anyhow::Result<f64> {
+    let (began, mut reads) = (Instant::now(), 0);
+    while began.elapsed() < time {
+        for _ in 0..READS_PER_GLANCE {
+            let id = rand::random_range(2..=rows);
+            ensure!(read(id).await? == id % 1000, "row {id} was read wrongly");
+        }
+        reads += READS_PER_GLANCE;
+    }
+    Ok(reads as f64 / began.elapsed().as_secs_f64())
+}
+
+async fn read_as_owner(group: &Group<Rows<Item>>, id: u64) -> anyhow::Result<u64> {
+    let fresh = Fresh::Within(Duration::from_secs(1));
+    let answer = group.read(id, fresh, |rows| Ok::<_, Error>(rows.get(id)?.map(|item| item.n)));
+    let answer = answer.await?.transpose()?;
+    answer.epoch.and(answer.value).context("the owner has no such row")
+}
+
+enum Reader {
+    View(View<Rows<Item>>),
+    Sql(Client, tokio_postgres::Statement),
+}
+
+impl Reader {
+    async fn of_source(postgres: &ScratchPostgres) -> anyhow::Result<Self> {
+        let sql = postgres.client().await?;
+        let select = sql.prepare("SELECT n, pad FROM t WHERE id = $1").await?;
+        Ok(Self::Sql(sql, select))
+    }
+
+    async fn read(&self, id: u64) -> anyhow::Result<u64> {
+        Ok(match self {
+            Self::View(view) => {
+                view.read(Fresh::Linearizable).await?.value.get(id)?.context("no such row")?.n
+            }
+            Self::Sql(sql, select) => {
+                sql.query_one(select, &[&(id as i64)]).await?.get::<_, i32>(0) as u64
+            }
+        })
+    }
+}
+
+/// Reads a second, by all of `readers` at once.
+async fn rate_of_many(
+    (rows, time): (u64, Duration),
+    readers: Vec<Reader>,
+    writer: &Writer,
+) -> anyhow::Result<f64> {
+    let (began, mut tasks) = (Instant::now(), JoinSet::new());
+    for reader in readers {
+        let committed = writer.committed.clone();
+        tasks.spawn(async move {
+            let mut reads = 0u64;
+            while began.elapsed() < time {
+                if reads.is_multiple_of(CHECKED_SHARE) {
+                    let due = committed.load(Ordering::SeqCst);
+                    ensure!(reader.read(1).await? >= due, "a linearizable read missed a commit");
+                } else {
+                    let id = rand::random_range(2..=rows);
+                    ensure!(reader.read(id).await? == id % 1000, "row {id} was read wrongly");
+                }
+                reads += 1;
+            }
+            Ok(reads)
+        });
+    }
+    let reads = tasks.join_all().await.into_iter().sum::<anyhow::Result<u64>>()?;
+    Ok(reads as f64 / began.elapsed().as_secs_f64())
+}
+
+pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
+    let size @ (rows, _) = (rig.scaled(ROWS), rig.scaled_seconds(SECONDS));
+    let ((postgres, sql), mut redis) =
+        (rig::postgres(&items::published(rows)).await?, Redis::start().await?);
+    (1..=rows).try_for_each(|id| redis.set(id, &format!("{:0100}", id % 1000)))?;
+    let writer = Writer::start(sql);
+    let mut owned = Figure::new("An owner's read", "reads/s")
+        .against("Redis GET", Aim::at_least(20.0).goal(100.0));
+    let mut linearizable = Figure::new("Linearizable reads, 64 at once", "reads/s")
+        .against("SELECT", Aim::at_least(1.0).goal(5.0));
+    for _ in 0..rig.rounds {
+        let cluster = rig.cluster(&postgres, (1, 1)).await?;
+        let client = cluster.client().await?;
+        let group = client.group("bench").table::<Item>("t").advertise("owner").join().await?;
+        group.ready().await?;
+        let as_owner = rate_of_one(size, async |id| read_as_owner(&group, id).await).await?;
+        drop(group);
+        let view = client.view::<Item>("t").await?;
+        let readers = (0..READERS).map(|_| Reader::View(view.clone())).collect();
+        let proved = rate_of_many(size, readers, &writer).await?;
+        drop((view, client, cluster));
+
+        owned.add_pair(as_owner, rate_of_one(size, async |id| Ok(redis.get(id)?.parse()?)).await?);
+        let readers =
+            futures::future::try_join_all((0..READERS).map(|_| Reader::of_source(&postgres)));
+        linearizable.add_pair(proved, rate_of_many(size, readers.await?, &writer).await?);
+    }
+    writer.stop().await?;
+    Ok(vec![owned, linearizable])
+}
