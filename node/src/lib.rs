@@ -99,6 +99,7 @@ pub async fn run(
         awaiting_feed,
         drain_timeout,
         places,
+        nudges: Default::default(),
         resyncs: metrics::resyncs(),
     });
 
@@ -110,6 +111,7 @@ pub async fn run(
     tasks.spawn(endless(node.clone().keep_reader()).instrument(span.clone()));
     tasks.spawn(endless(feed::follow::run(node.clone())).instrument(span.clone()));
     tasks.spawn(endless(load::run(node.clone())).instrument(span.clone()));
+    tasks.spawn(endless(keep_nudging(node.clone())).instrument(span.clone()));
     tasks.spawn(endless(usage::run(node.clone())).instrument(span.clone()));
     tasks.spawn(endless(keep_trimming(node.clone(), retention)).instrument(span.clone()));
     tasks.spawn(endless(warn_of_source(node.clone())).instrument(span.clone()));
@@ -151,6 +153,10 @@ async fn warn_of_source(node: Arc<Node>) -> anyhow::Result<Infallible> {
         tracing::warn!("{finding}");
     }
     std::future::pending().await
+}
+
+async fn keep_nudging(node: Arc<Node>) -> anyhow::Result<Infallible> {
+    node.nudges.run(node.store.frontiers()).await
 }
 
 async fn keep_trimming(node: Arc<Node>, retention: Retention) -> anyhow::Result<Infallible> {

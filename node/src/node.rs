@@ -18,7 +18,7 @@ use watchd_proto::{Epoch, SessionId, Topology, Version, pb};
 use watchd_sdk::internal::{Lease, Link, Session, operate};
 
 use crate::load::{Activity, Loads};
-use crate::serve::Places;
+use crate::serve::{Nudges, Places};
 use crate::source::Source;
 use crate::source::reader::{Reader, Stall};
 use crate::store::Store;
@@ -49,6 +49,7 @@ pub struct Node {
     /// How long it waits for others to take over, when it is asked to stop.
     pub drain_timeout: Duration,
     pub places: Places,
+    pub nudges: Nudges,
     pub resyncs: IntCounterVec,
 }
 

@@ -223,6 +223,10 @@ pub struct BatchBuilder {
 }
 
 impl BatchBuilder {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self { bytes: Vec::with_capacity(bytes), last: 0 }
+    }
+
     pub fn size(&self) -> usize {
         self.bytes.len()
     }

@@ -2,7 +2,6 @@
 
 use std::borrow::Borrow;
 use std::fmt;
-use std::ops::Bound;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -64,7 +63,14 @@ impl KeyRange {
 
     /// Whether every key of `other` is in this range.
     pub fn covers(&self, other: &KeyRange) -> bool {
-        other.is_empty() || self.intersect(other).as_ref() == Some(other)
+        let ends_within = |end: &Key| other.end.as_ref().is_some_and(|other| other <= end);
+        other.is_empty() || (self.start <= other.start && self.end.as_ref().is_none_or(ends_within))
+    }
+
+    /// A copy that shares no buffer with anything else.
+    pub fn detached(&self) -> Self {
+        let copy = |key: &Key| Key(Bytes::copy_from_slice(&key.0));
+        Self { start: copy(&self.start), end: self.end.as_ref().map(copy) }
     }
 
     /// The keys in both ranges, or `None` if there are none.
@@ -84,11 +90,5 @@ impl KeyRange {
         gaps.extend(start.map(|start| KeyRange { start, end: self.end.clone() }));
         gaps.retain(|gap| !gap.is_empty());
         gaps
-    }
-
-    /// For looking the range up in an ordered map.
-    pub fn bounds(&self) -> (Bound<&[u8]>, Bound<&[u8]>) {
-        let end = self.end.as_ref().map_or(Bound::Unbounded, |end| Bound::Excluded(&*end.0));
-        (Bound::Included(&*self.start.0), end)
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use watchd_proto::{Epoch, Version};
 
 use crate::Error;
+use crate::cluster::clock::Moment;
 
 /// How fresh a read must be. What cannot be proved in time is an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,10 +15,22 @@ pub enum Fresh {
     Any,
     /// This version or a later one, as for reading your own writes.
     AtLeast(Version),
-    /// Every commit that was visible this long before the read began.
+    /// Every commit that was visible this long before the read began. While such reads come, the
+    /// proof is renewed in the background at half this age, and at most ten times a second.
     Within(Duration),
     /// Every commit that was visible when the read began.
     Linearizable,
+}
+
+impl Fresh {
+    /// A read that began at `began` needs a barrier that was asked for after this, if it needs one.
+    pub(crate) fn since(self, began: Moment) -> Option<Moment> {
+        match self {
+            Fresh::Any | Fresh::AtLeast(_) => None,
+            Fresh::Within(age) => Some(began.minus(age)),
+            Fresh::Linearizable => Some(began),
+        }
+    }
 }
 
 /// A value, and the version of the source that it reflects.

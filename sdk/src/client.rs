@@ -139,8 +139,8 @@ impl Client {
         }
     }
 
-    pub(crate) fn latest_barrier(&self) -> Option<Barrier> {
-        self.0.barriers.latest()
+    pub(crate) fn barriers(&self) -> &Barriers {
+        &self.0.barriers
     }
 
     #[doc(hidden)]

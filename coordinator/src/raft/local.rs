@@ -37,6 +37,8 @@ pub(super) struct Local {
     /// When a member of any group last called this address, or else when we began to listen.
     pub called_at: Mutex<Instant>,
     pub led_at: Mutex<Option<Instant>>,
+    /// When this member last had heartbeats sent.
+    pub beat_at: Mutex<Instant>,
     removed: AtomicBool,
 }
 
@@ -78,6 +80,7 @@ impl Local {
             first_entry: tokio::sync::Mutex::default(),
             called_at: Mutex::new(Instant::now()),
             led_at: Mutex::default(),
+            beat_at: Mutex::new(Instant::now()),
             removed: removed.into(),
         })
     }
@@ -124,7 +127,12 @@ impl Local {
     }
 
     pub fn hears_a_leader(&self) -> bool {
-        self.led_at.lock().is_some_and(|at| at.elapsed() < UNEASE)
+        !self.time_to_unease().is_zero()
+    }
+
+    /// If its leader says nothing more.
+    pub fn time_to_unease(&self) -> Duration {
+        self.led_at.lock().map_or(Duration::ZERO, |at| UNEASE.saturating_sub(at.elapsed()))
     }
 
     pub fn is_removed(&self) -> bool {

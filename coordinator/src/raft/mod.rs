@@ -16,7 +16,7 @@ mod upkeep;
 use std::future::pending;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use disk::Disk;
@@ -39,7 +39,7 @@ use watchd_proto::{crash_point, pb};
 
 use crate::state::{Command, Outcome, State};
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(125);
 /// openraft has one setting for both the interval and the deadline of heartbeats. It is given the
 /// deadline, which must outlast a busy follower's fsync, and [`beat`] keeps the interval.
 const HEARTBEAT_DEADLINE_MS: u64 = 400;
@@ -117,7 +117,7 @@ impl Consensus {
         let stopping = CancellationToken::new();
         let (report, leading) = watch::channel(None);
         tokio::spawn(stopping.clone().run_until_cancelled_owned(upkeep::run(local.clone())));
-        tokio::spawn(stopping.clone().run_until_cancelled_owned(beat(raft.clone())));
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(beat(local.clone())));
         tokio::spawn(report_leadership(raft.clone(), report, stopping.clone()));
         let _stop_with_last_clone = Arc::new(stopping.clone().drop_guard());
         Ok(Self { raft, local, state, leading, stopping, _stop_with_last_clone })
@@ -166,6 +166,7 @@ impl Consensus {
     /// Has a quorum confirm, after this call began, that this member leads, and returns the term.
     /// [`Self::state`] then holds all that was committed before the call.
     pub async fn confirm(&self) -> Result<u64, NotLeader> {
+        *self.local.beat_at.lock() = Instant::now();
         // Accepting no earlier acknowledgement is what makes this ReadIndex, not a lease read.
         let read_index =
             LinearizerOption::new(Some(Duration::ZERO), true).with_wait_timeout(REQUEST_DEADLINE);
@@ -290,9 +291,24 @@ fn config() -> Config {
     }
 }
 
-async fn beat(raft: Raft) {
-    while !raft.is_leader() || raft.trigger().heartbeat().await.is_ok() {
-        sleep(HEARTBEAT_INTERVAL).await;
+/// Fills the gaps between the heartbeats that renewals cause.
+async fn beat(local: Arc<Local>) {
+    let mut leadership = local.raft.server_metrics();
+    loop {
+        let quiet_for = local.beat_at.lock().elapsed();
+        let leads = leadership.borrow_watched().state.is_leader();
+        if !leads {
+            if leadership.changed().await.is_err() {
+                return;
+            }
+        } else if quiet_for < HEARTBEAT_INTERVAL {
+            sleep(HEARTBEAT_INTERVAL - quiet_for).await;
+        } else {
+            *local.beat_at.lock() = Instant::now();
+            if local.raft.trigger().heartbeat().await.is_err() {
+                return;
+            }
+        }
     }
 }
 

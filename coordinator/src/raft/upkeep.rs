@@ -55,7 +55,7 @@ pub(super) async fn run(local: Arc<Local>) {
             Ok(_) => {}
             Err(error) => tracing::debug!("the coordinators did not change: {error:#}"),
         }
-        sleep(INTERVAL).await;
+        sleep(INTERVAL.max(local.time_to_unease())).await;
     }
 }
 

@@ -5,10 +5,11 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio::task::block_in_place;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Status, Streaming};
+use tonic::Status;
 use watchd_proto::pb::feed_request::Request;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
 use watchd_proto::{Assembler, Lsn, RangeId, Span, Topology, pb, planted};
@@ -16,12 +17,17 @@ use watchd_sdk::internal::{explain, within};
 
 use super::subscription::HEARTBEAT_INTERVAL;
 use crate::node::Node;
+use crate::serve;
 use crate::store::{Assigned, StoreError, Update};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const SILENCE_MAX: Duration = HEARTBEAT_INTERVAL.saturating_mul(5);
 /// How often new changes are forced to disk, so that they can be acknowledged.
 const SYNC_INTERVAL: Duration = Duration::from_millis(100);
+const QUICK_BYTES_MAX: usize = 64 << 10;
+const QUICK_TIME_MAX: Duration = Duration::from_millis(20);
+/// For how long every write counts as one that may block, after one that was large or slow.
+const WARINESS: Duration = Duration::from_secs(5);
 
 enum Ended {
     Feed(Status),
@@ -105,14 +111,18 @@ async fn follow(
     };
     let (requests, outgoing) = mpsc::channel(2);
     _ = requests.try_send(pb::FeedRequest { request: Some(Request::Subscribe(subscribe)) });
-    let mut peer =
-        PeerServiceClient::new(node.link.channel(topology.reader_address().unwrap_or_default())?);
-    let mut messages =
-        within(SILENCE_MAX, peer.feed(ReceiverStream::new(outgoing))).await?.into_inner();
+    let outgoing = ReceiverStream::new(outgoing);
+    let mut messages = if reader.node == node.name {
+        serve::feed(node, outgoing.map(Ok)).await?
+    } else {
+        let channel = node.link.channel(topology.reader_address().unwrap_or_default())?;
+        let mut peer = PeerServiceClient::new(channel);
+        within(SILENCE_MAX, peer.feed(outgoing)).await?.into_inner().boxed()
+    };
 
     // The first message waits for the replay to reach us, however long that takes.
     *node.awaiting_feed.lock() = None;
-    let first = messages.message().await?;
+    let first = messages.try_next().await?;
     tokio::select! {
         biased;
         ended = apply(node, first, messages) => ended,
@@ -123,20 +133,33 @@ async fn follow(
 async fn apply(
     node: &Node,
     mut next: Option<pb::FeedResponse>,
-    mut messages: Streaming<pb::FeedResponse>,
+    mut messages: BoxStream<'static, Result<pb::FeedResponse, Status>>,
 ) -> Result<Infallible, Ended> {
-    let mut assembler = Assembler::default();
+    let (mut assembler, mut wary_until) = (Assembler::default(), Instant::now());
     loop {
-        let pb::FeedResponse { start, tables, events, through, last_commit } =
+        let pb::FeedResponse { start, tables, events, through, last_commit, callers } =
             next.ok_or_else(|| Status::unavailable("the reader ended the stream"))?;
         let events = assembler.push(events.unwrap_or_default()).map_err(Status::from)?;
-        block_in_place(|| {
-            node.store.apply(Update { start, tables, events, through: Lsn(through), last_commit })
-        })?;
+        let (is_small, began) = (events.bytes().len() <= QUICK_BYTES_MAX, Instant::now());
+        let update = Update { start, tables, events, through: Lsn(through), last_commit };
+        // A small write only reaches the page cache, in less time than it takes to hand this
+        // thread's other tasks to another. That holds while nothing else keeps the disk busy.
+        if is_small
+            && began >= wary_until
+            && node.store.replicas().loading.tables().next().is_none()
+        {
+            node.store.apply(update)?;
+        } else {
+            block_in_place(|| node.store.apply(update))?;
+        }
+        if !is_small || began.elapsed() > QUICK_TIME_MAX {
+            wary_until = Instant::now() + WARINESS;
+        }
+        node.nudges.wake(&callers);
         // Under a backlog a message is always ready, and the acknowledgement needs its turn.
         tokio::task::yield_now().await;
         *node.awaiting_feed.lock() = Some(Instant::now());
-        next = within(SILENCE_MAX, messages.message()).await?;
+        next = within(SILENCE_MAX, messages.try_next()).await?;
     }
 }
 

@@ -60,6 +60,8 @@ struct State {
     first_in_memory: u64,
     memory_bytes: usize,
     tables: Arc<pb::FeedTables>,
+    /// The newest barrier, and who asked for it.
+    barrier: (Lsn, Arc<[u64]>),
     over_budget: bool,
     closed: bool,
 }
@@ -114,6 +116,8 @@ struct Slice {
     through: Lsn,
     last_commit: pb::Commit,
     tables: Arc<pb::FeedTables>,
+    /// Who asked for the newest barrier, if it is in here.
+    callers: Vec<u64>,
 }
 
 /// Where a node stands against this feed.
@@ -138,6 +142,7 @@ impl Feed {
             first_in_memory: 0,
             memory_bytes: 0,
             tables: Arc::default(),
+            barrier: Default::default(),
             over_budget: false,
             closed: false,
         };
@@ -170,6 +175,11 @@ impl Feed {
         if *self.state.lock().tables != tables {
             self.change(|state| state.tables = Arc::new(tables));
         }
+    }
+
+    /// Call it before the barrier is appended.
+    pub fn note_barrier(&self, lsn: Lsn, callers: Arc<[u64]>) {
+        self.state.lock().barrier = (lsn, callers);
     }
 
     pub fn head(&self) -> Lsn {
@@ -392,7 +402,10 @@ impl Feed {
             Some(last) if !caught_up || last.end() > state.head => (last.through, last.last_commit),
             _ => (state.head, state.last_commit),
         };
-        Some(Slice { chunks, through, last_commit, tables: state.tables.clone() })
+        let (barrier, callers) = &state.barrier;
+        let callers =
+            if after < *barrier && *barrier <= through { callers.to_vec() } else { Vec::new() };
+        Some(Slice { chunks, through, last_commit, tables: state.tables.clone(), callers })
     }
 }
 

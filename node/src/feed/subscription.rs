@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures::{Stream, TryStreamExt};
 use tokio::time::Instant;
-use tonic::{Status, Streaming};
+use tonic::Status;
 use watchd_proto::pb::feed_request::Request;
 use watchd_proto::{BatchBuilder, Lsn, Op, Span, SpanIndex, Version, pb, planted};
 
-use super::{Feed, Standing};
+use super::{Chunk, Feed, Standing};
 use crate::serve::Outbox;
 
 /// Lets a node, and through it every watch, tell a quiet source from a lost one.
@@ -35,7 +36,7 @@ pub async fn serve(
     fence: &RepairFence,
     checkpoint: pb::Checkpoint,
     subscribe: pb::Subscribe,
-    mut requests: Streaming<pb::FeedRequest>,
+    mut requests: impl Stream<Item = Result<pb::FeedRequest, Status>> + Unpin,
     outbox: Outbox<pb::FeedResponse>,
 ) -> Result<(), Status> {
     let after = Version::from(subscribe.after.unwrap_or_default());
@@ -60,7 +61,7 @@ pub async fn serve(
     hold(Lsn(0));
     let note_holds = async {
         while let Some(pb::FeedRequest { request: Some(Request::Durable(lsn)) }) =
-            requests.message().await?
+            requests.try_next().await?
         {
             hold(Lsn(lsn));
         }
@@ -122,13 +123,14 @@ async fn send(
         events: None,
         through: through.0,
         last_commit,
+        callers: Vec::new(),
     };
     outbox.send(first).await?;
 
     let mut sent_at = Instant::now();
     loop {
         changed.mark_unchanged();
-        let slice = feed.slice(number, through).ok_or_else(closed)?;
+        let mut slice = feed.slice(number, through).ok_or_else(closed)?;
         admit()?;
         let retabled = !Arc::ptr_eq(&tables, &slice.tables);
         if slice.chunks.is_empty()
@@ -139,7 +141,7 @@ async fn send(
             _ = tokio::time::timeout_at(sent_at + HEARTBEAT_INTERVAL, changed.changed()).await;
             continue;
         }
-        let mut events = BatchBuilder::default();
+        let mut events = BatchBuilder::with_capacity(slice.chunks.iter().map(Chunk::size).sum());
         for chunk in &slice.chunks {
             for frame in chunk.load()?.frames() {
                 if frame.op() != Op::Commit
@@ -160,6 +162,7 @@ async fn send(
                 events: Some(piece),
                 through,
                 last_commit,
+                callers: if through == 0 { Vec::new() } else { std::mem::take(&mut slice.callers) },
             };
             outbox.send(message).await?;
         }

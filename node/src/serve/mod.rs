@@ -1,5 +1,6 @@
 //! A node's gRPC services.
 
+mod nudges;
 mod places;
 mod rows;
 mod seek;
@@ -22,6 +23,7 @@ use watchd_proto::pb::peer_service_server::{PeerService, PeerServiceServer};
 use watchd_proto::transport::HEADWAY_HEADER;
 use watchd_proto::{Lsn, Span, TableId, pb};
 
+pub use self::nudges::Nudges;
 pub use self::places::Places;
 pub use self::rows::{Audience, pin};
 use crate::audit;
@@ -187,16 +189,16 @@ impl DataService for Service {
             &request,
             request.get_ref().spans.iter().map(|watched| watched.span.as_ref()),
         )?;
-        let place = self.node.places.watches.take()?;
         let watcher = watch::Watcher::new(self.node.clone(), request.into_inner())?;
-        Ok(Response::new(stream_from(|outbox| async move {
-            let _place = place;
-            watcher.run(outbox).await
-        })))
+        // With no task or queue of its own, which would be most of what an idle watch takes.
+        let next = async |mut watcher: Box<watch::Watcher>| {
+            Ok(watcher.next().await?.map(|message| (message, watcher)))
+        };
+        Ok(Response::new(stream::try_unfold(Box::new(watcher), next).boxed()))
     }
 
-    async fn barrier(&self, _: Request<pb::BarrierRequest>) -> Reply<pb::BarrierResponse> {
-        self.node.reader()?.barrier().await.map(Response::new)
+    async fn barrier(&self, request: Request<pb::BarrierRequest>) -> Reply<pb::BarrierResponse> {
+        self.node.reader()?.barrier(request.get_ref().caller).await.map(Response::new)
     }
 
     async fn sample(&self, request: Request<pb::SampleRequest>) -> Reply<pb::SampleResponse> {
@@ -222,6 +224,25 @@ impl DataService for Service {
     }
 }
 
+/// The reader's feed, for a peer or for this node itself.
+pub async fn feed(
+    node: &Node,
+    mut requests: impl futures::Stream<Item = Result<pb::FeedRequest, Status>> + Send + Unpin + 'static,
+) -> Result<Stream<pb::FeedResponse>, Status> {
+    let first = requests.next().await.transpose()?.and_then(|request| request.request);
+    let Some(pb::feed_request::Request::Subscribe(subscribe)) = first else {
+        return Err(Status::invalid_argument("a feed starts with a subscription"));
+    };
+    let reader = node.reader()?;
+    if reader.epoch.0 != subscribe.reader_epoch {
+        return Err(Status::unavailable("it is the reader under another epoch"));
+    }
+    let (feed, checkpoint) = reader.feed()?;
+    Ok(stream_from(|outbox| async move {
+        subscription::serve(feed, &reader.repairs, checkpoint, subscribe, requests, outbox).await
+    }))
+}
+
 #[tonic::async_trait]
 impl PeerService for Service {
     type FeedStream = Stream<pb::FeedResponse>;
@@ -229,20 +250,7 @@ impl PeerService for Service {
     type ChecksumStream = Stream<pb::ChecksumResponse>;
 
     async fn feed(&self, request: Request<Streaming<pb::FeedRequest>>) -> Reply<Self::FeedStream> {
-        let mut requests = request.into_inner();
-        let first = requests.message().await?.and_then(|request| request.request);
-        let Some(pb::feed_request::Request::Subscribe(subscribe)) = first else {
-            return Err(Status::invalid_argument("a feed starts with a subscription"));
-        };
-        let reader = self.node.reader()?;
-        if reader.epoch.0 != subscribe.reader_epoch {
-            return Err(Status::unavailable("it is the reader under another epoch"));
-        }
-        let (feed, checkpoint) = reader.feed()?;
-        Ok(Response::new(stream_from(|outbox| async move {
-            subscription::serve(feed, &reader.repairs, checkpoint, subscribe, requests, outbox)
-                .await
-        })))
+        feed(&self.node, request.into_inner()).await.map(Response::new)
     }
 
     async fn copy(&self, request: Request<pb::CopyRequest>) -> Reply<Self::CopyStream> {

@@ -4,39 +4,44 @@
 //! So when a log has nothing more, it has nothing more through that frontier. Events and progress
 //! then leave through the same merge, and one cannot overtake the other.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
 use tonic::Status;
 use watchd_proto::{History, Lsn, Position, Span, TableId, pb, planted};
 use watchd_sdk::internal::{Merge, Step};
 
-use super::{Outbox, given_up, pieces_of};
+use super::{given_up, pieces_of};
 use crate::feed::subscription::HEARTBEAT_INTERVAL;
 use crate::node::Node;
 use crate::store::{Frontier, Piece, Reading};
 
-/// How often a watch that the changes do not concern is woken to send progress.
-const QUIET_INTERVAL: Duration = Duration::from_millis(20);
 /// What one watch reads ahead, shared among its spans.
 const READ_AHEAD_BYTES: usize = 512 << 10;
 
 pub struct Watcher {
     node: Arc<Node>,
     history: History,
-    eager: bool,
+    caller: u64,
     lanes: Vec<Lane>,
     /// It has one more lane than `lanes`, with no events: the frontier.
     merge: Merge,
     /// How many columns each table's schema had when it was last sent.
-    columns_sent: BTreeMap<TableId, usize>,
+    columns_sent: Vec<(TableId, usize)>,
     frontiers: watch::Receiver<Frontier>,
+    /// What wakes it besides `touched`. With none, every move of the frontier does.
+    beats: Option<watch::Receiver<()>>,
     touched: Arc<Notify>,
+    /// The frontier that the logs are being read up to. `None` once they have been.
+    goal: Option<Frontier>,
+    /// What one reading of the logs has given, and the client has not taken yet.
+    due: VecDeque<pb::WatchResponse>,
+    has_ended: bool,
     progress: Lsn,
     sent_at: Instant,
+    _place: OwnedSemaphorePermit,
 }
 
 struct Lane {
@@ -47,71 +52,102 @@ struct Lane {
 
 impl Watcher {
     pub fn new(node: Arc<Node>, request: pb::WatchRequest) -> Result<Self, Status> {
-        let (touched, mut lanes) = (Arc::new(Notify::new()), Vec::new());
+        let _place = node.places.watches.take()?;
+        let (touched, mut lanes) =
+            (Arc::new(Notify::new()), Vec::with_capacity(request.spans.len()));
         for pb::WatchedSpan { span, after } in request.spans {
-            for piece in pieces_of(&node, &span.unwrap_or_default().into(), Lsn(0))? {
+            // A copy, or the keys would keep the whole request's buffer alive.
+            let span = Span::from(span.unwrap_or_default());
+            let span = Span { keys: span.keys.detached(), ..span };
+            for piece in pieces_of(&node, &span, Lsn(0))? {
                 piece.replica.add_watcher(&touched);
                 lanes.push(Lane { piece, read: after.unwrap_or_default().into() });
             }
         }
+        let mut columns_sent =
+            Vec::from_iter(lanes.iter().map(|lane| (lane.piece.replica.span.table, 0)));
+        columns_sent.sort_unstable();
+        columns_sent.dedup();
+        node.nudges.add(request.caller, &touched);
+        touched.notify_one();
         Ok(Self {
             history: History(request.history),
-            eager: request.eager_progress,
+            caller: request.caller,
             merge: Merge::new(lanes.len() + 1),
-            columns_sent: lanes.iter().map(|lane| (lane.piece.replica.span.table, 0)).collect(),
+            columns_sent,
             lanes,
             frontiers: node.store.frontiers(),
+            beats: (!request.eager_progress).then(|| node.nudges.beats()),
             touched,
+            goal: None,
+            due: VecDeque::new(),
+            has_ended: false,
             progress: Lsn(0),
             sent_at: Instant::now(),
             node,
+            _place,
         })
     }
 
-    pub async fn run(mut self, outbox: Outbox<pb::WatchResponse>) -> Result<(), Status> {
-        loop {
-            let frontier = self.frontiers.borrow_and_update().clone();
-            if frontier.history != self.history {
-                return Err(Status::unavailable("it is in another history"));
-            }
-            // A table that starts over is no longer held, and what we read past its hold is void.
-            if self.lanes.iter().any(|lane| !lane.piece.replica.holds(&lane.piece.keys)) {
-                return Err(given_up());
-            }
-            let visible = self
-                .columns_sent
-                .keys()
-                .map(|table| frontier.visible(*table))
-                .min()
-                .unwrap_or_default();
-            self.merge.advance(self.lanes.len(), Position::end_of(visible));
-            if planted!(EarlyProgress) && self.progress != Lsn(0) {
-                outbox
-                    .send(pb::WatchResponse { progress: visible.0, ..Default::default() })
-                    .await?;
-            }
-            loop {
-                let (got_further, resyncs) = self.read_logs(Position::end_of(visible))?;
-                if !resyncs.is_empty() {
-                    return outbox.send(pb::WatchResponse { resyncs, ..Default::default() }).await;
-                }
-                let mut stepped = false;
-                while let Some(step) = self.merge.pop() {
-                    self.send(step, &frontier, &outbox).await?;
-                    stepped = true;
-                }
-                if !got_further && !stepped {
-                    break;
+    /// `None` after a resync.
+    pub async fn next(&mut self) -> Result<Option<pb::WatchResponse>, Status> {
+        while self.due.is_empty() && !self.has_ended {
+            match self.goal.take() {
+                Some(frontier) => self.read_towards(frontier)?,
+                None => {
+                    self.wait().await?;
+                    self.set_goal()?;
                 }
             }
-            if self.sent_at.elapsed() >= HEARTBEAT_INTERVAL / 2 {
-                outbox
-                    .send(pb::WatchResponse { progress: self.progress.0, ..Default::default() })
-                    .await?;
-                self.sent_at = Instant::now();
-            }
-            self.wait().await?;
+            tokio::task::coop::consume_budget().await;
         }
+        Ok(self.due.pop_front())
+    }
+
+    fn visible(&self, frontier: &Frontier) -> Position {
+        let each = self.columns_sent.iter().map(|(table, _)| frontier.visible(*table));
+        Position::end_of(each.min().unwrap_or_default())
+    }
+
+    fn set_goal(&mut self) -> Result<(), Status> {
+        let frontier = self.frontiers.borrow_and_update().clone();
+        if frontier.history != self.history {
+            return Err(Status::unavailable("it is in another history"));
+        }
+        // A table that starts over is no longer held, and what we read past its hold is void.
+        if self.lanes.iter().any(|lane| !lane.piece.replica.holds(&lane.piece.keys)) {
+            return Err(given_up());
+        }
+        let visible = self.visible(&frontier);
+        self.merge.advance(self.lanes.len(), visible);
+        if planted!(EarlyProgress) && self.progress != Lsn(0) {
+            self.due.push_back(pb::WatchResponse { progress: visible.lsn.0, ..Default::default() });
+        }
+        self.goal = Some(frontier);
+        Ok(())
+    }
+
+    fn read_towards(&mut self, frontier: Frontier) -> Result<(), Status> {
+        let visible = self.visible(&frontier);
+        let (has_more, resyncs) = self.read_logs(visible)?;
+        if !resyncs.is_empty() {
+            self.due.push_back(pb::WatchResponse { resyncs, ..Default::default() });
+            self.has_ended = true;
+            return Ok(());
+        }
+        let mut is_short = false;
+        while let Some(step) = self.merge.pop() {
+            is_short = step.through < visible;
+            self.pass_on(step, &frontier);
+        }
+        if has_more || is_short {
+            self.goal = Some(frontier);
+        } else if self.sent_at.elapsed() >= HEARTBEAT_INTERVAL / 2 {
+            self.due
+                .push_back(pb::WatchResponse { progress: self.progress.0, ..Default::default() });
+            self.sent_at = Instant::now();
+        }
+        Ok(())
     }
 
     /// Feeds each hungry lane once. Says whether any has more to read, and which cannot go on.
@@ -149,12 +185,7 @@ impl Watcher {
         Ok((more, resyncs))
     }
 
-    async fn send(
-        &mut self,
-        step: Step,
-        frontier: &Frontier,
-        outbox: &Outbox<pb::WatchResponse>,
-    ) -> Result<(), Status> {
+    fn pass_on(&mut self, step: Step, frontier: &Frontier) {
         for (table, sent) in &mut self.columns_sent {
             if let Some(schema) =
                 frontier.schemas.get(table).filter(|schema| schema.columns.len() > *sent)
@@ -162,35 +193,40 @@ impl Watcher {
                 *sent = schema.columns.len();
                 let schemas =
                     vec![pb::TableSchema { table: table.0, schema: Some((**schema).clone()) }];
-                outbox.send(pb::WatchResponse { schemas, ..Default::default() }).await?;
+                self.due.push_back(pb::WatchResponse { schemas, ..Default::default() });
             }
         }
         let progress = step.progress();
         if step.events.is_empty() && progress.is_none() {
-            return Ok(());
+            return;
         }
         for piece in step.events.pieces() {
             let progress = progress.filter(|_| !piece.more).unwrap_or_default().0;
-            outbox
-                .send(pb::WatchResponse { events: Some(piece), progress, ..Default::default() })
-                .await?;
+            self.due.push_back(pb::WatchResponse {
+                events: Some(piece),
+                progress,
+                ..Default::default()
+            });
         }
         (self.progress, self.sent_at) = (progress.unwrap_or(self.progress), Instant::now());
-        Ok(())
     }
 
     async fn wait(&mut self) -> Result<(), Status> {
-        let (frontiers, quiet_until) =
-            (&mut self.frontiers, (!self.eager).then(|| self.sent_at + QUIET_INTERVAL));
         let advanced = async {
-            if let Some(until) = quiet_until {
-                tokio::time::sleep_until(until).await;
+            match &mut self.beats {
+                Some(beats) => beats.changed().await,
+                None => self.frontiers.changed().await,
             }
-            frontiers.changed().await.map_err(|_| Status::unavailable("it is stopping"))
         };
         tokio::select! {
             () = self.touched.notified() => Ok(()),
-            advanced = advanced => advanced,
+            advanced = advanced => advanced.map_err(|_| Status::unavailable("it is stopping")),
         }
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.node.nudges.remove(self.caller, &self.touched);
     }
 }

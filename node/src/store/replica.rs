@@ -69,7 +69,8 @@ impl Stretch {
 
 impl Log {
     fn holds(&self, keys: &KeyRange) -> bool {
-        !self.parts.is_empty() && keys.without(&self.parts).is_empty()
+        self.parts.iter().any(|part| part.covers(keys))
+            || (!self.parts.is_empty() && keys.without(&self.parts).is_empty())
     }
 
     /// Accounts for a batch that is now in the log on disk.

@@ -92,7 +92,8 @@ impl KeyCodec {
         if values.len() > self.columns.len() {
             return Err(self.wrong_count(values.len()));
         }
-        let mut key = Vec::new();
+        // Exact for integers, so that becoming a `Key` takes no second allocation.
+        let mut key = Vec::with_capacity(size_of::<i64>() * values.len());
         for (position, value) in values.iter().enumerate() {
             self.push(position, value.as_ref().as_bytes(), &mut key)?;
         }

@@ -1,62 +1,80 @@
 //! Typed tables in memory.
 
+use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::OrdMap;
 use serde::de::DeserializeOwned;
+use smallvec::SmallVec;
 use watchd_proto::{Key, KeyCodec, KeyRange, RowError, Version};
 
 use super::{Contents, Flow, Found, Keeper};
 use crate::{Change, Error, KeyValues, Record, Signal};
 
+/// Most keys fit in the map's own nodes, where a search finds them with no pointer to follow.
+type RowKey = SmallVec<[u8; 16]>;
+
 /// A table's rows at one version, in key order. Cheap to clone, and never changes.
 ///
 /// In a group's read, it holds only the rows under the shard key that was asked for.
 pub struct Rows<T> {
+    held: Arc<Held<T>>,
+    /// Only the keys that start with it are shown.
+    shard_key: RowKey,
+}
+
+struct Held<T> {
     /// Each with its share of `bytes`.
-    rows: OrdMap<Key, Arc<(T, u64)>>,
+    rows: OrdMap<RowKey, Arc<(T, u64)>>,
     bytes: u64,
     /// Rows that do not fit `T`. They fail the reads that cover them, so none is ever skipped.
-    unfit: OrdMap<Key, RowError>,
-    codec: Option<Arc<KeyCodec>>,
-    scope: KeyRange,
+    unfit: OrdMap<RowKey, RowError>,
+    codec: Option<KeyCodec>,
+    selected: KeyRange,
+}
+
+impl<T> Held<T> {
+    fn empty(codec: Option<KeyCodec>, selected: KeyRange) -> Self {
+        Self { rows: OrdMap::new(), bytes: 0, unfit: OrdMap::new(), codec, selected }
+    }
+}
+
+impl<T> Clone for Held<T> {
+    fn clone(&self) -> Self {
+        let Self { rows, bytes, unfit, codec, selected } = self;
+        Self {
+            rows: rows.clone(),
+            bytes: *bytes,
+            unfit: unfit.clone(),
+            codec: codec.clone(),
+            selected: selected.clone(),
+        }
+    }
 }
 
 impl<T> Default for Rows<T> {
     fn default() -> Self {
-        Self {
-            rows: OrdMap::new(),
-            bytes: 0,
-            unfit: OrdMap::new(),
-            codec: None,
-            scope: KeyRange::default(),
-        }
+        Self { held: Arc::new(Held::empty(None, KeyRange::default())), shard_key: RowKey::new() }
     }
 }
 
 impl<T> Clone for Rows<T> {
     fn clone(&self) -> Self {
-        Self {
-            rows: self.rows.clone(),
-            bytes: self.bytes,
-            unfit: self.unfit.clone(),
-            codec: self.codec.clone(),
-            scope: self.scope.clone(),
-        }
+        Self { held: self.held.clone(), shard_key: RowKey::from_slice(&self.shard_key) }
     }
 }
 
 impl<T> Rows<T> {
     /// The row with this key. An error means that the key does not fit the table.
     pub fn get(&self, key: impl Into<KeyValues>) -> Result<Option<&T>, Error> {
-        let key = self.codec()?.whole(&key.into().0)?;
-        self.check_scope(&KeyRange::prefixed(key.clone()))?;
-        Ok(self.rows.get(&key).map(|row| &row.0))
+        let Key(key) = self.codec()?.whole(&key.into().0)?;
+        check_scope(key.starts_with(&self.shard_key) && self.held.selected.contains(&key))?;
+        Ok(self.held.rows.get(&*key).map(|row| &row.0))
     }
 
     /// Every row.
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.within(&self.scope)
+        self.starting_with(RowKey::from_slice(&self.shard_key))
     }
 
     /// The rows whose leading key columns have these values.
@@ -65,31 +83,31 @@ impl<T> Rows<T> {
         prefix: impl Into<KeyValues>,
     ) -> Result<impl Iterator<Item = &T>, Error> {
         let keys = KeyRange::prefixed(self.codec()?.prefix(&prefix.into().0)?);
-        self.check_scope(&keys)?;
-        Ok(self.within(&keys))
+        check_scope(keys.start.0.starts_with(&self.shard_key) && self.held.selected.covers(&keys))?;
+        Ok(self.starting_with(RowKey::from_slice(&keys.start.0)))
     }
 
-    fn within<'a>(&'a self, keys: &KeyRange) -> impl Iterator<Item = &'a T> + use<'a, T> {
-        self.rows.range::<_, [u8]>(keys.bounds()).map(|(_, row)| &row.0)
+    fn starting_with(&self, prefix: RowKey) -> impl Iterator<Item = &T> {
+        let onwards =
+            self.held.rows.range::<_, [u8]>((Bound::Included(&*prefix), Bound::Unbounded));
+        onwards.take_while(move |(key, _)| key.starts_with(&prefix)).map(|(_, row)| &row.0)
     }
 
     fn codec(&self) -> Result<&KeyCodec, Error> {
-        self.codec.as_deref().ok_or_else(|| Error::Invalid("the table is not loaded".into()))
-    }
-
-    /// "No such row" would be a guess for a key that is not held.
-    fn check_scope(&self, keys: &KeyRange) -> Result<(), Error> {
-        let outside = || {
-            Error::Invalid("the key is outside the selection or shard that is being read".into())
-        };
-        self.scope.covers(keys).then_some(()).ok_or_else(outside)
+        self.held.codec.as_ref().ok_or_else(|| Error::Invalid("the table is not loaded".into()))
     }
 }
 
-impl<T: DeserializeOwned> Rows<T> {
+/// "No such row" would be a guess for a key that is not held.
+fn check_scope(is_held: bool) -> Result<(), Error> {
+    let outside =
+        || Error::Invalid("the key is outside the selection or shard that is being read".into());
+    is_held.then_some(()).ok_or_else(outside)
+}
+
+impl<T: DeserializeOwned> Held<T> {
     fn put(&mut self, record: &Record) {
-        // A copy, or the key would keep a whole batch alive.
-        let key = Key::from(record.encoded_key().to_vec());
+        let key = RowKey::from_slice(record.encoded_key());
         match record.row.decode() {
             Ok(row) => {
                 let bytes = record.bytes() + size_of::<T>() as u64;
@@ -98,7 +116,7 @@ impl<T: DeserializeOwned> Rows<T> {
                 self.bytes -= self.rows.insert(key, Arc::new((row, bytes))).map_or(0, |old| old.1);
             }
             Err(error) => {
-                self.remove(&key.0);
+                self.remove(&key);
                 self.unfit.insert(key, error);
             }
         }
@@ -117,8 +135,8 @@ pub trait Tables: Clone + Default + Send + Sync + 'static {
     /// Applies a signal to the table at `index`.
     fn apply(&mut self, index: usize, signal: &Signal);
 
-    /// The rows in `keys`, and all of each `shared` table, unless one does not fit its type.
-    fn narrow(&self, keys: &KeyRange, shared: &[bool]) -> Result<Self, Error>;
+    /// The rows under `shard_key`, and all of each `shared` table, unless one does not fit its type.
+    fn narrow(&self, shard_key: &[u8], shared: &[bool]) -> Result<Self, Error>;
 
     fn bytes(&self, index: usize) -> u64;
 }
@@ -127,33 +145,30 @@ impl<T: DeserializeOwned + Send + Sync + 'static> Tables for Rows<T> {
     const COUNT: usize = 1;
 
     fn apply(&mut self, _: usize, signal: &Signal) {
+        let held = Arc::make_mut(&mut self.held);
         match signal {
             Signal::Resync(table, _) => {
-                let codec = KeyCodec::new(table.schema()).ok().map(Arc::new);
-                *self = Self { codec, scope: table.keys().clone(), ..Self::default() };
+                *held = Held::empty(KeyCodec::new(table.schema()).ok(), table.keys().clone());
             }
-            Signal::Row(record) => self.put(record),
+            Signal::Row(record) => held.put(record),
             Signal::Event(event) => match &event.change {
-                Change::Insert(record) | Change::Update(record) => self.put(record),
-                Change::Delete(record) => self.remove(record.encoded_key()),
-                Change::Truncate(_) => (self.rows, self.unfit, self.bytes) = Default::default(),
+                Change::Insert(record) | Change::Update(record) => held.put(record),
+                Change::Delete(record) => held.remove(record.encoded_key()),
+                Change::Truncate(_) => (held.rows, held.unfit, held.bytes) = Default::default(),
             },
             _ => {}
         }
     }
 
     fn bytes(&self, _: usize) -> u64 {
-        self.bytes
+        self.held.bytes
     }
 
-    fn narrow(&self, keys: &KeyRange, shared: &[bool]) -> Result<Self, Error> {
-        let keys = if shared[0] { &self.scope } else { keys };
-        match self.unfit.range::<_, [u8]>(keys.bounds()).next() {
+    fn narrow(&self, shard_key: &[u8], shared: &[bool]) -> Result<Self, Error> {
+        let shard_key = if shared[0] { &[] } else { shard_key };
+        match self.held.unfit.get_next(shard_key).filter(|(key, _)| key.starts_with(shard_key)) {
             Some((_, error)) => Err(Error::Row(error.clone())),
-            None => Ok(Self {
-                scope: self.scope.intersect(keys).unwrap_or_else(|| self.scope.clone()),
-                ..self.clone()
-            }),
+            None => Ok(Self { held: self.held.clone(), shard_key: RowKey::from_slice(shard_key) }),
         }
     }
 }
@@ -201,7 +216,7 @@ impl<S: Tables> Keeper<S> for RowKeeper<S> {
 
 impl<S: Tables> Contents<S> for RowKeeper<S> {
     fn under(&self, key: &Key) -> Result<Option<Found<S>>, Error> {
-        let tables = self.tables.narrow(&KeyRange::prefixed(key.clone()), &self.shared)?;
+        let tables = self.tables.narrow(&key.0, &self.shared)?;
         Ok(Some(Found { value: Arc::new(tables), since: None }))
     }
 }
@@ -227,8 +242,8 @@ macro_rules! tuples {
                 })*
             }
 
-            fn narrow(&self, keys: &KeyRange, shared: &[bool]) -> Result<Self, Error> {
-                Ok(($(self.$index.narrow(keys, &shared[$index..])?,)*))
+            fn narrow(&self, shard_key: &[u8], shared: &[bool]) -> Result<Self, Error> {
+                Ok(($(self.$index.narrow(shard_key, &shared[$index..])?,)*))
             }
 
             fn bytes(&self, index: usize) -> u64 {

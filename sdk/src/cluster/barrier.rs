@@ -1,6 +1,8 @@
 //! Asking the reader for barriers, one at a time on behalf of every caller.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -16,6 +18,8 @@ use super::patience::Setback;
 
 /// The reader may have a backlog to read first. Asking again would only go to the back of it.
 const BARRIER_TIMEOUT: Duration = Duration::from_secs(30);
+/// Each barrier is a commit on the source, so those that nobody waits for yet are rationed.
+const REFRESH_INTERVAL_MIN: Duration = Duration::from_millis(100);
 
 /// `version` covers every commit that was visible at `asked`.
 #[derive(Clone, Debug)]
@@ -31,16 +35,28 @@ pub struct Barrier {
 type Outcome = Shared<BoxFuture<'static, Result<Barrier, Setback>>>;
 
 pub struct Barriers {
+    /// Names this client's barriers and watches to the nodes. Never zero.
+    pub caller: u64,
     link: Arc<Link>,
     timer: Histogram,
     latest: Arc<Mutex<Option<Barrier>>>,
     /// A task, so that callers who give up do not cancel it for those behind them.
-    request: Mutex<Option<(Moment, Outcome, AbortHandle)>>,
+    request: Mutex<Option<(Outcome, AbortHandle)>>,
+    /// When one was last asked for ahead of need.
+    refreshed: AtomicU64,
 }
 
 impl Barriers {
     pub fn new(link: Arc<Link>, timer: Histogram) -> Self {
-        Self { link, timer, latest: Arc::default(), request: Mutex::default() }
+        let (latest, request, refreshed) = Default::default();
+        Self {
+            caller: RandomState::new().hash_one(()) | 1,
+            link,
+            timer,
+            latest,
+            request,
+            refreshed,
+        }
     }
 
     pub fn latest(&self) -> Option<Barrier> {
@@ -56,34 +72,45 @@ impl Barriers {
             if let Some(barrier) = self.latest().filter(usable) {
                 return Ok(barrier);
             }
-            let (asked, outcome) = self.join_or_ask();
-            let barrier = outcome.await?;
-            if asked > since {
+            let barrier = self.join_or_ask().await?;
+            if barrier.asked > since {
                 return Ok(barrier);
             }
         }
     }
 
-    fn join_or_ask(&self) -> (Moment, Outcome) {
+    /// Asks for one in the background, unless that was done a moment ago.
+    pub fn refresh(&self, now: Moment) {
+        let is_due = |last| (now.since(Moment(last)) >= REFRESH_INTERVAL_MIN).then_some(now.0);
+        if self.refreshed.fetch_update(Ordering::Relaxed, Ordering::Relaxed, is_due).is_ok() {
+            drop(self.join_or_ask());
+        }
+    }
+
+    fn join_or_ask(&self) -> Outcome {
         let mut request = self.request.lock();
-        request.take_if(|(_, outcome, task)| task.is_finished() || outcome.peek().is_some());
-        let (asked, outcome, _) = request.get_or_insert_with(|| {
-            let (link, latest, asked) = (self.link.clone(), self.latest.clone(), Moment::now());
-            let timer = self.timer.clone();
+        request.take_if(|(outcome, task)| task.is_finished() || outcome.peek().is_some());
+        let (outcome, _) = request.get_or_insert_with(|| {
+            let (link, latest, timer) =
+                (self.link.clone(), self.latest.clone(), self.timer.clone());
+            let caller = self.caller;
             let task = tokio::spawn(async move {
-                let barrier = ask(&link, asked).await?;
+                // The last barrier's callers wake together. Those that ask again all get this one.
+                tokio::task::yield_now().await;
+                let asked = Moment::now();
+                let barrier = ask(&link, caller, asked).await?;
                 timer.observe(Moment::now().since(asked).as_secs_f64());
                 Ok(latest.lock().insert(barrier).clone())
             });
             let (handle, stopped) =
                 (task.abort_handle(), |_| Err(Setback::Wait("a runtime has stopped".into())));
-            (asked, task.map(move |joined| joined.unwrap_or_else(stopped)).boxed().shared(), handle)
+            (task.map(move |joined| joined.unwrap_or_else(stopped)).boxed().shared(), handle)
         });
-        (*asked, outcome.clone())
+        outcome.clone()
     }
 }
 
-async fn ask(link: &Link, asked: Moment) -> Result<Barrier, Setback> {
+async fn ask(link: &Link, caller: u64, asked: Moment) -> Result<Barrier, Setback> {
     let (mut topologies, topology) = (link.topologies(), link.topology());
     if !topology.is_attached() {
         return Err(Setback::Wait(Topology::DETACHED.into()));
@@ -91,8 +118,11 @@ async fn ask(link: &Link, asked: Moment) -> Result<Barrier, Setback> {
     let reader =
         topology.reader.as_ref().ok_or_else(|| Setback::Wait("no node is running".into()))?;
     let call = async {
-        let answer =
-            link.data(&topology, &reader.node)?.barrier(pb::BarrierRequest {}).await?.into_inner();
+        let answer = link
+            .data(&topology, &reader.node)?
+            .barrier(pb::BarrierRequest { caller })
+            .await?
+            .into_inner();
         link.topology_from(answer.revision).await;
         Ok(Barrier {
             asked,

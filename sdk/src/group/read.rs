@@ -5,6 +5,7 @@ use watchd_proto::{Key, planted};
 
 use super::Group;
 use super::standing::Place;
+use crate::cluster::clock::Moment;
 use crate::{Answer, Degraded, Error, Fresh, KeyValues};
 
 impl<V: Send + Sync + 'static> Group<V> {
@@ -88,18 +89,24 @@ impl<V: Send + Sync + 'static> Group<V> {
         fresh: Fresh,
         read: &impl Fn(&V) -> T,
     ) -> Result<Answer<T>, Error> {
-        let deadline = self.deadline();
+        // The clock is much of a quick read's time, so the deadline is set by the first wait.
+        let mut first_deadline = None;
+        let mut deadline = || *first_deadline.get_or_insert_with(|| self.deadline());
         loop {
-            let place = self.0.phase.borrow().place(key);
+            let now = Moment::now();
+            let place = self.0.phase.borrow().place(key, now);
             match place {
                 Place::Here(shard, epoch) => {
                     let lost = async {
                         _ = self.0.phase.clone().wait_for(|phase| !phase.serves(key, epoch)).await
                     };
-                    let answer = tokio::select! {
-                        biased;
-                        answer = shard.copy.read(key, fresh, deadline) => answer,
-                        () = lost => continue,
+                    let answer = match shard.copy.read_at_once(key, fresh, now).transpose() {
+                        Some(answer) => answer,
+                        None => tokio::select! {
+                            biased;
+                            answer = shard.copy.read_once_proved(key, fresh, now, deadline()) => answer,
+                            () = lost => continue,
+                        },
                     };
                     let answer = answer.map(|answer| answer.map(|value| read(&value)));
                     if self.0.phase.borrow().serves(key, epoch) || planted!(NoFencing) {
@@ -108,14 +115,15 @@ impl<V: Send + Sync + 'static> Group<V> {
                 }
                 Place::Coming => {
                     let mut phases = self.0.phase.clone();
-                    let arrived =
-                        phases.wait_for(|phase| !matches!(phase.place(key), Place::Coming));
-                    if !timeout_at(deadline, arrived).await.is_ok_and(|arrived| arrived.is_ok()) {
+                    let arrived = phases.wait_for(|phase| {
+                        !matches!(phase.place(key, Moment::now()), Place::Coming)
+                    });
+                    if !timeout_at(deadline(), arrived).await.is_ok_and(|arrived| arrived.is_ok()) {
                         return Err(Error::Stale(self.why_still_coming(key)));
                     }
                 }
                 Place::Nowhere => {
-                    return Box::pin(self.read_unowned(key, fresh, deadline))
+                    return Box::pin(self.read_unowned(key, fresh, deadline()))
                         .await
                         .map(|answer| answer.map(|value| read(&value)));
                 }

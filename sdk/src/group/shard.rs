@@ -81,6 +81,12 @@ impl<V: Send + Sync + 'static> Steward<V> {
                 }
             }
 
+            if granted_at.is_some() && held.is_some() && duty.is_none() && tenure.serving.is_none()
+            {
+                // Its copy is below the floor, and a barrier brings a quiet watch's progress at once.
+                self.client.barriers().refresh(Moment::now());
+            }
+
             let settled = duty.is_none() && tenure.serving.is_some();
             let work = async {
                 match duty {

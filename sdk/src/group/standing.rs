@@ -7,6 +7,7 @@ use watchd_proto::{Epoch, GroupMap, Key, KeyCodec, KeyRange, Ownership, RangeId,
 
 use super::GroupRange;
 use super::shard::Shard;
+use crate::cluster::clock::Moment;
 use crate::cluster::session::Lease;
 
 pub enum Phase<V> {
@@ -42,7 +43,7 @@ impl<V: Send + Sync + 'static> Phase<V> {
         if let Phase::Member(standing) = self { Some(standing) } else { None }
     }
 
-    pub fn place(&self, key: &Key) -> Place<V> {
+    pub fn place(&self, key: &Key, now: Moment) -> Place<V> {
         let standing = match self {
             Phase::Member(standing) => standing,
             Phase::Joining => return Place::Coming,
@@ -50,11 +51,11 @@ impl<V: Send + Sync + 'static> Phase<V> {
             Phase::Left => return Place::Elsewhere,
         };
         let range = standing.map.ranges.get(&key.0);
-        if let Some(shard) = standing.serving(range) {
+        if let Some(shard) = standing.serving_at(range, now) {
             return Place::Here(shard.clone(), range.epoch);
         }
         match standing.map.server_of(&key.0) {
-            _ if !standing.lease.holds() => Place::Unknown,
+            _ if !standing.lease.holds_at(now) => Place::Unknown,
             Some(server) if server == standing.me => Place::Coming,
             Some(_) => Place::Elsewhere,
             None => Place::Nowhere,
@@ -70,10 +71,14 @@ impl<V: Send + Sync + 'static> Phase<V> {
 }
 
 impl<V: Send + Sync + 'static> Standing<V> {
-    /// The check that every owner's answer passes, before and after it is read.
     pub fn serving(&self, range: &Ownership) -> Option<&Arc<Shard<V>>> {
+        self.serving_at(range, Moment::now())
+    }
+
+    /// The check that every owner's answer passes, before and after it is read.
+    fn serving_at(&self, range: &Ownership, now: Moment) -> Option<&Arc<Shard<V>>> {
         let shard = self.shards.get(&range.id)?;
-        (range.admits(self.me, shard.gate()) && self.lease.holds()).then_some(shard)
+        (range.admits(self.me, shard.gate()) && self.lease.holds_at(now)).then_some(shard)
     }
 
     /// It has been given its share, and serves all of it.

@@ -32,10 +32,11 @@ pub struct Projection<V> {
 impl<V: Send + Sync + 'static> Projection<V> {
     pub fn start(
         client: &Client,
-        selections: Vec<Selection>,
+        mut selections: Vec<Selection>,
         keepers: Keepers<V>,
         meter: Meter,
     ) -> Result<Self, Error> {
+        selections.iter_mut().for_each(|selection| selection.proves_reads = true);
         let names = selections.iter().map(|selection| Ok(selection.name()?.to_string()));
         let names = names.collect::<Result<Vec<_>, Error>>()?.join(", ");
         let (watch, meter) = (client.watch(selections.clone())?, Arc::new(meter));
@@ -121,6 +122,45 @@ impl<V: Send + Sync + 'static> Projection<V> {
         self.wait(wanted, |error| !matches!(error, Error::Unavailable(_))).await
     }
 
+    /// Takes a newer proof if there is one, or else has one fetched, so that no read need wait for it.
+    fn renew_proof(&self, now: Moment, wanted_after: Moment) {
+        let barriers = self.client.barriers();
+        let latest = barriers.latest();
+        if let Some(barrier) = &latest
+            && self.version().is_some_and(|held| held >= barrier.version)
+        {
+            self.proved.fetch_max(barrier.asked.0, Ordering::AcqRel);
+        }
+        if latest.is_none_or(|barrier| barrier.asked <= wanted_after) {
+            barriers.refresh(now);
+        }
+    }
+
+    /// What it holds under `key`, if a read that began at `began` can have that with no wait.
+    pub fn read_at_once(
+        &self,
+        key: &Key,
+        fresh: Fresh,
+        began: Moment,
+    ) -> Result<Option<Answer<Arc<V>>>, Error> {
+        self.meter.note_work();
+        if let Fresh::Within(age) = fresh
+            && self.proved() <= began.minus(age / 2)
+        {
+            self.renew_proof(began, began.minus(age / 2));
+        }
+        // The proof is read first: the contents that it vouches for were published before it.
+        if fresh.since(began).is_none_or(|since| self.is_proved_after(since))
+            && let Some(held) = &self.published.borrow().held
+            && !matches!(fresh, Fresh::AtLeast(version) if version.partial_cmp(&held.version).is_none_or(|order| order.is_gt()))
+            && let Some(found) = held.value.under(key)?
+            && found.since.is_none_or(|since| since <= held.version)
+        {
+            return Ok(Some(Answer::new(found.value, held.version)));
+        }
+        Ok(None)
+    }
+
     /// What it holds under `key`, as fresh as asked.
     pub async fn read(
         &self,
@@ -128,21 +168,22 @@ impl<V: Send + Sync + 'static> Projection<V> {
         fresh: Fresh,
         deadline: Instant,
     ) -> Result<Answer<Arc<V>>, Error> {
-        self.meter.note_work();
-        let since = match fresh {
-            Fresh::Any | Fresh::AtLeast(_) => None,
-            Fresh::Within(age) => Some(Moment::now().minus(age)),
-            Fresh::Linearizable => Some(Moment::now()),
-        };
-        // The proof is read first: the contents that it vouches for were published before it.
-        if since.is_none_or(|since| self.is_proved_after(since))
-            && let Some(held) = self.current()
-            && !matches!(fresh, Fresh::AtLeast(version) if version.partial_cmp(&held.version).is_none_or(|order| order.is_gt()))
-            && let Some(found) = held.value.under(key)?
-            && found.since.is_none_or(|since| since <= held.version)
-        {
-            return Ok(Answer::new(found.value, held.version));
+        let began = Moment::now();
+        match self.read_at_once(key, fresh, began)? {
+            Some(answer) => Ok(answer),
+            None => self.read_once_proved(key, fresh, began, deadline).await,
         }
+    }
+
+    /// For a read that [`Self::read_at_once`] could not answer.
+    pub async fn read_once_proved(
+        &self,
+        key: &Key,
+        fresh: Fresh,
+        began: Moment,
+        deadline: Instant,
+    ) -> Result<Answer<Arc<V>>, Error> {
+        let since = fresh.since(began);
         let mut patience = Patience::new(Duration::MAX);
         let proof = async {
             loop {
@@ -253,7 +294,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
         let Some(held) = self.current().filter(|_| lacks_proof) else { return Err(why) };
         let Some(Found { value, since }) = held.value.under(key)? else { return Err(why) };
         let reached =
-            self.client.latest_barrier().filter(|barrier| barrier.version <= held.version);
+            self.client.barriers().latest().filter(|barrier| barrier.version <= held.version);
         let proved = proved.max(reached.map_or(Moment(0), |barrier| barrier.asked));
         let age = (proved > Moment(0)).then(|| Moment::now().since(proved));
         let version = since.filter(|since| *since > held.version).unwrap_or(held.version);

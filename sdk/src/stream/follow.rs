@@ -42,9 +42,11 @@ struct Lane {
 
 impl Follower {
     /// Each piece is a node, a span that it holds, and the position after which to start.
+    /// Progress comes at once after the barriers of `caller`, unless that is zero.
     pub async fn open(
         link: &Link,
         topology: &Topology,
+        caller: u64,
         pieces: impl IntoIterator<Item = (String, Span, Position)>,
     ) -> Result<Self, Setback> {
         let watched = |span: Span, after: Position| pb::WatchedSpan {
@@ -55,7 +57,8 @@ impl Follower {
             by_node(pieces.into_iter().map(|(node, span, after)| (node, watched(span, after))));
         let eager_progress = nodes.len() > 1;
         let lanes = try_join_all(nodes.into_iter().map(|(node, spans)| async move {
-            let request = pb::WatchRequest { history: topology.history().0, spans, eager_progress };
+            let request =
+                pb::WatchRequest { history: topology.history().0, spans, eager_progress, caller };
             match within(SILENCE_MAX, async { link.data(topology, &node)?.watch(request).await })
                 .await
             {

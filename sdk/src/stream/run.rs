@@ -261,7 +261,9 @@ impl Run {
         };
         let mut outdated = std::pin::pin!(async { _ = topologies.wait_for(outdated).await });
 
-        let mut follower = Follower::open(self.client.link(), topology, pieces).await?;
+        let proves = self.wanted.iter().any(|wanted| wanted.selection.proves_reads);
+        let caller = if proves { self.client.barriers().caller } else { 0 };
+        let mut follower = Follower::open(self.client.link(), topology, caller, pieces).await?;
         let (opened, mut tables) = (Instant::now(), self.tables(copies));
         loop {
             let followed = tokio::select! {

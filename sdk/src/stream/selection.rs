@@ -1,5 +1,9 @@
 //! Naming tables and keys as an application does.
 
+use std::fmt::Display;
+
+use compact_str::{CompactString, ToCompactString};
+use smallvec::{SmallVec, smallvec};
 use watchd_proto::{KeyCodec, KeyRange, TableName, pb};
 
 use crate::Error;
@@ -8,13 +12,13 @@ use crate::Error;
 ///
 /// For a type that is not covered, such as a uuid or a date, pass its text.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct KeyValues(pub(crate) Vec<String>);
+pub struct KeyValues(pub(crate) SmallVec<[CompactString; 2]>);
 
 macro_rules! one_column {
     ($($type:ty),*) => {$(
         impl From<$type> for KeyValues {
             fn from(value: $type) -> Self {
-                Self(vec![value.to_string()])
+                Self(smallvec![value.to_compact_string()])
             }
         }
     )*};
@@ -23,18 +27,18 @@ one_column!(i16, i32, i64, u16, u32, u64, bool, &str, String, &String);
 
 macro_rules! columns {
     ($(($($type:ident $index:tt),*)),*) => {$(
-        impl<$($type: ToString),*> From<($($type,)*)> for KeyValues {
+        impl<$($type: Display),*> From<($($type,)*)> for KeyValues {
             fn from(values: ($($type,)*)) -> Self {
-                Self(vec![$(values.$index.to_string()),*])
+                Self(smallvec![$(values.$index.to_compact_string()),*])
             }
         }
     )*};
 }
 columns!((A 0), (A 0, B 1), (A 0, B 1, C 2), (A 0, B 1, C 2, D 3));
 
-impl<T: ToString> From<Vec<T>> for KeyValues {
+impl<T: Display> From<Vec<T>> for KeyValues {
     fn from(values: Vec<T>) -> Self {
-        Self(values.iter().map(T::to_string).collect())
+        Self(values.iter().map(T::to_compact_string).collect())
     }
 }
 
@@ -51,6 +55,8 @@ pub struct Selection {
     limits: Vec<Limit>,
     /// Its snapshots have no rows, and only say where the events begin.
     pub(crate) changes_only: bool,
+    /// Reads wait for its watch to pass this client's barriers.
+    pub(crate) proves_reads: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -72,7 +78,12 @@ impl<T: AsRef<str>> From<T> for Selection {
 impl Selection {
     /// A whole table, spelled as in SQL. The schema defaults to `public`.
     pub fn table(name: &str) -> Self {
-        Self { table: name.to_owned(), limits: Vec::new(), changes_only: false }
+        Self {
+            table: name.to_owned(),
+            limits: Vec::new(),
+            changes_only: false,
+            proves_reads: false,
+        }
     }
 
     /// Only keys from this one on, inclusive.

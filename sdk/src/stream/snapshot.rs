@@ -126,7 +126,7 @@ impl Snapshot {
         if behind.is_empty() {
             return Ok(true);
         }
-        let mut follower = Follower::open(link, topology, behind).await?;
+        let mut follower = Follower::open(link, topology, 0, behind).await?;
         let mut bytes = 0;
         loop {
             match follower.next().await? {

@@ -4,7 +4,9 @@
 //! not. No sampled LSN would do: the flush position can be behind a visible commit, and the insert
 //! position may not be decoded for a long time.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use watchd_proto::{Lsn, Version, pb};
@@ -20,7 +22,17 @@ pub const WAITING_MAX: usize = 16_384;
 const EMIT: &str = "SELECT pg_current_xact_id()::xid::text::oid,
                            pg_logical_emit_message(true, $1::text, $2::text)::text";
 
-pub type Request = oneshot::Sender<pb::BarrierResponse>;
+/// With the caller's number.
+pub type Request = (u64, oneshot::Sender<pb::BarrierResponse>);
+
+/// The barrier under way.
+#[derive(Default)]
+pub struct Awaited {
+    pub nonce: String,
+    pub callers: Arc<[u64]>,
+    /// Where the stream has met it.
+    pub seen: Option<Lsn>,
+}
 
 pub struct Barriers<'a> {
     pub reader: &'a Reader,
@@ -28,8 +40,7 @@ pub struct Barriers<'a> {
     pub tracker: &'a Mutex<Tracker>,
     pub plans: watch::Receiver<Plan>,
     pub requests: mpsc::Receiver<Request>,
-    /// The nonce of the barrier under way, and where the stream has met it.
-    pub awaited: &'a watch::Sender<(Vec<u8>, Option<Lsn>)>,
+    pub awaited: &'a watch::Sender<Awaited>,
 }
 
 impl Barriers<'_> {
@@ -40,32 +51,35 @@ impl Barriers<'_> {
         // Flushed at once, so that it is streamed at once, and not waiting for a standby.
         sql.batch_execute("SET synchronous_commit = local").await?;
         let emit = sql.prepare(EMIT).await?;
-        let mut waiting = Vec::new();
+        let mut waiting: Vec<Request> = Vec::new();
         while self.requests.recv_many(&mut waiting, WAITING_MAX).await > 0 {
             // After a restore, a barrier can lie below what nodes and their consumers already hold.
             self.feed.confirmed_by_live_nodes(self.reader.link.topologies()).await;
-            // Before the commit, so that a changed table has stopped by the time it is reached.
-            self.tracker.lock().await.check(&self.reader.link.topology()).await?;
-            let (revision, listing) = {
-                let plan = self.plans.borrow();
-                (plan.revision, plan.needed)
-            };
-
             let nonce = format!("{:032x}", rand::random::<u128>());
-            self.awaited.send_replace((nonce.clone().into_bytes(), None));
-            let xid = sql.query_one(&emit, &[&BARRIER_PREFIX, &nonce]).await?.get(0);
-            let seen = self
-                .awaited
-                .subscribe()
-                .wait_for(|(_, seen)| seen.is_some())
-                .await
-                .ok()
-                .and_then(|met| met.1);
+            let callers = BTreeSet::from_iter(waiting.iter().map(|(caller, _)| *caller));
+            let callers = callers.into_iter().collect();
+            self.awaited.send_replace(Awaited { nonce: nonce.clone(), callers, seen: None });
+
+            // The feed cannot advance under this lock. So the check may run while the commit waits
+            // for the disk, and a changed table has still stopped before the barrier is reached.
+            let (mut tracker, topology) = (self.tracker.lock().await, self.reader.link.topology());
+            let plans = &self.plans;
+            let check = async move {
+                tracker.check(&topology).await?;
+                let plan = plans.borrow();
+                Ok::<_, SourceError>((plan.revision, plan.needed))
+            };
+            let commit =
+                async { Ok(sql.query_one(&emit, &[&BARRIER_PREFIX, &nonce]).await?.get(0)) };
+            let ((revision, listing), xid) = tokio::try_join!(check, commit)?;
+            let mut met = self.awaited.subscribe();
+            let seen =
+                met.wait_for(|awaited| awaited.seen.is_some()).await.ok().and_then(|met| met.seen);
             let version =
                 Some(Version { history: self.feed.history, lsn: seen.ok_or_else(stopped)? }.into());
             let unseen = [self.tracker.lock().await.unseen.xids(), &[xid]].concat();
             let response = pb::BarrierResponse { version, revision, listing, unseen };
-            for request in waiting.drain(..) {
+            for (_, request) in waiting.drain(..) {
                 _ = request.send(response.clone());
             }
         }

@@ -117,10 +117,10 @@ impl Reader {
         self.streaming().map(|streaming| (streaming.feed, streaming.checkpoint))
     }
 
-    pub async fn barrier(&self) -> Result<pb::BarrierResponse, Status> {
+    pub async fn barrier(&self, caller: u64) -> Result<pb::BarrierResponse, Status> {
         let (request, answer) = oneshot::channel();
         if let Err(mpsc::error::TrySendError::Full(_)) =
-            self.streaming()?.barriers.try_send(request)
+            self.streaming()?.barriers.try_send((caller, request))
         {
             return Err(Status::resource_exhausted(format!(
                 "{} barriers are waiting already",

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use watchd_proto::{BatchBuilder, Lsn, pb};
 
 use super::Reader;
+use super::barriers::Awaited;
 use super::decode::{Decoded, Decoder};
 use super::doubts::Outcome;
 use super::tracker::Tracker;
@@ -25,15 +26,15 @@ const MISFIT_RECHECKS: u32 = 10;
 /// The server sends a keepalive whenever it has caught up. This many messages without one
 /// mean a backlog, which it sends twice as fast to a socket that is read in gulps.
 const BACKLOG_MESSAGES: u32 = 2000;
-const GULP_BYTES: usize = 256 << 10;
-const GULP_PAUSE: Duration = Duration::from_millis(4);
+const GULP_BYTES: usize = 32 << 10;
+const GULP_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Pump<'a> {
     reader: &'a Reader,
     feed: &'a Feed,
     tracker: &'a Mutex<Tracker>,
     reply_asked: &'a Notify,
-    awaited: &'a watch::Sender<(Vec<u8>, Option<Lsn>)>,
+    awaited: &'a watch::Sender<Awaited>,
     decoder: Decoder,
     /// The start of an open transaction that is too large for memory.
     spilled: Vec<Spilled>,
@@ -59,7 +60,7 @@ impl<'a> Pump<'a> {
         feed: &'a Feed,
         tracker: &'a Mutex<Tracker>,
         reply_asked: &'a Notify,
-        awaited: &'a watch::Sender<(Vec<u8>, Option<Lsn>)>,
+        awaited: &'a watch::Sender<Awaited>,
     ) -> Self {
         let (decoder, spilled, ready, last_commit, barrier, described, advanced, since_keepalive) =
             Default::default();
@@ -188,7 +189,8 @@ impl<'a> Pump<'a> {
         self.through = self.through.max(end);
         self.last_commit = commit.or(self.last_commit);
         self.xids.extend(commit.map(|commit| commit.xid));
-        if barrier.is_some_and(|nonce| nonce == self.awaited.borrow().0) {
+        if barrier.is_some_and(|nonce| nonce == self.awaited.borrow().nonce.as_bytes()) {
+            self.feed.note_barrier(end, self.awaited.borrow().callers.clone());
             self.barrier = Some(end);
         }
         if self.ready.is_full() { self.publish().await } else { Ok(()) }
@@ -210,7 +212,7 @@ impl<'a> Pump<'a> {
         appended.map_err(of_our_disk)?;
         self.advanced = true;
         if let Some(barrier) = self.barrier.take() {
-            self.awaited.send_modify(|(_, seen)| *seen = Some(barrier));
+            self.awaited.send_modify(|awaited| awaited.seen = Some(barrier));
         }
         Ok(())
     }

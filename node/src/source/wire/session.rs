@@ -6,7 +6,7 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 
 use super::binding::Negotiated;
 use super::error::{POOLER_FIX, STANDBY};
-use super::socket::{self, Channel};
+use super::socket::{self, Channel, Traffic};
 use super::{Replication, SourceConfig, SourceError};
 
 /// Sent at start-up, where they outrank the settings of the server, the database and the role.
@@ -76,13 +76,15 @@ impl SourceConfig {
     }
 
     fn open_sql(self) -> Opening<Client> {
-        Box::pin(async move { socket::connect(&self, |channel| self.log_in_sql(channel)).await })
+        Box::pin(async move {
+            socket::connect(&self, Traffic::Sql, |channel| self.log_in_sql(channel)).await
+        })
     }
 
     fn open_replication(self) -> Opening<Replication> {
-        Box::pin(
-            async move { socket::connect(&self, |channel| self.log_in_replication(channel)).await },
-        )
+        Box::pin(async move {
+            socket::connect(&self, Traffic::Wal, |channel| self.log_in_replication(channel)).await
+        })
     }
 
     async fn log_in_sql(&self, channel: Channel) -> Result<Client, SourceError> {

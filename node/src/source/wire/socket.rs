@@ -20,6 +20,17 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(5))
     .with_retries(3);
 
+/// A walsender sends each message by itself, and on loopback it does the receiver's share of TCP
+/// too. Behind a small window its sends merge, and a backlog passes twice as fast. Across a network
+/// the window has to cover the round trip, so there it is left to the kernel.
+const LOOPBACK_WAL_WINDOW_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Traffic {
+    Sql,
+    Wal,
+}
+
 pub(super) trait Io: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Io for T {}
 
@@ -35,19 +46,21 @@ pub(super) struct Channel {
 /// Opens a socket and logs in on it, within the deadline. `allow` and `prefer` may need two.
 pub(super) async fn connect<T, F>(
     config: &SourceConfig,
+    traffic: Traffic,
     log_in: impl Fn(Channel) -> F,
 ) -> Result<T, SourceError>
 where
     F: Future<Output = Result<T, SourceError>>,
 {
     let timeout = config.connect_timeout;
-    tokio::time::timeout(timeout, negotiate(config, log_in)).await.unwrap_or_else(|_| {
+    tokio::time::timeout(timeout, negotiate(config, traffic, log_in)).await.unwrap_or_else(|_| {
         Err(unreachable(config, io::Error::other(format!("no answer in {timeout:?}"))))
     })
 }
 
 async fn negotiate<T, F>(
     config: &SourceConfig,
+    traffic: Traffic,
     log_in: impl Fn(Channel) -> F,
 ) -> Result<T, SourceError>
 where
@@ -65,7 +78,7 @@ where
         log_in(Channel { socket: Box::new(tls), end_point }).await
     };
 
-    let mut tcp = open_tcp(config).await?;
+    let mut tcp = open_tcp(config, traffic).await?;
     match config.tls.mode {
         SslMode::Disable => plain(tcp).await,
         SslMode::Allow | SslMode::Prefer if config.channel_binding == BindingMode::Require => {
@@ -76,7 +89,7 @@ where
         }
         SslMode::Allow => match plain(tcp).await {
             Err(first) if first.is_login_refused() => {
-                let mut tcp = open_tcp(config).await?;
+                let mut tcp = open_tcp(config, traffic).await?;
                 if !request_tls(config, &mut tcp).await? {
                     return Err(first);
                 }
@@ -88,7 +101,7 @@ where
         SslMode::Prefer => match encrypted(tcp).await {
             // With no SQLSTATE, it may be TLS itself that failed.
             Err(first) if first.is_login_refused() || first.code().is_none() => {
-                let tcp = open_tcp(config).await?;
+                let tcp = open_tcp(config, traffic).await?;
                 plain(tcp).await.map_err(|second| first.followed_by("without TLS", second))
             }
             outcome => outcome,
@@ -101,11 +114,14 @@ where
     }
 }
 
-async fn open_tcp(config: &SourceConfig) -> Result<TcpStream, SourceError> {
+async fn open_tcp(config: &SourceConfig, traffic: Traffic) -> Result<TcpStream, SourceError> {
     let tcp = TcpStream::connect((config.host.as_str(), config.port)).await;
     let tcp = tcp.map_err(|error| unreachable(config, error))?;
     tcp.set_nodelay(true)?;
     SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
+    if traffic == Traffic::Wal && tcp.peer_addr()?.ip().is_loopback() {
+        SockRef::from(&tcp).set_recv_buffer_size(LOOPBACK_WAL_WINDOW_BYTES)?;
+    }
     Ok(tcp)
 }
 
