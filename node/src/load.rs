@@ -15,8 +15,7 @@ use tonic::{Code, Streaming};
 use watchd_proto::pb::copy_response::Part;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
 use watchd_proto::{
-    Assembler, Assignment, Lsn, Position, SpanIndex, Table, TableId, TableName, Topology, Version,
-    pb,
+    Assembler, Assignment, Lsn, Position, Table, TableId, TableName, Topology, Version, pb,
 };
 use watchd_sdk::internal::{explain, within};
 
@@ -257,26 +256,23 @@ impl Loader {
         let Part::Start(start) = next().await? else { bail!("the copy has no start") };
         let (store, lsn) = (&self.node.store, Lsn(start.lsn));
         anyhow::ensure!(lsn >= load.joined, "the copy is older than was asked");
-        let index: SpanIndex<Load> =
-            [(load.replica.span.clone(), load.clone())].into_iter().collect();
         let receive = async {
-            let mut assembler = Assembler::default();
+            let (mut assembler, mut intake) =
+                (Assembler::default(), store.intake(std::slice::from_ref(load)));
             while !load.replica.is_retired() {
                 match next().await? {
                     Part::Log(piece) => block_in_place(|| {
                         anyhow::Ok(store.put_log(load, &assembler.push(piece)?)?)
                     })?,
                     Part::Rows(piece) => {
-                        _ = block_in_place(|| {
-                            anyhow::Ok(store.put_rows(&index, &assembler.push(piece)?)?)
-                        })?
+                        _ = block_in_place(|| anyhow::Ok(intake.put(&assembler.push(piece)?)?))?
                     }
                     Part::End(_) => break,
                     Part::Start(_) => bail!("the copy starts twice"),
                 }
                 self.node.loads.headway.fetch_add(1, Ordering::Relaxed);
             }
-            Ok(())
+            Ok(block_in_place(|| intake.flush())?)
         };
         tokio::try_join!(receive, self.reach(lsn, feed))?;
         let origin = Origin {
@@ -370,11 +366,10 @@ impl Loader {
                 frozen.copy(name, &Fingerprint::decode(&table.fingerprint)?, &ranges).await?;
             let expected =
                 copy.rows_estimate * loads.len() as u64 / table.ranges.values().len() as u64;
-            let index =
-                loads.iter().map(|load| (load.replica.span.clone(), load.clone())).collect();
+            let mut intake = node.store.intake(loads);
             let (mut stored, mut report_at) = (0, Instant::now() + REPORT_INTERVAL);
             while let Some(rows) = copy.next().await? {
-                stored += block_in_place(|| node.store.put_rows(&index, &rows))?;
+                stored += block_in_place(|| intake.put(&rows))?;
                 node.loads.headway.fetch_add(1, Ordering::Relaxed);
                 let of =
                     if expected > stored { format!(" of about {expected}") } else { String::new() };
@@ -384,6 +379,7 @@ impl Loader {
                 }
                 busy(format!("seeding: {stored}{of} rows"));
             }
+            block_in_place(|| intake.flush())?;
             anyhow::Ok((copy.schema, stored))
         };
         let ((schema, stored), ()) = tokio::try_join!(copy, self.reach(lsn, feed))?;

@@ -20,8 +20,8 @@ use super::types::{GroupId, MemberId, Membership, Raft, Roster, Types};
 
 /// A member that has not answered its leader for this long is not heard from.
 pub(super) const SILENCE: Duration = Duration::from_secs(1);
-/// A few missed heartbeats, after which a member asks who is at the silent address.
-pub(super) const UNEASE: Duration = Duration::from_millis(300);
+/// A missed heartbeat or two, after which a member asks who is at the silent address.
+pub(super) const UNEASE: Duration = Duration::from_millis(450);
 /// A running group calls the address of a silent member more often than this.
 const LISTENING: Duration = Duration::from_secs(1);
 

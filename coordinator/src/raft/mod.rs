@@ -39,7 +39,7 @@ use watchd_proto::{crash_point, pb};
 
 use crate::state::{Command, Outcome, State};
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(125);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
 /// openraft has one setting for both the interval and the deadline of heartbeats. It is given the
 /// deadline, which must outlast a busy follower's fsync, and [`beat`] keeps the interval.
 const HEARTBEAT_DEADLINE_MS: u64 = 400;
@@ -280,6 +280,7 @@ fn config() -> Config {
         heartbeat_interval: HEARTBEAT_DEADLINE_MS,
         election_timeout_min: ELECTION_TIMEOUT_MIN_MS,
         election_timeout_max: ELECTION_TIMEOUT_MAX_MS,
+        enable_heartbeat: false,
         enable_pre_vote: Some(true),
         // A term stands for one unbroken run of the leader's lease timers, which a restart ends.
         enable_leader_restore: Some(false),

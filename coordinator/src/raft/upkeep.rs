@@ -55,8 +55,17 @@ pub(super) async fn run(local: Arc<Local>) {
             Ok(_) => {}
             Err(error) => tracing::debug!("the coordinators did not change: {error:#}"),
         }
-        sleep(INTERVAL.max(local.time_to_unease())).await;
+        let pause = if is_at_rest(&local, &own) { UNEASE } else { local.time_to_unease() };
+        sleep(pause.max(INTERVAL)).await;
     }
+}
+
+/// It leads only voters, and hears them all.
+fn is_at_rest(local: &Local, own: &Introduction) -> bool {
+    let (roster, heard) = (own.roster(), local.heard_within(UNEASE));
+    let is_settled =
+        own.leads && !roster::is_joint(roster) && roster.learner_ids().next().is_none();
+    is_settled && roster.nodes().all(|(id, _)| heard.contains(id))
 }
 
 fn announce(own: &Introduction, roster: &Roster) {

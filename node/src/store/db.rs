@@ -24,9 +24,12 @@ pub const META: &[u8] = b"frontier";
 pub const REPLICAS: u8 = b'r';
 pub const SCHEMAS: u8 = b's';
 
-const MEMTABLE_BYTES: usize = 32 << 20;
-const MEMTABLES_BYTES_MAX: usize = 128 << 20;
-const CACHE_BYTES: usize = 48 << 20;
+const MEMTABLE_BYTES: usize = 16 << 20;
+const MEMTABLES_PER_FAMILY: i32 = 3;
+const MEMTABLES_BYTES_MAX: usize = 64 << 20;
+/// When to compact, slow writes and stop them. Twice RocksDB's defaults, since our files are small.
+const LEVEL_ZERO_FILES: [i32; 3] = [8, 40, 72];
+const CACHE_BYTES: usize = 32 << 20;
 const WAL_BYTES_MAX: u64 = 256 << 20;
 const OPEN_FILES_MAX: i32 = 256;
 
@@ -158,7 +161,7 @@ pub fn decode<M: Message + Default>(bytes: Option<Vec<u8>>) -> Result<Option<M>,
     Ok(bytes.map(|bytes| M::decode(&*bytes)).transpose().map_err(|_| Malformed("record"))?)
 }
 
-pub struct Db(pub DB);
+pub struct Db(pub DB, Options);
 
 impl Db {
     pub fn open(dir: &Path) -> Result<Self, StoreError> {
@@ -172,6 +175,10 @@ impl Db {
         options.set_block_based_table_factory(&blocks);
         options.set_compression_type(DBCompressionType::Lz4);
         options.set_write_buffer_size(MEMTABLE_BYTES);
+        options.set_max_write_buffer_number(MEMTABLES_PER_FAMILY);
+        options.set_level_zero_file_num_compaction_trigger(LEVEL_ZERO_FILES[0]);
+        options.set_level_zero_slowdown_writes_trigger(LEVEL_ZERO_FILES[1]);
+        options.set_level_zero_stop_writes_trigger(LEVEL_ZERO_FILES[2]);
         options.set_db_write_buffer_size(MEMTABLES_BYTES_MAX);
         options.set_max_total_wal_size(WAL_BYTES_MAX);
         options.set_max_open_files(OPEN_FILES_MAX);
@@ -186,7 +193,12 @@ impl Db {
                 return Err(StoreError::Newer(String::from_utf8_lossy(&format).into_owned()));
             }
         }
-        Ok(Self(db))
+        Ok(Self(db, options))
+    }
+
+    /// Those of every family.
+    pub fn options(&self) -> &Options {
+        &self.1
     }
 
     pub fn family(&self, family: Family) -> &ColumnFamily {

@@ -11,8 +11,7 @@ use std::sync::atomic::AtomicUsize;
 use rocksdb::WriteBatch;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{
-    BATCH_BYTES_TARGET, Batch, BatchBuilder, Lsn, Position, SpanIndex, crash_point, micros_of, pb,
-    planted,
+    BATCH_BYTES_TARGET, Batch, BatchBuilder, Lsn, Position, crash_point, micros_of, pb, planted,
 };
 
 use super::Store;
@@ -44,24 +43,6 @@ pub struct Origin {
 }
 
 impl Store {
-    /// Stores each row in the load whose span holds it, and counts those. `rows` name no table.
-    pub fn put_rows(&self, loads: &SpanIndex<Load>, rows: &Batch) -> Result<u64, StoreError> {
-        let Some(table) = loads.tables().next() else { return Ok(0) };
-        let mut write = WriteBatch::with_capacity_bytes(rows.bytes().len());
-        let (family, mut key) = (self.db.family(Family::Rows), Vec::new());
-        for row in rows.frames() {
-            for (_, load) in loads.holding(table, row.key()) {
-                key.clear();
-                key.extend_from_slice(&load.replica.id.0.to_be_bytes());
-                key.extend_from_slice(row.key());
-                write.put_cf(family, &key, row.cells());
-            }
-        }
-        let stored = write.len() as u64;
-        self.db.0.write(write)?;
-        Ok(stored)
-    }
-
     /// Adds the next events of a peer's log.
     pub fn put_log(&self, load: &Load, events: &Batch) -> Result<(), StoreError> {
         let mut write = WriteBatch::default();

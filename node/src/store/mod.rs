@@ -10,6 +10,7 @@ mod damage;
 mod db;
 mod holdings;
 mod horizon;
+mod intake;
 mod loading;
 mod pinned;
 mod replica;
@@ -83,6 +84,7 @@ pub struct Update {
 impl Store {
     pub fn open(dir: &Path) -> Result<Self, StoreError> {
         let db = Arc::new(Db::open(dir)?);
+        intake::remove_unfinished(dir);
         let writer = Mutex::new(Writer::recover(db.clone())?);
         let (frontier, replicas, log_pins, disk_problem) = Default::default();
         let store = Self { db, writer, frontier, replicas, log_pins, disk_problem };

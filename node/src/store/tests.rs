@@ -129,11 +129,41 @@ fn the_seam_applies_exactly_the_events_after_the_snapshot() {
         ],
         30,
     );
-    store.put_rows(&store.replicas().loading, &batch(&[(0, 0, Op::Row, 1, Some("a"))])).unwrap();
+    store
+        .intake(std::slice::from_ref(&load))
+        .put(&batch(&[(0, 0, Op::Row, 1, Some("a"))]))
+        .unwrap();
     activate(&store, load, 20);
     assert_eq!(rows(&store), Some((30, "1=a 2=b".into())));
     assert_eq!(log_after(&store, 20), Ok(vec![(30, 0), (30, 1)]));
     assert_eq!(log_after(&store, 19), Err(Reason::Reseeded));
+}
+
+#[test]
+fn a_large_load_keeps_rows_that_come_out_of_order_and_leaves_nothing_if_it_is_cut_short() {
+    let (dir, store, load) = joined();
+    let value = &*"v".repeat(100_000).leak();
+    let order = (0..100).filter(|key| key % 7 != 0).chain((0..100).step_by(7)).chain(100..120);
+    let mut intake = store.intake(std::slice::from_ref(&load));
+    for key in order {
+        assert_eq!(intake.put(&batch(&[(0, 0, Op::Row, key, Some(value))])).unwrap(), 1);
+    }
+    let files = |extension: &str| {
+        let paths = std::fs::read_dir(dir.path()).unwrap().map(|entry| entry.unwrap().path());
+        paths.filter(|path| path.extension().is_some_and(|it| it == extension)).count()
+    };
+    assert_eq!(files("intake"), 1);
+    intake.flush().unwrap();
+    intake.put(&batch(&[(0, 0, Op::Row, 200, Some("never flushed"))])).unwrap();
+    drop(intake);
+    assert_eq!(files("intake"), 0);
+    activate(&store, load, 10);
+    drop(store);
+
+    std::fs::write(dir.path().join("left.intake"), "").unwrap();
+    let expected = Vec::from_iter((0..120).map(|key| format!("{key}={value}"))).join(" ");
+    assert!(rows(&Store::open(dir.path()).unwrap()) == Some((10, expected)));
+    assert_eq!(files("intake"), 0);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use super::replica::Replica;
 use super::{Frontier, Update};
 
 /// The newest events of all replicas together that are kept in memory for watchers.
-const TAIL_BYTES_MAX: usize = 32 << 20;
+const TAIL_BYTES_MAX: usize = 16 << 20;
 const TAIL_BATCHES_MAX: usize = 65_536;
 
 pub struct Writer {

@@ -124,7 +124,9 @@ impl Database {
                 .schema;
             let (texts, key_columns) = match &write {
                 Write::Put(row) => (texts_of(row, schema), schema.key.len()),
-                Write::Delete(key) => (key.0.iter().cloned().map(Some).collect(), key.0.len()),
+                Write::Delete(key) => {
+                    (key.0.iter().cloned().map(|text| Some(text.into())).collect(), key.0.len())
+                }
             };
             let values: Vec<&String> = texts[..key_columns].iter().flatten().collect();
             let codec = KeyCodec::new(schema).expect("every table has a key");
