@@ -8,7 +8,7 @@ BIN = $(CARGO_TARGET_DIR)/$(PROFILE)
 HARNESS = $(if $(filter debug,$(PROFILE)),debug-build,build)
 
 .PHONY: build test test-postgres test-failover test-handoff test-planted test-no-faults
-.PHONY: bench test-sink test-long test-kubernetes soak lint debug-build demo setup
+.PHONY: bench test-sink test-long test-kubernetes soak lint debug-build demo setup setup-clients
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
 build: setup
@@ -16,18 +16,18 @@ build: setup
 	cargo build --release --locked -p watchd-jepsen
 	scripts/check-no-faults "$(CARGO_TARGET_DIR)/release/watchd" "$(CARGO_TARGET_DIR)/release/watchd-jepsen"
 
-test: setup
+test: setup-clients
 	cargo test --workspace --locked
 
 # The tests that take half a minute or more each.
-test-long: setup
+test-long: setup-clients
 	cargo test --workspace --locked --test cluster -- --ignored
 
 # On a cluster of its own, or with CONTEXT=NAME on yours: see docs/deployment.md.
 test-kubernetes: setup
 	deploy/test/kubernetes
 
-test-postgres: setup
+test-postgres: setup-clients
 	scripts/test-postgres $(VERSIONS)
 
 test-failover test-handoff test-sink: test-%: $(HARNESS)
@@ -56,7 +56,8 @@ soak: $(HARNESS)
 lint: setup
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck scripts/* .ci/run
+	shellcheck --external-sources scripts/* .ci/run
+	scripts/client-tools scripts/lint-clients
 	deploy/test/lint
 
 debug-build: setup
@@ -67,3 +68,7 @@ demo: debug-build
 
 setup:
 	@scripts/setup
+
+setup-clients:
+	@scripts/setup $(if $(WATCHD_CHROMIUM),,chromium)
+	@scripts/client-tools

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use protox::prost::Message;
 
-const FILES: [&str; 9] = [
+const FILES: [&str; 10] = [
     "vocabulary",
     "admin",
     "cluster",
     "coordinator",
     "data",
+    "gateway",
     "group",
     "membership",
     "peer",

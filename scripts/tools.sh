@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Gets the tools of the deployment tests. They go to a cache, so that no service is installed.
+# Gets the tools that checks and tests need. They go to a cache, so that no service is installed.
 
 readonly cache=${XDG_CACHE_HOME:-$HOME/.cache}/watchd
 
@@ -20,6 +20,19 @@ from_conda() {
     say "installing conda-forge's $* into $prefix"
     rm -rf "$prefix"
     micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
+    touch "$prefix/.complete"
+  fi
+  PATH=$prefix/bin:$PATH
+}
+
+# from_pypi NAME PACKAGE...: puts a Python that has the packages on PATH.
+from_pypi() {
+  local prefix=$cache/$1
+  shift
+  if [[ ! -e $prefix/.complete ]]; then
+    say "installing PyPI's $* into $prefix"
+    python3 -m venv --clear "$prefix" || fail "Python 3.11 or later is needed, with its venv module"
+    "$prefix/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@" >&2
     touch "$prefix/.complete"
   fi
   PATH=$prefix/bin:$PATH

@@ -1,9 +1,77 @@
-//! The value of `--since`.
+//! The values that flags and HTTP parameters share.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use chrono::DateTime;
+use serde_json::value::RawValue;
 use watchd_proto::faults::wall_clock;
+use watchd_sdk::{BadVersion, Fresh, Selection, Version};
+
+/// `500ms`, `30s` or `2h`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
+    duration
+        .map(|duration| duration.min(LONGEST))
+        .ok_or_else(|| "expected a duration, such as 500ms, 30s or 2h".into())
+}
+
+/// One value, or a JSON array of values.
+pub fn parse_key(text: &str) -> Result<Vec<String>, String> {
+    // Anything that is not a JSON array is a value, so a text key may start with a bracket.
+    let Ok(values) = serde_json::from_str::<Vec<&RawValue>>(text) else {
+        return Ok(vec![text.to_owned()]);
+    };
+    let value = |value: &&RawValue| match serde_json::from_str::<Option<String>>(value.get()) {
+        Ok(Some(text)) => Ok(text),
+        Ok(None) => Err("no key column is ever null".to_owned()),
+        // As it was typed, so that a number keeps all of its digits.
+        Err(_) => Ok(value.get().to_owned()),
+    };
+    values.iter().map(value).collect()
+}
+
+pub struct Bounds {
+    pub from: Option<Vec<String>>,
+    pub to: Option<Vec<String>>,
+    pub prefix: Option<Vec<String>>,
+}
+
+impl Bounds {
+    pub fn of(&self, table: &str) -> Selection {
+        let [from, prefix] = [&self.from, &self.prefix].map(|key| key.clone().unwrap_or_default());
+        let selection = Selection::table(table).start(from).prefix(prefix);
+        self.to.iter().fold(selection, |selection, to| selection.end(to.clone()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Until {
+    Now,
+    Version(Version),
+}
+
+pub fn parse_until(text: &str) -> Result<Until, String> {
+    match text {
+        "now" => Ok(Until::Now),
+        _ => text
+            .parse()
+            .map(Until::Version)
+            .map_err(|error: BadVersion| format!("{error}, or say `now`")),
+    }
+}
+
+/// A duration needs its unit here: whoever writes 500 may mean milliseconds.
+pub fn parse_fresh(text: &str) -> Result<Fresh, &'static str> {
+    let within = || humantime::parse_duration(text).ok().map(Fresh::Within);
+    match text {
+        "linearizable" => Ok(Fresh::Linearizable),
+        "any" => Ok(Fresh::Any),
+        _ => (text.parse().ok().map(Fresh::AtLeast).or_else(within))
+            .ok_or("expected linearizable, any, a duration such as 2s, or a version"),
+    }
+}
 
 /// A time with its zone, or how long ago. A bare number or a time with no zone could mean too much.
 pub fn parse_since(text: &str) -> Result<SystemTime, String> {
@@ -33,5 +101,15 @@ mod tests {
         for text in ["2026-01-31 09:30:00", "2026-01-31", "1769851800", ""] {
             assert!(parse_since(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_key_is_a_value_or_an_array_whose_numbers_keep_their_digits() {
+        assert_eq!(parse_key("[x").unwrap(), ["[x"]);
+        assert_eq!(
+            parse_key(r#"[12345678901234567890.10, "a\"b", true]"#).unwrap(),
+            ["12345678901234567890.10", "a\"b", "true"]
+        );
+        assert!(parse_key("[null]").is_err());
     }
 }

@@ -100,7 +100,7 @@ pub async fn run(
         drain_timeout,
         places,
         nudges: Default::default(),
-        resyncs: metrics::resyncs(),
+        resyncs: Default::default(),
     });
 
     // Each is a task of its own, so that waiting for the disk in one never delays a lease.

@@ -1,22 +1,18 @@
 //! A node's readiness and metrics.
 
-use watchd_net::metrics::{self, IntCounterVec, Scrape};
+use watchd_net::metrics::Scrape;
 use watchd_net::server::Role;
 use watchd_proto::pb;
 
 use crate::node::Node;
 use crate::serve::Places;
 
-pub fn resyncs() -> IntCounterVec {
-    let help = "Snapshots that this node has begun to send for a resync";
-    metrics::counters("watchd_node_resyncs_total", help, "reason", pb::Reason::words())
-}
-
 impl Role for Node {
     const NAME: &str = "node";
     const SERVICES: &[&str] = &[
         pb::cluster_service_server::SERVICE_NAME,
         pb::data_service_server::SERVICE_NAME,
+        pb::gateway_service_server::SERVICE_NAME,
         pb::peer_service_server::SERVICE_NAME,
     ];
 
@@ -62,7 +58,7 @@ impl Role for Node {
         ] {
             scrape.gauge(&format!("watchd_node_{name}"), help, value);
         }
-        scrape.add(&self.resyncs);
+        scrape.add(&self.resyncs.counts);
         if let Some(reader) = report.reader {
             measure_source(scrape, &reader, self.source.wal_budget_bytes);
         }

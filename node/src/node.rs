@@ -11,14 +11,13 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
-use watchd_net::metrics::IntCounterVec;
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{Epoch, SessionId, Topology, Version, pb};
 use watchd_sdk::internal::{Lease, Link, Session, operate};
 
 use crate::load::{Activity, Loads};
-use crate::serve::{Nudges, Places};
+use crate::serve::{Nudges, Places, Resyncs};
 use crate::source::Source;
 use crate::source::reader::{Reader, Stall};
 use crate::store::Store;
@@ -50,7 +49,7 @@ pub struct Node {
     pub drain_timeout: Duration,
     pub places: Places,
     pub nudges: Nudges,
-    pub resyncs: IntCounterVec,
+    pub resyncs: Resyncs,
 }
 
 impl Node {
@@ -103,6 +102,7 @@ impl Node {
             log_bytes: self.store.log_bytes(),
             horizons: self.store.horizons(),
             cut_off: self.is_cut_off(),
+            resyncs: self.resyncs.recent(),
             disk_problem: self.store.disk_problem.lock().clone(),
         }
     }

@@ -11,16 +11,20 @@ use crate::cluster::clock::Moment;
 use crate::cluster::link::Link;
 use crate::cluster::patience::{Patience, Setback};
 use crate::metrics::Metrics;
+use crate::scan::scan;
 use crate::sink::SinkBuilder;
 use crate::stream::seek::seek;
 use crate::{
-    Answer, Error, GroupBuilder, KeyValues, Options, Router, RowTypes, Rows, Scan, Selection, View,
-    Watch,
+    Answer, Error, Fresh, GroupBuilder, KeyValues, Options, Router, RowTypes, Rows, Scan,
+    Selection, View, Watch,
 };
 
 /// A connection to a cluster. Clones share it.
 #[derive(Clone)]
-pub struct Client(Arc<Shared>);
+pub struct Client {
+    shared: Arc<Shared>,
+    timeout: Duration,
+}
 
 struct Shared {
     link: Arc<Link>,
@@ -33,7 +37,15 @@ impl Client {
     pub(crate) fn new(link: Arc<Link>, options: Options) -> Self {
         let metrics = Metrics::default();
         let barriers = Barriers::new(link.clone(), metrics.barriers.clone());
-        Self(Arc::new(Shared { link, options, barriers, metrics }))
+        Self {
+            timeout: options.timeout,
+            shared: Arc::new(Shared { link, options, barriers, metrics }),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
     }
 
     /// Keeps a table in memory, as rows of type `T`. Returns once it is loaded.
@@ -100,7 +112,7 @@ impl Client {
 
     /// Reads rows from the nodes, after a barrier.
     pub async fn scan(&self, table: impl Into<Selection>) -> Result<Scan, Error> {
-        Scan::start(self, table.into()).await
+        scan(self, table.into(), Fresh::Linearizable).await
     }
 
     /// Reads one row from its node, after a barrier.
@@ -122,11 +134,11 @@ impl Client {
 
     /// This client's metrics, in Prometheus's text format. Serve them, or append them to your own.
     pub fn metrics(&self) -> String {
-        self.0.metrics.text()
+        self.shared.metrics.text()
     }
 
     pub(crate) fn measures(&self) -> &Metrics {
-        &self.0.metrics
+        &self.shared.metrics
     }
 
     pub(crate) async fn new_barrier(&self, patience: &mut Patience) -> Result<Barrier, Error> {
@@ -140,12 +152,12 @@ impl Client {
     }
 
     pub(crate) fn barriers(&self) -> &Barriers {
-        &self.0.barriers
+        &self.shared.barriers
     }
 
     #[doc(hidden)]
     pub fn link(&self) -> &Link {
-        &self.0.link
+        &self.shared.link
     }
 
     /// The table as the topology has it, once it has.
@@ -162,15 +174,15 @@ impl Client {
     }
 
     pub(crate) fn patience(&self) -> Patience {
-        Patience::new(self.0.options.timeout)
+        Patience::new(self.timeout)
     }
 
     pub(crate) fn timeout(&self) -> Duration {
-        self.0.options.timeout
+        self.timeout
     }
 
     pub(crate) fn read_timeout(&self) -> Duration {
-        self.0.options.read_timeout
+        self.shared.options.read_timeout
     }
 
     pub(crate) async fn barrier_since(&self, since: Moment) -> Result<Barrier, Setback> {
@@ -179,7 +191,7 @@ impl Client {
                 "the reader has not seen the barrier come back from PostgreSQL".into(),
             ))
         };
-        tokio::time::timeout(self.timeout(), self.0.barriers.since(since))
+        tokio::time::timeout(self.timeout(), self.shared.barriers.since(since))
             .await
             .unwrap_or_else(late)
     }
@@ -212,6 +224,11 @@ impl Client {
         }
         Ok((topology, spans))
     }
+}
+
+/// For a node, which has a link already.
+pub fn client_on(link: Arc<Link>) -> Client {
+    Client::new(link, Options::default())
 }
 
 fn absence(topology: &Topology, table: TableName) -> Setback {

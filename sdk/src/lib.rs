@@ -53,12 +53,14 @@ pub use watchd_proto::{BadCursor, BadVersion, Cursor, Epoch, Row, RowError, Tabl
 /// What watchd's own nodes and simulator share with the SDK. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::client::client_on;
     pub use crate::cluster::admin::operate;
     pub use crate::cluster::clock::Moment;
     pub use crate::cluster::link::{CALL_TIMEOUT, Link, Upstream, explain, within};
     pub use crate::cluster::patience::{Patience, Setback};
     pub use crate::cluster::session::{Lease, Session};
     pub use crate::group::tenure::{Duty, Tenure};
+    pub use crate::scan::scan;
     pub use crate::sink::worker::replay;
     pub use crate::stream::merge::{Merge, Step};
 }

@@ -1,14 +1,14 @@
 //! Reading rows once, through the nodes.
 
 use watchd_proto::pb::Reason;
-use watchd_proto::{Batch, KeyRange, Row, Version};
+use watchd_proto::{Batch, Row, Version};
 
 use crate::cluster::clock::Moment;
 use crate::cluster::link::explain;
 use crate::cluster::patience::Setback;
 use crate::stream::signal::{Record, Table};
 use crate::stream::snapshot::Snapshot;
-use crate::{Client, Error, Selection};
+use crate::{Client, Error, Fresh, Selection};
 
 /// The rows of a selection at one version, in key order, from [`Client::scan`].
 pub struct Scan {
@@ -19,33 +19,54 @@ pub struct Scan {
     rows: Batch,
 }
 
-impl Scan {
-    pub(crate) async fn start(client: &Client, selection: Selection) -> Result<Self, Error> {
-        let (name, began, mut patience) = (selection.name()?, Moment::now(), client.patience());
-        loop {
-            let attempt = async {
-                let barrier = client.barrier_since(began).await?.version;
-                let (topology, spans) = client.resolve(&[&selection]).await?;
-                if barrier.history != topology.history() {
-                    return Err(Setback::Wait("a new history has begun".into()));
+/// The oldest version that a read may give. `None`: any.
+async fn oldest(client: &Client, fresh: Fresh, began: Moment) -> Result<Option<Version>, Setback> {
+    match (fresh, fresh.since(began)) {
+        (Fresh::AtLeast(version), _) => Ok(Some(version)),
+        (_, Some(since)) => Ok(Some(client.barrier_since(since).await?.version)),
+        (_, None) => Ok(None),
+    }
+}
+
+/// [`Client::scan`], as fresh as asked.
+pub async fn scan(client: &Client, selection: Selection, fresh: Fresh) -> Result<Scan, Error> {
+    let (name, began, mut patience) = (selection.name()?, Moment::now(), client.patience());
+    loop {
+        let attempt = async {
+            let oldest = oldest(client, fresh, began).await?;
+            let (topology, mut spans) = client.resolve(&[&selection]).await?;
+            match oldest.filter(|oldest| oldest.history != topology.history()) {
+                Some(ended)
+                    if fresh == Fresh::AtLeast(ended) && ended.history < topology.history() =>
+                {
+                    let why = format!(
+                        "version {ended} is from an earlier history: read with a new barrier"
+                    );
+                    return Err(Error::Stale(why).into());
                 }
-                let selected = (&topology.tables[&name], &spans[0].keys);
-                let wanted = (barrier.lsn, Reason::Unspecified);
-                Snapshot::open(client.link(), &topology, selected, wanted, &patience).await
-            };
-            match attempt.await {
-                Ok(snapshot) => {
-                    let table = Table::new(name, 0, KeyRange::default(), snapshot.schema.clone());
-                    return Ok(Self {
-                        table,
-                        version: snapshot.version,
-                        snapshot: Ok(snapshot),
-                        rows: Batch::default(),
-                    });
-                }
-                Err(setback) => patience.endure(client.link(), setback).await?,
+                Some(_) => return Err(Setback::Wait("the version is of another history".into())),
+                None => {}
             }
+            let keys = spans.swap_remove(0).keys;
+            let wanted = (oldest.map(|oldest| oldest.lsn).unwrap_or_default(), Reason::Unspecified);
+            let selected = (&topology.tables[&name], &keys);
+            Ok((Snapshot::open(client.link(), &topology, selected, wanted, &patience).await?, keys))
+        };
+        match attempt.await {
+            Ok((snapshot, keys)) => {
+                let (table, version) =
+                    (Table::new(name, 0, keys, snapshot.schema.clone()), snapshot.version);
+                return Ok(Scan { table, version, snapshot: Ok(snapshot), rows: Batch::default() });
+            }
+            Err(setback) => patience.endure(client.link(), setback).await?,
         }
+    }
+}
+
+impl Scan {
+    #[doc(hidden)]
+    pub fn table(&self) -> &Table {
+        &self.table
     }
 
     /// The version of every row.

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use anyhow::bail;
 use clap::{Args, Subcommand};
-use serde::Serialize;
 use tonic::Code;
+use watchd_gateway::report::coordinators::Coordinator;
 use watchd_proto::pb::membership_service_client::MembershipServiceClient;
 use watchd_proto::pb::{self, CoordinatorRole};
 use watchd_sdk::internal::{CALL_TIMEOUT, Link, Patience, Setback};
@@ -28,33 +28,6 @@ enum Change {
     Remove { address: String },
     /// Add NEW and remove OLD, in one step
     Replace { old: String, new: String },
-}
-
-/// A coordinator, as the leader sees it.
-#[derive(Serialize)]
-pub struct Coordinator {
-    address: String,
-    role: &'static str,
-    heard: bool,
-}
-
-impl From<pb::Coordinator> for Coordinator {
-    fn from(coordinator: pb::Coordinator) -> Self {
-        let role = match coordinator.role() {
-            CoordinatorRole::Leader => "leader",
-            CoordinatorRole::Voter => "voter",
-            CoordinatorRole::Learner => "learner",
-            CoordinatorRole::Unspecified => "unknown",
-        };
-        Self { address: coordinator.address, role, heard: coordinator.heard }
-    }
-}
-
-impl std::fmt::Display for Coordinator {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let silence = if self.heard { "" } else { ", NOT HEARD FROM" };
-        write!(f, "coordinator {} {}{silence}", self.address, self.role)
-    }
 }
 
 impl Coordinators {

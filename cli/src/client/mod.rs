@@ -5,7 +5,6 @@ pub mod groups;
 pub mod operate;
 pub mod output;
 pub mod read;
-mod since;
 pub mod sinks;
 pub mod status;
 pub mod verify;
@@ -15,7 +14,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use serde_json::value::RawValue;
+pub use watchd_gateway::arguments::parse_duration;
+use watchd_gateway::arguments::{self, Bounds};
 use watchd_sdk::{Client, Options, Selection};
 
 pub const DEFAULT_ENDPOINT: &str = "127.0.0.1:7400";
@@ -61,32 +61,12 @@ impl Connection {
     }
 }
 
-/// `500ms`, `30s` or `2h`. A bare number is seconds.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
-    duration
-        .map(|duration| duration.min(LONGEST))
-        .ok_or_else(|| "expected a duration, such as 500ms, 30s or 2h".into())
-}
-
 /// One value, or a JSON array of values.
 #[derive(Clone)]
 pub struct KeyArgument(Vec<String>);
 
 fn parse_key(text: &str) -> Result<KeyArgument, String> {
-    // Anything that is not a JSON array is a value, so a text key may start with a bracket.
-    let Ok(values) = serde_json::from_str::<Vec<&RawValue>>(text) else {
-        return Ok(KeyArgument(vec![text.to_owned()]));
-    };
-    let value = |value: &&RawValue| match serde_json::from_str::<Option<String>>(value.get()) {
-        Ok(Some(text)) => Ok(text),
-        Ok(None) => Err("no key column is ever null".to_owned()),
-        // As it was typed, so that a number keeps all of its digits.
-        Err(_) => Ok(value.get().to_owned()),
-    };
-    values.iter().map(value).collect::<Result<_, _>>().map(KeyArgument)
+    arguments::parse_key(text).map(KeyArgument)
 }
 
 #[derive(Args)]
@@ -104,32 +84,8 @@ pub struct Keys {
 
 impl Keys {
     fn of(&self, table: &str) -> Selection {
-        let mut selection = Selection::table(table);
-        if let Some(key) = &self.from {
-            selection = selection.start(key.0.clone());
-        }
-        if let Some(key) = &self.to {
-            selection = selection.end(key.0.clone());
-        }
-        if let Some(key) = &self.prefix {
-            selection = selection.prefix(key.0.clone());
-        }
-        selection
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_key_is_a_value_or_an_array_whose_numbers_keep_their_digits() {
-        let values = |text| parse_key(text).map(|key| key.0);
-        assert_eq!(values("[x").unwrap(), ["[x"]);
-        assert_eq!(
-            values(r#"[12345678901234567890.10, "a\"b", true]"#).unwrap(),
-            ["12345678901234567890.10", "a\"b", "true"]
-        );
-        assert!(values("[null]").is_err());
+        let values = |key: &Option<KeyArgument>| key.clone().map(|key| key.0);
+        Bounds { from: values(&self.from), to: values(&self.to), prefix: values(&self.prefix) }
+            .of(table)
     }
 }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use clap::Args;
 use rustix::event::{PollFd, PollFlags, poll};
 use tokio::sync::oneshot;
+use watchd_gateway::lines::{Encoder, write_row};
 use watchd_sdk::Row;
 
 const FLUSH_BYTES: usize = 64 << 10;
@@ -17,8 +18,8 @@ pub struct Format {
 }
 
 impl Format {
-    pub fn write(self, row: &Row, line: &mut Vec<u8>) {
-        if self.text { row.write_text_json(line) } else { row.write_json(line) }
+    pub fn encoder(self) -> Encoder {
+        Encoder::new(self.text)
     }
 }
 
@@ -35,7 +36,7 @@ impl Lines {
 
     pub fn print_row(&mut self, row: &Row, format: Format) -> io::Result<()> {
         self.print(|line| {
-            format.write(row, line);
+            write_row(row, format.text, line);
             Ok(())
         })
     }

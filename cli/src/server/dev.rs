@@ -162,6 +162,7 @@ impl Dev {
         } else {
             format!(" --endpoint {endpoint}")
         };
+        let scheme = if self.member.has_tls() { "https" } else { "http" };
         let watchd = std::env::args().next().unwrap_or_else(|| "watchd".into());
         let commands = match throwaway.map(ScratchPostgres::url) {
             Some(url) => format!(
@@ -172,7 +173,8 @@ impl Dev {
             None => format!("  {watchd} scan YOUR_TABLE{flag}\n  {watchd} watch YOUR_TABLE{flag}"),
         };
         format!(
-            "\nwatchd is listening on {endpoint}. In another terminal, try:\n\n  {watchd} status{flag}\n{commands}\n\nCtrl-C stops it.\n"
+            "\nwatchd is listening on {endpoint}, and its dashboard is at {scheme}://{endpoint}/\n\n\
+             In another terminal, try:\n\n  {watchd} status{flag}\n{commands}\n\nCtrl-C stops it.\n"
         )
     }
 }

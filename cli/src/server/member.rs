@@ -48,6 +48,10 @@ impl Member {
         }
     }
 
+    pub fn has_tls(&self) -> bool {
+        self.tls_cert.is_some()
+    }
+
     pub async fn listen(&self, address: &str) -> anyhow::Result<(TcpListener, Security)> {
         let security = self.security()?;
         // The usual soft limit is for programs that use select(2).

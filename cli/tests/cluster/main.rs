@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod cases;
+mod clients;
 mod commands;
 mod configuration;
 mod connecting;

@@ -112,7 +112,7 @@ impl Consumer {
             "delete" => assert!(self.rows.remove(&key).is_some(), "{line}"),
             "truncate" => self.rows.clear(),
             "progress" => self.cursor = line["cursor"].as_str().map(str::to_owned),
-            other => assert_eq!(other, "snapshot_end"),
+            other => assert!(["snapshot_end", "heartbeat"].contains(&other), "{line}"),
         }
     }
 

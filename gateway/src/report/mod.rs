@@ -1,32 +1,26 @@
-//! `watchd status`.
+//! The state of a cluster, as `watchd status` and the dashboard show it.
+
+pub mod coordinators;
+pub mod groups;
+mod resyncs;
+mod sinks;
 
 use std::io::{self, Write};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::Args;
 use serde::Serialize;
 use watchd_proto::{GroupMap, KeyCodec, Lsn, Malformed, Topology, Version, pb};
 use watchd_sdk::Client;
 use watchd_sdk::internal::{Patience, Setback};
 
-use super::Connection;
-use super::coordinators::Coordinator;
-use super::groups::report::{Group, start_text};
-use super::sinks::report::{Horizon, Sink};
-
-#[derive(Args)]
-#[command(mut_arg("timeout", |flag| flag.default_value("3s").help("How long to wait for a leader")))]
-pub struct Status {
-    /// Print one JSON object
-    #[arg(long, env = "WATCHD_JSON", value_parser = clap::builder::BoolishValueParser::new())]
-    json: bool,
-    #[command(flatten)]
-    connection: Connection,
-}
+use self::coordinators::Coordinator;
+use self::groups::{Group, start_text};
+use self::resyncs::Resync;
+use self::sinks::{Horizon, Sink};
 
 #[derive(Serialize)]
-struct Report {
+pub struct Report {
     leader: String,
     term: u64,
     coordinators: Vec<Coordinator>,
@@ -38,6 +32,7 @@ struct Report {
     horizon: Option<Horizon>,
     /// Those that are running. Each is among the groups too.
     sinks: Vec<Sink>,
+    resyncs: Vec<Resync>,
 }
 
 #[derive(Serialize)]
@@ -45,6 +40,8 @@ struct Source {
     reader: Option<String>,
     history: Option<String>,
     history_began_because: Option<String>,
+    /// Where its WAL ended, when it last answered.
+    end: Option<String>,
     received: Option<String>,
     acknowledged: Option<String>,
     retained_wal_bytes: Option<u64>,
@@ -62,6 +59,8 @@ struct Node {
     live: bool,
     zone: Option<String>,
     draining: bool,
+    /// It has replicas, and does not hear the reader.
+    cut_off: bool,
     /// The WAL between its version and the reader's, as each last reported.
     lag_bytes: Option<u64>,
     log_bytes: u64,
@@ -106,22 +105,8 @@ pub async fn fetch(
     }
 }
 
-impl Status {
-    pub async fn run(self) -> anyhow::Result<()> {
-        let client = self.connection.connect().await?;
-        let report = Report::new(fetch(&client, self.connection.timeout).await?)?;
-        let mut out = io::stdout().lock();
-        if self.json {
-            writeln!(out, "{}", serde_json::to_string(&report)?)?
-        } else {
-            report.print(&mut out)?
-        }
-        Ok(())
-    }
-}
-
 impl Report {
-    fn new(status: pb::StatusResponse) -> Result<Self, Malformed> {
+    pub fn new(status: pb::StatusResponse) -> Result<Self, Malformed> {
         let topology = Topology::try_from(status.topology.clone().unwrap_or_default())?;
         let reader = topology.reader.as_ref().map(|reader| reader.node.clone());
         let reading = reader.as_ref().and_then(|node| status.reports.get(node)?.reader.as_ref());
@@ -133,6 +118,9 @@ impl Report {
                 .source
                 .as_ref()
                 .and_then(|source| Some(source.cause.as_ref()?.to_string())),
+            end: reading
+                .filter(|reading| reading.source_lsn != 0)
+                .map(|reading| Lsn(reading.source_lsn).to_string()),
             received: streaming.map(|reading| Lsn(reading.received_lsn).to_string()),
             acknowledged: streaming.map(|reading| Lsn(reading.acknowledged_lsn).to_string()),
             retained_wal_bytes: reading
@@ -156,6 +144,7 @@ impl Report {
                 live: node.session != 0,
                 zone: Some(node.zone.clone()).filter(|zone| !zone.is_empty()),
                 draining: node.draining || node.stopping,
+                cut_off: report.cut_off,
                 lag_bytes: reading.and_then(|reading| report.lag_bytes(reading)),
                 log_bytes: report.log_bytes,
                 disk_problem: Some(report.disk_problem).filter(|problem| !problem.is_empty()),
@@ -218,6 +207,7 @@ impl Report {
             horizon: Horizon::of(&status, &topology, |_| true),
             groups,
             sinks,
+            resyncs: Resync::recent(&status),
             leader: status.leader,
             term: status.term,
             coordinators: status.coordinators.into_iter().map(Into::into).collect(),
@@ -226,7 +216,7 @@ impl Report {
         })
     }
 
-    fn print(&self, out: &mut impl Write) -> io::Result<()> {
+    pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
         let or_none = |text: &Option<String>| text.clone().unwrap_or_else(|| "none".into());
         let source = &self.source;
         writeln!(out, "leader   {} in term {}", self.leader, self.term)?;
@@ -275,7 +265,12 @@ impl Report {
             };
             let zone = node.zone.as_ref().map(|zone| format!(", zone {zone}")).unwrap_or_default();
             let draining = if node.draining { ", DRAINING" } else { "" };
-            writeln!(out, "node {} ({}{zone}) {state}{draining}", node.name, node.address)?;
+            let cut_off = if node.cut_off { ", CUT OFF FROM THE READER" } else { "" };
+            writeln!(
+                out,
+                "node {} ({}{zone}) {state}{draining}{cut_off}",
+                node.name, node.address
+            )?;
             if let Some(problem) = &node.disk_problem {
                 writeln!(out, "  {problem}")?;
             }
@@ -315,6 +310,8 @@ impl Report {
         }
         let is_cache = |group: &&Group| self.sinks.iter().all(|sink| sink.name != group.name);
         self.groups.iter().filter(is_cache).try_for_each(|group| write!(out, "\n{group}"))?;
-        self.sinks.iter().try_for_each(|sink| write!(out, "\n{sink}"))
+        self.sinks.iter().try_for_each(|sink| write!(out, "\n{sink}"))?;
+        self.resyncs.iter().take(1).try_for_each(|_| writeln!(out))?;
+        self.resyncs.iter().try_for_each(|resync| writeln!(out, "{resync}"))
     }
 }

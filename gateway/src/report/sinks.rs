@@ -8,7 +8,7 @@ use serde::Serialize;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{GroupMap, Lsn, Topology, Version, pb, time_of};
 
-use crate::client::groups::report::copy_of;
+use super::groups::copy_of;
 
 /// From where every node that has some of these tables can replay them.
 #[derive(Serialize)]

@@ -5,15 +5,17 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
-use hyper::{HeaderMap, Request, StatusCode};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use hyper::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
+use hyper::{Method, Request};
 use parking_lot::RwLock;
 use tonic::{Code, Status};
 
 use super::policy::{self, Need, Shape};
 use super::stream::{Account, Place};
 use super::tokens::{Digest, Tokens};
-use super::{Grant, Security, digest};
+use super::{Grant, Security, digest, error_response};
 use crate::metrics::{self, IntCounterVec, Scrape};
 
 /// Who is at the other end of a connection.
@@ -119,7 +121,7 @@ impl Gate {
             } else if need == Need::Nothing {
                 return Ok(());
             }
-            let account = self.identify(peer, request.headers())?;
+            let account = self.identify(peer, request)?;
             account.grant.check(need)?;
             pass.stream = (shape == Shape::Stream).then(|| account.open_stream()).transpose()?;
             pass.is_known = true;
@@ -128,13 +130,14 @@ impl Gate {
         };
         check().map(|()| pass).map_err(|refusal| {
             self.count_refusal(refusal.code());
-            Box::new(if is_grpc { refusal.into_http() } else { over_http(&refusal) })
+            Box::new(if is_grpc { refusal.into_http() } else { over_http(&refusal, request) })
         })
     }
 
     /// A token outranks a certificate, so that it can be tried out from a member's machine.
-    fn identify(&self, peer: Peer, headers: &HeaderMap) -> Result<Arc<Account>, Status> {
-        let Some(header) = headers.get(AUTHORIZATION).filter(|_| self.security.authenticates())
+    fn identify(&self, peer: Peer, request: &Request<Body>) -> Result<Arc<Account>, Status> {
+        let Some(header) =
+            request.headers().get(AUTHORIZATION).filter(|_| self.security.authenticates())
         else {
             return match peer {
                 Peer::Member => Ok(self.member.clone()),
@@ -144,11 +147,9 @@ impl Gate {
                 )),
             };
         };
-        let bearer = header.to_str().ok().and_then(|header| header.split_once(' '));
-        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         // The time that the lookup takes can tell of a digest at most, which gives no secret away.
-        let known = bearer
-            .and_then(|(_, secret)| self.accounts.read().1.get(&digest(secret.trim())).cloned());
+        let known = secret_in(header, request.method())
+            .and_then(|secret| self.accounts.read().1.get(&digest(secret.trim())).cloned());
         known.ok_or_else(|| Status::unauthenticated("the token is unknown, or has been revoked"))
     }
 
@@ -184,8 +185,12 @@ impl Gate {
 impl Pass {
     /// Ties a stream to its token, and counts what the handler has refused.
     pub fn attend(self, response: Response) -> Response {
-        if let Some(code) = response.headers().get(Status::GRPC_STATUS) {
-            count(&self.refusals, Code::from_bytes(code.as_bytes()));
+        let of_grpc = response
+            .headers()
+            .get(Status::GRPC_STATUS)
+            .map(|code| Code::from_bytes(code.as_bytes()));
+        if let Some(code) = of_grpc.or(response.extensions().get().copied()) {
+            count(&self.refusals, code);
             return response;
         }
         match self.stream {
@@ -195,13 +200,33 @@ impl Pass {
     }
 }
 
-fn over_http(refusal: &Status) -> Response {
-    let text = format!("{}\n", refusal.message());
-    match refusal.code() {
-        Code::Unauthenticated => {
-            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], text).into_response()
-        }
-        Code::ResourceExhausted => (StatusCode::TOO_MANY_REQUESTS, text).into_response(),
-        _ => (StatusCode::FORBIDDEN, text).into_response(),
+/// A browser can send only a password by itself, and asks for one when it is challenged so.
+fn over_http(refusal: &Status, request: &Request<Body>) -> Response {
+    let accepted = request.headers().get(ACCEPT).and_then(|accepted| accepted.to_str().ok());
+    let is_page = accepted.is_some_and(|accepted| accepted.contains("text/html"));
+    let is_of_token = matches!(refusal.code(), Code::Unauthenticated | Code::PermissionDenied);
+    // Also for a token that grants too little, or the browser would go on sending that one.
+    if is_page && is_of_token && request.uri().path() == "/" {
+        let why = format!(
+            "{}. In a browser, give the token as the password, with any name",
+            refusal.message()
+        );
+        let challenge =
+            [(WWW_AUTHENTICATE, r#"Basic realm="watchd: the password is a monitor token""#)];
+        (challenge, error_response(&Status::unauthenticated(why))).into_response()
+    } else if refusal.code() == Code::Unauthenticated {
+        ([(WWW_AUTHENTICATE, "Bearer")], error_response(refusal)).into_response()
+    } else {
+        error_response(refusal)
     }
+}
+
+/// A browser sends its password to whatever another site makes it ask for, so that is only for reading.
+fn secret_in(header: &HeaderValue, method: &Method) -> Option<String> {
+    let (scheme, rest) = header.to_str().ok()?.split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("basic") && method == Method::GET {
+        let login = String::from_utf8(STANDARD.decode(rest.trim()).ok()?).ok()?;
+        return Some(login.split_once(':')?.1.to_owned());
+    }
+    scheme.eq_ignore_ascii_case("bearer").then(|| rest.to_owned())
 }

@@ -69,14 +69,14 @@ impl Grant {
         })
     }
 
-    fn is_unrestricted(&self) -> bool {
+    pub fn reads_all(&self) -> bool {
         self.reads_all || self.is_admin
     }
 
     /// `Err`: none of its prefixes fits the table's key.
-    fn readable(&self, name: &TableName, table: &Table) -> Result<Vec<KeyRange>, String> {
+    fn readable(&self, name: &TableName, schema: &pb::Schema) -> Result<Vec<KeyRange>, String> {
         let Some(prefixes) = self.reads.get(name) else { return Ok(Vec::new()) };
-        let codec = KeyCodec::new(&table.schema).map_err(|error| error.to_string())?;
+        let codec = KeyCodec::new(schema).map_err(|error| error.to_string())?;
         let keys = |prefix: &Prefix| {
             let leading = codec.columns().get(..prefix.len())?.iter();
             let values: Option<Vec<_>> = leading.map(|column| prefix.get(&column.name)).collect();
@@ -99,7 +99,7 @@ impl Grant {
         topology: &Topology,
         spans: impl IntoIterator<Item = Option<&'a pb::Span>>,
     ) -> Result<(), Status> {
-        if self.is_unrestricted() {
+        if self.reads_all() {
             return Ok(());
         }
         let mut readable = BTreeMap::new();
@@ -108,21 +108,44 @@ impl Grant {
             if let std::collections::btree_map::Entry::Vacant(place) = readable.entry(span.table) {
                 let unknown = || Status::unavailable("it does not know the table");
                 let (name, table) = topology.table_by_id(span.table).ok_or_else(unknown)?;
-                place.insert(self.readable(name, table).map_err(Status::permission_denied)?);
+                place
+                    .insert(self.readable(name, &table.schema).map_err(Status::permission_denied)?);
             }
-            let granted: &[KeyRange] = &readable[&span.table];
-            self.require(granted.iter().any(|keys| keys.covers(&span.keys)), || match granted {
-                [] => "read this table: see its `read`".into(),
-                _ => "read these keys: ask only for those under its prefix".into(),
-            })?;
+            self.require_among(&readable[&span.table], &span.keys)?;
         }
         Ok(())
+    }
+
+    /// Whether it may read any of the table, so that it may learn whether there is one.
+    pub fn check_table(&self, name: &TableName) -> Result<(), Status> {
+        self.require(self.reads_all || self.reads.contains_key(name), || {
+            format!("read {name}: see its `read`")
+        })
+    }
+
+    pub fn check_keys(
+        &self,
+        name: &TableName,
+        schema: &pb::Schema,
+        keys: &KeyRange,
+    ) -> Result<(), Status> {
+        if self.reads_all() {
+            return Ok(());
+        }
+        self.require_among(&self.readable(name, schema).map_err(Status::permission_denied)?, keys)
+    }
+
+    fn require_among(&self, granted: &[KeyRange], wanted: &KeyRange) -> Result<(), Status> {
+        self.require(granted.iter().any(|keys| keys.covers(wanted)), || match granted {
+            [] => "read this table: see its `read`".into(),
+            _ => "read these keys: ask only for those under its prefix".into(),
+        })
     }
 
     /// The topology without the tables that it may not read, or the keys: ranges start at real ones.
     pub fn visible(&self, topology: &Topology) -> pb::Topology {
         let mut shown = pb::Topology::from(topology);
-        if self.is_unrestricted() {
+        if self.reads_all() {
             return shown;
         }
         shown.partial = true;
@@ -131,7 +154,7 @@ impl Grant {
         for (mut table, (name, whole)) in
             std::mem::take(&mut shown.tables).into_iter().zip(&topology.tables)
         {
-            match self.readable(name, whole) {
+            match self.readable(name, &whole.schema) {
                 Err(problem) => shown.refused.push(pb::RefusedTable { name: table.name, problem }),
                 Ok(readable) if readable.is_empty() => {}
                 Ok(readable) => {

@@ -2,6 +2,7 @@
 //! requests through `gate`, which leaves a [`Grant`] in it for the handler's finer checks.
 
 mod accept;
+mod error;
 mod gate;
 mod grant;
 mod observe;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 
+pub use self::error::{describe_error, error_response};
 use self::gate::Gate;
 pub use self::grant::Grant;
 use self::observe::Observer;

@@ -7,13 +7,14 @@ use axum::routing::get;
 use hyper::StatusCode;
 use hyper::header::CONTENT_TYPE;
 use parking_lot::Mutex;
+use tonic::Status;
 use tonic::service::Routes;
 use tonic_health::ServingStatus;
 use tonic_health::pb::health_server::{self, HealthServer};
 use tonic_health::server::{HealthReporter, HealthService};
 
-use super::Role;
 use super::gate::Gate;
+use super::{Role, error_response};
 use crate::metrics::Scrape;
 
 pub struct Observer<R> {
@@ -44,7 +45,15 @@ impl<R: Role> Observer<R> {
             .route("/healthz", get(|| async { "ok\n" }))
             .route("/readyz", get(ready))
             .route("/metrics", get(metrics))
-            .fallback(StatusCode::NOT_FOUND);
+            .fallback(async || {
+                let advice = "there is no such route here. Nodes list theirs at /v1/openapi.yaml";
+                error_response(&Status::unimplemented(advice))
+            })
+            .method_not_allowed_fallback(async || {
+                let refusal =
+                    error_response(&Status::invalid_argument("this route takes only GET"));
+                (StatusCode::METHOD_NOT_ALLOWED, refusal)
+            });
         let reflection = || {
             let described = tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(watchd_proto::pb::DESCRIPTORS)

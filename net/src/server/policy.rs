@@ -25,7 +25,12 @@ pub fn of(path: &str) -> (Need, Shape) {
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or((path, ""));
     match (service, method) {
         ("/healthz" | "/readyz", "") => (Need::Nothing, Call),
-        ("/metrics", "") => (Need::Monitor, Call),
+        ("/metrics" | "/", "") | ("dashboard", _) | ("v1", "status") => (Need::Monitor, Call),
+        ("v1", "openapi.yaml") => (Need::Token, Call),
+        ("v1", "watch" | "scan" | "get") => (Need::Read, Stream),
+        ("v1", "barrier") => (Need::Read, Call),
+        ("watchd.v1.GatewayService", "Watch" | "Scan") => (Need::Read, Stream),
+        ("watchd.v1.GatewayService", "Barrier") => (Need::Read, Call),
         ("grpc.health.v1.Health", "Check") => (Need::Token, Call),
         ("grpc.health.v1.Health", _) => (Need::Token, Stream),
         ("grpc.reflection.v1.ServerReflection", _) => (Need::Token, Stream),

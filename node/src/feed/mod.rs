@@ -26,7 +26,7 @@ use self::spill::Spill;
 pub use self::spill::Spilled;
 
 /// What nodes still need beyond this goes to disk.
-const MEMORY_BYTES_MAX: usize = 64 << 20;
+const MEMORY_BYTES_MAX: usize = 32 << 20;
 /// A live node that has not agreed with the feed after this long counts as one that is down.
 const CONFIRMATION_GRACE: Duration = Duration::from_secs(3);
 

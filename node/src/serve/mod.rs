@@ -2,6 +2,7 @@
 
 mod nudges;
 mod places;
+mod resyncs;
 mod rows;
 mod seek;
 mod verify;
@@ -25,6 +26,7 @@ use watchd_proto::{Lsn, Span, TableId, pb};
 
 pub use self::nudges::Nudges;
 pub use self::places::Places;
+pub use self::resyncs::Resyncs;
 pub use self::rows::{Audience, pin};
 use crate::audit;
 use crate::feed::subscription;
@@ -85,11 +87,13 @@ struct Service {
 }
 
 pub fn routes(node: Arc<Node>) -> Routes {
+    let client = watchd_sdk::internal::client_on(node.link.clone());
     let service =
         Service { node, turns: Arc::new(Semaphore::new(TURNS)), batches_served: Arc::default() };
-    Routes::new(ClusterServiceServer::new(service.clone()))
+    let routes = Routes::new(ClusterServiceServer::new(service.clone()))
         .add_service(DataServiceServer::new(service.clone()))
-        .add_service(PeerServiceServer::new(service))
+        .add_service(PeerServiceServer::new(service));
+    watchd_gateway::add_routes(routes, client)
 }
 
 impl Service {

@@ -109,10 +109,9 @@ impl Service {
             .map(|span| pieces_of(node, &span.into(), at_least.lsn))
             .collect::<Result<Vec<_>, _>>()?;
         let (pinned, schema) = pin(node, &spans.concat(), at_least, Audience::Consumer).await?;
-        if reason != pb::Reason::Unspecified {
-            node.resyncs.with_label_values(&[reason.word()]).inc();
-        }
-        let _log = node.store.pin_log(spans[0][0].replica.span.table, pinned.lsn);
+        let table = spans[0][0].replica.span.table;
+        node.resyncs.note(reason, || Some(node.link.topology().table_by_id(table)?.0.to_string()));
+        let _log = node.store.pin_log(table, pinned.lsn);
         outbox
             .send(message(Part::Start(pb::SnapshotStart {
                 lsn: pinned.lsn.0,

@@ -101,7 +101,8 @@ impl Selection {
         self.limit(Limit::Prefix(key.into()))
     }
 
-    pub(crate) fn whole_key(self, key: KeyValues) -> Self {
+    #[doc(hidden)]
+    pub fn whole_key(self, key: KeyValues) -> Self {
         self.limit(Limit::Whole(key))
     }
 
@@ -114,11 +115,13 @@ impl Selection {
         self
     }
 
-    pub(crate) fn name(&self) -> Result<TableName, Error> {
+    #[doc(hidden)]
+    pub fn name(&self) -> Result<TableName, Error> {
         self.table.parse::<TableName>().map_err(|error| Error::Invalid(error.to_string()))
     }
 
-    pub(crate) fn keys(&self, codec: &KeyCodec) -> Result<KeyRange, Error> {
+    #[doc(hidden)]
+    pub fn keys(&self, codec: &KeyCodec) -> Result<KeyRange, Error> {
         let mut selected = KeyRange::default();
         for limit in &self.limits {
             let keys = match limit {

@@ -115,7 +115,8 @@ impl Table {
         &self.0.schema
     }
 
-    pub(crate) fn keys(&self) -> &KeyRange {
+    #[doc(hidden)]
+    pub fn keys(&self) -> &KeyRange {
         &self.0.keys
     }
 }

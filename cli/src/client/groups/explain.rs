@@ -7,11 +7,11 @@ use std::time::Duration;
 use clap::Args;
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
+use watchd_gateway::report::fetch;
+use watchd_gateway::report::groups::{Handoff, Range, copy_of, start_text};
 use watchd_proto::{GroupMap, Key, KeyRange, Topology, Version, pb};
 
-use super::report::{Handoff, Range, copy_of, start_text};
 use super::{GroupKey, group_named};
-use crate::client::status::fetch;
 
 const BARRIER_TIMEOUT: Duration = Duration::from_secs(3);
 /// Nodes and caches report with each renewal, so what is merely in flight has shown up by then.

@@ -1,15 +1,14 @@
 //! The commands for cache groups.
 
 pub mod explain;
-pub mod report;
 
 use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
+use watchd_gateway::report::fetch;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{GroupMap, Key, KeyCodec, pb};
 
 use super::operate::{boundary_near, complete};
-use super::status::fetch;
 use super::{Connection, KeyArgument, parse_key};
 
 #[derive(Args)]

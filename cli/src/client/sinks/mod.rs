@@ -3,17 +3,16 @@
 pub mod archive;
 pub mod relay;
 pub mod replay;
-pub mod report;
 pub mod sync;
 
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
+use watchd_gateway::arguments::{Until, parse_until};
 use watchd_proto::KeyRange;
 use watchd_sdk::sink::SinkBuilder;
 use watchd_sdk::{Client, Table, TableName};
 
 use super::Connection;
-use super::watch::{Until, parse_until};
 
 #[derive(Args)]
 pub struct Instance {

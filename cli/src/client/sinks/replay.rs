@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, ensure};
 use clap::Args;
 use futures::StreamExt;
+use watchd_gateway::arguments::parse_since;
 use watchd_sdk::internal::replay;
 use watchd_sdk::{Cursor, TableName, Version};
 use watchd_sinks::DatabaseUrl;
@@ -18,8 +19,6 @@ use super::sync::Shape;
 use super::{default_name, names};
 use crate::client::output::{Format, Lines};
 use crate::client::parse_duration;
-use crate::client::since::parse_since;
-use crate::client::watch::write_signal;
 
 #[derive(Args)]
 pub struct Replay {
@@ -85,9 +84,10 @@ impl Replay {
         );
         let Some(into) = &self.into else {
             let (mut signals, mut lines) = (open(None), Lines::default());
+            let mut encoder = self.format.encoder();
             while let Some(signal) = signals.next().await {
                 let signal = signal.inspect_err(|_| _ = lines.flush())?;
-                lines.print(|line| write_signal(&signal, self.format, line))?;
+                lines.print(|line| encoder.write(&signal, line))?;
             }
             return Ok(lines.flush()?);
         };

@@ -3,7 +3,7 @@
 mod monitoring;
 mod refusals;
 mod rotation;
-mod site;
+pub mod site;
 mod tenants;
 
 use self::site::Site;
@@ -18,6 +18,7 @@ async fn every_caller_gets_what_it_was_granted_and_no_more() {
     refusals::as_commands_word_them(&site).await;
     refusals::of_another_clusters_node(&site).await;
     tenants::see_their_own_keys_alone(&site).await;
+    tenants::see_no_more_through_the_gateway(&site).await;
     site.assert_no_secret_is_logged();
 }
 

@@ -22,7 +22,7 @@ const READERS: &str = "reader cache admin member";
 const CACHES: &str = "cache admin member";
 
 /// Who may call each RPC.
-const RPCS: [(&str, &str); 25] = [
+const RPCS: [(&str, &str); 28] = [
     ("grpc.health.v1.Health/Check", ANY),
     ("grpc.health.v1.Health/Watch", ANY),
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ANY),
@@ -42,6 +42,9 @@ const RPCS: [(&str, &str); 25] = [
     ("watchd.v1.DataService/Snapshot", READERS),
     ("watchd.v1.DataService/Verify", "admin member"),
     ("watchd.v1.DataService/Watch", READERS),
+    ("watchd.v1.GatewayService/Barrier", READERS),
+    ("watchd.v1.GatewayService/Scan", READERS),
+    ("watchd.v1.GatewayService/Watch", READERS),
     ("watchd.v1.MembershipService/ChangeCoordinators", "admin member"),
     ("watchd.v1.PeerService/Checksum", "member"),
     ("watchd.v1.PeerService/Copy", "member"),
@@ -130,6 +133,38 @@ pub async fn of_every_route(site: &Site) {
         }
         let plain = site.curl().arg(format!("http://{address}/healthz")).output().await.unwrap();
         assert!(String::from_utf8(plain.stdout).unwrap().contains("speaks only TLS"));
+    }
+    for (path, allowed) in [
+        ("/", "monitor admin"),
+        ("/dashboard/main.js", "monitor admin"),
+        ("/v1/status", "monitor admin"),
+        ("/v1/openapi.yaml", "reader monitor admin"),
+        ("/v1/barrier", "reader admin"),
+        ("/v1/scan?table=grants", "reader admin"),
+        ("/v1/get?table=grants&key=%5B1,1%5D", "reader admin"),
+        ("/v1/watch?table=grants&until=now", "reader admin"),
+    ] {
+        for token in [None, Some("reader"), Some("monitor"), Some("admin")] {
+            let (status, body) = site.get(site.node(), path, token).await;
+            let expected =
+                token.map_or(401, |token| if allowed.contains(token) { 200 } else { 403 });
+            assert_eq!(status, expected, "{path} with {token:?}: {body}");
+            assert_eq!(status != 200, body.starts_with(r#"{"error":{"code":"#), "{body}");
+        }
+    }
+
+    // A browser's login is asked for again until it may see the page, and changes nothing.
+    for (token, method, path, expected) in [
+        ("monitor", "GET", "/", "200 "),
+        ("reader", "GET", "/", "401 Basic"),
+        ("admin", "POST", "/watchd.v1.CoordinatorService/Operate", "401 Bearer"),
+    ] {
+        let mut curl = site.curl();
+        curl.args(["--user", &format!("anyone:{}", site.secrets[token]), "--request", method]);
+        curl.args(["--header", "Accept: text/html", &format!("https://{}{path}", site.node())]);
+        curl.args(["--write-out", "%{stderr}%{http_code} %header{www-authenticate}"]);
+        let told = String::from_utf8(curl.output().await.unwrap().stderr).unwrap();
+        assert!(told.starts_with(expected), "{token} at {path}: {told}");
     }
 }
 

@@ -1,4 +1,8 @@
+use std::process::Stdio;
+
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tonic::Code;
+use watchd_jepsen::eventually;
 use watchd_proto::pb::data_service_client::DataServiceClient;
 use watchd_proto::pb::snapshot_response::Part;
 use watchd_proto::{KeyCodec, KeyRange, Span, pb};
@@ -76,4 +80,54 @@ pub async fn see_their_own_keys_alone(site: &Site) {
     while let Some(message) = parts.message().await.unwrap() {
         assert!(!matches!(message.part, Some(Part::Rows(_))));
     }
+}
+
+pub async fn see_no_more_through_the_gateway(site: &Site) {
+    for (path, token, expected) in [
+        ("scan?table=grants&prefix=4", "tenant", 200),
+        ("scan?table=grants&from=%5B4,2%5D&to=%5B4,5%5D", "tenant", 200),
+        ("get?table=grants&key=%5B4,1%5D", "tenant", 200),
+        ("get?table=grants&key=%5B5,1%5D", "tenant", 403),
+        ("scan?table=grants", "tenant", 403),
+        ("scan?table=grants&from=4", "tenant", 403),
+        ("watch?table=grants&prefix=5", "tenant", 403),
+        ("watch?table=grants&table=salaries&prefix=4", "tenant", 403),
+        ("scan?table=grants&prefix=4", "misfit", 403),
+        ("scan?table=salaries", "reader", 403),
+        ("scan?table=nothing", "reader", 403),
+    ] {
+        let (status, body) = site.get(site.node(), &format!("/v1/{path}"), Some(token)).await;
+        assert_eq!(status, expected, "{path}: {body}");
+        assert!(
+            status != 200 || body.lines().all(|row| row.starts_with(r#"{"tenant":4,"#)),
+            "{body}"
+        );
+    }
+
+    // Under another key, the same prefix would be row 4 of every tenant.
+    let mut curl = site.curl();
+    curl.args(["--no-buffer", "--oauth2-bearer", &site.secrets["tenant"]]);
+    curl.arg(format!("https://{}/v1/watch?table=grants&prefix=4", site.node()));
+    let mut curl = curl.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(curl.stdout.take().unwrap()).lines();
+    while !lines.next_line().await.unwrap().unwrap().contains("progress") {}
+    let rekey = "ALTER TABLE grants DROP CONSTRAINT grants_pkey, ADD PRIMARY KEY (id, tenant)";
+    site.cluster.sql(rekey).await.unwrap();
+    let mut last = String::new();
+    while let Some(line) = lines.next_line().await.unwrap() {
+        assert!(!line.contains(r#""row""#), "{line}");
+        last = line;
+    }
+    assert!(
+        last.contains(r#""code":"forbidden""#) && !curl.wait().await.unwrap().success(),
+        "{last}"
+    );
+
+    site.cluster.sql("DROP TABLE grants").await.unwrap();
+    let is_gone = async || {
+        let (status, body) = site.get(site.node(), "/v1/scan?table=grants", Some("reader")).await;
+        assert!(!body.contains("salaries"), "{body}");
+        (status == 404).then_some(())
+    };
+    eventually("the table is gone", is_gone).await.unwrap();
 }

@@ -1,0 +1,140 @@
+//! Headless Chromium, by its DevTools protocol over a pipe.
+
+use base64::Engine;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, ChildStdout};
+use watchd_jepsen::{DEADLINE, eventually};
+
+use super::*;
+
+/// It resolves no name, so a page that needed the network would fail.
+const FLAGS: [&str; 11] = [
+    "--headless",
+    "--remote-debugging-pipe",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--ignore-certificate-errors",
+];
+
+pub struct Browser {
+    process: Child,
+    answers: BufReader<ChildStdout>,
+    session: Option<String>,
+    calls: u64,
+    /// What the page has thrown, or has been forbidden to do.
+    pub complaints: Vec<String>,
+    _profile: TempDir,
+}
+
+impl Browser {
+    pub async fn open(url: &str) -> Self {
+        let (profile, mut command) = (TempDir::new().unwrap(), Command::new("sh"));
+        let program = std::env::var("WATCHD_CHROMIUM").unwrap_or("chromium".into());
+        command.args(["-c", r#"exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1"#, "sh", &program]);
+        command.args(FLAGS).arg(format!("--user-data-dir={}", profile.path().display()));
+        command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+        let mut process = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        let answers = BufReader::new(process.stdout.take().unwrap());
+        let mut browser = Self {
+            process,
+            answers,
+            session: None,
+            calls: 0,
+            complaints: Vec::new(),
+            _profile: profile,
+        };
+
+        let page = browser.call("Target.createTarget", json!({ "url": "about:blank" })).await;
+        let attach = json!({ "targetId": page["targetId"], "flatten": true });
+        browser.session = browser.call("Target.attachToTarget", attach).await["sessionId"]
+            .as_str()
+            .map(str::to_owned);
+        let screen =
+            json!({ "width": 1280, "height": 900, "deviceScaleFactor": 1, "mobile": false });
+        browser.call("Emulation.setDeviceMetricsOverride", screen).await;
+        browser.call("Emulation.setFocusEmulationEnabled", json!({ "enabled": true })).await;
+        browser.call("Runtime.enable", json!({})).await;
+        browser.call("Log.enable", json!({})).await;
+        browser.call("Page.navigate", json!({ "url": url })).await;
+        browser
+    }
+
+    async fn call(&mut self, method: &str, parameters: Value) -> Value {
+        self.calls += 1;
+        let mut request = json!({ "id": self.calls, "method": method, "params": parameters });
+        self.session.iter().for_each(|session| request["sessionId"] = json!(session));
+        let input = self.process.stdin.as_mut().unwrap();
+        input.write_all(format!("{request}\0").as_bytes()).await.unwrap();
+        loop {
+            let mut message = Vec::new();
+            tokio::time::timeout(DEADLINE, self.answers.read_until(0, &mut message))
+                .await
+                .unwrap()
+                .unwrap();
+            message.pop().expect("Chromium must be installed, or named by WATCHD_CHROMIUM");
+            let message: Value = serde_json::from_slice(&message).unwrap();
+            if message["id"] == self.calls {
+                assert!(message["error"].is_null(), "{method}: {message}");
+                return message["result"].clone();
+            }
+            if message["method"] == "Runtime.exceptionThrown"
+                || message["params"]["entry"]["source"] == "security"
+            {
+                self.complaints.push(message.to_string());
+            }
+        }
+    }
+
+    /// Null if it throws.
+    pub async fn evaluate(&mut self, script: &str) -> Value {
+        let request = json!({ "expression": script, "returnByValue": true, "awaitPromise": true });
+        self.call("Runtime.evaluate", request).await["result"]["value"].clone()
+    }
+
+    /// What a person sees in the first element that `selector` names.
+    pub async fn text(&mut self, selector: &str) -> String {
+        let text = self.evaluate(&format!("document.querySelector({selector:?}).innerText")).await;
+        text.as_str().unwrap_or_default().to_owned()
+    }
+
+    pub async fn await_text(&mut self, selector: &str, wanted: impl Fn(&str) -> bool) {
+        let shown = async || wanted(&self.text(selector).await).then_some(());
+        if eventually("", shown).await.is_err() {
+            let page = self.text("body").await;
+            panic!("{selector} never showed what was due:\n{page}\n{:?}", self.complaints);
+        }
+    }
+
+    pub async fn press(&mut self, key: &str, code: u32) {
+        for kind in ["rawKeyDown", "keyUp"] {
+            let event = json!({ "type": kind, "key": key, "windowsVirtualKeyCode": code });
+            self.call("Input.dispatchKeyEvent", event).await;
+        }
+    }
+
+    pub async fn type_text(&mut self, text: &str) {
+        self.call("Input.insertText", json!({ "text": text })).await;
+    }
+
+    /// Into cargo's directory for what tests leave behind.
+    pub async fn screenshot(&mut self, name: &str) {
+        let shot =
+            self.call("Page.captureScreenshot", json!({ "captureBeyondViewport": true })).await;
+        let png = base64::engine::general_purpose::STANDARD.decode(shot["data"].as_str().unwrap());
+        std::fs::write(format!("{}/{name}.png", env!("CARGO_TARGET_TMPDIR")), png.unwrap())
+            .unwrap();
+    }
+}

@@ -1,0 +1,269 @@
+use std::cell::RefCell;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use watchd_jepsen::{Cluster, DEADLINE, eventually};
+
+use super::*;
+use crate::support::*;
+
+const EVENTS: &str = "Accept: text/event-stream";
+
+/// Every one is held against the OpenAPI description in the end.
+#[derive(Clone, Serialize)]
+struct Exchange {
+    target: String,
+    status: u16,
+    headers: Value,
+    body: String,
+    /// Whether the body ended cleanly.
+    is_whole: bool,
+}
+
+impl Exchange {
+    fn lines(&self) -> Vec<Value> {
+        let lines = self.body.lines().filter(|line| !line.is_empty() && !line.starts_with("id: "));
+        lines.map(|line| serde_json::from_str(line.trim_start_matches("data: ")).unwrap()).collect()
+    }
+
+    fn version(&self) -> &str {
+        self.headers["watchd-version"][0].as_str().unwrap()
+    }
+
+    fn kinds(&self) -> String {
+        let mut kinds = Vec::from_iter(
+            self.lines().into_iter().map(|line| line["type"].as_str().unwrap().to_owned()),
+        );
+        kinds.retain(|kind| !["progress", "heartbeat"].contains(&&**kind));
+        kinds.dedup();
+        kinds.join(" ")
+    }
+}
+
+struct Curl {
+    address: String,
+    exchanges: RefCell<Vec<Exchange>>,
+}
+
+impl Curl {
+    fn command(&self, target: &str) -> Command {
+        let mut curl = Command::new("curl");
+        curl.args(["--silent", "--no-buffer", "--globoff", "--noproxy", "*", "--max-time", "60"]);
+        curl.arg(format!("http://{}{target}", self.address)).kill_on_drop(true);
+        curl
+    }
+
+    async fn send(&self, target: &str, flags: &[&str]) -> Exchange {
+        let mut curl = self.command(target);
+        let output = curl
+            .args(flags)
+            .args(["--write-out", "%{stderr}[%{http_code},%{header_json}]"])
+            .output()
+            .await
+            .unwrap();
+        let (status, headers) = serde_json::from_slice(&output.stderr).unwrap();
+        let (body, is_whole) = (String::from_utf8(output.stdout).unwrap(), output.status.success());
+        let exchange = Exchange { target: target.into(), status, headers, body, is_whole };
+        self.exchanges.borrow_mut().push(exchange.clone());
+        exchange
+    }
+
+    async fn get(&self, target: &str) -> Exchange {
+        let exchange = self.send(target, &[]).await;
+        assert!(exchange.status == 200 && exchange.is_whole, "{target}: {}", exchange.body);
+        exchange
+    }
+
+    async fn assert_refused(&self, target: &str, status: u16, code: &str, words: &str) {
+        let exchange = self.send(target, &[]).await;
+        let error = &exchange.lines()[0]["error"];
+        assert_eq!((exchange.status, &error["code"]), (status, &json!(code)), "{target}: {error}");
+        assert!(error["message"].as_str().unwrap().contains(words), "{target}: {error}");
+    }
+}
+
+#[tokio::test]
+async fn curl_is_enough_and_the_description_fits() {
+    let odd = r#"CREATE TABLE "a&b" (k text, n numeric, PRIMARY KEY (k, n));
+        INSERT INTO "a&b" VALUES (E'x +\n', 12345678901234567890.10); ALTER PUBLICATION watchd ADD TABLE "a&b""#;
+    let mut cluster = cluster_with(&format!("{TABLE_T}; {odd}")).await;
+    let curl = Curl { address: cluster.nodes[0].address.clone(), exchanges: RefCell::default() };
+    reads_mirror_their_commands(&cluster, &curl).await;
+    watches_resume(&cluster, &curl).await;
+    bad_requests_say_why(&curl).await;
+    a_watch_outlives_another_node(&mut cluster, &curl).await;
+    what_cannot_be_proved_is_refused(&cluster, &curl).await;
+
+    let description = curl.get("/v1/openapi.yaml").await.body;
+    let input = json!({ "description": description, "exchanges": curl.exchanges });
+    let mut check = tool("python");
+    check.arg(repository().join("cli/tests/cluster/clients/openapi_check.py"));
+    assert_succeeds(&mut check, input.to_string().as_bytes()).await;
+}
+
+async fn reads_mirror_their_commands(cluster: &Cluster, curl: &Curl) {
+    for (target, command) in [
+        ("/v1/scan?table=t", "scan t"),
+        ("/v1/scan?table=t&from=5&to=25&text=true", "scan t --from 5 --to 25 --text"),
+        ("/v1/scan?table=t&prefix=99", "scan t --prefix 99"),
+        ("/v1/get?table=t&key=7", "get t 7"),
+        ("/v1/scan?table=%22a%26b%22", "scan \"a&b\""),
+        ("/v1/get?table=%22a%26b%22&key=[%22x+%2B%5Cn%22,12345678901234567890.1]", "scan \"a&b\""),
+    ] {
+        let printed = cluster.succeed(&Vec::from_iter(command.split(' '))).await.unwrap();
+        assert_eq!(curl.get(target).await.body, String::from_utf8(printed).unwrap(), "{target}");
+    }
+    for round in 0..5 {
+        cluster.sql(&format!("UPDATE t SET v = '{round}' WHERE id = 1")).await.unwrap();
+        let fresh = match round {
+            0 => String::new(),
+            1 => "&fresh=0s".into(),
+            _ => format!("&fresh={}", curl.get("/v1/barrier").await.version()),
+        };
+        let row = curl.get(&format!("/v1/get?table=t&key=1{fresh}")).await.lines();
+        assert_eq!(row, [json!({ "id": 1, "v": round.to_string() })]);
+    }
+    let absent = curl.send("/v1/get?table=t&key=99", &[]).await;
+    assert!(
+        absent.status == 404
+            && absent.body.contains("no_row")
+            && absent.body.contains(absent.version())
+    );
+    assert_eq!(curl.get("/v1/status").await.lines()[0]["nodes"].as_array().unwrap().len(), 3);
+}
+
+async fn watches_resume(cluster: &Cluster, curl: &Curl) {
+    let first = curl.send("/v1/watch?table=t&text=true&until=now", &["--header", EVENTS]).await;
+    let mut consumer = Consumer::default();
+    first.lines().into_iter().for_each(|line| consumer.apply(line));
+    let cursor = consumer.cursor.clone().unwrap();
+    let last_event = first.body.trim_end().rsplit("\n\n").next().unwrap();
+    assert!(
+        first.is_whole && last_event.starts_with(&format!("id: {cursor}\ndata: ")),
+        "{last_event}"
+    );
+    assert_eq!(first.body.matches("id: ").count(), first.body.matches(r#""progress""#).count());
+
+    let since = humantime::format_rfc3339_micros(watchd_proto::faults::wall_clock());
+    cluster.sql(r#"UPDATE t SET v = 'x' WHERE id = 2; DELETE FROM t WHERE id = 3; INSERT INTO t VALUES (50); TRUNCATE "a&b""#).await.unwrap();
+    let resumed = format!("Last-Event-ID: {cursor}");
+    let by_header = curl
+        .send(
+            "/v1/watch?table=t&text=true&until=now&since=1000d",
+            &["--header", EVENTS, "--header", &resumed],
+        )
+        .await;
+    let by_cursor =
+        curl.get(&format!("/v1/watch?table=t&text=true&until=now&after={cursor}")).await;
+    assert_eq!([by_header.kinds(), by_cursor.kinds()], ["schema update delete insert"; 2]);
+    by_header.lines().into_iter().for_each(|line| consumer.apply(line));
+    assert_eq!(consumer.check_t(cluster).await, ["initial"]);
+
+    let both =
+        curl.get(&format!("/v1/watch?table=t&table=%22a%26b%22&since={since}&until=now")).await;
+    assert_eq!(both.kinds(), "schema update delete insert truncate");
+}
+
+async fn bad_requests_say_why(curl: &Curl) {
+    for route in ["watch", "scan", "get", "barrier"] {
+        curl.assert_refused(&format!("/v1/{route}?tabel=t"), 400, "invalid", "this route takes")
+            .await;
+    }
+    for (target, words) in [
+        ("/v1/watch", "name from 1"),
+        ("/v1/watch?table=t&table=t", "twice"),
+        ("/v1/watch?table=t&after=c1xx", "after:"),
+        ("/v1/scan", "table is missing"),
+        ("/v1/scan?table=t&table=u", "only once"),
+        ("/v1/scan?table=t&fresh=500", "fresh: expected"),
+        ("/v1/scan?table=t&text=maybe", "true or false"),
+        ("/v1/scan?table=t&timeout=1y", "at most"),
+        ("/v1/get?table=t", "key is missing"),
+        ("/v1/get?table=t&key=%FF", "UTF-8"),
+        ("/v1/get?table=t&key=seven", "whole number"),
+    ] {
+        curl.assert_refused(target, 400, "invalid", words).await;
+    }
+    curl.assert_refused("/v1/scan?table=nothing", 404, "table", "ALTER PUBLICATION").await;
+    curl.assert_refused("/v1/nothing", 404, "no_route", "openapi").await;
+    curl.assert_refused(
+        "/v1/scan?table=t&fresh=1-0000000000000001",
+        409,
+        "other_history",
+        "new barrier",
+    )
+    .await;
+    curl.assert_refused("/v1/watch?table=t&since=1000d", 410, "beyond_horizon", "horizon").await;
+    let posted = curl.send("/v1/scan?table=t", &["--request", "POST"]).await;
+    assert_eq!((posted.status, &posted.lines()[0]["error"]["code"]), (405, &json!("invalid")));
+}
+
+async fn a_watch_outlives_another_node(cluster: &mut Cluster, curl: &Curl) {
+    let mut watch =
+        curl.command("/v1/watch?table=t&text=true").stdout(Stdio::piped()).spawn().unwrap();
+    let (mut lines, mut consumer) =
+        (BufReader::new(watch.stdout.take().unwrap()).lines(), Consumer::default());
+    let mut next = async || {
+        let line = tokio::time::timeout(DEADLINE, lines.next_line()).await.unwrap();
+        serde_json::from_str::<Value>(&line.unwrap().unwrap()).unwrap()
+    };
+    loop {
+        match next().await {
+            line if line["type"] == "heartbeat" && consumer.cursor.is_some() => break,
+            line => consumer.apply(line),
+        }
+    }
+    cluster.nodes[1].kill();
+    cluster.sql("UPDATE t SET v = 'after'").await.unwrap();
+    let now = curl.get("/v1/barrier").await;
+    loop {
+        let line = next().await;
+        let is_last = line["type"] == "progress" && line["version"].as_str() >= Some(now.version());
+        consumer.apply(line);
+        if is_last {
+            break;
+        }
+    }
+    assert_eq!(
+        (consumer.events, consumer.check_t(cluster).await),
+        (40, vec!["initial".to_owned()])
+    );
+}
+
+async fn what_cannot_be_proved_is_refused(cluster: &Cluster, curl: &Curl) {
+    let has_watches = async |wanted: bool| {
+        let metrics = String::from_utf8(curl.command("/metrics").output().await.unwrap().stdout);
+        (metrics.unwrap().contains("watchd_node_watches 0\n") != wanted).then_some(())
+    };
+    eventually("closed watches are let go", async || has_watches(false).await).await.unwrap();
+    let dropping = async {
+        eventually("the watch has begun", async || has_watches(true).await).await.unwrap();
+        cluster.sql(r#"DROP TABLE "a&b""#).await.unwrap();
+    };
+    let (broken, ()) =
+        tokio::join!(curl.send("/v1/watch?table=t&table=%22a%26b%22", &[]), dropping);
+    assert_eq!(
+        (broken.is_whole, &broken.lines().last().unwrap()["error"]["code"]),
+        (false, &json!("table"))
+    );
+
+    curl.get("/v1/get?table=t&key=1").await;
+    cluster.succeed(&["source", "detach"]).await.unwrap();
+    for fresh in ["linearizable", "1ms"] {
+        curl.assert_refused(
+            &format!("/v1/get?table=t&key=1&timeout=100ms&fresh={fresh}"),
+            503,
+            "unavailable",
+            "detached",
+        )
+        .await;
+    }
+    for fresh in ["any", "1h"] {
+        let row = curl.get(&format!("/v1/get?table=t&key=1&fresh={fresh}")).await.lines();
+        assert_eq!(row[0]["v"], "after");
+    }
+    let retried =
+        curl.send("/v1/watch?table=t&until=now&timeout=100ms", &["--header", EVENTS]).await;
+    assert_eq!((retried.status, retried.kinds()), (200, "error".into()));
+}

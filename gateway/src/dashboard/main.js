@@ -1,0 +1,74 @@
+// Asks for the status once a second, and never lets an old one pass for the present.
+
+import { draw, part, problemsOf } from "./sections.js";
+import { counted, duration, element, show } from "./text.js";
+
+/** @import { Status } from "./status.d.ts" */
+
+const POLL_MILLIS = 1000;
+const REQUEST_MILLIS_MAX = 8000;
+const STALE_MILLIS = 3500;
+const LINKS_MAX = 5;
+
+const filter = /** @type {HTMLInputElement} */ (part("filter"));
+/** @type {{ status: Status, problems: number, askedAt: number } | null} */
+let last = null;
+/** @type {string | null} Why the last request failed. */
+let failure = null;
+
+/** @returns {Promise<Status>} */
+async function fetchStatus() {
+  // A login in the page's address would be inherited, and `fetch` refuses those.
+  const url = new URL("v1/status", location.origin + location.pathname);
+  const response = await fetch(url, { signal: AbortSignal.timeout(REQUEST_MILLIS_MAX) })
+    .catch(() => Promise.reject(new Error("this node does not answer")));
+  const body = await response.json().catch(() => null);
+  if (response.ok && body !== null) return body;
+  throw new Error(body?.error?.message ?? `the answer was HTTP ${response.status}`);
+}
+
+/** @type {(status: Status) => HTMLElement[]} */
+function linksToOthers(status) {
+  const others = status.nodes.filter((node) => node.live && node.address !== location.host);
+  return others.slice(0, LINKS_MAX).map((node) => {
+    const link = element("a", "", `Try ${node.name}`);
+    link.setAttribute("href", `${location.protocol}//${node.address}/`);
+    return link;
+  });
+}
+
+function judge() {
+  // The wall clock, since the page's own stops while the machine sleeps.
+  const age = last === null ? Infinity : Math.abs(Date.now() - last.askedAt);
+  const isStale = failure !== null || age > STALE_MILLIS;
+  const health = last?.problems ? counted(last.problems, "problem") : "Healthy";
+  const verdict = isStale ? (last === null ? "No status" : "Stale") : health;
+  document.body.classList.toggle("stale", isStale);
+  document.title = `${verdict} · watchd`;
+  show(part("verdict"), verdict);
+  part("verdict").classList.toggle("bad", verdict !== "Healthy");
+  show(part("age"), last === null ? "" : isStale ? `as of ${duration(age / 1000)} ago` : "live");
+  part("outage").hidden = !isStale;
+  if (isStale) {
+    const why = `This page is not up to date: ${failure ?? "no answer has come"}.`;
+    show(part("outage"), why, ...(last === null ? [] : linksToOthers(last.status)));
+  }
+}
+
+async function poll() {
+  const askedAt = Date.now();
+  try {
+    const status = await fetchStatus();
+    draw(status, filter.value);
+    [last, failure] = [{ status, problems: problemsOf(status).length, askedAt }, null];
+  } catch (error) {
+    failure = error instanceof Error ? error.message : String(error);
+  }
+  judge();
+  setTimeout(poll, POLL_MILLIS);
+}
+
+filter.addEventListener("input", () => last && draw(last.status, filter.value));
+document.addEventListener("visibilitychange", judge);
+setInterval(judge, POLL_MILLIS);
+poll();

@@ -1,0 +1,93 @@
+//! A watch with a chosen start and end, as `watchd watch` and the gateway give it.
+
+use std::time::SystemTime;
+
+use futures::stream::{self, BoxStream, StreamExt};
+use watchd_sdk::{Client, Cursor, Error, Selection, Signal, Version, Watch};
+
+use crate::arguments::Until;
+
+pub enum Start {
+    Snapshot,
+    After(Cursor),
+    Since(SystemTime),
+}
+
+struct Following {
+    client: Client,
+    selections: Vec<Selection>,
+    watch: Watch,
+    /// The version to end at, and whether it stands for the present.
+    goal: Option<(Version, bool)>,
+    /// The past since this time is owed whole, up to this version of the present.
+    owed: Option<(SystemTime, Version)>,
+    /// That of the last signal, if it was a progress.
+    reached: Option<Version>,
+}
+
+/// It ends after its first error, and otherwise only at `until`.
+pub async fn follow(
+    client: Client,
+    selections: Vec<Selection>,
+    start: Start,
+    until: Option<Until>,
+) -> Result<BoxStream<'static, Result<Signal, Error>>, Error> {
+    let goal = match until {
+        Some(Until::Now) => Some((client.barrier().await?, true)),
+        Some(Until::Version(version)) => Some((version, false)),
+        None => None,
+    };
+    let (watch, owed) = match start {
+        Start::Snapshot => (client.watch(selections.clone())?, None),
+        Start::After(cursor) => (client.resume(selections.clone(), &cursor)?, None),
+        Start::Since(time) => {
+            let cursor = client.cursor_at(selections.clone(), time).await?;
+            let owed = Some((time, client.barrier().await?));
+            (client.resume(selections.clone(), &cursor)?, owed)
+        }
+    };
+    let following = Box::new(Following { client, selections, watch, goal, owed, reached: None });
+    let next = async |mut following: Box<Following>| {
+        Ok(following.next().await?.map(|signal| (signal, following)))
+    };
+    Ok(stream::try_unfold(following, next).boxed())
+}
+
+impl Following {
+    async fn next(&mut self) -> Result<Option<Signal>, Error> {
+        if let Some(reached) = self.reached.take()
+            && Box::pin(self.ends_at(reached)).await?
+        {
+            return Ok(None);
+        }
+        let signal = self.watch.next().await?;
+        match (&signal, self.owed) {
+            (Signal::Resync(table, cause), Some((time, _))) => {
+                Box::pin(self.client.cursor_at(self.selections.clone(), time)).await?;
+                let (table, why) = (table.name(), &cause.detail);
+                return Err(Error::Unavailable(format!(
+                    "the replay of {table} was cut short: {why}"
+                )));
+            }
+            (Signal::Progress(cursor), _) => {
+                self.owed.take_if(|(_, now)| cursor.version() >= *now);
+                self.reached = self.goal.map(|_| cursor.version());
+            }
+            _ => {}
+        }
+        Ok(Some(signal))
+    }
+
+    async fn ends_at(&mut self, reached: Version) -> Result<bool, Error> {
+        let Some((wanted, is_present)) = &mut self.goal else { return Ok(false) };
+        if reached.history != wanted.history {
+            if !*is_present {
+                return Err(Error::Invalid(format!(
+                    "version {wanted} is from another history, so it will never be reached: use --until now"
+                )));
+            }
+            *wanted = self.client.barrier().await?;
+        }
+        Ok(reached >= *wanted)
+    }
+}

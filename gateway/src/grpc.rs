@@ -1,0 +1,172 @@
+//! `GatewayService`.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use prost::Message;
+use tonic::{Request, Response, Status};
+use watchd_net::server::Grant;
+use watchd_proto::pb::gateway_service_server::GatewayService;
+use watchd_proto::pb::signal::Type;
+use watchd_proto::{micros_of, pb};
+use watchd_sdk::{Change, Fresh, Row, Selection, Signal, Table};
+
+use crate::arguments::parse_fresh;
+use crate::batches::{Batches, Gathered};
+use crate::following::Start;
+use crate::lines::write_row;
+use crate::reads::{Reads, status_of};
+
+/// Well under gRPC's default limit of 4 MiB for a message.
+const PIECE_BYTES_MAX: usize = 1 << 20;
+
+type Messages<T> = BoxStream<'static, Result<T, Status>>;
+
+fn selection(pb::Selection { table, start, end, prefix }: pb::Selection) -> Selection {
+    let selection = Selection::table(&table).start(start).prefix(prefix);
+    if end.is_empty() { selection } else { selection.end(end) }
+}
+
+fn about(kind: Type, table: &Table) -> pb::Signal {
+    pb::Signal { r#type: kind.into(), table: table.name().to_string(), ..Default::default() }
+}
+
+fn with_key(signal: pb::Signal, row: &Row) -> pb::Signal {
+    pb::Signal { key: row.key().into_iter().map(str::to_owned).collect(), ..signal }
+}
+
+fn with_row(signal: pb::Signal, row: &Row, text: bool) -> pb::Signal {
+    let mut json = Vec::new();
+    write_row(row, text, &mut json);
+    pb::Signal { row: json.into(), ..with_key(signal, row) }
+}
+
+fn convert(signal: Signal, text: bool) -> Result<pb::Signal, Status> {
+    Ok(match signal {
+        Signal::Resync(table, cause) => pb::Signal {
+            reason: cause.reason.into(),
+            detail: cause.detail,
+            ..about(Type::Resync, &table)
+        },
+        Signal::Schema(table) => {
+            let column = |(name, sql_type): (&str, &str)| pb::signal::Column {
+                name: name.into(),
+                r#type: sql_type.into(),
+            };
+            pb::Signal {
+                columns: table.columns().map(column).collect(),
+                key_columns: table.key().map(str::to_owned).collect(),
+                ..about(Type::Schema, &table)
+            }
+        }
+        Signal::Row(record) => with_row(about(Type::Row, &record.table), &record.row, text),
+        Signal::SnapshotEnd(table) => about(Type::SnapshotEnd, &table),
+        Signal::Event(event) => pb::Signal {
+            version: event.version.to_string(),
+            ordinal: event.ordinal,
+            xid: event.xid,
+            time_micros: micros_of(event.commit_time),
+            ..match &event.change {
+                Change::Insert(new) => with_row(about(Type::Insert, &new.table), &new.row, text),
+                Change::Update(new) => with_row(about(Type::Update, &new.table), &new.row, text),
+                Change::Delete(old) => with_key(about(Type::Delete, &old.table), &old.row),
+                Change::Truncate(table) => about(Type::Truncate, table),
+            }
+        },
+        Signal::Progress(cursor) => pb::Signal {
+            r#type: Type::Progress.into(),
+            version: cursor.version().to_string(),
+            cursor: cursor.to_string(),
+            ..Default::default()
+        },
+        other => return Err(Status::internal(format!("there is no message for {other:?}"))),
+    })
+}
+
+/// One batch as the signals of one message, or of several if a row is too large.
+#[derive(Default)]
+struct Packer {
+    full: VecDeque<Vec<pb::Signal>>,
+    open: Vec<pb::Signal>,
+    bytes: usize,
+}
+
+impl Packer {
+    fn add(&mut self, mut signal: pb::Signal) -> usize {
+        self.bytes += signal.encoded_len();
+        while signal.row.len() > PIECE_BYTES_MAX {
+            let row: Bytes = signal.row.split_to(PIECE_BYTES_MAX);
+            self.open.push(pb::Signal { r#type: Type::Piece.into(), row, ..Default::default() });
+            self.full.push_back(std::mem::take(&mut self.open));
+        }
+        self.open.push(signal);
+        self.bytes
+    }
+}
+
+/// Silence gives a message with no signals.
+fn pack<T: Send + 'static>(
+    batches: Batches<T>,
+    convert: impl Fn(T) -> Result<pb::Signal, Status> + Send + Sync + 'static,
+) -> Messages<Vec<pb::Signal>> {
+    let packed = stream::try_unfold((batches, convert), |(mut batches, convert)| async move {
+        let mut packer = Packer::default();
+        let gathered = batches.gather(|item| Ok(packer.add(convert(item)?))).await?;
+        let messages = stream::iter(packer.full.into_iter().chain([packer.open]).map(Ok));
+        Ok::<_, Status>((gathered != Gathered::End).then_some((messages, (batches, convert))))
+    });
+    packed.try_flatten().boxed()
+}
+
+#[tonic::async_trait]
+impl GatewayService for Reads {
+    type WatchStream = Messages<pb::GatewayServiceWatchResponse>;
+    type ScanStream = Messages<pb::ScanResponse>;
+
+    async fn watch(
+        &self,
+        request: Request<pb::GatewayServiceWatchRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
+        let grant = Grant::of(&request)?;
+        let pb::GatewayServiceWatchRequest { selections, after, text } = request.into_inner();
+        let start = match after.parse() {
+            _ if after.is_empty() => Start::Snapshot,
+            Ok(cursor) => Start::After(cursor),
+            Err(bad) => return Err(Status::invalid_argument(format!("after: {bad}"))),
+        };
+        let selections = selections.into_iter().map(selection).collect();
+        let signals = Reads::watch(self, grant, selections, start, None).await?;
+        let messages = pack(signals, move |signal| convert(signal, text));
+        Ok(Response::new(
+            messages.map_ok(|signals| pb::GatewayServiceWatchResponse { signals }).boxed(),
+        ))
+    }
+
+    async fn scan(
+        &self,
+        request: Request<pb::ScanRequest>,
+    ) -> Result<Response<Self::ScanStream>, Status> {
+        let grant = Grant::of(&request)?;
+        let pb::ScanRequest { selection: selected, fresh, text } = request.into_inner();
+        let fresh = match parse_fresh(&fresh) {
+            _ if fresh.is_empty() => Fresh::Linearizable,
+            parsed => parsed.map_err(|why| Status::invalid_argument(format!("fresh: {why}")))?,
+        };
+        let (version, rows) =
+            Reads::scan(self, &grant, selection(selected.unwrap_or_default()), fresh).await?;
+        let blank = || pb::Signal { r#type: Type::Row.into(), ..Default::default() };
+        let messages = stream::iter([Ok(Vec::new())])
+            .chain(pack(rows, move |row| Ok(with_row(blank(), &row, text))));
+        let response = move |signals| pb::ScanResponse { version: version.to_string(), signals };
+        Ok(Response::new(messages.map_ok(response).boxed()))
+    }
+
+    async fn barrier(
+        &self,
+        _: Request<pb::GatewayServiceBarrierRequest>,
+    ) -> Result<Response<pb::GatewayServiceBarrierResponse>, Status> {
+        let version = self.client.barrier().await.map_err(status_of)?.to_string();
+        Ok(Response::new(pb::GatewayServiceBarrierResponse { version }))
+    }
+}

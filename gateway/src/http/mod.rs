@@ -1,0 +1,165 @@
+//! The HTTP API, which `openapi.yaml` describes.
+
+mod body;
+mod query;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{Extension, State};
+use axum::http::header::{ACCEPT, CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use axum::http::{HeaderMap, HeaderValue, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use tonic::{Code, Status};
+use watchd_net::server::{Grant, error_response};
+use watchd_sdk::{Cursor, Fresh, Version};
+
+use self::body::Framing;
+use self::query::Query;
+use crate::arguments::{parse_fresh, parse_key, parse_since, parse_until};
+use crate::following::Start;
+use crate::reads::{Reads, status_of};
+use crate::report::{Report, fetch};
+
+const JSON: &str = "application/json";
+const VERSION_HEADER: &str = "watchd-version";
+/// Short, so that a dashboard soon shows that no coordinator leads.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+
+struct Refusal(Status);
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        error_response(&self.0)
+    }
+}
+
+type Answer = Result<Response, Refusal>;
+type Caller = Extension<Arc<Grant>>;
+
+pub fn routes(reads: Reads) -> Router {
+    let description = async || answer("application/yaml", include_str!("openapi.yaml"));
+    Router::new()
+        .route("/v1/watch", get(watch))
+        .route("/v1/scan", get(scan))
+        .route("/v1/get", get(get_row))
+        .route("/v1/barrier", get(barrier))
+        .route("/v1/status", get(status))
+        .route("/v1/openapi.yaml", get(description))
+        .with_state(reads)
+}
+
+/// Nothing on the way may keep it, or hold it back.
+pub fn answer(content_type: &'static str, body: impl Into<Body>) -> Response {
+    let headers = [
+        (CONTENT_TYPE, content_type),
+        (CACHE_CONTROL, "no-store"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    (headers, [("x-accel-buffering", "no")], body.into()).into_response()
+}
+
+fn at(version: Version, response: Response) -> Response {
+    ([(VERSION_HEADER, version.to_string())], response).into_response()
+}
+
+fn start(query: &Query, headers: &HeaderMap) -> Result<Start, Status> {
+    let resumed = headers.get("last-event-id").filter(|id| !id.is_empty()).map(|id| {
+        let cursor = String::from_utf8_lossy(id.as_bytes()).parse::<Cursor>();
+        cursor.map_err(|bad| Status::invalid_argument(format!("Last-Event-ID: {bad}")))
+    });
+    match (
+        resumed.transpose()?,
+        query.optional("after", str::parse)?,
+        query.optional("since", parse_since)?,
+    ) {
+        (_, Some(_), Some(_)) => Err(Status::invalid_argument("give after or since, not both")),
+        (Some(cursor), ..) | (None, Some(cursor), None) => Ok(Start::After(cursor)),
+        (None, None, Some(time)) => Ok(Start::Since(time)),
+        (None, None, None) => Ok(Start::Snapshot),
+    }
+}
+
+async fn watch(
+    State(reads): State<Reads>,
+    Extension(grant): Caller,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Answer {
+    let query = Query::of(
+        &uri,
+        &["table", "from", "to", "prefix", "text", "after", "since", "until", "timeout"],
+    )?;
+    let names_events = |accepted: &HeaderValue| {
+        accepted.to_str().is_ok_and(|accepted| accepted.contains(Framing::Events.content_type()))
+    };
+    let framing = if headers.get_all(ACCEPT).iter().any(names_events) {
+        Framing::Events
+    } else {
+        Framing::Lines
+    };
+    let (start, until, text) =
+        (start(&query, &headers)?, query.optional("until", parse_until)?, query.text()?);
+    let body =
+        match reads.waiting(query.timeout()?).watch(grant, query.selections()?, start, until).await
+        {
+            Ok(signals) => body::of_signals(signals, framing, text),
+            // An EventSource tries again after a broken stream, and never after a refusal.
+            Err(status) if framing == Framing::Events && status.code() == Code::Unavailable => {
+                Body::from_stream(framing.failure(status))
+            }
+            Err(status) => return Err(status.into()),
+        };
+    Ok(answer(framing.content_type(), body))
+}
+
+fn fresh(query: &Query) -> Result<Fresh, Status> {
+    Ok(query.optional("fresh", parse_fresh)?.unwrap_or(Fresh::Linearizable))
+}
+
+async fn scan(State(reads): State<Reads>, Extension(grant): Caller, uri: Uri) -> Answer {
+    let query = Query::of(&uri, &["table", "from", "to", "prefix", "text", "fresh", "timeout"])?;
+    let (reads, text) = (reads.waiting(query.timeout()?), query.text()?);
+    let (version, rows) = reads.scan(&grant, query.selection()?, fresh(&query)?).await?;
+    Ok(at(version, answer(Framing::Lines.content_type(), body::of_rows(rows, text))))
+}
+
+async fn get_row(State(reads): State<Reads>, Extension(grant): Caller, uri: Uri) -> Answer {
+    let query = Query::of(&uri, &["table", "key", "text", "fresh", "timeout"])?;
+    let (reads, text) = (reads.waiting(query.timeout()?), query.text()?);
+    let selection = query.selection()?.whole_key(query.required("key", parse_key)?.into());
+    let (version, mut rows) = reads.scan(&grant, selection, fresh(&query)?).await?;
+    Ok(at(
+        version,
+        match body::next_rows(&mut rows, text).await? {
+            Some(row) => answer(JSON, row),
+            None => error_response(&Status::not_found(format!(
+                "there is no such row at version {version}"
+            ))),
+        },
+    ))
+}
+
+async fn barrier(State(reads): State<Reads>, uri: Uri) -> Answer {
+    let client = reads.waiting(Query::of(&uri, &["timeout"])?.timeout()?).client;
+    let version = client.barrier().await.map_err(status_of)?;
+    Ok(at(version, answer(JSON, format!("{{\"version\":\"{version}\"}}\n"))))
+}
+
+async fn status(State(reads): State<Reads>) -> Answer {
+    let status = fetch(&reads.client, STATUS_TIMEOUT).await.map_err(status_of)?;
+    let report =
+        Report::new(status).map_err(|malformed| Status::unavailable(malformed.to_string()))?;
+    let json =
+        serde_json::to_string(&report).map_err(|error| Status::internal(error.to_string()))?;
+    Ok(answer(JSON, json + "\n"))
+}

@@ -1,0 +1,254 @@
+openapi: 3.1.0
+info:
+  title: watchd
+  version: "1"
+  description: >-
+    Served by every node, for any keys. Objects may gain fields, and a watch may gain types of line.
+    A parameter that is not listed is refused.
+security: [{}, { token: [] }]
+paths:
+  /v1/watch:
+    get:
+      operationId: watch
+      summary: A snapshot of each table, then its changes, with progress
+      description: >-
+        Act on your copy only at a progress line. If the stream breaks, forget what came after the last
+        one, and resume with its cursor. It ends cleanly only at `until`.
+      parameters:
+        - name: table
+          in: query
+          required: true
+          description: Spelled as in SQL. Repeat it for several tables, which then share one order.
+          schema: { type: array, items: { type: string }, minItems: 1, maxItems: 1024 }
+        - $ref: "#/components/parameters/from"
+        - $ref: "#/components/parameters/to"
+        - $ref: "#/components/parameters/prefix"
+        - $ref: "#/components/parameters/text"
+        - name: after
+          in: query
+          description: The cursor of a progress line.
+          schema: { type: string }
+        - name: since
+          in: query
+          description: >-
+            Begin with no snapshot, at the first commit since this RFC 3339 time or this long ago, such as `90s`.
+          schema: { type: string }
+        - name: until
+          in: query
+          description: End after the first progress at or past this version, or past `now`.
+          schema: { type: string }
+        - $ref: "#/components/parameters/timeout"
+        - name: Last-Event-ID
+          in: header
+          description: A cursor, which outranks `after` and `since`.
+          schema: { type: string }
+      responses:
+        "200":
+          description: >-
+            One object on each line, or as the data of each server-sent event if `Accept` names those.
+            A progress event has its cursor as its id.
+          content:
+            application/x-ndjson: { schema: { $ref: "#/components/schemas/Line" } }
+            text/event-stream: { schema: { $ref: "#/components/schemas/Line" } }
+        default: { $ref: "#/components/responses/Error" }
+  /v1/scan:
+    get:
+      operationId: scan
+      summary: Rows at one version, in key order
+      description: A scan that fails midway is broken off, so check that the body has ended cleanly.
+      parameters:
+        - $ref: "#/components/parameters/table"
+        - $ref: "#/components/parameters/from"
+        - $ref: "#/components/parameters/to"
+        - $ref: "#/components/parameters/prefix"
+        - $ref: "#/components/parameters/text"
+        - $ref: "#/components/parameters/fresh"
+        - $ref: "#/components/parameters/timeout"
+      responses:
+        "200":
+          description: One row on each line.
+          headers: { Watchd-Version: { $ref: "#/components/headers/Version" } }
+          content: { application/x-ndjson: { schema: { $ref: "#/components/schemas/Row" } } }
+        default: { $ref: "#/components/responses/Error" }
+  /v1/get:
+    get:
+      operationId: get
+      summary: One row
+      description: If there is none, the error's code is `no_row`, and it has the version's header too.
+      parameters:
+        - $ref: "#/components/parameters/table"
+        - name: key
+          in: query
+          required: true
+          description: One value, or a JSON array with a value for each key column.
+          schema: { type: string }
+        - $ref: "#/components/parameters/text"
+        - $ref: "#/components/parameters/fresh"
+        - $ref: "#/components/parameters/timeout"
+      responses:
+        "200":
+          description: The row.
+          headers: { Watchd-Version: { $ref: "#/components/headers/Version" } }
+          content: { application/json: { schema: { $ref: "#/components/schemas/Row" } } }
+        default: { $ref: "#/components/responses/Error" }
+  /v1/barrier:
+    get:
+      operationId: barrier
+      summary: A version that covers every commit visible before the request
+      parameters:
+        - $ref: "#/components/parameters/timeout"
+      responses:
+        "200":
+          description: A copy that has reached this version is as fresh as the request.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [version]
+                properties: { version: { $ref: "#/components/schemas/Version" } }
+        default: { $ref: "#/components/responses/Error" }
+  /v1/status:
+    get:
+      operationId: status
+      summary: What `watchd status --json` prints
+      responses:
+        "200":
+          description: The leading coordinator's account.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [leader, coordinators, source, nodes, tables, groups, sinks, resyncs]
+                properties:
+                  leader: { type: string }
+                  source: { type: object }
+                  coordinators: { $ref: "#/components/schemas/Objects" }
+                  nodes: { $ref: "#/components/schemas/Objects" }
+                  tables: { $ref: "#/components/schemas/Objects" }
+                  groups: { $ref: "#/components/schemas/Objects" }
+                  sinks: { $ref: "#/components/schemas/Objects" }
+                  resyncs: { $ref: "#/components/schemas/Objects" }
+        default: { $ref: "#/components/responses/Error" }
+components:
+  securitySchemes:
+    token: { type: http, scheme: bearer }
+  parameters:
+    table:
+      name: table
+      in: query
+      required: true
+      description: Spelled as in SQL.
+      schema: { type: string }
+    from:
+      name: from
+      in: query
+      description: Only keys from this one on. One value, or a JSON array of values for the leading key columns.
+      schema: { type: string }
+    to:
+      name: to
+      in: query
+      description: Only keys below this one.
+      schema: { type: string }
+    prefix:
+      name: prefix
+      in: query
+      description: Only keys whose leading columns have these values.
+      schema: { type: string }
+    text:
+      name: text
+      in: query
+      description: Give each value as PostgreSQL's text, not as a typed JSON value.
+      schema: { type: boolean, default: false }
+    fresh:
+      name: fresh
+      in: query
+      description: >-
+        `linearizable` sees every commit that was visible when the request came. A duration such as `2s`
+        sees those from that long before. A version sees at least that one. `any` is consistent, and may be old.
+      schema: { type: string, default: linearizable }
+    timeout:
+      name: timeout
+      in: query
+      description: How long to wait through failover or seeding with no headway. At most `10m`.
+      schema: { type: string, default: 30s }
+  headers:
+    Version:
+      required: true
+      description: The source held exactly this at that version.
+      schema: { $ref: "#/components/schemas/Version" }
+  responses:
+    Error:
+      description: Why there is no answer.
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [error]
+            properties: { error: { $ref: "#/components/schemas/Error" } }
+  schemas:
+    Error:
+      type: object
+      required: [code, message]
+      properties:
+        code:
+          enum:
+            [invalid, unauthenticated, forbidden, table, no_row, no_route, other_history, beyond_horizon, limit, unavailable]
+        message: { type: string }
+    Objects: { type: array, items: { type: object } }
+    Texts: { type: array, items: { type: string } }
+    Version:
+      type: string
+      description: A history and a position, in hex. Versions are ordered within one history only.
+      pattern: "^[0-9a-f]+-[0-9a-f]{16}$"
+    Row:
+      type: object
+      description: Values by column name. Numbers keep every digit.
+    Line:
+      type: object
+      required: [type]
+      properties:
+        type: { type: string }
+        table: { type: string }
+        key: { $ref: "#/components/schemas/Texts" }
+        row: { $ref: "#/components/schemas/Row" }
+        version: { $ref: "#/components/schemas/Version" }
+        ordinal: { type: integer }
+        xid: { type: integer }
+        time: { type: string, format: date-time }
+        cursor: { type: string }
+        reason: { type: string }
+        detail: { type: string }
+        columns:
+          type: array
+          items:
+            type: object
+            required: [name, type]
+            properties: { name: { type: string }, type: { type: string } }
+        key_columns: { $ref: "#/components/schemas/Texts" }
+        error: { $ref: "#/components/schemas/Error" }
+      oneOf:
+        - description: Replace your copy of the table with the rows that follow.
+          properties: { type: { const: resync } }
+          required: [table, reason]
+        - description: The table's columns. Earlier rows are null in new ones.
+          properties: { type: { const: schema } }
+          required: [table, columns, key_columns]
+        - description: A row of a snapshot.
+          properties: { type: { const: row } }
+          required: [table, key, row]
+        - properties: { type: { const: snapshot_end } }
+          required: [table]
+        - properties: { type: { enum: [insert, update] } }
+          required: [table, key, row, version, ordinal, xid, time]
+        - properties: { type: { const: delete } }
+          required: [table, key, version, ordinal, xid, time]
+        - properties: { type: { const: truncate } }
+          required: [table, version, ordinal, xid, time]
+        - description: All that was asked for now equals the source at this version.
+          properties: { type: { const: progress } }
+          required: [version, cursor]
+        - description: After 2 seconds with nothing to say. It proves the connection, and no freshness.
+          properties: { type: { const: heartbeat } }
+        - description: Why the stream is about to be broken off.
+          properties: { type: { const: error } }
+          required: [error]

@@ -1,0 +1,99 @@
+//! A request's parameters. One that is misspelt or repeated is refused, never ignored.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use axum::http::Uri;
+use percent_encoding::percent_decode_str;
+use tonic::Status;
+use watchd_sdk::Selection;
+
+use crate::arguments::{Bounds, parse_duration, parse_key};
+
+const TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
+const TIMEOUT_MAX: Duration = Duration::from_secs(600);
+
+pub struct Query(Vec<(String, String)>);
+
+fn decode(text: &str) -> Result<String, Status> {
+    let text = text.replace('+', " ");
+    let decoded = percent_decode_str(&text).decode_utf8();
+    Ok(decoded.map_err(|_| Status::invalid_argument("a parameter is not UTF-8"))?.into())
+}
+
+impl Query {
+    pub fn of(uri: &Uri, known: &[&str]) -> Result<Self, Status> {
+        let pairs = uri.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty());
+        let pair = |pair: &str| {
+            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+            match decode(name)? {
+                name if known.contains(&&*name) => Ok((name, decode(value)?)),
+                name => Err(Status::invalid_argument(format!(
+                    "there is no parameter {name:?}: this route takes {}",
+                    known.join(", ")
+                ))),
+            }
+        };
+        pairs.map(pair).collect::<Result<_, _>>().map(Self)
+    }
+
+    fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| &**value)
+    }
+
+    pub fn optional<T, E: Display>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<Option<T>, Status> {
+        match self.all(name).collect::<Vec<_>>()[..] {
+            [] => Ok(None),
+            [value] => parse(value)
+                .map(Some)
+                .map_err(|why| Status::invalid_argument(format!("{name}: {why}"))),
+            _ => Err(Status::invalid_argument(format!("give {name} only once"))),
+        }
+    }
+
+    pub fn required<T, E: Display>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<T, Status> {
+        let missing = || Status::invalid_argument(format!("the parameter {name} is missing"));
+        self.optional(name, parse)?.ok_or_else(missing)
+    }
+
+    fn bounds(&self) -> Result<Bounds, Status> {
+        let bound = |name| self.optional(name, parse_key);
+        Ok(Bounds { from: bound("from")?, to: bound("to")?, prefix: bound("prefix")? })
+    }
+
+    pub fn selection(&self) -> Result<Selection, Status> {
+        Ok(self.bounds()?.of(&self.required("table", str::parse::<String>)?))
+    }
+
+    pub fn selections(&self) -> Result<Vec<Selection>, Status> {
+        let bounds = self.bounds()?;
+        Ok(self.all("table").map(|table| bounds.of(table)).collect())
+    }
+
+    pub fn text(&self) -> Result<bool, Status> {
+        let flag = |value: &str| match value {
+            "" | "true" | "1" => Ok(true),
+            "false" | "0" => Ok(false),
+            _ => Err("expected true or false"),
+        };
+        Ok(self.optional("text", flag)?.unwrap_or(false))
+    }
+
+    pub fn timeout(&self) -> Result<Duration, Status> {
+        let bounded = |value: &str| match parse_duration(value)? {
+            timeout if timeout.is_zero() || timeout > TIMEOUT_MAX => {
+                Err(format!("it must be above zero, and at most {TIMEOUT_MAX:?}"))
+            }
+            timeout => Ok(timeout),
+        };
+        Ok(self.optional("timeout", bounded)?.unwrap_or(TIMEOUT_DEFAULT))
+    }
+}

@@ -1,0 +1,105 @@
+//! Signals and rows as JSON lines.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+use watchd_sdk::{Change, Event, Record, Row, Signal, Table, TableName, Version};
+
+/// It keeps the text that neighbouring lines share, which is most of what they cost.
+#[derive(Default)]
+pub struct Encoder {
+    /// Each value as PostgreSQL's text, not as a typed JSON value.
+    text: bool,
+    /// The last line's table, and its field.
+    table: (Option<TableName>, Vec<u8>),
+    /// The last event's version, and what comes before and after its ordinal.
+    commit: (Option<Version>, String, String),
+}
+
+pub fn write_row(row: &Row, text: bool, line: &mut Vec<u8>) {
+    if text { row.write_text_json(line) } else { row.write_json(line) }
+}
+
+fn field(line: &mut Vec<u8>, name: &str, value: impl Serialize) -> io::Result<()> {
+    [",\"", name, "\":"].iter().for_each(|part| line.extend_from_slice(part.as_bytes()));
+    Ok(serde_json::to_writer(line, &value)?)
+}
+
+impl Encoder {
+    pub fn new(text: bool) -> Self {
+        Self { text, ..Self::default() }
+    }
+
+    /// Appends one object, with no newline in it or after it.
+    pub fn write(&mut self, signal: &Signal, line: &mut Vec<u8>) -> io::Result<()> {
+        match signal {
+            Signal::Resync(table, cause) => {
+                self.begin(line, "resync", table)?;
+                field(line, "reason", cause.reason)?;
+                if cause.reason != "initial" {
+                    field(line, "detail", &cause.detail)?;
+                }
+            }
+            Signal::Schema(table) => {
+                self.begin(line, "schema", table)?;
+                let column =
+                    |(name, sql_type)| serde_json::json!({ "name": name, "type": sql_type });
+                field(line, "columns", table.columns().map(column).collect::<Vec<_>>())?;
+                field(line, "key_columns", table.key().collect::<Vec<_>>())?;
+            }
+            Signal::Row(record) => self.write_record(line, "row", record)?,
+            Signal::SnapshotEnd(table) => self.begin(line, "snapshot_end", table)?,
+            Signal::Event(event) => self.write_event(line, event)?,
+            Signal::Progress(cursor) => {
+                let version = cursor.version();
+                write!(line, r#"{{"type":"progress","version":"{version}","cursor":"{cursor}""#)?;
+            }
+            other => return Err(io::Error::other(format!("there is no line for {other:?}"))),
+        }
+        line.push(b'}');
+        Ok(())
+    }
+
+    fn begin(&mut self, line: &mut Vec<u8>, kind: &str, table: &Table) -> io::Result<()> {
+        if self.table.0.as_ref() != Some(table.name()) {
+            self.table = (Some(table.name().clone()), Vec::new());
+            field(&mut self.table.1, "table", table.name())?;
+        }
+        let parts = [b"{\"type\":\"", kind.as_bytes(), b"\"", &self.table.1];
+        parts.iter().for_each(|part| line.extend_from_slice(part));
+        Ok(())
+    }
+
+    fn write_key(&mut self, line: &mut Vec<u8>, kind: &str, record: &Record) -> io::Result<()> {
+        self.begin(line, kind, &record.table)?;
+        field(line, "key", record.row.key())
+    }
+
+    fn write_record(&mut self, line: &mut Vec<u8>, kind: &str, record: &Record) -> io::Result<()> {
+        self.write_key(line, kind, record)?;
+        line.extend_from_slice(b",\"row\":");
+        write_row(&record.row, self.text, line);
+        Ok(())
+    }
+
+    fn write_event(&mut self, line: &mut Vec<u8>, event: &Event) -> io::Result<()> {
+        match &event.change {
+            Change::Insert(record) => self.write_record(line, "insert", record)?,
+            Change::Update(record) => self.write_record(line, "update", record)?,
+            Change::Delete(record) => self.write_key(line, "delete", record)?,
+            Change::Truncate(table) => self.begin(line, "truncate", table)?,
+        }
+        if self.commit.0 != Some(event.version) {
+            let time = humantime::format_rfc3339_micros(event.commit_time);
+            self.commit = (
+                Some(event.version),
+                format!(r#","version":"{}""#, event.version),
+                format!(r#","xid":{},"time":"{time}""#, event.xid),
+            );
+        }
+        line.extend_from_slice(self.commit.1.as_bytes());
+        field(line, "ordinal", event.ordinal)?;
+        line.extend_from_slice(self.commit.2.as_bytes());
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+//! Watches and scans on a caller's behalf, within its token's grant.
+//!
+//! A grant names columns, and a table's key can change. So the keys are checked before a stream
+//! begins, and again whenever it says what a table is now.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::{self, StreamExt};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::Status;
+use watchd_net::server::Grant;
+use watchd_proto::KeyCodec;
+use watchd_sdk::{Client, Error, Fresh, Row, Selection, Signal, Table, Version, internal};
+
+use crate::arguments::Until;
+use crate::batches::Batches;
+use crate::following::{Start, follow};
+
+/// One whose client has stopped reading can hold a few MiB.
+const STREAMS_MAX: usize = 10_000;
+const TABLES_MAX: usize = 1024;
+
+#[derive(Clone)]
+pub struct Reads {
+    pub client: Client,
+    places: Arc<Semaphore>,
+}
+
+/// By remedy, as docs/http.md lists them.
+pub fn status_of(error: Error) -> Status {
+    let message = error.to_string();
+    match error {
+        Error::Invalid(_) => Status::invalid_argument(message),
+        Error::Table { .. } => Status::failed_precondition(message),
+        Error::BeyondHorizon { .. } => Status::out_of_range(message),
+        Error::Stale(_) => Status::aborted(message),
+        _ => Status::unavailable(message),
+    }
+}
+
+/// The same, without the names of the other published tables if the caller may not read them all.
+fn status_for(client: &Client, grant: &Grant, error: Error) -> Status {
+    status_of(match error {
+        Error::Table { table, .. } if !grant.reads_all() => {
+            let refusal = client.link().topology().refused.get(&table).cloned();
+            Error::Table { table, problem: refusal.unwrap_or("it is not published".into()) }
+        }
+        other => other,
+    })
+}
+
+fn check(grant: &Grant, table: &Table) -> Result<(), Status> {
+    grant.check_keys(table.name(), table.schema(), table.keys())
+}
+
+impl Reads {
+    pub fn new(client: Client) -> Self {
+        Self { client, places: Arc::new(Semaphore::new(STREAMS_MAX)) }
+    }
+
+    /// For one request, which waits this long with no headway.
+    pub fn waiting(&self, timeout: Duration) -> Self {
+        Self { client: self.client.with_timeout(timeout), places: self.places.clone() }
+    }
+
+    async fn admit(
+        &self,
+        grant: &Grant,
+        selections: &[Selection],
+    ) -> Result<OwnedSemaphorePermit, Status> {
+        if !(1..=TABLES_MAX).contains(&selections.len()) {
+            return Err(Status::invalid_argument(format!("name from 1 to {TABLES_MAX} tables")));
+        }
+        let full = |_| {
+            Status::resource_exhausted(format!(
+                "this node's gateway is serving its limit of {STREAMS_MAX} streams: try another node"
+            ))
+        };
+        let place = self.places.clone().try_acquire_owned().map_err(full)?;
+        for selection in selections {
+            let name = selection.name().map_err(status_of)?;
+            grant.check_table(&name)?;
+            let table = self.client.table(&name.quoted()).await;
+            let schema = table.map_err(|error| status_for(&self.client, grant, error))?.1.schema;
+            let keys = selection.keys(&KeyCodec::new(&schema)?).map_err(status_of)?;
+            grant.check_keys(&name, &schema, &keys)?;
+        }
+        Ok(place)
+    }
+
+    pub async fn watch(
+        &self,
+        grant: Arc<Grant>,
+        selections: Vec<Selection>,
+        start: Start,
+        until: Option<Until>,
+    ) -> Result<Batches<Signal>, Status> {
+        let (place, client) = (self.admit(&grant, &selections).await?, self.client.clone());
+        let signals = follow(client.clone(), selections, start, until).await;
+        let signals = signals.map_err(|error| status_for(&client, &grant, error))?;
+        let checked = signals.map(move |signal| {
+            let _held = &place;
+            let signal = signal.map_err(|error| status_for(&client, &grant, error))?;
+            if let Signal::Resync(table, _) | Signal::Schema(table) = &signal {
+                check(&grant, table)?;
+            }
+            Ok(signal)
+        });
+        Batches::begin(checked.boxed()).await
+    }
+
+    pub async fn scan(
+        &self,
+        grant: &Grant,
+        selection: Selection,
+        fresh: Fresh,
+    ) -> Result<(Version, Batches<Row>), Status> {
+        let place = self.admit(grant, std::slice::from_ref(&selection)).await?;
+        let scan = internal::scan(&self.client, selection, fresh).await;
+        let scan = Box::new(scan.map_err(|error| status_for(&self.client, grant, error))?);
+        check(grant, scan.table())?;
+        let version = scan.version();
+        let rows = stream::try_unfold((scan, place), |(mut scan, place)| async move {
+            Ok(scan.next().await.map_err(status_of)?.map(|row| (row, (scan, place))))
+        });
+        Ok((version, Batches::begin(rows.boxed()).await?))
+    }
+}

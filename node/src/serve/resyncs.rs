@@ -1,0 +1,56 @@
+//! The resyncs that this node has served: counted for its metrics, and named for `status`.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use watchd_net::metrics::{self, IntCounterVec};
+use watchd_proto::pb::{self, Reason};
+
+/// Pairs of a table and a reason. They go with every renewal.
+const RECENT_MAX: usize = 16;
+
+pub struct Resyncs {
+    pub counts: IntCounterVec,
+    /// The latest last.
+    recent: Mutex<VecDeque<(pb::RecentResync, Instant)>>,
+}
+
+impl Default for Resyncs {
+    fn default() -> Self {
+        let help = "Snapshots that this node has begun to send for a resync";
+        let counts =
+            metrics::counters("watchd_node_resyncs_total", help, "reason", Reason::words());
+        Self { counts, recent: Mutex::default() }
+    }
+}
+
+impl Resyncs {
+    pub fn note(&self, reason: Reason, table: impl FnOnce() -> Option<String>) {
+        if reason == Reason::Unspecified {
+            return;
+        }
+        self.counts.with_label_values(&[reason.word()]).inc();
+        // Every watch begins with one of these, which would crowd out those that tell of trouble.
+        let Some(table) = (reason != Reason::Initial).then(table).flatten() else { return };
+        let mut recent = self.recent.lock();
+        let known =
+            recent.iter().position(|(known, _)| known.table == table && known.reason() == reason);
+        let count = known.and_then(|at| recent.remove(at)).map_or(0, |(known, _)| known.count) + 1;
+        recent.push_back((
+            pb::RecentResync { table, reason: reason.into(), count, age_millis: 0 },
+            Instant::now(),
+        ));
+        if recent.len() > RECENT_MAX {
+            recent.pop_front();
+        }
+    }
+
+    pub fn recent(&self) -> Vec<pb::RecentResync> {
+        let dated = |(resync, at): &(pb::RecentResync, Instant)| pb::RecentResync {
+            age_millis: at.elapsed().as_millis() as u64,
+            ..resync.clone()
+        };
+        self.recent.lock().iter().map(dated).collect()
+    }
+}

@@ -1,0 +1,158 @@
+package watchd
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"net/url"
+	"os"
+	"strings"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// nodePatience is how long a node is asked to wait with no headway, before it says why.
+	nodePatience = 5 * time.Second
+	// silenceMax is how long a node may say nothing. A watch has a heartbeat every 2 seconds.
+	silenceMax      = 8 * time.Second
+	pauseMin        = 20 * time.Millisecond
+	pauseMax        = time.Second
+	refusalBytesMax = 1 << 20
+)
+
+var errSilent = errors.New("the node is silent")
+
+// Config says how a [Client] connects and waits. Only Endpoints is required.
+type Config struct {
+	// Endpoints are nodes, as http://HOST:PORT or https://HOST:PORT. They are tried in turn.
+	Endpoints []string
+	// Token is a token's secret, or "file:" and the path of one, which is read for each request.
+	Token string
+	// HTTPClient is the place for a certificate authority. It must have no Timeout, which would end watches.
+	HTTPClient *http.Client
+	// Timeout is how long to try with no headway, before [ErrUnavailable]. The default is 30 seconds.
+	Timeout time.Duration
+	// ReadTimeout is how long a read may wait to be proved fresh. The default is 5 seconds.
+	ReadTimeout time.Duration
+}
+
+// Client reaches a cluster. It is safe for concurrent use, and holds nothing that needs closing.
+type Client struct {
+	config Config
+	// turn names the endpoint in use, and moves on when that one fails.
+	turn     atomic.Uint64
+	barriers barriers
+}
+
+// NewClient checks config. It does not connect yet.
+func NewClient(config Config) (*Client, error) {
+	if len(config.Endpoints) == 0 {
+		return nil, fmt.Errorf("%w: name at least one endpoint", ErrInvalid)
+	}
+	endpoints := make([]string, len(config.Endpoints))
+	for i, endpoint := range config.Endpoints {
+		// The text is not repeated: a database URL given here by mistake holds a password.
+		parsed, err := url.Parse(endpoint)
+		if err != nil || parsed.Host == "" || parsed.User != nil || (parsed.Scheme != "http" && parsed.Scheme != "https") {
+			return nil, fmt.Errorf("%w: an endpoint is a URL such as http://localhost:7400", ErrInvalid)
+		}
+		if config.Token != "" && parsed.Scheme != "https" {
+			return nil, fmt.Errorf("%w: a token is sent only to https endpoints", ErrInvalid)
+		}
+		endpoints[i] = strings.TrimRight(endpoint, "/")
+	}
+	config.Endpoints = endpoints
+	config.HTTPClient = cmp.Or(config.HTTPClient, http.DefaultClient)
+	config.Timeout = cmp.Or(config.Timeout, 30*time.Second)
+	config.ReadTimeout = cmp.Or(config.ReadTimeout, 5*time.Second)
+	return &Client{config: config}, nil
+}
+
+func (c *Client) secret() (string, error) {
+	path, inFile := strings.CutPrefix(c.config.Token, "file:")
+	if !inFile {
+		return c.config.Token, nil
+	}
+	secret, err := os.ReadFile(path)
+	if err != nil {
+		return "", fmt.Errorf("%w: %w", ErrDenied, err)
+	}
+	return strings.TrimSpace(string(secret)), nil
+}
+
+// call makes one request, and gives its body to read. After ErrUnavailable the next goes to another node.
+func (c *Client) call(ctx context.Context, route string, query url.Values, read func(io.Reader) error) error {
+	turn := c.turn.Load()
+	endpoint := c.config.Endpoints[turn%uint64(len(c.config.Endpoints))]
+	query.Set("timeout", nodePatience.String())
+	err := c.exchange(ctx, endpoint+route+"?"+query.Encode(), read)
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	if errors.Is(err, ErrUnavailable) {
+		c.turn.CompareAndSwap(turn, turn+1)
+	}
+	return err
+}
+
+func (c *Client) exchange(ctx context.Context, target string, read func(io.Reader) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, target, nil)
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	if secret, err := c.secret(); err != nil {
+		return err
+	} else if secret != "" {
+		request.Header.Set("Authorization", "Bearer "+secret)
+	}
+
+	silence := time.AfterFunc(silenceMax, func() { cancel(errSilent) })
+	response, err := c.config.HTTPClient.Do(request)
+	silence.Stop()
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	defer response.Body.Close()
+	body := timedReader{response.Body, silence}
+	if response.StatusCode == http.StatusOK {
+		return read(body)
+	}
+	var refused struct{ Error *refusal }
+	if json.NewDecoder(io.LimitReader(body, refusalBytesMax)).Decode(&refused) != nil || refused.Error == nil {
+		return fmt.Errorf("%w: %s answered %s", ErrUnavailable, request.URL.Host, response.Status)
+	}
+	return refused.Error.err()
+}
+
+// timedReader counts silence only while it is being read, so that a slow consumer is not cut off.
+type timedReader struct {
+	io.Reader
+	silence *time.Timer
+}
+
+func (r timedReader) Read(buffer []byte) (int, error) {
+	r.silence.Reset(silenceMax)
+	defer r.silence.Stop()
+	return r.Reader.Read(buffer)
+}
+
+// backoff spaces attempts out. Its zero value begins with the shortest pause.
+type backoff struct{ pause time.Duration }
+
+func (b *backoff) wait(ctx context.Context) error {
+	b.pause = min(max(2*b.pause, pauseMin), pauseMax)
+	select {
+	case <-time.After(b.pause/2 + rand.N(b.pause/2)):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

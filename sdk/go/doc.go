@@ -1,0 +1,8 @@
+// Package watchd keeps copies of PostgreSQL tables that know when they are right.
+//
+// [Project] holds tables in memory. Each read says how fresh it must be, and gets either a value
+// with its version or a [StaleError]. [Client.Watch] gives the signals behind that, for a copy of
+// your own. Both survive lost nodes, lost connections and lost history.
+//
+// It speaks to any node's HTTP API, and needs only the standard library.
+package watchd

@@ -1,0 +1,78 @@
+package watchd
+
+import (
+	"errors"
+	"fmt"
+)
+
+// What went wrong, by what the caller can do about it. Test for these with [errors.Is].
+var (
+	// ErrInvalid means that the request is wrong as it stands.
+	ErrInvalid = errors.New("watchd: invalid request")
+	// ErrDenied means that the token is missing or wrong, or does not grant this.
+	ErrDenied = errors.New("watchd: denied")
+	// ErrTable means that the table is not published, or needs a change in PostgreSQL.
+	ErrTable = errors.New("watchd: the table cannot be watched")
+	// ErrUnavailable means that no node, or no source, made headway in time. Try again later.
+	ErrUnavailable = errors.New("watchd: unavailable")
+	// ErrStale means that a read could not be proved as fresh as it asked. See [StaleError].
+	ErrStale = errors.New("watchd: the read cannot be proved fresh")
+	// ErrNoRow means that the source had no row with the key, at the answer's version.
+	ErrNoRow = errors.New("watchd: no such row")
+)
+
+// refusal is an error as the server words it.
+type refusal struct {
+	Code    string `json:"code"`
+	Message string `json:"message"`
+}
+
+func (r refusal) err() error {
+	kind := ErrUnavailable
+	switch r.Code {
+	case "invalid", "no_route", "other_history", "beyond_horizon":
+		kind = ErrInvalid
+	case "unauthenticated", "forbidden":
+		kind = ErrDenied
+	case "table":
+		kind = ErrTable
+	}
+	return fmt.Errorf("%w: %s", kind, r.Message)
+}
+
+// StaleReason is what kept a read from being proved fresh.
+type StaleReason string
+
+const (
+	// NoBarrier means that the cluster did not say how far the source has come.
+	NoBarrier StaleReason = "no barrier came back from PostgreSQL"
+	// Behind means that the copy did not reach the version that the read needs.
+	Behind StaleReason = "the copy is behind"
+	// OtherHistory means that the version given to [AtLeast] will never come. Take a new barrier.
+	OtherHistory StaleReason = "the version is from an earlier history"
+	// Closed means that the projection is no longer kept up.
+	Closed StaleReason = "the projection is closed"
+)
+
+// StaleError is why a read has no answer. It matches [ErrStale], and its Cause.
+type StaleError struct {
+	Reason StaleReason
+	// Held is the version of the copy.
+	Held Version
+	// Cause is the trouble behind the reason, as far as it is known. It may be nil.
+	Cause error
+}
+
+func (e *StaleError) Error() string {
+	text := fmt.Sprintf("%v: %s, at version %v", ErrStale, e.Reason, e.Held)
+	if e.Cause != nil {
+		text += ": " + e.Cause.Error()
+	}
+	return text
+}
+
+// Is reports whether target is [ErrStale].
+func (e *StaleError) Is(target error) bool { return target == ErrStale }
+
+// Unwrap returns the cause.
+func (e *StaleError) Unwrap() error { return e.Cause }

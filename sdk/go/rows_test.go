@@ -1,0 +1,52 @@
+package watchd
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+)
+
+func TestRowsMatchAMapAndOlderOnesNeverChange(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	rows, _ := Rows[int]{}.Apply(Signal{Kind: Schema, Table: "t", KeyColumns: []string{"a", "b"}})
+	kept, twins, twin := []Rows[int]{}, []map[string]int{}, map[string]int{}
+	for step := range 2000 {
+		signal := Signal{Kind: Update, Table: "t", Row: fmt.Append(nil, step)}
+		signal.Key = []string{fmt.Sprint(random.IntN(12)), fmt.Sprint(random.IntN(12))}
+		twin[join(signal.Key)] = step
+		if random.IntN(3) == 0 {
+			signal.Kind = Delete
+			delete(twin, join(signal.Key))
+		}
+		rows, _ = rows.Apply(signal)
+		kept, twins = append(kept, rows), append(twins, maps.Clone(twin))
+	}
+	for step := 0; step < len(kept); step += 37 {
+		var wanted []int
+		for _, key := range slices.Sorted(maps.Keys(twins[step])) {
+			if strings.HasPrefix(key, "1\x00") {
+				wanted = append(wanted, twins[step][key])
+			}
+		}
+		if got := slices.Collect(kept[step].All("1")); !slices.Equal(got, wanted) {
+			t.Fatalf("step %d has %v under 1, not %v", step, got, wanted)
+		}
+		value, has := twins[step][join([]string{"3", "4"})]
+		if got, err := kept[step].Get("3", "4"); got != value || errors.Is(err, ErrNoRow) == has {
+			t.Fatalf("step %d has %v, %v", step, got, err)
+		}
+		if count := len(slices.Collect(kept[step].All())); count != len(twins[step]) {
+			t.Fatalf("step %d has %d rows", step, count)
+		}
+	}
+	if _, err := rows.Get("3"); !errors.Is(err, ErrInvalid) {
+		t.Errorf("half a key gave %v", err)
+	}
+	if _, err := rows.Apply(Signal{Kind: Resync, Table: "other"}); !errors.Is(err, ErrInvalid) {
+		t.Errorf("a second table gave %v", err)
+	}
+}

@@ -1,0 +1,71 @@
+package watchd
+
+import (
+	"encoding/json"
+	"time"
+)
+
+// Kind is what a [Signal] says.
+type Kind string
+
+const (
+	// Resync tells you to replace your copy of Table with the rows that follow.
+	Resync Kind = "resync"
+	// Schema gives a table's columns, before its first row and when it gains one. Earlier rows are null there.
+	Schema Kind = "schema"
+	// Row is a row of a snapshot.
+	Row Kind = "row"
+	// SnapshotEnd follows a snapshot's last row.
+	SnapshotEnd Kind = "snapshot_end"
+	// Insert has the new row.
+	Insert Kind = "insert"
+	// Update has the whole row as it now is. A change of key is a Delete and an Insert.
+	Update Kind = "update"
+	// Delete has only the key.
+	Delete Kind = "delete"
+	// Truncate means that every row of Table is gone.
+	Truncate Kind = "truncate"
+	// Progress means that all that was asked for now equals the source at Version.
+	Progress Kind = "progress"
+)
+
+// Cursor is where a watch has come to. It is valid on every node, and safe to store.
+type Cursor string
+
+// Column describes one column of a table.
+type Column struct {
+	Name string `json:"name"`
+	// Type is as SQL spells it.
+	Type string `json:"type"`
+}
+
+// Signal is one item of a watch. Ignore a Kind that you do not know.
+type Signal struct {
+	Kind Kind `json:"type"`
+	// Table has its schema in front, as in "public.plans". Progress has none.
+	Table string `json:"table"`
+	// Key is PostgreSQL's text of each key column.
+	Key []string `json:"key"`
+	// Row is an object, by column name. Its numbers keep every digit.
+	Row json.RawMessage `json:"row"`
+
+	// Version is that of a change's commit, or of a Progress.
+	Version Version `json:"version"`
+	// Ordinal rises within a transaction, and may skip numbers.
+	Ordinal uint64 `json:"ordinal"`
+	// XID is PostgreSQL's transaction id.
+	XID uint32 `json:"xid"`
+	// Time is that of the commit, by the source's clock.
+	Time time.Time `json:"time"`
+
+	// Cursor is set on a Progress.
+	Cursor Cursor `json:"cursor"`
+	// Reason is one word for why a Resync is needed, such as "initial" or "slot_lost".
+	Reason string `json:"reason"`
+	// Detail says the same for people.
+	Detail string `json:"detail"`
+	// Columns is set on a Schema.
+	Columns []Column `json:"columns"`
+	// KeyColumns is set on a Schema, in key order.
+	KeyColumns []string `json:"key_columns"`
+}

@@ -1,0 +1,101 @@
+package watchd
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+)
+
+func change(table string, position, ordinal int) string {
+	return fmt.Sprintf(`{"type":"insert","table":%q,"version":"1-%016x","ordinal":%d}`, table, position, ordinal)
+}
+
+func progress(position int) string {
+	return fmt.Sprintf(`{"type":"progress","version":"1-%016x","cursor":"c%d"}`, position, position)
+}
+
+func resync(table string) string { return fmt.Sprintf(`{"type":"resync","table":%q}`, table) }
+
+// A real node cannot be made to break at a chosen line, so these connections are scripted.
+func TestWatchAcrossBrokenConnections(t *testing.T) {
+	for name, story := range map[string]struct {
+		connections   [][]string
+		cursors, told string
+	}{
+		"repeats are dropped, and progress waits for what was already given": {
+			connections: [][]string{
+				{progress(1), change("a", 2, 0), change("a", 3, 0), `{"type":"ins`},
+				{change("a", 2, 0), progress(2), `{"type":"heartbeat"}`, change("a", 3, 0), change("a", 3, 1), progress(3)},
+				{progress(3)},
+			},
+			cursors: ",c1,c3,c3",
+			told:    "progress 1, insert a 2.0, insert a 3.0, insert a 3.1, progress 3",
+		},
+		"half a snapshot is never continued from the old cursor": {
+			connections: [][]string{
+				{progress(5), resync("a")},
+				{resync("a"), progress(4), change("a", 5, 0), progress(5)},
+			},
+			cursors: ",,c5",
+			told:    "progress 5, resync a, resync a, insert a 5.0, progress 5",
+		},
+		"a table that starts over gets its changes again, and its neighbour does not": {
+			connections: [][]string{
+				{progress(1), change("a", 3, 0), change("b", 3, 1)},
+				{resync("a"), progress(2), change("a", 3, 0), change("b", 3, 1), progress(3)},
+			},
+			cursors: ",c1,c3",
+			told:    "progress 1, insert a 3.0, insert b 3.1, resync a, insert a 3.0, progress 3",
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var mutex sync.Mutex
+			var cursors, told []string
+			node := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				mutex.Lock()
+				defer mutex.Unlock()
+				cursors = append(cursors, r.FormValue("after"))
+				script := slices.Concat(story.connections, [][]string{{`{"type":"error","error":{"code":"forbidden"}}`}})
+				fmt.Fprint(w, strings.Join(script[len(cursors)-1], "\n"))
+			}))
+			defer node.Close()
+			client, _ := NewClient(Config{Endpoints: []string{node.URL}})
+			for signal, err := range client.Watch(t.Context(), Tables("a", "b"), "") {
+				switch {
+				case err != nil && !errors.Is(err, ErrDenied):
+					t.Fatal(err)
+				case signal.Kind == Progress:
+					told = append(told, fmt.Sprint("progress ", signal.Version.position))
+				case signal.Kind == Resync:
+					told = append(told, "resync "+signal.Table)
+				case signal.Kind == Insert:
+					told = append(told, fmt.Sprintf("insert %s %d.%d", signal.Table, signal.Version.position, signal.Ordinal))
+				}
+			}
+			if got := strings.Join(told, ", "); got != story.told {
+				t.Errorf("told %s", got)
+			}
+			if got := strings.Join(cursors, ","); got != story.cursors {
+				t.Errorf("resumed from %s", got)
+			}
+		})
+	}
+}
+
+func TestBadConfigsAreRefusedWithoutRepeatingSecrets(t *testing.T) {
+	for _, config := range []Config{
+		{},
+		{Endpoints: []string{"localhost:7400"}},
+		{Endpoints: []string{"postgres://me:hunter2@db/app"}},
+		{Endpoints: []string{"http://localhost:7400"}, Token: "hunter2"},
+	} {
+		if _, err := NewClient(config); !errors.Is(err, ErrInvalid) || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("%v gave %v", config.Endpoints, err)
+		}
+	}
+}
