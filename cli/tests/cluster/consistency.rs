@@ -240,3 +240,26 @@ async fn a_quiet_range_advances_and_the_slot_follows_it() {
             .unwrap();
     }
 }
+
+#[tokio::test]
+async fn a_barrier_meets_silent_ddl_however_quiet_the_source_has_been() {
+    let setup = "CREATE TYPE mood AS ENUM ('m0'); CREATE TABLE t (id int PRIMARY KEY, v mood);
+                 INSERT INTO t VALUES (1, 'm0'); CREATE PUBLICATION watchd FOR TABLE t";
+    let layout =
+        Layout { nodes: 1, node_flags: &["--schema-check-interval=1h"], ..Layout::default() };
+    let cluster = settled(postgres_with(&[], setup).await, layout).await;
+    let (client, sql) = (cluster.client().await.unwrap(), cluster.postgres.client().await.unwrap());
+    // The second begins before the barriers, and so has a lower transaction id than theirs.
+    for (round, early, late) in
+        [(1, "", "RENAME"), (2, "BEGIN; SELECT txid_current()", "RENAME; COMMIT")]
+    {
+        sql.batch_execute(early).await.unwrap();
+        for _ in 0..5 {
+            client.barrier().await.unwrap();
+        }
+        let rename = format!("ALTER TYPE mood RENAME VALUE 'm{}' TO 'm{round}'", round - 1);
+        sql.batch_execute(&late.replace("RENAME", &rename)).await.unwrap();
+        let row = client.get("t", 1).await.unwrap().value.unwrap();
+        assert_eq!(row.text("v"), Some(&*format!("m{round}")));
+    }
+}

@@ -18,7 +18,8 @@ use super::rig::{self, Rig, TIME_MAX, Watchd};
 
 const ROWS: u64 = 10_000;
 const SUCCESSIONS: u64 = 20;
-const COMMITS: usize = 200;
+const COMMITS_PER_SECOND: u32 = 100;
+const RAFT_COMMITS: usize = 200;
 /// Each is of another group, at another point between two renewals.
 const CRASHES: u32 = 8;
 
@@ -86,7 +87,7 @@ async fn raft_commit(client: &Client) -> anyhow::Result<f64> {
         step: Some(pb::handoff_request::Step::Prepared(0)),
     };
     let mut times = Vec::new();
-    for _ in 0..COMMITS {
+    for _ in 0..RAFT_COMMITS {
         let began = Instant::now();
         let call = |mut leader: pb::coordinator_service_client::CoordinatorServiceClient<_>| async move {
             leader.handoff(request).await
@@ -115,7 +116,8 @@ async fn crashed(cluster: &Watchd<'_>, group: &str, wait: Duration) -> anyhow::R
 
 pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let (postgres, sql) = rig::postgres(&items::published(ROWS)).await?;
-    let (cluster, writer) = (rig.cluster(&postgres, (3, 1)).await?, Writer::start(sql));
+    let (cluster, writer) =
+        (rig.cluster(&postgres, (3, 1)).await?, Writer::start(sql, COMMITS_PER_SECOND));
     let mut planned_gap = Figure::new("No owner in a planned handoff, p99", "ms")
         .against("one Raft commit", Aim::at_most(10.0).goal(3.0));
     let mut crash_gap = Figure::new("No owner after a crash, p99", "ms")

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use futures::future::try_join_all;
 use tokio::task::JoinSet;
+use tokio::time::interval;
 use tokio_postgres::Client;
 use tokio_util::task::AbortOnDropHandle;
 use watchd_node::source::scratch::ScratchPostgres;
@@ -19,7 +21,8 @@ use super::rig::{self, Rig};
 const ROWS: u64 = 100_000;
 const SECONDS: u64 = 3;
 const READERS: usize = 64;
-const WRITE_INTERVAL: Duration = Duration::from_millis(10);
+/// A barrier costs less if no other transaction has come since the last, so both cases are measured.
+const COMMIT_RATES: [u32; 2] = [100, 1000];
 /// So that the clock is no part of what is timed.
 const READS_PER_GLANCE: u64 = 256;
 /// One linearizable read in this many is of the row that the writer changes.
@@ -32,9 +35,10 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn start(sql: Client) -> Self {
+    pub fn start(sql: Client, commits_per_second: u32) -> Self {
         let committed = Arc::new(AtomicU64::new(0));
-        let (latest, mut pace) = (committed.clone(), tokio::time::interval(WRITE_INTERVAL));
+        let (latest, mut pace) =
+            (committed.clone(), interval(Duration::from_secs(1) / commits_per_second));
         let task = tokio::spawn(async move {
             let raise = sql.prepare("UPDATE t SET n = n + 1 WHERE id = 1 RETURNING n").await?;
             loop {
@@ -126,33 +130,54 @@ async fn rate_of_many(
     Ok(reads as f64 / began.elapsed().as_secs_f64())
 }
 
-pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
-    let size @ (rows, _) = (rig.scaled(ROWS), rig.scaled_seconds(SECONDS));
-    let ((postgres, sql), mut redis) =
-        (rig::postgres(&items::published(rows)).await?, Redis::start().await?);
-    (1..=rows).try_for_each(|id| redis.set(id, &format!("{:0100}", id % 1000)))?;
-    let writer = Writer::start(sql);
-    let mut owned = Figure::new("An owner's read", "reads/s")
+async fn of_owner(
+    rig: &Rig,
+    postgres: &ScratchPostgres,
+    size: (u64, Duration),
+) -> anyhow::Result<Figure> {
+    let (mut redis, writer) =
+        (Redis::start().await?, Writer::start(postgres.client().await?, COMMIT_RATES[0]));
+    (1..=size.0).try_for_each(|id| redis.set(id, &format!("{:0100}", id % 1000)))?;
+    let mut figure = Figure::new("An owner's read", "reads/s")
         .against("Redis GET", Aim::at_least(20.0).goal(100.0));
-    let mut linearizable = Figure::new("Linearizable reads, 64 at once", "reads/s")
-        .against("SELECT", Aim::at_least(1.0).goal(5.0));
+    let cluster = rig.cluster(postgres, (1, 1)).await?;
+    let group =
+        cluster.client().await?.group("bench").table::<Item>("t").advertise("owner").join().await?;
+    group.ready().await?;
     for _ in 0..rig.rounds {
-        let cluster = rig.cluster(&postgres, (1, 1)).await?;
-        let client = cluster.client().await?;
-        let group = client.group("bench").table::<Item>("t").advertise("owner").join().await?;
-        group.ready().await?;
-        let as_owner = rate_of_one(size, async |id| read_as_owner(&group, id).await).await?;
-        drop(group);
-        let view = client.view::<Item>("t").await?;
-        let readers = (0..READERS).map(|_| Reader::View(view.clone())).collect();
-        let proved = rate_of_many(size, readers, &writer).await?;
-        drop((view, client, cluster));
-
-        owned.add_pair(as_owner, rate_of_one(size, async |id| Ok(redis.get(id)?.parse()?)).await?);
-        let readers =
-            futures::future::try_join_all((0..READERS).map(|_| Reader::of_source(&postgres)));
-        linearizable.add_pair(proved, rate_of_many(size, readers.await?, &writer).await?);
+        let ours = rate_of_one(size, async |id| read_as_owner(&group, id).await).await?;
+        figure.add_pair(ours, rate_of_one(size, async |id| Ok(redis.get(id)?.parse()?)).await?);
     }
-    writer.stop().await?;
-    Ok(vec![owned, linearizable])
+    writer.stop().await.map(|()| figure)
+}
+
+async fn linearizable(
+    rig: &Rig,
+    postgres: &ScratchPostgres,
+    size: (u64, Duration),
+    commit_rate: u32,
+) -> anyhow::Result<Figure> {
+    let writer = Writer::start(postgres.client().await?, commit_rate);
+    let work = format!("{READERS} linearizable reads at once, under {commit_rate} commits/s");
+    let mut figure = Figure::new(work, "reads/s").against("SELECT", Aim::at_least(1.0).goal(5.0));
+    for _ in 0..rig.rounds {
+        let cluster = rig.cluster(postgres, (1, 1)).await?;
+        let view = cluster.client().await?.view::<Item>("t").await?;
+        let readers = (0..READERS).map(|_| Reader::View(view.clone())).collect();
+        let ours = rate_of_many(size, readers, &writer).await?;
+        drop((view, cluster));
+        let readers = try_join_all((0..READERS).map(|_| Reader::of_source(postgres))).await?;
+        figure.add_pair(ours, rate_of_many(size, readers, &writer).await?);
+    }
+    writer.stop().await.map(|()| figure)
+}
+
+pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
+    let size = (rig.scaled(ROWS), rig.scaled_seconds(SECONDS));
+    let (postgres, _) = rig::postgres(&items::published(size.0)).await?;
+    let mut figures = vec![of_owner(rig, &postgres, size).await?];
+    for commit_rate in COMMIT_RATES {
+        figures.push(linearizable(rig, &postgres, size, commit_rate).await?);
+    }
+    Ok(figures)
 }

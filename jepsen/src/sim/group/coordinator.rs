@@ -109,7 +109,7 @@ impl Coordinator {
         match request {
             Request::Renew { request, sent } => {
                 let session = SessionId(request.session);
-                let renewed = leader.renew(&self.state, request, self.origin + outside.agenda.now);
+                let renewed = leader.renew(&self.state, *request, self.origin + outside.agenda.now);
                 outside.reply(
                     process,
                     Link::FromLeader,

@@ -132,7 +132,7 @@ impl Member {
             Some(session) if is_due => {
                 let request =
                     pb::RenewRequest { session: session.id.0, report: Some(session.report(sent)) };
-                outside.ask(process, Request::Renew { request, sent });
+                outside.ask(process, Request::Renew { request: request.into(), sent });
                 self.renew_at = now + RENEWAL_PAUSE;
             }
             None if is_due => {

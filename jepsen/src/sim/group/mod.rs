@@ -35,7 +35,7 @@ type Process = usize;
 #[derive(Clone, Debug)]
 enum Request {
     Open { highest_seen: u64, sent: Moment },
-    Renew { request: pb::RenewRequest, sent: Moment },
+    Renew { request: Box<pb::RenewRequest>, sent: Moment },
     Handoff(pb::HandoffRequest),
     Close(SessionId),
 }

@@ -59,7 +59,7 @@ pub struct Catalog {
     /// The last document, and what it meant.
     last: (String, Arc<Listing>),
     /// Every transaction below this one had ended when the document was read.
-    oldest_open: i64,
+    pub oldest_open: i64,
 }
 
 impl Catalog {

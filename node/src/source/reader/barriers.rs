@@ -3,6 +3,10 @@
 //! Whatever was visible before the request has its commit record earlier in the WAL, flushed or
 //! not. No sampled LSN would do: the flush position can be behind a visible commit, and the insert
 //! position may not be decoded for a long time.
+//!
+//! A barrier also vouches for the catalog, and reading that is most of its cost. It need not be read
+//! again if the barrier's transaction id is the very next after those that the last reading covered:
+//! every change to a catalog takes an id, so there has been none, finished or not.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -19,7 +23,7 @@ use crate::source::wire::SourceError;
 
 pub const WAITING_MAX: usize = 16_384;
 
-const EMIT: &str = "SELECT pg_current_xact_id()::xid::text::oid,
+const EMIT: &str = "SELECT pg_current_xact_id()::text::int8,
                            pg_logical_emit_message(true, $1::text, $2::text)::text";
 
 /// With the caller's number.
@@ -51,7 +55,7 @@ impl Barriers<'_> {
         // Flushed at once, so that it is streamed at once, and not waiting for a standby.
         sql.batch_execute("SET synchronous_commit = local").await?;
         let emit = sql.prepare(EMIT).await?;
-        let mut waiting: Vec<Request> = Vec::new();
+        let (mut waiting, mut was_quiet) = (Vec::<Request>::new(), false);
         while self.requests.recv_many(&mut waiting, WAITING_MAX).await > 0 {
             // After a restore, a barrier can lie below what nodes and their consumers already hold.
             self.feed.confirmed_by_live_nodes(self.reader.link.topologies()).await;
@@ -60,24 +64,34 @@ impl Barriers<'_> {
             let callers = callers.into_iter().collect();
             self.awaited.send_replace(Awaited { nonce: nonce.clone(), callers, seen: None });
 
-            // The feed cannot advance under this lock. So the check may run while the commit waits
-            // for the disk, and a changed table has still stopped before the barrier is reached.
+            // The feed cannot advance under this lock. So however the check and the commit overlap,
+            // a changed table has stopped before the barrier is reached.
             let (mut tracker, topology) = (self.tracker.lock().await, self.reader.link.topology());
-            let plans = &self.plans;
-            let check = async move {
-                tracker.check(&topology).await?;
-                let plan = plans.borrow();
-                Ok::<_, SourceError>((plan.revision, plan.needed))
+            let commit = async {
+                Ok(sql.query_one(&emit, &[&BARRIER_PREFIX, &nonce]).await?.get::<_, i64>(0))
             };
-            let commit =
-                async { Ok(sql.query_one(&emit, &[&BARRIER_PREFIX, &nonce]).await?.get(0)) };
-            let ((revision, listing), xid) = tokio::try_join!(check, commit)?;
+            let next_xid = tracker.first_unchecked_xid;
+            let xid = match was_quiet {
+                true => commit.await?,
+                false => tokio::try_join!(tracker.check(&topology), commit)?.1,
+            };
+            if was_quiet && xid != next_xid {
+                tracker.check(&topology).await?;
+            }
+            was_quiet = xid == next_xid;
+            tracker.first_unchecked_xid += i64::from(tracker.first_unchecked_xid == xid);
+            drop(tracker);
+            let (revision, listing) = {
+                let plan = self.plans.borrow();
+                (plan.revision, plan.needed)
+            };
+
             let mut met = self.awaited.subscribe();
             let seen =
                 met.wait_for(|awaited| awaited.seen.is_some()).await.ok().and_then(|met| met.seen);
             let version =
                 Some(Version { history: self.feed.history, lsn: seen.ok_or_else(stopped)? }.into());
-            let unseen = [self.tracker.lock().await.unseen.xids(), &[xid]].concat();
+            let unseen = [self.tracker.lock().await.unseen.xids(), &[xid as u32]].concat();
             let response = pb::BarrierResponse { version, revision, listing, unseen };
             for (_, request) in waiting.drain(..) {
                 _ = request.send(response.clone());

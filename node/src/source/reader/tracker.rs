@@ -65,6 +65,8 @@ pub struct Tracker {
     pub tables: Arc<Tables>,
     /// When the last check began.
     pub checked_at: Instant,
+    /// Every transaction below it had ended when the catalog was last read, or is a barrier.
+    pub first_unchecked_xid: i64,
     /// DDL is under way, so that some table waits for a later check.
     pub holding: bool,
     pub unseen: Unseen,
@@ -95,6 +97,7 @@ impl Tracker {
             judged,
             tables,
             checked_at: Instant::now(),
+            first_unchecked_xid: 0,
             holding: false,
             unseen: Unseen::default(),
         }
@@ -155,6 +158,7 @@ impl Tracker {
             self.judged = Some((listing, in_flux, topology.revision));
         }
         (self.checked_at, self.checked_through) = began;
+        self.first_unchecked_xid = self.catalog.oldest_open;
         Ok(())
     }
 
