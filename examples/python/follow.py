@@ -13,7 +13,7 @@ import grpc
 from watchd.v1.gateway_pb2 import GatewayServiceWatchRequest, Selection, Signal
 from watchd.v1.gateway_pb2_grpc import GatewayServiceStub
 
-Rows = dict[tuple[str, ...], object]
+Rows = dict[tuple[str, ...], dict[str, object]]
 
 TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED)
 # A node that hangs is noticed by these pings.
@@ -35,6 +35,9 @@ def apply(rows: Rows, signals: list[Signal]) -> None:
             del rows[tuple(signal.key)]
         elif signal.type == Signal.TYPE_TRUNCATE:
             rows.clear()
+        elif signal.type == Signal.TYPE_SCHEMA:
+            nulls = dict.fromkeys(column.name for column in signal.columns)
+            rows.update({key: nulls | row for key, row in rows.items()})
         elif signal.type == Signal.TYPE_RESYNC:
             print("resync:", signal.reason, file=sys.stderr)
             rows.clear()

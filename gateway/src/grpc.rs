@@ -17,6 +17,7 @@ use crate::batches::{Batches, Gathered};
 use crate::following::Start;
 use crate::lines::write_row;
 use crate::reads::{Reads, status_of};
+use crate::stall;
 
 /// Well under gRPC's default limit of 4 MiB for a message.
 const PIECE_BYTES_MAX: usize = 1 << 20;
@@ -116,7 +117,7 @@ fn pack<T: Send + 'static>(
         let messages = stream::iter(packer.full.into_iter().chain([packer.open]).map(Ok));
         Ok::<_, Status>((gathered != Gathered::End).then_some((messages, (batches, convert))))
     });
-    packed.try_flatten().boxed()
+    stall::guard(packed.try_flatten())
 }
 
 #[tonic::async_trait]

@@ -12,6 +12,7 @@ mod http;
 pub mod lines;
 mod reads;
 pub mod report;
+mod stall;
 
 use tonic::service::Routes;
 use watchd_proto::pb::gateway_service_server::GatewayServiceServer;

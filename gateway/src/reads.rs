@@ -17,7 +17,7 @@ use crate::arguments::Until;
 use crate::batches::Batches;
 use crate::following::{Start, follow};
 
-/// One whose client has stopped reading can hold a few MiB.
+/// One whose client has stopped reading holds about 10 MiB, until `stall` ends it.
 const STREAMS_MAX: usize = 10_000;
 const TABLES_MAX: usize = 1024;
 

@@ -65,7 +65,7 @@ enum Command {
         /// Shrink every workload to this percentage, to try it out. The aims are for 100
         #[arg(long, env = "WATCHD_PERCENT", value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..=100))]
         percent: u64,
-        /// Where the samples, the table and the chart go. Those of other benchmarks there are kept
+        /// Where the samples, the table and the chart go. Each build and size has a directory in it
         #[arg(long, env = "WATCHD_OUT", value_name = "DIR", default_value = "bench")]
         out: PathBuf,
         /// The binary to measure [default: the one beside this one]

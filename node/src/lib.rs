@@ -103,7 +103,7 @@ pub async fn run(
         resyncs: Default::default(),
     });
 
-    // Each is a task of its own, so that waiting for the disk in one never delays a lease.
+    // Each is a task of its own, so that waiting for the disk in one does not delay a lease.
     let mut tasks = JoinSet::new();
     tasks.spawn(node.clone().keep_session(advertise, role, stop).instrument(span.clone()));
     let remember = coordinators::remember(node.link.clone(), data_dir.clone());

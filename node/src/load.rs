@@ -119,6 +119,11 @@ enum Asked {
     Broken,
 }
 
+/// Trying again on a full disk would keep the range from every other node, and the source busy.
+fn unless_of_store(error: anyhow::Error) -> Result<anyhow::Error, StoreError> {
+    error.downcast().map_or_else(Ok, Err)
+}
+
 impl Loader {
     fn set_activity(&self, activity: Activity) {
         if self.spoilt.load(Ordering::Relaxed) < SPOILT_SEEDS_MAX {
@@ -153,7 +158,7 @@ impl Loader {
                         continue;
                     }
                     let is_owner = range.replicas.first() == Some(&self.node.name);
-                    match self.ask_peers(&topology, range, &load).await {
+                    match self.ask_peers(&topology, range, &load).await? {
                         Asked::Copied => pause = PAUSE_MIN,
                         Asked::Broken => {
                             block_in_place(|| self.node.store.give_up(&load.replica, None))?
@@ -201,7 +206,12 @@ impl Loader {
         Ok(())
     }
 
-    async fn ask_peers(&self, topology: &Topology, range: &Assignment, load: &Load) -> Asked {
+    async fn ask_peers(
+        &self,
+        topology: &Topology,
+        range: &Assignment,
+        load: &Load,
+    ) -> Result<Asked, StoreError> {
         let _turn = self.node.loads.copies.acquire().await;
         let mut asked = Asked::NobodyHasIt;
         for peer in range.replicas.iter().filter(|peer| **peer != self.node.name) {
@@ -222,10 +232,11 @@ impl Loader {
                 Ok(parts) => {
                     self.set_activity(Activity::Busy(format!("copying from node {peer}")));
                     let Err(error) = self.copy(load, parts.into_inner(), feed).await else {
-                        return Asked::Copied;
+                        return Ok(Asked::Copied);
                     };
+                    let error = unless_of_store(error)?;
                     tracing::warn!(peer, "copying a replica failed: {error:#}");
-                    return Asked::Broken;
+                    return Ok(Asked::Broken);
                 }
                 Err(status) if status.code() == Code::NotFound => {}
                 Err(status) => {
@@ -234,13 +245,13 @@ impl Loader {
                         explain(&status)
                     )));
                     if topology.is_live(peer) {
-                        return Asked::Later;
+                        return Ok(Asked::Later);
                     }
                     asked = Asked::Unreachable;
                 }
             }
         }
-        asked
+        Ok(asked)
     }
 
     async fn copy(
@@ -313,6 +324,7 @@ impl Loader {
             _ = changes.wait_for(|_| loads.iter().all(|load| load.replica.is_retired())) => Ok(()),
         };
         let Err(error) = seeded else { return Ok(()) };
+        let error = unless_of_store(error)?;
         tracing::warn!(table = %name, "seeding failed, and is tried again: {error:#}");
         // Class 22 is bad data, such as bytes that are not text in a SQL_ASCII database.
         let bad_data = error

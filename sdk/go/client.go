@@ -3,6 +3,7 @@ package watchd
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -34,8 +35,8 @@ type Config struct {
 	Endpoints []string
 	// Token is a token's secret, or "file:" and the path of one, which is read for each request.
 	Token string
-	// HTTPClient is the place for a certificate authority. It must have no Timeout, which would end watches.
-	HTTPClient *http.Client
+	// TLS is the place for the cluster's certificate authority. The default trusts the system's.
+	TLS *tls.Config
 	// Timeout is how long to try with no headway, before [ErrUnavailable]. The default is 30 seconds.
 	Timeout time.Duration
 	// ReadTimeout is how long a read may wait to be proved fresh. The default is 5 seconds.
@@ -45,6 +46,7 @@ type Config struct {
 // Client reaches a cluster. It is safe for concurrent use, and holds nothing that needs closing.
 type Client struct {
 	config Config
+	http   http.Client
 	// turn names the endpoint in use, and moves on when that one fails.
 	turn     atomic.Uint64
 	barriers barriers
@@ -68,10 +70,12 @@ func NewClient(config Config) (*Client, error) {
 		endpoints[i] = strings.TrimRight(endpoint, "/")
 	}
 	config.Endpoints = endpoints
-	config.HTTPClient = cmp.Or(config.HTTPClient, http.DefaultClient)
 	config.Timeout = cmp.Or(config.Timeout, 30*time.Second)
 	config.ReadTimeout = cmp.Or(config.ReadTimeout, 5*time.Second)
-	return &Client{config: config}, nil
+	// It speaks HTTP/1.1, where giving up on a silent request closes its connection too.
+	transport := &http.Transport{TLSClientConfig: config.TLS.Clone(), IdleConnTimeout: time.Minute, Protocols: new(http.Protocols)}
+	transport.Protocols.SetHTTP1(true)
+	return &Client{config: config, http: http.Client{Transport: transport}}, nil
 }
 
 func (c *Client) secret() (string, error) {
@@ -115,10 +119,10 @@ func (c *Client) exchange(ctx context.Context, target string, read func(io.Reade
 	}
 
 	silence := time.AfterFunc(silenceMax, func() { cancel(errSilent) })
-	response, err := c.config.HTTPClient.Do(request)
+	response, err := c.http.Do(request)
 	silence.Stop()
 	if err != nil {
-		return fmt.Errorf("%w: %w", ErrUnavailable, err)
+		return fmt.Errorf("%w: %s: %w", ErrUnavailable, request.URL.Host, cmp.Or(context.Cause(ctx), err))
 	}
 	defer response.Body.Close()
 	body := timedReader{response.Body, silence}

@@ -17,6 +17,8 @@ var (
 	ErrUnavailable = errors.New("watchd: unavailable")
 	// ErrStale means that a read could not be proved as fresh as it asked. See [StaleError].
 	ErrStale = errors.New("watchd: the read cannot be proved fresh")
+	// ErrNotSelected means that a key is, or may be, outside the selection. Nothing is known of its row.
+	ErrNotSelected = errors.New("watchd: the key is not known to be in the selection")
 	// ErrNoRow means that the source had no row with the key, at the answer's version.
 	ErrNoRow = errors.New("watchd: no such row")
 )

@@ -40,7 +40,7 @@ func ExampleProject() {
 		fmt.Println("deny:", err)
 		return
 	}
-	for grant := range answer.Value.All("1") {
+	for grant := range answer.Value.All() {
 		fmt.Println(grant.Group, "may open", grant.Resource, "as of", answer.Version)
 	}
 }

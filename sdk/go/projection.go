@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -52,6 +53,8 @@ type Projection[S State[S]] struct {
 	client *Client
 	stop   context.CancelFunc
 	done   chan struct{}
+	// signals counts those that have been applied.
+	signals atomic.Uint64
 
 	mutex sync.Mutex
 	held  *Answer[S]
@@ -68,12 +71,15 @@ func Project[S State[S]](ctx context.Context, client *Client, selection Selectio
 	keeping, stop := context.WithCancel(context.WithoutCancel(ctx))
 	p := &Projection[S]{client: client, stop: stop, done: make(chan struct{}), changed: make(chan struct{})}
 	go p.keep(keeping, selection)
-	for began := time.Now(); ; {
+	for headway, loaded := time.Now(), uint64(0); ; {
 		held, changed, trouble := p.now()
+		if now := p.signals.Load(); now != loaded {
+			headway, loaded = time.Now(), now
+		}
 		if held != nil {
 			return p, nil
 		}
-		if trouble != nil && (!errors.Is(trouble, ErrUnavailable) || time.Since(began) >= client.config.Timeout) {
+		if trouble != nil && (!errors.Is(trouble, ErrUnavailable) || time.Since(headway) >= client.config.Timeout) {
 			p.Close()
 			return nil, trouble
 		}
@@ -136,6 +142,7 @@ func (p *Projection[S]) follow(ctx context.Context, selection Selection) {
 		case signal.Kind == Progress:
 			p.publish(&Answer[S]{working, signal.Version}, nil)
 		default:
+			p.signals.Add(1)
 			if working, err = working.Apply(signal); err != nil {
 				p.publish(nil, fmt.Errorf("watchd: cannot apply %s of %s %q: %w", signal.Kind, signal.Table, signal.Key, err))
 				return
@@ -187,7 +194,7 @@ func (p *Projection[S]) atOnce(fresh Fresh, began time.Time) (Answer[S], bool) {
 	if fresh.version != nil {
 		return *p.held, p.held.Version.Covers(*fresh.version)
 	}
-	return *p.held, fresh.isUnproved || p.proof.askedAfter(began.Add(-fresh.age))
+	return *p.held, fresh.isUnproved || (p.proof.askedAfter(began.Add(-fresh.age)) && p.held.Version.Covers(p.proof.version))
 }
 
 func (p *Projection[S]) reach(ctx context.Context, wanted Version) (Answer[S], error) {

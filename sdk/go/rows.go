@@ -1,7 +1,6 @@
 package watchd
 
 import (
-	"encoding/json"
 	"fmt"
 	"iter"
 	"strings"
@@ -10,10 +9,15 @@ import (
 // Rows is one table's rows at one version, each decoded into T by [encoding/json]. It never changes,
 // and a newer one shares all rows that are the same, so treat what they point to as read-only.
 //
+// Each field of a struct needs a column, and a null needs a field that can be nil. Otherwise the row
+// does not fit. A field that is tagged omitempty or omitzero is exempt from both.
+//
 // Keys are PostgreSQL's text of each key column: "42", "t", or a uuid in lower case.
 type Rows[T any] struct {
 	table      string
+	selection  *Selection
 	keyColumns []string
+	strict     []string
 	root       *tree[T]
 }
 
@@ -27,7 +31,14 @@ func join(key []string) string {
 	return joined.String()
 }
 
-// Get returns the row with this key, or [ErrNoRow] if the selection has none.
+// holdsAll reports whether every row under prefix is here. Text does not sort as keys do, so
+// that is not known of a selection with From or To.
+func (r Rows[T]) holdsAll(prefix []string) bool {
+	s := r.selection
+	return s == nil || (len(s.From)+len(s.To) == 0 && strings.HasPrefix(join(prefix), join(s.Prefix)))
+}
+
+// Get returns the row with this key. If there is none, the error is [ErrNoRow] or [ErrNotSelected].
 func (r Rows[T]) Get(key ...string) (T, error) {
 	var none T
 	if len(key) != len(r.keyColumns) {
@@ -36,13 +47,23 @@ func (r Rows[T]) Get(key ...string) (T, error) {
 	if found := r.root.find(join(key)); found != nil {
 		return found.value, nil
 	}
+	if !r.holdsAll(key) {
+		return none, ErrNotSelected
+	}
 	return none, ErrNoRow
 }
 
-// All gives the rows whose leading key columns are prefix, which with none is every row.
-// They come in the order of their keys' text, so "10" is before "9".
-func (r Rows[T]) All(prefix ...string) iter.Seq[T] {
-	return func(yield func(T) bool) { r.root.walk(join(prefix), yield) }
+// All gives every selected row, in the order of the keys' text: "10" is before "9".
+func (r Rows[T]) All() iter.Seq[T] {
+	return func(yield func(T) bool) { r.root.walk("", yield) }
+}
+
+// Under gives the rows whose leading key columns are prefix, or fails with [ErrNotSelected].
+func (r Rows[T]) Under(prefix ...string) (iter.Seq[T], error) {
+	if !r.holdsAll(prefix) {
+		return nil, ErrNotSelected
+	}
+	return func(yield func(T) bool) { r.root.walk(join(prefix), yield) }, nil
 }
 
 // Apply implements [State]. It refuses a second table.
@@ -54,14 +75,18 @@ func (r Rows[T]) Apply(signal Signal) (Rows[T], error) {
 	}
 	switch signal.Kind {
 	case Schema:
-		r.keyColumns = signal.KeyColumns
+		strict, err := strictColumns[T](signal.Columns)
+		if err != nil {
+			return r, err
+		}
+		r.selection, r.keyColumns, r.strict = signal.selection, signal.KeyColumns, strict
 	case Resync, Truncate:
 		r.root = nil
 	case Delete:
 		r.root = r.root.without(join(signal.Key))
 	case Row, Insert, Update:
-		var value T
-		if err := json.Unmarshal(signal.Row, &value); err != nil {
+		value, err := decode[T](signal.Row, r.strict)
+		if err != nil {
 			return r, err
 		}
 		r.root = r.root.with(join(signal.Key), value)

@@ -32,7 +32,8 @@ func TestRowsMatchAMapAndOlderOnesNeverChange(t *testing.T) {
 				wanted = append(wanted, twins[step][key])
 			}
 		}
-		if got := slices.Collect(kept[step].All("1")); !slices.Equal(got, wanted) {
+		under, _ := kept[step].Under("1")
+		if got := slices.Collect(under); !slices.Equal(got, wanted) {
 			t.Fatalf("step %d has %v under 1, not %v", step, got, wanted)
 		}
 		value, has := twins[step][join([]string{"3", "4"})]
@@ -48,5 +49,33 @@ func TestRowsMatchAMapAndOlderOnesNeverChange(t *testing.T) {
 	}
 	if _, err := rows.Apply(Signal{Kind: Resync, Table: "other"}); !errors.Is(err, ErrInvalid) {
 		t.Errorf("a second table gave %v", err)
+	}
+}
+
+func TestNothingIsGuessedOfAMissingColumnANullOrAnUnselectedKey(t *testing.T) {
+	type user struct {
+		Banned bool
+		Quota  *int `json:"limit"`
+		Note   int  `json:",omitzero"`
+	}
+	schema := Signal{Kind: Schema, KeyColumns: []string{"a", "b"}, selection: &Selection{Prefix: []string{"1"}}}
+	schema.Columns = []Column{{Name: "is_banned"}, {Name: "limit"}}
+	if _, err := (Rows[user]{}).Apply(schema); !errors.Is(err, ErrInvalid) {
+		t.Errorf("a renamed column gave %v", err)
+	}
+	schema.Columns[0].Name = "banned"
+	rows, _ := Rows[user]{}.Apply(schema)
+	for row, wanted := range map[string]error{`{"banned":true,"limit":null}`: nil, `{"banned":null,"limit":1}`: ErrInvalid} {
+		if _, err := rows.Apply(Signal{Kind: Row, Row: []byte(row)}); !errors.Is(err, wanted) {
+			t.Errorf("%s gave %v", row, err)
+		}
+	}
+	for tenant, wanted := range map[string]error{"1": ErrNoRow, "10": ErrNotSelected} {
+		if _, err := rows.Get(tenant, "1"); !errors.Is(err, wanted) {
+			t.Errorf("tenant %s gave %v", tenant, err)
+		}
+	}
+	if _, err := rows.Under("2"); !errors.Is(err, ErrNotSelected) {
+		t.Errorf("another tenant's rows gave %v", err)
 	}
 }

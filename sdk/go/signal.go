@@ -68,4 +68,7 @@ type Signal struct {
 	Columns []Column `json:"columns"`
 	// KeyColumns is set on a Schema, in key order.
 	KeyColumns []string `json:"key_columns"`
+
+	// selection is that of the watch, so that [Rows] knows which keys it can speak for.
+	selection *Selection
 }

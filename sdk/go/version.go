@@ -27,9 +27,9 @@ func (v Version) Covers(other Version) bool {
 	return v.history == other.history && v.position >= other.position
 }
 
-// precedes reports whether v is an earlier version of the same history.
+// precedes reports whether v is earlier in the same history, or is of one that had ended before.
 func (v Version) precedes(other Version) bool {
-	return v.history == other.history && v.position < other.position
+	return v.history < other.history || (v.history == other.history && v.position < other.position)
 }
 
 func (v Version) String() string { return fmt.Sprintf("%x-%016x", v.history, v.position) }

@@ -74,6 +74,7 @@ func (c *Client) attempts(ctx context.Context, selection Selection, after Cursor
 			if signal.Kind == Progress {
 				retries = backoff{}
 			}
+			signal.selection = &selection
 			return yield(signal, nil)
 		}
 		for isStopped := false; ; {

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -43,6 +45,14 @@ func TestWatchAcrossBrokenConnections(t *testing.T) {
 			},
 			cursors: ",,c5",
 			told:    "progress 5, resync a, resync a, insert a 5.0, progress 5",
+		},
+		"a node that is still in an earlier history is not believed": {
+			connections: [][]string{
+				{strings.Replace(progress(2), "1-", "2-", 1), resync("a")},
+				{resync("a"), progress(9)},
+			},
+			cursors: ",,",
+			told:    "progress 2, resync a, resync a",
 		},
 		"a table that starts over gets its changes again, and its neighbour does not": {
 			connections: [][]string{
@@ -84,6 +94,26 @@ func TestWatchAcrossBrokenConnections(t *testing.T) {
 				t.Errorf("resumed from %s", got)
 			}
 		})
+	}
+}
+
+func TestATokenIsReadFromItsFileAndSentOverTLS(t *testing.T) {
+	node := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Authorization") != "Bearer new" {
+			http.Error(w, `{"error":{"code":"unauthenticated"}}`, http.StatusUnauthorized)
+			return
+		}
+		fmt.Fprint(w, `{"version":"1-0000000000000001"}`)
+	}))
+	defer node.Close()
+	path := filepath.Join(t.TempDir(), "token")
+	trust := node.Client().Transport.(*http.Transport).TLSClientConfig
+	client, _ := NewClient(Config{Endpoints: []string{node.URL}, Token: "file:" + path, TLS: trust})
+	for secret, wanted := range map[string]error{"old": ErrDenied, "new\n": nil} {
+		os.WriteFile(path, []byte(secret), 0o600)
+		if _, err := client.Barrier(t.Context()); !errors.Is(err, wanted) {
+			t.Errorf("%q gave %v", secret, err)
+		}
 	}
 }
 

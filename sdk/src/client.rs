@@ -227,8 +227,8 @@ impl Client {
 }
 
 /// For a node, which has a link already.
-pub fn client_on(link: Arc<Link>) -> Client {
-    Client::new(link, Options::default())
+pub fn client_on(link: Link) -> Client {
+    Client::new(Arc::new(link), Options::default())
 }
 
 fn absence(topology: &Topology, table: TableName) -> Setback {

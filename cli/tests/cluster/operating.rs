@@ -222,10 +222,8 @@ async fn a_corrupt_disk_costs_its_replicas_and_nothing_else() {
     assert!(cluster.run(&["verify", "t"]).await.unwrap().status.success());
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_full_disk_stops_its_node_and_nothing_else() {
-    let mut cluster = cluster_with(TABLE_T).await;
-    let mut consumer = Consumer::of_t(&cluster).await;
+/// Starts the first node again, with files of at most so many blocks.
+fn cramp(cluster: &mut Cluster, blocks: u32) -> tokio::process::Child {
     // A limit on the size of files fails writes as a full disk does, and needs no privilege.
     cluster.nodes[0].kill();
     let (node, url) = (&cluster.nodes[0], cluster.postgres.url());
@@ -240,18 +238,48 @@ async fn a_full_disk_stops_its_node_and_nothing_else() {
     ];
     let mut cramped = tokio::process::Command::new("sh");
     cramped
-        .args(["-c", "trap '' XFSZ; ulimit -f 512; exec \"$@\"", "sh", WATCHD, "node"])
+        .args([
+            "-c",
+            &format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$@\""),
+            "sh",
+            WATCHD,
+            "node",
+        ])
         .args(flags)
         .arg(&node.data_dir);
-    let cramped = cramped.stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+    cramped.stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap()
+}
+
+async fn assert_stops_for_its_disk(cramped: tokio::process::Child) {
+    let output = tokio::time::timeout(DEADLINE, cramped.wait_with_output()).await.unwrap().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && log.contains("is full or failing"), "{log}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_disk_that_fills_during_a_seed_stops_its_node_too() {
+    let layout = Layout { nodes: 1, ..Layout::default() };
+    let mut cluster = settled(postgres_with(&[], TABLE_T).await, layout).await;
+    // Room for the first rows, which go through RocksDB's own log.
+    let cramped = cramp(&mut cluster, 6000);
+    let large = "CREATE TABLE large (id int PRIMARY KEY, v text);
+        INSERT INTO large SELECT id, encode(sha512(int4send(id)), 'base64') FROM generate_series(1, 100000) id;
+        ALTER PUBLICATION watchd ADD TABLE large";
+    cluster.sql(large).await.unwrap();
+    assert_stops_for_its_disk(cramped).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_full_disk_stops_its_node_and_nothing_else() {
+    let mut cluster = cluster_with(TABLE_T).await;
+    let mut consumer = Consumer::of_t(&cluster).await;
+    let cramped = cramp(&mut cluster, 512);
     cluster.settled().await.unwrap();
 
     for _ in 0..20 {
         cluster.sql("UPDATE t SET v = repeat(md5(v), 50)").await.unwrap();
     }
-    let output = tokio::time::timeout(DEADLINE, cramped.wait_with_output()).await.unwrap().unwrap();
-    let log = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && log.contains("is full or failing"), "{log}");
+    assert_stops_for_its_disk(cramped).await;
     assert_eq!((consumer.check_t(&cluster).await, consumer.events), (vec![], 800));
     cluster.start_members().unwrap();
     cluster.settled().await.unwrap();

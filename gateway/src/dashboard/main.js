@@ -18,9 +18,7 @@ let failure = null;
 
 /** @returns {Promise<Status>} */
 async function fetchStatus() {
-  // A login in the page's address would be inherited, and `fetch` refuses those.
-  const url = new URL("v1/status", location.origin + location.pathname);
-  const response = await fetch(url, { signal: AbortSignal.timeout(REQUEST_MILLIS_MAX) })
+  const response = await fetch("v1/status", { signal: AbortSignal.timeout(REQUEST_MILLIS_MAX) })
     .catch(() => Promise.reject(new Error("this node does not answer")));
   const body = await response.json().catch(() => null);
   if (response.ok && body !== null) return body;

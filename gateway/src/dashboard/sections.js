@@ -63,7 +63,8 @@ const isServed = (range) =>
 
 /** @type {(sink: Sink) => string | null} */
 const sinkProblem = (sink) =>
-  sink.problem ?? (sink.behind_horizon ? "it is behind the replay horizon" : null);
+  sink.problem ?? (sink.behind_horizon ? "it is behind the replay horizon" : null) ??
+    (sink.active.length === 0 ? "no instance is active" : null);
 
 /** @type {(status: Status) => Group[]} */
 const caches = ({ groups, sinks }) =>
@@ -197,8 +198,8 @@ function drawTables(status, filter) {
   show(part("tables-title"), shown === all ? "Tables" : `Tables, ${shown} of ${all}`);
 }
 
-/** @type {(panel: Panel, group: Group) => void} */
-function drawGroup(panel, { members, ranges, handoffs }) {
+/** @type {(panel: Panel, group: Group, isFed: boolean) => void} */
+function drawGroup(panel, { members, ranges, handoffs }, isFed) {
   const { palette } = panel;
   const stuck = new Set(members.filter((it) => it.problem !== null).map((it) => it.address));
   palette.keep(members.map((member) => member.address));
@@ -210,7 +211,7 @@ function drawGroup(panel, { members, ranges, handoffs }) {
       id: JSON.stringify(range.start),
       owner: range.owner,
       hue: palette.hue(range.owner ?? ""),
-      isReady: range.owner !== null && !stuck.has(range.owner),
+      isReady: isFed && range.owner !== null && !stuck.has(range.owner),
       rate: range.load ?? 0,
       label: `${from.replace(/\s+/g, " ")}\n${owner}\n${state}`,
       detail: [from, owner, state, `epoch ${range.epoch}`, size(range.bytes), rate(range.load)]
@@ -241,11 +242,13 @@ function drawGroup(panel, { members, ranges, handoffs }) {
 function drawSinks({ sinks }) {
   const rows = sinks.map((sink) => {
     const problem = sinkProblem(sink);
-    const age = sink.lag_seconds === null ? "" : `, ${duration(sink.lag_seconds)}`;
+    const age = sink.lag_bytes === null || sink.lag_seconds === null
+      ? ""
+      : `, ${duration(sink.lag_seconds)}`;
     return [
       sink.name,
       sink.tables.join(", "),
-      problem === null ? sink.active.join(", ") || bad("no instance is active") : bad(problem),
+      problem === null ? sink.active.join(", ") : bad(problem),
       sink.version === null ? "no cursor yet" : size(sink.lag_bytes) + age,
     ];
   });
@@ -273,7 +276,11 @@ export function draw(status, filter) {
   drawSource(status);
   drawNodes(status);
   drawTables(status, filter.trim().toLowerCase());
-  drawPanels("groups", caches(status), drawGroup);
+  drawPanels(
+    "groups",
+    caches(status),
+    (panel, group) => drawGroup(panel, group, sourceProblem(status) === null),
+  );
   drawSinks(status);
   drawResyncs(status);
 }

@@ -10,6 +10,7 @@ use watchd_sdk::{Row, Signal};
 
 use crate::batches::{Batches, Gathered};
 use crate::lines::{Encoder, write_row};
+use crate::stall;
 
 /// Breaking off discards what has not been written, so the line that says why goes this much earlier.
 const LAST_WORDS_TIME: Duration = Duration::from_millis(100);
@@ -84,7 +85,7 @@ pub fn of_signals(signals: Batches<Signal>, framing: Framing, text: bool) -> Bod
             })
         },
     );
-    Body::from_stream(chunks.flat_map(move |chunk| match chunk {
+    Body::from_stream(stall::guard(chunks).flat_map(move |chunk| match chunk {
         Ok(chunk) => stream::iter([Ok(chunk)]).left_stream(),
         Err(status) => framing.failure(status).right_stream(),
     }))
@@ -109,7 +110,7 @@ pub async fn next_rows(rows: &mut Batches<Row>, text: bool) -> Result<Option<Vec
 
 /// Every line is a row, so a failure has no line of its own.
 pub fn of_rows(rows: Batches<Row>, text: bool) -> Body {
-    Body::from_stream(stream::try_unfold(rows, move |mut rows| async move {
+    Body::from_stream(stall::guard(stream::try_unfold(rows, move |mut rows| async move {
         Ok::<_, Status>(next_rows(&mut rows, text).await?.map(|chunk| (chunk, rows)))
-    }))
+    })))
 }

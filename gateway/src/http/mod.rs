@@ -10,7 +10,7 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::{Extension, State};
 use axum::http::header::{ACCEPT, CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use axum::http::{HeaderMap, HeaderValue, Uri};
+use axum::http::{HeaderMap, HeaderValue, Uri, Version as Protocol};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tonic::{Code, Status};
@@ -72,6 +72,12 @@ fn at(version: Version, response: Response) -> Response {
     ([(VERSION_HEADER, version.to_string())], response).into_response()
 }
 
+/// In HTTP/1.0 a body ends with its connection, so one that was cut short would look whole.
+fn check_end_is_marked(protocol: Protocol) -> Result<(), Status> {
+    let advice = "this needs HTTP/1.1 or later. Behind nginx, set proxy_http_version 1.1";
+    (protocol >= Protocol::HTTP_11).then_some(()).ok_or_else(|| Status::invalid_argument(advice))
+}
+
 fn start(query: &Query, headers: &HeaderMap) -> Result<Start, Status> {
     let resumed = headers.get("last-event-id").filter(|id| !id.is_empty()).map(|id| {
         let cursor = String::from_utf8_lossy(id.as_bytes()).parse::<Cursor>();
@@ -92,9 +98,11 @@ fn start(query: &Query, headers: &HeaderMap) -> Result<Start, Status> {
 async fn watch(
     State(reads): State<Reads>,
     Extension(grant): Caller,
+    protocol: Protocol,
     uri: Uri,
     headers: HeaderMap,
 ) -> Answer {
+    check_end_is_marked(protocol)?;
     let query = Query::of(
         &uri,
         &["table", "from", "to", "prefix", "text", "after", "since", "until", "timeout"],
@@ -126,7 +134,13 @@ fn fresh(query: &Query) -> Result<Fresh, Status> {
     Ok(query.optional("fresh", parse_fresh)?.unwrap_or(Fresh::Linearizable))
 }
 
-async fn scan(State(reads): State<Reads>, Extension(grant): Caller, uri: Uri) -> Answer {
+async fn scan(
+    State(reads): State<Reads>,
+    Extension(grant): Caller,
+    protocol: Protocol,
+    uri: Uri,
+) -> Answer {
+    check_end_is_marked(protocol)?;
     let query = Query::of(&uri, &["table", "from", "to", "prefix", "text", "fresh", "timeout"])?;
     let (reads, text) = (reads.waiting(query.timeout()?), query.text()?);
     let (version, rows) = reads.scan(&grant, query.selection()?, fresh(&query)?).await?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use parking_lot::{Mutex, RwLock};
 use serde::Deserialize;
 use tokio::task::JoinSet;
@@ -99,12 +99,13 @@ impl Service {
         Ok(())
     }
 
-    /// Reads at a steady rate during `trouble`. Gives the p99.9, and the percentage refused.
+    /// Reads at a steady rate during `trouble`. Gives the p99.9 of all, the percentage refused,
+    /// and the seconds that it took.
     async fn through(
         self: &Arc<Self>,
         rig: &Rig,
         trouble: impl Future<Output = anyhow::Result<()>>,
-    ) -> anyhow::Result<[f64; 2]> {
+    ) -> anyhow::Result<[f64; 3]> {
         let (service, tenants, stop) =
             (self.clone(), rig.scaled(TENANTS), tokio_util::sync::CancellationToken::new());
         let stopped = stop.clone();
@@ -123,7 +124,11 @@ impl Service {
         drop(stop);
         let (times, answered): (Vec<f64>, Vec<bool>) = reading.await??.into_iter().unzip();
         let refused = answered.iter().filter(|answered| !**answered).count();
-        Ok([quantile(&times, 0.999), 100.0 * refused as f64 / times.len() as f64])
+        Ok([
+            quantile(&times, 0.999),
+            100.0 * refused as f64 / times.len() as f64,
+            times.len() as f64 * READ_INTERVAL.as_secs_f64(),
+        ])
     }
 }
 
@@ -148,7 +153,7 @@ async fn restart_all(cluster: &mut Watchd<'_>, service: &Service) -> anyhow::Res
     Ok(())
 }
 
-async fn day(rig: &Rig) -> anyhow::Result<[[f64; 2]; 4]> {
+async fn day(rig: &Rig) -> anyhow::Result<[[f64; 3]; 4]> {
     let (tenants, largest) = (rig.scaled(TENANTS), rig.scaled(LARGEST_TENANT_ROWS));
     let fill = |ids: &str| {
         format!(
@@ -169,12 +174,18 @@ async fn day(rig: &Rig) -> anyhow::Result<[[f64; 2]; 4]> {
     let run = async |statement: &str| Ok(sql.batch_execute(statement).await?);
     let import = fill(&format!("{largest} + 1, {largest} + {IMPORTED_ROWS_PER_TENANT}"));
     let phases = async {
-        Ok([
+        let outcomes = [
             service.through(rig, async { Ok(()) }).await?,
             service.through(rig, restart_all(&mut cluster, &service)).await?,
             service.through(rig, run(&import)).await?,
             service.through(rig, run("ALTER TABLE grants ALTER n TYPE bigint")).await?,
-        ])
+        ];
+        let count: i64 =
+            sql.query_one("SELECT count(*) FROM grants WHERE tenant = 2", &[]).await?.get(0);
+        let cache = service.caches.read().values().next().cloned().context("no cache is left")?;
+        let held = cache.read_through(2, Fresh::Linearizable, |rows| rows.iter().count()).await?;
+        ensure!(held.value as i64 == count, "the import did not arrive whole");
+        Ok(outcomes)
     };
     let writer = postgres.client().await?;
     tokio::select! {
@@ -189,6 +200,7 @@ pub async fn endure(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
             [
                 Figure::new(format!("Reads {phase}, p99.9"), "ms"),
                 Figure::new(format!("Reads {phase}"), "% refused"),
+                Figure::new(format!("Reads {phase}, for"), "s"),
             ]
         });
     for _ in 0..rig.rounds {

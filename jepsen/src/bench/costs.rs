@@ -8,15 +8,18 @@ use futures::future::try_join_all;
 use super::figure::Figure;
 use super::growth::{cut, scattered};
 use super::items::{self, Item, Tally};
+use super::reads::Writer;
 use super::rig::{self, Rig, caught_up, write_backlog};
 use super::usage::cpu_seconds;
+use super::watchers::{WATCHERS, idle_watches};
 
 const CHANGES: u64 = 600_000;
 /// Two copies of each go evenly to two nodes, and to six.
 const RANGES: u64 = 12;
 const COPIES: u64 = 2;
 const SESSIONS: u64 = 100;
-const SESSION_SECONDS: u64 = 5;
+const SECONDS: u64 = 4;
+const COMMITS_PER_SECOND: u32 = 1000;
 
 /// Microseconds: the reader's for each change, and a node's for each change that it stores.
 async fn feed(rig: &Rig, nodes: usize) -> anyhow::Result<[f64; 2]> {
@@ -66,10 +69,26 @@ async fn sessions(rig: &Rig, count: u64) -> anyhow::Result<f64> {
             .collect::<anyhow::Result<Vec<_>>>()
     };
     let (began, before) = (Instant::now(), spent()?);
-    tokio::time::sleep(rig.scaled_seconds(SESSION_SECONDS)).await;
+    tokio::time::sleep(rig.scaled_seconds(SECONDS)).await;
     let most =
         spent()?.iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);
     Ok(100.0 * most / began.elapsed().as_secs_f64())
+}
+
+/// The microseconds in each second that a node spends on a watch beside the keys that are written.
+async fn bystander(rig: &Rig) -> anyhow::Result<f64> {
+    let (postgres, sql) = rig::postgres(&items::published(1)).await?;
+    let (cluster, count) = (rig.cluster(&postgres, (1, 1)).await?, rig.scaled(WATCHERS));
+    let writer = Writer::start(sql, COMMITS_PER_SECOND);
+    let share = async || {
+        let (began, before) = (Instant::now(), cpu_seconds(&cluster.nodes)?);
+        tokio::time::sleep(rig.scaled_seconds(SECONDS)).await;
+        anyhow::Ok((cpu_seconds(&cluster.nodes)? - before) / began.elapsed().as_secs_f64())
+    };
+    let alone = share().await?;
+    let _watches = idle_watches(&cluster, "t", 2..2 + count).await?;
+    let watched = share().await?;
+    writer.stop().await.map(|()| (watched - alone) * 1e6 / count as f64)
 }
 
 pub async fn measure(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
@@ -79,10 +98,11 @@ pub async fn measure(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
         Figure::new("The reader, feeding 6 nodes", "CPU µs a change"),
         Figure::new("One of 6 nodes", "CPU µs a change that it stores"),
         Figure::new(format!("The leader, with {count} sessions"), "% of a core"),
+        Figure::new("A watch beside the keys that are written", "CPU µs a second"),
     ];
     for _ in 0..rig.rounds {
         let ([of_two, _], [of_six, node]) = (feed(rig, 2).await?, feed(rig, 6).await?);
-        let samples = [of_two, of_six, node, sessions(rig, count).await?];
+        let samples = [of_two, of_six, node, sessions(rig, count).await?, bystander(rig).await?];
         figures.iter_mut().zip(samples).for_each(|(figure, sample)| figure.add(sample));
     }
     Ok(figures.into())

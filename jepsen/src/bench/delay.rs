@@ -103,7 +103,8 @@ pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let mut figures = [
         Figure::new("COMMIT to consumer, p50", "ms").against(peer, Aim::at_most(2.0).goal(1.2)),
         Figure::new("COMMIT to consumer, p99", "ms").against(peer, Aim::at_most(4.0).goal(2.0)),
-        Figure::new("The rate that those writers kept", "commits/s").against(peer, None),
+        Figure::new("The rate that those writers kept", "commits/s")
+            .against(peer, Aim::at_least(0.95)),
     ];
     for _ in 0..rig.rounds {
         sql.batch_execute("TRUNCATE t").await?;

@@ -46,9 +46,15 @@ pub async fn peak_memory(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     sql.batch_execute("UPDATE t SET n = -1 WHERE id % 2 = 0").await?;
     let events = count_to_progress(&mut watch).await?;
     ensure!(events == seeded / 2, "progress came after {events} of the transaction's events");
+    cluster.verify(&["t"]).await?;
 
-    let peaks = cluster.nodes.iter().map(peak_mib).collect::<anyhow::Result<Vec<f64>>>()?;
-    let work = format!("The largest node through a seed of {seeded} rows and an update of half");
+    let peaks = cluster
+        .nodes
+        .iter()
+        .chain(&cluster.coordinators)
+        .map(peak_mib)
+        .collect::<anyhow::Result<Vec<f64>>>()?;
+    let work = format!("The largest member through a seed of {seeded} rows and an update of half");
     let mut figure = Figure::new(work, "MiB").against("the limit", Aim::at_most(1.0));
     figure.add_pair(peaks.into_iter().fold(0.0, f64::max), MEMORY_MIB_MAX);
     Ok(vec![figure])

@@ -55,14 +55,13 @@ async fn micros_per_change(rig: &Rig, shape: Shape) -> anyhow::Result<f64> {
     let (changes, names) =
         (rig.scaled(CHANGES), Vec::from_iter((0..shape.tables).map(|n| format!("t{n}"))));
     let create = Vec::from_iter(names.iter().map(|name| items::create(name))).join("; ");
-    let schema =
-        format!("{create}; {}; CREATE PUBLICATION watchd FOR ALL TABLES", items::create("quiet"));
+    let schema = format!("{create}; CREATE PUBLICATION watchd FOR ALL TABLES");
     let (postgres, sql) = rig::postgres(&schema).await?;
     let cluster = rig.cluster(&postgres, (1, 1)).await?;
     if shape.ranges > 1 {
         cut(&cluster, "t0", changes, shape.ranges).await?;
     }
-    let mut bystanders = idle_watches(&cluster, "quiet", shape.bystanders).await?;
+    let mut bystanders = idle_watches(&cluster, "t0", changes..changes + shape.bystanders).await?;
     let mut watch = caught_up(cluster.client().await?.watch(&names)?).await?;
 
     write_backlog(&sql, &cluster.slot, &scattered(changes, shape.tables)).await?;
@@ -91,14 +90,14 @@ pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
         ),
         ("100 tables".into(), Shape { tables: 100, ..BASE }, BASE),
         (
-            format!("{watchers} watchers of another table"),
+            format!("{watchers} watchers of other keys"),
             Shape { bystanders: watchers, ..one_table },
             Shape { bystanders: watchers / 10, ..one_table },
         ),
     ]
     .map(|(work, large, small)| (figure(work, "CPU µs a change"), large, small));
 
-    let sources = [seed::prepare(rows).await?, seed::prepare(rows / 10).await?];
+    let sources = [seed::prepare(rows, false).await?, seed::prepare(rows / 10, false).await?];
     let per_row = async |index: usize| {
         let source = &sources[index];
         anyhow::Ok(seed::seed(rig, source).await?.cpu_seconds * 1e6 / source.2.rows as f64)

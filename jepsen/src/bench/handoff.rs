@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use watchd_coordinator::Policy;
 use watchd_proto::pb;
 use watchd_sdk::internal::CALL_TIMEOUT;
-use watchd_sdk::{Client, Epoch, Group, RangeChange, Rows};
+use watchd_sdk::{Client, Epoch, Fresh, Group, RangeChange, Rows};
 
 use super::figure::{Aim, Figure, millis, quantile};
 use super::items::{self, Item};
@@ -24,32 +24,45 @@ const RAFT_COMMITS: usize = 200;
 const CRASHES: u32 = 8;
 
 type Cache = Group<Rows<Item>>;
-/// When a member gained or lost each range, by its start, and the epoch.
+/// When each range was gained or lost, by its start, and its epoch.
 type Moments = BTreeMap<Vec<String>, (Instant, Epoch)>;
 
 async fn join(cluster: &Watchd<'_>, group: &str, name: &str) -> anyhow::Result<Cache> {
     Ok(cluster.client().await?.group(group).table::<Item>("t").advertise(name).join().await?)
 }
 
-/// Begins to note when `cache` gains each of `count` ranges, or loses each.
+/// Notes what `owner` loses and `heir` gains, until the heir has `count` ranges.
 fn note(
-    cache: &Cache,
+    owner: &Cache,
+    heir: &Cache,
     count: usize,
-    gains: bool,
-) -> impl Future<Output = anyhow::Result<Moments>> + use<> {
-    let (mut changes, mut moments) = (cache.changes(), Moments::new());
+) -> impl Future<Output = anyhow::Result<[Moments; 2]>> + use<> {
+    let (mut of_owner, mut of_heir) = (owner.changes(), heir.changes());
     let noting = tokio::spawn(async move {
-        while moments.len() < count {
-            match (changes.next().await.context("a member has gone")?, gains) {
-                (RangeChange::Gained(range), true) | (RangeChange::Lost(range), false) => {
-                    moments.insert(range.start, (Instant::now(), range.epoch));
-                }
-                _ => {}
+        let [mut losses, mut gains] = [Moments::new(), Moments::new()];
+        while gains.len() < count {
+            tokio::select! {
+                // Losses first, so that none is noted after the gain that it came before.
+                biased;
+                Some(change) = of_owner.next() => if let RangeChange::Lost(range) = change {
+                    losses.insert(range.start, (Instant::now(), range.epoch));
+                },
+                change = of_heir.next() => if let RangeChange::Gained(range) = change.context("the heir has gone")? {
+                    gains.insert(range.start, (Instant::now(), range.epoch));
+                },
             }
         }
-        Ok(moments)
+        Ok([losses, gains])
     });
     async { timeout(TIME_MAX, noting).await?? }
+}
+
+/// The row that the writer keeps raising.
+async fn counter(cache: &Cache) -> anyhow::Result<u64> {
+    let answer = cache.read(1, Fresh::Within(Duration::from_secs(1)), |rows| {
+        rows.iter().map(|item| item.n).sum()
+    });
+    Ok(answer.await?.value)
 }
 
 /// One member after another joins, and its predecessor leaves it every range at once.
@@ -62,16 +75,22 @@ async fn planned(
     owner.ready().await?;
     for succession in 0..successions {
         let ranges = owner.ranges().len();
-        let losses = note(&owner, ranges, false);
+        let before = counter(&owner).await?;
         let heir = join(cluster, group, &format!("heir-{succession}")).await?;
-        let gains = note(&heir, ranges, true);
+        let noted = note(&owner, &heir, ranges);
         owner.leave().await?;
-        for ((lost, old), (gained, new)) in
-            losses.await?.into_values().zip(gains.await?.into_values())
-        {
+        let [losses, mut gains] = noted.await?;
+        ensure!(losses.len() == ranges, "a range was gained before it was lost");
+        for (start, (lost, old)) in losses {
+            let (gained, new) = gains.remove(&start).context("a range was not gained")?;
             ensure!(new > old, "an epoch did not rise");
-            gaps.push(millis(gained.saturating_duration_since(lost)));
+            ensure!(gained >= lost, "a range was gained before it was lost");
+            gaps.push(millis(gained - lost));
         }
+        ensure!(
+            counter(&heir).await? >= before,
+            "the heir's answer is older than its predecessor's"
+        );
         owner = heir;
     }
     Ok((gaps, owner))
@@ -103,12 +122,12 @@ async fn crashed(cluster: &Watchd<'_>, group: &str, wait: Duration) -> anyhow::R
     let (doomed, heir) =
         tokio::try_join!(join(cluster, group, "doomed"), join(cluster, group, "heir"))?;
     tokio::try_join!(doomed.ready(), heir.ready())?;
-    let gains = note(&heir, heir.ranges().len(), true);
+    let noted = note(&doomed, &heir, heir.ranges().len());
     sleep(wait).await;
     let crashed_at = Instant::now();
     drop(doomed);
-    let gaps =
-        gains.await?.into_values().filter_map(|(at, _)| at.checked_duration_since(crashed_at));
+    let [_, gains] = noted.await?;
+    let gaps = gains.into_values().filter_map(|(at, _)| at.checked_duration_since(crashed_at));
     let gaps: Vec<f64> = gaps.map(millis).collect();
     heir.leave().await?;
     Ok(gaps)

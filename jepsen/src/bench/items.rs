@@ -1,11 +1,14 @@
 //! The table that most benchmarks use, and the sum by which a consumer's rows are checked.
 
 use std::fmt::Display;
+use std::time::Instant;
 
 use anyhow::{bail, ensure};
 use serde::Deserialize;
 use tokio_postgres::Client;
 use watchd_sdk::{Change, Signal, Watch};
+
+use super::rig::TIME_MAX;
 
 #[derive(Deserialize)]
 pub struct Item {
@@ -55,7 +58,7 @@ impl Tally {
 
     /// Decodes the next `count` inserts, and waits for the progress that covers them.
     pub async fn of_inserts(watch: &mut Watch, count: u64) -> anyhow::Result<Self> {
-        let mut tally = Self::default();
+        let (mut tally, began) = (Self::default(), Instant::now());
         loop {
             match watch.next().await? {
                 Signal::Event(event) => match event.change {
@@ -63,7 +66,9 @@ impl Tally {
                     other => bail!("an insert was due, not {other:?}"),
                 },
                 Signal::Progress(_) if tally.rows >= count => return Ok(tally),
-                Signal::Progress(_) => {}
+                Signal::Progress(_) => {
+                    ensure!(began.elapsed() < TIME_MAX, "only {} inserts came", tally.rows)
+                }
                 other => bail!("an insert was due, not {other:?}"),
             }
         }

@@ -86,9 +86,11 @@ impl Benchmark {
     }
 }
 
-/// Runs `chosen`, and makes a table and a chart of all the figures that `out` then holds.
+/// Runs `chosen`, and makes a table and a chart of all the figures that `out` then holds for this rig.
 /// False if one of `chosen` misses a floor.
 pub async fn run(rig: &Rig, chosen: &[Benchmark], out: &Path) -> anyhow::Result<bool> {
+    // Figures of another build, or of a trial at a smaller size, must never join these.
+    let out = &out.join(rig.name()?);
     std::fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     let file = |benchmark: &Benchmark| out.join(name_of(benchmark)).with_extension("json");
     let mut has_passed = true;

@@ -145,7 +145,9 @@ async fn of_owner(
         cluster.client().await?.group("bench").table::<Item>("t").advertise("owner").join().await?;
     group.ready().await?;
     for _ in 0..rig.rounds {
+        let due = writer.committed.load(Ordering::SeqCst);
         let ours = rate_of_one(size, async |id| read_as_owner(&group, id).await).await?;
+        ensure!(read_as_owner(&group, 1).await? >= due, "the owner is more than a second behind");
         figure.add_pair(ours, rate_of_one(size, async |id| Ok(redis.get(id)?.parse()?)).await?);
     }
     writer.stop().await.map(|()| figure)

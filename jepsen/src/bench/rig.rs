@@ -59,6 +59,12 @@ impl Rig {
         Ok(Self { rounds, percent, watchd })
     }
 
+    /// Differs for each binary and size.
+    pub fn name(&self) -> anyhow::Result<String> {
+        let build = xxhash_rust::xxh3::xxh3_64(&std::fs::read(&self.watchd)?) as u32;
+        Ok(format!("{build:08x}-{}-percent", self.percent))
+    }
+
     /// A multiple of ten, if `full` is a multiple of a thousand.
     pub fn scaled(&self, full: u64) -> u64 {
         (full * self.percent / 100).max(1)

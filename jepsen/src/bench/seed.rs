@@ -20,8 +20,12 @@ pub struct Seeded {
 }
 
 /// With `t` not yet in watchd's publication.
-pub async fn prepare(rows: u64) -> anyhow::Result<(ScratchPostgres, Client, Tally)> {
+pub async fn prepare(
+    rows: u64,
+    is_shuffled: bool,
+) -> anyhow::Result<(ScratchPostgres, Client, Tally)> {
     let (create, fill) = (items::create("t"), items::insert("t", format!("1, {rows}")));
+    let fill = if is_shuffled { fill + " ORDER BY hashint8(id)" } else { fill };
     let other = items::create("other");
     let schema = format!("{create}; {fill}; {other}; CREATE PUBLICATION watchd FOR TABLE other");
     let (postgres, sql) = rig::postgres(&schema).await?;
@@ -62,11 +66,16 @@ pub async fn seed(
 }
 
 pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
+    let in_order = compare_on(rig, "Seeding, rows in key order", false).await?;
+    Ok(vec![in_order, compare_on(rig, "Seeding, rows shuffled", true).await?])
+}
+
+async fn compare_on(rig: &Rig, work: &str, is_shuffled: bool) -> anyhow::Result<Figure> {
     let rows = rig.scaled(ROWS);
-    let source @ (postgres, sql, expected) = &prepare(rows).await?;
+    let source @ (postgres, sql, expected) = &prepare(rows, is_shuffled).await?;
     sql.batch_execute("CREATE PUBLICATION peer FOR TABLE t").await?;
-    let mut figure = Figure::new("Seeding", "rows/s")
-        .against("subscription's copy", Aim::at_least(1.0).goal(2.0));
+    let mut figure =
+        Figure::new(work, "rows/s").against("subscription's copy", Aim::at_least(1.0).goal(2.0));
     for _ in 0..rig.rounds {
         let ours = seed(rig, source).await?.seconds;
         let subscriber = Subscriber::start().await?;
@@ -75,5 +84,5 @@ pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
         subscriber.check(*expected).await?;
         figure.add_pair(rows as f64 / ours, rows as f64 / theirs);
     }
-    Ok(vec![figure])
+    Ok(figure)
 }

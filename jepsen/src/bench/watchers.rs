@@ -1,5 +1,6 @@
 //! What many watchers cost a server: time while they are busy, and memory while they are not.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -102,14 +103,14 @@ pub async fn compare_fanout(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
 pub async fn idle_watches(
     cluster: &Watchd<'_>,
     table: &str,
-    count: u64,
+    keys: Range<u64>,
 ) -> anyhow::Result<JoinSet<anyhow::Result<Tally>>> {
     let mut readers = JoinSet::new();
-    for first in (0..count).step_by(WATCHES_PER_CONNECTION as usize) {
+    for first in keys.clone().step_by(WATCHES_PER_CONNECTION as usize) {
         let client = cluster.client().await?;
         let open =
             async |key: u64| caught_up(client.watch([Selection::table(table).prefix(key)])?).await;
-        let keys = first..count.min(first + WATCHES_PER_CONNECTION);
+        let keys = first..keys.end.min(first + WATCHES_PER_CONNECTION);
         let watches: Vec<Watch> = try_join_all(keys.map(open)).await?;
         for mut watch in watches {
             readers.spawn(async move { Tally::of_inserts(&mut watch, 1).await });
@@ -122,7 +123,7 @@ async fn kib_per_watch(rig: &Rig, count: u64) -> anyhow::Result<f64> {
     let (postgres, sql) = rig::postgres(&items::published(0)).await?;
     let cluster = rig.cluster(&postgres, (1, 1)).await?;
     let before = resident_kib(&cluster.nodes[0])?;
-    let readers = idle_watches(&cluster, "t", count).await?;
+    let readers = idle_watches(&cluster, "t", 0..count).await?;
     sleep(SETTLING).await;
     let grown = resident_kib(&cluster.nodes[0])? - before;
 

@@ -12,7 +12,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 use watchd_proto::pb::feed_request::Request;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
-use watchd_proto::{Assembler, Lsn, RangeId, Span, Topology, pb, planted};
+use watchd_proto::{Assembler, Frame, Lsn, RangeId, Span, Topology, pb, planted};
 use watchd_sdk::internal::{explain, within};
 
 use super::subscription::HEARTBEAT_INTERVAL;
@@ -136,15 +136,20 @@ async fn apply(
     mut messages: BoxStream<'static, Result<pb::FeedResponse, Status>>,
 ) -> Result<Infallible, Ended> {
     let (mut assembler, mut wary_until) = (Assembler::default(), Instant::now());
+    let has_spare_worker = tokio::runtime::Handle::current().metrics().num_workers() > 1;
     loop {
         let pb::FeedResponse { start, tables, events, through, last_commit, callers } =
             next.ok_or_else(|| Status::unavailable("the reader ended the stream"))?;
         let events = assembler.push(events.unwrap_or_default()).map_err(Status::from)?;
-        let (is_small, began) = (events.bytes().len() <= QUICK_BYTES_MAX, Instant::now());
+        // A partial event needs its old row, which may be large and on disk.
+        let is_small =
+            events.bytes().len() <= QUICK_BYTES_MAX && !events.frames().any(Frame::partial);
+        let began = Instant::now();
         let update = Update { start, tables, events, through: Lsn(through), last_commit };
         // A small write only reaches the page cache, in less time than it takes to hand this
         // thread's other tasks to another. That holds while nothing else keeps the disk busy.
         if is_small
+            && has_spare_worker
             && began >= wary_until
             && node.store.replicas().loading.tables().next().is_none()
         {

@@ -87,7 +87,7 @@ struct Service {
 }
 
 pub fn routes(node: Arc<Node>) -> Routes {
-    let client = watchd_sdk::internal::client_on(node.link.clone());
+    let client = watchd_sdk::internal::client_on(node.link.apart());
     let service =
         Service { node, turns: Arc::new(Semaphore::new(TURNS)), batches_served: Arc::default() };
     let routes = Routes::new(ClusterServiceServer::new(service.clone()))

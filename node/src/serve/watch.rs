@@ -16,7 +16,7 @@ use watchd_sdk::internal::{Merge, Step};
 use super::{given_up, pieces_of};
 use crate::feed::subscription::HEARTBEAT_INTERVAL;
 use crate::node::Node;
-use crate::store::{Frontier, Piece, Reading};
+use crate::store::{Frontier, Piece, Reading, Topic};
 
 /// What one watch reads ahead, shared among its spans.
 const READ_AHEAD_BYTES: usize = 512 << 10;
@@ -46,6 +46,7 @@ pub struct Watcher {
 
 struct Lane {
     piece: Piece,
+    topic: Arc<Topic>,
     /// Inclusive: the log has been read through here.
     read: Position,
 }
@@ -60,8 +61,8 @@ impl Watcher {
             let span = Span::from(span.unwrap_or_default());
             let span = Span { keys: span.keys.detached(), ..span };
             for piece in pieces_of(&node, &span, Lsn(0))? {
-                piece.replica.add_watcher(&touched);
-                lanes.push(Lane { piece, read: after.unwrap_or_default().into() });
+                let topic = piece.replica.add_watcher(&piece.keys, &touched);
+                lanes.push(Lane { piece, topic, read: after.unwrap_or_default().into() });
             }
         }
         let mut columns_sent =
@@ -159,7 +160,13 @@ impl Watcher {
                 continue;
             }
             let Piece { replica, keys } = &lane.piece;
-            match self.node.store.checked(replica, replica.read_after(keys, lane.read, share))? {
+            let reading = match replica.has_nothing_for(keys, &lane.topic, lane.read) {
+                true => Reading::Events { batches: Vec::new(), are_all: true },
+                false => {
+                    self.node.store.checked(replica, replica.read_after(keys, lane.read, share))?
+                }
+            };
+            match reading {
                 Reading::Events { batches, are_all } => {
                     self.merge.advance(index, lane.read);
 

@@ -226,6 +226,7 @@ impl Holdings {
                     write.delete_range_cf(self.db.family(Family::Rows), start, end);
                 }
                 replica.log.lock().parts = kept;
+                replica.log.lock().topics.note_loss();
                 replica.record(write);
                 self.touched.push(replica);
             }
@@ -248,6 +249,7 @@ impl Holdings {
             self.losses.extend(lost.into_iter().map(|span| (span, cause.clone())));
         }
         write.delete(meta_key(REPLICAS, id.0));
+        replica.log.lock().topics.note_loss();
         self.touched.push(replica);
         self.changed();
     }

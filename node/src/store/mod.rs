@@ -17,6 +17,7 @@ mod replica;
 mod retention;
 #[cfg(test)]
 mod tests;
+mod topics;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -37,6 +38,7 @@ pub use self::pinned::{Piece, Pinned};
 pub use self::replica::{Reading, Replica};
 use self::retention::LogPins;
 pub use self::retention::Retention;
+pub use self::topics::Topic;
 use self::writer::Writer;
 
 pub struct Store {

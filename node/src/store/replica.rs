@@ -4,7 +4,7 @@
 //! it is, and when some of its keys move away it gives up just those.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use tokio::task::block_in_place;
 use watchd_proto::{Batch, Frame, Key, KeyRange, Op, Position, Span, pb};
 
 use super::db::{Db, Family, REPLICAS, ReplicaId, ReplicaMeta, StoreError, meta_key};
+use super::topics::{Topic, Topics};
 
 /// The log is trimmed in stretches of about this size or this long, whichever is less.
 const STRETCH_BYTES: u64 = 256 << 10;
@@ -47,7 +48,7 @@ pub(super) struct Log {
     /// The keys that get changes, in order. It shrinks before the frontier passes one that they
     /// lack, and is empty once the replica is retired.
     pub parts: Vec<KeyRange>,
-    watchers: Vec<Weak<Notify>>,
+    pub topics: Topics,
 }
 
 #[derive(Clone, Copy)]
@@ -112,6 +113,7 @@ impl Log {
             self.tail_after = self.last;
         }
         self.tail.push_back(events.clone());
+        self.topics.note(&events);
         self.note(&events);
     }
 
@@ -186,20 +188,20 @@ impl Replica {
         above_first.map(|key| key.to_vec().into())
     }
 
-    /// `watcher` is notified of new events for as long as it lives.
-    pub fn add_watcher(&self, watcher: &Arc<Notify>) {
-        let watchers = &mut self.log.lock().watchers;
-        if watchers.len() == watchers.capacity() {
-            watchers.retain(|other| other.strong_count() > 0);
-        }
-        watchers.push(Arc::downgrade(watcher));
+    /// `watcher` is notified of new events for `keys`, for as long as it lives.
+    pub fn add_watcher(&self, keys: &KeyRange, watcher: &Arc<Notify>) -> Arc<Topic> {
+        let log = &mut *self.log.lock();
+        log.topics.add(keys, log.last, watcher)
     }
 
     pub(super) fn wake_watchers(&self) {
-        self.log
-            .lock()
-            .watchers
-            .retain(|watcher| watcher.upgrade().map(|watcher| watcher.notify_one()).is_some());
+        self.log.lock().topics.wake();
+    }
+
+    /// Whether a watch of `topic` can pass over the rest of the log without reading it.
+    pub fn has_nothing_for(&self, keys: &KeyRange, topic: &Topic, after: Position) -> bool {
+        let log = self.log.lock();
+        log.holds(keys) && after >= log.floor && topic.is_quiet_after(after)
     }
 
     /// About `bytes` of the events above `after`: all for `keys`, and perhaps others.

@@ -37,7 +37,13 @@ pub enum Upstream {
 
 pub struct Link {
     shared: Arc<Shared>,
-    _follower: AbortOnDropHandle<()>,
+    channels: Arc<Channels>,
+    _follower: Arc<AbortOnDropHandle<()>>,
+}
+
+struct Channels {
+    dial: Dial,
+    open: Mutex<HashMap<String, Channel>>,
 }
 
 struct Shared {
@@ -45,8 +51,7 @@ struct Shared {
     /// Coordinators from an earlier run, which stand in for those of the first topology.
     recalled: Mutex<Vec<String>>,
     upstream: Upstream,
-    dial: Dial,
-    channels: Mutex<HashMap<String, Channel>>,
+    channels: Arc<Channels>,
     topology: watch::Sender<Arc<Topology>>,
     leader: Mutex<Option<String>>,
     /// Why the first seed gave no topology.
@@ -79,19 +84,26 @@ impl Link {
                 "an endpoint is HOST:PORT, such as localhost:7400, with no scheme or path";
             return Err(Error::Invalid(expected.into()));
         }
+        let channels = Channels::new(dial);
         let shared = Arc::new(Shared {
             seeds,
             recalled: Mutex::default(),
             upstream,
-            dial,
-            channels: Mutex::default(),
+            channels: channels.clone(),
             topology: watch::Sender::default(),
             leader: Mutex::default(),
             problem: Mutex::default(),
             refusal: Mutex::default(),
         });
         let follower = tokio::spawn(shared.clone().follow_topology());
-        Ok(Self { shared, _follower: AbortOnDropHandle::new(follower) })
+        Ok(Self { shared, channels, _follower: Arc::new(AbortOnDropHandle::new(follower)) })
+    }
+
+    /// The same topology, with other connections to the nodes: streams that stall on those fill
+    /// no window of this link's.
+    pub fn apart(&self) -> Self {
+        let channels = Channels::new(self.channels.dial.clone());
+        Self { shared: self.shared.clone(), channels, _follower: self._follower.clone() }
     }
 
     /// Also tries these coordinators, until a topology names the present ones.
@@ -130,7 +142,7 @@ impl Link {
     }
 
     pub fn channel(&self, address: &str) -> Result<Channel, Status> {
-        self.shared.channel(address)
+        self.channels.to(address)
     }
 
     pub fn data(
@@ -193,9 +205,13 @@ async fn watch_topology(channel: Channel) -> Result<Response<Topologies>, Status
     ClusterServiceClient::new(channel).watch_topology(pb::WatchTopologyRequest {}).await
 }
 
-impl Shared {
-    fn channel(&self, address: &str) -> Result<Channel, Status> {
-        let mut channels = self.channels.lock();
+impl Channels {
+    fn new(dial: Dial) -> Arc<Self> {
+        Arc::new(Self { dial, open: Mutex::default() })
+    }
+
+    fn to(&self, address: &str) -> Result<Channel, Status> {
+        let mut channels = self.open.lock();
         if let Some(channel) = channels.get(address) {
             return Ok(channel.clone());
         }
@@ -208,7 +224,9 @@ impl Shared {
         channels.insert(address.to_owned(), channel.clone());
         Ok(channel)
     }
+}
 
+impl Shared {
     /// The coordinators to try, and those to fall back on if none of them is running.
     fn coordinators(&self) -> (Vec<String>, Vec<String>) {
         let seeds = self.seeds.iter().filter(|_| self.upstream == Upstream::Coordinators).cloned();
@@ -237,7 +255,7 @@ impl Shared {
         {
             tried.push(address.clone());
             let attempt = async {
-                let answer = call(self.channel(&address)?).await;
+                let answer = call(self.channels.to(&address)?).await;
                 // An error with no source is the coordinator's own word, so that one is running.
                 let declines = |s: &Status| s.code() == Code::Unavailable && s.source().is_none();
                 if answer.as_ref().is_err_and(declines) {
@@ -298,7 +316,7 @@ impl Shared {
     }
 
     async fn follow_from(&self, address: &str) -> Result<(), Status> {
-        let opened = within(CALL_TIMEOUT, watch_topology(self.channel(address)?)).await?;
+        let opened = within(CALL_TIMEOUT, watch_topology(self.channels.to(address)?)).await?;
         self.follow(opened.into_inner()).await
     }
 

@@ -29,13 +29,15 @@ pub struct Browser {
     answers: BufReader<ChildStdout>,
     session: Option<String>,
     calls: u64,
-    /// What the page has thrown, or has been forbidden to do.
+    password: String,
+    /// What the page has thrown, has been forbidden to do, or has failed to load.
     pub complaints: Vec<String>,
     _profile: TempDir,
 }
 
 impl Browser {
-    pub async fn open(url: &str) -> Self {
+    /// It gives `password` if the page asks for a login.
+    pub async fn open(url: &str, password: &str) -> Self {
         let (profile, mut command) = (TempDir::new().unwrap(), Command::new("sh"));
         let program = std::env::var("WATCHD_CHROMIUM").unwrap_or("chromium".into());
         command.args(["-c", r#"exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1"#, "sh", &program]);
@@ -53,6 +55,7 @@ impl Browser {
             answers,
             session: None,
             calls: 0,
+            password: password.into(),
             complaints: Vec::new(),
             _profile: profile,
         };
@@ -68,16 +71,25 @@ impl Browser {
         browser.call("Emulation.setFocusEmulationEnabled", json!({ "enabled": true })).await;
         browser.call("Runtime.enable", json!({})).await;
         browser.call("Log.enable", json!({})).await;
+        let logins =
+            json!({ "handleAuthRequests": true, "patterns": [{ "resourceType": "Document" }] });
+        browser.call("Fetch.enable", logins).await;
         browser.call("Page.navigate", json!({ "url": url })).await;
+        browser.call("Fetch.disable", json!({})).await;
         browser
     }
 
-    async fn call(&mut self, method: &str, parameters: Value) -> Value {
+    async fn send(&mut self, method: &str, parameters: Value) -> u64 {
         self.calls += 1;
         let mut request = json!({ "id": self.calls, "method": method, "params": parameters });
         self.session.iter().for_each(|session| request["sessionId"] = json!(session));
         let input = self.process.stdin.as_mut().unwrap();
         input.write_all(format!("{request}\0").as_bytes()).await.unwrap();
+        self.calls
+    }
+
+    async fn call(&mut self, method: &str, parameters: Value) -> Value {
+        let id = self.send(method, parameters).await;
         loop {
             let mut message = Vec::new();
             tokio::time::timeout(DEADLINE, self.answers.read_until(0, &mut message))
@@ -86,14 +98,24 @@ impl Browser {
                 .unwrap();
             message.pop().expect("Chromium must be installed, or named by WATCHD_CHROMIUM");
             let message: Value = serde_json::from_slice(&message).unwrap();
-            if message["id"] == self.calls {
+            if message["id"] == id {
                 assert!(message["error"].is_null(), "{method}: {message}");
                 return message["result"].clone();
             }
-            if message["method"] == "Runtime.exceptionThrown"
-                || message["params"]["entry"]["source"] == "security"
-            {
-                self.complaints.push(message.to_string());
+            let request = &message["params"]["requestId"];
+            match message["method"].as_str() {
+                Some("Fetch.requestPaused") => {
+                    self.send("Fetch.continueRequest", json!({ "requestId": request })).await;
+                }
+                Some("Fetch.authRequired") => {
+                    let login = json!({ "response": "ProvideCredentials", "username": "me", "password": self.password });
+                    let answer = json!({ "requestId": request, "authChallengeResponse": login });
+                    self.send("Fetch.continueWithAuth", answer).await;
+                }
+                Some("Runtime.exceptionThrown" | "Log.entryAdded") => {
+                    self.complaints.push(message.to_string())
+                }
+                _ => {}
             }
         }
     }

@@ -48,7 +48,7 @@ async fn the_dashboard_shows_ranges_move_and_never_passes_for_live_when_it_is_no
         .unwrap();
 
     let mut browser =
-        Browser::open(&format!("https://me:{}@{}/", site.secrets["monitor"], site.node())).await;
+        Browser::open(&format!("https://{}/", site.node()), &site.secrets["monitor"]).await;
     browser
         .await_text("#sinks", |text| text.contains("copier") && text.contains("public.salaries"))
         .await;
@@ -88,9 +88,10 @@ async fn the_dashboard_shows_ranges_move_and_never_passes_for_live_when_it_is_no
         focused_detail(&mut browser).await.starts_with(&format!("{second_range} · owner node-0"))
     );
     browser.screenshot("dashboard-node-down").await;
+    assert_eq!(browser.complaints, [""; 0]);
 
     site.cluster.postgres.stop().await.unwrap();
-    browser.await_text("#tables", |text| text.matches("STALE").count() == 4).await;
+    browser.await_text("#tables", |text| text.matches(", STALE").count() == 4).await;
     drop(heir);
     site.cluster.coordinators[0].kill();
     browser.await_text("#outage:not([hidden])", |text| text.contains("coordinator")).await;
@@ -104,7 +105,6 @@ async fn the_dashboard_shows_ranges_move_and_never_passes_for_live_when_it_is_no
         "grayscale(1)"
     );
     browser.screenshot("dashboard-stale").await;
-    assert_eq!(browser.complaints, [""; 0]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -122,7 +122,7 @@ async fn each_of_a_thousand_ranges_is_on_the_screen_and_in_reach_of_the_keyboard
             async || operate(client.link(), split.clone()).await.ok()?.is_none().then_some(());
         watchd_jepsen::eventually("the range is split", is_done).await.unwrap();
     }
-    let mut browser = Browser::open(&format!("http://{}/", cluster.nodes[0].address)).await;
+    let mut browser = Browser::open(&format!("http://{}/", cluster.nodes[0].address), "").await;
     browser.await_text("#tables", |text| text.contains("1,000 ranges")).await;
     let visible = "[...document.querySelectorAll('.range')].map((range) => range.getBoundingClientRect())
         .filter((box) => box.width >= 10 && box.right <= innerWidth && box.bottom <= innerHeight).length";

@@ -102,6 +102,23 @@ async fn curl_is_enough_and_the_description_fits() {
     assert_succeeds(&mut check, input.to_string().as_bytes()).await;
 }
 
+#[tokio::test]
+async fn a_scan_that_loses_its_nodes_midway_never_looks_whole() {
+    let mut cluster =
+        cluster_with(&format!("{TABLE_T}; UPDATE t SET v = repeat('x', 1000000)")).await;
+    let curl = Curl { address: cluster.nodes[0].address.clone(), exchanges: RefCell::default() };
+    let mut scan = curl.command("/v1/scan?table=t").stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(scan.stdout.take().unwrap()).lines();
+    assert!(lines.next_line().await.unwrap().is_some());
+    cluster.nodes[1..].iter_mut().for_each(|node| node.kill());
+    let mut rows = 1;
+    while lines.next_line().await.unwrap().is_some() {
+        rows += 1;
+    }
+    const PARTIAL_FILE: i32 = 18;
+    assert_eq!((rows < 40, scan.wait().await.unwrap().code()), (true, Some(PARTIAL_FILE)));
+}
+
 async fn reads_mirror_their_commands(cluster: &Cluster, curl: &Curl) {
     for (target, command) in [
         ("/v1/scan?table=t", "scan t"),
@@ -195,6 +212,7 @@ async fn bad_requests_say_why(curl: &Curl) {
     )
     .await;
     curl.assert_refused("/v1/watch?table=t&since=1000d", 410, "beyond_horizon", "horizon").await;
+    assert_eq!(curl.send("/v1/scan?table=t", &["--http1.0"]).await.status, 400);
     let posted = curl.send("/v1/scan?table=t", &["--request", "POST"]).await;
     assert_eq!((posted.status, &posted.lines()[0]["error"]["code"]), (405, &json!("invalid")));
 }
