@@ -91,8 +91,8 @@ export class Palette {
 
   /** @type {(name: string) => string} */
   hue(name) {
-    const goldenAngle = 137.5;
-    return String((240 + (this.#places.get(name) ?? 0) * goldenAngle) % 360);
+    // Steps of the golden section, round all but the reds, which mean trouble.
+    return String(70 + (170 + (this.#places.get(name) ?? 0) * 103) % 270);
   }
 
   /** @type {(name: string) => HTMLElement} */

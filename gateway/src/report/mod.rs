@@ -40,7 +40,7 @@ struct Source {
     reader: Option<String>,
     history: Option<String>,
     history_began_because: Option<String>,
-    /// Where its WAL ended, when it last answered.
+    /// How far its WAL is known to reach.
     end: Option<String>,
     received: Option<String>,
     acknowledged: Option<String>,
@@ -120,7 +120,7 @@ impl Report {
                 .and_then(|source| Some(source.cause.as_ref()?.to_string())),
             end: reading
                 .filter(|reading| reading.source_lsn != 0)
-                .map(|reading| Lsn(reading.source_lsn).to_string()),
+                .map(|reading| Lsn(reading.source_lsn.max(reading.received_lsn)).to_string()),
             received: streaming.map(|reading| Lsn(reading.received_lsn).to_string()),
             acknowledged: streaming.map(|reading| Lsn(reading.acknowledged_lsn).to_string()),
             retained_wal_bytes: reading

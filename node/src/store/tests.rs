@@ -94,12 +94,15 @@ fn rows(store: &Store) -> Option<(u64, String)> {
         .pin(&store.replicas().cover(&Span { table: TABLE, keys: key_range(1, 2) }).unwrap())
         .unwrap()
         .filter(|pinned| pinned.lsn <= store.frontier().visible(TABLE))?;
-    let rows = pinned.rows(&mut piece).unwrap().unwrap_or_default();
+    let batches = Vec::from_iter(std::iter::from_fn(|| pinned.rows(&mut piece).unwrap()));
     let show = |row: watchd_proto::Frame<'_>| match Cells(row.cells()).next() {
         Some(Ok(Cell::Text(text))) => format!("{}={}", row.key()[0], String::from_utf8_lossy(text)),
         other => panic!("{other:?}"),
     };
-    Some((pinned.lsn.0, rows.frames().map(show).collect::<Vec<_>>().join(" ")))
+    Some((
+        pinned.lsn.0,
+        batches.iter().flat_map(Batch::frames).map(show).collect::<Vec<_>>().join(" "),
+    ))
 }
 
 fn log_after(store: &Store, lsn: u64) -> Result<Vec<(u64, u64)>, Reason> {

@@ -63,6 +63,10 @@ struct Shared {
 /// The words of a failed call, with the root cause of a transport error.
 pub fn explain(status: &Status) -> String {
     let root = std::iter::successors(status.source(), |error| (*error).source()).last();
+    // The TLS library's own words for this are a paragraph with a link.
+    if root.is_some_and(|root| root.to_string().contains("close_notify")) {
+        return "it closed the connection".into();
+    }
     root.map_or_else(|| status.message().to_owned(), ToString::to_string)
 }
 

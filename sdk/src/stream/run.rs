@@ -301,6 +301,10 @@ impl Run {
                 Followed::Heartbeat if opened.elapsed() > SILENCE_MAX * 2 => {
                     self.patience.note_headway()
                 }
+                // Each node has answered at once, and one has since heard from the source.
+                Followed::Heartbeat if opened.elapsed() > SILENCE_MAX / 4 => {
+                    *self.patience.obstacle.lock() = None
+                }
                 Followed::Heartbeat => {}
             }
         }
