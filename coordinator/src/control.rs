@@ -24,6 +24,8 @@ pub struct Control {
     leader: Mutex<Leader>,
     /// True while a quorum has lately confirmed this member.
     pub confirmed: watch::Sender<bool>,
+    /// The term that the last renewal confirmed, and when that began.
+    renewed: Mutex<Option<(u64, Instant)>>,
     reported: Notify,
     pub metrics: Metrics,
 }
@@ -36,6 +38,7 @@ impl Control {
             policy,
             leader,
             confirmed: watch::Sender::new(false),
+            renewed: Mutex::default(),
             reported: Notify::new(),
             metrics: Metrics::new(),
         }
@@ -67,7 +70,9 @@ impl Control {
     }
 
     pub async fn renew(&self, request: pb::RenewRequest) -> Result<bool, NotLeader> {
+        let began = Instant::now();
         let term = self.consensus.confirm().await?;
+        *self.renewed.lock() = Some((term, began));
         self.as_leader(term, |leader, state, now| leader.renew(state, request, now))
     }
 
@@ -84,14 +89,19 @@ impl Control {
     async fn lead(&self) -> Result<std::convert::Infallible, NotLeader> {
         let mut changes = self.consensus.state();
         loop {
-            let term = self.consensus.confirm().await?;
+            let renewed = self.renewed.lock().take();
+            let (term, confirmed_at) =
+                match renewed.filter(|(_, at)| at.elapsed() < REVIEW_INTERVAL / 2) {
+                    Some(lately) => lately,
+                    None => (self.consensus.confirm().await?, Instant::now()),
+                };
             if self.state().topology.cluster == 0 {
                 let since_1970 = wall_clock().duration_since(UNIX_EPOCH).unwrap_or_default();
                 let unix_micros = since_1970.as_micros() as u64;
                 self.consensus.propose(Command::Found { unix_micros }).await?;
             }
             self.confirmed.send_if_modified(|confirmed| !std::mem::replace(confirmed, true));
-            let (review_at, mut replan) = (Instant::now() + REVIEW_INTERVAL, true);
+            let (review_at, mut replan) = (confirmed_at + REVIEW_INTERVAL, true);
             while Instant::now() < review_at {
                 changes.mark_unchanged();
                 let commands = self.as_leader(term, |leader, state, now| {

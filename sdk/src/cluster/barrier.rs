@@ -13,6 +13,7 @@ use watchd_net::metrics::Histogram;
 use watchd_proto::{Malformed, Topology, Version, pb};
 
 use super::clock::Moment;
+use super::gathering::Gathering;
 use super::link::{Link, within};
 use super::patience::Setback;
 
@@ -44,11 +45,12 @@ pub struct Barriers {
     request: Mutex<Option<(Outcome, AbortHandle)>>,
     /// When one was last asked for ahead of need.
     refreshed: AtomicU64,
+    gathering: Arc<Gathering>,
 }
 
 impl Barriers {
     pub fn new(link: Arc<Link>, timer: Histogram) -> Self {
-        let (latest, request, refreshed) = Default::default();
+        let (latest, request, refreshed, gathering) = Default::default();
         Self {
             caller: RandomState::new().hash_one(()) | 1,
             link,
@@ -56,6 +58,7 @@ impl Barriers {
             latest,
             request,
             refreshed,
+            gathering,
         }
     }
 
@@ -72,6 +75,7 @@ impl Barriers {
             if let Some(barrier) = self.latest().filter(usable) {
                 return Ok(barrier);
             }
+            let _present = self.gathering.enter();
             let barrier = self.join_or_ask().await?;
             if barrier.asked > since {
                 return Ok(barrier);
@@ -93,13 +97,13 @@ impl Barriers {
         let (outcome, _) = request.get_or_insert_with(|| {
             let (link, latest, timer) =
                 (self.link.clone(), self.latest.clone(), self.timer.clone());
-            let caller = self.caller;
+            let (caller, gathering) = (self.caller, self.gathering.clone());
             let task = tokio::spawn(async move {
-                // The last barrier's callers wake together. Those that ask again all get this one.
-                tokio::task::yield_now().await;
+                gathering.wait().await;
                 let asked = Moment::now();
                 let barrier = ask(&link, caller, asked).await?;
                 timer.observe(Moment::now().since(asked).as_secs_f64());
+                gathering.note_barrier();
                 Ok(latest.lock().insert(barrier).clone())
             });
             let (handle, stopped) =

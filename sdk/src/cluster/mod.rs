@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod barrier;
 pub mod clock;
+mod gathering;
 pub mod link;
 pub mod patience;
 pub mod session;

@@ -55,7 +55,7 @@ impl Barriers<'_> {
         // Flushed at once, so that it is streamed at once, and not waiting for a standby.
         sql.batch_execute("SET synchronous_commit = local").await?;
         let emit = sql.prepare(EMIT).await?;
-        let (mut waiting, mut was_quiet) = (Vec::<Request>::new(), false);
+        let (mut waiting, mut checks_in_a_row) = (Vec::<Request>::new(), 0u32);
         while self.requests.recv_many(&mut waiting, WAITING_MAX).await > 0 {
             // After a restore, a barrier can lie below what nodes and their consumers already hold.
             self.feed.confirmed_by_live_nodes(self.reader.link.topologies()).await;
@@ -70,7 +70,7 @@ impl Barriers<'_> {
             let commit = async {
                 Ok(sql.query_one(&emit, &[&BARRIER_PREFIX, &nonce]).await?.get::<_, i64>(0))
             };
-            let next_xid = tracker.first_unchecked_xid;
+            let (next_xid, was_quiet) = (tracker.first_unchecked_xid, checks_in_a_row < 2);
             let xid = match was_quiet {
                 true => commit.await?,
                 false => tokio::try_join!(tracker.check(&topology), commit)?.1,
@@ -78,7 +78,7 @@ impl Barriers<'_> {
             if was_quiet && xid != next_xid {
                 tracker.check(&topology).await?;
             }
-            was_quiet = xid == next_xid;
+            checks_in_a_row = if xid == next_xid { 0 } else { checks_in_a_row.saturating_add(1) };
             tracker.first_unchecked_xid += i64::from(tracker.first_unchecked_xid == xid);
             drop(tracker);
             let (revision, listing) = {
