@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use anyhow::{bail, ensure};
-use watchd_sdk::{Options, Signal, Watch};
+use anyhow::bail;
+use watchd_sdk::{Change, Event, Options, Signal, Watch};
 
 use super::figure::{Aim, Figure};
-use super::items;
+use super::items::{self, Tally};
 use super::rig::{self, Rig, TIME_MAX};
 use super::usage::{cpu_seconds, peak_mib};
 
@@ -16,17 +16,19 @@ const MEMORY_MIB_MAX: f64 = 512.0;
 const IDLE_SECONDS: u64 = 10;
 const IDLE_PERCENT_MAX: f64 = 5.0;
 
-/// How many rows or events come before the first progress that follows any.
-async fn count_to_progress(watch: &mut Watch) -> anyhow::Result<u64> {
-    let mut count = 0;
+/// The rows or updates that come before the first progress that follows any.
+async fn tally_to_progress(watch: &mut Watch) -> anyhow::Result<Tally> {
+    let mut tally = Tally::default();
     loop {
         match watch.next().await? {
             Signal::Resync(_, cause) if cause.reason != "initial" => {
                 bail!("a resync: {}", cause.detail)
             }
-            Signal::Resync(..) => count = 0,
-            Signal::Row(_) | Signal::Event(_) => count += 1,
-            Signal::Progress(_) if count > 0 => return Ok(count),
+            Signal::Resync(..) => tally = Tally::default(),
+            Signal::Row(record) | Signal::Event(Event { change: Change::Update(record), .. }) => {
+                tally.add(&record.row.decode()?)
+            }
+            Signal::Progress(_) if tally.rows > 0 => return Ok(tally),
             _ => {}
         }
     }
@@ -39,14 +41,13 @@ pub async fn peak_memory(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let cluster = rig.start(&postgres, (1, 3)).await?;
     let client = Options::default().timeout(TIME_MAX).connect(&cluster.endpoints()).await?;
     let mut watch = client.watch(["t"])?;
-    let rows = count_to_progress(&mut watch).await?;
-    ensure!(rows == seeded, "the snapshot had {rows} rows");
+    let snapshot = tally_to_progress(&mut watch).await?;
+    snapshot.check(Tally::of(&sql, "t").await?, "the snapshot")?;
     cluster.settled().await?;
 
-    sql.batch_execute("UPDATE t SET n = -1 WHERE id % 2 = 0").await?;
-    let events = count_to_progress(&mut watch).await?;
-    ensure!(events == seeded / 2, "progress came after {events} of the transaction's events");
-    cluster.verify(&["t"]).await?;
+    sql.batch_execute("UPDATE t SET n = n + 1 WHERE id % 2 = 0").await?;
+    let updates = tally_to_progress(&mut watch).await?;
+    updates.check(Tally::of(&sql, "t WHERE id % 2 = 0").await?, "the first progress")?;
 
     let peaks = cluster
         .nodes
