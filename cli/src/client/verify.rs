@@ -15,6 +15,7 @@ use watchd_sdk::internal::{Patience, Setback, within};
 use super::Connection;
 use super::operate::complete;
 
+const ATTEMPTS_MIN: u32 = 3;
 /// The node says what it is doing every second.
 const SILENCE_MAX: Duration = Duration::from_secs(10);
 
@@ -65,7 +66,7 @@ impl Verify {
 
     /// Prints what it finds, and returns the ids of the ranges that differ.
     async fn verify(&self, client: &Client, table: &str) -> anyhow::Result<Vec<u64>> {
-        let mut patience = Patience::new(self.connection.timeout);
+        let (mut patience, mut attempts) = (Patience::new(self.connection.timeout), 0);
         loop {
             // It waits through a seed, and through the check of a schema change.
             client.scan(table).await?;
@@ -81,6 +82,11 @@ impl Verify {
                     Err(status) => Setback::node(node, status),
                 },
             };
+            // One attempt on a large table outlasts the timeout, and a moving range can spoil it.
+            attempts += 1;
+            if attempts < ATTEMPTS_MIN {
+                patience.note_headway();
+            }
             patience.endure(client.link(), setback).await?;
         }
     }
