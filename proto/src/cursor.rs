@@ -109,7 +109,7 @@ impl fmt::Display for Cursor {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "not a cursor ({0}): pass the whole `cursor` of a progress line, \
      or leave it out to start from a snapshot"

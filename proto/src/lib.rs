@@ -1,4 +1,7 @@
 //! The watchd protocol, and its vocabulary as checked types. No I/O.
+//!
+//! This crate is internal to watchd, and may change in any release. Depend on `watchd-sdk`, which
+//! re-exports the types that are promised.
 
 mod cause;
 mod cursor;

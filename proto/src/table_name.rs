@@ -21,6 +21,7 @@ pub struct TableName {
 )]
 pub struct BadTableName(String);
 
+#[doc(hidden)]
 impl From<BadTableName> for tonic::Status {
     fn from(error: BadTableName) -> Self {
         Self::invalid_argument(error.to_string())

@@ -36,7 +36,9 @@ impl FromStr for Lsn {
 /// Versions of different histories are not ordered: every comparison of them is false.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Version {
+    #[doc(hidden)]
     pub history: History,
+    #[doc(hidden)]
     pub lsn: Lsn,
 }
 
@@ -59,7 +61,7 @@ impl fmt::Debug for Version {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a version: copy the `version` of an event or of a progress line")]
 pub struct BadVersion(String);
 
@@ -76,12 +78,14 @@ impl FromStr for Version {
     }
 }
 
+#[doc(hidden)]
 impl From<pb::Version> for Version {
     fn from(version: pb::Version) -> Self {
         Self { history: History(version.history), lsn: Lsn(version.lsn) }
     }
 }
 
+#[doc(hidden)]
 impl From<Version> for pb::Version {
     fn from(version: Version) -> Self {
         Self { history: version.history.0, lsn: version.lsn.0 }

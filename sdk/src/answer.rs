@@ -65,6 +65,7 @@ impl<T, E> Answer<Result<T, E>> {
 
 /// The result of a read that prefers an old answer to none.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Degraded<T> {
     /// As fresh as was asked.
     Proved(Answer<T>),

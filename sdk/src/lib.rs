@@ -21,6 +21,7 @@ mod cache;
 mod client;
 #[allow(missing_docs, reason = "public only through `internal`")]
 mod cluster;
+mod debug;
 mod error;
 mod group;
 mod metrics;
@@ -48,7 +49,9 @@ pub use stream::selection::{KeyValues, Selection};
 pub use stream::signal::{Cause, Change, Event, Record, Signal, Table};
 pub use stream::watch::Watch;
 pub use view::View;
-pub use watchd_proto::{BadCursor, BadVersion, Cursor, Epoch, Row, RowError, TableName, Version};
+pub use watchd_proto::{
+    BadCursor, BadTableName, BadVersion, Cursor, Epoch, Row, RowError, TableName, Version,
+};
 
 /// What watchd's own nodes and simulator share with the SDK. It may change in any release.
 #[doc(hidden)]

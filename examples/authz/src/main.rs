@@ -18,7 +18,7 @@ use clap::Parser;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use watchd_sdk::{BadVersion, Error, Fresh};
+use watchd_sdk::{Error, Fresh, Version};
 
 use crate::access::Access;
 
@@ -67,7 +67,7 @@ async fn check(
     .await?;
     // A token asks for more than the usual freshness, never for less.
     if let Some(token) = question.after {
-        let token = token.parse().map_err(|bad: BadVersion| Error::Invalid(bad.to_string()))?;
+        let token = token.parse::<Version>()?;
         answer = access::may_open(
             &access,
             tenant,

@@ -32,6 +32,7 @@ pub struct Row {
 
 impl Row {
     /// Checks encoded [`Cell`]s against their schema. Columns past the last cell are NULL.
+    #[doc(hidden)]
     pub fn new(schema: Arc<pb::Schema>, cells: Bytes) -> Result<Row, Malformed> {
         for (index, cell) in Cells(&cells).enumerate() {
             match cell? {

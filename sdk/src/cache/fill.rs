@@ -18,6 +18,7 @@ use crate::cluster::patience::{Patience, Setback};
 use crate::{Answer, BoxError, Error, Fresh};
 
 /// What a SQL loader returns: see [`GroupBuilder::look_aside_sql`](crate::GroupBuilder::look_aside_sql).
+#[derive(Clone, Debug)]
 pub struct Loaded<V> {
     /// What to cache.
     pub value: V,

@@ -1,5 +1,6 @@
 //! Typed tables in memory.
 
+use std::fmt;
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -61,6 +62,12 @@ impl<T> Default for Rows<T> {
 impl<T> Clone for Rows<T> {
     fn clone(&self) -> Self {
         Self { held: self.held.clone(), shard_key: RowKey::from_slice(&self.shard_key) }
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Rows<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
     }
 }
 
@@ -128,7 +135,7 @@ impl<T: DeserializeOwned> Held<T> {
     }
 }
 
-/// One or more [`Rows`] that a watch keeps. Not for use outside this crate.
+/// One or more [`Rows`] that a watch keeps. Other crates cannot name it.
 pub trait Tables: Clone + Default + Send + Sync + 'static {
     const COUNT: usize;
 
@@ -222,13 +229,18 @@ impl<S: Tables> Contents<S> for RowKeeper<S> {
 }
 
 /// A tuple of row types, one for each table, such as `(Grant, Member)`. Up to eight.
-pub trait RowTypes {
+pub trait RowTypes: Sealed {
     /// The tuple of [`Rows`] that holds them.
     type Tables: Tables;
 }
 
+/// Other crates cannot name it, so [`RowTypes`] is free to grow.
+pub trait Sealed {}
+
 macro_rules! tuples {
     ($(($($row:ident $index:tt),*))*) => {$(
+        impl<$($row),*> Sealed for ($($row,)*) {}
+
         impl<$($row: DeserializeOwned + Send + Sync + 'static),*> RowTypes for ($($row,)*) {
             type Tables = ($(Rows<$row>,)*);
         }

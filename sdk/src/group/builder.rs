@@ -195,7 +195,7 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
 
     /// Which of the tables are small and have no shard key. Every range holds a copy of them, so
     /// every read sees them whole, at its own version.
-    pub fn shared(mut self, tables: impl IntoIterator<Item: Into<String>>) -> Self {
+    pub fn shared_tables(mut self, tables: impl IntoIterator<Item: Into<String>>) -> Self {
         self.settings.shared.extend(tables.into_iter().map(Into::into));
         self
     }

@@ -14,6 +14,7 @@ const LAPSED_POLL: Duration = Duration::from_millis(50);
 
 /// A range that this member begins or ceases to serve.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum RangeChange {
     /// Reads of it are answered here, under its epoch.
     Gained(GroupRange),

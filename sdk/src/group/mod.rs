@@ -52,7 +52,7 @@ use crate::metrics::{Holdings, Measured};
 /// let tenant = 42;
 /// match authz.read(tenant, Fresh::Linearizable, |grants| grants.iter().any(|g| g.resource == "report")).await {
 ///     Ok(answer) => println!("{} at {}", answer.value, answer.version),
-///     Err(Error::NotOwner { owner: Some(peer) }) => println!("ask {peer}"),
+///     Err(Error::NotOwner { owner: Some(peer), .. }) => println!("ask {peer}"),
 ///     Err(unproved) => println!("deny: {unproved}"),
 /// }
 /// authz.leave().await

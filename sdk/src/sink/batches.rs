@@ -135,7 +135,7 @@ mod tests {
     use watchd_proto::{History, KeyRange, Span, pb};
 
     use super::*;
-    use crate::{Change, Event, Table};
+    use crate::{Cause, Change, Event, Table};
 
     fn name() -> TableName {
         TableName::new("public", "t")
@@ -183,7 +183,7 @@ mod tests {
 
     #[test]
     fn after_a_resync_only_a_progress_is_committed() {
-        let resync = Signal::Resync(table(), pb::Cause::default().into());
+        let resync = Signal::Resync(table(), Cause::new(pb::Cause::default()));
         let signals = vec![resync, event(20), event(30), event(40), Signal::Progress(at(50))];
         assert_eq!(cut(Some(25), signals), [(3, None), (1, Some(50))]);
     }

@@ -17,7 +17,7 @@ use watchd_proto::{
 use super::follow::{Followed, Follower, SILENCE_MAX};
 use super::merge::Step;
 use super::selection::Selection;
-use super::signal::{Signal, Table};
+use super::signal::{Cause, Signal, Table};
 use super::snapshot::Snapshot;
 use super::{route, widen};
 use crate::cluster::patience::{Patience, Setback};
@@ -208,7 +208,7 @@ impl Run {
         self.client.measures().resyncs.with_label_values(&[cause.reason().word()]).inc();
         self.announced = None;
         let table = Table::new(name, index, span.keys.clone(), snapshot.schema.clone());
-        self.send(Update::Signal(Signal::Resync(table.clone(), cause.into()))).await;
+        self.send(Update::Signal(Signal::Resync(table.clone(), Cause::new(cause)))).await;
         self.send(Update::Signal(Signal::Schema(table.clone()))).await;
         while let Some(rows) = snapshot.next().await? {
             self.send(Update::Rows(table.clone(), rows)).await;

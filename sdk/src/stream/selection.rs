@@ -117,7 +117,7 @@ impl Selection {
 
     #[doc(hidden)]
     pub fn name(&self) -> Result<TableName, Error> {
-        self.table.parse::<TableName>().map_err(|error| Error::Invalid(error.to_string()))
+        Ok(self.table.parse::<TableName>()?)
     }
 
     #[doc(hidden)]

@@ -65,8 +65,8 @@ pub struct Cause {
     pub detail: String,
 }
 
-impl From<pb::Cause> for Cause {
-    fn from(cause: pb::Cause) -> Self {
+impl Cause {
+    pub(crate) fn new(cause: pb::Cause) -> Self {
         Self { reason: cause.reason().word(), detail: cause.detail }
     }
 }
@@ -105,7 +105,7 @@ impl Table {
     }
 
     /// The names of the key's columns, in key order.
-    pub fn key(&self) -> impl Iterator<Item = &str> {
+    pub fn key_columns(&self) -> impl Iterator<Item = &str> {
         let schema = self.schema();
         schema.key.iter().filter_map(|index| Some(&*schema.columns.get(*index as usize)?.name))
     }

@@ -10,6 +10,7 @@ async fn a_member_is_told_of_each_range_and_one_regained_is_a_new_ownership() {
     let mut next = async || match changes.next().await? {
         RangeChange::Gained(range) => Some(("gained", range.start.concat(), range.epoch)),
         RangeChange::Lost(range) => Some(("lost", range.start.concat(), range.epoch)),
+        other => panic!("{other:?}"),
     };
     let (what, _, first) = next().await.unwrap();
     assert_eq!((what, Some(first)), ("gained", read(&a, 1, Fresh::Any).await.unwrap().epoch));
@@ -33,7 +34,7 @@ async fn a_member_is_told_of_each_range_and_one_regained_is_a_new_ownership() {
     assert_eq!([next().await.unwrap().0, next().await.unwrap().0], ["lost"; 2]);
     assert!(next().await.is_none() && !a.is_ready());
     assert!(
-        matches!(read(&a, 1, Fresh::Any).await, Err(Error::NotOwner { owner: Some(b) }) if b == "b")
+        matches!(read(&a, 1, Fresh::Any).await, Err(Error::NotOwner { owner: Some(b), .. }) if b == "b")
     );
 }
 

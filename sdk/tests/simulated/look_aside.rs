@@ -178,7 +178,7 @@ async fn a_change_to_a_shared_table_drops_every_entry_and_still_lets_a_fill_answ
     source.create_table("taxes", &[("id", "int")], &[]);
     let tax = |id: i32| source.commit(|rows| rows.put("taxes", json!({"id": id})));
     let (builder, mut queries) = sql_builder(&source, &["prices", "taxes"]).await;
-    let group = ready(builder.shared(["taxes"]), "a").await;
+    let group = ready(builder.shared_tables(["taxes"]), "a").await;
     for (value, raced) in [(1, true), (2, false), (3, false)] {
         let answer = async {
             let finish = queries.run(&source, value).await;

@@ -11,7 +11,7 @@ async fn a_shared_table_is_seen_whole_at_the_same_version() {
     let source = source();
     source.create_table("taxes", &[("country", "text")], &[("percent", "int")]);
     let join = async || builder(&source).await.tables::<(Tax, Price)>(["taxes", "prices"]);
-    let group = ready(join().await.shared(["taxes"]), "a").await;
+    let group = ready(join().await.shared_tables(["taxes"]), "a").await;
     source.split_range("g", 5).await;
     let written = source.commit(|rows| {
         rows.put("taxes", json!({"country": "nl", "percent": 21}));
@@ -28,7 +28,8 @@ async fn a_shared_table_is_seen_whole_at_the_same_version() {
         (&["taxes", "prices"], "not shared"),
         (&[], "shard key"),
     ] {
-        let refused = join().await.shared(shared.iter().copied()).advertise("b").join().await;
+        let refused =
+            join().await.shared_tables(shared.iter().copied()).advertise("b").join().await;
         assert!(matches!(refused, Err(Error::Invalid(why)) if why.contains(problem)), "{problem}");
     }
 }
