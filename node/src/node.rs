@@ -218,13 +218,8 @@ impl Node {
                 *self.reader.lock() = None;
             }
             if let Some((_, lease)) = session.filter(|_| running.is_none()) {
-                let reader = Arc::new(Reader::new(
-                    epoch,
-                    self.source.clone(),
-                    self.link.clone(),
-                    lease,
-                    self.spill_dir.clone(),
-                ));
+                let reader =
+                    Arc::new(Reader::new(epoch, self.source.clone(), self.link.clone(), lease));
                 *self.reader.lock() = Some(reader.clone());
                 running =
                     Some((epoch, AbortOnDropHandle::new(tokio::spawn(reader.run(self.clone())))));

@@ -15,9 +15,8 @@ use watchd_proto::pb::peer_service_client::PeerServiceClient;
 use watchd_proto::{Assembler, Frame, Lsn, RangeId, Span, Topology, pb, planted};
 use watchd_sdk::internal::{explain, within};
 
-use super::subscription::HEARTBEAT_INTERVAL;
+use super::subscription::{self, HEARTBEAT_INTERVAL};
 use crate::node::Node;
-use crate::serve;
 use crate::store::{Assigned, StoreError, Update};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -113,7 +112,7 @@ async fn follow(
     _ = requests.try_send(pb::FeedRequest { request: Some(Request::Subscribe(subscribe)) });
     let outgoing = ReceiverStream::new(outgoing);
     let mut messages = if reader.node == node.name {
-        serve::feed(node, outgoing.map(Ok)).await?
+        subscription::open(node, outgoing.map(Ok)).await?
     } else {
         let channel = node.link.channel(topology.reader_address().unwrap_or_default())?;
         let mut peer = PeerServiceClient::new(channel);

@@ -5,6 +5,7 @@
 
 pub mod follow;
 mod spill;
+mod standing;
 pub mod subscription;
 #[cfg(test)]
 mod tests;
@@ -14,21 +15,18 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
-use watchd_proto::pb::Reason;
-use watchd_proto::{BATCH_BYTES_TARGET, Batch, History, Lsn, Op, Topology, pb};
+use tonic::Status;
+use watchd_proto::{BATCH_BYTES_TARGET, Batch, History, Lsn, Topology, pb};
 
 use self::spill::Spill;
 pub use self::spill::Spilled;
 
 /// What nodes still need beyond this goes to disk.
 const MEMORY_BYTES_MAX: usize = 32 << 20;
-/// A live node that has not agreed with the feed after this long counts as one that is down.
-const CONFIRMATION_GRACE: Duration = Duration::from_secs(3);
 
 pub struct Feed {
     id: u64,
@@ -118,16 +116,6 @@ struct Slice {
     tables: Arc<pb::FeedTables>,
     /// Who asked for the newest barrier, if it is in here.
     callers: Vec<u64>,
-}
-
-/// Where a node stands against this feed.
-#[derive(Debug, PartialEq)]
-enum Standing {
-    Continues,
-    BelowFloor,
-    /// The replay has not reached its frontier yet.
-    Unproved,
-    Forked(String),
 }
 
 impl Feed {
@@ -279,103 +267,6 @@ impl Feed {
         Positions { received: state.head, acknowledged: state.acknowledged }
     }
 
-    /// Waits until every live node that has replicas has found this feed to continue them, or has
-    /// had its time. The checkpoint speaks for those, so it must have been compared first.
-    pub async fn confirmed_by_live_nodes(&self, mut topologies: watch::Receiver<Arc<Topology>>) {
-        let mut holds = self.holds.subscribe();
-        loop {
-            let topology = topologies.borrow_and_update().clone();
-            let mut awaited = replica_holders(&topology);
-            awaited.retain(|node| topology.is_live(node) && !holds.borrow().contains_key(*node));
-            let grace = |node: &&str| {
-                let end = Instant::now() + CONFIRMATION_GRACE;
-                *self.graces.lock().entry((*node).to_owned()).or_insert(end)
-            };
-            let Some(deadline) =
-                awaited.iter().map(grace).max().filter(|end| *end > Instant::now())
-            else {
-                return;
-            };
-            tokio::select! {
-                _ = holds.changed() => {}
-                () = tokio::time::sleep_until(deadline) => {}
-                _ = topologies.changed() => {}
-            }
-        }
-    }
-
-    pub fn fork(&self) -> Option<pb::Cause> {
-        self.fork.borrow().clone()
-    }
-
-    /// Resolves when a node has shown that the source no longer continues this history.
-    pub async fn forked(&self) -> pb::Cause {
-        _ = self.fork.subscribe().wait_for(Option::is_some).await;
-        self.fork().unwrap_or_default()
-    }
-
-    fn declare_fork(&self, evidence: &str) {
-        let detail = format!(
-            "the source was restored from an earlier copy of its disk, or lost WAL: {evidence}"
-        );
-        self.fork.send_replace(Some(Reason::HistoryForked.because(detail)));
-    }
-
-    /// Compares a node that is complete through `frontier`, and last saw `seen`, with the replay.
-    ///
-    /// A restored source writes other commits at the same LSNs. So up to the node's position, the
-    /// replay's newest commit must be the very one that the node saw last.
-    fn standing(&self, frontier: Lsn, seen: pb::Commit) -> io::Result<Standing> {
-        let reach = frontier.max(Lsn(seen.lsn));
-        let (floor, overlapping) = {
-            let state = self.state.lock();
-            if reach
-                > self
-                    .source_lsn
-                    .max(state.head)
-                    .max(state.chunks.back().map_or(Lsn(0), Chunk::end))
-            {
-                return Ok(Standing::Forked(format!(
-                    "its WAL ends at {}, and a node has read to {reach}",
-                    self.source_lsn
-                )));
-            } else if frontier < state.floor {
-                return Ok(Standing::BelowFloor);
-            } else if reach > state.head {
-                return Ok(Standing::Unproved);
-            }
-            let from = state.chunks.partition_point(|chunk| chunk.through.0 < seen.lsn);
-            let until = state.chunks.partition_point(|chunk| chunk.through < reach);
-            let with_commits = state.chunks.range(from..).take(until + 1 - from);
-            (state.floor, with_commits.cloned().collect::<Vec<_>>())
-        };
-        let mut newest = None;
-        for chunk in overlapping.iter().filter(|chunk| !matches!(chunk.data, Data::Unstamped(_))) {
-            let batch = chunk.load()?;
-            let commits = batch
-                .frames()
-                .filter(|frame| frame.op() == Op::Commit && frame.position().lsn <= reach);
-            newest = commits.last().map(|frame| frame.header()).or(newest);
-        }
-        let newest = newest.map(|last| pb::Commit {
-            lsn: last.position.lsn.0,
-            xid: last.xid,
-            time_micros: last.time_micros,
-        });
-        let must_recur = seen.xid != 0 && Lsn(seen.lsn) > floor;
-        Ok(match newest {
-            Some(commit) if commit.lsn > seen.lsn => Standing::Forked(format!(
-                "it has a commit at {} that a node never saw",
-                Lsn(commit.lsn)
-            )),
-            newest if must_recur && newest != Some(seen) => Standing::Forked(format!(
-                "it lacks the commit that a node saw at {}",
-                Lsn(seen.lsn)
-            )),
-            _ => Standing::Continues,
-        })
-    }
-
     /// The number of the first chunk with anything above `after`.
     fn chunk_after(&self, after: Lsn) -> u64 {
         let state = self.state.lock();
@@ -407,6 +298,10 @@ impl Feed {
             if after < *barrier && *barrier <= through { callers.to_vec() } else { Vec::new() };
         Some(Slice { chunks, through, last_commit, tables: state.tables.clone(), callers })
     }
+}
+
+fn closed() -> Status {
+    Status::unavailable("the feed has ended, or has moved on without this node")
 }
 
 fn replica_holders(topology: &Topology) -> BTreeSet<&str> {

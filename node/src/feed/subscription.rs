@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use futures::{Stream, TryStreamExt};
+use futures::stream::{BoxStream, Stream, StreamExt, TryStreamExt};
 use tokio::time::Instant;
 use tonic::Status;
 use watchd_proto::pb::feed_request::Request;
 use watchd_proto::{BatchBuilder, Lsn, Op, Span, SpanIndex, Version, pb, planted};
 
-use super::{Chunk, Feed, Standing};
-use crate::serve::Outbox;
+use super::{Chunk, Feed, closed};
+use crate::node::Node;
+use crate::serve::{Outbox, stream_from};
 
 /// Lets a node, and through it every watch, tell a quiet source from a lost one.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
@@ -31,7 +32,26 @@ impl RepairFence {
     }
 }
 
-pub async fn serve(
+/// The reader's feed, for a peer or for this node itself.
+pub async fn open(
+    node: &Node,
+    mut requests: impl Stream<Item = Result<pb::FeedRequest, Status>> + Send + Unpin + 'static,
+) -> Result<BoxStream<'static, Result<pb::FeedResponse, Status>>, Status> {
+    let first = requests.next().await.transpose()?.and_then(|request| request.request);
+    let Some(Request::Subscribe(subscribe)) = first else {
+        return Err(Status::invalid_argument("a feed starts with a subscription"));
+    };
+    let reader = node.reader()?;
+    if reader.epoch.0 != subscribe.reader_epoch {
+        return Err(Status::unavailable("it is the reader under another epoch"));
+    }
+    let (feed, checkpoint) = reader.feed()?;
+    Ok(stream_from(|outbox| async move {
+        serve(feed, &reader.repairs, checkpoint, subscribe, requests, outbox).await
+    }))
+}
+
+async fn serve(
     feed: Arc<Feed>,
     fence: &RepairFence,
     checkpoint: pb::Checkpoint,
@@ -44,9 +64,9 @@ pub async fn serve(
         return Err(Status::unavailable("the reader is in another history"));
     }
     fence.admit(&subscribe)?;
-    compare_checkpoint(&feed, checkpoint).await?;
+    feed.compare_checkpoint(checkpoint).await?;
     let floor = || Some(feed.state.lock().floor);
-    let from = match continues(&feed, after.lsn, subscribe.last_commit.unwrap_or_default()).await? {
+    let from = match feed.continues(after.lsn, subscribe.last_commit.unwrap_or_default()).await? {
         true if planted!(NoDedup) => floor(),
         true => Some(after.lsn),
         false if planted!(SlotGap) && after.lsn != Lsn(0) => floor(),
@@ -72,34 +92,6 @@ pub async fn serve(
         ended = note_holds => ended,
         ended = send(&feed, from, &spans, || fence.admit(&subscribe), &outbox) => ended,
     }
-}
-
-/// Fails on a fork. The nodes that saw the most may be down, while their consumers are not.
-pub async fn compare_checkpoint(feed: &Feed, checkpoint: pb::Checkpoint) -> Result<(), Status> {
-    let seen = checkpoint.last_commit.unwrap_or_default();
-    continues(feed, Lsn(checkpoint.through), seen).await.map(drop)
-}
-
-/// Whether the feed can go on from where the node is. Waits until the replay can tell.
-async fn continues(feed: &Feed, frontier: Lsn, seen: pb::Commit) -> Result<bool, Status> {
-    let mut changed = feed.changed.subscribe();
-    while frontier != Lsn(0) {
-        match feed.standing(frontier, seen)? {
-            Standing::Continues => return Ok(true),
-            Standing::BelowFloor => break,
-            Standing::Forked(evidence) => {
-                feed.declare_fork(&evidence);
-                return Err(Status::unavailable("the source has forked"));
-            }
-            Standing::Unproved if feed.state.lock().closed => return Err(closed()),
-            Standing::Unproved => _ = changed.changed().await,
-        }
-    }
-    Ok(false)
-}
-
-fn closed() -> Status {
-    Status::unavailable("the feed has ended, or has moved on without this node")
 }
 
 async fn send(

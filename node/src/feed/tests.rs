@@ -1,5 +1,6 @@
-use watchd_proto::{Assignment, BatchBuilder, Header, Position, RangeMap, Table, TableId};
+use watchd_proto::{Assignment, BatchBuilder, Header, Op, Position, RangeMap, Table, TableId};
 
+use super::standing::Standing;
 use super::*;
 
 fn commit(lsn: u64, xid: u32) -> pb::Commit {

@@ -57,7 +57,7 @@ impl<T> Outbox<T> {
 }
 
 /// Runs `produce` until it ends or the client goes.
-fn stream_from<T, F>(produce: impl FnOnce(Outbox<T>) -> F) -> Stream<T>
+pub fn stream_from<T, F>(produce: impl FnOnce(Outbox<T>) -> F) -> Stream<T>
 where
     T: Send + 'static,
     F: Future<Output = Result<(), Status>> + Send + 'static,
@@ -228,25 +228,6 @@ impl DataService for Service {
     }
 }
 
-/// The reader's feed, for a peer or for this node itself.
-pub async fn feed(
-    node: &Node,
-    mut requests: impl futures::Stream<Item = Result<pb::FeedRequest, Status>> + Send + Unpin + 'static,
-) -> Result<Stream<pb::FeedResponse>, Status> {
-    let first = requests.next().await.transpose()?.and_then(|request| request.request);
-    let Some(pb::feed_request::Request::Subscribe(subscribe)) = first else {
-        return Err(Status::invalid_argument("a feed starts with a subscription"));
-    };
-    let reader = node.reader()?;
-    if reader.epoch.0 != subscribe.reader_epoch {
-        return Err(Status::unavailable("it is the reader under another epoch"));
-    }
-    let (feed, checkpoint) = reader.feed()?;
-    Ok(stream_from(|outbox| async move {
-        subscription::serve(feed, &reader.repairs, checkpoint, subscribe, requests, outbox).await
-    }))
-}
-
 #[tonic::async_trait]
 impl PeerService for Service {
     type FeedStream = Stream<pb::FeedResponse>;
@@ -254,7 +235,7 @@ impl PeerService for Service {
     type ChecksumStream = Stream<pb::ChecksumResponse>;
 
     async fn feed(&self, request: Request<Streaming<pb::FeedRequest>>) -> Reply<Self::FeedStream> {
-        feed(&self.node, request.into_inner()).await.map(Response::new)
+        subscription::open(&self.node, request.into_inner()).await.map(Response::new)
     }
 
     async fn copy(&self, request: Request<pb::CopyRequest>) -> Reply<Self::CopyStream> {

@@ -18,7 +18,6 @@ mod unseen;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -39,7 +38,7 @@ use super::Source;
 use super::catalog::Catalog;
 use super::wire::SourceError;
 use crate::feed::Feed;
-use crate::feed::subscription::{RepairFence, compare_checkpoint};
+use crate::feed::subscription::RepairFence;
 use crate::node::{CUT_OFF_AFTER, Node};
 
 const RETRY_PAUSE_MIN: Duration = Duration::from_millis(50);
@@ -55,7 +54,6 @@ pub struct Reader {
     source: Source,
     link: Arc<Link>,
     lease: Arc<Lease>,
-    spill_dir: PathBuf,
     /// Or what keeps it from streaming.
     streaming: Mutex<Result<Streaming, (History, String)>>,
     /// Where the source's WAL ends, and how much of it is kept for the slot.
@@ -86,19 +84,12 @@ impl Drop for Closing {
 }
 
 impl Reader {
-    pub fn new(
-        epoch: Epoch,
-        source: Source,
-        link: Arc<Link>,
-        lease: Arc<Lease>,
-        spill_dir: PathBuf,
-    ) -> Self {
+    pub fn new(epoch: Epoch, source: Source, link: Arc<Link>, lease: Arc<Lease>) -> Self {
         Self {
             epoch,
             source,
             link,
             lease,
-            spill_dir,
             retention: Mutex::default(),
             heard_at: Mutex::new(Instant::now()),
             spill_failed_at: Mutex::default(),
@@ -218,7 +209,7 @@ impl Reader {
                         attached.history,
                         attached.floor,
                         attached.source_lsn,
-                        &self.spill_dir,
+                        &node.spill_dir,
                     ));
                     let _closing = Closing(feed.clone());
                     let Err(error) = self.stream(node, attached, &feed).await;
@@ -291,7 +282,7 @@ impl Reader {
         let barriers =
             Barriers { reader: self, feed, tracker, plans: plans.clone(), requests, awaited };
         let vouch = async {
-            let compared = compare_checkpoint(feed, checkpoint).await;
+            let compared = feed.compare_checkpoint(checkpoint).await;
             compared.map_err(|status| SourceError::transient(status.message()))?;
             tokio::select! {
                 ended = barriers.run() => ended,
