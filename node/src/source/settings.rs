@@ -31,7 +31,7 @@ pub struct Source {
 }
 
 /// What a usable source says of itself.
-pub struct Server {
+pub(super) struct Server {
     pub database_oid: u32,
     pub slot: String,
 }

@@ -18,7 +18,7 @@ pub const READER_PREFIX: &str = "watchd reader ";
 pub const SEED_PREFIX: &str = "watchd_seed_";
 
 pub struct Slot {
-    /// Invalidated, or made by something else than watchd.
+    /// PostgreSQL has invalidated it.
     pub unusable: bool,
     /// The process that has it, and the name that it goes by.
     pub holder: Option<(i32, String)>,

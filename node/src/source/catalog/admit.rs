@@ -1,11 +1,12 @@
 //! Whether a published table can be watched, and if not, the SQL that mends it.
 
+use watchd_proto::pb;
+
 use super::entries::{Attribute, Index, Publication, Relation, Types};
 use super::fingerprint::{Adoption, Column, Fingerprint};
 use crate::source::Source;
 use crate::source::settings::partial_publication;
 use crate::source::wire::quote_ident;
-use watchd_proto::pb;
 
 pub struct Admission<'a> {
     pub source: &'a Source,
@@ -176,13 +177,17 @@ impl Admission<'_> {
         }
         let fitting =
             partition.indexes.iter().filter(|index| partition.can_key(index)).find(has_key);
-        let identity = fitting
-            .map_or("FULL".into(), |index| format!("USING INDEX {}", quote_ident(&index.name)));
+        let identity = identity_clause(fitting);
         Err(format!(
             "its partition {name} does not log the key of {}. Run: ALTER TABLE {name} REPLICA IDENTITY {identity}",
             table.name()
         ))
     }
+}
+
+/// What follows `REPLICA IDENTITY`.
+pub fn identity_clause(index: Option<&Index>) -> String {
+    index.map_or("FULL".into(), |index| format!("USING INDEX {}", quote_ident(&index.name)))
 }
 
 fn adoption(partition: &Relation) -> Option<(u32, Adoption)> {
@@ -246,8 +251,7 @@ fn named_index<'a>(table: &'a Relation, wanted: &str) -> Result<&'a Index, Strin
 
 fn key_index(table: &Relation) -> Result<&Index, String> {
     let name = table.name().quoted();
-    let usable = || table.indexes.iter().filter(|index| table.can_key(index));
-    let best = usable().find(|index| index.primary).or(usable().next());
+    let best = table.best_index();
     if let Some(index) = if table.identity == 'f' { best } else { table.identity_index() } {
         return Ok(index);
     }

@@ -123,6 +123,12 @@ impl Relation {
         self.indexes.iter().find(chosen).filter(|index| index.immediate)
     }
 
+    /// Of the indexes that can key it, the primary one or else the oldest.
+    pub fn best_index(&self) -> Option<&Index> {
+        let usable = || self.indexes.iter().filter(|index| self.can_key(index));
+        usable().find(|index| index.primary).or(usable().next())
+    }
+
     /// Whether no two rows share the index's columns, even for a moment.
     pub fn can_key(&self, index: &Index) -> bool {
         index.immediate && self.columns_of(index).iter().all(|column| column.not_null)

@@ -4,7 +4,7 @@ use tokio_postgres::Client;
 use watchd_proto::Malformed;
 
 use super::Catalog;
-use super::admit::Admission;
+use super::admit::{Admission, identity_clause};
 use super::entries::{Document, Publication, Relation, Types};
 use super::rekey::Rekeying;
 use crate::source::doctor::{Finding, Severity};
@@ -98,10 +98,7 @@ fn check_identity(relation: &Relation) -> Option<Finding> {
     if has_identity || relation.kind != 'r' || !relation.logged {
         return None;
     }
-    let usable = || relation.indexes.iter().filter(|index| relation.can_key(index));
-    let index = usable().find(|index| index.primary).or(usable().next());
-    let identity =
-        index.map_or("FULL".into(), |index| format!("USING INDEX {}", quote_ident(&index.name)));
+    let identity = identity_clause(relation.best_index());
     let name = relation.name();
     let problem = format!(
         "{name} is published and has no replica identity, so PostgreSQL refuses your application's \

@@ -29,12 +29,12 @@ pub struct SourceError {
 
 impl SourceError {
     /// Something that only an operator can fix.
-    pub fn misconfigured(message: impl Into<String>) -> Self {
+    pub(crate) fn misconfigured(message: impl Into<String>) -> Self {
         Self { message: message.into(), code: None, misconfiguration: true }
     }
 
     /// An outage, which may end by itself.
-    pub fn transient(message: impl Into<String>) -> Self {
+    pub(crate) fn transient(message: impl Into<String>) -> Self {
         Self { message: message.into(), code: None, misconfiguration: false }
     }
 
