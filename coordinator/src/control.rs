@@ -1,12 +1,12 @@
 //! Runs the [`Leader`] on the real clock while this member leads, and logs what it decides.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use watchd_proto::faults::wall_clock;
-use watchd_proto::pb;
+use watchd_proto::{micros_of, pb};
 
 use crate::Policy;
 use crate::leader::Leader;
@@ -96,8 +96,7 @@ impl Control {
                     None => (self.consensus.confirm().await?, Instant::now()),
                 };
             if self.state().topology.cluster == 0 {
-                let since_1970 = wall_clock().duration_since(UNIX_EPOCH).unwrap_or_default();
-                let unix_micros = since_1970.as_micros() as u64;
+                let unix_micros = micros_of(wall_clock()) as u64;
                 self.consensus.propose(Command::Found { unix_micros }).await?;
             }
             self.confirmed.send_if_modified(|confirmed| !std::mem::replace(confirmed, true));

@@ -1,7 +1,7 @@
 //! The coordinator's gRPC services.
 
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt};
 use tonic::{Request, Response, Status};
@@ -12,7 +12,7 @@ use watchd_proto::pb::coordinator_service_server::CoordinatorService;
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::transport::LEADER_HEADER;
-use watchd_proto::{SessionId, pb};
+use watchd_proto::{SessionId, micros_of, pb};
 
 use crate::control::Control;
 use crate::leader::Step;
@@ -54,6 +54,34 @@ fn check_name(what: &str, name: &str) -> Result<(), Status> {
         let rule =
             format!("{what} must have 1 to {NAME_BYTES_MAX} bytes, and no control characters");
         return Err(Status::invalid_argument(rule));
+    }
+    Ok(())
+}
+
+/// Bounds what a caller can put in the log.
+fn check_opening(request: &pb::OpenSessionRequest) -> Result<(), Status> {
+    check_name("an advertised address", &request.address)?;
+    match &request.role {
+        Some(Role::Node(node)) => {
+            check_name("a node's name", &node.name)?;
+            if !node.zone.is_empty() {
+                check_name("a zone", &node.zone)?;
+            }
+        }
+        Some(Role::Member(member)) if member.cuts.len() > CUTS_MAX => {
+            return Err(Status::invalid_argument(format!("offer at most {CUTS_MAX} cuts")));
+        }
+        Some(Role::Member(member)) if member.tables.len() > TABLES_MAX => {
+            return Err(Status::invalid_argument(format!("name at most {TABLES_MAX} tables")));
+        }
+        Some(Role::Member(member)) => {
+            check_name("a group's name", &member.group)?;
+            member.tables.iter().try_for_each(|table| check_name("a table's name", table))?;
+        }
+        None => {}
+    }
+    if request.highest_seen > micros_of(wall_clock() + CLOCK_LEAD_MAX) as u64 {
+        return Err(Status::invalid_argument("no cluster has reached that revision"));
     }
     Ok(())
 }
@@ -145,30 +173,7 @@ impl CoordinatorService for Service {
             Some(Role::Member(member)) => grant.check_group(&member.group)?,
             _ => grant.check_member()?,
         }
-        check_name("an advertised address", &request.address)?;
-        match &request.role {
-            Some(Role::Node(node)) => {
-                check_name("a node's name", &node.name)?;
-                if !node.zone.is_empty() {
-                    check_name("a zone", &node.zone)?;
-                }
-            }
-            Some(Role::Member(member)) if member.cuts.len() > CUTS_MAX => {
-                return Err(Status::invalid_argument(format!("offer at most {CUTS_MAX} cuts")));
-            }
-            Some(Role::Member(member)) if member.tables.len() > TABLES_MAX => {
-                return Err(Status::invalid_argument(format!("name at most {TABLES_MAX} tables")));
-            }
-            Some(Role::Member(member)) => {
-                check_name("a group's name", &member.group)?;
-                member.tables.iter().try_for_each(|table| check_name("a table's name", table))?;
-            }
-            None => {}
-        }
-        let latest = (wall_clock() + CLOCK_LEAD_MAX).duration_since(UNIX_EPOCH).unwrap_or_default();
-        if u128::from(request.highest_seen) > latest.as_micros() {
-            return Err(Status::invalid_argument("no cluster has reached that revision"));
-        }
+        check_opening(&request)?;
         let lease_millis = self.control.policy.lease.as_millis() as u32;
         let renew_millis = self.control.policy.renewal().as_millis() as u32;
         match self.propose(Command::OpenSession { request, lease_millis }).await? {

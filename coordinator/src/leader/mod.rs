@@ -37,9 +37,9 @@ pub struct Leader {
     shaped_at: BTreeMap<RangeId, Instant>,
     pins: BTreeMap<RangeId, Pin>,
     reader: reader::Health,
-    pub caches: Caches,
+    pub(crate) caches: Caches,
     /// Something has been learnt or asked that the last plan did not know.
-    pub has_news: bool,
+    pub(crate) has_news: bool,
 }
 
 /// Nodes that a range is wanted on for now, its owner first.
@@ -89,7 +89,7 @@ impl Leader {
         self.leases.renew(id, session, now)
     }
 
-    pub fn report_of(&self, topology: &Topology, node: &str) -> Option<&pb::NodeReport> {
+    pub(crate) fn report_of(&self, topology: &Topology, node: &str) -> Option<&pb::NodeReport> {
         self.reports.get(&SessionId(topology.nodes.get(node)?.session))
     }
 

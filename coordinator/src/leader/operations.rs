@@ -10,7 +10,7 @@ use super::reshape::RANGES_MAX;
 use super::{Leader, PIN_MIN, Pin, caches};
 use crate::state::{Command, NodeMode, State};
 
-pub const KEY_BYTES_MAX: usize = 16 << 10;
+const KEY_BYTES_MAX: usize = 16 << 10;
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -179,13 +179,18 @@ fn node_named<'a>(topology: &'a Topology, name: &str) -> Result<&'a pb::Node, St
         .ok_or_else(|| format!("no node is named {name:?}: there are {}", known()))
 }
 
+pub fn check_first_key(key: &[u8]) -> Result<(), String> {
+    if key.len() > KEY_BYTES_MAX {
+        return Err(format!("a range's first key may have at most {KEY_BYTES_MAX} bytes"));
+    }
+    Ok(())
+}
+
 fn locate(topology: &Topology, at: pb::TableKey) -> Result<(&Table, Key), String> {
     let (_, table) = topology
         .table_by_id(TableId(at.table))
         .ok_or("the table has been seeded again, or has gone: try again")?;
-    if at.key.len() > KEY_BYTES_MAX {
-        return Err(format!("a range's first key may have at most {KEY_BYTES_MAX} bytes"));
-    }
+    check_first_key(&at.key)?;
     Ok((table, Key(at.key)))
 }
 

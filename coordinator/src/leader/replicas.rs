@@ -22,7 +22,8 @@ pub fn eligible(topology: &Topology) -> BTreeMap<String, &str> {
     nodes.map(|node| (node.name.clone(), node.zone.as_str())).collect()
 }
 
-fn same(left: &[String], right: &[String]) -> bool {
+/// Whether they are the same nodes, in any order.
+pub fn same(left: &[String], right: &[String]) -> bool {
     left.len() == right.len() && left.iter().all(|node| right.contains(node))
 }
 

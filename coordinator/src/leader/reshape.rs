@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use watchd_proto::{Assignment, Key, KeyRange, Table, Topology, pb};
 
-use super::replicas::eligible;
+use super::replicas::{eligible, same};
 use super::{Leader, PIN_MIN, Pin};
 use crate::state::Command;
 
@@ -110,9 +110,7 @@ impl Leader {
         self.pins.extend(
             [left.id, right.id].map(|id| (id, Pin { holders: left.replicas.clone(), until })),
         );
-        let together = left.replicas.len() == right.replicas.len()
-            && left.replicas.iter().all(|node| right.replicas.contains(node));
-        (together && self.is_at_rest(topology, right))
+        (same(&left.replicas, &right.replicas) && self.is_at_rest(topology, right))
             .then_some(Command::Merge { table: table.id, at: boundary })
     }
 }

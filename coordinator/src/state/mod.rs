@@ -153,7 +153,7 @@ impl State {
     }
 
     /// Follows Raft's own entries. The revision stays zero until the cluster is founded.
-    pub fn set_coordinators(&mut self, addresses: Vec<String>) {
+    pub(crate) fn set_coordinators(&mut self, addresses: Vec<String>) {
         let changed = self.topology.coordinators != addresses;
         self.topology.coordinators = addresses;
         if changed && self.topology.cluster != 0 {

@@ -8,7 +8,7 @@ use watchd_proto::{GroupMap, Key, KeyRange, pb};
 use super::Caches;
 use super::plan::{Plan, RANGES_MAX};
 use crate::leader::Step;
-use crate::leader::operations::KEY_BYTES_MAX;
+use crate::leader::operations::check_first_key;
 use crate::state::{Command, State};
 
 fn group_named<'a>(state: &'a State, name: &str) -> Result<&'a GroupMap, String> {
@@ -32,14 +32,15 @@ impl Caches {
         let (group, cut) = (group_named(state, &at.group)?, Key(at.key));
         let (keys, _) = group.ranges.locate(&cut.0);
         if keys.start == cut {
-            Ok(Step::Done)
-        } else if cut.0.len() > KEY_BYTES_MAX {
-            Err(format!("a range's first key may have at most {KEY_BYTES_MAX} bytes"))
-        } else if group.ranges.values().len() >= RANGES_MAX {
-            Err(format!("the group has its limit of {RANGES_MAX} ranges: merge some first"))
-        } else {
-            Ok(self.reshape(group, &keys, Some(&cut), now))
+            return Ok(Step::Done);
         }
+        check_first_key(&cut.0)?;
+        if group.ranges.values().len() >= RANGES_MAX {
+            return Err(format!(
+                "the group has its limit of {RANGES_MAX} ranges: merge some first"
+            ));
+        }
+        Ok(self.reshape(group, &keys, Some(&cut), now))
     }
 
     pub fn merge(&self, state: &State, at: pb::GroupKey, now: Instant) -> Result<Step, String> {
