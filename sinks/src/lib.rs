@@ -1,5 +1,7 @@
 //! watchd's own sinks, on the SDK's [`Sink`](watchd_sdk::sink::Sink) trait.
-//! This crate is internal to the `watchd` binary, and needs tokio's multi-threaded runtime.
+//! They need tokio's multi-threaded runtime.
+//!
+//! This crate is internal to the `watchd` binary and has no stable API: use `watchd-sdk`.
 
 pub mod archive;
 mod database;
@@ -9,6 +11,7 @@ pub mod sync;
 use std::fmt::Display;
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
 use watchd_net::TextFile;
 use watchd_sdk::sink::SinkError;
 
@@ -27,6 +30,17 @@ fn check_format(format: u64, place: impl Display) -> Result<(), SinkError> {
         _ => Err(stop(format!(
             "{place} has sinks of format {format}, which this release does not know: run a newer watchd"
         ))),
+    }
+}
+
+/// Reads JSON that a sink has stored. With none, it gives the default.
+fn stored<T: Default + DeserializeOwned>(
+    json: Option<String>,
+    damage: &str,
+) -> Result<T, SinkError> {
+    match json {
+        Some(json) => serde_json::from_str(&json).map_err(|_| stop(damage)),
+        None => Ok(T::default()),
     }
 }
 

@@ -10,7 +10,7 @@ use watchd_sdk::sink::SinkError;
 use watchd_sdk::{Cause, Change, Cursor, Event, Record, Signal, Table, TableName, Version};
 
 use crate::database::{Database, Failure};
-use crate::stop;
+use crate::stored;
 
 /// Of `watchd_events`, in PostgreSQL.
 pub const TYPES: [&str; 10] =
@@ -29,10 +29,7 @@ pub struct State {
 
 impl State {
     pub fn parse(text: Option<String>) -> Result<Self, SinkError> {
-        let state = text.as_deref().map(serde_json::from_str).transpose();
-        Ok(state
-            .map_err(|_| stop("the archive's state in watchd_sinks is damaged"))?
-            .unwrap_or_default())
+        stored(text, "the archive's state in watchd_sinks is damaged")
     }
 }
 

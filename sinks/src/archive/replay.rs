@@ -15,7 +15,7 @@ use watchd_sdk::{Cursor, Error, Signal, Table, TableName, Version};
 
 use super::entry::{Entry, State, spell};
 use crate::database::{Store, literal};
-use crate::{DatabaseUrl, stop};
+use crate::{DatabaseUrl, stop, stored};
 
 const PAGE_ENTRIES: u64 = 1024;
 
@@ -70,10 +70,8 @@ async fn table_at(
         literal(&name.to_string())
     );
     let schema = store.database().await?.value(&sql).await?;
-    let schema = schema.as_deref().map(serde_json::from_str).transpose();
-    let schema = schema
-        .map_err(|_| stop(format!("the columns of {name} in watchd_event_schemas are damaged")))?;
-    Ok(Table::new(name.clone(), index, KeyRange::default(), schema.unwrap_or_default()))
+    let damage = format!("the columns of {name} in watchd_event_schemas are damaged");
+    Ok(Table::new(name.clone(), index, KeyRange::default(), stored(schema, &damage)?))
 }
 
 impl Archive {

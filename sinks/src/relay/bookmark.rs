@@ -7,7 +7,7 @@ use watchd_sdk::sink::{Claim, Ledger, SinkError};
 
 use super::bucket::Bucket;
 use crate::database::Store;
-use crate::stop;
+use crate::{stop, stored};
 
 /// What is kept with the cursor.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -28,13 +28,7 @@ pub enum Bookmark {
 }
 
 fn parsed((ledger, state): (Ledger, Option<String>)) -> Result<(Ledger, State), SinkError> {
-    let state = state.as_deref().map(serde_json::from_str).transpose();
-    Ok((
-        ledger,
-        state
-            .map_err(|_| stop("the state beside the relay's cursor is damaged"))?
-            .unwrap_or_default(),
-    ))
+    Ok((ledger, stored(state, "the state beside the relay's cursor is damaged")?))
 }
 
 impl Bookmark {

@@ -46,7 +46,7 @@ pub fn header_value(text: &str) -> String {
 }
 
 impl Columns {
-    pub fn in_table(&self, table: &Table, needs_subject: bool) -> Result<Layout, SinkError> {
+    pub(super) fn in_table(&self, table: &Table, needs_subject: bool) -> Result<Layout, SinkError> {
         let names = Vec::from_iter(table.columns().map(|(name, _)| name));
         let find = |role: &str, named: &Option<String>, is_needed: bool| {
             let name = named.as_deref().unwrap_or(role);

@@ -87,7 +87,7 @@ impl Endpoint {
     }
 
     /// With no path, which may be a secret.
-    pub fn shown(&self) -> String {
+    fn shown(&self) -> String {
         format!("{}://{}", self.uri.scheme_str().unwrap_or_default(), self.authority())
     }
 

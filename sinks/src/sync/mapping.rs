@@ -99,7 +99,7 @@ impl Mapping {
         text.get_ref().parse::<TableName>().map_err(|bad| self.problem(text, bad.to_string()))
     }
 
-    pub fn plan(&self, table: &Table) -> Result<Plan, SinkError> {
+    pub(super) fn plan(&self, table: &Table) -> Result<Plan, SinkError> {
         let (source, schema) = (table.name().clone(), table.schema().clone());
         let rules = self.tables.get(&source).cloned().unwrap_or_default();
         let target =
