@@ -63,7 +63,7 @@ pub fn parse_until(text: &str) -> Result<Until, String> {
 }
 
 /// A duration needs its unit here: whoever writes 500 may mean milliseconds.
-pub fn parse_fresh(text: &str) -> Result<Fresh, &'static str> {
+pub(crate) fn parse_fresh(text: &str) -> Result<Fresh, &'static str> {
     let within = || humantime::parse_duration(text).ok().map(Fresh::Within);
     match text {
         "linearizable" => Ok(Fresh::Linearizable),

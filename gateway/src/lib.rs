@@ -1,7 +1,9 @@
 //! watchd for programs that have no Rust SDK, and for people: HTTP, merged gRPC streams and the
 //! dashboard. Each node serves them through an SDK client of its own, so they keep its guarantees.
 //!
-//! The command line shares their text forms. This crate is internal to the `watchd` binary.
+//! The command line shares their text forms.
+//!
+//! This crate is internal to the `watchd` binary and has no stable API: use `watchd-sdk`.
 
 pub mod arguments;
 mod batches;

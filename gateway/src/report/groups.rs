@@ -8,10 +8,12 @@ use serde::Serialize;
 use watchd_proto::pb::handoff::Cause;
 use watchd_proto::{GroupMap, KeyCodec, KeyRange, Ownership, SessionId, pb};
 
+use super::size;
+
 const HANDOFFS_PRINTED: usize = 5;
 
 #[derive(Serialize)]
-pub struct Group {
+pub(super) struct Group {
     pub name: String,
     members: Vec<Member>,
     ranges: Vec<Range>,
@@ -36,9 +38,9 @@ struct Member {
 #[derive(Serialize)]
 pub struct Range {
     pub start: Vec<String>,
-    pub epoch: u64,
-    pub owner: Option<String>,
-    pub next: Option<String>,
+    epoch: u64,
+    owner: Option<String>,
+    next: Option<String>,
     /// `owned`, `moving`, `reshaping`, `loading` or `unplaced`. The last two are read through the nodes.
     state: &'static str,
     bytes: Option<u64>,
@@ -169,7 +171,7 @@ impl fmt::Display for Group {
             problem.iter().try_for_each(|problem| writeln!(f, "    {problem}"))?;
         }
         for range in &self.ranges {
-            let bytes = range.bytes.map_or("?".into(), |bytes| ByteSize(bytes).to_string());
+            let bytes = size(range.bytes);
             let load = range.load.map_or("?".into(), |load| load.to_string());
             writeln!(
                 f,

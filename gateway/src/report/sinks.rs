@@ -3,12 +3,12 @@
 use std::fmt;
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use serde::Serialize;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{GroupMap, Lsn, Topology, Version, pb, time_of};
 
 use super::groups::copy_of;
+use super::size;
 
 /// From where every node that has some of these tables can replay them.
 #[derive(Serialize)]
@@ -122,8 +122,6 @@ impl fmt::Display for Sink {
         };
         writeln!(f, "sink {} of {}", self.name, self.tables.join(", "))?;
         writeln!(f, "  active {}; standing by {}", or_none(&self.active), or_none(&self.standbys))?;
-        let size =
-            |bytes: Option<u64>| bytes.map_or("?".into(), |bytes| ByteSize(bytes).to_string());
         let age = self.lag_seconds.map(Duration::from_secs).map(humantime::format_duration);
         let age = age.map(|age| format!(" and {age}")).unwrap_or_default();
         let margin = match self.behind_horizon {
