@@ -15,6 +15,14 @@ use crate::{Lsn, Span, TableName, Topology, Version, pb};
 const FORMAT: &str = "c1";
 
 /// Where a watch stopped. It is valid on every node, and its text is one shell-safe word.
+///
+/// ```
+/// # use watchd_proto::Cursor;
+/// # let cursor = Cursor::new(1, "1-00000000016b3748".parse().unwrap(), Vec::new().into());
+/// let stored = cursor.to_string(); // commit it with the state that it describes
+/// let resumed: Cursor = stored.parse().unwrap();
+/// assert_eq!(resumed.version(), cursor.version());
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cursor {
     cluster: u64,
@@ -109,6 +117,12 @@ impl fmt::Display for Cursor {
     }
 }
 
+/// The text is not that of a [`Cursor`]. Watch with no cursor, which starts from a snapshot.
+///
+/// ```
+/// # use watchd_proto::Cursor;
+/// assert!("c1-cut-short".parse::<Cursor>().is_err());
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "not a cursor ({0}): pass the whole `cursor` of a progress line, \

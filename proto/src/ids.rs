@@ -9,7 +9,7 @@ macro_rules! counter_ids {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[derive(Serialize, Deserialize)]
-        pub struct $name(pub u64);
+        pub struct $name(#[doc = "The number itself."] pub u64);
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -21,6 +21,13 @@ macro_rules! counter_ids {
 
 counter_ids! {
     /// A range's fencing token. It rises with every change of owner, and is never reused.
+    ///
+    /// ```
+    /// # use watchd_proto::Epoch;
+    /// let (highest_seen, of_this_write) = (Epoch(8), Epoch(7));
+    /// assert!(of_this_write < highest_seen); // so refuse it
+    /// assert_eq!(highest_seen.0, 8); // the number to store
+    /// ```
     Epoch;
     /// One unbroken WAL lineage as seen by one cluster. Never reused.
     History;

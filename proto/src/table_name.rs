@@ -8,6 +8,16 @@ use serde::{Deserialize, Serialize};
 const DEFAULT_SCHEMA: &str = "public";
 
 /// A table's schema and name, each exactly as the catalog holds it.
+///
+/// It parses and prints as SQL spells it. The schema defaults to `public`.
+///
+/// ```
+/// # use watchd_proto::TableName;
+/// let table: TableName = "Billing.Plans".parse().unwrap();
+/// assert_eq!((table.schema(), table.name()), ("billing", "plans"));
+/// assert_eq!(table.quoted(), r#""billing"."plans""#);
+/// assert_eq!(TableName::new("public", "Price List").to_string(), r#"public."Price List""#);
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct TableName {
@@ -15,6 +25,12 @@ pub struct TableName {
     name: String,
 }
 
+/// The text is not that of a [`TableName`]. Spell it as in SQL, with quotes where that needs them.
+///
+/// ```
+/// # use watchd_proto::TableName;
+/// assert!("Price List".parse::<TableName>().is_err());
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "`{0}` is not a table name: spell it as in SQL, such as plans, billing.plans or \"Price List\""
@@ -34,10 +50,12 @@ impl TableName {
         Self { schema: schema.into(), name: name.into() }
     }
 
+    /// The schema, with no quotes.
     pub fn schema(&self) -> &str {
         &self.schema
     }
 
+    /// The table's own name, with no schema and no quotes.
     pub fn name(&self) -> &str {
         &self.name
     }

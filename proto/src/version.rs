@@ -34,6 +34,22 @@ impl FromStr for Lsn {
 /// The source's state after some commit, inclusive.
 ///
 /// Versions of different histories are not ordered: every comparison of them is false.
+///
+/// Store it and send it as its text, which is one shell-safe word. Its serde form is for watchd's
+/// own use, and is not promised.
+///
+/// ```
+/// # use watchd_proto::{BadVersion, Version};
+/// # fn main() -> Result<(), BadVersion> {
+/// let written: Version = "1-00000000016b3748".parse()?;
+/// let held: Version = "1-00000000016b3800".parse()?;
+/// assert!(held >= written);
+/// assert_eq!(written.to_string(), "1-00000000016b3748");
+///
+/// let after_a_restore: Version = "2-00000000016b3800".parse()?;
+/// assert_eq!(after_a_restore.partial_cmp(&written), None);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Version {
     #[doc(hidden)]
@@ -61,6 +77,12 @@ impl fmt::Debug for Version {
     }
 }
 
+/// The text is not that of a [`Version`]. Refuse the request that carried it.
+///
+/// ```
+/// # use watchd_proto::Version;
+/// assert!("0/16B3748".parse::<Version>().is_err()); // an LSN is no version
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a version: copy the `version` of an event or of a progress line")]
 pub struct BadVersion(String);

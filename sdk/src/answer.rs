@@ -8,6 +8,17 @@ use crate::Error;
 use crate::cluster::clock::Moment;
 
 /// How fresh a read must be. What cannot be proved in time is an error.
+///
+/// ```no_run
+/// # use std::time::Duration;
+/// # use watchd_sdk::{Error, Fresh, Rows, View};
+/// # #[derive(serde::Deserialize)] struct Plan { name: String, seats: u32 }
+/// # async fn example(plans: View<Rows<Plan>>) -> Result<(), Error> {
+/// let for_a_page = plans.read(Fresh::Within(Duration::from_secs(5))).await?;
+/// let for_an_invoice = plans.read(Fresh::Linearizable).await?;
+/// let no_older = plans.read(Fresh::AtLeast(for_an_invoice.version)).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fresh {
@@ -34,6 +45,16 @@ impl Fresh {
 }
 
 /// A value, and the version of the source that it reflects.
+///
+/// ```no_run
+/// # use watchd_sdk::{Answer, Error, Fresh, Group, Rows};
+/// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+/// # async fn example(authz: Group<Rows<Grant>>) -> Result<(), Error> {
+/// let Answer { value, version, epoch, .. } =
+///     authz.read(42, Fresh::Linearizable, |grants| grants.iter().count()).await?;
+/// println!("{value} grants at {version}, under epoch {epoch:?}");
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Answer<T> {
@@ -58,12 +79,36 @@ impl<T> Answer<T> {
 
 impl<T, E> Answer<Result<T, E>> {
     /// Lifts out the error of a read's own closure.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Answer, Error, Fresh, Group, Rows};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # async fn example(authz: Group<Rows<Grant>>) -> Result<(), Error> {
+    /// let may_open = |grants: &Rows<Grant>| grants.get((42, "report")).map(|grant| grant.is_some());
+    /// let allowed: Answer<bool> = authz.read(42, Fresh::Any, may_open).await?.transpose()?;
+    /// # Ok(()) }
+    /// ```
     pub fn transpose(self) -> Result<Answer<T>, E> {
         Ok(Answer { value: self.value?, version: self.version, epoch: self.epoch })
     }
 }
 
 /// The result of a read that prefers an old answer to none.
+///
+/// ```no_run
+/// # use std::time::Duration;
+/// # use watchd_sdk::{Degraded, Error, Fresh, Rows, View};
+/// # #[derive(serde::Deserialize)] struct Plan { name: String, seats: u32 }
+/// # async fn example(plans: View<Rows<Plan>>) -> Result<(), Error> {
+/// match plans.read_degraded(Fresh::Within(Duration::from_secs(1))).await? {
+///     Degraded::Proved(now) => println!("{} plans", now.value.iter().count()),
+///     Degraded::Unproved { last, age: Some(age), .. } if age.as_secs() < 60 => {
+///         println!("{} plans, {age:?} ago", last.value.iter().count())
+///     }
+///     _ => println!("too old to show"),
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Degraded<T> {

@@ -19,7 +19,17 @@ use crate::{
     Selection, View, Watch,
 };
 
-/// A connection to a cluster. Clones share it.
+/// A connection to a cluster, from [`connect`](crate::connect) or [`Options::connect`].
+/// Clones share it.
+///
+/// ```no_run
+/// # use watchd_sdk::Error;
+/// # async fn example() -> Result<(), Error> {
+/// let watchd = watchd_sdk::connect("localhost:7400").await?;
+/// let in_a_task = watchd.clone();
+/// tokio::spawn(async move { in_a_task.barrier().await });
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Client {
     shared: Arc<Shared>,
@@ -49,6 +59,17 @@ impl Client {
     }
 
     /// Keeps a table in memory, as rows of type `T`. Returns once it is loaded.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error, Selection};
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// #[derive(serde::Deserialize)]
+    /// struct Grant { resource: String }
+    ///
+    /// let all = watchd.view::<Grant>("grants").await?;
+    /// let one_tenant = watchd.view::<Grant>(Selection::table("grants").prefix(42)).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn view<T>(&self, table: impl Into<Selection>) -> Result<View<Rows<T>>, Error>
     where
         T: DeserializeOwned + Send + Sync + 'static,
@@ -57,6 +78,16 @@ impl Client {
     }
 
     /// Keeps several tables in memory, always at one version. `R` is a tuple of their row types.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error, Fresh};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # #[derive(serde::Deserialize)] struct Lockdown { resource: String }
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let access = watchd.view_of::<(Grant, Lockdown)>(["grants", "lockdowns"]).await?;
+    /// let (grants, lockdowns) = access.read(Fresh::Linearizable).await?.value;
+    /// # Ok(()) }
+    /// ```
     pub async fn view_of<R: RowTypes>(
         &self,
         tables: impl IntoIterator<Item: Into<Selection>>,
@@ -65,21 +96,53 @@ impl Client {
     }
 
     /// Begins to describe a cache group to join.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let authz = watchd.group("authz").table::<Grant>("grants").advertise("10.0.0.7:8080");
+    /// let authz = authz.join().await?;
+    /// # Ok(()) }
+    /// ```
     pub fn group(&self, name: &str) -> GroupBuilder {
         GroupBuilder::new(self.clone(), name)
     }
 
     /// Follows a cache group's map, to find each key's owner without being a member.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error};
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let owner = watchd.router("authz").await?.owner(42)?;
+    /// # Ok(()) }
+    /// ```
     pub async fn router(&self, group: &str) -> Result<Router, Error> {
         Router::open(self, group).await
     }
 
     /// Watches tables, starting with a snapshot of each.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error, Signal};
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let mut watch = watchd.watch(["grants", "members"])?;
+    /// while !matches!(watch.next().await?, Signal::Progress(_)) {} // both snapshots have come
+    /// # Ok(()) }
+    /// ```
     pub fn watch(&self, tables: impl IntoIterator<Item: Into<Selection>>) -> Result<Watch, Error> {
         Watch::start(self.clone(), tables.into_iter().map(Into::into).collect(), None)
     }
 
     /// Watches tables strictly after `cursor`. Those that cannot be continued get a resync.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Cursor, Error};
+    /// # async fn example(watchd: Client, stored_text: &str) -> Result<(), Error> {
+    /// let cursor: Cursor = stored_text.parse()?;
+    /// let mut watch = watchd.resume(["grants", "members"], &cursor)?;
+    /// # Ok(()) }
+    /// ```
     pub fn resume(
         &self,
         tables: impl IntoIterator<Item: Into<Selection>>,
@@ -90,6 +153,16 @@ impl Client {
 
     /// A cursor from which to [`resume`](Self::resume) with the first commit at or after `time`,
     /// by the source's clock. [`Error::BeyondHorizon`] if the nodes' logs do not reach back so far.
+    ///
+    /// ```no_run
+    /// # use std::time::{Duration, SystemTime};
+    /// # use watchd_sdk::{Client, Error};
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let an_hour_ago = SystemTime::now() - Duration::from_secs(3600);
+    /// let cursor = watchd.cursor_at(["orders"], an_hour_ago).await?;
+    /// let mut since_then = watchd.resume(["orders"], &cursor)?;
+    /// # Ok(()) }
+    /// ```
     pub async fn cursor_at(
         &self,
         tables: impl IntoIterator<Item: Into<Selection>>,
@@ -106,16 +179,42 @@ impl Client {
     }
 
     /// Begins to describe a [`Sink`](crate::sink::Sink) to run. `name` is its cache group's.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::sink::Sink;
+    /// # use watchd_sdk::{Client, Error};
+    /// # async fn example<S: Sink>(watchd: Client, new_sink: fn() -> S) -> Result<(), Error> {
+    /// watchd.sink("search", ["products"]).run(new_sink).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn sink(&self, name: &str, tables: impl IntoIterator<Item: Into<String>>) -> SinkBuilder {
         SinkBuilder::new(self.clone(), name, tables.into_iter().map(Into::into).collect())
     }
 
     /// Reads rows from the nodes, after a barrier.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error, Selection};
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let mut grants = watchd.scan(Selection::table("grants").prefix(42)).await?;
+    /// let first = grants.next().await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn scan(&self, table: impl Into<Selection>) -> Result<Scan, Error> {
         scan(self, table.into(), Fresh::Linearizable).await
     }
 
     /// Reads one row from its node, after a barrier.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error};
+    /// # #[derive(serde::Deserialize)] struct Plan { name: String, seats: u32 }
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// if let Some(row) = watchd.get("plans", 7).await?.value {
+    ///     let plan: Plan = row.decode()?;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn get(
         &self,
         table: &str,
@@ -128,11 +227,32 @@ impl Client {
     /// A version that covers every commit that was visible in PostgreSQL before this call.
     ///
     /// Take one after a commit and read with [`Fresh::AtLeast`](crate::Fresh) to see that commit.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error, Fresh, Rows, View};
+    /// # #[derive(serde::Deserialize)] struct Plan { name: String, seats: u32 }
+    /// # async fn example(watchd: Client, plans: View<Rows<Plan>>) -> Result<(), Error> {
+    /// // After your transaction has committed:
+    /// let written = watchd.barrier().await?;
+    /// let with_your_write = plans.read(Fresh::AtLeast(written)).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn barrier(&self) -> Result<Version, Error> {
         Ok(self.new_barrier(&mut self.patience()).await?.version)
     }
 
     /// This client's metrics, in Prometheus's text format. Serve them, or append them to your own.
+    ///
+    /// ```
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::Error;
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # let watchd = source.connect().await;
+    /// assert!(watchd.metrics().contains("watchd_sdk_retries_total"));
+    /// # Ok(()) }
+    /// ```
     pub fn metrics(&self) -> String {
         self.shared.metrics.text()
     }

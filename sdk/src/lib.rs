@@ -1,5 +1,19 @@
 //! The client of watchd: copies of PostgreSQL tables that know when they are right.
 //!
+//! ```no_run
+//! use watchd_sdk::Fresh;
+//!
+//! #[derive(serde::Deserialize)]
+//! struct Plan { seats: u32 }
+//!
+//! # async fn example() -> Result<(), watchd_sdk::Error> {
+//! let watchd = watchd_sdk::connect("localhost:7400").await?;
+//! let plans = watchd.view::<Plan>("plans").await?;
+//! let now = plans.read(Fresh::Linearizable).await?;
+//! println!("{:?} seats at {}", now.value.get(7)?.map(|plan| plan.seats), now.version);
+//! # Ok(()) }
+//! ```
+//!
 //! | To | Use |
 //! |---|---|
 //! | hold whole tables in memory, at one version | [`Client::view`], [`Client::view_of`] |
@@ -13,6 +27,12 @@
 //! |---|---|
 //! | `tower` | a layer that sends each HTTP request to its key's owner |
 //! | `testing` | an in-memory source, for your own tests |
+//!
+//! It runs on tokio. Its API names `serde`'s traits and `futures`' `Stream`, and with the `tower`
+//! feature also types of `axum` and `tower`.
+//!
+//! What this reference shows is promised. Hidden items serve watchd's own crates, and may change in
+//! any release, as may `watchd-proto` and `watchd-net`.
 
 #![warn(missing_docs)]
 

@@ -14,6 +14,13 @@ use crate::{Client, Error};
 type Route = Arc<dyn Fn(&str) -> String + Send + Sync>;
 
 /// Connects with default [`Options`]. `endpoints` is any node's `HOST:PORT`, or several with commas.
+///
+/// ```no_run
+/// # use watchd_sdk::Error;
+/// # async fn example() -> Result<(), Error> {
+/// let watchd = watchd_sdk::connect("node-1:7400,node-2:7400").await?;
+/// # Ok(()) }
+/// ```
 pub async fn connect(endpoints: &str) -> Result<Client, Error> {
     Options::default().connect(endpoints).await
 }
@@ -21,9 +28,15 @@ pub async fn connect(endpoints: &str) -> Result<Client, Error> {
 /// How a [`Client`] connects and waits.
 ///
 /// ```no_run
+/// # use std::time::Duration;
 /// # async fn example() -> Result<(), watchd_sdk::Error> {
-/// let options = watchd_sdk::Options::default().tls_ca("ca.crt").token("file:/run/secrets/watchd");
-/// let watchd = options.connect("watchd.example.com:7400").await?;
+/// let watchd = watchd_sdk::Options::default()
+///     .tls_ca("ca.crt")
+///     .token("file:/run/secrets/watchd")
+///     .timeout(Duration::from_secs(60))
+///     .read_timeout(Duration::from_millis(500))
+///     .connect("watchd.example.com:7400")
+///     .await?;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
@@ -80,6 +93,14 @@ impl Options {
 
     /// Maps each address of the cluster to the one to dial, as behind a tunnel or a proxy.
     /// Certificates are still checked against the first.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Error, Options};
+    /// # async fn example() -> Result<(), Error> {
+    /// let tunnelled = Options::default().route(|address| address.replace("db-host", "localhost"));
+    /// let watchd = tunnelled.connect("db-host:7400").await?;
+    /// # Ok(()) }
+    /// ```
     pub fn route(self, route: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
         Self { route: Some(Arc::new(route)), ..self }
     }

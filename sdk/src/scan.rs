@@ -11,6 +11,24 @@ use crate::stream::snapshot::Snapshot;
 use crate::{Client, Error, Fresh, Selection};
 
 /// The rows of a selection at one version, in key order, from [`Client::scan`].
+///
+/// ```
+/// # use serde_json::json;
+/// # use watchd_sdk::testing::Source;
+/// # use watchd_sdk::Error;
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), Error> {
+/// # let source = Source::new();
+/// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+/// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+/// # let watchd = source.connect().await;
+/// let mut scan = watchd.scan("grants").await?;
+/// println!("as of {}", scan.version());
+/// while let Some(row) = scan.next().await? {
+///     assert_eq!(row.text("resource"), Some("report"));
+/// }
+/// # Ok(()) }
+/// ```
 pub struct Scan {
     table: Table,
     /// An error stays, so that a scan that was cut short never seems to end.

@@ -43,6 +43,23 @@ impl<S: Tables> View<S> {
     }
 
     /// The tables, as fresh as asked.
+    ///
+    /// ```
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Fresh};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+    /// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+    /// # let watchd = source.connect().await;
+    /// let grants = watchd.view::<Grant>("grants").await?;
+    /// let now = grants.read(Fresh::Linearizable).await?;
+    /// assert!(now.value.get((42, "report"))?.is_some());
+    /// # Ok(()) }
+    /// ```
     pub async fn read(&self, fresh: Fresh) -> Result<Answer<S>, Error> {
         let answer = self.0.read(&Key::default(), fresh, self.0.deadline()).await;
         let answer =
@@ -51,6 +68,7 @@ impl<S: Tables> View<S> {
     }
 
     /// Like [`read`](Self::read), but what cannot be proved is given anyway, marked as such.
+    /// [`Degraded`] has an example.
     pub async fn read_degraded(&self, fresh: Fresh) -> Result<Degraded<S>, Error> {
         match self.read(fresh).await {
             Ok(answer) => Ok(Degraded::Proved(answer)),
@@ -59,6 +77,17 @@ impl<S: Tables> View<S> {
     }
 
     /// Waits until the view has moved on from `version`. Versions in between may be passed over.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Error, Fresh, Rows, View};
+    /// # #[derive(serde::Deserialize)] struct Plan { name: String, seats: u32 }
+    /// # async fn example(plans: View<Rows<Plan>>) -> Result<(), Error> {
+    /// let mut now = plans.read(Fresh::Any).await?;
+    /// while now.value.get(7)?.is_none() {
+    ///     now = plans.changed(now.version).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn changed(&self, version: Version) -> Result<Answer<S>, Error> {
         self.0.wait_for(|held| held > version || held.history != version.history).await?;
         self.read(Fresh::Any).await

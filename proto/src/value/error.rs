@@ -6,6 +6,23 @@ use super::text::excerpt;
 use crate::pb;
 
 /// A row does not fit the type that it was decoded into. Names its key, and the column at fault.
+///
+/// Mend the row or the type.
+///
+/// ```
+/// # use watchd_proto::{Cell, Row, pb};
+/// # let column = |name: &str| pb::Column { name: name.into(), kind: pb::Kind::Integer.into(), ..Default::default() };
+/// # let schema = pb::Schema { columns: vec![column("id"), column("seats")], key: vec![0] };
+/// # let mut cells = Vec::new();
+/// # Cell::Text(b"7").write(&mut cells);
+/// # let row = Row::new(schema.into(), cells.into()).unwrap();
+/// #[derive(Debug, serde::Deserialize)]
+/// struct Plan {
+///     seats: u32, // but it is NULL
+/// }
+///
+/// assert!(row.decode::<Plan>().unwrap_err().to_string().contains("seats"));
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("cannot decode the row with key ({key}): {problem}")]
 pub struct RowError {

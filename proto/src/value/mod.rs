@@ -24,6 +24,24 @@ use crate::{Cell, Cells, Malformed, pb};
 ///
 /// Values are held as PostgreSQL prints them, with ISO dates, in UTC and with bytea in hex.
 /// Read them as [`text`](Self::text), or [`decode`](Self::decode) the row into a type of yours.
+///
+/// ```
+/// # use watchd_proto::{Cell, Row, pb};
+/// # let column = |name: &str| pb::Column { name: name.into(), kind: pb::Kind::Integer.into(), ..Default::default() };
+/// # let schema = pb::Schema { columns: vec![column("id"), column("seats")], key: vec![0] };
+/// # let mut cells = Vec::new();
+/// # Cell::Text(b"7").write(&mut cells);
+/// # let row = Row::new(schema.into(), cells.into()).unwrap();
+/// assert_eq!(row.key(), ["7"]);
+/// assert_eq!(row.text("id"), Some("7"));
+/// assert!(row.columns().eq([("id", Some("7")), ("seats", None)]));
+///
+/// let (mut typed, mut text) = (Vec::new(), Vec::new());
+/// row.write_json(&mut typed);
+/// row.write_text_json(&mut text);
+/// assert_eq!(typed, br#"{"id":7,"seats":null}"#);
+/// assert_eq!(text, br#"{"id":"7","seats":null}"#);
+/// ```
 #[derive(Clone)]
 pub struct Row {
     schema: Arc<pb::Schema>,
@@ -96,16 +114,20 @@ impl Row {
     /// number when that loses no digit, and otherwise as a string.
     ///
     /// ```
+    /// # use watchd_proto::{Cell, Row, pb};
+    /// # let column = |name: &str| pb::Column { name: name.into(), kind: pb::Kind::Integer.into(), ..Default::default() };
+    /// # let schema = pb::Schema { columns: vec![column("id"), column("seats")], key: vec![0] };
+    /// # let mut cells = Vec::new();
+    /// # Cell::Text(b"7").write(&mut cells);
+    /// # let row = Row::new(schema.into(), cells.into()).unwrap();
     /// #[derive(serde::Deserialize)]
     /// struct Plan {
     ///     id: i64,
-    ///     features: Vec<String>,
     ///     seats: Option<u32>,
     /// }
     ///
-    /// fn plan(row: &watchd_proto::Row) -> Result<Plan, watchd_proto::RowError> {
-    ///     row.decode()
-    /// }
+    /// let plan: Plan = row.decode().unwrap();
+    /// assert_eq!((plan.id, plan.seats), (7, None));
     /// ```
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, RowError> {
         T::deserialize(RowDeserializer(self)).map_err(|mismatch| mismatch.in_row(&self.key()))

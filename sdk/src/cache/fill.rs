@@ -18,6 +18,13 @@ use crate::cluster::patience::{Patience, Setback};
 use crate::{Answer, BoxError, Error, Fresh};
 
 /// What a SQL loader returns: see [`GroupBuilder::look_aside_sql`](crate::GroupBuilder::look_aside_sql).
+///
+/// ```
+/// # use watchd_sdk::Loaded;
+/// // From: SELECT name, pg_current_snapshot()::text FROM tenants WHERE id = $1
+/// let (name, snapshot) = ("Acme".to_owned(), "771:771:".to_owned());
+/// let loaded = Loaded { bytes: name.len(), value: name, snapshot };
+/// ```
 #[derive(Clone, Debug)]
 pub struct Loaded<V> {
     /// What to cache.

@@ -18,6 +18,27 @@ type RowKey = SmallVec<[u8; 16]>;
 /// A table's rows at one version, in key order. Cheap to clone, and never changes.
 ///
 /// In a group's read, it holds only the rows under the shard key that was asked for.
+///
+/// ```
+/// # use serde_json::json;
+/// # use watchd_sdk::testing::Source;
+/// # use watchd_sdk::{Error, Fresh};
+/// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), Error> {
+/// # let source = Source::new();
+/// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+/// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+/// # let watchd = source.connect().await;
+/// // The key is (tenant, resource).
+/// let grants = watchd.view::<Grant>("grants").await?.read(Fresh::Linearizable).await?.value;
+/// assert_eq!(grants.iter().count(), 1);
+/// assert_eq!(grants.prefixed(42)?.count(), 1);
+/// assert!(grants.get((42, "report"))?.is_some());
+/// assert!(grants.get((42, "ledger"))?.is_none());
+/// assert!(grants.get(42).is_err()); // half a key
+/// # Ok(()) }
+/// ```
 pub struct Rows<T> {
     held: Arc<Held<T>>,
     /// Only the keys that start with it are shown.
@@ -72,7 +93,8 @@ impl<T: fmt::Debug> fmt::Debug for Rows<T> {
 }
 
 impl<T> Rows<T> {
-    /// The row with this key. An error means that the key does not fit the table.
+    /// The row with this key. [`Error::Invalid`] if the key does not fit the table, or is outside
+    /// the selection or shard key that is being read.
     pub fn get(&self, key: impl Into<KeyValues>) -> Result<Option<&T>, Error> {
         let Key(key) = self.codec()?.whole(&key.into().0)?;
         check_scope(key.starts_with(&self.shard_key) && self.held.selected.contains(&key))?;
@@ -84,7 +106,7 @@ impl<T> Rows<T> {
         self.starting_with(RowKey::from_slice(&self.shard_key))
     }
 
-    /// The rows whose leading key columns have these values.
+    /// The rows whose leading key columns have these values. It fails as [`get`](Self::get) does.
     pub fn prefixed(
         &self,
         prefix: impl Into<KeyValues>,
@@ -228,7 +250,17 @@ impl<S: Tables> Contents<S> for RowKeeper<S> {
     }
 }
 
-/// A tuple of row types, one for each table, such as `(Grant, Member)`. Up to eight.
+/// A tuple of row types, one for each table, such as `(Grant, Member)`. Up to eight. It is sealed.
+///
+/// ```no_run
+/// # use watchd_sdk::{Client, Error, Rows, View};
+/// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+/// # #[derive(serde::Deserialize)] struct Lockdown { resource: String }
+/// # async fn example(watchd: Client) -> Result<(), Error> {
+/// let access: View<(Rows<Grant>, Rows<Lockdown>)> =
+///     watchd.view_of::<(Grant, Lockdown)>(["grants", "lockdowns"]).await?;
+/// # Ok(()) }
+/// ```
 pub trait RowTypes: Sealed {
     /// The tuple of [`Rows`] that holds them.
     type Tables: Tables;

@@ -34,6 +34,21 @@ type Kind<V> = Box<dyn FnOnce(Arc<Sharded>, Option<u64>) -> Result<Recipe<V>, Er
 /// | the key's rows, all held in memory | [`table`](Self::table), [`tables`](Self::tables) |
 /// | state that your handler keeps from those rows | [`derived`](Self::derived) |
 /// | a value that is loaded on a miss | [`look_aside`](Self::look_aside), [`look_aside_sql`](Self::look_aside_sql) |
+///
+/// ```no_run
+/// # use watchd_sdk::{Client, Error};
+/// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+/// # async fn example(watchd: Client) -> Result<(), Error> {
+/// let authz = watchd
+///     .group("authz")
+///     .table::<Grant>("grants")
+///     .shard_columns(1)
+///     .capacity(512 << 20)
+///     .advertise("10.0.0.7:8080")
+///     .join()
+///     .await?;
+/// # Ok(()) }
+/// ```
 pub struct GroupBuilder<V = ()> {
     settings: Settings,
     kind: Kind<V>,
@@ -65,6 +80,15 @@ impl GroupBuilder {
     }
 
     /// Holds one table, as rows of type `T`.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error, Group, Rows};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let authz: Group<Rows<Grant>> =
+    ///     watchd.group("authz").table("grants").advertise("10.0.0.7:8080").join().await?;
+    /// # Ok(()) }
+    /// ```
     pub fn table<T: DeserializeOwned + Send + Sync + 'static>(
         self,
         table: &str,
@@ -73,6 +97,17 @@ impl GroupBuilder {
     }
 
     /// Holds tables whose keys start alike. `R` is a tuple of their row types.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error, Fresh};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # #[derive(serde::Deserialize)] struct Lockdown { resource: String }
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let authz = watchd.group("authz").tables::<(Grant, Lockdown)>(["grants", "lockdowns"]);
+    /// let authz = authz.advertise("10.0.0.7:8080").join().await?;
+    /// let open = authz.read(42, Fresh::Any, |(_, lockdowns)| lockdowns.iter().count() == 0).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn tables<R: RowTypes>(
         self,
         tables: impl IntoIterator<Item: Into<String>>,
@@ -81,6 +116,15 @@ impl GroupBuilder {
     }
 
     /// Holds a `D` for each shard key, which its handlers keep from the rows of `tables`.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error, Fresh};
+    /// # async fn example<Revenue: watchd_sdk::Derive>(watchd: Client) -> Result<(), Error> {
+    /// let revenue = watchd.group("revenue").derived::<Revenue>(["orders"]);
+    /// let revenue = revenue.advertise("10.0.0.7:8080").join().await?;
+    /// let of_one_tenant = revenue.read(42, Fresh::Linearizable, Revenue::clone).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn derived<D: Derive>(
         self,
         tables: impl IntoIterator<Item: Into<String>>,
@@ -195,6 +239,16 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
 
     /// Which of the tables are small and have no shard key. Every range holds a copy of them, so
     /// every read sees them whole, at its own version.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error};
+    /// # #[derive(serde::Deserialize)] struct Plan { name: String, seats: u32 }
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let authz = watchd.group("authz").tables::<(Grant, Plan)>(["grants", "plans"]);
+    /// let authz = authz.shared_tables(["plans"]).advertise("10.0.0.7:8080").join().await?;
+    /// # Ok(()) }
+    /// ```
     pub fn shared_tables(mut self, tables: impl IntoIterator<Item: Into<String>>) -> Self {
         self.settings.shared.extend(tables.into_iter().map(Into::into));
         self

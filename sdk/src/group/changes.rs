@@ -12,7 +12,7 @@ use super::standing::Phase;
 /// How soon a lease that has lapsed is looked at again: a renewal wakes nobody.
 const LAPSED_POLL: Duration = Duration::from_millis(50);
 
-/// A range that this member begins or ceases to serve.
+/// A range that this member begins or ceases to serve. [`RangeChanges`] has an example.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RangeChange {
@@ -26,6 +26,21 @@ pub enum RangeChange {
 ///
 /// A loss comes before the gain that replaces it. Nothing queues up: a range that comes and goes
 /// between two calls is passed over. It is news, not a lock, so guard effects with the epoch.
+///
+/// ```no_run
+/// # use watchd_sdk::{Error, Group, RangeChange, Rows};
+/// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+/// # async fn example(authz: Group<Rows<Grant>>) -> Result<(), Error> {
+/// let mut changes = authz.changes();
+/// while let Some(change) = changes.next().await {
+///     match change {
+///         RangeChange::Gained(range) => println!("start the jobs of epoch {}", range.epoch),
+///         RangeChange::Lost(range) => println!("stop the jobs of epoch {}", range.epoch),
+///         _ => {}
+///     }
+/// }
+/// # Ok(()) }
+/// ```
 pub struct RangeChanges<V> {
     phases: watch::Receiver<Phase<V>>,
     shard_key: KeyCodec,

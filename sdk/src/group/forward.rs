@@ -37,6 +37,15 @@ type KeyOf = Arc<dyn Fn(&Parts) -> Option<Key> + Send + Sync>;
 ///
 /// Members advertise `HOST:PORT`, and speak plain HTTP to one another. A forwarded request keeps
 /// its headers, and passes the other member's own layers, so those check its credentials again.
+///
+/// ```no_run
+/// # use std::time::Duration;
+/// # use watchd_sdk::Group;
+/// # fn example(authz: Group<()>, routes: axum::Router) {
+/// let layer = authz.forward_layer(|request| Some(request.headers.get("tenant")?.to_str().ok()?.to_owned()));
+/// let app = routes.layer(layer.timeout(Duration::from_secs(5)).body_limit(64 << 10));
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct ForwardLayer {
     router: Router,

@@ -92,6 +92,17 @@ impl<V> Clone for Group<V> {
 }
 
 /// One of a group's ranges, as a member last heard of it.
+///
+/// ```no_run
+/// # use watchd_sdk::{Error, Group, Rows};
+/// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+/// # async fn example(authz: Group<Rows<Grant>>) -> Result<(), Error> {
+/// for range in authz.ranges() {
+///     let is_mine = range.owner.as_deref() == Some(authz.address());
+///     println!("{:?} to {:?}, epoch {}, mine: {is_mine}", range.start, range.end, range.epoch);
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GroupRange {
@@ -141,6 +152,23 @@ impl<V: Send + Sync + 'static> Group<V> {
     }
 
     /// Waits until it [`is_ready`](Self::is_ready), for as long as its ranges' loads make headway.
+    ///
+    /// ```
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::Error;
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+    /// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+    /// # let watchd = source.connect().await;
+    /// let authz = watchd.group("authz").table::<Grant>("grants").advertise("a").join().await?;
+    /// authz.ready().await?;
+    /// assert!(authz.is_ready());
+    /// # Ok(()) }
+    /// ```
     pub async fn ready(&self) -> Result<(), Error> {
         let (mut phases, limit) = (self.0.phase.clone(), self.0.recipe.tables.client.timeout());
         let shards = |phase: &Phase<V>| {
@@ -187,6 +215,7 @@ impl<V: Send + Sync + 'static> Group<V> {
     }
 
     /// Tells of each range that this member begins or ceases to serve, starting with those it has.
+    /// [`RangeChanges`] has an example.
     pub fn changes(&self) -> RangeChanges<V> {
         RangeChanges::new(self.0.phase.clone(), self.0.recipe.tables.shard_key.clone())
     }
@@ -194,6 +223,15 @@ impl<V: Send + Sync + 'static> Group<V> {
     /// Hands this member's ranges to the others, serving each until its heir is loaded, and leaves.
     ///
     /// If none is handed off for [`Options::timeout`](crate::Options::timeout), it leaves with an error.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Error, Group, Rows};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # async fn example(authz: Group<Rows<Grant>>) -> Result<(), Error> {
+    /// _ = tokio::signal::ctrl_c().await;
+    /// authz.leave().await?; // and only then stop taking requests
+    /// # Ok(()) }
+    /// ```
     pub async fn leave(&self) -> Result<(), Error> {
         self.0.leaving.cancel();
         self.0.left.clone().await

@@ -16,6 +16,26 @@ impl<V: Send + Sync + 'static> Group<V> {
     /// caller, under the answer's `epoch`.
     ///
     /// A key that no member has loaded is read through the nodes, after a barrier, with no epoch.
+    ///
+    /// ```
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Fresh};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+    /// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+    /// # let watchd = source.connect().await;
+    /// # let authz = watchd.group("authz").table::<Grant>("grants").advertise("authz").join().await?;
+    /// # authz.ready().await?;
+    /// let tenant = 42;
+    /// let answer = authz.read(tenant, Fresh::Linearizable, |grants| grants.iter().count()).await?;
+    /// assert_eq!(answer.value, 1);
+    /// assert!(answer.epoch.is_some());
+    /// # Ok(()) }
+    /// ```
     pub async fn read<T>(
         &self,
         shard_key: impl Into<KeyValues>,
@@ -27,6 +47,18 @@ impl<V: Send + Sync + 'static> Group<V> {
 
     /// Like [`read`](Self::read), but where only the proof of freshness or the lease is lacking,
     /// gives this member's last consistent answer, marked as unproved.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Degraded, Error, Fresh, Group, Rows};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # async fn example(authz: Group<Rows<Grant>>) -> Result<(), Error> {
+    /// match authz.read_degraded(42, Fresh::Linearizable, |grants| grants.iter().count()).await? {
+    ///     Degraded::Proved(now) => println!("{} grants", now.value),
+    ///     Degraded::Unproved { last, why, .. } => println!("perhaps {} grants: {why}", last.value),
+    ///     _ => println!("unknown"),
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn read_degraded<T>(
         &self,
         shard_key: impl Into<KeyValues>,
@@ -52,6 +84,24 @@ impl<V: Send + Sync + 'static> Group<V> {
     ///
     /// It fetches the key's rows each time, and with [`Fresh::Any`] it may be older than an
     /// answer that came before it.
+    ///
+    /// ```
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Fresh};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+    /// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+    /// # let watchd = source.connect().await;
+    /// # let authz = watchd.group("authz").table::<Grant>("grants").advertise("authz").join().await?;
+    /// # authz.ready().await?;
+    /// let answer = authz.read_through(42, Fresh::Linearizable, |grants| grants.iter().count()).await?;
+    /// assert_eq!((answer.value, answer.epoch), (1, None));
+    /// # Ok(()) }
+    /// ```
     pub async fn read_through<T>(
         &self,
         shard_key: impl Into<KeyValues>,

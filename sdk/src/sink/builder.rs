@@ -33,6 +33,15 @@ enum Goal {
 /// A sink to run, from [`Client::sink`].
 ///
 /// By default one instance is active, and applies whole source transactions. The others stand by.
+///
+/// ```no_run
+/// # use watchd_sdk::sink::Sink;
+/// # use watchd_sdk::{Client, Error};
+/// # async fn example<S: Sink>(watchd: Client, new_sink: fn() -> S) -> Result<(), Error> {
+/// let interrupted = async { _ = tokio::signal::ctrl_c().await };
+/// watchd.sink("search", ["products"]).shared().shutdown(interrupted).run(new_sink).await?;
+/// # Ok(()) }
+/// ```
 pub struct SinkBuilder {
     client: Client,
     name: String,
@@ -56,11 +65,28 @@ impl SinkBuilder {
 
     /// Ends once the target is at or past `version`, whichever instances take it there.
     /// It then gives up after [`Options::timeout`](crate::Options::timeout) with no headway.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::sink::Sink;
+    /// # use watchd_sdk::{Client, Error};
+    /// # async fn example<S: Sink>(watchd: Client, new_sink: fn() -> S) -> Result<(), Error> {
+    /// let written = watchd.barrier().await?;
+    /// watchd.sink("search", ["products"]).until(written).run(new_sink).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn until(self, version: Version) -> Self {
         Self { goal: Some(Goal::Version(version)), ..self }
     }
 
     /// The same, for every commit that is visible in PostgreSQL when it starts to run.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::sink::Sink;
+    /// # use watchd_sdk::{Client, Error};
+    /// # async fn example<S: Sink>(watchd: Client, new_sink: fn() -> S) -> Result<(), Error> {
+    /// watchd.sink("search", ["products"]).until_now().run(new_sink).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn until_now(self) -> Self {
         Self { goal: Some(Goal::Now), ..self }
     }

@@ -6,6 +6,14 @@ use super::SinkError;
 use crate::{Cursor, Epoch};
 
 /// The keys that one [`Sink`](super::Sink) writes, and the epoch under which it may.
+///
+/// ```
+/// # use watchd_sdk::sink::Claim;
+/// // At a resync or a truncate, other instances' rows must stay.
+/// fn clear(rows: &mut std::collections::BTreeMap<Vec<u8>, String>, claim: &Claim) {
+///     rows.retain(|encoded_key, _| !claim.contains(encoded_key));
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Claim {
     pub(super) keys: KeyRange,
@@ -43,7 +51,7 @@ impl Claim {
     }
 }
 
-/// One span of a [`Ledger`].
+/// One span of a [`Ledger`], which has an example. Store all four fields.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LedgerEntry {
     /// An encoded key, inclusive.
@@ -67,6 +75,18 @@ impl LedgerEntry {
 }
 
 /// What a sink keeps in its target beside the data. Store its entries in any way that suits.
+///
+/// ```
+/// # use watchd_sdk::sink::{Ledger, LedgerEntry};
+/// # use watchd_sdk::Cursor;
+/// // As read from the target, with a cursor stored as its text.
+/// let (start, end, epoch, cursor) = (Vec::new(), None, 7, None::<String>);
+/// let cursor = cursor.map(|text| text.parse::<Cursor>().unwrap());
+/// let entry = LedgerEntry { start, end, epoch: watchd_sdk::Epoch(epoch), cursor };
+///
+/// let ledger = Ledger::new(vec![entry.clone()]).unwrap();
+/// assert_eq!(ledger.entries(), [entry]);
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ledger(Vec<LedgerEntry>);
 
@@ -108,6 +128,17 @@ impl Ledger {
     }
 
     /// The same, and sets their cursor.
+    ///
+    /// ```
+    /// # use watchd_sdk::sink::{Claim, Ledger, LedgerEntry, SinkError};
+    /// # use watchd_sdk::Cursor;
+    /// // Inside the target's transaction. If the ledger refuses, roll that back.
+    /// fn stamped(stored: Vec<LedgerEntry>, claim: &Claim, cursor: &Cursor) -> Result<Ledger, SinkError> {
+    ///     let mut ledger = Ledger::new(stored)?;
+    ///     ledger.advance(claim, cursor)?;
+    ///     Ok(ledger)
+    /// }
+    /// ```
     pub fn advance(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
         self.stamp(claim, |_| Some(cursor.clone()))
     }

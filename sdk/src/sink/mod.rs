@@ -64,6 +64,8 @@ use crate::{Cursor, Signal, Version};
 ///
 /// The calls are a `claim`, then transactions: any number of `write`s, and a `commit`. After an
 /// error the next call is a `claim` again. Any call may be cancelled, and the value then dropped.
+///
+/// The [module](crate::sink) has an example.
 pub trait Sink: Send + 'static {
     /// About how many signals to pass to one `write`. Fewer mean more commits.
     fn batch_size(&self) -> usize {
@@ -93,6 +95,19 @@ pub trait Sink: Send + 'static {
 }
 
 /// Why a sink's call failed, by what should follow.
+///
+/// ```
+/// # use watchd_sdk::sink::SinkError;
+/// use std::io::{self, ErrorKind};
+///
+/// fn classify(error: io::Error) -> SinkError {
+///     match error.kind() {
+///         ErrorKind::PermissionDenied => SinkError::Stop(format!("let it write to the index: {error}")),
+///         _ => SinkError::Retry(error.to_string()),
+///     }
+/// }
+/// assert!(matches!(classify(ErrorKind::TimedOut.into()), SinkError::Retry(_)));
+/// ```
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SinkError {

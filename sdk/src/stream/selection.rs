@@ -11,6 +11,12 @@ use crate::Error;
 /// A key, or its leading columns, by value: `7`, `"alice"`, `(tenant, id)` or a list of texts.
 ///
 /// For a type that is not covered, such as a uuid or a date, pass its text.
+///
+/// ```
+/// # use watchd_sdk::KeyValues;
+/// assert_eq!(KeyValues::from(7), KeyValues::from("7"));
+/// assert_eq!(KeyValues::from((42, "report")), KeyValues::from(vec!["42", "report"]));
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyValues(pub(crate) SmallVec<[CompactString; 2]>);
 

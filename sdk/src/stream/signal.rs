@@ -11,6 +11,30 @@ use watchd_proto::{
 ///
 /// A consumer that applies these in order holds, at each `Progress`, exactly what the source held
 /// at that version.
+///
+/// ```
+/// # use serde_json::json;
+/// # use watchd_sdk::testing::Source;
+/// # use watchd_sdk::{Error, Signal};
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), Error> {
+/// # let source = Source::new();
+/// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+/// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+/// # let watchd = source.connect().await;
+/// let mut watch = watchd.watch(["grants"])?;
+/// let mut rows = Vec::new();
+/// let cursor = loop {
+///     match watch.next().await? {
+///         Signal::Resync(..) => rows.clear(),
+///         Signal::Row(record) => rows.push(record.row),
+///         Signal::Progress(cursor) => break cursor,
+///         _ => {} // a copy that is kept up applies each `Event` too
+///     }
+/// };
+/// assert_eq!(rows[0].key(), ["42", "report"]);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Signal {
@@ -56,6 +80,21 @@ impl Signal {
 }
 
 /// Why a copy could not be continued.
+///
+/// ```
+/// # use serde_json::json;
+/// # use watchd_sdk::testing::Source;
+/// # use watchd_sdk::{Error, Signal};
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), Error> {
+/// # let source = Source::new();
+/// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+/// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+/// # let watchd = source.connect().await;
+/// let Signal::Resync(_, cause) = watchd.watch(["grants"])?.next().await? else { panic!() };
+/// assert_eq!(cause.reason, "initial");
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Cause {
@@ -72,6 +111,24 @@ impl Cause {
 }
 
 /// A watched table. Cheap to clone.
+///
+/// ```
+/// # use serde_json::json;
+/// # use watchd_sdk::testing::Source;
+/// # use watchd_sdk::Error;
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), Error> {
+/// # let source = Source::new();
+/// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+/// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+/// # let watchd = source.connect().await;
+/// let signal = watchd.watch(["grants"])?.next().await?;
+/// let table = signal.table().unwrap();
+/// assert_eq!((table.name().name(), table.index()), ("grants", 0));
+/// assert!(table.key_columns().eq(["tenant", "resource"]));
+/// assert_eq!(table.columns().last(), Some(("resource", "text")));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Table(Arc<Watched>);
 
@@ -122,6 +179,17 @@ impl Table {
 }
 
 /// A row, with its table.
+///
+/// ```no_run
+/// # use watchd_sdk::{Error, Signal};
+/// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+/// # async fn example(mut watch: watchd_sdk::Watch) -> Result<(), Error> {
+/// let mut grants = std::collections::BTreeMap::new();
+/// if let Signal::Row(record) = watch.next().await? {
+///     grants.insert(record.encoded_key().to_vec(), record.row.decode::<Grant>()?);
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Record {
@@ -153,6 +221,20 @@ impl Record {
 }
 
 /// What a transaction did. A change of key is a delete and an insert at one version.
+///
+/// It will gain no variant, since a copy that passed over one would be wrong. Match on all four.
+///
+/// ```no_run
+/// # use watchd_sdk::{Change, Error, Event};
+/// # async fn example(event: Event) -> Result<(), Error> {
+/// let mut rows = std::collections::BTreeMap::new();
+/// match event.change {
+///     Change::Insert(new) | Change::Update(new) => _ = rows.insert(new.encoded_key().to_vec(), new.row),
+///     Change::Delete(old) => _ = rows.remove(old.encoded_key()),
+///     Change::Truncate(_) => rows.clear(),
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub enum Change {
     /// The new row.
@@ -166,6 +248,16 @@ pub enum Change {
 }
 
 /// A change, and its place in the source's history.
+///
+/// ```no_run
+/// # use watchd_sdk::{Error, Signal};
+/// # async fn example(mut watch: watchd_sdk::Watch) -> Result<(), Error> {
+/// if let Signal::Event(event) = watch.next().await? {
+///     let id = format!("{}/{}", event.version, event.ordinal); // the same if it is read again
+///     println!("{id} at {:?}: {:?}", event.commit_time, event.change);
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Event {

@@ -10,6 +10,24 @@ use watchd_proto::{Cell, Key, KeyCodec, Lsn, Op, Position, TableName, Topology, 
 use crate::KeyValues;
 
 /// The writes of one commit: see [`Source::commit`](super::Source::commit).
+///
+/// ```
+/// # use serde_json::json;
+/// # use watchd_sdk::testing::Source;
+/// # use watchd_sdk::Error;
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), Error> {
+/// # let source = Source::new();
+/// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+/// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+/// # let watchd = source.connect().await;
+/// source.commit(|rows| {
+///     rows.delete("grants", (42, "report"));
+///     rows.put("grants", json!({"tenant": 42, "resource": "ledger"}));
+/// });
+/// assert!(watchd.get("grants", (42, "report")).await?.value.is_none());
+/// # Ok(()) }
+/// ```
 #[derive(Default)]
 pub struct Transaction(Vec<(TableName, Write)>);
 

@@ -64,6 +64,8 @@ const HANDOFF_TIMEOUT: Duration = Duration::from_secs(60);
 ///
 /// A group starts as one range, which goes to its oldest member. Ranges move only when the test
 /// says so, or when their owner goes. Capacities and loads are not looked at.
+///
+/// The [module](crate::testing) has an example, with a table, commits and a stall.
 pub struct Source {
     world: watch::Sender<World>,
     connections: mpsc::UnboundedSender<tokio::io::DuplexStream>,
@@ -108,6 +110,17 @@ impl Source {
     }
 
     /// A client with these timeouts.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Options};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// let watchd = source.connect_with(Options::default().read_timeout(Duration::from_secs(1))).await;
+    /// # Ok(()) }
+    /// ```
     pub async fn connect_with(&self, options: Options) -> Client {
         let connections = self.connections.clone();
         let connector = tower::service_fn(move |_| {
@@ -137,6 +150,16 @@ impl Source {
     }
 
     /// What `pg_current_snapshot()::text` would be now, for a stand-in for a SQL loader.
+    ///
+    /// ```
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Loaded};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// let loaded = Loaded { value: 250, bytes: 8, snapshot: source.sql_snapshot() };
+    /// # Ok(()) }
+    /// ```
     pub fn sql_snapshot(&self) -> String {
         format!("{0}:{0}:", self.world.borrow().database.head.0 + 1)
     }
@@ -152,17 +175,76 @@ impl Source {
     }
 
     /// Makes every copy of `table` start over from a snapshot.
+    ///
+    /// ```
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Signal};
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+    /// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+    /// # let watchd = source.connect().await;
+    /// let mut watch = watchd.watch(["grants"])?;
+    /// while !matches!(watch.next().await?, Signal::Progress(_)) {}
+    /// source.resync("grants");
+    /// while !matches!(watch.next().await?, Signal::Resync(..)) {}
+    /// # Ok(()) }
+    /// ```
     pub fn resync(&self, table: &str) {
         self.change(|world| world.reseed(table));
     }
 
     /// Moves the clock on. Leases are renewed meanwhile.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Fresh};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+    /// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+    /// # let watchd = source.connect().await;
+    /// let grants = watchd.view::<Grant>("grants").await?;
+    /// let within = Fresh::Within(Duration::from_secs(10));
+    /// grants.read(within).await?;
+    /// source.stall();
+    /// source.advance(Duration::from_secs(11)).await;
+    /// assert!(matches!(grants.read(within).await, Err(Error::Stale(_))));
+    /// # Ok(()) }
+    /// ```
     pub async fn advance(&self, duration: Duration) {
         tokio::time::sleep(duration).await;
     }
 
     /// Hands the range that holds `shard_key` to the member that advertises `address`.
     /// Returns once it is granted.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Fresh};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+    /// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+    /// # let a = source.connect().await.group("authz").table::<Grant>("grants").advertise("a").join().await?;
+    /// # a.ready().await?;
+    /// # let b = source.connect().await.group("authz").table::<Grant>("grants").advertise("b").join().await?;
+    /// # b.ready().await?;
+    /// source.move_range("authz", 42, "b").await;
+    /// source.advance(Duration::from_secs(1)).await;
+    /// assert!(matches!(a.read(42, Fresh::Any, |_| ()).await, Err(Error::NotOwner { .. })));
+    /// # Ok(()) }
+    /// ```
     pub async fn move_range(&self, group: &str, shard_key: impl Into<KeyValues>, address: &str) {
         let (key, heir) = (self.key(group, shard_key), self.member(group, address));
         self.change(|world| {
@@ -174,6 +256,26 @@ impl Source {
     }
 
     /// Starts a range at `shard_key`. Both halves stay with their owner.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::Error;
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+    /// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+    /// # let watchd = source.connect().await;
+    /// # let authz = watchd.group("authz").table::<Grant>("grants").advertise("authz").join().await?;
+    /// # authz.ready().await?;
+    /// source.split_range("authz", 100).await;
+    /// source.advance(Duration::from_secs(1)).await;
+    /// assert_eq!(authz.ranges()[1].start, ["100"]);
+    /// # Ok(()) }
+    /// ```
     pub async fn split_range(&self, group: &str, shard_key: impl Into<KeyValues>) {
         let cut = self.key(group, shard_key);
         self.wait_for(group, |map| map.reshape.is_none() && map.ranges.get(&cut.0).next.is_none())
@@ -193,6 +295,28 @@ impl Source {
 
     /// Drops the renewals of the member that advertises `address`, and moves the clock on until its
     /// lease has lapsed and its ranges are taken away. It then joins again, as a real one does.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Fresh};
+    /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+    /// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+    /// # let a = source.connect().await.group("authz").table::<Grant>("grants").advertise("a").join().await?;
+    /// # a.ready().await?;
+    /// # let b = source.connect().await.group("authz").table::<Grant>("grants").advertise("b").join().await?;
+    /// # b.ready().await?;
+    /// let before = a.read(42, Fresh::Any, |_| ()).await?;
+    /// source.expire_lease("authz", "a").await;
+    /// source.advance(Duration::from_secs(1)).await;
+    /// assert!(b.read(42, Fresh::Any, |_| ()).await?.epoch > before.epoch);
+    /// # Ok(()) }
+    /// ```
     pub async fn expire_lease(&self, group: &str, address: &str) {
         let member = self.member(group, address);
         self.change(|world| world.cut_off.insert(member));
