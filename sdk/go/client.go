@@ -30,6 +30,7 @@ const (
 var errSilent = errors.New("the node is silent")
 
 // Config says how a [Client] connects and waits. Only Endpoints is required.
+// Name the fields that you set: more may be added.
 type Config struct {
 	// Endpoints are nodes, as http://HOST:PORT or https://HOST:PORT. They are tried in turn.
 	Endpoints []string

@@ -114,19 +114,19 @@ func (l *ledger) reasonsThrough(t *testing.T, version watchd.Version) (reasons [
 	return reasons
 }
 
-func TestProjectionThroughAKilledNodeAndADroppedSlot(t *testing.T) {
+func TestViewThroughAKilledNodeAndADroppedSlot(t *testing.T) {
 	endpoints := strings.Split(setting(t, "ENDPOINTS"), ",")
 	client, err := watchd.NewClient(watchd.Config{Endpoints: endpoints, ReadTimeout: patience, Timeout: patience})
 	if err != nil {
 		t.Fatal(err)
 	}
-	if _, err := watchd.Project[watchd.Rows[account]](t.Context(), client, watchd.Tables("nothing")); !errors.Is(err, watchd.ErrTable) {
+	if _, err := watchd.NewView[watchd.Rows[account]](t.Context(), client, watchd.Tables("nothing")); !errors.Is(err, watchd.ErrTable) {
 		t.Errorf("an unknown table gave %v", err)
 	}
-	if _, err := watchd.Project[watchd.Rows[struct{ ID string }]](t.Context(), client, watchd.Tables("accounts")); err == nil {
+	if _, err := watchd.NewView[watchd.Rows[struct{ ID string }]](t.Context(), client, watchd.Tables("accounts")); err == nil {
 		t.Error("rows that do not fit were taken")
 	}
-	accounts, err := watchd.Project[watchd.Rows[account]](t.Context(), client, watchd.Tables("accounts"))
+	accounts, err := watchd.NewView[watchd.Rows[account]](t.Context(), client, watchd.Tables("accounts"))
 	if err != nil {
 		t.Fatal(err)
 	}

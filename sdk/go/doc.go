@@ -1,6 +1,6 @@
 // Package watchd keeps copies of PostgreSQL tables that know when they are right.
 //
-// [Project] holds tables in memory. Each read says how fresh it must be, and gets either a value
+// A [View] holds tables in memory. Each read says how fresh it must be, and gets either a value
 // with its version or a [StaleError]. [Client.Watch] gives the signals behind that, for a copy of
 // your own. Both survive lost nodes, lost connections and lost history.
 //

@@ -7,19 +7,22 @@ import (
 
 // What went wrong, by what the caller can do about it. Test for these with [errors.Is].
 var (
-	// ErrInvalid means that the request is wrong as it stands.
+	// ErrInvalid means that the request is wrong as it stands. Mend it as the text says.
 	ErrInvalid = errors.New("watchd: invalid request")
-	// ErrDenied means that the token is missing or wrong, or does not grant this.
+	// ErrDenied means that the token is missing or wrong, or does not grant this. Mend [Config.Token].
 	ErrDenied = errors.New("watchd: denied")
-	// ErrTable means that the table is not published, or needs a change in PostgreSQL.
+	// ErrTable means that the table is not published, or cannot be watched as it is.
+	// Mend its name, or run the SQL in the text.
 	ErrTable = errors.New("watchd: the table cannot be watched")
 	// ErrUnavailable means that no node, or no source, made headway in time. Try again later.
 	ErrUnavailable = errors.New("watchd: unavailable")
-	// ErrStale means that a read could not be proved as fresh as it asked. See [StaleError].
+	// ErrStale means that a read could not be proved as fresh as it asked. Deny, or try again later.
+	// A [StaleError] says why.
 	ErrStale = errors.New("watchd: the read cannot be proved fresh")
-	// ErrNotSelected means that a key is, or may be, outside the selection. Nothing is known of its row.
+	// ErrNotSelected means that a key is, or may be, outside the selection. Nothing is known of its row:
+	// ask a view that selects it.
 	ErrNotSelected = errors.New("watchd: the key is not known to be in the selection")
-	// ErrNoRow means that the source had no row with the key, at the answer's version.
+	// ErrNoRow means that the source had no row with the key, at the answer's version. That is an answer.
 	ErrNoRow = errors.New("watchd: no such row")
 )
 
@@ -42,9 +45,11 @@ func (r refusal) err() error {
 	return fmt.Errorf("%w: %s", kind, r.Message)
 }
 
-// StaleReason is what kept a read from being proved fresh.
+// StaleReason is what kept a read from being proved fresh. More may be added. Compare it with
+// the constants: their text is for people, and may change.
 type StaleReason string
 
+// The reasons for a [StaleError].
 const (
 	// NoBarrier means that the cluster did not say how far the source has come.
 	NoBarrier StaleReason = "no barrier came back from PostgreSQL"
@@ -52,12 +57,13 @@ const (
 	Behind StaleReason = "the copy is behind"
 	// OtherHistory means that the version given to [AtLeast] will never come. Take a new barrier.
 	OtherHistory StaleReason = "the version is from an earlier history"
-	// Closed means that the projection is no longer kept up.
-	Closed StaleReason = "the projection is closed"
+	// Closed means that the view is no longer kept up.
+	Closed StaleReason = "the view is closed"
 )
 
 // StaleError is why a read has no answer. It matches [ErrStale], and its Cause.
 type StaleError struct {
+	// Reason is what the read lacked.
 	Reason StaleReason
 	// Held is the version of the copy.
 	Held Version
@@ -65,6 +71,7 @@ type StaleError struct {
 	Cause error
 }
 
+// Error gives the reason, the version and the cause.
 func (e *StaleError) Error() string {
 	text := fmt.Sprintf("%v: %s, at version %v", ErrStale, e.Reason, e.Held)
 	if e.Cause != nil {

@@ -2,9 +2,12 @@ package watchd_test
 
 import (
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log"
+	"os"
 	"time"
 
 	"watchd"
@@ -27,9 +30,9 @@ func connect() (context.Context, *watchd.Client) {
 	return context.Background(), client
 }
 
-func ExampleProject() {
+func ExampleNewView() {
 	ctx, client := connect()
-	grants, err := watchd.Project[watchd.Rows[Grant]](ctx, client, watchd.Tables("grants"))
+	grants, err := watchd.NewView[watchd.Rows[Grant]](ctx, client, watchd.Tables("grants"))
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -63,7 +66,7 @@ func (a Access) Apply(signal watchd.Signal) (_ Access, err error) {
 
 func ExampleState() {
 	ctx, client := connect()
-	access, err := watchd.Project[Access](ctx, client, watchd.Tables("grants", "members"))
+	access, err := watchd.NewView[Access](ctx, client, watchd.Tables("grants", "members"))
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -87,4 +90,90 @@ func ExampleClient_Watch() {
 			fmt.Println("stage", signal.Kind, signal.Key, string(signal.Row))
 		}
 	}
+}
+
+func ExampleNewClient() {
+	authority, err := os.ReadFile("ca.crt")
+	if err != nil {
+		log.Fatal(err)
+	}
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(authority)
+	client, err := watchd.NewClient(watchd.Config{
+		Endpoints: []string{"https://node-1:7400", "https://node-2:7400"},
+		Token:     "file:/run/secrets/watchd",
+		TLS:       &tls.Config{RootCAs: roots},
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(client.Barrier(context.Background()))
+}
+
+func ExampleClient_Barrier() {
+	ctx, client := connect()
+	grants, err := watchd.NewView[watchd.Rows[Grant]](ctx, client, watchd.Tables("grants"))
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer grants.Close()
+
+	// After your transaction has committed:
+	written, err := client.Barrier(ctx)
+	if err != nil {
+		log.Fatal(err)
+	}
+	if answer, err := grants.Read(ctx, watchd.AtLeast(written)); err == nil {
+		fmt.Println("your write is in", answer.Version)
+	}
+}
+
+func ExampleSelection() {
+	ctx, client := connect()
+	oneTenant := watchd.Selection{Tables: []string{"grants"}, Prefix: []string{"42"}}
+	grants, err := watchd.NewView[watchd.Rows[Grant]](ctx, client, oneTenant)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer grants.Close()
+
+	if answer, err := grants.Read(ctx, watchd.Any()); err == nil {
+		_, err = answer.Value.Prefixed("43")
+		fmt.Println("another tenant is unknown:", errors.Is(err, watchd.ErrNotSelected))
+	}
+}
+
+func ExampleRows() {
+	// A view does this with the signals of its watch. So can your tests.
+	var grants watchd.Rows[Grant]
+	for _, signal := range []watchd.Signal{
+		{Kind: watchd.Schema, Columns: []watchd.Column{{Name: "group_name"}, {Name: "resource"}}, KeyColumns: []string{"group_name", "resource"}},
+		{Kind: watchd.Row, Key: []string{"finance", "ledger"}, Row: []byte(`{"group_name":"finance","resource":"ledger"}`)},
+	} {
+		var err error
+		if grants, err = grants.Apply(signal); err != nil {
+			log.Fatal(err)
+		}
+	}
+
+	ofFinance, err := grants.Prefixed("finance")
+	if err != nil {
+		log.Fatal(err)
+	}
+	for grant := range ofFinance {
+		fmt.Println(grant.Resource)
+	}
+	_, err = grants.Get("finance", "report")
+	fmt.Println(errors.Is(err, watchd.ErrNoRow))
+	// Output:
+	// ledger
+	// true
+}
+
+func ExampleVersion_Covers() {
+	written, _ := watchd.ParseVersion("1-00000000016b3748")
+	held, _ := watchd.ParseVersion("1-00000000016b3800")
+	afterARestore, _ := watchd.ParseVersion("2-00000000016b3800")
+	fmt.Println(held.Covers(written), written.Covers(held), afterARestore.Covers(written))
+	// Output: true false false
 }

@@ -58,8 +58,8 @@ func (r Rows[T]) All() iter.Seq[T] {
 	return func(yield func(T) bool) { r.root.walk("", yield) }
 }
 
-// Under gives the rows whose leading key columns are prefix, or fails with [ErrNotSelected].
-func (r Rows[T]) Under(prefix ...string) (iter.Seq[T], error) {
+// Prefixed gives the rows whose leading key columns are prefix, or fails with [ErrNotSelected].
+func (r Rows[T]) Prefixed(prefix ...string) (iter.Seq[T], error) {
 	if !r.holdsAll(prefix) {
 		return nil, ErrNotSelected
 	}

@@ -32,7 +32,7 @@ func TestRowsMatchAMapAndOlderOnesNeverChange(t *testing.T) {
 				wanted = append(wanted, twins[step][key])
 			}
 		}
-		under, _ := kept[step].Under("1")
+		under, _ := kept[step].Prefixed("1")
 		if got := slices.Collect(under); !slices.Equal(got, wanted) {
 			t.Fatalf("step %d has %v under 1, not %v", step, got, wanted)
 		}
@@ -75,7 +75,7 @@ func TestNothingIsGuessedOfAMissingColumnANullOrAnUnselectedKey(t *testing.T) {
 			t.Errorf("tenant %s gave %v", tenant, err)
 		}
 	}
-	if _, err := rows.Under("2"); !errors.Is(err, ErrNotSelected) {
+	if _, err := rows.Prefixed("2"); !errors.Is(err, ErrNotSelected) {
 		t.Errorf("another tenant's rows gave %v", err)
 	}
 }

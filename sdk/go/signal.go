@@ -5,9 +5,10 @@ import (
 	"time"
 )
 
-// Kind is what a [Signal] says.
+// Kind is what a [Signal] says. More may be added.
 type Kind string
 
+// The kinds of signal.
 const (
 	// Resync tells you to replace your copy of Table with the rows that follow.
 	Resync Kind = "resync"
@@ -34,6 +35,7 @@ type Cursor string
 
 // Column describes one column of a table.
 type Column struct {
+	// Name is as the catalog has it, with no quotes.
 	Name string `json:"name"`
 	// Type is as SQL spells it.
 	Type string `json:"type"`
@@ -41,6 +43,7 @@ type Column struct {
 
 // Signal is one item of a watch. Ignore a Kind that you do not know.
 type Signal struct {
+	// Kind says which of the other fields are set.
 	Kind Kind `json:"type"`
 	// Table has its schema in front, as in "public.plans". Progress has none.
 	Table string `json:"table"`
@@ -55,8 +58,8 @@ type Signal struct {
 	Ordinal uint64 `json:"ordinal"`
 	// XID is PostgreSQL's transaction id.
 	XID uint32 `json:"xid"`
-	// Time is that of the commit, by the source's clock.
-	Time time.Time `json:"time"`
+	// CommitTime is by the source's clock.
+	CommitTime time.Time `json:"time"`
 
 	// Cursor is set on a Progress.
 	Cursor Cursor `json:"cursor"`

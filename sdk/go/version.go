@@ -32,6 +32,7 @@ func (v Version) precedes(other Version) bool {
 	return v.history < other.history || (v.history == other.history && v.position < other.position)
 }
 
+// String gives one shell-safe word, to store or to send to another service.
 func (v Version) String() string { return fmt.Sprintf("%x-%016x", v.history, v.position) }
 
 // MarshalText implements [encoding.TextMarshaler].

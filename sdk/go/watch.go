@@ -17,7 +17,8 @@ type Selection struct {
 	Tables []string
 	// From is inclusive, and To exclusive.
 	From, To []string
-	Prefix   []string
+	// Prefix keeps only the keys whose leading columns have these values.
+	Prefix []string
 	// Text gives each value as PostgreSQL's text, not as a typed JSON value.
 	Text bool
 }

@@ -9,20 +9,24 @@ import (
 	"time"
 )
 
-// rebuildPauseMax is the longest wait before a projection starts again, after a lasting error.
+// rebuildPauseMax is the longest wait before a view starts again, after a lasting error.
 const rebuildPauseMax = time.Minute
 
-// State is what a [Projection] holds. [Rows] is one, and a struct of several is easily another.
+// State is what a [View] holds. [Rows] is one, and a struct of several is easily another.
 //
 // It begins as its zero value, and gets every signal but [Progress]. Apply must leave its receiver
 // as it was, because readers may still hold that.
 type State[S any] interface {
+	// Apply returns the state after the signal. After an error the view stays at its last version,
+	// and starts again from a snapshot.
 	Apply(Signal) (S, error)
 }
 
 // Answer is a value, and the version at which the source held exactly that.
 type Answer[S any] struct {
-	Value   S
+	// Value is shared with other readers, so do not change it.
+	Value S
+	// Version can be sent to another service, for a read with [AtLeast].
 	Version Version
 }
 
@@ -46,10 +50,10 @@ func AtLeast(version Version) Fresh { return Fresh{version: &version} }
 // Any sees whatever is held. It is consistent, and may be old.
 func Any() Fresh { return Fresh{isUnproved: true} }
 
-// Projection is a state in memory that a watch keeps. Changes go to a working state, which is swapped
+// View is a state in memory that a watch keeps. Changes go to a working state, which is swapped
 // in whole at each progress. So a read never meets half a transaction or half a snapshot, and within
 // a history its version never falls. It is safe for concurrent use.
-type Projection[S State[S]] struct {
+type View[S State[S]] struct {
 	client *Client
 	stop   context.CancelFunc
 	done   chan struct{}
@@ -66,61 +70,61 @@ type Projection[S State[S]] struct {
 	proof barrier
 }
 
-// Project loads selection, and keeps it up until Close. ctx bounds only the loading.
-func Project[S State[S]](ctx context.Context, client *Client, selection Selection) (*Projection[S], error) {
+// NewView loads selection, and keeps it up until Close. ctx bounds only the loading.
+func NewView[S State[S]](ctx context.Context, client *Client, selection Selection) (*View[S], error) {
 	keeping, stop := context.WithCancel(context.WithoutCancel(ctx))
-	p := &Projection[S]{client: client, stop: stop, done: make(chan struct{}), changed: make(chan struct{})}
-	go p.keep(keeping, selection)
+	v := &View[S]{client: client, stop: stop, done: make(chan struct{}), changed: make(chan struct{})}
+	go v.keep(keeping, selection)
 	for headway, loaded := time.Now(), uint64(0); ; {
-		held, changed, trouble := p.now()
-		if now := p.signals.Load(); now != loaded {
+		held, changed, trouble := v.now()
+		if now := v.signals.Load(); now != loaded {
 			headway, loaded = time.Now(), now
 		}
 		if held != nil {
-			return p, nil
+			return v, nil
 		}
 		if trouble != nil && (!errors.Is(trouble, ErrUnavailable) || time.Since(headway) >= client.config.Timeout) {
-			p.Close()
+			v.Close()
 			return nil, trouble
 		}
 		select {
 		case <-changed:
 		case <-ctx.Done():
-			p.Close()
+			v.Close()
 			return nil, errors.Join(trouble, ctx.Err())
 		}
 	}
 }
 
 // Close ends the watch. Later reads fail.
-func (p *Projection[S]) Close() {
-	p.stop()
-	<-p.done
+func (v *View[S]) Close() {
+	v.stop()
+	<-v.done
 }
 
-func (p *Projection[S]) now() (*Answer[S], <-chan struct{}, error) {
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
-	return p.held, p.changed, p.trouble
+func (v *View[S]) now() (*Answer[S], <-chan struct{}, error) {
+	v.mutex.Lock()
+	defer v.mutex.Unlock()
+	return v.held, v.changed, v.trouble
 }
 
 // publish keeps what it has if held is nil or older, as it can be after starting again.
-func (p *Projection[S]) publish(held *Answer[S], trouble error) {
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
-	if held != nil && (p.held == nil || !held.Version.precedes(p.held.Version)) {
-		p.held = held
+func (v *View[S]) publish(held *Answer[S], trouble error) {
+	v.mutex.Lock()
+	defer v.mutex.Unlock()
+	if held != nil && (v.held == nil || !held.Version.precedes(v.held.Version)) {
+		v.held = held
 	}
-	p.trouble = trouble
-	close(p.changed)
-	p.changed = make(chan struct{})
+	v.trouble = trouble
+	close(v.changed)
+	v.changed = make(chan struct{})
 }
 
-func (p *Projection[S]) keep(ctx context.Context, selection Selection) {
-	defer close(p.done)
+func (v *View[S]) keep(ctx context.Context, selection Selection) {
+	defer close(v.done)
 	for pause := time.Second; ; pause = min(2*pause, rebuildPauseMax) {
 		began := time.Now()
-		p.follow(ctx, selection)
+		v.follow(ctx, selection)
 		if time.Since(began) > rebuildPauseMax {
 			pause = time.Second
 		}
@@ -133,18 +137,18 @@ func (p *Projection[S]) keep(ctx context.Context, selection Selection) {
 }
 
 // follow returns after an error that another connection would not mend.
-func (p *Projection[S]) follow(ctx context.Context, selection Selection) {
+func (v *View[S]) follow(ctx context.Context, selection Selection) {
 	var working S
-	for signal, err := range p.client.attempts(ctx, selection, "") {
+	for signal, err := range v.client.attempts(ctx, selection, "") {
 		switch {
 		case err != nil:
-			p.publish(nil, err)
+			v.publish(nil, err)
 		case signal.Kind == Progress:
-			p.publish(&Answer[S]{working, signal.Version}, nil)
+			v.publish(&Answer[S]{working, signal.Version}, nil)
 		default:
-			p.signals.Add(1)
+			v.signals.Add(1)
 			if working, err = working.Apply(signal); err != nil {
-				p.publish(nil, fmt.Errorf("watchd: cannot apply %s of %s %q: %w", signal.Kind, signal.Table, signal.Key, err))
+				v.publish(nil, fmt.Errorf("watchd: cannot apply %s of %s %q: %w", signal.Kind, signal.Table, signal.Key, err))
 				return
 			}
 		}
@@ -153,27 +157,27 @@ func (p *Projection[S]) follow(ctx context.Context, selection Selection) {
 
 // Read returns the state, if it is as fresh as asked or becomes so within [Config.ReadTimeout].
 // Every error is a [*StaleError].
-func (p *Projection[S]) Read(ctx context.Context, fresh Fresh) (Answer[S], error) {
+func (v *View[S]) Read(ctx context.Context, fresh Fresh) (Answer[S], error) {
 	select {
-	case <-p.done:
-		return p.stale(Closed, nil)
+	case <-v.done:
+		return v.stale(Closed, nil)
 	default:
 	}
 	began := time.Now()
-	if held, isFresh := p.atOnce(fresh, began); isFresh {
+	if held, isFresh := v.atOnce(fresh, began); isFresh {
 		return held, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, p.client.config.ReadTimeout)
+	ctx, cancel := context.WithTimeout(ctx, v.client.config.ReadTimeout)
 	defer cancel()
 	if fresh.version != nil {
-		return p.reach(ctx, *fresh.version)
+		return v.reach(ctx, *fresh.version)
 	}
 	for since := began.Add(-fresh.age); ; since = time.Now() {
-		taken, err := p.client.barrierSince(ctx, since)
+		taken, err := v.client.barrierSince(ctx, since)
 		if err != nil {
-			return p.stale(NoBarrier, err)
+			return v.stale(NoBarrier, err)
 		}
-		answer, err := p.reach(ctx, taken.version)
+		answer, err := v.reach(ctx, taken.version)
 		// After a barrier whose history has ended, a new one will do.
 		if stale := new(StaleError); !errors.As(err, &stale) || stale.Reason != OtherHistory {
 			return answer, err
@@ -181,42 +185,42 @@ func (p *Projection[S]) Read(ctx context.Context, fresh Fresh) (Answer[S], error
 	}
 }
 
-func (p *Projection[S]) atOnce(fresh Fresh, began time.Time) (Answer[S], bool) {
-	latest := p.client.latestBarrier()
+func (v *View[S]) atOnce(fresh Fresh, began time.Time) (Answer[S], bool) {
+	latest := v.client.latestBarrier()
 	if fresh.age > 0 && !latest.askedAfter(began.Add(-fresh.age/2)) {
-		p.client.refreshBarrier()
+		v.client.refreshBarrier()
 	}
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
-	if p.held.Version.Covers(latest.version) && latest.asked.After(p.proof.asked) {
-		p.proof = latest
+	v.mutex.Lock()
+	defer v.mutex.Unlock()
+	if v.held.Version.Covers(latest.version) && latest.asked.After(v.proof.asked) {
+		v.proof = latest
 	}
 	if fresh.version != nil {
-		return *p.held, p.held.Version.Covers(*fresh.version)
+		return *v.held, v.held.Version.Covers(*fresh.version)
 	}
-	return *p.held, fresh.isUnproved || (p.proof.askedAfter(began.Add(-fresh.age)) && p.held.Version.Covers(p.proof.version))
+	return *v.held, fresh.isUnproved || (v.proof.askedAfter(began.Add(-fresh.age)) && v.held.Version.Covers(v.proof.version))
 }
 
-func (p *Projection[S]) reach(ctx context.Context, wanted Version) (Answer[S], error) {
+func (v *View[S]) reach(ctx context.Context, wanted Version) (Answer[S], error) {
 	for {
-		held, changed, trouble := p.now()
+		held, changed, trouble := v.now()
 		if held.Version.Covers(wanted) {
 			return *held, nil
 		}
 		if held.Version.history > wanted.history {
-			return p.stale(OtherHistory, nil)
+			return v.stale(OtherHistory, nil)
 		}
 		select {
 		case <-changed:
-		case <-p.done:
-			return p.stale(Closed, nil)
+		case <-v.done:
+			return v.stale(Closed, nil)
 		case <-ctx.Done():
-			return p.stale(Behind, errors.Join(trouble, ctx.Err()))
+			return v.stale(Behind, errors.Join(trouble, ctx.Err()))
 		}
 	}
 }
 
-func (p *Projection[S]) stale(reason StaleReason, cause error) (Answer[S], error) {
-	held, _, _ := p.now()
+func (v *View[S]) stale(reason StaleReason, cause error) (Answer[S], error) {
+	held, _, _ := v.now()
 	return Answer[S]{}, &StaleError{Reason: reason, Held: held.Version, Cause: cause}
 }
