@@ -7,7 +7,7 @@ BIN = $(CARGO_TARGET_DIR)/$(PROFILE)
 # With PROFILE=debug the harness shares the tests' build.
 HARNESS = $(if $(filter debug,$(PROFILE)),debug-build,build)
 
-.PHONY: build test test-postgres test-failover test-handoff test-planted test-no-faults
+.PHONY: build dist promise test test-postgres test-failover test-handoff test-planted test-no-faults
 .PHONY: bench test-sink test-long test-kubernetes soak lint debug-build demo setup setup-clients
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
@@ -15,6 +15,14 @@ build: setup
 	cargo build --release --locked -p watchd
 	cargo build --release --locked -p watchd-jepsen
 	scripts/check-no-faults "$(CARGO_TARGET_DIR)/release/watchd" "$(CARGO_TARGET_DIR)/release/watchd-jepsen"
+
+dist:
+	scripts/dist
+
+# Adds new flags, routes, metrics, chart values and messages to compatibility/. It removes nothing.
+promise: setup
+	scripts/check-protocol --record
+	WATCHD_RECORD_SURFACE=1 cargo test --workspace --locked --test cluster compatibility::surface
 
 test: setup-clients
 	cargo test --workspace --locked

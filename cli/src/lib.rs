@@ -1,12 +1,14 @@
-//! The `watchd` command: wiring and output only.
+//! The `watchd` command: wiring and output only. As a library this crate is internal to watchd.
 
 mod client;
 mod config;
 mod credentials;
 mod doctor;
+mod examples;
 mod logging;
 mod server;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -74,6 +76,8 @@ enum Command {
     Certificate(credentials::certificate::Certificate),
     /// Add a token to a tokens file, and print its secret
     Token(credentials::token::Token),
+    /// Print a script that completes these commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
@@ -87,8 +91,20 @@ impl Command {
     }
 }
 
+/// Every command and flag.
+pub fn command_line() -> clap::Command {
+    examples::add_to_help(Cli::command())
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // By way of memory, since the generator panics on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command_line(), "watchd", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
+}
+
 fn parse() -> anyhow::Result<Command> {
-    let (mut flags, arguments) = (Cli::command(), Vec::from_iter(std::env::args_os()));
+    let (mut flags, arguments) = (command_line(), Vec::from_iter(std::env::args_os()));
     if let Some(path) = config::path(&arguments) {
         flags = config::apply(flags, &path)?;
     }
@@ -123,6 +139,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Source(source) => source.run().await,
             Command::Certificate(certificate) => certificate.run(),
             Command::Token(token) => token.run(),
+            Command::Completions { shell } => print_completions(shell),
         }
     })
 }

@@ -1,8 +1,10 @@
 //! Drives a watchd cluster from outside: real processes, and faults between them.
+//! As a library this crate is internal to watchd.
 
 pub mod bench;
 pub mod check;
 mod cluster;
+mod command;
 pub mod history;
 mod injector;
 mod nats;
@@ -16,6 +18,7 @@ pub mod sim;
 use std::time::Duration;
 
 pub use cluster::{Cluster, Layout};
+pub use command::Command;
 pub use nats::Nats;
 pub use plant::Plant;
 pub use process::{Process, free_address};

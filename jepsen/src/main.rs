@@ -12,86 +12,13 @@ use watchd_jepsen::bench::{self, Benchmark, Rig};
 use watchd_jepsen::history::History;
 use watchd_jepsen::report::{Report, Verdict};
 use watchd_jepsen::run::{Run, Scenario, act_as_child};
-use watchd_jepsen::{Plant, name_of, sim};
+use watchd_jepsen::{Command, Plant, name_of, sim};
 
 const ERROR: u8 = 3;
-/// A history stays in memory, and takes some megabytes a minute.
-const SECONDS_MAX: u64 = 1800;
-
-/// Runs a real watchd cluster under faults, and checks its guarantees against PostgreSQL.
-///
-/// Exits 0 for a pass, 1 for a violation, 2 when inconclusive, and 3 for any other error.
-#[derive(Parser)]
-#[command(version)]
-enum Command {
-    /// Print the scenarios, and the bugs that can be planted
-    List,
-    /// Run one scenario
-    Run {
-        scenario: Scenario,
-        /// For how long new faults begin. Each of the scenario's kinds is dealt once regardless
-        #[arg(long, env = "WATCHD_SECONDS", value_name = "N", default_value_t = 25, value_parser = clap::value_parser!(u64).range(..=SECONDS_MAX))]
-        seconds: u64,
-        /// Picks the workload and the faults [default: a random one]
-        #[arg(long, env = "WATCHD_SEED", value_name = "N")]
-        seed: Option<u64>,
-        /// Break one safeguard, and deal only the fault that exposes that
-        #[arg(long, env = "WATCHD_PLANT", value_name = "BUG")]
-        plant: Option<Plant>,
-        /// A new directory for the report, the history and the logs [default: a temporary one]
-        #[arg(long, env = "WATCHD_OUT", value_name = "DIR")]
-        out: Option<PathBuf>,
-    },
-    /// Judge a saved history again
-    Check {
-        /// The history.json of a run
-        history: PathBuf,
-        /// Also write its report here
-        #[arg(long, env = "WATCHD_REPORT", value_name = "FILE")]
-        report: Option<PathBuf>,
-    },
-    /// Run every scenario in turn on new seeds, up to the first violation
-    Soak {
-        #[arg(long, env = "WATCHD_MINUTES", value_name = "N", default_value_t = 45)]
-        minutes: u32,
-    },
-    /// Measure watchd against its peers. Exits 1 if a figure misses its floor
-    Bench {
-        /// [default: all of them]
-        benchmarks: Vec<Benchmark>,
-        /// How often each is measured, for its median and spread
-        #[arg(long, env = "WATCHD_ROUNDS", value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
-        rounds: u8,
-        /// Shrink every workload to this percentage, to try it out. The aims are for 100
-        #[arg(long, env = "WATCHD_PERCENT", value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..=100))]
-        percent: u64,
-        /// Where the samples, the table and the chart go. Each build and size has a directory in it
-        #[arg(long, env = "WATCHD_OUT", value_name = "DIR", default_value = "bench")]
-        out: PathBuf,
-        /// The binary to measure [default: the one beside this one]
-        #[arg(long, env = "WATCHD_BINARY", value_name = "FILE")]
-        watchd: Option<PathBuf>,
-    },
-    /// Run the lease, handoff and merging logic on a simulated clock and network
-    Simulate {
-        /// The first seed [default: a random one]
-        #[arg(long, env = "WATCHD_SEED", value_name = "N")]
-        seed: Option<u64>,
-        /// How many seeds to run
-        #[arg(long, env = "WATCHD_SEEDS", value_name = "N", default_value_t = 2000, value_parser = clap::value_parser!(u64).range(1..))]
-        seeds: u64,
-        /// Break one safeguard
-        #[arg(long, env = "WATCHD_PLANT", value_name = "BUG")]
-        plant: Option<Plant>,
-        /// Print every event
-        #[arg(long, env = "WATCHD_TRACE")]
-        trace: bool,
-    },
-}
 
 fn main() -> ExitCode {
     let outcome = act_as_child().unwrap_or_else(|| match Command::try_parse() {
-        Ok(command) => command.perform(),
+        Ok(command) => obey(command),
         // The parser's own exit code would read as inconclusive.
         Err(usage) => {
             usage.print()?;
@@ -108,9 +35,8 @@ fn new_seed() -> u64 {
     rand::random::<u32>().into()
 }
 
-impl Command {
-    fn perform(self) -> anyhow::Result<ExitCode> {
-        let verdict = match self {
+fn obey(command: Command) -> anyhow::Result<ExitCode> {
+        let verdict = match command {
             Command::List => return Ok(list()),
             Command::Run { scenario, seconds, seed, plant, out } => {
                 let run = Run { scenario, seed: seed.unwrap_or_else(new_seed), seconds, plant };
@@ -141,7 +67,6 @@ impl Command {
             Verdict::Inconclusive(_) => 2,
         }))
     }
-}
 
 fn list() -> ExitCode {
     fn help(value: &impl ValueEnum) -> String {

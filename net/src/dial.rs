@@ -18,12 +18,12 @@ use tonic::{Code, Request, Status};
 
 use crate::reload::Reloading;
 use crate::tls::Tls;
-use crate::{BadFile, MEMBER_SUFFIX, TlsFiles};
+use crate::{BadFile, MEMBER_SUFFIX, PROTOCOL_HEADER, PROTOCOLS, TlsFiles};
 
 pub type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
 type BoxError = Box<dyn Error + Send + Sync>;
 
-/// The token that goes with every call.
+/// Adds to every call the token, if there is one, and our versions of the protocol.
 #[derive(Clone, Default)]
 pub struct Bearer(Option<Token>);
 
@@ -57,6 +57,7 @@ impl Token {
 
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        request.metadata_mut().insert(PROTOCOL_HEADER, AsciiMetadataValue::from_static(PROTOCOLS));
         let header = match &self.0 {
             None => return Ok(request),
             Some(Token::Given(header)) => header.clone(),
@@ -154,4 +155,15 @@ pub fn denial(status: &Status) -> Option<&str> {
 pub fn is_untrusted(status: &Status) -> bool {
     std::iter::successors(status.source(), |error| (*error).source())
         .any(<dyn Error>::is::<Untrusted>)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_call_names_our_protocols() {
+        let call = Bearer::default().call(Request::new(())).unwrap();
+        assert_eq!(call.metadata().get("watchd-protocol").unwrap(), PROTOCOLS);
+    }
 }

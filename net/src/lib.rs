@@ -11,3 +11,7 @@ mod tls;
 pub use dial::{Bearer, Channel, Dialer, denial, is_untrusted};
 pub use file::{BadFile, TextFile};
 pub use tls::{MEMBER_SUFFIX, TlsFiles, member_name};
+
+/// On every call and every answer: the oldest and the newest protocol that its sender speaks.
+const PROTOCOL_HEADER: &str = "watchd-protocol";
+const PROTOCOLS: &str = "1-1";

@@ -80,7 +80,7 @@ pub async fn run(
             data_dir.display()
         )
     };
-    std::fs::create_dir_all(&data_dir).with_context(unusable)?;
+    watchd_net::server::claim_data_dir(&data_dir, "node", store::FORMAT)?;
     let store = block_in_place(|| Store::open_or_replace(&data_dir)).with_context(unusable)?;
     let role = watchd_proto::pb::NodeRole { zone, ..store.identify(name, &advertise)? };
     let span = tracing::info_span!("member", node = %role.name);

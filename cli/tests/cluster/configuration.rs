@@ -108,9 +108,6 @@ async fn settings_that_are_unsafe_or_do_not_fit_are_refused_at_start() {
 /// With its defaults written out, so that each of its keys and values is read.
 #[tokio::test]
 async fn the_shipped_file_and_the_reference_have_every_setting() {
-    let shipped = |path| {
-        std::fs::read_to_string(format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))).unwrap()
-    };
     let (dir, file, manual) =
         (TempDir::new().unwrap(), shipped("deploy/watchd.toml"), shipped("docs/configuration.md"));
     let is_setting =

@@ -4,6 +4,7 @@
 mod cases;
 mod clients;
 mod commands;
+mod compatibility;
 mod configuration;
 mod connecting;
 mod consistency;

@@ -1,5 +1,5 @@
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Output;
 
 use serde_json::Value;
@@ -14,6 +14,14 @@ pub const TABLE_T: &str = "
     CREATE TABLE t (id int PRIMARY KEY, v text);
     INSERT INTO t SELECT id, 'v' || id FROM generate_series(1, 40) id;
     CREATE PUBLICATION watchd FOR TABLE t";
+
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+pub fn shipped(path: &str) -> String {
+    std::fs::read_to_string(in_repository(path)).expect(path)
+}
 
 /// The major version of the PostgreSQL under test.
 pub fn major() -> i32 {

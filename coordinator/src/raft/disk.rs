@@ -7,13 +7,13 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
 use parking_lot::RwLock;
 use rocksdb::{BlockBasedOptions, Cache, DB, Options, WriteBatch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
+use watchd_net::server::claim_data_dir;
 
 use super::format;
 
@@ -124,8 +124,7 @@ fn open_db(directory: &Path) -> anyhow::Result<DB> {
     options.set_manual_wal_flush(watchd_proto::injected!(loses_unsynced_writes() else false));
 
     let shown = directory.display();
-    std::fs::create_dir_all(directory)
-        .with_context(|| format!("cannot create the coordinator's data directory {shown}"))?;
+    claim_data_dir(directory, "coordinator", format::FORMAT)?;
     DB::open(&options, directory).map_err(|error| {
         // RocksDB reports a held lock as a plain I/O error.
         let held = ["While lock file", "lock hold by"].iter().any(|s| error.as_ref().contains(s));

@@ -5,7 +5,7 @@ use std::io;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const FORMAT: u8 = 1;
+pub(super) const FORMAT: u8 = 1;
 
 pub(super) fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut bytes = vec![FORMAT];

@@ -101,10 +101,11 @@ impl Connection {
             this.is_known
                 .fetch_or(pass.as_ref().is_ok_and(|pass| pass.is_known), Ordering::Relaxed);
             async move {
-                match pass {
+                let answer = match pass {
                     Ok(pass) => router.oneshot(request).await.map(|answer| pass.attend(answer)),
                     Err(refusal) => Ok(*refusal),
-                }
+                };
+                answer.map(super::protocol::state_own)
             }
         });
         let mut http = Builder::new(TokioExecutor::new());

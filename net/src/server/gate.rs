@@ -15,7 +15,8 @@ use tonic::{Code, Status};
 use super::policy::{self, Need, Shape};
 use super::stream::{Account, Place};
 use super::tokens::{Digest, Tokens};
-use super::{Grant, Security, digest, error_response};
+use super::{Grant, Security, digest, error_response, protocol};
+use crate::PROTOCOL_HEADER;
 use crate::metrics::{self, IntCounterVec, Scrape};
 
 /// Who is at the other end of a connection.
@@ -123,6 +124,7 @@ impl Gate {
             }
             let account = self.identify(peer, request)?;
             account.grant.check(need)?;
+            protocol::check(request.headers().get(PROTOCOL_HEADER))?;
             pass.stream = (shape == Shape::Stream).then(|| account.open_stream()).transpose()?;
             pass.is_known = true;
             request.extensions_mut().insert(account.grant.clone());

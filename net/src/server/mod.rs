@@ -2,11 +2,13 @@
 //! requests through `gate`, which leaves a [`Grant`] in it for the handler's finer checks.
 
 mod accept;
+mod data_dir;
 mod error;
 mod gate;
 mod grant;
 mod observe;
 mod policy;
+mod protocol;
 mod stream;
 mod tokens;
 
@@ -18,6 +20,7 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 
+pub use self::data_dir::claim_data_dir;
 pub use self::error::{describe_error, error_response};
 use self::gate::Gate;
 pub use self::grant::Grant;

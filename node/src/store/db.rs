@@ -18,7 +18,7 @@ use rocksdb::{
 };
 use watchd_proto::{Batch, KeyRange, Malformed, Position, pb};
 
-const FORMAT: &[u8] = b"1";
+pub const FORMAT: u8 = 1;
 pub const IDENTITY: &[u8] = b"identity";
 pub const META: &[u8] = b"frontier";
 pub const REPLICAS: u8 = b'r';
@@ -186,9 +186,10 @@ impl Db {
         options.set_manual_wal_flush(watchd_proto::injected!(loses_unsynced_writes() else false));
         let families = FAMILIES.map(|(_, name)| ColumnFamilyDescriptor::new(name, options.clone()));
         let db = DB::open_cf_descriptors(&options, dir, families)?;
+        // Also inside, for a store that was copied without the rest of its data directory.
         match db.get(b"format")? {
-            None => db.put(b"format", FORMAT)?,
-            Some(format) if format == FORMAT => {}
+            None => db.put(b"format", FORMAT.to_string())?,
+            Some(format) if format == FORMAT.to_string().as_bytes() => {}
             Some(format) => {
                 return Err(StoreError::Newer(String::from_utf8_lossy(&format).into_owned()));
             }

@@ -30,7 +30,7 @@ use rocksdb::WriteBatch;
 use tokio::sync::watch;
 use watchd_proto::{Batch, History, Lsn, RangeId, TableId, Version, pb};
 
-pub use self::db::StoreError;
+pub use self::db::{FORMAT, StoreError};
 use self::db::{Db, IDENTITY, Identity, decode};
 pub use self::holdings::{Assigned, Replicas};
 pub use self::loading::{Load, Origin};

@@ -17,10 +17,7 @@ use watchd_jepsen::{eventually, free_address};
 use watchd_sdk::{Client, Fresh};
 
 use super::site::Site;
-
-fn shipped(path: &str) -> String {
-    std::fs::read_to_string(format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))).unwrap()
-}
+use crate::support::shipped;
 
 pub async fn by_grpc(site: &Site) {
     for (address, service) in [
@@ -191,6 +188,10 @@ pub async fn by_prometheus(site: &Site) {
     let (manual, mut scraped) = (shipped("docs/monitoring.md"), vec![client.metrics()]);
     for member in members {
         scraped.push(site.get(member, "/metrics", Some("monitor")).await.1);
+    }
+    for name in manual.split('`').filter(|name| name.starts_with("watchd_")) {
+        let is_served = |metrics: &String| metrics.contains(&format!("# TYPE {name} "));
+        assert!(scraped.iter().any(is_served), "docs/monitoring.md has {name}, which is not served");
     }
     for metrics in scraped {
         assert_promtool_accepts(&metrics).await;

@@ -17,7 +17,7 @@ async fn small_cluster(setup: &str, nodes: usize) -> Cluster {
 }
 
 /// Another database on the source's server: its URL, and a session.
-async fn database(
+pub async fn database(
     cluster: &Cluster,
     name: &str,
     options: &str,
@@ -34,11 +34,11 @@ fn words(line: &str) -> Vec<&str> {
 }
 
 /// Runs a command until it has every commit so far.
-async fn catch_up(cluster: &Cluster, line: &str) {
+pub async fn catch_up(cluster: &Cluster, line: &str) {
     cluster.lines(&words(&format!("{line} --until now"))).await.unwrap();
 }
 
-async fn refused(cluster: &Cluster, line: &str, expected: &[&str]) -> String {
+pub async fn refused(cluster: &Cluster, line: &str, expected: &[&str]) -> String {
     assert_refused(cluster.run(&words(line)).await.unwrap(), expected)
 }
 
@@ -47,7 +47,7 @@ fn spawn(cluster: &Cluster, line: &str) -> Child {
 }
 
 /// Each row's first column.
-fn sqlite(path: &std::path::Path, sql: &str) -> Vec<String> {
+pub fn sqlite(path: &std::path::Path, sql: &str) -> Vec<String> {
     let connection = rusqlite::Connection::open(path).unwrap();
     let mut statement = connection.prepare(sql).unwrap();
     statement.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect()

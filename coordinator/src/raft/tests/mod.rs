@@ -1,5 +1,6 @@
 mod group;
 mod membership;
+mod samples;
 
 use group::*;
 use openraft::StorageError;
@@ -213,7 +214,7 @@ async fn a_start_that_cannot_work_says_why() {
 
     let (member, _) = alone(&directory, "127.0.0.1:1").await;
     assert!(refusal(path, &[]).await.contains("in use by another coordinator"));
-    assert!(refusal(&path.join("CURRENT/below-a-file"), &[]).await.contains("cannot create"));
+    assert!(refusal(&path.join("CURRENT/below-a-file"), &[]).await.contains("must be writable"));
     member.shutdown().await;
 
     let mut group = Group::founded().await;

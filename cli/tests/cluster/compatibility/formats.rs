@@ -1,0 +1,168 @@
+//! What earlier releases stored opens whole, and what later ones store is refused untouched.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use watchd_jepsen::{Cluster, Layout, Nats, eventually};
+use watchd_node::source::scratch::ScratchPostgres;
+
+use crate::sinks::{catch_up, database, refused, sqlite};
+use crate::support::{WATCHD, assert_refused, in_repository, select, shipped};
+
+const SAMPLE: &str = "compatibility/format-1";
+
+fn sample(name: &str) -> String {
+    shipped(&format!("{SAMPLE}/{name}"))
+}
+
+fn sample_lines(name: &str) -> Vec<Value> {
+    sample(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// By their paths below `dir`.
+fn files_in(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let (mut files, mut ahead) = (BTreeMap::new(), vec![dir.to_owned()]);
+    while let Some(path) = ahead.pop() {
+        if path.is_dir() {
+            ahead.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+        } else {
+            files.insert(path.strip_prefix(dir).unwrap().into(), std::fs::read(&path).unwrap());
+        }
+    }
+    files
+}
+
+fn restore(name: &str, dir: &Path) {
+    _ = std::fs::remove_dir_all(dir);
+    for (path, bytes) in files_in(&in_repository(SAMPLE).join(name)) {
+        std::fs::create_dir_all(dir.join(&path).parent().unwrap()).unwrap();
+        std::fs::write(dir.join(path), bytes).unwrap();
+    }
+}
+
+/// On the sample's directories, with the source down, so that whatever it serves comes from them.
+async fn sample_cluster() -> Cluster {
+    let mut postgres = ScratchPostgres::start(&[]).await.unwrap();
+    postgres.stop().await.unwrap();
+    let layout = Layout { nodes: 1, node_flags: &["--log-max-age", "1000y"], ..Layout::default() };
+    let mut cluster = Cluster::start(Path::new(WATCHD), postgres, layout).unwrap();
+    cluster.kill_members();
+    restore("coordinator", &cluster.coordinators[0].data_dir);
+    restore("node", &cluster.nodes[0].data_dir);
+    cluster.start_members().unwrap();
+    cluster
+}
+
+fn changes(lines: Vec<Value>) -> Vec<Value> {
+    assert!(lines.iter().all(|line| line["type"] != "resync"), "{lines:?}");
+    lines.into_iter().filter(|line| line["xid"].is_number()).collect()
+}
+
+#[tokio::test]
+async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
+    let mut cluster = sample_cluster().await;
+    let (cursor, expected) = (sample("cursor"), sample_lines("changes.jsonl"));
+    let last = expected.last().unwrap()["version"].as_str().unwrap();
+
+    let resumed = cluster.lines(&["watch", "t", "--after", cursor.trim(), "--until", last]).await;
+    assert_eq!(changes(resumed.unwrap()), expected);
+    let snapshot = cluster.lines(&["watch", "t", "--text", "--until", last]).await.unwrap();
+    let rows = snapshot.iter().filter(|line| line["type"] == "row").map(|line| line["row"].clone());
+    assert_eq!(Vec::from_iter(rows), sample_lines("rows.jsonl"));
+
+    // Another server, and so another history.
+    cluster.postgres.resume().await.unwrap();
+    let schema = "CREATE TYPE size AS ENUM ('small', 'large');
+        CREATE TABLE t (tenant int, name text, price numeric, size size, note text, PRIMARY KEY (tenant, name));
+        INSERT INTO t VALUES (99, 'later');
+        CREATE TABLE outbox (id serial PRIMARY KEY, subject text, key text, payload text);
+        CREATE PUBLICATION watchd FOR TABLE t, outbox";
+    cluster.sql(schema).await.unwrap();
+
+    let file = cluster.root().join("sinks.db");
+    rusqlite::Connection::open(&file).unwrap().execute_batch(&sample("sinks.sqlite.sql")).unwrap();
+    let (url, target) = database(&cluster, "target", "").await;
+    target.batch_execute(&sample("sinks.postgres.sql")).await.unwrap();
+    let names = async || {
+        let in_postgres = select(&target, "SELECT name FROM t ORDER BY tenant, name").await;
+        let in_sqlite = sqlite(&file, "SELECT name FROM t ORDER BY tenant, name");
+        assert_eq!(Vec::from_iter(in_postgres.iter().map(|row| row["name"].clone())), in_sqlite);
+        in_sqlite
+    };
+    let urls = [format!("sqlite:{}", file.display()), url];
+
+    // The copies were left at the cursor, and the archives at the last change.
+    let version = cursor.trim().parse::<watchd_sdk::Cursor>().unwrap().version().to_string();
+    for url in &urls {
+        let replayed = cluster.lines(&["replay", "--archive", url, "--after", &version]).await;
+        assert_eq!(changes(replayed.unwrap()), expected);
+        cluster.succeed(&["replay", "--archive", url, "--into", url]).await.unwrap();
+    }
+    let stored = sample_lines("rows.jsonl").into_iter().map(|row| row["name"].clone());
+    assert_eq!(Vec::from_iter(stored), names().await);
+
+    let has_new_rows = async || cluster.lines(&["get", "t", r#"[99, "later"]"#]).await.ok()?.pop();
+    eventually("the new source is read", has_new_rows).await.unwrap();
+    for url in &urls {
+        catch_up(&cluster, &format!("sync t --into {url}")).await;
+        catch_up(&cluster, &format!("archive t --into {url}")).await;
+    }
+    assert_eq!(names().await, ["later"]);
+    assert_eq!(sqlite(&file, "SELECT table_name FROM watchd_events WHERE type = 'gap'"), ["public.t"]);
+
+    // A relay that had lost its cursor would start afresh, and see no gap.
+    let (nats, value) = (Nats::start().await.unwrap(), sample("relay.nats.json"));
+    let bucket = json!({"name": "KV_watchd_cursors", "subjects": ["$KV.watchd_cursors.>"]});
+    nats.call("STREAM.CREATE.KV_watchd_cursors", bucket).await.unwrap();
+    nats.client.request("$KV.watchd_cursors.relay-outbox", value.clone().into()).await.unwrap();
+    let left_at: watchd_sdk::Cursor =
+        serde_json::from_str::<Value>(&value).unwrap()["cursor"].as_str().unwrap().parse().unwrap();
+    let relay = format!("relay outbox --into {} --until now", nats.url());
+    refused(&cluster, &relay, &["--on-gap", &left_at.version().to_string()]).await;
+}
+
+#[tokio::test]
+async fn a_directory_of_a_newer_format_or_another_role_is_refused_untouched() {
+    let node = "node --coordinators 127.0.0.1:1 --postgres postgres://127.0.0.1:1";
+    for (command, name, stamp, words) in [
+        (node, "node", "watchd node 2", ["format 2", "newer watchd"]),
+        ("coordinator", "coordinator", "watchd coordinator 2", ["format 2", "newer watchd"]),
+        (node, "coordinator", "watchd coordinator 1", ["a coordinator's", "of its own"]),
+        ("coordinator", "node", "watchd node 1", ["a node's", "of its own"]),
+        (node, "node", "", ["not watchd's", "empty directory"]),
+    ] {
+        let dir = tempfile::TempDir::new().unwrap();
+        restore(name, dir.path());
+        std::fs::write(dir.path().join("format"), stamp).unwrap();
+        // This would otherwise have a node throw its store away.
+        std::fs::write(dir.path().join("damaged"), "").unwrap();
+        let before = files_in(dir.path());
+        let mut member = tokio::process::Command::new(WATCHD);
+        member.args(command.split(' ')).args(["--listen", "127.0.0.1:0", "--data-dir"]);
+        let ended = member.arg(dir.path()).kill_on_drop(true).output();
+        let ended = tokio::time::timeout(watchd_jepsen::DEADLINE, ended).await;
+        assert_refused(ended.unwrap().unwrap(), &words);
+        assert!(files_in(dir.path()) == before, "{command} changed the directory of {stamp:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_caller_that_shares_no_protocol_is_told_who_must_upgrade() {
+    let cluster = sample_cluster().await;
+    for member in [&cluster.nodes[0], &cluster.coordinators[0]] {
+        eventually("it listens", async || member.http_status("/healthz").await).await.unwrap();
+        for (spoken, status, words) in
+            [("1-7", "200", "watchd_ready"), ("2-7", "503", "upgrade this member")]
+        {
+            let mut curl = tokio::process::Command::new("curl");
+            curl.args(["--silent", "--include", "--noproxy", "*", "--header"]);
+            curl.arg(format!("watchd-protocol: {spoken}"));
+            let answer = curl.arg(format!("http://{}/metrics", member.address)).output().await;
+            let answer = String::from_utf8(answer.unwrap().stdout).unwrap();
+            for part in [&format!("HTTP/1.1 {status}"), "watchd-protocol: 1-1", words] {
+                assert!(answer.contains(part), "{part} is not in {answer}");
+            }
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! The promises that outlast a release, held against `compatibility/`.
+
+mod formats;
+mod surface;
