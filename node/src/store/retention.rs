@@ -8,7 +8,8 @@ use rocksdb::WriteBatch;
 use watchd_proto::pb::Reason;
 use watchd_proto::{Lsn, TableId, crash_point, planted};
 
-use super::db::{Family, StoreError};
+use super::db::{Family, ReplicaId, StoreError};
+use super::replica::Stretch;
 use super::{Replica, Store};
 
 /// How much of the recent past a node keeps, for cursors to resume from.
@@ -26,6 +27,9 @@ pub struct Retention {
 const PIN_GRACE: Duration = Duration::from_secs(10);
 /// Pins hold only while the log is within this many times its limit.
 const PINNED_BYTES_FACTOR: u64 = 2;
+
+/// The last stretch that each replica loses, as it was when that was chosen.
+type Cuts = BTreeMap<ReplicaId, (Arc<Replica>, Stretch)>;
 
 /// For each table and version under which a snapshot is served: by how many, and when one last ended.
 pub(super) type LogPins = BTreeMap<(TableId, Lsn), (usize, Instant)>;
@@ -65,6 +69,10 @@ impl Store {
     }
 
     pub fn trim(&self, retention: Retention, now: SystemTime) -> Result<(), StoreError> {
+        self.cut(self.choose_cuts(retention, now))
+    }
+
+    pub(super) fn choose_cuts(&self, retention: Retention, now: SystemTime) -> Cuts {
         let oldest_kept = now
             .duration_since(SystemTime::UNIX_EPOCH)
             .unwrap_or_default()
@@ -77,7 +85,7 @@ impl Store {
         }
         stretches.sort_by_key(|(stretch, _)| stretch.through);
         let mut bytes: u64 = stretches.iter().map(|(stretch, _)| stretch.bytes).sum();
-        let (mut floors, pins) = (BTreeMap::new(), self.oldest_pins());
+        let (mut cuts, pins) = (BTreeMap::new(), self.oldest_pins());
         let (mut spared, mut only_pinned) = (BTreeSet::new(), Vec::new());
         // First as if nothing were pinned, so that a pin costs other tables nothing.
         for (stretch, replica) in stretches {
@@ -90,7 +98,7 @@ impl Store {
                 if pins.get(&replica.span.table).is_some_and(|pin| stretch.through.lsn > *pin) {
                     only_pinned.push((stretch, replica));
                 } else {
-                    floors.insert(replica.id, (replica, stretch.through));
+                    cuts.insert(replica.id, (replica.clone(), stretch));
                 }
             }
         }
@@ -98,21 +106,23 @@ impl Store {
         for (stretch, replica) in only_pinned {
             if bytes > retention.bytes_max.saturating_mul(PINNED_BYTES_FACTOR) {
                 bytes -= stretch.bytes;
-                floors.insert(replica.id, (replica, stretch.through));
+                cuts.insert(replica.id, (replica.clone(), stretch));
             }
         }
-        if floors.is_empty() {
+        cuts
+    }
+
+    pub(super) fn cut(&self, cuts: Cuts) -> Result<(), StoreError> {
+        if cuts.is_empty() {
             return Ok(());
         }
-
         let cause = Reason::BehindRetention
             .because("the changes after the cursor have been trimmed from the log");
         // Under the writer's lock, so that a retired replica's record is not written again.
         self.write(|_| {
             let mut write = WriteBatch::default();
-            for (replica, floor) in
-                floors.into_values().filter(|(replica, _)| !replica.is_retired())
-            {
+            for (replica, last) in cuts.into_values().filter(|(replica, _)| !replica.is_retired()) {
+                let floor = last.through;
                 {
                     let mut log = replica.log.lock();
                     (log.floor, log.cause) = (floor, cause.clone());
@@ -120,7 +130,9 @@ impl Store {
                         log.floor = log.hide_trimmed_delete();
                     }
                     let trimmed = log.stretches.iter().filter(|stretch| stretch.through <= floor);
-                    let after = trimmed.map(|stretch| stretch.latest_commit_micros + 1);
+                    // The last may have grown past the floor since it was chosen.
+                    let after =
+                        trimmed.chain([&last]).map(|stretch| stretch.latest_commit_micros + 1);
                     log.horizon_micros = after.fold(log.horizon_micros, i64::max);
                     log.stretches.retain(|stretch| stretch.through > floor);
                 }

@@ -240,6 +240,29 @@ fn a_trim_raises_the_floor_to_the_last_event_dropped_and_survives_a_restart() {
     assert_eq!(log_after(&store, 20), Ok(vec![(30, 0)]));
 }
 
+#[test]
+fn the_horizon_passes_what_is_trimmed_though_the_log_grows_meanwhile() {
+    let (_dir, store) = ready();
+    let commit = |lsn: u64, time_micros: i64| {
+        let (mut frames, position) =
+            (BatchBuilder::default(), Position { lsn: Lsn(lsn), ordinal: 0 });
+        let header =
+            Header { op: Op::Delete, table: TABLE, position, time_micros, ..Header::default() };
+        frames.push(header, &[1], &[]);
+        store
+            .apply(Update { events: frames.finish(), through: Lsn(lsn), ..Update::default() })
+            .unwrap();
+    };
+    let time = replica(&store).horizon().time_micros + 1000;
+    commit(20, time);
+    let tight = Retention { bytes_max: 0, age_max: Duration::MAX, age_min: Duration::ZERO };
+    let cuts = store.choose_cuts(tight, wall_clock());
+    commit(30, time + 5);
+    store.cut(cuts).unwrap();
+    assert_eq!(log_after(&store, 20), Ok(vec![(30, 0)]));
+    assert_eq!(replica(&store).horizon(), pb::Horizon { lsn: 20, time_micros: time + 1 });
+}
+
 fn key_range(start: u8, end: u8) -> KeyRange {
     KeyRange { start: vec![start].into(), end: Some(vec![end].into()) }
 }
