@@ -31,7 +31,7 @@ test: setup-clients
 test-long: setup-clients
 	cargo test --workspace --locked --test cluster -- --ignored
 
-# On a cluster of its own, or with CONTEXT=NAME on yours: see docs/deployment.md.
+# On a cluster of its own, or with CONTEXT=NAME on yours: see docs/testing.md.
 test-kubernetes: setup
 	deploy/test/kubernetes
 

@@ -26,6 +26,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .codec_path("crate::transport::Codec")
         .bytes(".")
         .btree_map(".")
+        // The Raft log stores these as JSON, so a field's name is part of its format.
         .type_attribute(".", "#[derive(serde::Serialize, serde::Deserialize)]")
         .message_attribute(".", "#[serde(default)]")
         .compile_fds(descriptors)?;

@@ -159,7 +159,9 @@ impl Reader<'_> {
             Some(near) if likeness(near) > 0.8 => {
                 format!("there is no `{name}`: did you mean `{near}`?")
             }
-            _ => format!("there is no `{name}`: keys are the flags that --help lists"),
+            _ => format!(
+                "there is no `{name}`: keys are the flags of coordinator, node and dev, and those by which clients connect"
+            ),
         }
     }
 }

@@ -38,7 +38,7 @@ enum Command {
     /// Run one coordinator, of a group of one, three or five
     Coordinator(server::Coordinator),
     /// Add, remove or replace a coordinator of a running cluster
-    Coordinators(client::coordinators::Coordinators),
+    Membership(client::membership::Membership),
     /// Run one node
     Node(server::Node),
     /// Print a table's rows in key order, as of now
@@ -72,10 +72,12 @@ enum Command {
     /// Act on the cluster's link to PostgreSQL
     #[command(subcommand)]
     Source(client::operate::Source),
-    /// Issue a member's certificate, from an authority that it makes if need be
-    Certificate(credentials::certificate::Certificate),
-    /// Add a token to a tokens file, and print its secret
-    Token(credentials::token::Token),
+    /// Make the certificates by which members know each other
+    #[command(subcommand)]
+    Certificate(credentials::Certificates),
+    /// Make the tokens by which clients are known
+    #[command(subcommand)]
+    Token(credentials::Tokens),
     /// Print a script that completes these commands and flags in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -121,7 +123,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Dev(dev) => dev.run(&mut scratch_dir).await,
             Command::Doctor(doctor) => doctor.run().await,
             Command::Coordinator(coordinator) => coordinator.run().await,
-            Command::Coordinators(change) => change.run().await,
+            Command::Membership(change) => change.run().await,
             Command::Node(node) => node.run().await,
             Command::Scan(scan) => scan.run().await,
             Command::Get(get) => get.run().await,
@@ -137,8 +139,10 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Drain(drain) => drain.run().await,
             Command::Range(range) => range.run().await,
             Command::Source(source) => source.run().await,
-            Command::Certificate(certificate) => certificate.run(),
-            Command::Token(token) => token.run(),
+            Command::Certificate(credentials::Certificates::Issue(certificate)) => {
+                certificate.run()
+            }
+            Command::Token(credentials::Tokens::Add(token)) => token.run(),
             Command::Completions { shell } => print_completions(shell),
         }
     })

@@ -42,7 +42,12 @@ impl Metrics {
         let causes = ["granted", "released", "expired"];
         Self {
             expiries: metrics::counters("watchd_lease_expiries_total", expired, "holder", HOLDERS),
-            handoffs: metrics::timers("watchd_handoff_seconds", handed, "cause", &causes),
+            handoffs: metrics::timers(
+                "watchd_group_handoff_duration_seconds",
+                handed,
+                "cause",
+                &causes,
+            ),
             tenancies: Mutex::default(),
         }
     }

@@ -66,7 +66,7 @@ node:
   # Flags of `watchd node` by their long names, such as {wal-budget: 8GiB}.
   settings: {}
   # How long a stopping node may serve while others copy what only it has.
-  drainTimeoutSeconds: 300
+  stopTimeoutSeconds: 300
   storage:
     # For its share of the rows, its log (1 GiB), and what it spills while it loads a table.
     size: 20Gi
@@ -83,12 +83,13 @@ node:
   priorityClassName: ""
 
 # Each workload is spread over these. DoNotSchedule makes one a rule, where now it is a preference.
-spread:
+topologySpreadConstraints:
   - {topologyKey: topology.kubernetes.io/zone, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
   - {topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
 
 # Lets a drain of machines evict one pod of each workload at a time.
-disruptionBudgets: true
+podDisruptionBudget:
+  enabled: true
 
 # A restarted pod has a new address, which others miss for as long as DNS keeps the old one. It is
 # not ready before this, so that no rollout or eviction takes the next pod meanwhile.
@@ -135,7 +136,7 @@ monitoring:
     labels: {grafana_dashboard: "1"}
 
 # The example in examples/authz. It needs the tables of its schema.sql, and asks its own callers
-# for no credentials.
+# for no credentials. It is for trying the chart out, and its values may change in any release.
 authz:
   enabled: false
   replicas: 3

@@ -33,7 +33,7 @@ HEALTHY: Series = {
     'watchd_node_resyncs_total{reason="slot_lost"}': "2",
     "watchd_reader_streaming": "1",
     "watchd_reader_halted": "0",
-    "watchd_source_lag_bytes": "1e6",
+    "watchd_reader_lag_bytes": "1e6",
     "watchd_source_retained_wal_bytes": "1e8",
     "watchd_source_wal_budget_bytes": "4e9",
     "watchd_source_detached": "0",
@@ -95,7 +95,7 @@ FAULTS: dict[str, Series] = {
     "WatchdRetainedWalHigh WatchdRetainedWalOverBudget": {
         "watchd_source_retained_wal_bytes": "6e9"
     },
-    "WatchdReaderLagging": {"watchd_source_lag_bytes": "1e9"},
+    "WatchdReaderLagging": {"watchd_reader_lag_bytes": "1e9"},
     "WatchdTableRefused": {'watchd_tables{state="refused"}': "1"},
     "WatchdTargetDown": {'up{job="prod/watchd"}': "0"},
     "WatchdMemberNotReady": {"watchd_ready": "0"},

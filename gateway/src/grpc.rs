@@ -57,7 +57,7 @@ fn convert(signal: Signal, text: bool) -> Result<pb::Signal, Status> {
             };
             pb::Signal {
                 columns: table.columns().map(column).collect(),
-                key_columns: table.key().map(str::to_owned).collect(),
+                key_columns: table.key_columns().map(str::to_owned).collect(),
                 ..about(Type::Schema, &table)
             }
         }

@@ -45,7 +45,7 @@ impl Encoder {
                 let column =
                     |(name, sql_type)| serde_json::json!({ "name": name, "type": sql_type });
                 field(line, "columns", table.columns().map(column).collect::<Vec<_>>())?;
-                field(line, "key_columns", table.key().collect::<Vec<_>>())?;
+                field(line, "key_columns", table.key_columns().collect::<Vec<_>>())?;
             }
             Signal::Row(record) => self.write_record(line, "row", record)?,
             Signal::SnapshotEnd(table) => self.begin(line, "snapshot_end", table)?,

@@ -40,14 +40,14 @@ pub fn status_of(error: Error) -> Status {
 }
 
 /// The same, without the names of the other published tables if the caller may not read them all.
-fn status_for(client: &Client, grant: &Grant, error: Error) -> Status {
-    status_of(match error {
-        Error::Table { table, .. } if !grant.reads_all() => {
-            let refusal = client.link().topology().refused.get(&table).cloned();
-            Error::Table { table, problem: refusal.unwrap_or("it is not published".into()) }
-        }
-        other => other,
-    })
+fn status_for(client: &Client, grant: &Grant, mut error: Error) -> Status {
+    if let Error::Table { table, problem, .. } = &mut error
+        && !grant.reads_all()
+    {
+        let refusal = client.link().topology().refused.get(&*table).cloned();
+        *problem = refusal.unwrap_or("it is not published".into());
+    }
+    status_of(error)
 }
 
 fn check(grant: &Grant, table: &Table) -> Result<(), Status> {

@@ -85,4 +85,3 @@ pub enum Command {
         trace: bool,
     },
 }
-

@@ -36,37 +36,35 @@ fn new_seed() -> u64 {
 }
 
 fn obey(command: Command) -> anyhow::Result<ExitCode> {
-        let verdict = match command {
-            Command::List => return Ok(list()),
-            Command::Run { scenario, seconds, seed, plant, out } => {
-                let run = Run { scenario, seed: seed.unwrap_or_else(new_seed), seconds, plant };
-                until_signal(async { perform(run, &directory(out)?).await })?
-            }
-            Command::Check { history, report } => {
-                let history = History::load(&history)?;
-                println!("{}", history.command);
-                judge(&history, report.as_deref())?
-            }
-            Command::Soak { minutes } => until_signal(soak(Duration::from_secs(60) * minutes))?,
-            Command::Bench { benchmarks, rounds, percent, out, watchd } => {
-                let rig = Rig::new(watchd, rounds.into(), percent)?;
-                let chosen =
-                    if benchmarks.is_empty() { Benchmark::value_variants() } else { &benchmarks };
-                return Ok(ExitCode::from(u8::from(!until_signal(bench::run(
-                    &rig, chosen, &out,
-                ))?)));
-            }
-            Command::Simulate { seed, seeds, plant, trace } => {
-                sim::sweep(seed.unwrap_or_else(new_seed), seeds, plant, trace)?
-            }
-        };
-        println!("{verdict}");
-        Ok(ExitCode::from(match verdict {
-            Verdict::Pass => 0,
-            Verdict::Violated(_) => 1,
-            Verdict::Inconclusive(_) => 2,
-        }))
-    }
+    let verdict = match command {
+        Command::List => return Ok(list()),
+        Command::Run { scenario, seconds, seed, plant, out } => {
+            let run = Run { scenario, seed: seed.unwrap_or_else(new_seed), seconds, plant };
+            until_signal(async { perform(run, &directory(out)?).await })?
+        }
+        Command::Check { history, report } => {
+            let history = History::load(&history)?;
+            println!("{}", history.command);
+            judge(&history, report.as_deref())?
+        }
+        Command::Soak { minutes } => until_signal(soak(Duration::from_secs(60) * minutes))?,
+        Command::Bench { benchmarks, rounds, percent, out, watchd } => {
+            let rig = Rig::new(watchd, rounds.into(), percent)?;
+            let chosen =
+                if benchmarks.is_empty() { Benchmark::value_variants() } else { &benchmarks };
+            return Ok(ExitCode::from(u8::from(!until_signal(bench::run(&rig, chosen, &out))?)));
+        }
+        Command::Simulate { seed, seeds, plant, trace } => {
+            sim::sweep(seed.unwrap_or_else(new_seed), seeds, plant, trace)?
+        }
+    };
+    println!("{verdict}");
+    Ok(ExitCode::from(match verdict {
+        Verdict::Pass => 0,
+        Verdict::Violated(_) => 1,
+        Verdict::Inconclusive(_) => 2,
+    }))
+}
 
 fn list() -> ExitCode {
     fn help(value: &impl ValueEnum) -> String {

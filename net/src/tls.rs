@@ -91,7 +91,7 @@ fn make(files: &[TextFile], before: Option<&Tls>) -> Result<Tls, BadFile> {
     let name = member_name(&chain[0]).ok_or_else(|| {
         certificate.problem(format!(
             "a member's certificate needs exactly one DNS name CLUSTER{MEMBER_SUFFIX}. \
-             `watchd certificate` makes such a certificate"
+             `watchd certificate issue` makes such a certificate"
         ))
     })?;
     if let Some(before) =

@@ -49,7 +49,7 @@ pub struct Config {
     /// Empty for a zone of its own.
     pub zone: String,
     /// How long it waits for others to take over, when it is asked to stop.
-    pub drain_timeout: Duration,
+    pub stop_timeout: Duration,
     pub security: Security,
 }
 
@@ -67,7 +67,7 @@ pub async fn run(
         source,
         retention,
         zone,
-        drain_timeout,
+        stop_timeout,
         security,
     } = config;
     let dialer = security.dialer();
@@ -97,7 +97,7 @@ pub async fn run(
         stall,
         usage,
         awaiting_feed,
-        drain_timeout,
+        stop_timeout,
         places,
         nudges: Default::default(),
         resyncs: Default::default(),

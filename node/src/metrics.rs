@@ -31,7 +31,7 @@ impl Role for Node {
                 "Until its lease lapses",
                 lease.unwrap_or_default().as_secs_f64(),
             ),
-            ("lsn", "The version that it has reached", self.store.frontier().through.0 as f64),
+            ("lsn", "The LSN that it has reached", self.store.frontier().through.0 as f64),
             (
                 "ready_ranges",
                 "Ranges that it can serve",

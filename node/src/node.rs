@@ -46,7 +46,7 @@ pub struct Node {
     /// Since when it has expected a word from the reader.
     pub awaiting_feed: Mutex<Option<Instant>>,
     /// How long it waits for others to take over, when it is asked to stop.
-    pub drain_timeout: Duration,
+    pub stop_timeout: Duration,
     pub places: Places,
     pub nudges: Nudges,
     pub resyncs: Resyncs,
@@ -158,9 +158,9 @@ impl Node {
 
     /// Keeps serving until others can do all that this node does, or until waiting is pointless.
     async fn drain(&self) {
-        let silence_max = DRAIN_SILENCE_MIN.max(self.drain_timeout / 10);
+        let silence_max = DRAIN_SILENCE_MIN.max(self.stop_timeout / 10);
         let (began, mut heard_at, mut told) = (Instant::now(), Instant::now(), None);
-        while began.elapsed() < self.drain_timeout && heard_at.elapsed() < silence_max {
+        while began.elapsed() < self.stop_timeout && heard_at.elapsed() < silence_max {
             let Some((session, lease)) = self.session.borrow().clone() else { return };
             match operate(&self.link, Operation::Stop(session.0)).await {
                 // Nothing is asked of a session that has ended, though the node may still be needed.
@@ -175,7 +175,7 @@ impl Node {
             }
             tokio::time::sleep(DRAIN_POLL).await;
         }
-        if !self.drain_timeout.is_zero() {
+        if !self.stop_timeout.is_zero() {
             tracing::warn!("stopping before others have taken over");
         }
     }

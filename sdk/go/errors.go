@@ -39,7 +39,7 @@ func (r refusal) err() error {
 		kind = ErrInvalid
 	case "unauthenticated", "forbidden":
 		kind = ErrDenied
-	case "table":
+	case "no_table":
 		kind = ErrTable
 	}
 	return fmt.Errorf("%w: %s", kind, r.Message)

@@ -40,10 +40,13 @@ impl Default for Metrics {
             resyncs: counters("watchd_sdk_resyncs_total", "Resyncs", "reason", pb::Reason::words()),
             retries: counter("watchd_sdk_retries_total", "Times that a watch had to start again"),
             barriers: timer(
-                "watchd_sdk_barrier_seconds",
+                "watchd_sdk_barrier_duration_seconds",
                 "From asking for a barrier to its answer",
             ),
-            takeovers: timer("watchd_sdk_takeover_seconds", "From hearing of a grant to serving"),
+            takeovers: timer(
+                "watchd_sdk_takeover_duration_seconds",
+                "From hearing of a grant to serving",
+            ),
             sessions_lost: counters(
                 "watchd_sdk_sessions_lost_total",
                 "Times that a member lost all of its ranges without leaving",

@@ -1,7 +1,7 @@
 //! The commands that talk to a cluster, and the flags that they share.
 
-pub mod coordinators;
 pub mod groups;
+pub mod membership;
 pub mod operate;
 pub mod output;
 pub mod read;

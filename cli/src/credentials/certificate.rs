@@ -1,4 +1,4 @@
-//! `watchd certificate`.
+//! `watchd certificate issue`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -30,7 +30,7 @@ pub struct Certificate {
     #[arg(required = true, value_name = "HOST")]
     hosts: Vec<String>,
     /// Where the files go. The authority there, ca.crt and ca.key, is made if there is none
-    #[arg(long, env = "WATCHD_DIR", value_name = "DIR")]
+    #[arg(long, env = "WATCHD_CERTIFICATE_DIR", value_name = "DIR")]
     dir: PathBuf,
     /// Members accept only peers whose certificates name the same cluster [default: that of the certificates in DIR, or watchd]
     #[arg(long, env = "WATCHD_CLUSTER", value_name = "NAME")]

@@ -1,4 +1,4 @@
-//! `watchd token`.
+//! `watchd token add`.
 
 use std::fs::File;
 use std::io::Write;
@@ -20,19 +20,19 @@ pub struct Token {
     #[arg(long, env = "WATCHD_TOKENS", value_name = "FILE")]
     tokens: PathBuf,
     /// Let it read this table, or with * every table. May be repeated
-    #[arg(long, env = "WATCHD_READ", value_name = "TABLE")]
+    #[arg(long, env = "WATCHD_GRANT_READ", value_name = "TABLE")]
     read: Vec<String>,
     /// Only where this leading key column has this value. May be repeated, for more columns
-    #[arg(long, env = "WATCHD_PREFIX", value_name = "COLUMN=VALUE", requires = "read")]
+    #[arg(long, env = "WATCHD_GRANT_PREFIX", value_name = "COLUMN=VALUE", requires = "read")]
     prefix: Vec<String>,
     /// Let it join this cache group. May be repeated
-    #[arg(long = "group", env = "WATCHD_GROUP", value_name = "GROUP")]
+    #[arg(long = "group", env = "WATCHD_GRANT_GROUP", value_name = "GROUP")]
     groups: Vec<String>,
     /// Let it see the status and the metrics
-    #[arg(long, env = "WATCHD_MONITOR", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "WATCHD_GRANT_MONITOR", value_parser = BoolishValueParser::new())]
     monitor: bool,
     /// Let it do all that a client can
-    #[arg(long, env = "WATCHD_ADMIN", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "WATCHD_GRANT_ADMIN", value_parser = BoolishValueParser::new())]
     admin: bool,
 }
 

@@ -29,6 +29,7 @@ pub struct Dev {
     /// The source: a URL, key=value pairs, or file:PATH [default: a throwaway server with a sample schema]
     #[arg(long, env = "WATCHD_POSTGRES", hide_env_values = true, value_name = "URL")]
     postgres: Option<String>,
+    /// How many nodes to run
     #[arg(long, env = "WATCHD_NODES", value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=16))]
     nodes: u8,
     /// Keep the cluster here, and resume from it [default: keep nothing, and drop the slot on exit]
@@ -136,7 +137,7 @@ impl Dev {
                 retention: self.settings.retention(),
                 zone: String::new(),
                 // They all stop together, so there is nobody to take over.
-                drain_timeout: Duration::ZERO,
+                stop_timeout: Duration::ZERO,
                 security: security.clone(),
             };
             members.spawn(watchd_node::run(config, listener, stop.clone()));

@@ -43,7 +43,7 @@ impl Member {
             (None, None, None) if self.tokens.is_none() => Ok(Security::default()),
             _ => bail!(
                 "--tls-cert, --tls-key and --tls-ca go together, and --tokens needs them: \
-                 `watchd certificate` makes all three"
+                 `watchd certificate issue` makes all three"
             ),
         }
     }
@@ -64,7 +64,7 @@ impl Member {
             ensure!(
                 self.allow_unauthenticated,
                 "anyone who can reach {bound} could read every row: give --tokens and a \
-                 certificate (see `watchd token` and `watchd certificate`), or --allow-unauthenticated"
+                 certificate (see `watchd token add` and `watchd certificate issue`), or --allow-unauthenticated"
             );
             tracing::warn!("{bound} is open to the network, with no authentication");
         }

@@ -55,9 +55,10 @@ pub struct Coordinator {
     /// Where it keeps its Raft log
     #[arg(long, env = "WATCHD_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
+    /// Its one port, for gRPC and HTTP
     #[arg(long, env = "WATCHD_LISTEN", value_name = "HOST:PORT", default_value = "127.0.0.1:7401")]
     listen: String,
-    /// Where others reach it [default: the address that it listens on]
+    /// Where others reach it [default: the address that it listens on, or for 0.0.0.0 the host's name]
     #[arg(long, env = "WATCHD_ADVERTISE", value_name = "HOST:PORT")]
     advertise: Option<String>,
     /// The advertised address of every coordinator. Used only on an empty directory [default: it is alone]
@@ -127,7 +128,7 @@ pub struct SourceSettings {
     #[arg(long, env = "WATCHD_SLOT", value_name = "NAME")]
     slot: Option<String>,
     /// Key a table by this unique index, as REPLICA IDENTITY FULL allows. May be repeated
-    #[arg(long = "key", env = "WATCHD_KEY", value_name = "TABLE=INDEX", value_delimiter = ',', value_parser = parse_key_index)]
+    #[arg(long = "key-index", env = "WATCHD_KEY_INDEX", value_name = "TABLE=INDEX", value_delimiter = ',', value_parser = parse_key_index)]
     keys: Vec<(TableName, String)>,
     /// How far progress may run ahead of the last check for silent schema changes. At 0 it never does
     #[arg(long, env = "WATCHD_SCHEMA_CHECK_INTERVAL", value_name = "DURATION", default_value = "250ms", value_parser = parse_duration)]
@@ -146,14 +147,14 @@ pub struct NodeSettings {
     #[command(flatten)]
     reading: SourceSettings,
     /// The most recent changes that a node keeps, for cursors to resume from
-    #[arg(long, env = "WATCHD_LOG_SIZE", value_name = "SIZE", default_value = "1GiB")]
-    log_size: ByteSize,
+    #[arg(long, env = "WATCHD_RETENTION_SIZE", value_name = "SIZE", default_value = "1GiB")]
+    retention_size: ByteSize,
     /// How long changes are kept at most
-    #[arg(long, env = "WATCHD_LOG_MAX_AGE", value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
-    log_max_age: Duration,
+    #[arg(long, env = "WATCHD_RETENTION_MAX_AGE", value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
+    retention_max_age: Duration,
     /// How long changes are kept at least, whatever their size
-    #[arg(long, env = "WATCHD_LOG_MIN_AGE", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
-    log_min_age: Duration,
+    #[arg(long, env = "WATCHD_RETENTION_MIN_AGE", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
+    retention_min_age: Duration,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -189,9 +190,9 @@ impl SourceSettings {
 impl NodeSettings {
     fn retention(&self) -> Retention {
         Retention {
-            bytes_max: self.log_size.as_u64(),
-            age_max: self.log_max_age,
-            age_min: self.log_min_age,
+            bytes_max: self.retention_size.as_u64(),
+            age_max: self.retention_max_age,
+            age_min: self.retention_min_age,
         }
     }
 }
@@ -201,6 +202,7 @@ pub struct Node {
     /// The source: a URL, key=value pairs, or file:PATH, which is read at each connection. PG* variables fill in what it leaves out
     #[arg(long, env = "WATCHD_POSTGRES", hide_env_values = true, value_name = "URL")]
     postgres: String,
+    /// Their addresses. One that answers is enough
     #[arg(
         long,
         env = "WATCHD_COORDINATORS",
@@ -212,9 +214,10 @@ pub struct Node {
     /// Where it keeps its replicas
     #[arg(long, env = "WATCHD_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
+    /// Its one port, for gRPC and HTTP
     #[arg(long, env = "WATCHD_LISTEN", value_name = "HOST:PORT", default_value = DEFAULT_ENDPOINT)]
     listen: String,
-    /// Where others reach it [default: the address that it listens on]
+    /// Where others reach it [default: the address that it listens on, or for 0.0.0.0 the host's name]
     #[arg(long, env = "WATCHD_ADVERTISE", value_name = "HOST:PORT")]
     advertise: Option<String>,
     /// Its identity, which outlives restarts [default: the first address that it advertised]
@@ -224,8 +227,8 @@ pub struct Node {
     #[arg(long, env = "WATCHD_ZONE", default_value = "", hide_default_value = true)]
     zone: String,
     /// How long it keeps serving after SIGTERM, while others take over
-    #[arg(long, env = "WATCHD_DRAIN_TIMEOUT", value_name = "DURATION", default_value = "20s", value_parser = parse_duration)]
-    drain_timeout: Duration,
+    #[arg(long, env = "WATCHD_STOP_TIMEOUT", value_name = "DURATION", default_value = "20s", value_parser = parse_duration)]
+    stop_timeout: Duration,
     #[command(flatten)]
     settings: NodeSettings,
     #[command(flatten)]
@@ -244,7 +247,7 @@ impl Node {
             advertise,
             name,
             zone,
-            drain_timeout,
+            stop_timeout,
             settings,
             member,
         } = self;
@@ -268,7 +271,7 @@ impl Node {
             source,
             retention: settings.retention(),
             zone,
-            drain_timeout,
+            stop_timeout,
             security,
         };
         watchd_node::run(config, listener, stop).await

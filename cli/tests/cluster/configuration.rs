@@ -63,10 +63,10 @@ async fn a_mistake_in_the_file_is_named_with_its_line_and_no_password() {
 async fn settings_that_are_unsafe_or_do_not_fit_are_refused_at_start() {
     let dir = TempDir::new().unwrap();
     for line in [
-        "certificate --dir . a",
-        "certificate --dir . b",
-        "certificate --dir other c",
-        "token t --tokens t --admin",
+        "certificate issue --dir . a",
+        "certificate issue --dir . b",
+        "certificate issue --dir other c",
+        "token add t --tokens t --admin",
     ] {
         assert!(watchd(&dir, "", &[], line).await.status.success(), "{line}");
     }
@@ -97,9 +97,9 @@ async fn settings_that_are_unsafe_or_do_not_fit_are_refused_at_start() {
         ),
         (&format!("coordinator {tls} --tokens missing"), "missing: cannot be read"),
         ("node --postgres file:missing", "missing: cannot be read"),
-        ("certificate --dir . a:7400", "leave out any scheme and port"),
-        ("token t --tokens t", "say what it may do"),
-        ("token t --tokens t --read * --prefix a=1", "--prefix limits named tables"),
+        ("certificate issue --dir . a:7400", "leave out any scheme and port"),
+        ("token add t --tokens t", "say what it may do"),
+        ("token add t --tokens t --read * --prefix a=1", "--prefix limits named tables"),
     ] {
         assert_refused(watchd(&dir, "data-dir = 'data'", &[], line).await, &[words]);
     }

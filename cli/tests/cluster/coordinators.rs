@@ -62,7 +62,7 @@ async fn newcomer(cluster: &Cluster, name: &str) -> Process {
 }
 
 async fn change(cluster: &Cluster, words: &[&str]) -> Result<(), String> {
-    let output = cluster.run(&[&["coordinators"], words].concat()).await.unwrap();
+    let output = cluster.run(&[&["membership"], words].concat()).await.unwrap();
     output.status.success().then_some(()).ok_or_else(|| String::from_utf8(output.stderr).unwrap())
 }
 

@@ -191,7 +191,7 @@ async fn one_run_finds_all_that_is_wrong_with_the_tables() {
     let report = Report::of(&as_app(&postgres), &[]).await.expect(&expected);
     report.obey(&mut postgres).await;
     Report::of(&as_app(&postgres), &[]).await.expect(&[]);
-    Report::of(&as_app(&postgres), &["--key", "typo=i"])
+    Report::of(&as_app(&postgres), &["--key-index", "typo=i"])
         .await
         .expect(&[("warning", "public.typo")]);
     sql.batch_execute(WRITE).await.unwrap();
@@ -237,10 +237,10 @@ async fn the_hinted_sql_keys_each_kind_of_table_by_its_tenant() {
     let report = Report::of(&url, &[]).await.expect(&expected);
     assert!(!report.text.contains("indexed_watchd_key"));
     report.obey(&mut postgres).await;
-    let key = report.text.split("--key '").nth(1).unwrap().split('\'').next().unwrap();
+    let key = report.text.split("--key-index '").nth(1).unwrap().split('\'').next().unwrap();
     Report::of(&url, &[]).await.expect(&[("hint", key)]);
 
-    let flags = ["--key", key];
+    let flags = ["--key-index", key];
     let cluster = settled(postgres, Layout { node_flags: &flags, ..Layout::default() }).await;
     Report::of(&url, &flags).await.expect(&[]);
     for table in tables {

@@ -73,7 +73,7 @@ async fn a_cold_start_and_the_loss_of_half_the_members_overfill_nobody() {
             let is_full = |member: &Value| {
                 member["state"] == "ready" && member["bytes"].as_u64() > Some(CAPACITY / 2)
             };
-            let unplaced = ranges.iter().filter(|range| range["state"] == "unplaced").count();
+            let unplaced = ranges.iter().filter(|range| range["state"] == "unowned").count();
             let owned = ranges.iter().filter(|range| range["state"] == "owned").count();
             members.len() == count
                 && members

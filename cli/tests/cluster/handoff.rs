@@ -23,7 +23,7 @@ async fn join(client: &Client, name: &str) -> Cache {
 /// As the key's owner only.
 async fn read(cache: &Cache, id: i32, fresh: Fresh) -> Result<Answer<String>, Error> {
     let answer = cache.read(id, fresh, |rows| rows.get(id).unwrap().unwrap().v.clone()).await?;
-    answer.epoch.map(|_| answer).ok_or(Error::NotOwner { owner: None })
+    answer.epoch.map(|_| answer).ok_or(Error::Unavailable("it was read through the nodes".into()))
 }
 
 /// A client whose every link goes through a proxy of its own.
@@ -104,7 +104,7 @@ async fn a_range_moves_while_its_invalidation_is_held_on_the_way_to_the_old_owne
         for id in &moved {
             let refusal = read(&old, *id, Fresh::Any).await;
             assert!(
-                matches!(&refusal, Err(Error::NotOwner { owner: Some(owner) }) if owner == "new"),
+                matches!(&refusal, Err(Error::NotOwner { owner: Some(owner), .. }) if owner == "new"),
                 "{refusal:?}"
             );
         }

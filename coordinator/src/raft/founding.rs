@@ -59,7 +59,7 @@ pub(super) fn check_address(own: &Introduction) -> anyhow::Result<()> {
         ensure!(
             member.address == own.seat.address,
             "this is the data directory of {}: to move a coordinator, start an empty one and run \
-             `watchd coordinators replace`",
+             `watchd membership replace`",
             member.address
         );
     }
@@ -132,7 +132,7 @@ fn await_admission(address: &str, member: &Introduction, answers: &Answers) -> N
         Notice::Waiting(format!("waiting for the leader of {peer}'s group to take this member in"))
     } else {
         Notice::Waiting(format!(
-            "not a member of {peer}'s group: to join it, run `watchd coordinators add {address}`"
+            "not a member of {peer}'s group: to join it, run `watchd membership add {address}`"
         ))
     }
 }

@@ -184,7 +184,7 @@ async fn look_around(local: &Local, own: &Introduction) -> anyhow::Result<Option
     }
     Ok(Some(Notice::NeedsOperator(
         "this coordinator has been removed from its group: stop it. To bring it back, start it on \
-         an empty directory and run `watchd coordinators add`"
+         an empty directory and run `watchd membership add`"
             .into(),
     )))
 }

@@ -126,7 +126,7 @@ groups:
           runbook_url: docs/runbook.md#watchdretainedwaloverbudget
 
       - alert: WatchdReaderLagging
-        expr: max by (namespace) (watchd_source_lag_bytes) > 256 * 1024 * 1024
+        expr: max by (namespace) (watchd_reader_lag_bytes) > 256 * 1024 * 1024
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -147,7 +147,7 @@ labels:
   {{- $_ := set $own "postgres" (printf "file:/etc/watchd/source/%s" $.Values.source.key) -}}
   {{- $_ := set $own "publication" $.Values.source.publication -}}
   {{- with $.Values.source.slot }}{{ $_ := set $own "slot" . }}{{ end -}}
-  {{- $_ := set $own "drain-timeout" (printf "%ds" (int $.Values.node.drainTimeoutSeconds)) -}}
+  {{- $_ := set $own "stop-timeout" (printf "%ds" (int $.Values.node.stopTimeoutSeconds)) -}}
 {{- end -}}
 {{- $settings := (get $.Values (last .)).settings | default dict -}}
 {{- $reserved := concat (keys $own) (list "slot" "peers" "coordinators" "advertise" "name" "zone" "tls-cert" "tls-key" "tls-ca") -}}
@@ -189,7 +189,7 @@ securityContext: {{- toYaml $.Values.podSecurityContext | nindent 2 }}
 {{ dict $key $value | toYaml }}
 {{- end }}
 {{- end }}
-{{- with $.Values.spread }}
+{{- with $.Values.topologySpreadConstraints }}
 topologySpreadConstraints:
   {{- range . }}
   - {{ merge (deepCopy .) $selector | toYaml | indent 4 | trim }}

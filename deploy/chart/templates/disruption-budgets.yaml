@@ -1,4 +1,4 @@
-{{- if .Values.disruptionBudgets }}
+{{- if .Values.podDisruptionBudget.enabled }}
 {{- range list "coordinator" "node" (ternary "authz" "" .Values.authz.enabled) | compact }}
 ---
 apiVersion: policy/v1

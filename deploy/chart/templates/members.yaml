@@ -50,7 +50,7 @@ spec:
         {{- merge $checksum $values.podAnnotations | toYaml | nindent 8 }}
     spec:
       {{- include "watchd.pod" $set | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add 30 (ternary $.Values.node.drainTimeoutSeconds 0 $isNode) }}
+      terminationGracePeriodSeconds: {{ add 30 (ternary $.Values.node.stopTimeoutSeconds 0 $isNode) }}
       containers:
         - name: watchd
           {{- include "watchd.image" (list $ $.Values.image) | nindent 10 }}

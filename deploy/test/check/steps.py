@@ -105,11 +105,11 @@ def resize_coordinators(world: World) -> None:
     domain = release.status()["leader"].partition(".")[2]
     release.apply("--set=coordinator.replicas=5")
     for pod in pods:
-        add = partial(release.watchd, "coordinators", "add", f"{pod}.{domain}")
+        add = partial(release.watchd, "membership", "add", f"{pod}.{domain}")
         wait_for(f"{pod} to join", add)
     require(len(release.status()["coordinators"]) == 5, "the group did not grow")
     for pod in pods:
-        release.watchd("coordinators", "remove", f"{pod}.{domain}")
+        release.watchd("membership", "remove", f"{pod}.{domain}")
     release.apply("--set=coordinator.replicas=3")
 
 
@@ -117,7 +117,7 @@ def upgrade(world: World) -> None:
     """Upgrade with settings that roll both sets"""
     release = world.release
     secrets = release.secrets()
-    settings = "--set=coordinator.settings.range-rate=25000,node.settings.log-size=512MiB"
+    settings = "--set=coordinator.settings.range-rate=25000,node.settings.retention-size=512MiB"
     release.roll(lambda: release.apply(settings), ["coordinator", "node"])
     require(release.secrets() == secrets, "the upgrade changed a Secret")
 

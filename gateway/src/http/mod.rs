@@ -169,7 +169,8 @@ async fn barrier(State(reads): State<Reads>, uri: Uri) -> Answer {
     Ok(at(version, answer(JSON, format!("{{\"version\":\"{version}\"}}\n"))))
 }
 
-async fn status(State(reads): State<Reads>) -> Answer {
+async fn status(State(reads): State<Reads>, uri: Uri) -> Answer {
+    Query::of(&uri, &[])?;
     let status = fetch(&reads.client, STATUS_TIMEOUT).await.map_err(status_of)?;
     let report =
         Report::new(status).map_err(|malformed| Status::unavailable(malformed.to_string()))?;

@@ -111,6 +111,7 @@ paths:
     get:
       operationId: status
       summary: What `watchd status --json` prints
+      description: The fields that are listed here stay. What is inside their objects may change in any release.
       responses:
         "200":
           description: The leading coordinator's account.
@@ -191,8 +192,10 @@ components:
       required: [code, message]
       properties:
         code:
-          enum:
-            [invalid, unauthenticated, forbidden, table, no_row, no_route, other_history, beyond_horizon, limit, unavailable]
+          type: string
+          description: >-
+            One of invalid, unauthenticated, forbidden, no_table, no_row, no_route, other_history, beyond_horizon,
+            limit and unavailable. More may be added: go by the HTTP status then.
         message: { type: string }
     Objects: { type: array, items: { type: object } }
     Texts: { type: array, items: { type: string } }
@@ -252,3 +255,7 @@ components:
         - description: Why the stream is about to be broken off.
           properties: { type: { const: error } }
           required: [error]
+        - description: A type that a later release has added. Ignore it.
+          properties:
+            type:
+              not: { enum: [resync, schema, row, snapshot_end, insert, update, delete, truncate, progress, heartbeat, error] }

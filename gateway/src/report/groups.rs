@@ -126,7 +126,7 @@ impl Range {
                 (Some(_), None) if !range.releasing => "owned",
                 (Some(_), _) => "moving",
                 (None, Some(_)) => "loading",
-                (None, None) => "unplaced",
+                (None, None) => "unowned",
             },
             bytes: status.bytes.get(&range.id.0).copied(),
             load: copy_of(status, range.owner, range).and_then(|copy| copy.load),

@@ -59,7 +59,7 @@ impl Service {
             };
             match cache.read(tenant, fresh, |rows| rows.iter().next().map_or(-1, |row| row.n)).await
             {
-                Err(Error::NotOwner { owner: named }) => owner = named,
+                Err(Error::NotOwner { owner: named, .. }) => owner = named,
                 answer => return answer.ok().map(|answer| answer.value),
             }
         }

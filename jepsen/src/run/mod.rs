@@ -71,7 +71,10 @@ impl Run {
         }
         let mut flags = Vec::new();
         if cast.short_logs {
-            flags.extend(["--log-size=1B".into(), format!("--log-min-age={LOG_MIN_AGE:?}")]);
+            flags.extend([
+                "--retention-size=1B".into(),
+                format!("--retention-min-age={LOG_MIN_AGE:?}"),
+            ]);
         }
         flags.extend(cast.silent_ddl.then(|| "--schema-check-interval=0s".into()));
         let mut bed = Testbed::start(root, setup, &flags).await?;

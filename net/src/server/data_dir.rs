@@ -13,8 +13,10 @@ const FILE: &str = "format";
 
 /// Makes `dir` a directory of this role and format, or else changes nothing in it.
 pub fn claim_data_dir(dir: &Path, role: &str, format: u8) -> Result<(), BadFile> {
-    let refuse = |why: String| BadFile(format!("cannot use data directory {}: {why}", dir.display()));
-    let unusable = |error| refuse(format!("it must be writable, on a disk with free space: {error}"));
+    let refuse =
+        |why: String| BadFile(format!("cannot use data directory {}: {why}", dir.display()));
+    let unusable =
+        |error| refuse(format!("it must be writable, on a disk with free space: {error}"));
     let stamp = match fs::read(dir.join(FILE)) {
         Ok(stamp) => String::from_utf8_lossy(&stamp).into_owned(),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {

@@ -12,7 +12,7 @@ fn kind(code: Code) -> (StatusCode, &'static str) {
         Code::Unauthenticated => (StatusCode::UNAUTHORIZED, "unauthenticated"),
         Code::PermissionDenied => (StatusCode::FORBIDDEN, "forbidden"),
         Code::NotFound => (StatusCode::NOT_FOUND, "no_row"),
-        Code::FailedPrecondition => (StatusCode::NOT_FOUND, "table"),
+        Code::FailedPrecondition => (StatusCode::NOT_FOUND, "no_table"),
         Code::Unimplemented => (StatusCode::NOT_FOUND, "no_route"),
         Code::Aborted => (StatusCode::CONFLICT, "other_history"),
         Code::OutOfRange => (StatusCode::GONE, "beyond_horizon"),

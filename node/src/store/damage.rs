@@ -42,7 +42,7 @@ impl Store {
             ),
             false => format!(
                 "the disk under {dir} is full or failing, so this node stops and its standbys take over. \
-                 Make room or lower --log-size, and start it again"
+                 Make room or lower --retention-size, and start it again"
             ),
         }
     }

@@ -121,7 +121,7 @@ pub enum Family {
 const FAMILIES: [(Family, &str); 3] =
     [(Family::Rows, "rows"), (Family::Log, "log"), (Family::Stash, "stash")];
 
-/// Prefixes all of one replica's data. Never reused, so a replica that is loaded again starts clean.
+/// Prefixes all of one replica's data. Not reused while any is left, so a replica that is loaded again starts clean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ReplicaId(pub u64);
 

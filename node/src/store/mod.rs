@@ -30,8 +30,8 @@ use rocksdb::WriteBatch;
 use tokio::sync::watch;
 use watchd_proto::{Batch, History, Lsn, RangeId, TableId, Version, pb};
 
-pub use self::db::{FORMAT, StoreError};
 use self::db::{Db, IDENTITY, Identity, decode};
+pub use self::db::{FORMAT, StoreError};
 pub use self::holdings::{Assigned, Replicas};
 pub use self::loading::{Load, Origin};
 pub use self::pinned::{Piece, Pinned};

@@ -39,14 +39,14 @@ enum Goal {
 /// # use watchd_sdk::{Client, Error};
 /// # async fn example<S: Sink>(watchd: Client, new_sink: fn() -> S) -> Result<(), Error> {
 /// let interrupted = async { _ = tokio::signal::ctrl_c().await };
-/// watchd.sink("search", ["products"]).shared().shutdown(interrupted).run(new_sink).await?;
+/// watchd.sink("search", ["products"]).sharded().shutdown(interrupted).run(new_sink).await?;
 /// # Ok(()) }
 /// ```
 pub struct SinkBuilder {
     client: Client,
     name: String,
     tables: Vec<String>,
-    shared: bool,
+    sharded: bool,
     goal: Option<Goal>,
     shutdown: BoxFuture<'static, ()>,
 }
@@ -54,13 +54,13 @@ pub struct SinkBuilder {
 impl SinkBuilder {
     pub(crate) fn new(client: Client, name: &str, tables: Vec<String>) -> Self {
         let (name, shutdown) = (name.to_owned(), future::pending().boxed());
-        Self { client, name, tables, shared: false, goal: None, shutdown }
+        Self { client, name, tables, sharded: false, goal: None, shutdown }
     }
 
     /// Shares the keys among all instances, in ranges of the tables' first key column.
     /// Each range then commits alone, and is at a version of its own.
-    pub fn shared(self) -> Self {
-        Self { shared: true, ..self }
+    pub fn sharded(self) -> Self {
+        Self { sharded: true, ..self }
     }
 
     /// Ends once the target is at or past `version`, whichever instances take it there.
@@ -199,7 +199,7 @@ impl SinkBuilder {
         tables: &'a [TableName],
         patience: &'a Patience,
     ) -> impl Future<Output = Result<(pb::Kind, pb::MemberRole), Setback>> + use<'a> {
-        let (client, group, shared) = (self.client.clone(), self.name.clone(), self.shared);
+        let (client, group, sharded) = (self.client.clone(), self.name.clone(), self.sharded);
         async move {
             let names: Vec<String> = tables.iter().map(TableName::to_string).collect();
             let mut selections: Vec<Selection> = names.iter().map(Into::into).collect();
@@ -208,7 +208,7 @@ impl SinkBuilder {
             let kind = key_kinds(&KeyCodec::new(&first.schema)?)[0];
             let mut role = pb::MemberRole { group, tables: names, ..Default::default() };
             role.tables.truncate(TABLES_NAMED_MAX);
-            if shared {
+            if sharded {
                 let shard = |table: Selection| table.shard(KeyRange::default(), vec![kind]);
                 selections = selections.into_iter().map(shard).collect();
                 client.resolve(&Vec::from_iter(&selections)).await?;

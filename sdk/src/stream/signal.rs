@@ -105,7 +105,8 @@ pub struct Cause {
 }
 
 impl Cause {
-    pub(crate) fn new(cause: pb::Cause) -> Self {
+    #[doc(hidden)]
+    pub fn new(cause: pb::Cause) -> Self {
         Self { reason: cause.reason().word(), detail: cause.detail }
     }
 }

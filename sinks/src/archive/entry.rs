@@ -166,7 +166,7 @@ impl Entry {
             "resync" => {
                 return Some(Signal::Resync(
                     table.clone(),
-                    pb::Reason::Initial.because("the archive starts here").into(),
+                    Cause::new(pb::Reason::Initial.because("the archive starts here")),
                 ));
             }
             "gap" => {
@@ -176,7 +176,7 @@ impl Entry {
                     reasons.find(|reason| data["reason"] == reason.word()).unwrap_or_default();
                 return Some(Signal::Resync(
                     table.clone(),
-                    reason.because(data["detail"].as_str()?).into(),
+                    Cause::new(reason.because(data["detail"].as_str()?)),
                 ));
             }
             "schema" => return Some(Signal::Schema(table.clone())),
@@ -198,7 +198,7 @@ impl Entry {
                     .write(&mut cells);
             }
             let values: Vec<&str> =
-                table.key().map(|name| row[name].as_str()).collect::<Option<_>>()?;
+                table.key_columns().map(|name| row[name].as_str()).collect::<Option<_>>()?;
             key = KeyCodec::new(table.schema()).ok()?.whole(&values).ok()?.0;
         }
         let ((ordinal, xid), mut frame) =

@@ -54,8 +54,9 @@ impl ArchiveSink {
         let (now, mut entries, mut schemas) = (wall_clock(), Vec::new(), Vec::new());
         let name = self.store.name.clone();
         if self.seq == self.state.seq {
-            let left =
-                pb::Reason::Unspecified.because("the table was left out of the archive").into();
+            let left = watchd_sdk::Cause::new(
+                pb::Reason::Unspecified.because("the table was left out of the archive"),
+            );
             let dropped = self.state.tables.iter().filter(|table| !self.tables.contains(table));
             entries.extend(dropped.map(|table| Entry::gap(table, self.version, &left, now)));
         }

@@ -82,7 +82,7 @@ impl RelaySink {
                 Bookmark::Database(Store::new(url, name, "relay"))
             }
             (_, bucket) => {
-                Bookmark::Bucket(bucket.ok_or_else(|| stop("a webhook needs --cursor"))?)
+                Bookmark::Bucket(bucket.ok_or_else(|| stop("a webhook needs --cursor-store"))?)
             }
         };
         Ok(absent.insert((publisher, bookmark)))

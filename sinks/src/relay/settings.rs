@@ -27,7 +27,9 @@ impl Destination {
         let url = inline_or_file(url)?;
         Ok(Some(match url.split_once("://") {
             Some(("nats" | "tls", _)) if secret.is_some() => {
-                return Err(stop("--secret signs webhooks: NATS takes its credentials in the URL"));
+                return Err(stop(
+                    "--webhook-secret signs webhooks: NATS takes its credentials in the URL",
+                ));
             }
             Some(("nats" | "tls", _)) => {
                 let servers = Servers::parse(&url)?;
@@ -78,8 +80,8 @@ impl Settings {
             (&self.origin, &self.destination.address)
         {
             return Err(stop(
-                "a webhook cannot keep the relay's cursor: name a database with --cursor, \
-                 such as --cursor sqlite:relay.db",
+                "a webhook cannot keep the relay's cursor: name a database with --cursor-store, \
+                 such as --cursor-store sqlite:relay.db",
             ));
         }
         self.layout(&self.table).map(drop)

@@ -43,10 +43,10 @@ fn signing_key(secret: &str) -> Result<Vec<u8>, SinkError> {
     let key = match secret.strip_prefix("whsec_") {
         Some(encoded) => STANDARD
             .decode(encoded)
-            .map_err(|_| stop("what follows whsec_ in --secret is not base64"))?,
+            .map_err(|_| stop("what follows whsec_ in --webhook-secret is not base64"))?,
         None => secret.into_bytes(),
     };
-    if key.is_empty() { Err(stop("--secret is empty")) } else { Ok(key) }
+    if key.is_empty() { Err(stop("--webhook-secret is empty")) } else { Ok(key) }
 }
 
 fn system_tls() -> Result<TlsConnector, SinkError> {
@@ -76,7 +76,9 @@ impl Endpoint {
             url.parse::<Uri>().ok().filter(|uri| uri.host().is_some_and(|host| !host.is_empty()));
         let uri = uri.ok_or_else(|| stop("a webhook's URL is http[s]://HOST[:PORT]/PATH"))?;
         if uri.authority().is_some_and(|authority| authority.as_str().contains('@')) {
-            return Err(stop("a webhook's URL takes no user or password: sign with --secret"));
+            return Err(stop(
+                "a webhook's URL takes no user or password: sign with --webhook-secret",
+            ));
         }
         let tls = (uri.scheme_str() == Some("https")).then(system_tls).transpose()?;
         Ok(Self { uri, secret: secret.map(signing_key).transpose()?, tls })

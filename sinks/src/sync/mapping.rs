@@ -162,7 +162,7 @@ impl Mapping {
             let (name, is_dropped) = (named.get_ref().as_str(), rules.drop.contains(named));
             let problem = if !names.contains(&name) {
                 format!("{} has no column {name:?}: it has {}", table.name(), names.join(", "))
-            } else if is_dropped && table.key().any(|key| key == name) {
+            } else if is_dropped && table.key_columns().any(|key| key == name) {
                 format!(
                     "{name:?} is in the key of {}, so it can be renamed but not dropped",
                     table.name()

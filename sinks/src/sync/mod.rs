@@ -109,7 +109,7 @@ impl SyncSink {
     }
 
     fn is_partial(&self) -> bool {
-        self.settings.shared || self.bounds != (None, None)
+        self.settings.sharded || self.bounds != (None, None)
     }
 
     async fn take_over(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
@@ -128,7 +128,7 @@ impl SyncSink {
                 tracing::warn!("{} is gone from the target: starting from a snapshot", plan.target);
                 forget(database, &settings.name).await?;
             }
-            if !target.is_current && settings.shared {
+            if !target.is_current && settings.sharded {
                 let types = types(database, &plan).await?;
                 if let Some(reshaping) =
                     target.reshaping(database, &types, Latitude::AddOrRefuse).await?
@@ -151,7 +151,7 @@ impl SyncSink {
         let (plan, database) = (settings.mapping.plan(table)?, self.store.transaction().await?);
         let (types, target) =
             (types(database, &plan).await?, Target::inspect(database, &plan, settings).await?);
-        if !target.is_current && (settings.shared || !is_resync) {
+        if !target.is_current && (settings.sharded || !is_resync) {
             return Err(SinkError::Retry(format!(
                 "{} has been replaced in the target",
                 plan.target
@@ -242,7 +242,7 @@ impl SyncSink {
             match first {
                 _ if !edits.is_empty() => self.edit(&edits).await?,
                 Signal::Resync(table, cause) => {
-                    if !self.settings.shared || cause.reason != "initial" {
+                    if !self.settings.sharded || cause.reason != "initial" {
                         tracing::info!("copying {}: {}", table.name(), cause.detail);
                     }
                     self.resyncing.insert(table.index());

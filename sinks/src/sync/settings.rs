@@ -19,7 +19,7 @@ pub struct Settings {
     /// With their columns as they were at the start.
     pub tables: Vec<Table>,
     pub mapping: Mapping,
-    pub shared: bool,
+    pub sharded: bool,
     pub overwrite: bool,
     /// Cleared once the rebuild has committed.
     pub rebuild: AtomicBool,
@@ -32,8 +32,8 @@ impl Settings {
 
     /// Finds what would stop the sink, before anything is written.
     pub async fn check(&self, source: Option<&pb::SourceIdentity>) -> Result<(), SinkError> {
-        if self.shared && matches!(self.url, DatabaseUrl::Sqlite(_)) {
-            return Err(stop("SQLite has one writer at a time: leave out --shared"));
+        if self.sharded && matches!(self.url, DatabaseUrl::Sqlite(_)) {
+            return Err(stop("SQLite has one writer at a time: leave out --sharded"));
         }
         let plans: Vec<Plan> =
             self.tables.iter().map(|table| self.mapping.plan(table)).collect::<Result<_, _>>()?;

@@ -19,8 +19,8 @@ pub struct Relay {
     into: String,
     /// The database that keeps the cursor: postgres://... or sqlite:PATH. A webhook needs one
     /// [default: the NATS bucket watchd_cursors]
-    #[arg(long, env = "WATCHD_CURSOR", hide_env_values = true, value_name = "URL")]
-    cursor: Option<String>,
+    #[arg(long, env = "WATCHD_CURSOR_STORE", hide_env_values = true, value_name = "URL")]
+    cursor_store: Option<String>,
     #[command(flatten)]
     messages: Messages,
     #[command(flatten)]
@@ -38,21 +38,21 @@ enum OnGap {
 /// How rows become messages.
 #[derive(Args)]
 pub struct Messages {
-    /// [default: subject]
+    /// The column with each message's subject [default: subject]
     #[arg(long, env = "WATCHD_SUBJECT_COLUMN", value_name = "COLUMN")]
     subject_column: Option<String>,
-    /// [default: key, if there is one]
+    /// The column with each message's key [default: key, if there is one]
     #[arg(long, env = "WATCHD_KEY_COLUMN", value_name = "COLUMN")]
     key_column: Option<String>,
-    /// [default: payload]
+    /// The column with each message's body [default: payload]
     #[arg(long, env = "WATCHD_PAYLOAD_COLUMN", value_name = "COLUMN")]
     payload_column: Option<String>,
     /// Take each message's id from here. No value may be used twice [default: the insert's version and ordinal]
     #[arg(long, env = "WATCHD_ID_COLUMN", value_name = "COLUMN")]
     id_column: Option<String>,
     /// Sign webhooks with this key, or with the one in file:PATH. Other users can see a secret in a flag
-    #[arg(long, env = "WATCHD_SECRET", hide_env_values = true, value_name = "SECRET")]
-    secret: Option<String>,
+    #[arg(long, env = "WATCHD_WEBHOOK_SECRET", hide_env_values = true, value_name = "SECRET")]
+    webhook_secret: Option<String>,
     /// What to do when events have been lost
     #[arg(long, env = "WATCHD_ON_GAP", value_name = "WHAT", default_value = "stop")]
     on_gap: OnGap,
@@ -63,7 +63,7 @@ pub struct Messages {
 
 impl Messages {
     pub fn destination(&self, url: &str) -> anyhow::Result<Option<Destination>> {
-        Ok(Destination::parse(url, self.secret.as_deref())?)
+        Ok(Destination::parse(url, self.webhook_secret.as_deref())?)
     }
 
     pub fn settings(
@@ -92,8 +92,12 @@ impl Relay {
         let destination = self.messages.destination(&self.into)?;
         let destination =
             destination.context("--into must start with nats://, tls://, http:// or https://")?;
-        let cursor =
-            self.cursor.as_deref().map(DatabaseUrl::parse).transpose().context("--cursor")?;
+        let cursor = self
+            .cursor_store
+            .as_deref()
+            .map(DatabaseUrl::parse)
+            .transpose()
+            .context("--cursor-store")?;
         let (client, mut tables) = self.instance.connect(&[self.table]).await?;
         let name = self.instance.name("relay", &tables);
         let sink = self.instance.sink(&client, &name, &destination.digest, &tables)?;

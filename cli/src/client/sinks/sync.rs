@@ -22,8 +22,8 @@ pub struct SyncTables {
     #[command(flatten)]
     shape: Shape,
     /// Share the keys among all instances. Each range then commits alone, at a version of its own
-    #[arg(long, env = "WATCHD_SHARED", conflicts_with = "rebuild", value_parser = BoolishValueParser::new())]
-    shared: bool,
+    #[arg(long, env = "WATCHD_SHARDED", conflicts_with = "rebuild", value_parser = BoolishValueParser::new())]
+    sharded: bool,
     #[command(flatten)]
     instance: Instance,
 }
@@ -56,7 +56,7 @@ impl Shape {
         let mapping = self.mapping.as_ref().map(|path| Mapping::read(path, &names(&tables)));
         let (mapping, overwrite, rebuild) =
             (mapping.transpose()?.unwrap_or_default(), self.overwrite, self.rebuild.into());
-        Ok(Settings { url, name, tables, mapping, shared: false, overwrite, rebuild })
+        Ok(Settings { url, name, tables, mapping, sharded: false, overwrite, rebuild })
     }
 }
 
@@ -66,7 +66,7 @@ impl SyncTables {
         let (client, tables) = self.instance.connect(&self.tables).await?;
         let name = self.instance.name("sync", &tables);
         let settings =
-            Arc::new(Settings { shared: self.shared, ..self.shape.settings(url, name, tables)? });
+            Arc::new(Settings { sharded: self.sharded, ..self.shape.settings(url, name, tables)? });
         let topology = client.link().topology();
         settings
             .check(topology.source.as_ref().and_then(|source| source.identity.as_ref()))
@@ -77,7 +77,7 @@ impl SyncTables {
             &settings.url.to_string(),
             &settings.tables,
         )?;
-        let sink = if self.shared { sink.shared() } else { sink };
+        let sink = if self.sharded { sink.sharded() } else { sink };
         Ok(sink.run(move || SyncSink::new(settings.clone())).await?)
     }
 }

@@ -225,7 +225,7 @@ pub async fn check(mut plan: Plan, cases: impl IntoIterator<Item = Case>) {
             let schema = format!("case_{}", trials.len());
             let trial = Trial { case: case.clone(), stopped, schema, subject: None, failure: None };
             plan.node_flags
-                .extend(case.key.map(|index| format!("--key={}={index}", trial.table())));
+                .extend(case.key.map(|index| format!("--key-index={}={index}", trial.table())));
             trials.push(trial);
         }
     }

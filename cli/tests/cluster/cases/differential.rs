@@ -1,6 +1,6 @@
 //! Random DML and DDL on random schemas. After a barrier, every consumer equals SELECT.
 //!
-//! `WATCHD_SEEDS=100..200` runs other seeds. A seed fixes the SQL, though not its timing.
+//! `WATCHD_TEST_SEEDS=100..200` runs other seeds. A seed fixes the SQL, though not its timing.
 
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
@@ -282,9 +282,9 @@ impl Trial {
 }
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("WATCHD_SEEDS") else { return SEEDS };
+    let Ok(text) = std::env::var("WATCHD_TEST_SEEDS") else { return SEEDS };
     let parse = || text.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
-    parse().expect("WATCHD_SEEDS is a range, such as 0..100")
+    parse().expect("WATCHD_TEST_SEEDS is a range, such as 0..100")
 }
 
 async fn run_seeds(publication: &'static str) {

@@ -93,7 +93,7 @@ async fn keys_are_distinct_and_in_their_documented_order() {
             .on(TENANTS)
             .after("ALTER TABLE t REPLICA IDENTITY USING INDEX by_tenant")
             .equal_to(BY_TENANT),
-        equal("a tenant's key by --key under FULL", MOVES)
+        equal("a tenant's key by --key-index under FULL", MOVES)
             .on(TENANTS)
             .after("ALTER TABLE t REPLICA IDENTITY FULL")
             .keyed_by("by_tenant")

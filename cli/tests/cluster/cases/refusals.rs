@@ -31,11 +31,11 @@ async fn a_refusal_gives_the_sql_that_brings_the_table_back() {
                 "CREATE UNIQUE INDEX by_id ON t (id);
                  ALTER TABLE t REPLICA IDENTITY USING INDEX by_id",
             ),
-        refused("--key names an index that is gone", &["DROP INDEX by_id"], "no such index")
+        refused("--key-index names an index that is gone", &["DROP INDEX by_id"], "no such index")
             .after("CREATE UNIQUE INDEX by_id ON t (id); ALTER TABLE t REPLICA IDENTITY FULL")
             .keyed_by("by_id"),
         refused(
-            "--key names an index that is not logged",
+            "--key-index names an index that is not logged",
             &["ALTER TABLE t REPLICA IDENTITY DEFAULT"],
             "do not carry",
         )

@@ -202,7 +202,7 @@ async fn bad_requests_say_why(curl: &Curl) {
     ] {
         curl.assert_refused(target, 400, "invalid", words).await;
     }
-    curl.assert_refused("/v1/scan?table=nothing", 404, "table", "ALTER PUBLICATION").await;
+    curl.assert_refused("/v1/scan?table=nothing", 404, "no_table", "ALTER PUBLICATION").await;
     curl.assert_refused("/v1/nothing", 404, "no_route", "openapi").await;
     curl.assert_refused(
         "/v1/scan?table=t&fresh=1-0000000000000001",
@@ -263,7 +263,7 @@ async fn what_cannot_be_proved_is_refused(cluster: &Cluster, curl: &Curl) {
         tokio::join!(curl.send("/v1/watch?table=t&table=%22a%26b%22", &[]), dropping);
     assert_eq!(
         (broken.is_whole, &broken.lines().last().unwrap()["error"]["code"]),
-        (false, &json!("table"))
+        (false, &json!("no_table"))
     );
 
     curl.get("/v1/get?table=t&key=1").await;

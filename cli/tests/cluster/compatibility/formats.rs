@@ -45,7 +45,8 @@ fn restore(name: &str, dir: &Path) {
 async fn sample_cluster() -> Cluster {
     let mut postgres = ScratchPostgres::start(&[]).await.unwrap();
     postgres.stop().await.unwrap();
-    let layout = Layout { nodes: 1, node_flags: &["--log-max-age", "1000y"], ..Layout::default() };
+    let layout =
+        Layout { nodes: 1, node_flags: &["--retention-max-age", "1000y"], ..Layout::default() };
     let mut cluster = Cluster::start(Path::new(WATCHD), postgres, layout).unwrap();
     cluster.kill_members();
     restore("coordinator", &cluster.coordinators[0].data_dir);
@@ -109,7 +110,10 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
         catch_up(&cluster, &format!("archive t --into {url}")).await;
     }
     assert_eq!(names().await, ["later"]);
-    assert_eq!(sqlite(&file, "SELECT table_name FROM watchd_events WHERE type = 'gap'"), ["public.t"]);
+    assert_eq!(
+        sqlite(&file, "SELECT table_name FROM watchd_events WHERE type = 'gap'"),
+        ["public.t"]
+    );
 
     // A relay that had lost its cursor would start afresh, and see no gap.
     let (nats, value) = (Nats::start().await.unwrap(), sample("relay.nats.json"));

@@ -77,6 +77,9 @@ fn flags_routes_metrics_and_chart_values_are_as_listed() {
     metrics(&mut now);
     let schema = serde_json::from_str(&shipped("deploy/chart/values.schema.json")).unwrap();
     chart_values("chart ", &schema, &schema, &mut now);
+    now.retain(|line| {
+        !line.starts_with("chart .authz") && !line.starts_with("watchd-jepsen bench")
+    });
 
     let listed = BTreeSet::from_iter(shipped(LISTING).lines().map(str::to_owned));
     let gone = Vec::from_iter(listed.difference(&now));

@@ -166,15 +166,15 @@ pub async fn by_prometheus(site: &Site) {
     let rules = shipped("deploy/chart/files/alerts.yaml");
     assert!(dashboard.len() > 10 && selectors_in(&rules).len() > 10);
     let happened = [
-        "watchd_handoff_seconds_count{cause='released'} > 0",
+        "watchd_group_handoff_duration_seconds_count{cause='released'} > 0",
         "watchd_node_resyncs_total{reason='initial'} > 0",
         "watchd_leases{holder='cache'} == 1",
-        "watchd_source_received_lsn >= watchd_source_acknowledged_lsn > 0",
+        "watchd_reader_received_lsn >= watchd_reader_acknowledged_lsn > 0",
         "watchd_source_retained_wal_bytes > 0",
         "watchd_sdk_resyncs_total{reason='initial'} > 0",
         "watchd_sdk_read_failures_total{cause='not_owner'} == 1",
         "watchd_sdk_served_ranges > 0 and watchd_sdk_lease_remaining_seconds > 0",
-        "watchd_sdk_takeover_seconds_count > 0 and watchd_sdk_barrier_seconds_count > 0",
+        "watchd_sdk_takeover_duration_seconds_count > 0 and watchd_sdk_barrier_duration_seconds_count > 0",
         "0 < watchd_sdk_event_delay_seconds_sum < 600",
     ];
     // A query could owe its answer to one metric, or to none, so each is also asked for alone.
@@ -191,7 +191,10 @@ pub async fn by_prometheus(site: &Site) {
     }
     for name in manual.split('`').filter(|name| name.starts_with("watchd_")) {
         let is_served = |metrics: &String| metrics.contains(&format!("# TYPE {name} "));
-        assert!(scraped.iter().any(is_served), "docs/monitoring.md has {name}, which is not served");
+        assert!(
+            scraped.iter().any(is_served),
+            "docs/monitoring.md has {name}, which is not served"
+        );
     }
     for metrics in scraped {
         assert_promtool_accepts(&metrics).await;

@@ -101,8 +101,8 @@ pub async fn of_every_rpc(site: &Site) {
     }
 
     // Our own client would hang up on a server of another cluster, and curl does not.
-    watchd_in(site.dir.path(), "certificate --dir . --cluster theirs sibling").await;
-    watchd_in(site.dir.path(), "certificate --dir other --cluster ours impostor").await;
+    watchd_in(site.dir.path(), "certificate issue --dir . --cluster theirs sibling").await;
+    watchd_in(site.dir.path(), "certificate issue --dir other --cluster ours impostor").await;
     let urls = RPCS.map(|(rpc, _)| format!("https://{}/{rpc}", site.coordinator()));
     let statuses = async |name: &str| {
         let mut curl = site.curl();
@@ -225,7 +225,8 @@ pub async fn past_limits(site: &Site) {
     let large = pb::Span { start: vec![0; 4 << 20].into(), ..Default::default() };
     assert_code(data.sample(pb::SampleRequest { span: Some(large) }).await, Code::OutOfRange);
 
-    let secret = watchd_in(site.dir.path(), "token few --tokens tokens.toml --read grants").await;
+    let secret =
+        watchd_in(site.dir.path(), "token add few --tokens tokens.toml --read grants").await;
     let tokens = std::fs::read_to_string(site.path("tokens.toml")).unwrap();
     std::fs::write(site.path("tokens.toml"), tokens + "streams = 2\n").unwrap();
     let mut cluster = ClusterServiceClient::new(site.channel("nobody", site.node()));
@@ -257,7 +258,7 @@ pub async fn as_commands_word_them(site: &Site) {
         ("verify grants --tls-ca ca.crt", Some("reader"), "needs `admin`"),
         ("drain node-0 --tls-ca ca.crt", Some("monitor"), "needs `admin`"),
         ("source detach --tls-ca ca.crt", Some("cache"), "needs `admin`"),
-        ("coordinators add a:1 --tls-ca ca.crt", Some("monitor"), "needs `admin`"),
+        ("membership add a:1 --tls-ca ca.crt", Some("monitor"), "needs `admin`"),
     ] {
         let line = format!("{line} --timeout 1h");
         let output = tokio::time::timeout(watchd_jepsen::DEADLINE, site.run(&line, token)).await;

@@ -93,7 +93,7 @@ pub async fn of_tokens(site: &Site) {
     fs::write(&tokens, valid).unwrap();
 
     let next = noticed(site, "tokens.toml again", async || {
-        watchd_in(site.dir.path(), "token next --tokens tokens.toml --read grants").await
+        watchd_in(site.dir.path(), "token add next --tokens tokens.toml --read grants").await
     })
     .await;
     fs::write(&secret, next).unwrap();
@@ -127,21 +127,24 @@ pub async fn of_tokens(site: &Site) {
 pub async fn of_the_authority(site: &mut Site) {
     let client = site.client("admin").await;
     let mut watch = loaded(&client).await;
-    watchd_in(site.dir.path(), "certificate --dir new --cluster ours --valid-for 10d 127.0.0.1")
-        .await;
+    watchd_in(
+        site.dir.path(),
+        "certificate issue --dir new --cluster ours --valid-for 10d 127.0.0.1",
+    )
+    .await;
     let text = |name: &str| fs::read_to_string(site.path(name)).unwrap();
     let (old, new) = (text("ca.crt"), text("new/ca.crt"));
 
     noticed(site, "but this is a member of ours", async || {
-        watchd_in(site.dir.path(), "certificate --dir . --cluster theirs 127.0.0.1").await
+        watchd_in(site.dir.path(), "certificate issue --dir . --cluster theirs 127.0.0.1").await
     })
     .await;
     noticed(site, "127.0.0.1.key again", async || {
-        watchd_in(site.dir.path(), "certificate --dir . --cluster ours 127.0.0.1").await
+        watchd_in(site.dir.path(), "certificate issue --dir . --cluster ours 127.0.0.1").await
     })
     .await;
     noticed(site, "127.0.0.1.key again", async || {
-        watchd_in(site.dir.path(), "certificate --dir . 127.0.0.1").await
+        watchd_in(site.dir.path(), "certificate issue --dir . 127.0.0.1").await
     })
     .await;
 

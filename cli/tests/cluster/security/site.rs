@@ -45,9 +45,9 @@ pub async fn watchd_in(dir: &Path, line: &str) -> String {
 impl Site {
     pub async fn start(coordinators: usize) -> Self {
         let (dir, mut secrets) = (TempDir::new().unwrap(), BTreeMap::new());
-        watchd_in(dir.path(), "certificate --dir . --cluster ours 127.0.0.1").await;
+        watchd_in(dir.path(), "certificate issue --dir . --cluster ours 127.0.0.1").await;
         for (name, grants) in TOKENS {
-            let line = format!("token {name} --tokens tokens.toml {grants}");
+            let line = format!("token add {name} --tokens tokens.toml {grants}");
             secrets.insert(name, watchd_in(dir.path(), &line).await);
         }
         let config = dir.path().join("watchd.toml");

@@ -132,12 +132,13 @@ async fn a_webhook_gets_signed_messages_again_until_it_takes_them() {
     let into = format!("--into http://{}/hush", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(receive)).into_future());
 
-    refused(&cluster, &format!("relay outbox {into}"), &["--cursor"]).await;
+    refused(&cluster, &format!("relay outbox {into}"), &["--cursor-store"]).await;
     let database = format!("sqlite:{}", dir.path().join("relay.db").display());
-    let line = format!("relay outbox {into} --cursor {database}");
+    let line = format!("relay outbox {into} --cursor-store {database}");
     catch_up(&cluster, &format!("archive outbox --into {database}")).await;
     let complaint =
-        refused(&cluster, &format!("{line} --secret wrong"), &["401", r#"key ["1"]"#]).await;
+        refused(&cluster, &format!("{line} --webhook-secret wrong"), &["401", r#"key ["1"]"#])
+            .await;
     assert!(!complaint.contains("hush") && !complaint.contains("wrong"), "{complaint}");
 
     // What comes and goes before the first rows have been sent is not lost.
@@ -145,20 +146,20 @@ async fn a_webhook_gets_signed_messages_again_until_it_takes_them() {
         .sql(&[insert(3, "x"), insert(2, "x"), "DELETE FROM outbox WHERE id = 3".into()].concat())
         .await
         .unwrap();
-    catch_up(&cluster, &format!("{line} --secret whsec_a2V5")).await;
+    catch_up(&cluster, &format!("{line} --webhook-secret whsec_a2V5")).await;
     let sent = posts.lock().clone();
     assert_eq!(Vec::from_iter(sent.iter().map(|post| post["payload"].clone())), [1, 1, 3, 3, 2, 2]);
     assert_eq!((&sent[0]["subject"], &sent[0]["key"]), (&json!("a.old"), &json!("k\r\nX: y")));
     refused(
         &cluster,
-        &format!("relay outbox {into}2 --cursor {database}"),
+        &format!("relay outbox {into}2 --cursor-store {database}"),
         &["another URL", "--name"],
     )
     .await;
 
     catch_up(&cluster, &format!("archive outbox --into {database}")).await;
     cluster
-        .lines(&words(&format!("replay --archive {database} {into} --secret key")))
+        .lines(&words(&format!("replay --archive {database} {into} --webhook-secret key")))
         .await
         .unwrap();
     assert_eq!(posts.lock()[6..], [0, 2, 4].map(|index| sent[index].clone()));

@@ -189,8 +189,8 @@ async fn shared_ranges_leave_each_others_rows_alone_under_any_collation() {
     let unlike_bytes = r#"CREATE TABLE words (word text COLLATE "en-x-icu" PRIMARY KEY, n int)"#;
     target.batch_execute(unlike_bytes).await.unwrap();
     let line = format!("sync words --name words --into {url}");
-    let shared = format!("{line} --shared");
-    let mut instances = [spawn(&cluster, &shared), spawn(&cluster, &shared)];
+    let sharded = format!("{line} --sharded");
+    let mut instances = [spawn(&cluster, &sharded), spawn(&cluster, &sharded)];
     let equal = async || {
         let probe = async || is_equal(&cluster, &target, "words").await.then_some(());
         eventually("the target equals the source", probe).await.unwrap()

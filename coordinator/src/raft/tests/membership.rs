@@ -136,7 +136,7 @@ async fn one_grows_to_three_and_its_founder_rejoins_with_no_peers_named() {
     let alone = group.topology(0);
     for index in [1, 2] {
         group.start(index).await;
-        group.says(index, "watchd coordinators add").await;
+        group.says(index, "watchd membership add").await;
         group.change(Some(index), None).await.unwrap();
     }
     group.consists_of(&[0, 1, 2]).await;
@@ -180,7 +180,7 @@ async fn a_removed_member_neither_returns_nor_disturbs() {
 
     group.wipe(0).await;
     group.start(0).await;
-    group.says(0, "watchd coordinators add").await;
+    group.says(0, "watchd membership add").await;
     assert_eq!(group.leader().await, led);
     group.change(Some(0), None).await.unwrap();
     group.consists_of(&[0, 1, 2, 3]).await;

@@ -24,8 +24,8 @@ use crate::history::{
 
 /// Each has a database of its name. The second shares its ranges.
 pub const SINKS: [(&str, [&str; 2]); 2] =
-    [("whole", ["whole-0", "whole-1"]), ("shared", ["shared-0", "shared-1"])];
-/// A shared sink is judged in windows of this many keys, each within one of its ranges.
+    [("whole", ["whole-0", "whole-1"]), ("sharded", ["sharded-0", "sharded-1"])];
+/// A sharded sink is judged in windows of this many keys, each within one of its ranges.
 pub const WINDOW: i64 = 25;
 const LOOK_PACE: Duration = Duration::from_millis(80);
 const FENCED_OFF: &str = "has fenced this instance off";
@@ -111,7 +111,7 @@ impl Sinks {
             let (url, endpoints) = (url(sink), bed.endpoints());
             let mut arguments =
                 vec!["sync", "--into", &url, "--name", sink, "--endpoint", &endpoints];
-            arguments.extend(TABLES.into_iter().chain((sink == "shared").then_some("--shared")));
+            arguments.extend(TABLES.into_iter().chain((sink == "sharded").then_some("--sharded")));
             for instance in instances {
                 bed.start_sink(instance, &arguments, root).await?;
             }
@@ -126,7 +126,7 @@ impl Sinks {
             let ranges = crate::eventually("the sinks have filled their targets", filled).await?;
             target.batch_execute(AUDIT).await?;
             let windows = match sink {
-                "shared" => {
+                "sharded" => {
                     Vec::from_iter(KEYS.step_by(WINDOW as usize).map(|key| key..key + WINDOW))
                 }
                 _ => vec![Span::ALL_KEYS],

@@ -26,7 +26,7 @@ pub enum SinkStep {
     Pause(Side),
     /// It goes on writing, and only the target can tell it that it is deposed.
     Cut,
-    /// The shared sink splits a range and merges it again, and then a table is truncated and one rewritten.
+    /// The sharded sink splits a range and merges it again, and then a table is truncated and one rewritten.
     Reshape,
 }
 
@@ -72,7 +72,7 @@ impl Nemesis<'_> {
             SinkStep::Reshape => {
                 let key = self.random.random_range(1..KEYS.end / WINDOW) * WINDOW;
                 for verb in ["split", "merge"] {
-                    let command = self.operate(&[verb, "shared", &key.to_string()])?;
+                    let command = self.operate(&[verb, "sharded", &key.to_string()])?;
                     self.complete(vec![command]).await?;
                     tokio::time::sleep(MOMENT).await;
                 }

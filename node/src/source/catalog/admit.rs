@@ -234,7 +234,7 @@ fn named_index<'a>(table: &'a Relation, wanted: &str) -> Result<&'a Index, Strin
         table.indexes.iter().find(|index| index.name == wanted && table.can_key(index))
     else {
         return Err(format!(
-            "--key names {quoted}, but it has no such index that is unique, immediate and on whole NOT NULL columns. \
+            "--key-index names {quoted}, but it has no such index that is unique, immediate and on whole NOT NULL columns. \
              Run: CREATE UNIQUE INDEX {quoted} ON {name} (its_key_columns)"
         ));
     };
@@ -244,7 +244,7 @@ fn named_index<'a>(table: &'a Relation, wanted: &str) -> Result<&'a Index, Strin
         return Ok(index);
     }
     Err(format!(
-        "--key names {quoted}, whose columns its updates and deletes do not carry. \
+        "--key-index names {quoted}, whose columns its updates and deletes do not carry. \
          Run: ALTER TABLE {name} REPLICA IDENTITY USING INDEX {quoted}"
     ))
 }

@@ -174,3 +174,35 @@ impl Fingerprint {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn fingerprints_in(value: &Value) -> Vec<Vec<u8>> {
+        match value {
+            Value::Object(fields) => match fields.get("fingerprint") {
+                Some(bytes) => vec![Vec::deserialize(bytes).unwrap()],
+                None => fields.values().flat_map(fingerprints_in).collect(),
+            },
+            Value::Array(items) => items.iter().flat_map(fingerprints_in).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    #[test]
+    fn stored_fingerprints_are_read_whole_and_newer_ones_refused() {
+        let sample =
+            concat!(env!("CARGO_MANIFEST_DIR"), "/../compatibility/format-1/raft-snapshot.json");
+        let stored =
+            fingerprints_in(&serde_json::from_slice(&std::fs::read(sample).unwrap()).unwrap());
+        assert_eq!(stored.len(), 2);
+        for mut bytes in stored {
+            assert_eq!(Fingerprint::decode(&bytes).unwrap().encode(), bytes);
+            bytes[0] = FORMAT + 1;
+            assert!(Fingerprint::decode(&bytes).is_err());
+        }
+    }
+}

@@ -63,7 +63,7 @@ impl Rekeying {
         })
     }
 
-    /// `chosen` is whether the user named the key with `--key`.
+    /// `chosen` is whether the user named the key with `--key-index`.
     pub fn advise(&mut self, tree: &[Relation], key: &[&str], chosen: bool) -> Option<Finding> {
         let (table, name) = (&tree[0], tree[0].name());
         let narrowings = || self.narrowings.iter().filter(|narrowing| narrowing.table == table.oid);
@@ -143,7 +143,7 @@ impl Rekeying {
                 ));
             } else if relation.oid == table.oid {
                 let flag = format!("{name}={}", quote_ident(index)).replace('\'', r"'\''");
-                finding.then = Some(format!("give every node --key '{flag}'"));
+                finding.then = Some(format!("give every node --key-index '{flag}'"));
             }
         }
         if table.kind == 'p' {

@@ -49,7 +49,7 @@ impl Catalog {
         for name in source.keys.keys().filter(|name| !listing.contains_key(name)) {
             findings.push(
                 Severity::Warning
-                    .of(format!("--key names {name}, which is not in publication {quoted}")),
+                    .of(format!("--key-index names {name}, which is not in publication {quoted}")),
             );
         }
         for mut tree in tables {

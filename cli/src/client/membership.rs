@@ -1,4 +1,4 @@
-//! `watchd coordinators`.
+//! `watchd membership`.
 
 use std::io::{self, Write};
 
@@ -13,7 +13,7 @@ use watchd_sdk::internal::{CALL_TIMEOUT, Link, Patience, Setback};
 use super::Connection;
 
 #[derive(Args)]
-pub struct Coordinators {
+pub struct Membership {
     #[command(subcommand)]
     change: Change,
     #[command(flatten)]
@@ -23,14 +23,25 @@ pub struct Coordinators {
 #[derive(Subcommand)]
 enum Change {
     /// Add a coordinator that is running on an empty directory, with --peers naming the group
-    Add { address: String },
+    Add {
+        /// As it advertises it
+        address: String,
+    },
     /// Remove a coordinator, running or not
-    Remove { address: String },
+    Remove {
+        /// As `status` shows it
+        address: String,
+    },
     /// Add NEW and remove OLD, in one step
-    Replace { old: String, new: String },
+    Replace {
+        /// Its address, as `status` shows it
+        old: String,
+        /// Its address, as it advertises it
+        new: String,
+    },
 }
 
-impl Coordinators {
+impl Membership {
     pub async fn run(self) -> anyhow::Result<()> {
         let (add, remove) = match self.change {
             Change::Add { address } => (Some(address), None),
