@@ -93,9 +93,10 @@ fn measure_source(scrape: &Scrape, reader: &pb::ReaderReport, budget_bytes: u64)
             reader.source_lsn.saturating_sub(reader.received_lsn),
         ),
     ];
-    for (name, help, value) in
-        answered.chain([budget]).chain(streaming.into_iter().filter(|_| is_streaming))
-    {
+    for (name, help, value) in answered.chain([budget]) {
         scrape.gauge(&format!("watchd_source_{name}"), help, value as f64);
+    }
+    for (name, help, value) in streaming.into_iter().filter(|_| is_streaming) {
+        scrape.gauge(&format!("watchd_reader_{name}"), help, value as f64);
     }
 }

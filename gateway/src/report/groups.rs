@@ -41,7 +41,7 @@ pub struct Range {
     epoch: u64,
     owner: Option<String>,
     next: Option<String>,
-    /// `owned`, `moving`, `reshaping`, `loading` or `unplaced`. The last two are read through the nodes.
+    /// `owned`, `moving`, `reshaping`, `loading` or `unowned`. The last two are read through the nodes.
     state: &'static str,
     bytes: Option<u64>,
     load: Option<u64>,

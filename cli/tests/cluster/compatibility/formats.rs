@@ -93,7 +93,7 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
     };
     let urls = [format!("sqlite:{}", file.display()), url];
 
-    // The copies were left at the cursor, and the archives at the last change.
+    // The copies were left before the changes, and the archives after them.
     let version = cursor.trim().parse::<watchd_sdk::Cursor>().unwrap().version().to_string();
     for url in &urls {
         let replayed = cluster.lines(&["replay", "--archive", url, "--after", &version]).await;

@@ -16,7 +16,7 @@ fn describe(at: &str, argument: &Arg, lines: &mut BTreeSet<String>) {
     };
     let takes_values = argument.get_action().takes_values();
     let mut traits = vec![if takes_values { "takes a value" } else { "is a switch" }.to_owned()];
-    traits.extend((!argument.is_required_set()).then(|| "optional".into()));
+    traits.extend(argument.is_required_set().then(|| "required".into()));
     let repeats = matches!(argument.get_action(), clap::ArgAction::Append);
     traits.extend(repeats.then(|| "repeats".into()));
     traits.extend(argument.get_env().map(|variable| variable.display().to_string()));
@@ -60,7 +60,14 @@ fn metrics(lines: &mut BTreeSet<String>) {
 
 fn chart_values(at: &str, schema: &Value, root: &Value, lines: &mut BTreeSet<String>) {
     let named = schema["$ref"].as_str().and_then(|target| root.pointer(&target[1..]));
-    for (name, inner) in named.unwrap_or(schema)["properties"].as_object().into_iter().flatten() {
+    let schema = named.unwrap_or(schema);
+    for inner in schema["oneOf"].as_array().into_iter().flatten() {
+        chart_values(at, inner, root, lines);
+    }
+    for inner in ["additionalProperties", "items"].into_iter().filter_map(|key| schema.get(key)) {
+        chart_values(&format!("{at}.*"), inner, root, lines);
+    }
+    for (name, inner) in schema["properties"].as_object().into_iter().flatten() {
         lines.insert(format!("{at}.{name}"));
         chart_values(&format!("{at}.{name}"), inner, root, lines);
     }
@@ -84,10 +91,14 @@ fn flags_routes_metrics_and_chart_values_are_as_listed() {
     let listed = BTreeSet::from_iter(shipped(LISTING).lines().map(str::to_owned));
     let gone = Vec::from_iter(listed.difference(&now));
     assert!(gone.is_empty(), "these were promised, and have changed or gone: {gone:#?}");
+    let new = Vec::from_iter(now.difference(&listed));
+    for line in new.iter().filter(|line| line.contains(", required")) {
+        let command = line.split(" --").next().unwrap().split(" #").next().unwrap();
+        assert!(!listed.contains(command), "scripts that run `{command}` lack this: {line}");
+    }
     if std::env::var_os("WATCHD_RECORD_SURFACE").is_some() {
         let text: String = now.iter().map(|line| format!("{line}\n")).collect();
         return std::fs::write(in_repository(LISTING), text).unwrap();
     }
-    let new = Vec::from_iter(now.difference(&listed));
     assert!(new.is_empty(), "to promise these, run `make promise`: {new:#?}");
 }
