@@ -85,6 +85,8 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
     rusqlite::Connection::open(&file).unwrap().execute_batch(&sample("sinks.sqlite.sql")).unwrap();
     let (url, target) = database(&cluster, "target", "").await;
     target.batch_execute(&sample("sinks.postgres.sql")).await.unwrap();
+    // A dump keeps no oid, by which sync knows that a table is still the one that it filled.
+    target.batch_execute("UPDATE watchd_tables SET identity = 't'::regclass::oid").await.unwrap();
     let names = async || {
         let in_postgres = select(&target, "SELECT name FROM t ORDER BY tenant, name").await;
         let in_sqlite = sqlite(&file, "SELECT name FROM t ORDER BY tenant, name");
@@ -115,6 +117,17 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
         ["public.t"]
     );
 
+    let newer = cluster.root().join("newer.db");
+    let script = sample("sinks.sqlite.sql") + "UPDATE watchd_sinks SET format = 2";
+    rusqlite::Connection::open(&newer).unwrap().execute_batch(&script).unwrap();
+    let before = std::fs::read(&newer).unwrap();
+    for command in ["sync t --until now --into", "archive t --until now --into", "replay --archive"]
+    {
+        let line = format!("{command} sqlite:{}", newer.display());
+        refused(&cluster, &line, &["format 2", "newer watchd"]).await;
+        assert!(std::fs::read(&newer).unwrap() == before, "{command} changed it");
+    }
+
     // A relay that had lost its cursor would start afresh, and see no gap.
     let (nats, value) = (Nats::start().await.unwrap(), sample("relay.nats.json"));
     let bucket = json!({"name": "KV_watchd_cursors", "subjects": ["$KV.watchd_cursors.>"]});
@@ -122,7 +135,7 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
     nats.client.request("$KV.watchd_cursors.relay-outbox", value.clone().into()).await.unwrap();
     let left_at: watchd_sdk::Cursor =
         serde_json::from_str::<Value>(&value).unwrap()["cursor"].as_str().unwrap().parse().unwrap();
-    let relay = format!("relay outbox --into {} --until now", nats.url());
+    let relay = format!("relay outbox --name relay-outbox --into {} --until now", nats.url());
     refused(&cluster, &relay, &["--on-gap", &left_at.version().to_string()]).await;
 }
 
