@@ -73,14 +73,14 @@ async fn a_cold_start_and_the_loss_of_half_the_members_overfill_nobody() {
             let is_full = |member: &Value| {
                 member["state"] == "ready" && member["bytes"].as_u64() > Some(CAPACITY / 2)
             };
-            let unplaced = ranges.iter().filter(|range| range["state"] == "unowned").count();
+            let unowned = ranges.iter().filter(|range| range["state"] == "unowned").count();
             let owned = ranges.iter().filter(|range| range["state"] == "owned").count();
             members.len() == count
                 && members
                     .iter()
                     .all(|member| is_full(member) && member["bytes"].as_u64() <= Some(CAPACITY))
-                && owned + unplaced == ranges.len()
-                && (unplaced == 0) == whole
+                && owned + unowned == ranges.len()
+                && (unowned == 0) == whole
         }
     };
     let unowned_reads = async |caches: &[Cache]| {
@@ -322,7 +322,12 @@ async fn an_operator_reshapes_explains_and_evicts_and_a_new_history_keeps_the_ow
     cluster.lines(&["group", "evict", "cache", "a"]).await.unwrap();
     assert!(!caches[0].is_ready() && caches[0].leave().await.is_ok());
     for id in 1..=40 {
-        assert_eq!(ask(&caches[1..], id, Fresh::Any).await.value, "new");
+        // A range that b has had all along may not have its new snapshot yet. One from a must.
+        let any = ask(&caches[1..], id, Fresh::Any).await;
+        let is_old = any.version.history == last.version.history;
+        assert_eq!(any.value, if is_old { format!("v{id}") } else { "new".into() });
+        assert!(!is_old || any.epoch.is_some_and(|epoch| epoch.0 < reborn.version.history.0));
+        assert_eq!(ask(&caches[1..], id, Fresh::Linearizable).await.value, "new");
     }
     eventually("the router has heard", async || (router.members() == ["b"]).then_some(()))
         .await
