@@ -30,7 +30,7 @@ impl Query {
                 name if known.contains(&&*name) => Ok((name, decode(value)?)),
                 name => Err(Status::invalid_argument(format!(
                     "there is no parameter {name:?}: this route takes {}",
-                    known.join(", ")
+                    if known.is_empty() { "none".into() } else { known.join(", ") }
                 ))),
             }
         };
