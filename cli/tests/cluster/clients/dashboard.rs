@@ -111,16 +111,24 @@ async fn the_dashboard_shows_ranges_move_and_never_passes_for_live_when_it_is_no
 #[ignore = "slow: make test-long"]
 async fn each_of_a_thousand_ranges_is_on_the_screen_and_in_reach_of_the_keyboard() {
     let empty = "CREATE TABLE t (id int PRIMARY KEY); CREATE PUBLICATION watchd FOR TABLE t";
-    let cluster =
-        settled(postgres_with(&[], empty).await, Layout { nodes: 2, ..Layout::default() }).await;
+    // Empty ranges merge again once they have rested.
+    let layout =
+        Layout { nodes: 2, coordinator_flags: &["--range-rest", "1h"], ..Layout::default() };
+    let cluster = settled(postgres_with(&[], empty).await, layout).await;
     let client = cluster.client().await.unwrap();
     let (_, table) = client.table("t").await.unwrap();
-    for id in 1..1000 {
+    let split_at = async |id: usize| {
         let key = KeyCodec::new(&table.schema).unwrap().whole(&[id.to_string()]).unwrap().0;
         let split = Operation::Split(pb::TableKey { table: table.id.0, key });
         let is_done =
             async || operate(client.link(), split.clone()).await.ok()?.is_none().then_some(());
         watchd_jepsen::eventually("the range is split", is_done).await.unwrap();
+    };
+    // By halves, since a range splits again only when its replicas have reported it ready.
+    for half in (0..10).rev().map(|power| 1 << power) {
+        for ids in Vec::from_iter((half..1000).step_by(2 * half)).chunks(32) {
+            futures::future::join_all(ids.iter().copied().map(&split_at)).await;
+        }
     }
     let mut browser = Browser::open(&format!("http://{}/", cluster.nodes[0].address), "").await;
     browser.await_text("#tables", |text| text.contains("1,000 ranges")).await;
