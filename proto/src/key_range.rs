@@ -91,4 +91,13 @@ impl KeyRange {
         gaps.retain(|gap| !gap.is_empty());
         gaps
     }
+
+    /// Those of `items` that reach into this range. Their ranges must be sorted and disjoint.
+    pub fn among<'a, T>(&self, items: &'a [T], keys_of: impl Fn(&T) -> &KeyRange) -> &'a [T] {
+        let is_below = |item: &T| keys_of(item).end.as_ref().is_some_and(|end| *end <= self.start);
+        let starts_in_time =
+            |item: &T| self.end.as_ref().is_none_or(|end| keys_of(item).start < *end);
+        let rest = &items[items.partition_point(is_below)..];
+        &rest[..rest.partition_point(starts_in_time)]
+    }
 }

@@ -193,6 +193,8 @@ mod tests {
         ) {
             let (map, range) = (numbered(cuts), KeyRange { start, end });
             let odd: Vec<_> = map.iter().filter(|(_, n)| *n % 2 == 1).map(|(keys, _)| keys).collect();
+            let reached = odd.iter().filter(|other| other.intersect(&range).is_some());
+            prop_assert!(range.is_empty() || reached.eq(range.among(&odd, |other| other)));
             let holders = range.without(&odd).into_iter().filter(|gap| gap.contains(&key.0)).count();
             prop_assert_eq!(holders, usize::from(range.contains(&key.0) && map.get(&key.0) % 2 == 0));
         }

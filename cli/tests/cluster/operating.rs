@@ -337,3 +337,25 @@ async fn a_reader_that_is_cut_off_from_the_source_is_replaced() {
     assert_eq!((consumer.check_t(&cluster).await, consumer.events), (vec![], 40));
     assert_eq!(cluster.status().await.unwrap()["source"]["reader"], other.address);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "slow: make test-long"]
+async fn hundreds_of_splits_and_merges_in_a_row_leave_the_nodes_fed() {
+    let layout =
+        Layout { nodes: 2, coordinator_flags: &["--range-rest", "20s"], ..Layout::default() };
+    let cluster = settled(postgres_with(&[], TABLE_T).await, layout).await;
+    let client = cluster.client().await.unwrap();
+    let reader = client.link().topology().reader.clone();
+    let view = client.view::<serde::de::IgnoredAny>("t").await.unwrap();
+    cut_t_in_a_thousand(&client).await;
+    for left in [900, 700] {
+        let has_merged = async || {
+            cluster.sql(WRITE).await.unwrap();
+            view.read(watchd_sdk::Fresh::Linearizable).await.unwrap();
+            (client.link().topology().assignments().count() < left).then_some(())
+        };
+        eventually("the empty ranges merge", has_merged).await.unwrap();
+    }
+    // Nodes that hear nothing have the reader replaced.
+    assert_eq!(client.link().topology().reader, reader);
+}

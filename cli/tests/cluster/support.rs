@@ -6,6 +6,9 @@ use serde_json::Value;
 use tokio_postgres::SimpleQueryMessage;
 use watchd_jepsen::{Cluster, Layout};
 use watchd_node::source::scratch::ScratchPostgres;
+use watchd_proto::pb::operate_request::Operation;
+use watchd_proto::{KeyCodec, pb};
+use watchd_sdk::internal::operate;
 
 pub const WATCHD: &str = env!("CARGO_BIN_EXE_watchd");
 
@@ -46,6 +49,23 @@ pub async fn settled(postgres: ScratchPostgres, layout: Layout<'_>) -> Cluster {
 /// One coordinator and three nodes.
 pub async fn cluster_with(setup: &str) -> Cluster {
     settled(postgres_with(&[], setup).await, Layout::default()).await
+}
+
+pub async fn cut_t_in_a_thousand(client: &watchd_sdk::Client) {
+    let (_, table) = client.table("t").await.unwrap();
+    let split_at = async |id: usize| {
+        let key = KeyCodec::new(&table.schema).unwrap().whole(&[id.to_string()]).unwrap().0;
+        let split = Operation::Split(pb::TableKey { table: table.id.0, key });
+        let is_done =
+            async || operate(client.link(), split.clone()).await.ok()?.is_none().then_some(());
+        watchd_jepsen::eventually("the range is split", is_done).await.unwrap();
+    };
+    // By halves, since a range splits again only when its replicas have reported it ready.
+    for half in (0..10).rev().map(|power| 1 << power) {
+        for ids in Vec::from_iter((half..1000).step_by(2 * half)).chunks(32) {
+            futures::future::join_all(ids.iter().copied().map(&split_at)).await;
+        }
+    }
 }
 
 #[track_caller]

@@ -19,6 +19,11 @@ use super::subscription::{self, HEARTBEAT_INTERVAL};
 use crate::node::Node;
 use crate::store::{Assigned, StoreError, Update};
 
+/// Each change of its ranges has a node join the feed anew. It stays for a turn, or else a run of
+/// splits or merges would keep it from ever hearing the reader.
+const TURN_MIN: Duration = Duration::from_millis(100);
+/// Joining takes longer with more ranges, as assigning them does.
+const TURN_PER_ASSIGNING: u32 = 4;
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const SILENCE_MAX: Duration = HEARTBEAT_INTERVAL.saturating_mul(5);
 /// How often new changes are forced to disk, so that they can be acknowledged.
@@ -65,11 +70,19 @@ pub async fn run(node: Arc<Node>) -> Result<Infallible, StoreError> {
     loop {
         let topology = topologies.borrow_and_update().clone();
         let spans = assigned(&topology, &node.name);
+        let began = Instant::now();
         block_in_place(|| node.store.assign(topology.history(), topology.revision, &spans))?;
-        let outdated = topologies.wait_for(|newer| {
-            let reader = |topology: &Topology| (topology.history(), topology.reader.clone());
-            reader(newer) != reader(&topology) || assigned(newer, &node.name) != spans
-        });
+        let turn = TURN_MIN.max(began.elapsed() * TURN_PER_ASSIGNING);
+        let outdated = async {
+            let feed_of = |topology: &Topology| (topology.history(), topology.reader.clone());
+            let has_ended = |newer: &Topology| feed_of(newer) != feed_of(&topology);
+            if !spans.is_empty() {
+                _ = tokio::time::timeout(turn, topologies.wait_for(|newer| has_ended(newer))).await;
+            }
+            _ = topologies
+                .wait_for(|newer| has_ended(newer) || assigned(newer, &node.name) != spans)
+                .await;
+        };
         let follow = async {
             match topology.reader.as_ref().filter(|_| !spans.is_empty()) {
                 Some(reader) => follow(&node, &topology, reader, &spans).await,
@@ -80,7 +93,7 @@ pub async fn run(node: Arc<Node>) -> Result<Infallible, StoreError> {
             }
         };
         let ended = tokio::select! {
-            _ = outdated => continue,
+            () = outdated => continue,
             Err(ended) = follow => ended,
         };
         match ended {

@@ -195,32 +195,28 @@ impl Holdings {
         self.changed();
         let by_key: SpanIndex<u64> =
             ranges.values().map(|range| (range.span.clone(), range.repaired)).collect();
-        let valid_for = |replica: &Replica| {
-            let ranges = by_key.of_table(replica.span.table).iter();
-            ranges
-                .filter(|(_, repaired)| *repaired <= replica.born)
-                .map(|(keys, _)| keys)
-                .collect::<Vec<_>>()
+        // The pieces of `keys` that the replica may keep, one for each range.
+        let kept_of = |replica: &Replica, keys: &KeyRange| -> Vec<KeyRange> {
+            let ranges = keys.among(by_key.of_table(replica.span.table), |(range, _)| range);
+            let valid = ranges.iter().filter(|(_, repaired)| *repaired <= replica.born);
+            valid.filter_map(|(range, _)| range.intersect(keys)).collect()
         };
 
         // A load asks the holders of one range for its rows, so it must lie in one.
         for Load { replica, .. } in self.loading.values().cloned().collect::<Vec<_>>() {
-            if !valid_for(&replica).iter().any(|keys| keys.covers(&replica.span.keys)) {
+            if kept_of(&replica, &replica.span.keys) != std::slice::from_ref(&replica.span.keys) {
                 self.retire(write, replica.id, None);
             }
         }
         for replica in self.ready.values().cloned().collect::<Vec<_>>() {
-            let (ranges, before) = (valid_for(&replica), replica.log.lock().parts.clone());
-            let kept: Vec<KeyRange> = before
-                .iter()
-                .flat_map(|part| ranges.iter().filter_map(|keys| keys.intersect(part)))
-                .collect();
+            let before = replica.log.lock().parts.clone();
+            let kept = Vec::from_iter(before.iter().flat_map(|part| kept_of(&replica, part)));
             if kept.is_empty() {
                 self.retire(write, replica.id, None);
             } else if kept != before {
                 for (start, end) in before
                     .iter()
-                    .flat_map(|part| part.without(&kept))
+                    .flat_map(|part| part.without(part.among(&kept, |keys| keys)))
                     .map(|lost| replica.id.bounds(&lost))
                 {
                     write.delete_range_cf(self.db.family(Family::Rows), start, end);

@@ -70,8 +70,9 @@ impl Stretch {
 
 impl Log {
     fn holds(&self, keys: &KeyRange) -> bool {
-        self.parts.iter().any(|part| part.covers(keys))
-            || (!self.parts.is_empty() && keys.without(&self.parts).is_empty())
+        let near = keys.among(&self.parts, |part| part);
+        near.iter().any(|part| part.covers(keys))
+            || (!self.parts.is_empty() && keys.without(near).is_empty())
     }
 
     /// Accounts for a batch that is now in the log on disk.

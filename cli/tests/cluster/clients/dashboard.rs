@@ -1,8 +1,5 @@
 use serde::de::IgnoredAny;
 use watchd_jepsen::Layout;
-use watchd_proto::pb::operate_request::Operation;
-use watchd_proto::{KeyCodec, pb};
-use watchd_sdk::internal::operate;
 
 use super::browser::Browser;
 use super::*;
@@ -116,20 +113,7 @@ async fn each_of_a_thousand_ranges_is_on_the_screen_and_in_reach_of_the_keyboard
         Layout { nodes: 2, coordinator_flags: &["--range-rest", "1h"], ..Layout::default() };
     let cluster = settled(postgres_with(&[], empty).await, layout).await;
     let client = cluster.client().await.unwrap();
-    let (_, table) = client.table("t").await.unwrap();
-    let split_at = async |id: usize| {
-        let key = KeyCodec::new(&table.schema).unwrap().whole(&[id.to_string()]).unwrap().0;
-        let split = Operation::Split(pb::TableKey { table: table.id.0, key });
-        let is_done =
-            async || operate(client.link(), split.clone()).await.ok()?.is_none().then_some(());
-        watchd_jepsen::eventually("the range is split", is_done).await.unwrap();
-    };
-    // By halves, since a range splits again only when its replicas have reported it ready.
-    for half in (0..10).rev().map(|power| 1 << power) {
-        for ids in Vec::from_iter((half..1000).step_by(2 * half)).chunks(32) {
-            futures::future::join_all(ids.iter().copied().map(&split_at)).await;
-        }
-    }
+    cut_t_in_a_thousand(&client).await;
     let mut browser = Browser::open(&format!("http://{}/", cluster.nodes[0].address), "").await;
     browser.await_text("#tables", |text| text.contains("1,000 ranges")).await;
     let visible = "[...document.querySelectorAll('.range')].map((range) => range.getBoundingClientRect())
