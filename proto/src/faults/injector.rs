@@ -22,6 +22,11 @@ pub enum Bug {
     NoDedup,
     SplitCommit,
     UnfencedSink,
+    EarlyCursor,
+    LostEntry,
+    SkippedDelete,
+    KeptToken,
+    IgnoredDamage,
 }
 
 /// A step that makes something durable.
