@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use protox::prost::Message;
 
-const FILES: [&str; 10] = [
+const FILES: [&str; 11] = [
     "vocabulary",
     "admin",
     "cluster",
@@ -15,6 +15,7 @@ const FILES: [&str; 10] = [
     "membership",
     "peer",
     "raft",
+    "sink",
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

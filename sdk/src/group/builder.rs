@@ -370,6 +370,7 @@ impl Settings {
             cuts: cuts.into_iter().map(|cut| cut.0).collect(),
             capacity_bytes: self.capacity.unwrap_or(0),
             tables: sharded.iter().map(TableName::to_string).collect(),
+            sink: None,
         };
         Ok((tables, role))
     }

@@ -44,7 +44,7 @@ impl<V: Send + Sync + 'static> Shard<V> {
             problem: self.copy.problem().unwrap_or_default(),
             serving,
             shared_bytes: meter.shared_bytes(),
-            pending_micros: None,
+            ..Default::default()
         }
     }
 }
