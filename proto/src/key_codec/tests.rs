@@ -216,7 +216,8 @@ fn errors_say_what_the_key_is() {
         loose: false,
     };
     let columns = vec![column("path", "integer[]", true), column("id", "bigint", false)];
-    let with_key = |key| KeyCodec::new(&pb::Schema { columns: columns.clone(), key });
+    let with_key =
+        |key| KeyCodec::new(&pb::Schema { columns: columns.clone(), key, ..Default::default() });
     assert!(with_key(vec![]).is_err() && with_key(vec![2]).is_err());
 
     let codec = with_key(vec![1, 0]).unwrap();

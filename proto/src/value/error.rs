@@ -12,7 +12,7 @@ use crate::pb;
 /// ```
 /// # use watchd_proto::{Cell, Row, pb};
 /// # let column = |name: &str| pb::Column { name: name.into(), kind: pb::Kind::Integer.into(), ..Default::default() };
-/// # let schema = pb::Schema { columns: vec![column("id"), column("seats")], key: vec![0] };
+/// # let schema = pb::Schema { columns: vec![column("id"), column("seats")], key: vec![0], ..Default::default() };
 /// # let mut cells = Vec::new();
 /// # Cell::Text(b"7").write(&mut cells);
 /// # let row = Row::new(schema.into(), cells.into()).unwrap();

@@ -28,7 +28,7 @@ use crate::{Cell, Cells, Malformed, pb};
 /// ```
 /// # use watchd_proto::{Cell, Row, pb};
 /// # let column = |name: &str| pb::Column { name: name.into(), kind: pb::Kind::Integer.into(), ..Default::default() };
-/// # let schema = pb::Schema { columns: vec![column("id"), column("seats")], key: vec![0] };
+/// # let schema = pb::Schema { columns: vec![column("id"), column("seats")], key: vec![0], ..Default::default() };
 /// # let mut cells = Vec::new();
 /// # Cell::Text(b"7").write(&mut cells);
 /// # let row = Row::new(schema.into(), cells.into()).unwrap();
@@ -116,7 +116,7 @@ impl Row {
     /// ```
     /// # use watchd_proto::{Cell, Row, pb};
     /// # let column = |name: &str| pb::Column { name: name.into(), kind: pb::Kind::Integer.into(), ..Default::default() };
-    /// # let schema = pb::Schema { columns: vec![column("id"), column("seats")], key: vec![0] };
+    /// # let schema = pb::Schema { columns: vec![column("id"), column("seats")], key: vec![0], ..Default::default() };
     /// # let mut cells = Vec::new();
     /// # Cell::Text(b"7").write(&mut cells);
     /// # let row = Row::new(schema.into(), cells.into()).unwrap();

@@ -34,7 +34,7 @@ fn row_of(of_v: Type, cells: &[Cell<'_>]) -> Result<Row, Malformed> {
     let columns = vec![column("id", One(Kind::Integer)), column("v", of_v)];
     let mut bytes = Vec::new();
     cells.iter().for_each(|cell| cell.write(&mut bytes));
-    Row::new(Arc::new(pb::Schema { columns, key: vec![0] }), bytes.into())
+    Row::new(Arc::new(pb::Schema { columns, key: vec![0], ..Default::default() }), bytes.into())
 }
 
 fn row(of: Type, text: &str) -> Row {
@@ -198,7 +198,7 @@ proptest! {
         proptest::sample::select(&[0u8, 1, 2, 3, 4, b'1', 0x80, 0xc3, 0xff][..]), 0..12,
     )) {
         let columns = vec![crate::pb::Column::default(); 3];
-        let schema = crate::pb::Schema { columns, key: vec![0, 2] };
+        let schema = crate::pb::Schema { columns, key: vec![0, 2], ..Default::default() };
         if let Ok(row) = Row::new(schema.into(), cells.into()) {
             prop_assert!(serde_json::from_str::<Value>(&written(&row, Row::write_json)).is_ok());
             prop_assert_eq!(row.key().len(), 2);

@@ -99,6 +99,7 @@ pub fn schema_of(key: &[(&str, &str)], others: &[(&str, &str)]) -> pb::Schema {
     pb::Schema {
         columns: key.iter().chain(others).map(column).collect(),
         key: (0..key.len() as u32).collect(),
+        ..Default::default()
     }
 }
 

@@ -68,6 +68,21 @@ pub enum Verdict {
     Changed(String),
 }
 
+impl Column {
+    fn name(&self) -> &str {
+        &self.described.name
+    }
+
+    fn type_change(&self, now: &Column) -> String {
+        format!(
+            "column {} changed its type from {} to {}",
+            self.name(),
+            self.described.type_name,
+            now.described.type_name
+        )
+    }
+}
+
 impl Fingerprint {
     pub fn encode(&self) -> Bytes {
         let mut bytes = vec![FORMAT];
@@ -86,6 +101,7 @@ impl Fingerprint {
         pb::Schema {
             columns: self.columns.iter().map(|column| column.described.clone()).collect(),
             key: self.key.clone(),
+            column_numbers: self.columns.iter().map(|column| column.number.into()).collect(),
         }
     }
 
@@ -110,9 +126,7 @@ impl Fingerprint {
         if let Some(change) = self.certain_change(now) {
             Verdict::Changed(change)
         } else if self.storage != now.storage {
-            Verdict::Doubtful(
-                "the table was rewritten or truncated, or its partitions changed".into(),
-            )
+            Verdict::Doubtful(self.storage_change(now))
         } else if self.publication_changed_by != now.publication_changed_by {
             Verdict::Doubtful("the publication was altered".into())
         } else if self.key_guard != now.key_guard {
@@ -138,40 +152,64 @@ impl Fingerprint {
     }
 
     fn certain_change(&self, now: &Fingerprint) -> Option<String> {
-        let same = |old: &Column, new: &Column| {
-            (old.number, old.type_oid, &old.described.name)
-                == (new.number, new.type_oid, &new.described.name)
-        };
-        let altered = |(index, old): &(usize, &Column)| {
-            now.columns.get(*index).is_none_or(|new| !same(old, new))
+        let altered = |(index, old): (usize, &Column)| {
+            let Some(new) = now.columns.iter().find(|new| new.number == old.number) else {
+                return Some(format!("column {} was dropped", old.name()));
+            };
+            if old.name() != new.name() {
+                Some(format!("column {} was renamed to {}", old.name(), new.name()))
+            } else if old.type_oid != new.type_oid {
+                Some(old.type_change(new))
+            } else {
+                let ahead = now.columns.get(index).filter(|ahead| ahead.number != old.number)?;
+                Some(format!("column {} is now published", ahead.name()))
+            }
         };
         let mut added = now.columns.iter().skip(self.columns.len());
-        let respelt = |(oid, old): (&u32, &String)| now.spellings.get(oid) != Some(old);
+        let respelt = |(oid, old): &(&u32, &String)| now.spellings.get(oid) != Some(old);
         if self.oid != now.oid {
             Some("another table has taken its name".into())
         } else if self.membership != now.membership {
             Some("the table was published again, or its filter or column list changed".into())
-        } else if let Some((_, column)) = self.columns.iter().enumerate().find(altered) {
-            Some(format!(
-                "column {} was dropped, renamed or given another type",
-                column.described.name
-            ))
+        } else if let Some(change) = self.columns.iter().enumerate().find_map(altered) {
+            Some(change)
         } else if let Some(column) =
             added.find(|new| new.backfilled || new.number <= self.last_attribute)
         {
-            Some(format!(
-                "column {} was added with values for existing rows",
-                column.described.name
-            ))
+            Some(format!("column {} was added with values for existing rows", column.name()))
         } else if self.dropped != now.dropped {
-            Some("a column was dropped".into())
+            Some("a column was added and dropped again".into())
         } else if self.key != now.key {
-            Some("its key changed".into())
-        } else if self.spellings.iter().any(respelt) {
-            Some("an enum label or a composite type that it uses changed".into())
+            Some(format!("its key changed from ({}) to ({})", self.key_names(), now.key_names()))
+        } else if let Some((oid, _)) = self.spellings.iter().find(respelt) {
+            Some(match self.columns.iter().find(|column| column.type_oid == *oid) {
+                Some(column) => format!(
+                    "a label or a field of {}, the type of column {}, changed",
+                    column.described.type_name,
+                    column.name()
+                ),
+                None => "an enum label or a composite type within its columns changed".into(),
+            })
         } else {
             None
         }
+    }
+
+    /// Names the column whose change may have caused a rewrite, if there is one.
+    fn storage_change(&self, now: &Fingerprint) -> String {
+        let mut kept = self.columns.iter().zip(&now.columns);
+        let resized = kept.find(|(old, new)| old.described.type_name != new.described.type_name);
+        match (resized, now.columns.get(self.columns.len())) {
+            (Some((old, new)), _) => format!("{}, which rewrote the table", old.type_change(new)),
+            (None, Some(new)) => format!("column {} was added and the table rewritten", new.name()),
+            (None, None) => {
+                "the table was rewritten or truncated, or its partitions changed".into()
+            }
+        }
+    }
+
+    fn key_names(&self) -> String {
+        Vec::from_iter(self.key.iter().map(|index| self.columns[*index as usize].name())).join(", ")
     }
 }
 
