@@ -38,6 +38,17 @@ from_pypi() {
   PATH=$prefix/bin:$PATH
 }
 
+# from_go NAME MODULE@VERSION: builds the module's command, and puts it on PATH.
+from_go() {
+  local prefix=$cache/$1
+  if [[ ! -e $prefix/.complete ]]; then
+    say "building $2 into $prefix"
+    CGO_ENABLED=0 GOBIN=$prefix/bin go install "$2"
+    touch "$prefix/.complete"
+  fi
+  PATH=$prefix/bin:$PATH
+}
+
 # from_debian NAME PACKAGE...: unpacks the packages, and puts their commands on PATH.
 from_debian() {
   local prefix=$cache/$1 archive
