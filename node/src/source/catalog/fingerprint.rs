@@ -166,7 +166,7 @@ impl Fingerprint {
             }
         };
         let mut added = now.columns.iter().skip(self.columns.len());
-        let respelt = |(oid, old): &(&u32, &String)| now.spellings.get(oid) != Some(old);
+        let respelt = |&(oid, old): &(&u32, &String)| now.spellings.get(oid) != Some(old);
         if self.oid != now.oid {
             Some("another table has taken its name".into())
         } else if self.membership != now.membership {
@@ -181,7 +181,8 @@ impl Fingerprint {
             Some("a column was added and dropped again".into())
         } else if self.key != now.key {
             Some(format!("its key changed from ({}) to ({})", self.key_names(), now.key_names()))
-        } else if let Some((oid, _)) = self.spellings.iter().find(respelt) {
+        } else {
+            let (oid, _) = self.spellings.iter().find(respelt)?;
             Some(match self.columns.iter().find(|column| column.type_oid == *oid) {
                 Some(column) => format!(
                     "a label or a field of {}, the type of column {}, changed",
@@ -190,8 +191,6 @@ impl Fingerprint {
                 ),
                 None => "an enum label or a composite type within its columns changed".into(),
             })
-        } else {
-            None
         }
     }
 
