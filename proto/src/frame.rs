@@ -16,6 +16,11 @@ const TIME: usize = 34;
 const KEY_LENGTH: usize = 42;
 const HEADER: usize = 46;
 
+// The bits of the flags.
+const PARTIAL: u8 = 1;
+const REKEYED: u8 = 2;
+const MAYBE_MOVED: u8 = 4;
+
 /// A batch is closed once it has reached this size.
 pub const BATCH_BYTES_TARGET: usize = 512 << 10;
 /// Well under gRPC's default limit of 4 MiB.
@@ -31,7 +36,7 @@ pub enum Op {
     Row = 0,
     Insert = 1,
     Update = 2,
-    /// Its cells hold the key's columns.
+    /// Its cells hold the key's columns, but see [`Header::maybe_moved`].
     Delete = 3,
     Truncate = 4,
     /// In the feed only: the table changed in a way that events cannot express.
@@ -49,6 +54,11 @@ pub struct Header {
     /// On an insert or update: some cells are unchanged. On a delete: the insert that follows
     /// is the same row under a new key, and has such cells.
     pub partial: bool,
+    /// On a delete: the insert that follows is the same row, whose key an update changed.
+    pub rekeyed: bool,
+    /// On a delete: the insert that follows may be the same row in another partition. Nodes fill
+    /// in all of the deleted row's cells, so that the two can be compared.
+    pub maybe_moved: bool,
     pub table: TableId,
     pub position: Position,
     pub xid: u32,
@@ -72,7 +82,16 @@ impl<'a> Frame<'a> {
     }
 
     pub fn partial(self) -> bool {
-        self.0[FLAGS] & 1 == 1
+        self.0[FLAGS] & PARTIAL != 0
+    }
+
+    pub fn maybe_moved(self) -> bool {
+        self.0[FLAGS] & MAYBE_MOVED != 0
+    }
+
+    /// Whether a node must read the row as it was, to apply this event.
+    pub fn needs_old_row(self) -> bool {
+        self.partial() || self.maybe_moved()
     }
 
     pub fn table(self) -> TableId {
@@ -92,6 +111,8 @@ impl<'a> Frame<'a> {
         Header {
             op: self.op(),
             partial: self.partial(),
+            rekeyed: self.0[FLAGS] & REKEYED != 0,
+            maybe_moved: self.maybe_moved(),
             table: self.table(),
             position: self.position(),
             xid: u32::from_le_bytes(self.field(XID)),
@@ -241,7 +262,10 @@ impl BatchBuilder {
         self.last = self.bytes.len();
         self.bytes.reserve(length);
         self.bytes.extend_from_slice(&(length as u32).to_le_bytes());
-        self.bytes.extend_from_slice(&[header.op as u8, u8::from(header.partial)]);
+        let flags = (PARTIAL * u8::from(header.partial))
+            | (REKEYED * u8::from(header.rekeyed))
+            | (MAYBE_MOVED * u8::from(header.maybe_moved));
+        self.bytes.extend_from_slice(&[header.op as u8, flags]);
         self.bytes.extend_from_slice(&header.table.0.to_le_bytes());
         self.bytes.extend_from_slice(&header.position.lsn.0.to_le_bytes());
         self.bytes.extend_from_slice(&header.position.ordinal.to_le_bytes());

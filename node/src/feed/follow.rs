@@ -153,9 +153,9 @@ async fn apply(
         let pb::FeedResponse { start, tables, events, through, last_commit, callers } =
             next.ok_or_else(|| Status::unavailable("the reader ended the stream"))?;
         let events = assembler.push(events.unwrap_or_default()).map_err(Status::from)?;
-        // A partial event needs its old row, which may be large and on disk.
+        // An old row may be large and on disk.
         let is_small =
-            events.bytes().len() <= QUICK_BYTES_MAX && !events.frames().any(Frame::partial);
+            events.bytes().len() <= QUICK_BYTES_MAX && !events.frames().any(Frame::needs_old_row);
         let began = Instant::now();
         let update = Update { start, tables, events, through: Lsn(through), last_commit };
         // A small write only reaches the page cache, in less time than it takes to hand this
