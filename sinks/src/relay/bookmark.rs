@@ -1,7 +1,7 @@
 //! Where a relay keeps its cursor. That is apart from its messages, so it commits after them.
 
 use serde::{Deserialize, Serialize};
-use watchd_proto::Key;
+use watchd_proto::{Key, crash_point};
 use watchd_sdk::Cursor;
 use watchd_sdk::sink::{Claim, Ledger, SinkError};
 
@@ -76,7 +76,12 @@ impl Bookmark {
                 let outcome = store.commit(claim, cursor, Some(&state)).await;
                 store.checked(outcome)
             }
-            Self::Bucket(bucket) => bucket.write(claim.epoch(), Some(cursor), Some(state)).await,
+            Self::Bucket(bucket) => {
+                crash_point!(Before, Commit);
+                bucket.write(claim.epoch(), Some(cursor), Some(state)).await?;
+                crash_point!(After, Commit);
+                Ok(())
+            }
             Self::Memory(ledger) => ledger.advance(claim, cursor),
         }
     }

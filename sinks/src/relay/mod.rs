@@ -11,7 +11,7 @@ mod webhook;
 use std::sync::Arc;
 use std::time::Duration;
 
-use watchd_proto::{Key, time_of};
+use watchd_proto::{Key, planted, time_of};
 use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError};
 use watchd_sdk::{Cause, Change, Client, Cursor, Event, Signal, Version};
 
@@ -47,6 +47,8 @@ pub struct RelaySink {
     /// How far this value has got, so that its own retries repeat nothing that was taken.
     sent_event: Option<(Version, u64)>,
     sent_backlog: Option<Key>,
+    /// Only with the planted bug: what waits for its cursor to be stored.
+    postponed: Vec<Signal>,
 }
 
 impl RelaySink {
@@ -58,6 +60,7 @@ impl RelaySink {
             committed: None,
             sent_event: None,
             sent_backlog: None,
+            postponed: Vec::new(),
         }
     }
 
@@ -308,12 +311,21 @@ impl Sink for RelaySink {
             if let Signal::Resync(_, cause) = &run[0] {
                 self.meet_gap(cause).await?;
             }
+            if planted!(EarlyCursor) {
+                self.postponed.extend_from_slice(run);
+                continue;
+            }
             self.send(run).await?;
         }
         Ok(())
     }
 
     async fn commit(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
-        self.store(claim, cursor, false).await
+        self.store(claim, cursor, false).await?;
+        if planted!(EarlyCursor) {
+            let postponed = std::mem::take(&mut self.postponed);
+            self.send(&postponed).await?;
+        }
+        Ok(())
     }
 }
