@@ -74,6 +74,12 @@ impl Cursor {
         self.cluster
     }
 
+    /// Stands for the source database, and outlasts the cluster.
+    #[doc(hidden)]
+    pub fn source(&self) -> u64 {
+        self.source
+    }
+
     /// The same selection at another version, which the caller must know to be complete for it.
     #[doc(hidden)]
     pub fn at(&self, lsn: Lsn) -> Self {

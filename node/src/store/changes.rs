@@ -32,7 +32,7 @@ struct Pending {
 impl<'a> Changes<'a> {
     /// For the frames of `events`, or some of them.
     pub fn new(db: &'a Db, events: &Batch) -> Self {
-        let pending = events.frames().any(Frame::partial).then(Pending::default);
+        let pending = events.frames().any(Frame::needs_old_row).then(Pending::default);
         let write = WriteBatch::with_capacity_bytes(2 * events.bytes().len());
         Self {
             db,
@@ -70,6 +70,13 @@ impl<'a> Changes<'a> {
                 return self.apply_partial(replica, event);
             }
             Op::Insert | Op::Update => self.set_row(Some(event.cells())),
+            Op::Delete if event.maybe_moved() => {
+                let row = self.row(replica.id)?;
+                self.set_row(None);
+                let cells = row.as_deref().unwrap_or(event.cells());
+                self.entry(replica, Family::Log).push(event.header(), event.key(), cells);
+                return Ok(());
+            }
             Op::Delete => {
                 if event.partial() {
                     let insert =
