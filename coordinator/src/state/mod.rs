@@ -8,7 +8,7 @@ mod tables;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use watchd_proto::pb::open_session_request::Role;
@@ -17,10 +17,14 @@ use watchd_proto::{Counter, GroupMap, History, Key, RangeId, SessionId, TableId,
 pub use self::groups::Direction;
 
 const SESSIONS_MAX: usize = 10_000;
+const SKIPS_MAX: usize = 256;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
-    counter: Counter,
+    pub counter: Counter,
+    /// The latest jumps of the counter: it never had a value above the first number, through the second.
+    #[serde(default)]
+    pub skipped: VecDeque<(u64, u64)>,
     pub sessions: BTreeMap<SessionId, Session>,
     pub topology: Topology,
     pub groups: BTreeMap<String, GroupMap>,
@@ -167,6 +171,16 @@ impl State {
         self.topology.revision
     }
 
+    fn skip_to(&mut self, value: u64) {
+        if value > self.counter.0 {
+            if self.skipped.len() == SKIPS_MAX {
+                self.skipped.pop_front();
+            }
+            self.skipped.push_back((self.counter.0, value));
+            self.counter.0 = value;
+        }
+    }
+
     fn open_session(&mut self, request: pb::OpenSessionRequest, lease_millis: u32) -> Outcome {
         if self.topology.cluster == 0 {
             return Outcome::Later("the cluster is being founded".into());
@@ -177,7 +191,7 @@ impl State {
                 "the cluster has its limit of {SESSIONS_MAX} sessions"
             ));
         }
-        self.counter.0 = self.counter.0.max(request.highest_seen);
+        self.skip_to(request.highest_seen);
         let session = SessionId(self.counter.draw());
         let joined = match request.role {
             Some(Role::Node(role)) => self.join_node(session, request.address, role),
