@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use watchd_proto::{
-    Batch, Cursor, History, KeyRange, Malformed, Op, Row, TableName, Version, pb, time_of,
+    Batch, Cell, Cursor, History, KeyRange, Malformed, Op, Row, TableName, Version, pb, time_of,
 };
 
 /// One item of a [`Watch`](crate::Watch).
@@ -209,6 +209,33 @@ impl Record {
         Ok(Self { table: table.clone(), row: Row::new(table.schema().clone(), cells)?, frame })
     }
 
+    /// A delete shows only the key, whatever else its frame holds.
+    fn deleted(table: &Table, frame: Batch) -> Result<Self, Malformed> {
+        let mut record = Self::new(table, frame)?;
+        if let Some(whole) = record.maybe_moved_row() {
+            let mut cells = Vec::new();
+            for (index, (_, text)) in (0..).zip(whole.columns()) {
+                let text = text.filter(|_| table.schema().key.contains(&index));
+                text.map_or(Cell::Null, |text| Cell::Text(text.as_bytes())).write(&mut cells);
+            }
+            record.row = Row::new(table.schema().clone(), cells.into())?;
+        }
+        Ok(record)
+    }
+
+    /// For a delete: whether the insert that follows is the same row, whose key an update changed.
+    #[doc(hidden)]
+    pub fn is_rekeyed(&self) -> bool {
+        self.frame.first().is_some_and(|frame| frame.header().rekeyed)
+    }
+
+    /// For a delete: the whole row, if the insert that follows may be it in another partition.
+    #[doc(hidden)]
+    pub fn maybe_moved_row(&self) -> Option<Row> {
+        let frame = self.frame.first().filter(|frame| frame.maybe_moved())?;
+        Row::new(self.table.schema().clone(), self.frame.bytes().slice_ref(frame.cells())).ok()
+    }
+
     /// Roughly what it takes in memory, once decoded and entered in a map.
     pub(crate) fn bytes(&self) -> u64 {
         const ENTRY_BYTES: usize = 64;
@@ -282,7 +309,7 @@ impl Event {
         let change = match header.op {
             Op::Insert => Change::Insert(Record::new(table, frame)?),
             Op::Update => Change::Update(Record::new(table, frame)?),
-            Op::Delete => Change::Delete(Record::new(table, frame)?),
+            Op::Delete => Change::Delete(Record::deleted(table, frame)?),
             Op::Truncate => Change::Truncate(table.clone()),
             Op::Row | Op::Reseed | Op::Commit => return Err(Malformed("event")),
         };
