@@ -39,7 +39,7 @@ pub fn status_of(error: Error) -> Status {
     }
 }
 
-/// The same, without the names of the other published tables if the caller may not read them all.
+/// The same, with nothing of the tables and keys that the caller may not read.
 fn status_for(client: &Client, grant: &Grant, mut error: Error) -> Status {
     if let Error::Table { table, problem, .. } = &mut error
         && !grant.reads_all()
@@ -47,7 +47,8 @@ fn status_for(client: &Client, grant: &Grant, mut error: Error) -> Status {
         let refusal = client.link().topology().refused.get(&*table).cloned();
         *problem = refusal.unwrap_or("it is not published".into());
     }
-    status_of(error)
+    let status = status_of(error);
+    grant.redacted(status.code()).unwrap_or(status)
 }
 
 fn check(grant: &Grant, table: &Table) -> Result<(), Status> {
@@ -122,8 +123,11 @@ impl Reads {
         check(grant, scan.table())?;
         let version = scan.version();
         let rows = stream::try_unfold((scan, place), |(mut scan, place)| async move {
-            Ok(scan.next().await.map_err(status_of)?.map(|row| (row, (scan, place))))
+            Ok(scan.next().await?.map(|row| (row, (scan, place))))
         });
+        let client = self.client.clone();
+        let grant = grant.clone();
+        let rows = rows.map(move |row| row.map_err(|error| status_for(&client, &grant, error)));
         Ok((version, Batches::begin(rows.boxed()).await?))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use hyper_util::rt::TokioIo;
@@ -9,7 +10,6 @@ use rustls::CertificateError;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
@@ -18,7 +18,7 @@ use tonic::{Code, Request, Status};
 
 use crate::reload::Reloading;
 use crate::tls::Tls;
-use crate::{BadFile, MEMBER_SUFFIX, PROTOCOL_HEADER, PROTOCOLS, TlsFiles};
+use crate::{BadFile, MEMBER_SUFFIX, PROTOCOL_HEADER, PROTOCOLS, TlsFiles, TrustedStream};
 
 pub type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -48,9 +48,12 @@ impl Token {
         let Some(path) = token.strip_prefix("file:") else {
             return header(token).map(Self::Given).ok_or_else(|| BadFile(TOKEN_RULE.into()));
         };
-        let file = Reloading::new(vec![path.into()], |files, _| {
-            header(&files[0].text).ok_or_else(|| files[0].problem(TOKEN_RULE))
-        });
+        let file = Reloading::new(
+            vec![path.into()],
+            |files, _| header(&files[0].text).ok_or_else(|| files[0].problem(TOKEN_RULE)),
+            // Whether the last secret still holds is for the members to say.
+            |_, _| None,
+        );
         file.map(Self::InFile)
     }
 }
@@ -97,11 +100,35 @@ impl Dialer {
                 let origin = origin.unwrap_or_else(|_| endpoint.uri().clone());
                 let host = origin.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
                 let connector =
-                    tower::service_fn(move |via| connect(tls.current(), host.clone(), via));
+                    tower::service_fn(move |via| connect(tls.clone(), host.clone(), via));
                 endpoint.origin(origin).connect_with_connector_lazy(connector)
             }
         };
         Channel::new(channel, self.bearer.clone())
+    }
+}
+
+/// For servers that are not watchd's, and whose certificates all have one name.
+#[derive(Clone)]
+pub struct TlsClient {
+    files: Arc<Reloading<Tls>>,
+    name: ServerName<'static>,
+}
+
+impl TlsClient {
+    pub fn new(authority: &Path, name: &str) -> Result<Self, BadFile> {
+        let name = ServerName::try_from(name.to_owned()).map_err(|_| {
+            BadFile(format!("{name:?} is not a DNS name or IP address: leave out any port"))
+        })?;
+        Ok(Self { files: TlsFiles { authority: authority.into(), member: None }.load()?, name })
+    }
+
+    /// `protocol` is offered by ALPN.
+    pub async fn handshake(self, tcp: TcpStream, protocol: &str) -> io::Result<TrustedStream> {
+        let tls = self.files.current();
+        let connector = TlsConnector::from(tls.client.clone());
+        let stream = connector.with_alpn(vec![protocol.into()]).connect(self.name, tcp).await?;
+        Ok(TrustedStream::new(stream, self.files, tls))
     }
 }
 
@@ -111,10 +138,11 @@ impl Dialer {
 struct Untrusted(String);
 
 async fn connect(
-    tls: Arc<Tls>,
+    files: Arc<Reloading<Tls>>,
     host: String,
     via: Uri,
-) -> Result<TokioIo<TlsStream<TcpStream>>, BoxError> {
+) -> Result<TokioIo<TrustedStream>, BoxError> {
+    let tls = files.current();
     let name = match &tls.member {
         Some(member) => member.name.clone(),
         None => ServerName::try_from(host)?,
@@ -122,7 +150,8 @@ async fn connect(
     let tcp = TcpStream::connect(via.authority().map_or("", |via| via.as_str())).await?;
     tcp.set_nodelay(true)?;
     let handshake = TlsConnector::from(tls.client.clone()).connect(name.clone(), tcp).await;
-    handshake.map(TokioIo::new).map_err(|error| explain(error, &name.to_str()))
+    let stream = handshake.map_err(|error| explain(error, &name.to_str()))?;
+    Ok(TokioIo::new(TrustedStream::new(stream, files, tls)))
 }
 
 fn explain(error: io::Error, name: &str) -> BoxError {

@@ -7,11 +7,14 @@ mod reload;
 #[cfg(feature = "server")]
 pub mod server;
 mod tls;
+mod trusted;
 
-pub use dial::{Bearer, Channel, Dialer, denial, is_untrusted};
+pub use dial::{Bearer, Channel, Dialer, TlsClient, denial, is_untrusted};
 pub use file::{BadFile, TextFile};
 pub use tls::{MEMBER_SUFFIX, TlsFiles, member_name};
+pub use trusted::TrustedStream;
 
 /// On every call and every answer: the oldest and the newest protocol that its sender speaks.
-const PROTOCOL_HEADER: &str = "watchd-protocol";
-const PROTOCOLS: &str = "1-1";
+pub const PROTOCOL_HEADER: &str = "watchd-protocol";
+/// 2: coordinators keep records of sinks.
+const PROTOCOLS: &str = "1-2";

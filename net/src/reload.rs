@@ -9,72 +9,141 @@ use watchd_proto::faults::wall_clock;
 
 use crate::{BadFile, TextFile};
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
-/// A file that is younger may be half written, and yet valid.
-const SETTLING: Duration = Duration::from_millis(100);
+pub const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Each file, or why it could not be read.
+pub type Files = [Result<TextFile, BadFile>];
 
 /// Given the files, and the value that it would replace.
 type Make<T> = fn(&[TextFile], Option<&T>) -> Result<T, BadFile>;
+/// Given files that [`Make`] refuses and the value in force, the value to go on with. It must
+/// drop whatever the files no longer allow. `None` leaves the value as it is.
+type Salvage<T> = fn(&Files, &T) -> Option<T>;
 
 pub struct Reloading<T> {
     paths: Vec<PathBuf>,
     make: Make<T>,
+    salvage: Salvage<T>,
     state: Mutex<State<T>>,
 }
 
 struct State<T> {
     value: Arc<T>,
-    made_from: Vec<TextFile>,
+    made_from: Vec<Result<TextFile, BadFile>>,
     looked_at: Instant,
+    /// The last look found a change, and left it for this one.
+    is_deferred: bool,
     problem: Option<BadFile>,
 }
 
-fn read(paths: &[PathBuf]) -> Result<Vec<TextFile>, BadFile> {
+fn read(paths: &[PathBuf]) -> Vec<Result<TextFile, BadFile>> {
     paths.iter().map(|path| TextFile::read(path)).collect()
 }
 
-fn is_settling(path: &PathBuf) -> bool {
+fn all(files: &Files) -> Result<Vec<TextFile>, BadFile> {
+    files.iter().cloned().collect()
+}
+
+/// While it is being saved, a file can be missing, or half written and yet valid.
+fn may_be_mid_save(path: &PathBuf) -> bool {
     let modified = std::fs::metadata(path).and_then(|metadata| metadata.modified());
-    modified.is_ok_and(|at| wall_clock().duration_since(at).is_ok_and(|age| age < SETTLING))
+    !modified.is_ok_and(|at| wall_clock().duration_since(at).is_ok_and(|age| age >= LOOK_INTERVAL))
 }
 
 impl<T> Reloading<T> {
-    pub fn new(paths: Vec<PathBuf>, make: Make<T>) -> Result<Arc<Self>, BadFile> {
-        let made_from = read(&paths)?;
-        let value = Arc::new(make(&made_from, None)?);
-        let state = State { value, made_from, looked_at: Instant::now(), problem: None };
-        Ok(Arc::new(Self { paths, make, state: Mutex::new(state) }))
+    pub fn new(
+        paths: Vec<PathBuf>,
+        make: Make<T>,
+        salvage: Salvage<T>,
+    ) -> Result<Arc<Self>, BadFile> {
+        let made_from = read(&paths);
+        let value = Arc::new(make(&all(&made_from)?, None)?);
+        let looked_at = Instant::now();
+        let state = State { value, made_from, looked_at, is_deferred: false, problem: None };
+        Ok(Arc::new(Self { paths, make, salvage, state: Mutex::new(state) }))
     }
 
-    /// From the files as they last were valid.
+    /// The same `Arc` for as long as nothing changes.
     pub fn current(&self) -> Arc<T> {
         let mut state = self.state.lock();
         if state.looked_at.elapsed() >= LOOK_INTERVAL {
             state.looked_at = Instant::now();
-            let problem = self.reload(&mut state).err();
-            if let Some(problem) = problem.as_ref().filter(|_| problem != state.problem) {
-                tracing::error!("going on with what was last loaded, because of {problem}");
-            }
-            state.problem = problem;
+            self.look(&mut state);
         }
         state.value.clone()
     }
 
-    fn reload(&self, state: &mut State<T>) -> Result<(), BadFile> {
-        let files = read(&self.paths)?;
-        if files != state.made_from && !self.paths.iter().any(is_settling) {
-            state.value = Arc::new((self.make)(&files, Some(&state.value))?);
-            for (new, _) in files.iter().zip(&state.made_from).filter(|(new, old)| new != old) {
-                tracing::info!("loaded {} again", new.path.display());
-            }
-            state.made_from = files;
+    fn look(&self, state: &mut State<T>) {
+        let files = read(&self.paths);
+        let has_changed = files != state.made_from;
+        // Only once, or a file that is written again and again would never revoke anything.
+        state.is_deferred =
+            has_changed && !state.is_deferred && self.paths.iter().any(may_be_mid_save);
+        // Time alone can mend a problem, such as a certificate that is not valid yet.
+        if state.is_deferred || !(has_changed || state.problem.is_some()) {
+            return;
         }
-        Ok(())
+        match all(&files).and_then(|files| (self.make)(&files, Some(&state.value))) {
+            Ok(value) => {
+                state.value = Arc::new(value);
+                let was_failing = state.problem.take().is_some();
+                for ((path, new), old) in self.paths.iter().zip(&files).zip(&state.made_from) {
+                    if was_failing || new != old {
+                        tracing::info!("loaded {} again", path.display());
+                    }
+                }
+            }
+            Err(problem) if has_changed => {
+                tracing::error!("going on with only what is still valid, because of {problem}");
+                if let Some(value) = (self.salvage)(&files, &state.value) {
+                    state.value = Arc::new(value);
+                }
+                state.problem = Some(problem);
+            }
+            Err(_) => {}
+        }
+        state.made_from = files;
     }
 
-    /// Whether the files have changed in a way that could not be loaded.
+    /// Whether the files have changed in a way that could not be loaded whole.
     #[cfg(feature = "server")]
     pub fn is_failing(&self) -> bool {
         self.state.lock().problem.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_save_gets_one_look_to_finish_and_no_more() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("file");
+        let write = |text: &str| std::fs::write(&path, text).unwrap();
+        let remove = || std::fs::remove_file(&path).unwrap();
+        write("whole");
+        let file = Reloading::new(
+            vec![path.clone()],
+            |files, _| Ok(files[0].text.clone()),
+            |_, _| Some("salvaged".into()),
+        );
+        let file = file.unwrap();
+        let look = || {
+            let mut state = file.state.lock();
+            file.look(&mut state);
+            state.value.to_string()
+        };
+
+        remove();
+        assert_eq!(look(), "whole");
+        write("whole");
+        assert_eq!(look(), "whole");
+        remove();
+        assert_eq!([look(), look()], ["whole", "salvaged"]);
+        write("first");
+        look();
+        write("second");
+        assert_ne!(look(), "salvaged");
     }
 }

@@ -8,14 +8,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::ServerCertVerifier;
+use rustls::client::{WebPkiServerVerifier, verify_server_cert_signed_by_trust_anchor};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
 
-use crate::reload::Reloading;
+use crate::reload::{Files, Reloading};
 use crate::{BadFile, TextFile};
 
 /// What follows the cluster's name in a member's certificate.
@@ -32,6 +35,7 @@ pub struct TlsFiles {
 }
 
 pub struct Tls {
+    pub authorities: Authorities,
     pub client: Arc<ClientConfig>,
     pub member: Option<Membership>,
 }
@@ -42,12 +46,20 @@ pub struct Membership {
     pub name: ServerName<'static>,
     pub server: Arc<ServerConfig>,
     pub expires: UnixTime,
+    key: Arc<CertifiedKey>,
+}
+
+/// Those whose certificates are trusted: one at least.
+pub struct Authorities {
+    roots: Arc<RootCertStore>,
+    servers: Arc<WebPkiServerVerifier>,
+    clients: Arc<dyn ClientCertVerifier>,
 }
 
 impl TlsFiles {
     pub(crate) fn load(self) -> Result<Arc<Reloading<Tls>>, BadFile> {
         let member = self.member.into_iter().flat_map(<[PathBuf; 2]>::from);
-        Reloading::new([self.authority].into_iter().chain(member).collect(), make)
+        Reloading::new([self.authority].into_iter().chain(member).collect(), make, salvage)
     }
 }
 
@@ -64,26 +76,82 @@ fn certificates(file: &TextFile) -> Result<Vec<CertificateDer<'static>>, BadFile
     all.ok().filter(|all| !all.is_empty()).ok_or_else(|| file.problem("has no PEM certificate"))
 }
 
-fn make(files: &[TextFile], before: Option<&Tls>) -> Result<Tls, BadFile> {
+fn provider() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
-    let (authority, provider) = (&files[0], Arc::new(rustls::crypto::ring::default_provider()));
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates(authority)?);
-    let servers =
-        WebPkiServerVerifier::builder_with_provider(roots.clone().into(), provider.clone())
-            .build()
-            .map_err(|_| authority.problem("has no usable certificate"))?;
-    let client = ClientConfig::builder_with_provider(provider.clone())
-        .with_safe_default_protocol_versions()
-        .expect("ring has them")
-        .with_webpki_verifier(servers.clone());
-    let over_http2 = |mut client: ClientConfig| {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+impl Authorities {
+    fn new(roots: RootCertStore) -> Option<Self> {
+        let roots = Arc::new(roots);
+        let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider());
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider());
+        let clients = clients.allow_unauthenticated().build().ok()?;
+        Some(Self { roots, servers: servers.build().ok()?, clients })
+    }
+
+    fn parse(certificates: Vec<CertificateDer<'_>>) -> Option<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates);
+        Self::new(roots)
+    }
+
+    /// Whether the chain is current and leads to one of them, for a server or for a client.
+    pub fn check(&self, chain: &[CertificateDer<'_>]) -> Result<(), rustls::Error> {
+        let (leaf, rest) = chain.split_first().ok_or(rustls::Error::NoCertificatesPresented)?;
+        let now = UnixTime::now();
+        let algorithms = provider().signature_verification_algorithms.all;
+        let parsed = leaf.try_into()?;
+        verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, rest, now, algorithms)
+            .or_else(|_| self.clients.verify_client_cert(leaf, rest, now).map(drop))
+    }
+
+    /// The one that `chain` comes from.
+    fn issuer_of(&self, chain: &[CertificateDer<'_>]) -> Option<Self> {
+        let roots = self.roots.roots.iter().cloned();
+        let mut each = roots.filter_map(|root| Self::new(RootCertStore::from_iter([root])));
+        each.find(|authority| authority.check(chain).is_ok())
+    }
+}
+
+impl Tls {
+    fn new(authorities: Authorities, member: Option<Membership>) -> Self {
+        let client = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .expect("ring has them")
+            .with_webpki_verifier(authorities.servers.clone());
+        let mut client = match &member {
+            Some(member) => client
+                .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(member.key.clone()))),
+            None => client.with_no_client_auth(),
+        };
         client.alpn_protocols = vec![b"h2".to_vec()];
-        Arc::new(client)
-    };
-    let [_, certificate, key_file] = files else {
-        return Ok(Tls { client: over_http2(client.with_no_client_auth()), member: None });
-    };
+        Self { authorities, client: Arc::new(client), member }
+    }
+}
+
+impl Membership {
+    fn new(
+        authorities: &Authorities,
+        name: ServerName<'static>,
+        key: Arc<CertifiedKey>,
+        expires: UnixTime,
+    ) -> Self {
+        let mut server = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .expect("ring has them")
+            .with_client_cert_verifier(authorities.clients.clone())
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(key.clone())));
+        server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Self { name, server: Arc::new(server), expires, key }
+    }
+}
+
+fn make(files: &[TextFile], before: Option<&Tls>) -> Result<Tls, BadFile> {
+    let authority = &files[0];
+    let authorities = Authorities::parse(certificates(authority)?)
+        .ok_or_else(|| authority.problem("has no usable certificate"))?;
+    let [_, certificate, key_file] = files else { return Ok(Tls::new(authorities, None)) };
 
     let chain = certificates(certificate)?;
     let key = PrivateKeyDer::from_pem_slice(key_file.text.as_bytes())
@@ -100,12 +168,9 @@ fn make(files: &[TextFile], before: Option<&Tls>) -> Result<Tls, BadFile> {
         let (new, old) = (name.to_str(), before.name.to_str());
         return Err(certificate.problem(format!("it names {new}, but this is a member of {old}")));
     }
-    let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
-        .allow_unauthenticated()
-        .build()
-        .expect("the same roots served above");
 
     // What every peer would find wrong is said once, here.
+    let Authorities { servers, clients, .. } = &authorities;
     let as_server = |at| servers.verify_server_cert(&chain[0], &chain[1..], &name, &[], at);
     let as_client = |at| clients.verify_client_cert(&chain[0], &chain[1..], at);
     as_server(UnixTime::now()).and(as_client(UnixTime::now())).map_err(|error| {
@@ -125,17 +190,22 @@ fn make(files: &[TextFile], before: Option<&Tls>) -> Result<Tls, BadFile> {
         expires = not_after;
     }
 
-    let mismatch = |error| {
+    let key = CertifiedKey::from_der(chain, key, &provider()).map_err(|error| {
         key_file.problem(format!("is no usable key for {}: {error}", certificate.path.display()))
-    };
-    let client = client.with_client_auth_cert(chain.clone(), key.clone_key()).map_err(mismatch)?;
-    let mut server = ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .expect("ring has them")
-        .with_client_cert_verifier(clients)
-        .with_single_cert(chain, key)
-        .map_err(mismatch)?;
-    server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    let member = Membership { name, server: Arc::new(server), expires };
-    Ok(Tls { client: over_http2(client), member: Some(member) })
+    })?;
+    let member = Membership::new(&authorities, name, Arc::new(key), expires);
+    Ok(Tls::new(authorities, Some(member)))
+}
+
+/// A member keeps its certificate, and trusts the authorities that their file still has. If that
+/// has none, it trusts only its own, without which there is no cluster.
+fn salvage(files: &Files, before: &Tls) -> Option<Tls> {
+    let text = files[0].as_ref().map_or("", |file| &file.text);
+    let intact = CertificateDer::pem_slice_iter(text.as_bytes()).flatten().collect();
+    let own = || before.authorities.issuer_of(&before.member.as_ref()?.key.cert);
+    let authorities = Authorities::parse(intact).or_else(own)?;
+    let member = before.member.as_ref().map(|member| {
+        Membership::new(&authorities, member.name.clone(), member.key.clone(), member.expires)
+    });
+    Some(Tls::new(authorities, member))
 }

@@ -43,6 +43,8 @@ pub struct Pass {
     /// Whether credentials were accepted for it.
     pub is_known: bool,
     stream: Option<Place>,
+    /// Who asks, if the request is for rows.
+    reader: Option<Arc<Grant>>,
     is_grpc: bool,
     refusals: IntCounterVec,
 }
@@ -110,8 +112,13 @@ impl Gate {
     pub fn admit(&self, peer: Peer, request: &mut Request<Body>) -> Result<Pass, Box<Response>> {
         let content = request.headers().get(CONTENT_TYPE);
         let is_grpc = content.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
-        let mut pass =
-            Pass { is_known: false, stream: None, is_grpc, refusals: self.refusals.clone() };
+        let mut pass = Pass {
+            is_known: false,
+            stream: None,
+            reader: None,
+            is_grpc,
+            refusals: self.refusals.clone(),
+        };
         let mut check = || {
             let (need, shape) = policy::of(request.uri().path());
             if peer == Peer::Unencrypted {
@@ -127,6 +134,7 @@ impl Gate {
             protocol::check(request.headers().get(PROTOCOL_HEADER))?;
             pass.stream = (shape == Shape::Stream).then(|| account.open_stream()).transpose()?;
             pass.is_known = true;
+            pass.reader = (need == Need::Read).then(|| account.grant.clone());
             request.extensions_mut().insert(account.grant.clone());
             Ok(())
         };
@@ -160,20 +168,16 @@ impl Gate {
     }
 
     pub fn measure(&self, scrape: &Scrape) {
-        let (Security { tls, tokens }, accounts) = (&self.security, self.accounts.read());
+        let accounts = self.accounts.read();
         let accounts = accounts.1.values().chain([&self.member, &self.anyone]);
         let streams: usize = accounts.map(|account| account.open_streams()).sum();
         scrape.gauge("watchd_open_streams", "Open streams, apart from the feed", streams as f64);
         scrape.add(&self.refusals);
-        let failing = [
-            (["tls"], tls.as_ref().is_some_and(|tls| tls.is_failing()).into()),
-            (["tokens"], tokens.as_ref().is_some_and(|tokens| tokens.is_failing()).into()),
-        ];
-        let help = "1 if the files have changed and cannot be loaded, so older ones are in force";
+        let failing = self.security.failing_files();
+        let failing = ["tls", "tokens"].map(|file| ([file], failing.contains(&file).into()));
+        let help = "1 if the files have changed and have a mistake";
         scrape.gauges("watchd_reload_failing", help, ["file"], failing);
-        if let Some(expires) =
-            tls.as_ref().and_then(|tls| Some(tls.current().member.as_ref()?.expires))
-        {
+        if let Some(expires) = self.security.certificate_expiry() {
             let help = "When this member's certificate expires";
             scrape.gauge(
                 "watchd_certificate_expiry_timestamp_seconds",
@@ -185,15 +189,23 @@ impl Gate {
 }
 
 impl Pass {
-    /// Ties a stream to its token, and counts what the handler has refused.
-    pub fn attend(self, response: Response) -> Response {
+    /// Ties a stream to its token, and counts and redacts what the handler has refused.
+    pub fn attend(self, mut response: Response) -> Response {
         let of_grpc = response
             .headers()
             .get(Status::GRPC_STATUS)
             .map(|code| Code::from_bytes(code.as_bytes()));
         if let Some(code) = of_grpc.or(response.extensions().get().copied()) {
             count(&self.refusals, code);
-            return response;
+            return match self.reader.and_then(|reader| reader.redacted(code)) {
+                Some(status) if of_grpc.is_none() => error_response(&status),
+                Some(status) => {
+                    // The other headers stay, since they tell the client whether to wait.
+                    status.add_header(response.headers_mut()).expect("its message is plain text");
+                    response
+                }
+                None => response,
+            };
         }
         match self.stream {
             Some(place) => response.map(|body| place.hold(body, self.is_grpc)),

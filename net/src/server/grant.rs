@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use tonic::{Request, Status};
+use tonic::{Code, Request, Status};
 use watchd_proto::{KeyCodec, KeyRange, Span, Table, TableName, Topology, pb};
 
 use super::policy::Need;
@@ -12,6 +12,10 @@ use super::policy::Need;
 ///
 /// By name, so that it grants nothing rather than other rows if the table gets another key.
 pub type Prefix = BTreeMap<String, String>;
+
+/// In place of a cause, which may name another tenant's partition, or quote or count its rows.
+const CAUSE_WITHHELD: &str =
+    "a token with a prefix is not told why, but an operator can see that in `watchd status`";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
@@ -71,6 +75,30 @@ impl Grant {
 
     pub fn reads_all(&self) -> bool {
         self.reads_all || self.is_admin
+    }
+
+    fn reads_whole(&self, name: &TableName) -> bool {
+        let prefixes = self.reads.get(name);
+        self.reads_all() || prefixes.is_some_and(|all| all.iter().any(Prefix::is_empty))
+    }
+
+    /// What to answer instead, if an error with this code may tell it of keys outside its prefix.
+    pub fn redacted(&self, code: Code) -> Option<Status> {
+        let what = match code {
+            // These are about the caller's own request.
+            Code::Ok
+            | Code::InvalidArgument
+            | Code::NotFound
+            | Code::Unimplemented
+            | Code::Aborted
+            | Code::OutOfRange
+            | Code::PermissionDenied
+            | Code::ResourceExhausted => return None,
+            Code::FailedPrecondition => "the table is not published, or cannot be watched",
+            _ => "the rows cannot be served now",
+        };
+        let has_prefix = !self.reads.keys().all(|name| self.reads_whole(name));
+        has_prefix.then(|| Status::new(code, format!("{what}: {CAUSE_WITHHELD}")))
     }
 
     /// `Err`: none of its prefixes fits the table's key.
@@ -149,8 +177,12 @@ impl Grant {
             return shown;
         }
         shown.partial = true;
-        let mut refusals = topology.refused.keys();
-        shown.refused.retain(|_| refusals.next().is_some_and(|name| self.reads.contains_key(name)));
+        let refusals = topology.refused.iter().filter(|(name, _)| self.reads.contains_key(name));
+        let refusals = refusals.map(|(name, problem)| pb::RefusedTable {
+            name: name.to_string(),
+            problem: if self.reads_whole(name) { problem } else { CAUSE_WITHHELD }.to_owned(),
+        });
+        shown.refused = refusals.collect();
         for (mut table, (name, whole)) in
             std::mem::take(&mut shown.tables).into_iter().zip(&topology.tables)
         {

@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tonic::service::Routes;
+use watchd_proto::planted;
 
 pub use self::data_dir::claim_data_dir;
 pub use self::error::{describe_error, error_response};
@@ -44,13 +45,34 @@ pub struct Security {
 impl Security {
     /// With no `tokens`, anyone may do what a client can.
     pub fn load(tls: TlsFiles, tokens: Option<PathBuf>) -> Result<Self, BadFile> {
-        let tokens =
-            tokens.map(|path| Reloading::new(vec![path], |files, _| Tokens::parse(&files[0])));
+        let tokens = tokens.map(|path| {
+            Reloading::new(
+                vec![path],
+                |files, _| Tokens::parse(&files[0]),
+                |files, _| {
+                    let valid = files[0].as_ref().map(Tokens::salvage).unwrap_or_default();
+                    (!planted!(KeptToken)).then_some(valid)
+                },
+            )
+        });
         Ok(Self { tls: Some(tls.load()?), tokens: tokens.transpose()? })
     }
 
     pub fn authenticates(&self) -> bool {
         self.tokens.is_some()
+    }
+
+    /// Since 1970.
+    pub fn certificate_expiry(&self) -> Option<Duration> {
+        let expires = self.tls.as_ref()?.current().member.as_ref()?.expires;
+        Some(Duration::from_secs(expires.as_secs()))
+    }
+
+    /// Those of `tls` and `tokens` whose files have changed, and have a mistake.
+    pub fn failing_files(&self) -> Vec<&'static str> {
+        let tls = self.tls.as_ref().is_some_and(|tls| tls.is_failing());
+        let tokens = self.tokens.as_ref().is_some_and(|tokens| tokens.is_failing());
+        tls.then_some("tls").into_iter().chain(tokens.then_some("tokens")).collect()
     }
 
     /// For calling other members.

@@ -45,6 +45,8 @@ pub fn of(path: &str) -> (Need, Shape) {
         ("watchd.v1.CoordinatorService", "WatchGroup") => (Need::Group, Stream),
         ("watchd.v1.CoordinatorService", "Status") => (Need::Monitor, Call),
         ("watchd.v1.CoordinatorService", "Operate") => (Need::Admin, Call),
+        ("watchd.v1.SinkService", "RecallSink" | "BeginSink" | "EndSink") => (Need::Group, Call),
+        ("watchd.v1.SinkService", "ForgetSink") => (Need::Admin, Call),
         ("watchd.v1.MembershipService", "ChangeCoordinators") => (Need::Admin, Call),
         _ => (Need::Member, Call),
     }

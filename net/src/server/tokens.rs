@@ -55,8 +55,14 @@ struct Part {
 impl Tokens {
     /// Names may repeat, as they do while a secret is replaced.
     pub fn parse(file: &TextFile) -> Result<Self, BadFile> {
+        let entries = file.toml::<File>()?.token;
+        if let Some(at) = orphaned_line(&file.text) {
+            let problem = "the [[token]] above this line is commented out, so the line would go to \
+                           the token before: comment out the whole entry";
+            return Err(file.problem_at(at, problem));
+        }
         let mut tokens = HashMap::new();
-        for entry in file.toml::<File>()?.token {
+        for entry in entries {
             let (at, mut hash) = (entry.sha256.span().start, Digest::default());
             let is_hex = hex::decode_to_slice(entry.sha256.get_ref(), &mut hash).is_ok();
             if !is_hex || hash == digest("") {
@@ -70,6 +76,68 @@ impl Tokens {
         }
         Ok(Self(tokens))
     }
+
+    /// From a file that has a mistake, the entries that are valid by themselves.
+    pub(super) fn salvage(file: &TextFile) -> Self {
+        let mut grants: HashMap<Digest, Vec<Grant>> = HashMap::new();
+        for (_, section) in sections(&file.text) {
+            // Where such a block ends is anyone's guess.
+            if section.lines().any(opens_block) {
+                break;
+            }
+            let alone = Self::parse(&TextFile { path: file.path.clone(), text: section.into() });
+            for (digest, grant) in alone.unwrap_or_default().0 {
+                grants.entry(digest).or_default().push(grant);
+            }
+        }
+        // Of two entries for one secret, either may be the one that was meant to go.
+        grants.retain(|_, grants| grants.len() == 1);
+        Self(grants.into_iter().map(|(digest, mut grants)| (digest, grants.remove(0))).collect())
+    }
+}
+
+fn is_commented_header(line: &str) -> bool {
+    let line = line.trim();
+    line.starts_with('#') && line.trim_start_matches(['#', ' ', '\t']) == "[[token]]"
+}
+
+/// Whether a line may have been meant to comment out those after it, or starts a merge conflict.
+fn opens_block(line: &str) -> bool {
+    let line = line.trim_start();
+    let has_long_string = ["\"\"\"", "'''"].iter().any(|quotes| line.contains(quotes));
+    ["/*", "<!--", "<<<<<<<"].iter().any(|start| line.starts_with(start))
+        || (has_long_string && !line.starts_with('#'))
+}
+
+/// The text, cut before each entry's header, even a misspelt or commented one. With their offsets.
+fn sections(text: &str) -> Vec<(usize, &str)> {
+    let mut cuts = vec![0];
+    let mut offset = 0;
+    for line in text.split_inclusive('\n') {
+        let header = line.trim_start().strip_prefix('[');
+        let name = header.map(|header| header.trim_start_matches(['[', ' ']));
+        if name.is_some_and(|name| !name.starts_with("token."))
+            || is_commented_header(line)
+            || opens_block(line)
+        {
+            cuts.push(offset);
+        }
+        offset += line.len();
+    }
+    cuts.push(offset);
+    cuts.windows(2).map(|cut| (cut[0], &text[cut[0]..cut[1]])).collect()
+}
+
+/// The offset of a line that is left of an entry whose header is commented out.
+fn orphaned_line(text: &str) -> Option<usize> {
+    sections(text).into_iter().find_map(|(mut offset, section)| {
+        section.lines().next().filter(|header| is_commented_header(header))?;
+        section.split_inclusive('\n').find_map(|line| {
+            offset += line.len();
+            let is_live = !line.trim().is_empty() && !line.trim().starts_with('#');
+            is_live.then_some(offset - line.len())
+        })
+    })
 }
 
 fn grant(file: &TextFile, entry: Entry) -> Result<Grant, BadFile> {
@@ -125,6 +193,52 @@ fn readable(item: Value) -> Result<(TableName, Prefix), String> {
 mod tests {
     use super::*;
 
+    fn entry(name: &str) -> String {
+        let sha256 = hex::encode(digest(name));
+        format!("[[token]]\nname = '{name}'\nsha256 = '{sha256}'\nread = [\n  't',\n]\n")
+    }
+
+    fn salvaged(text: &str) -> Vec<Grant> {
+        let file = TextFile { path: "tokens".into(), text: text.into() };
+        let mut grants = Vec::from_iter(Tokens::salvage(&file).0.into_values());
+        grants.sort_by(|a, b| a.name.cmp(&b.name));
+        grants
+    }
+
+    #[test]
+    fn a_broken_file_leaves_only_its_valid_entries() {
+        let [a, b, c] = ["a", "b", "c"].map(entry);
+        let commented: String = b.lines().map(|line| format!("# {line}\n")).collect();
+        for (text, expected) in [
+            (format!("{a}[[token]]\n{c}"), "ac"),
+            (format!("{a}[[token\n{c}"), "ac"),
+            (format!("nonsense\n{a}{c}"), "ac"),
+            (format!("{a}{commented}{c}[[token]]"), "ac"),
+            (format!("{a}#{b}{c}"), "ac"),
+            (format!("{a}{b}revoked = true\n{c}"), "ac"),
+            (format!("{a}{}{c}", b.replace("[[token]]", "[[revoked]]")), "ac"),
+            (format!("{a}{}{c}", b.replace("'t'", "'Price List'")), "ac"),
+            (format!("{a}{b}{c}{}", b.replace("'t'", "'u'")), "ac"),
+            (format!("{a}/*\n{b}{c}*/"), "a"),
+            (format!("{a}old = '''\n{b}{c}'''"), "a"),
+            (format!("{a}<<<<<<< ours\n{b}{c}=======\n>>>>>>> theirs"), "a"),
+        ] {
+            let names: String = salvaged(&text).into_iter().map(|grant| grant.name).collect();
+            assert_eq!(names, expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn no_half_written_entry_reads_more_than_the_whole() {
+        let part = "[[token.read]]\ntable = 't'\n[token.read.prefix]\nk = '42'\n";
+        let text = entry("a").replace("read = [\n  't',\n]\n", part) + &entry("b");
+        let whole = salvaged(&text);
+        assert_eq!(whole.len(), 2);
+        for end in 0..text.len() {
+            assert!(salvaged(&text[..end]).iter().all(|grant| whole.contains(grant)), "{end}");
+        }
+    }
+
     #[test]
     fn a_mistake_is_refused_with_its_line_and_never_grants_more() {
         let start = format!("[[token]]\nname = 'a'\nsha256 = '{}'\n", "ab".repeat(32));
@@ -139,6 +253,10 @@ mod tests {
             ("read = [{ table = 't', prefix = { a = 1.5 } }]", "line 4: a prefix gives"),
             ("read = [\n't',\n'a.b.c']", "line 6: "),
             ("admin = true\nstreams = 0", "line 5: "),
+            (
+                "monitor = true\n# [[token]]\n# name = 'b'\nadmin = true",
+                "line 7: the [[token]] above",
+            ),
             (&twice, "line 7: an earlier token has the same secret"),
             ("admin = true\n[[token]]\nname = 'b'\nsha256 = 'hunter2'", "line 7: `sha256` is"),
         ] {

@@ -22,7 +22,7 @@ const READERS: &str = "reader cache admin member";
 const CACHES: &str = "cache admin member";
 
 /// Who may call each RPC.
-const RPCS: [(&str, &str); 28] = [
+const RPCS: [(&str, &str); 32] = [
     ("grpc.health.v1.Health/Check", ANY),
     ("grpc.health.v1.Health/Watch", ANY),
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ANY),
@@ -50,6 +50,10 @@ const RPCS: [(&str, &str); 28] = [
     ("watchd.v1.PeerService/Copy", "member"),
     ("watchd.v1.PeerService/Feed", "member"),
     ("watchd.v1.RaftService/Call", "member"),
+    ("watchd.v1.SinkService/BeginSink", CACHES),
+    ("watchd.v1.SinkService/EndSink", CACHES),
+    ("watchd.v1.SinkService/ForgetSink", "admin member"),
+    ("watchd.v1.SinkService/RecallSink", CACHES),
     ("watchd.v1.NotYetWritten/Call", "member"),
 ];
 
@@ -82,7 +86,8 @@ pub async fn of_every_rpc(site: &Site) {
             for (rpc, allowed) in RPCS {
                 let code = match rpc.rsplit('/').next().unwrap() {
                     "OpenSession" => call(channel.clone(), rpc, joining("authz")).await,
-                    "WatchGroup" => {
+                    // Each of these requests has the group's name as its first field.
+                    "WatchGroup" | "RecallSink" | "BeginSink" | "EndSink" => {
                         call(channel.clone(), rpc, pb::WatchGroupRequest { group: "authz".into() })
                             .await
                     }

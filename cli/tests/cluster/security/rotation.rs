@@ -9,7 +9,7 @@ use watchd_sdk::{Error, Fresh, Signal, Watch};
 
 use super::site::{Site, watchd_in};
 
-async fn first_error(watch: &mut Watch) -> Error {
+pub async fn first_error(watch: &mut Watch) -> Error {
     let error = async {
         loop {
             if let Err(error) = watch.next().await {
@@ -21,7 +21,7 @@ async fn first_error(watch: &mut Watch) -> Error {
 }
 
 /// Commits a row and waits for it, with no resync on the way.
-async fn assert_flows(site: &Site, watch: &mut Watch) {
+pub async fn assert_flows(site: &Site, watch: &mut Watch) {
     site.cluster.sql("INSERT INTO grants SELECT 1, max(id) + 1 FROM grants").await.unwrap();
     loop {
         match tokio::time::timeout(DEADLINE, watch.next()).await.unwrap().unwrap() {
@@ -32,14 +32,14 @@ async fn assert_flows(site: &Site, watch: &mut Watch) {
     }
 }
 
-async fn loaded(client: &watchd_sdk::Client) -> Watch {
+pub async fn loaded(client: &watchd_sdk::Client) -> Watch {
     let mut watch = client.watch(["grants"]).unwrap();
     while !matches!(watch.next().await.unwrap(), Signal::Progress(_)) {}
     watch
 }
 
 /// Makes a change, and waits until every member has logged `words` about it.
-async fn noticed<T>(site: &Site, words: &str, change: impl AsyncFnOnce() -> T) -> T {
+pub async fn noticed<T>(site: &Site, words: &str, change: impl AsyncFnOnce() -> T) -> T {
     let members = || site.cluster.nodes.iter().chain(&site.cluster.coordinators);
     let counts = || Vec::from_iter(members().map(|member| member.log().matches(words).count()));
     let (before, changed) = (counts(), change().await);
@@ -85,12 +85,6 @@ pub async fn of_tokens(site: &Site) {
     let member =
         cache.group("authz").table::<IgnoredAny>("grants").advertise("a:1").join().await.unwrap();
     member.ready().await.unwrap();
-
-    let valid = fs::read_to_string(&tokens).unwrap();
-    noticed(site, "tokens.toml, line 1", async || fs::write(&tokens, "[[token").unwrap()).await;
-    let metrics = site.get(site.node(), "/metrics", Some("monitor")).await.1;
-    assert!(metrics.contains("watchd_reload_failing{file=\"tokens\"} 1"), "{metrics}");
-    fs::write(&tokens, valid).unwrap();
 
     let next = noticed(site, "tokens.toml again", async || {
         watchd_in(site.dir.path(), "token add next --tokens tokens.toml --read grants").await
