@@ -44,6 +44,10 @@ pub struct Dev {
     pub member: Member,
 }
 
+fn node_name(number: u8) -> String {
+    format!("node-{number}")
+}
+
 impl Dev {
     /// A temporary directory is left in `scratch_dir`, for the caller to remove once all has stopped.
     pub async fn run(self, scratch_dir: &mut Option<TempDir>) -> anyhow::Result<()> {
@@ -84,8 +88,15 @@ impl Dev {
             let mut source = self.settings.reading.source(url)?;
             if self.data_dir.is_none() {
                 source.slot_tag = format!("dev{port}_");
+                // Only a `dev` that was killed leaves a slot so named, and none can resume from it.
+                source.take_over_slot |= source.slot.is_none();
             }
             crate::doctor::advise(&source).await?;
+            // Now, or it would drop on exit the slot that its reader had refused.
+            let first_node = self.data_dir.as_ref().map(|dir| dir.join(node_name(1)));
+            if !first_node.is_some_and(|dir| watchd_node::has_joined(&dir)) {
+                source.check_new_cluster().await?;
+            }
             return Ok((source, None));
         }
         let postgres =
@@ -116,14 +127,18 @@ impl Dev {
             data_dir: data_dir.join("coordinator"),
             advertise: address.clone(),
             peers: Vec::new(),
-            policy: Policy { replace_after: REPLACE_AFTER, ..Policy::default() },
+            policy: Policy {
+                replace_after: REPLACE_AFTER,
+                copies: Policy::default().copies.min(self.nodes.into()),
+                ..Policy::default()
+            },
             security: security.clone(),
         };
         let (mut members, stop_coordinator) = (JoinSet::new(), CancellationToken::new());
         members.spawn(watchd_coordinator::run(config, listener, stop_coordinator.clone()));
 
         let mut first = Some(first);
-        for name in (1..=self.nodes).map(|number| format!("node-{number}")) {
+        for name in (1..=self.nodes).map(node_name) {
             let listener = match first.take() {
                 Some(listener) => listener,
                 None => TcpListener::bind(beside).await?,

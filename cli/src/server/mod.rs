@@ -127,6 +127,9 @@ pub struct SourceSettings {
     /// The replication slot [default: watchd_ and the database's name]
     #[arg(long, env = "WATCHD_SLOT", value_name = "NAME")]
     slot: Option<String>,
+    /// If this cluster is new to the database and the slot exists, drop it with its unread changes
+    #[arg(long, env = "WATCHD_TAKE_OVER_SLOT", value_parser = clap::builder::BoolishValueParser::new())]
+    take_over_slot: bool,
     /// Key a table by this unique index, as REPLICA IDENTITY FULL allows. May be repeated
     #[arg(long = "key-index", env = "WATCHD_KEY_INDEX", value_name = "TABLE=INDEX", value_delimiter = ',', value_parser = parse_key_index)]
     keys: Vec<(TableName, String)>,
@@ -179,6 +182,7 @@ impl SourceSettings {
             publication: self.publication.clone(),
             slot: self.slot.clone(),
             slot_tag: String::new(),
+            take_over_slot: self.take_over_slot,
             keys: self.keys.iter().cloned().collect(),
             schema_check_interval: self.schema_check_interval,
             wal_budget_bytes: self.wal_budget.as_u64(),

@@ -20,6 +20,8 @@ pub struct Source {
     pub slot: Option<String>,
     /// Marks the default name, for a cluster that must not take a lasting one's slot.
     pub slot_tag: String,
+    /// Drop an idle slot of that name that this cluster did not make, instead of refusing it.
+    pub take_over_slot: bool,
     /// The unique index by which to key a table, where REPLICA IDENTITY FULL leaves the choice.
     pub keys: BTreeMap<TableName, String>,
     /// How far progress may run ahead of the last look at the catalog.
@@ -84,10 +86,13 @@ impl Source {
             None => {
                 let publication = quote_ident(&self.publication);
                 let problem = format!(
-                    "database {} has no publication {publication}. Name another with --publication, or run:",
+                    "database {} has no publication {publication}. Name another with --publication, or \
+                     create it. Leave out a column list or a filter only to serve every column or row. Run:",
                     quote_ident(database)
                 );
-                let create = format!("CREATE PUBLICATION {publication} FOR TABLE your_table, ...");
+                let create = format!(
+                    "CREATE PUBLICATION {publication} FOR TABLE ONLY your_table (columns_to_serve) WHERE (rows_to_serve)"
+                );
                 obstacles.push(Severity::Blocks.of(problem).sql([create]));
             }
             Some(false) => {
@@ -125,6 +130,7 @@ pub(super) fn partial_publication(name: &str) -> String {
     let name = quote_ident(name);
     format!(
         "publication {name} leaves out some kinds of change, so no copy could stay equal. \
-         Run: ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate')"
+         If it has other subscribers, give watchd a publication of its own, with the same column \
+         lists and filters. Run: ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate')"
     )
 }

@@ -137,6 +137,30 @@ pub async fn create(
 }
 
 impl Source {
+    /// For a cluster that has not read this database, and so did not make the slot that it `found`.
+    pub(super) fn check_takeover(
+        &self,
+        name: &str,
+        found: Option<&Slot>,
+    ) -> Result<(), SourceError> {
+        // One that PostgreSQL has invalidated has no changes left to lose.
+        if self.take_over_slot || found.is_none_or(|slot| slot.unusable) {
+            return Ok(());
+        }
+        Err(SourceError::misconfigured(format!(
+            "replication slot {name} exists already, and another cluster may need its changes. \
+             Give this cluster its own with --slot. If the other is gone for good, start with \
+             --take-over-slot, which drops those changes"
+        )))
+    }
+
+    /// Fails if a new cluster would refuse its slot.
+    pub async fn check_new_cluster(&self) -> Result<(), SourceError> {
+        let sql = self.connection.sql().await?;
+        let name = self.examine(&sql).await?.slot;
+        self.check_takeover(&name, find(&sql, &name).await?.as_ref())
+    }
+
     /// Drops the cluster's slot once our reader has let go of it. It never queues for the slot:
     /// if another cluster has that, the drop would strike whenever its reader next reconnects.
     pub async fn drop_slot(&self) -> Result<(), SourceError> {

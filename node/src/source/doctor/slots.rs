@@ -40,7 +40,8 @@ pub async fn check(
             (true, true) => "was invalidated by PostgreSQL. By default watchd makes it again, and every consumer gets a resync. If watchd will not run again, run:".into(),
             (true, false) => "was invalidated by PostgreSQL, and only takes up a place. Run:".into(),
             (false, ours) if active || (ours && occasion == Occasion::Start) => continue,
-            (false, _) => format!("is inactive, and keeps {held} of WAL and all that is yet to be written. If nothing will use it again, run:"),
+            (false, true) => format!("is inactive, and keeps {held} of WAL for the cluster that made it. A new cluster refuses it without --take-over-slot. If nothing will use it again, run:"),
+            (false, false) => format!("is inactive, and keeps {held} of WAL and all that is yet to be written. If nothing will use it again, run:"),
         };
         let drop = format!("SELECT pg_drop_replication_slot({})", quote_literal(name));
         findings

@@ -36,9 +36,11 @@ impl Reader {
 
         let known = topology.source.as_ref();
         let same_source = known.is_some_and(|known| known.identity.as_ref() == Some(&identity));
-        if known.is_none() && found.is_some() {
+        let read_before = known.and_then(|known| known.identity.as_ref());
+        if found.is_some() && !read_before.is_some_and(|old| is_same_database(old, &identity)) {
+            source.check_takeover(name, found.as_ref())?;
             tracing::warn!(
-                "replication slot {name} is left from another cluster, and is made anew. If that cluster comes back, give one of them its own --slot"
+                "replication slot {name} is left from another cluster, and is made anew"
             );
         }
         let cause = match (known, found) {
@@ -160,8 +162,12 @@ impl Reader {
     }
 }
 
+fn is_same_database(old: &pb::SourceIdentity, new: &pb::SourceIdentity) -> bool {
+    (&old.system_id, old.database_oid) == (&new.system_id, new.database_oid)
+}
+
 fn replaced(old: &pb::SourceIdentity, new: &pb::SourceIdentity) -> pb::Cause {
-    if (&old.system_id, old.database_oid) != (&new.system_id, new.database_oid) {
+    if !is_same_database(old, new) {
         Reason::SourceReplaced
             .because("the source is another PostgreSQL cluster or database than before")
     } else if old.publication != new.publication {

@@ -22,6 +22,7 @@ impl Bench {
             publication: "watchd".into(),
             slot: None,
             slot_tag: String::new(),
+            take_over_slot: false,
             keys: Default::default(),
             schema_check_interval: Duration::ZERO,
             wal_budget_bytes: 0,
