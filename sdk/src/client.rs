@@ -371,8 +371,10 @@ fn absence(topology: &Topology, table: TableName) -> Setback {
             _ => {}
         }
         format!(
-            "it is not in publication {publication}, which has {}. Check the name, \
-             or run: ALTER PUBLICATION {publication} ADD TABLE {}",
+            "it is not in publication {publication}, which has {}. Check the name. \
+             DROP COLUMN ... CASCADE can also take a table out, with its column list and filter. \
+             Leave those out only to serve every column or row. To publish it, run: \
+             ALTER PUBLICATION {publication} ADD TABLE ONLY {} (columns_to_serve) WHERE (rows_to_serve)",
             names.join(", "),
             table.quoted(),
         )

@@ -47,8 +47,9 @@ impl Report {
     async fn obey(&self, postgres: &mut ScratchPostgres) {
         let sql = postgres.client().await.unwrap();
         for statement in self.text.lines().filter_map(|line| line.strip_prefix("    ")) {
-            let statement =
-                statement.replace("your_table, ...", "t").replace("its_key_columns", "id");
+            let statement = statement
+                .replace("your_table (columns_to_serve) WHERE (rows_to_serve)", "t")
+                .replace("its_key_columns", "id");
             sql.batch_execute(&statement).await.expect(&statement);
         }
         // Unlike a reload, a restart can be waited for.
@@ -190,6 +191,8 @@ async fn one_run_finds_all_that_is_wrong_with_the_tables() {
     expected.extend((major() == 14).then_some(("error", "only through its root")));
     let report = Report::of(&as_app(&postgres), &[]).await.expect(&expected);
     report.obey(&mut postgres).await;
+    Report::of(&as_app(&postgres), &[]).await.expect(&[("error", "row-level security")]);
+    sql.batch_execute("ALTER ROLE app BYPASSRLS").await.unwrap();
     Report::of(&as_app(&postgres), &[]).await.expect(&[]);
     Report::of(&as_app(&postgres), &["--key-index", "typo=i"])
         .await
@@ -217,9 +220,9 @@ async fn the_hinted_sql_keys_each_kind_of_table_by_its_tenant() {
             CREATE TABLE listed (LIKE plain INCLUDING ALL); CREATE TABLE filtered (LIKE plain INCLUDING ALL);
             CREATE TABLE full_list (LIKE plain INCLUDING ALL); ALTER TABLE full_list REPLICA IDENTITY FULL;
             CREATE TABLE by_state (id int PRIMARY KEY, state text);
-            ALTER PUBLICATION watchd ADD TABLE listed (id) WHERE (id > 0), filtered WHERE (tenant_id = 7),
-              full_list (id), by_state WHERE (state = 'open');
-            CREATE PUBLICATION other FOR TABLE plain (id)";
+            ALTER PUBLICATION watchd ADD TABLE listed (id, tenant_id) WHERE (id > 0), filtered WHERE (tenant_id = 7),
+              full_list (id, tenant_id), by_state WHERE (state = 'open');
+            CREATE PUBLICATION other FOR TABLE plain (id, tenant_id)";
         sql.batch_execute(narrowed).await.unwrap();
         tables.extend(["listed", "filtered", "full_list"]);
         expected.extend([
@@ -248,6 +251,57 @@ async fn the_hinted_sql_keys_each_kind_of_table_by_its_tenant() {
         let rows = cluster.lines(&["scan", table, "--prefix", "7"]).await.unwrap();
         assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["id"])), [&json!(3)], "{table}");
     }
+}
+
+#[tokio::test]
+async fn following_the_advice_exposes_nothing_that_was_hidden() {
+    let setup = "
+        CREATE ROLE app LOGIN REPLICATION; CREATE SCHEMA shut;
+        CREATE TABLE ungranted (id int PRIMARY KEY); CREATE TABLE shut.t (id int PRIMARY KEY);
+        GRANT SELECT ON shut.t TO PUBLIC;
+        CREATE TABLE policed (id int PRIMARY KEY); ALTER TABLE policed ENABLE ROW LEVEL SECURITY;
+        CREATE TABLE users (id int PRIMARY KEY, name text, hash text);
+        GRANT SELECT ON policed TO app; GRANT SELECT (id, name) ON users TO app;
+        CREATE PUBLICATION everything FOR ALL TABLES; CREATE PUBLICATION watchd FOR TABLE users";
+    let mut postgres = postgres_with(&[WAL_LIMIT], setup).await;
+    let url = as_app(&postgres);
+    let report = Report::of(&url, &["--publication", "everything"]).await.expect(&[
+        ("error", "may not read it"),
+        ("error", "may not use its schema"),
+        ("error", "row-level security"),
+        ("error", "only some of its columns, and not \"hash\""),
+    ]);
+    assert!(!report.text.contains("\n    "), "every mend would expose something");
+    // Column lists and row filters came with version 15.
+    if major() < 15 {
+        let report = Report::of(&url, &[]).await.expect(&[("error", "only some of its columns")]);
+        return assert!(!report.text.contains("\n    "));
+    }
+
+    let sql = postgres.client().await.unwrap();
+    let narrowed = "
+        DROP PUBLICATION everything;
+        CREATE TABLE listed (id int PRIMARY KEY, hash text, tenant_id int NOT NULL);
+        CREATE TABLE by_hidden (id int PRIMARY KEY, hash text NOT NULL);
+        CREATE TABLE shared (id int PRIMARY KEY, tenant_id int NOT NULL);
+        CREATE TABLE parts (id int PRIMARY KEY) PARTITION BY LIST (id);
+        CREATE TABLE part PARTITION OF parts DEFAULT;
+        GRANT SELECT ON by_hidden, shared, parts TO app;
+        ALTER PUBLICATION watchd ADD TABLE listed (id), by_hidden (id) WHERE (hash = ''), shared,
+          parts, part WHERE (id > 5);
+        CREATE PUBLICATION other FOR TABLE shared (id)";
+    sql.batch_execute(narrowed).await.unwrap();
+    let published = "SELECT pubname, tablename, attnames, rowfilter FROM pg_publication_tables
+                     WHERE tablename <> 'users' ORDER BY 1, 2";
+    let before = select(&sql, published).await;
+    let lasting = [("error", "of its own"), ("warning", "which a column list hides")];
+    let mendable = [("error", "only some of its columns"), ("error", "may not read it")];
+    Report::of(&url, &[]).await.expect(&[lasting, mendable].concat()).obey(&mut postgres).await;
+    Report::of(&url, &[]).await.expect(&lasting);
+    assert_eq!(select(&sql, published).await, before);
+    let readable = "SELECT FROM unnest('{users, listed}'::text[]) t
+                    WHERE has_column_privilege('app', t, 'hash', 'SELECT')";
+    assert!(sql.query(readable, &[]).await.unwrap().is_empty());
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -119,6 +119,7 @@ async fn published_by_leaf() {
             &["ALTER PUBLICATION watchd ADD TABLE low WHERE (id > 5)"],
             "of its own",
         )
+        .mended_by("ALTER PUBLICATION watchd DROP TABLE low")
         .since(15),
         staged("CREATE TABLE stage PARTITION OF u DEFAULT", "ALTER TABLE u DETACH PARTITION stage")
             .after("CREATE TABLE u (LIKE t INCLUDING ALL) PARTITION BY RANGE (id)")

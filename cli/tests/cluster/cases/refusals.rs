@@ -57,12 +57,14 @@ async fn a_refusal_gives_the_sql_that_brings_the_table_back() {
             &["ALTER TABLE t ENABLE ROW LEVEL SECURITY", WRITE],
             "BYPASSRLS",
         )
+        .mended_by("ALTER ROLE watcher BYPASSRLS")
         .only_while_running(),
         refused(
             "out of the publication",
             &["ALTER PUBLICATION watchd DROP TABLE t", WRITE],
             "not in publication",
-        ),
+        )
+        .mended_by("ALTER PUBLICATION watchd ADD TABLE t"),
         refused("dropped", &["DROP TABLE t"], "not in publication")
             .mended_by("CREATE TABLE t (id int PRIMARY KEY); ALTER PUBLICATION watchd ADD TABLE t"),
     ];

@@ -1,4 +1,7 @@
 //! Whether a published table can be watched, and if not, the SQL that mends it.
+//!
+//! That SQL never serves a column or row that a list, a filter, a grant or a policy hides. Where
+//! every mend would, the refusal gives none, and leaves the choice to the user.
 
 use watchd_proto::pb;
 
@@ -42,8 +45,8 @@ impl Admission<'_> {
         {
             Some(place) => Ok(place as u32),
             None => Err(format!(
-                "its key column {} is not published. Add it to the publication's column list, \
-                 or if it is generated, choose another key",
+                "its key column {} is not published. Choose another key, or if consumers may see \
+                 that column and it is not generated, add it to the publication's column list",
                 quote_ident(&column.name)
             )),
         };
@@ -103,25 +106,62 @@ impl Admission<'_> {
     }
 
     fn check_access(&self, table: &Relation, published: &[&Attribute]) -> Result<(), String> {
-        let (name, role) = (table.name(), quote_ident(self.role));
+        let name = table.name();
+        let role = quote_ident(self.role);
+        let is_denied = |column: &Attribute| column.readable == Some(false);
+        let (denied, granted): (Vec<&Attribute>, Vec<_>) =
+            published.iter().partition(|column| is_denied(column));
+        let has_column_grants = table.attributes.iter().any(|a| !a.dropped && !is_denied(a));
+        let grant = |problem: &str, privilege: String| match table.listing {
+            Some(_) => format!("role {role} {problem}. Run: GRANT {privilege} TO {role}"),
+            None => format!(
+                "role {role} {problem}, and the publication has it only among all tables, or all \
+                 of a schema. If consumers may see every column and row of it, grant the role that right"
+            ),
+        };
         if !table.schema_usable {
             let schema = quote_ident(name.schema());
+            Err(grant("may not use its schema", format!("USAGE ON SCHEMA {schema}")))
+        } else if !denied.is_empty() && has_column_grants {
             Err(format!(
-                "role {role} may not use its schema. Run: GRANT USAGE ON SCHEMA {schema} TO {role}"
+                "role {role} may read only some of its columns, and not {}. Publish only those that \
+                 consumers may see, and let the role read those{}",
+                column_list(&denied),
+                self.narrowing(table, &granted)
+                    .map(|sql| format!(". Run: {sql}"))
+                    .unwrap_or_default()
             ))
-        } else if published.iter().any(|column| column.readable == Some(false)) {
-            Err(format!(
-                "role {role} may not read it. Run: GRANT SELECT ON {} TO {role}",
-                name.quoted()
-            ))
+        } else if !denied.is_empty() {
+            let is_whole = table.listing.as_ref().is_none_or(|listing| listing.columns.is_none());
+            let columns =
+                if is_whole { String::new() } else { format!(" ({})", column_list(&denied)) };
+            Err(grant("may not read it", format!("SELECT{columns} ON {}", name.quoted())))
         } else if table.hidden_rows {
             Err(format!(
                 "row-level security would hide rows from the snapshot but not from the stream. \
-                 Run: ALTER ROLE {role} BYPASSRLS"
+                 With BYPASSRLS, role {role} serves every published row of every table, whatever \
+                 the policies say. Give it that only once row filters hide what consumers must not see"
             ))
         } else {
             Ok(())
         }
+    }
+
+    /// The SQL that publishes only `columns`, unless PostgreSQL would refuse it or later writes.
+    fn narrowing(&self, table: &Relation, columns: &[&Attribute]) -> Option<String> {
+        let listing = table.listing.as_ref().filter(|_| self.publication.can_narrow)?;
+        let is_kept = |number: &i16| columns.iter().any(|column| column.number == *number);
+        let keeps_identity = table.identity_index()?.columns.iter().all(is_kept);
+        let alter = format!("ALTER PUBLICATION {}", quote_ident(&self.source.publication));
+        let name = table.name().quoted();
+        // Printing the filter would lock the table.
+        let filter = if listing.filtered { " WHERE (its_row_filter)" } else { "" };
+        (keeps_identity && table.kind == 'r').then(|| {
+            format!(
+                "BEGIN; {alter} DROP TABLE ONLY {name}; {alter} ADD TABLE ONLY {name} ({}){filter}; COMMIT",
+                column_list(columns)
+            )
+        })
     }
 
     /// Where the stream misses attaching and detaching, neither may change what is published.
@@ -161,8 +201,9 @@ impl Admission<'_> {
             .is_some_and(|listing| listing.filtered || listing.columns.is_some());
         if narrowed && !self.publication.via_root {
             return Err(format!(
-                "its partition {name} has a filter or column list of its own. Run: ALTER PUBLICATION {} DROP TABLE {name}",
-                quote_ident(&self.source.publication)
+                "its partition {name} has a filter or column list of its own. Publish {} with a \
+                 filter and list that hide as much, in the transaction that sets publish_via_partition_root",
+                table.name()
             ));
         }
         let has_key = |index: &&Index| {
@@ -183,6 +224,10 @@ impl Admission<'_> {
             table.name()
         ))
     }
+}
+
+fn column_list(columns: &[&Attribute]) -> String {
+    Vec::from_iter(columns.iter().map(|column| quote_ident(&column.name))).join(", ")
 }
 
 /// What follows `REPLICA IDENTITY`.

@@ -23,6 +23,8 @@ pub struct Publication {
     pub via_root: bool,
     pub generated: bool,
     pub all_tables: bool,
+    /// Column lists and row filters came with version 15.
+    pub can_narrow: bool,
     /// Version 14 decides once in a connection whether, and as what, a table is published. So a
     /// table that was written to before it was attached stays out of the stream.
     pub follows_attachment: bool,

@@ -114,6 +114,7 @@ SELECT convert_to(json_build_object(
     SELECT json_build_object(
       'oid', oid::int8, 'changed_by', changed_by::text, 'complete', complete, 'via_root', pubviaroot,
       'generated', coalesce(generated, false), 'all_tables', puballtables,
+      'can_narrow', current_setting('server_version_num')::int >= 150000,
       'follows_attachment', current_setting('server_version_num')::int >= 150000)
     FROM publication),
   'tables', ARRAY(SELECT json_agg(relation) FROM relations GROUP BY root ORDER BY root),

@@ -3,6 +3,7 @@
 //! PostgreSQL refuses updates and deletes unless, in every publication, the replica identity has
 //! all the columns of the row filter and the column list has all those of the identity. It checks
 //! that only when a row is written, so the order of our statements must keep it true throughout.
+//! No advice adds to a column list, so none keys a table by a column that a list hides.
 
 use std::collections::BTreeSet;
 
@@ -22,7 +23,7 @@ const INDEX_STEM_BYTES_MAX: usize = 48;
 const INDEX_SUFFIX: &str = "_watchd_key";
 
 const NARROWINGS: &str = r"
-    SELECT prrelid, pubname, pg_get_expr(prqual, prrelid),
+    SELECT prrelid,
            ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = prrelid AND attnum = ANY (prattrs::int2[]) ORDER BY attnum),
            ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = prrelid AND prqual::text ~ (':varattno ' || attnum || '\M') ORDER BY attnum)
     FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
@@ -31,8 +32,6 @@ const NARROWINGS: &str = r"
 /// A table's row filter or column list in some publication, ours or not.
 struct Narrowing {
     table: u32,
-    publication: String,
-    filter: Option<String>,
     /// Empty if there is no list.
     listed: Vec<String>,
     filtered_by: Vec<String>,
@@ -52,10 +51,8 @@ impl Rekeying {
         let rows = if row.get(0) { sql.query(NARROWINGS, &[]).await? } else { Vec::new() };
         let narrowings = rows.iter().map(|row| Narrowing {
             table: row.get(0),
-            publication: quote_ident(row.get(1)),
-            filter: row.get(2),
-            listed: row.get(3),
-            filtered_by: row.get(4),
+            listed: row.get(1),
+            filtered_by: row.get(2),
         });
         Ok(Self {
             narrowings: narrowings.collect(),
@@ -68,7 +65,9 @@ impl Rekeying {
         let (table, name) = (&tree[0], tree[0].name());
         let narrowings = || self.narrowings.iter().filter(|narrowing| narrowing.table == table.oid);
         let has_list = narrowings().any(|narrowing| !narrowing.listed.is_empty());
-        let tenant = tenant_column(table).filter(|_| !chosen && key[0].eq_ignore_ascii_case("id"));
+        let is_hidden = |column: &str| self.hides(tree, column);
+        let tenant = tenant_column(table)
+            .filter(|tenant| !chosen && key[0].eq_ignore_ascii_case("id") && !is_hidden(tenant));
         let filtered_by = narrowings().flat_map(|narrowing| narrowing.filtered_by.clone());
         let outside: BTreeSet<String> =
             filtered_by.filter(|column| !key.contains(&column.as_str())).collect();
@@ -102,6 +101,13 @@ impl Rekeying {
         );
         if has_list || beyond.is_empty() {
             columns.extend(beyond);
+            if let Some(hidden) = columns.iter().find(|column| is_hidden(column)) {
+                return Some(Severity::Warning.of(format!(
+                    "{problem} Its key would need {}, which a column list hides. Filter by listed \
+                     columns, or if subscribers may see that one, add it to the list and ask again.",
+                    quote_ident(hidden)
+                )));
+            }
             let problem = format!("{problem} It can be keyed by ({}).", columns.join(", "));
             return Some(self.rekey(Severity::Warning.of(problem), tree, &columns, false));
         }
@@ -133,7 +139,6 @@ impl Rekeying {
         let indexed: Vec<_> = (leaves.chain([table]))
             .map(|relation| (relation, self.index(relation, columns, &mut finding.sql)))
             .collect();
-        tree.iter().for_each(|relation| self.widen_lists(relation, columns, &mut finding));
         for (relation, index) in &indexed {
             let relation_name = relation.name().quoted();
             if !(keep_full && relation.identity == 'f') {
@@ -189,23 +194,13 @@ impl Rekeying {
         name
     }
 
-    fn widen_lists(&self, relation: &Relation, columns: &[&str], finding: &mut Finding) {
-        for Narrowing { table, publication, filter, listed, .. } in &self.narrowings {
-            let listed: Vec<&str> = listed.iter().map(String::as_str).collect();
-            let missing: Vec<&str> =
-                columns.iter().copied().filter(|column| !listed.contains(column)).collect();
-            if *table != relation.oid || listed.is_empty() || missing.is_empty() {
-                continue;
-            }
-            finding.text +=
-                &format!(" Publication {publication} must then show {}.", quoted_list(&missing));
-            let (name, list) = (relation.name().quoted(), quoted_list(&[listed, missing].concat()));
-            let filter =
-                filter.as_ref().map(|filter| format!(" WHERE ({filter})")).unwrap_or_default();
-            // SET TABLE would drop the publication's other tables.
-            let alter = format!("ALTER PUBLICATION {publication}");
-            finding.sql.push(format!("BEGIN; {alter} DROP TABLE ONLY {name}; {alter} ADD TABLE ONLY {name} ({list}){filter}; COMMIT"));
-        }
+    /// Whether any publication's list, for the table or a partition, leaves out the column.
+    fn hides(&self, tree: &[Relation], column: &str) -> bool {
+        self.narrowings.iter().any(|Narrowing { table, listed, .. }| {
+            tree.iter().any(|relation| relation.oid == *table)
+                && !listed.is_empty()
+                && !listed.iter().any(|listed| listed == column)
+        })
     }
 }
 
