@@ -1,6 +1,9 @@
 //! A tower layer that takes each HTTP request to its key's owner.
 
+mod hop;
+
 use std::convert::Infallible;
+use std::path::Path;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -8,22 +11,22 @@ use std::time::Duration;
 use axum::body::{Body, Bytes, to_bytes};
 use axum::http::header::{CONNECTION, HeaderName, TRANSFER_ENCODING, UPGRADE};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderValue, Request, StatusCode, Uri, Version};
+use axum::http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use futures::future::BoxFuture;
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::time::{Instant, timeout, timeout_at};
 use tower::{Layer, Service, ServiceExt};
+use watchd_net::TlsClient;
 use watchd_proto::Key;
 
+use self::hop::Hop;
 use super::{Group, Router};
 use crate::{Error, KeyValues};
 
 /// On a request that a member has passed on. It is never passed on again, so it cannot loop.
 const FORWARDED: HeaderName = HeaderName::from_static("watchd-forwarded");
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const CREDENTIALS_REFUSED: &str = "the request has credentials, and would reach the key's owner in \
+    plain HTTP: give the forward layer `tls`, or `allow_cleartext_credentials`";
 const PAUSE_MIN: Duration = Duration::from_millis(2);
 const PAUSE_MAX: Duration = Duration::from_millis(200);
 
@@ -35,8 +38,13 @@ type KeyOf = Arc<dyn Fn(&Parts) -> Option<Key> + Send + Sync>;
 /// returning that error does. The layer then asks again, wherever the key has gone. A request that
 /// may have reached a member is repeated only if its method is idempotent.
 ///
-/// Members advertise `HOST:PORT`, and speak plain HTTP to one another. A forwarded request keeps
-/// its headers, and passes the other member's own layers, so those check its credentials again.
+/// Members advertise `HOST:PORT`. A forwarded request keeps its headers, and passes the other
+/// member's own layers, so those check its credentials again.
+///
+/// Without [`tls`](Self::tls) members speak plain HTTP, and a request with credentials gets 502
+/// rather than go to an address other than loopback. A credential is a header that is marked
+/// sensitive, or a header or query parameter that is named like one: `Authorization`, `Cookie`,
+/// `X-Api-Key`, `access_token` and the like. Paths and bodies are not looked at.
 ///
 /// ```no_run
 /// # use std::time::Duration;
@@ -53,8 +61,8 @@ pub struct ForwardLayer {
     key_of: KeyOf,
     timeout: Duration,
     body_bytes_max: usize,
-    http1: Client<HttpConnector, Body>,
-    http2: Client<HttpConnector, Body>,
+    hop: Hop,
+    allows_cleartext_credentials: bool,
 }
 
 /// The service that a [`ForwardLayer`] makes.
@@ -80,15 +88,6 @@ impl<V: Send + Sync + 'static> Group<V> {
         &self,
         shard_key: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static,
     ) -> ForwardLayer {
-        let mut connector = HttpConnector::new();
-        connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let client = |http2| {
-            Client::builder(TokioExecutor::new())
-                .pool_timer(TokioTimer::new())
-                .http2_only(http2)
-                .build(connector.clone())
-        };
         let codec = self.0.recipe.tables.shard_key.clone();
         ForwardLayer {
             router: self.0.router.clone(),
@@ -96,8 +95,8 @@ impl<V: Send + Sync + 'static> Group<V> {
             key_of: Arc::new(move |request| codec.whole(&shard_key(request)?.into().0).ok()),
             timeout: Duration::from_secs(10),
             body_bytes_max: 2 << 20,
-            http1: client(false),
-            http2: client(true),
+            hop: Hop::plain(),
+            allows_cleartext_credentials: false,
         }
     }
 }
@@ -114,6 +113,27 @@ impl ForwardLayer {
         Self { body_bytes_max, ..self }
     }
 
+    /// Forwards over HTTPS, which every member must serve at its advertised address. Their
+    /// certificates all have the name `server_name`, such as their service's, and come from an
+    /// authority in the PEM file `ca`, which is read again as it changes.
+    ///
+    /// ```no_run
+    /// # fn example(layer: watchd_sdk::ForwardLayer) -> Result<(), watchd_sdk::Error> {
+    /// let layer = layer.tls("/etc/authz/ca.crt", "authz.prod.svc")?;
+    /// # Ok(()) }
+    /// ```
+    pub fn tls(self, ca: impl AsRef<Path>, server_name: &str) -> Result<Self, Error> {
+        let client =
+            TlsClient::new(ca.as_ref(), server_name).map_err(|bad| Error::Invalid(bad.0))?;
+        Ok(Self { hop: Hop::tls(&client), ..self })
+    }
+
+    /// Forwards credentials between hosts in plain HTTP. It is for a network that encrypts by
+    /// itself, as a service mesh does.
+    pub fn allow_cleartext_credentials(self) -> Self {
+        Self { allows_cleartext_credentials: true, ..self }
+    }
+
     /// `Err`: it is worth another try, for this reason.
     async fn ask(
         &self,
@@ -123,7 +143,7 @@ impl ForwardLayer {
     ) -> Result<Response, String> {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let Ok(uri) = Uri::builder()
-            .scheme("http")
+            .scheme(self.hop.scheme())
             .authority(owner.trim_start_matches("http://"))
             .path_and_query(path)
             .build()
@@ -133,9 +153,13 @@ impl ForwardLayer {
         };
         *request.uri_mut() = uri;
         strip_hop_headers(request.headers_mut());
+        if !self.allows_cleartext_credentials && self.hop.would_expose(&request) {
+            tracing::warn!("{CREDENTIALS_REFUSED}");
+            let why = format!("{CREDENTIALS_REFUSED}\n");
+            return Ok((StatusCode::BAD_GATEWAY, why).into_response());
+        }
         request.headers_mut().insert(FORWARDED, HeaderValue::from_static("1"));
         let may_repeat = request.method().is_idempotent();
-        let client = if request.version() == Version::HTTP_2 { &self.http2 } else { &self.http1 };
         // An owner that hangs has lost the key once it is out of the group.
         let mut maps = self.router.maps.clone();
         let gone = async {
@@ -149,12 +173,14 @@ impl ForwardLayer {
                 .await
         };
         tokio::select! {
-            sent = client.request(request) => match sent {
+            sent = self.hop.send(request) => match sent {
                 Ok(mut response) => {
                     strip_hop_headers(response.headers_mut());
                     Ok(response.map(Body::new))
                 }
-                Err(error) if may_repeat || error.is_connect() => Err(error.to_string()),
+                Err(error) if may_repeat || error.is_connect() => {
+                    Err(std::error::Error::source(&error).unwrap_or(&error).to_string())
+                }
                 Err(_) => Ok((StatusCode::BAD_GATEWAY, "the key's owner failed during the request\n").into_response()),
             },
             () = gone, if may_repeat => Err("it has left the group".into()),
