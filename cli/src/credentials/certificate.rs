@@ -53,6 +53,26 @@ fn described(
     Ok(params)
 }
 
+pub fn describe_authority(name: &str) -> anyhow::Result<CertificateParams> {
+    let mut params = described(name, Vec::new(), AUTHORITY_VALIDITY)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    Ok(params)
+}
+
+pub fn describe_member(
+    name: &str,
+    hosts: Vec<String>,
+    valid_for: Duration,
+) -> anyhow::Result<CertificateParams> {
+    let mut params = described(name, hosts, valid_for)?;
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    params.extended_key_usages =
+        vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+    params.use_authority_key_identifier_extension = true;
+    Ok(params)
+}
+
 /// Whole or not at all, since a running member may be reading it.
 pub fn replace(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
     let write = || {
@@ -88,11 +108,8 @@ impl Certificate {
         let authority = authority(&dir)?;
 
         hosts.push(member);
-        let (mut params, key) = (described(&stem, hosts, valid_for)?, KeyPair::generate()?);
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages =
-            vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        params.use_authority_key_identifier_extension = true;
+        let params = describe_member(&stem, hosts, valid_for)?;
+        let key = KeyPair::generate()?;
         let [certificate_path, key_path, authority_path] =
             [format!("{stem}.crt"), format!("{stem}.key"), "ca.crt".into()]
                 .map(|name| dir.join(name));
@@ -131,9 +148,7 @@ fn authority(dir: &Path) -> anyhow::Result<Issuer<'static, KeyPair>> {
     // Named after its key, so that the key alone is enough to issue more.
     let digest = watchd_net::server::digest(&key.public_key_pem());
     let name = format!("watchd authority {}", hex::encode(&digest[..8]));
-    let mut params = described(&name, Vec::new(), AUTHORITY_VALIDITY)?;
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    let params = describe_authority(&name)?;
     if !key_path.exists() {
         replace(&key_path, &key.serialize_pem(), 0o600)?;
     }

@@ -1,6 +1,8 @@
-//! The commands that make certificates and tokens. They talk to no cluster.
+//! The commands that make certificates and tokens. They talk to no watchd cluster.
 
 mod certificate;
+#[allow(dead_code)]
+pub mod chart;
 mod token;
 
 use clap::Subcommand;

@@ -36,9 +36,13 @@ pub struct Token {
     admin: bool,
 }
 
+pub fn new_secret() -> String {
+    format!("watchd_{}", hex::encode(rand::random::<[u8; 24]>()))
+}
+
 impl Token {
     pub fn run(self) -> anyhow::Result<()> {
-        let secret = format!("watchd_{}", hex::encode(rand::random::<[u8; 24]>()));
+        let secret = new_secret();
         let path = &self.tokens;
         let before = if path.exists() { TextFile::read(path)?.text } else { String::new() };
         let gap = if before.is_empty() {
