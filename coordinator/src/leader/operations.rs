@@ -106,6 +106,8 @@ impl Leader {
                     None => Step::Wait("a reader".into()),
                 }
             }
+            #[allow(unreachable_patterns)]
+            _ => Step::Refuse("this coordinator does not know the operation".into()),
         })
     }
 
