@@ -3,11 +3,16 @@
 //! Ordinals must come out the same in every replay, whichever tables are tracked at the time. So
 //! they count PostgreSQL's messages: one for each row or truncated table, and two for an update
 //! with an old tuple, which may turn out to be a delete and an insert.
+//!
+//! A delete's flags say how it relates to the insert that follows, since a relay must not take an
+//! update for a new row.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use watchd_proto::{BatchBuilder, Cell, Header, Lsn, Malformed, Op, TableId, pb};
+use watchd_proto::{
+    BatchBuilder, Cell, Cells as RowCells, Header, Lsn, Malformed, Op, TableId, pb,
+};
 
 use super::tables::{Tables, Tracked};
 use crate::source::wire::pgoutput::{Message, Old, Relation, Tuple};
@@ -47,6 +52,8 @@ pub struct Decoder {
     /// Tables that must end before the feed advances, since a change may or may not be theirs.
     pub disputed: BTreeSet<TableId>,
     open: Option<Open>,
+    /// The last change, if it was a delete that may be the first half of a move between partitions.
+    held: Option<HeldDelete>,
     key: Vec<u8>,
     old_key: Vec<u8>,
     row: Vec<u8>,
@@ -62,6 +69,29 @@ struct Open {
     described: Option<u32>,
     /// Tables whose changes were published as another's, while they were its partitions.
     strayed: BTreeSet<TableId>,
+}
+
+struct HeldDelete {
+    header: Header,
+    relation: u32,
+    key: Vec<u8>,
+    row: Vec<u8>,
+}
+
+impl HeldDelete {
+    /// Whether moving the deleted row would give the insert of `new` into `relation`.
+    fn may_move_to(&self, table: &Tracked, relation: u32, new: &[Cell<'_>]) -> bool {
+        let old: Cells<'_> = RowCells(&self.row).flatten().collect();
+        let mut changed = (table.fingerprint.key.iter())
+            .filter(|column| old.get(**column as usize) != new.get(**column as usize))
+            .peekable();
+        // Published by its root, a change does not name its partition.
+        let is_same_partition = relation == self.relation && relation != table.fingerprint.oid;
+        self.header.table == table.id
+            && !is_same_partition
+            && changed.peek().is_some()
+            && changed.all(|column| table.movable.contains(column))
+    }
 }
 
 /// Why a change cannot be expressed as an event.
@@ -126,6 +156,7 @@ impl Decoder {
     }
 
     fn commit(&mut self, end: Lsn) -> Result<Decoded, Malformed> {
+        self.release_delete();
         let Open { mut header, barrier, strayed, .. } =
             self.open.take().ok_or(Malformed("stream"))?;
         for table in strayed {
@@ -138,6 +169,13 @@ impl Decoder {
             pb::Commit { lsn: end.0, xid: header.xid, time_micros: header.time_micros }
         });
         Ok(Decoded::Commit { end, commit, barrier })
+    }
+
+    /// Must come before any other frame is pushed.
+    fn release_delete(&mut self) {
+        if let Some(HeldDelete { header, key, row, .. }) = self.held.take() {
+            self.frames.push(header, &key, &row);
+        }
     }
 
     fn change(
@@ -168,7 +206,7 @@ impl Decoder {
                 let header = Header { table: table.id, ..header };
                 let expressed = match op {
                     Op::Truncate if oid != table.fingerprint.oid => Err(Inexpressible),
-                    _ => self.express(header, table, places, old.map(|old| old.tuple), new),
+                    _ => self.express(header, oid, table, places, old.map(|old| old.tuple), new),
                 };
                 if expressed.is_ok() {
                     return Ok(());
@@ -177,6 +215,7 @@ impl Decoder {
             }
         };
         if self.open.as_mut().is_some_and(|open| open.reseeded.insert(table)) {
+            self.release_delete();
             self.frames.push(Header { op: Op::Reseed, table, ..header }, &[], &[]);
         }
         Ok(())
@@ -185,6 +224,7 @@ impl Decoder {
     fn express(
         &mut self,
         mut header: Header,
+        relation: u32,
         table: &Tracked,
         places: &[usize],
         old: Option<Tuple<'_>>,
@@ -204,6 +244,11 @@ impl Decoder {
         if !new.is_empty() {
             encode_key(table, &new, &mut self.key)?;
         }
+        if let Some(held) = self.held.as_mut().filter(|_| header.op == Op::Insert) {
+            held.header.maybe_moved = held.header.position.ordinal + 1 == header.position.ordinal
+                && held.may_move_to(table, relation, &new);
+        }
+        self.release_delete();
 
         if deletes {
             encode_key(table, &old, &mut self.old_key)?;
@@ -211,11 +256,14 @@ impl Decoder {
             for (column, cell) in (0..).zip(&old) {
                 if key.contains(&column) { *cell } else { Cell::Null }.write(&mut self.row);
             }
-            self.frames.push(
-                Header { op: Op::Delete, partial, ..header },
-                &self.old_key,
-                &self.row,
-            );
+            if header.op == Op::Delete && !table.movable.is_empty() {
+                let key = self.old_key.clone();
+                self.held = Some(HeldDelete { header, relation, key, row: self.row.clone() });
+                return Ok(());
+            }
+            let rekeyed = header.op == Op::Update;
+            let delete = Header { op: Op::Delete, partial, rekeyed, ..header };
+            self.frames.push(delete, &self.old_key, &self.row);
             header.op = Op::Insert;
             header.position.ordinal += 1;
         }

@@ -11,11 +11,17 @@ pub struct Tracked {
     pub id: TableId,
     pub fingerprint: Arc<Fingerprint>,
     pub codec: KeyCodec,
+    /// The key columns that an update changes to move a row to another partition.
+    pub movable: Vec<u32>,
 }
 
 impl Tracked {
-    pub fn new(id: TableId, fingerprint: Arc<Fingerprint>) -> Result<Self, Malformed> {
-        Ok(Self { id, codec: KeyCodec::new(&fingerprint.schema())?, fingerprint })
+    pub fn new(
+        id: TableId,
+        fingerprint: Arc<Fingerprint>,
+        movable: Vec<u32>,
+    ) -> Result<Self, Malformed> {
+        Ok(Self { id, codec: KeyCodec::new(&fingerprint.schema())?, fingerprint, movable })
     }
 }
 

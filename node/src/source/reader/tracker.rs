@@ -3,6 +3,8 @@
 //! A verdict takes effect in the feed at once, with or without the coordinator. Entering it in the
 //! topology is the registrar's job.
 
+mod partition_keys;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +16,7 @@ use tokio_postgres::Client;
 use watchd_proto::pb::Reason;
 use watchd_proto::{Lsn, Malformed, TableId, TableName, Topology, pb};
 
+use self::partition_keys::PartitionKeys;
 use super::doubts::{Doubt, Doubts, Outcome};
 use super::tables::{Tables, Tracked};
 use super::unseen::Unseen;
@@ -62,6 +65,7 @@ pub struct Tracker {
     ended: BTreeMap<TableId, pb::Cause>,
     /// What the current verdicts were drawn from.
     judged: Option<(Arc<Listing>, BTreeSet<TableName>, u64)>,
+    partition_keys: PartitionKeys,
     pub tables: Arc<Tables>,
     /// When the last check began.
     pub checked_at: Instant,
@@ -95,6 +99,7 @@ impl Tracker {
             entered,
             ended,
             judged,
+            partition_keys: PartitionKeys::default(),
             tables,
             checked_at: Instant::now(),
             first_unchecked_xid: 0,
@@ -139,6 +144,7 @@ impl Tracker {
                 self.catalog.read(&self.sql, None),
                 self.unseen.refresh(&self.sql)
             )?;
+            self.partition_keys.refresh(&self.sql, &listing).await?;
             Ok::<_, SourceError>((listing, self.catalog.in_flux(&self.sql).await?))
         };
         let late = |_| {
@@ -207,7 +213,8 @@ impl Tracker {
             if doubt.is_none() && entered != *now {
                 plan.put.push((name.clone(), now.clone(), None));
             }
-            tables.add(Tracked::new(table.id, now.clone())?, &known);
+            let movable = self.partition_keys.movable(now);
+            tables.add(Tracked::new(table.id, now.clone(), movable)?, &known);
             accepted.insert(table.id, if doubt.is_none() { now.clone() } else { known });
             announced
                 .tracked
