@@ -78,6 +78,9 @@ enum Command {
     /// Make the tokens by which clients are known
     #[command(subcommand)]
     Token(credentials::Tokens),
+    /// Make the Helm chart's Secrets, as its Job does
+    #[command(hide = true)]
+    ChartSecrets(credentials::chart::ChartSecrets),
     /// Print a script that completes these commands and flags in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -143,6 +146,7 @@ fn run(command: Command) -> anyhow::Result<()> {
                 certificate.run()
             }
             Command::Token(credentials::Tokens::Add(token)) => token.run(),
+            Command::ChartSecrets(secrets) => secrets.run().await,
             Command::Completions { shell } => print_completions(shell),
         }
     })

@@ -177,7 +177,7 @@ async fn a_caller_that_shares_no_protocol_is_told_who_must_upgrade() {
             curl.arg(format!("watchd-protocol: {spoken}"));
             let answer = curl.arg(format!("http://{}/metrics", member.address)).output().await;
             let answer = String::from_utf8(answer.unwrap().stdout).unwrap();
-            for part in [&format!("HTTP/1.1 {status}"), "watchd-protocol: 1-1", words] {
+            for part in [&format!("HTTP/1.1 {status}"), "watchd-protocol: 1-2", words] {
                 assert!(answer.contains(part), "{part} is not in {answer}");
             }
         }
