@@ -16,6 +16,11 @@ use crate::stored;
 pub const TYPES: [&str; 10] =
     ["text", "bigint", "text", "text", "text", "bigint", "bigint", "timestamptz", "jsonb", "jsonb"];
 
+/// A field of a delete's `data` that says how the next insert relates to it. No column has this name.
+const NEXT_INSERT: &str = "";
+const SAME_ROW: &str = "same_row";
+const MAYBE_SAME_ROW: &str = "maybe_same_row";
+
 /// What is kept with the cursor.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct State {
@@ -81,12 +86,23 @@ impl Entry {
         }
     }
 
+    fn of_delete(record: &Record, time: SystemTime) -> Self {
+        let entry = Self::of_record("delete", record, time);
+        let (row, next_insert) = match record.maybe_moved_row() {
+            Some(whole) => (whole, MAYBE_SAME_ROW),
+            None if record.is_rekeyed() => (record.row.clone(), SAME_ROW),
+            None => return entry,
+        };
+        let fields = row.columns().chain([(NEXT_INSERT, Some(next_insert))]);
+        Self { data: Some(serde_json::Value::from_iter(fields).to_string()), ..entry }
+    }
+
     pub fn of_event(event: &Event) -> Self {
         let time = event.commit_time;
         let entry = match &event.change {
             Change::Insert(record) => Self::of_record("insert", record, time),
             Change::Update(record) => Self::of_record("update", record, time),
-            Change::Delete(record) => Self::of_record("delete", record, time),
+            Change::Delete(record) => Self::of_delete(record, time),
             Change::Truncate(table) => Self::new("truncate", Some(table.name()), time),
         };
         Self { version: Some(event.version), numbers: Some((event.ordinal, event.xid)), ..entry }
@@ -189,8 +205,11 @@ impl Entry {
             _ => return None,
         };
         let (mut key, mut cells) = (Default::default(), Vec::new());
+        let mut header = Header::default();
         if op != Op::Truncate {
             let row = self.json()?;
+            header.rekeyed = row[NEXT_INSERT] == SAME_ROW;
+            header.maybe_moved = row[NEXT_INSERT] == MAYBE_SAME_ROW;
             for (name, _) in table.columns() {
                 row[name]
                     .as_str()
@@ -205,7 +224,7 @@ impl Entry {
             (self.numbers.unwrap_or_default(), BatchBuilder::default());
         let position = Position { lsn: self.version.map(|at| at.lsn).unwrap_or_default(), ordinal };
         frame.push(
-            Header { op, position, xid, time_micros: micros_of(self.time), ..Header::default() },
+            Header { op, position, xid, time_micros: micros_of(self.time), ..header },
             &key,
             &cells,
         );

@@ -114,6 +114,11 @@ impl Archive {
         Ok(Arc::new(Self { url, name, tables, names, last_seq: state.seq, end }))
     }
 
+    /// Where the archive ends.
+    pub fn end(&self) -> &Cursor {
+        &self.end
+    }
+
     /// A sink's own cursor, if it has one, outranks `start`.
     pub fn signals(
         self: &Arc<Self>,
