@@ -16,7 +16,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# By default the chart makes a CA and the members' certificate, and keeps both over upgrades.
+# By default the chart's Job makes a CA and the members' certificate, and keeps both over upgrades.
 tls:
   # Instead, your own Secret with tls.crt, tls.key and ca.crt. See docs/deployment.md for its names.
   existingSecret: ""
@@ -100,7 +100,8 @@ clusterDomain: cluster.local
 ipv6: false
 # `json` or `text`.
 logFormat: json
-# Empty is the namespace's default. No pod calls the Kubernetes API, or gets a token for it.
+# Empty is the namespace's default. No member gets a token for the Kubernetes API. The Job that
+# makes the Secrets has an account of its own, and runs where the coordinators may.
 serviceAccountName: ""
 
 # On OpenShift, set the three ids to null.

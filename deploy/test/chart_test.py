@@ -1,6 +1,5 @@
 """Renders the chart with good values, and with bad ones."""
 
-import base64
 import hashlib
 import json
 import re
@@ -34,8 +33,9 @@ def field(manifest: str, key: str) -> str:
     return str(re.findall(rf"^ *{re.escape(key)}: (.+)$", manifest, re.MULTILINE)[0])
 
 
-def secret(manifest: str, key: str) -> str:
-    return base64.b64decode(field(manifest, key)).decode()
+def secrets_spec(manifests: dict[str, str]) -> Any:
+    text = manifests["ConfigMap/watchd-secrets"].partition("spec.json: |\n")[2]
+    return json.loads(text.splitlines()[0])
 
 
 def settings(manifests: dict[str, str], role: str) -> Any:
@@ -45,7 +45,7 @@ def settings(manifests: dict[str, str], role: str) -> Any:
 class ChartTest(unittest.TestCase):
     def test_the_source_is_enough_for_a_secured_cluster(self) -> None:
         manifests = render({})
-        self.assertIn("Secret/watchd-tls", manifests)
+        self.assertLessEqual({"certificate", "tokens"}, secrets_spec(manifests).keys())
         for role in ["coordinator", "node"]:
             self.assertIn(f"PodDisruptionBudget/watchd-{role}", manifests)
             self.assertIn("tokens", settings(manifests, role))
@@ -56,23 +56,27 @@ class ChartTest(unittest.TestCase):
             peers[2:], ["watchd-coordinator-2.watchd-coordinator.prod.svc.cluster.local:7401"]
         )
 
-    def test_tokens_keep_their_grants_and_the_file_has_only_hashes(self) -> None:
-        reads = ['"Price List"', {"table": "grants", "prefix": {"tenant id": "4<2"}}]
+    def test_the_job_gets_the_grants_and_the_right_to_its_own_secrets_alone(self) -> None:
+        reads = [
+            "*",
+            '"Price ""List"',
+            " Büro . _a$1 ",
+            {"table": "grants", "prefix": {"tenant id": "4<2"}},
+        ]
         made = {"read": reads, "groups": ["billing"], "streams": 2_000_000}
         brought = {"monitor": True, "sha256": "ab" * 32}
         tokens = {"admin": None, "monitor": None, "made": made, "brought": brought}
         manifests = render({"auth": {"tokens": tokens}})
-        token = secret(manifests["Secret/watchd-token-made"], "token")
-        digest = hashlib.sha256(token.encode()).hexdigest()
-        file = tomllib.loads(secret(manifests["Secret/watchd-tokens"], "tokens.toml"))
-        expected = [brought | {"name": "brought"}, made | {"name": "made", "sha256": digest}]
-        self.assertEqual(file["token"], expected)
-        self.assertIsInstance(file["token"][1]["streams"], int)
-        self.assertNotIn("Secret/watchd-token-brought", manifests)
+        self.assertEqual(secrets_spec(manifests)["tokens"], {"made": made, "brought": brought})
+        self.assertIsInstance(secrets_spec(manifests)["tokens"]["made"]["streams"], int)
+        self.assertEqual(
+            json.loads(field(manifests["Role/watchd-secrets"], "resourceNames")),
+            ["watchd-ca", "watchd-tls", "watchd-tokens", "watchd-token-made"],
+        )
 
     def test_only_a_sets_own_settings_restart_it(self) -> None:
         before = render({})
-        given = {"key": ["a=b"], "wal-budget": "8GiB"}
+        given = {"key-index": ["a=b"], "wal-budget": "8GiB"}
         after = render({"node": {"settings": given}, "coordinator": {"replicas": 5}})
         self.assertLessEqual(given.keys(), settings(after, "node").keys())
         for role, restarts in [("node", True), ("coordinator", False)]:
@@ -80,7 +84,27 @@ class ChartTest(unittest.TestCase):
             old, new = (field(each[name], "checksum/settings") for each in [before, after])
             self.assertEqual(old != new, restarts)
 
-    def test_with_outside_secrets_every_rendering_is_the_same(self) -> None:
+    def test_every_rendering_is_the_same_and_holds_no_secret(self) -> None:
+        values = {"authz": {"enabled": True}, "monitoring": MONITORING}
+        manifests = render(values)
+        self.assertEqual(manifests, render(values))
+        self.assertFalse([name for name in manifests if name.startswith("Secret/")])
+
+    def test_a_revocation_alone_changes_a_manifest_that_is_no_hook(self) -> None:
+        revoked = render({"auth": {"tokens": {"monitor": None}}})
+        self.assertNotEqual(revoked["Service/watchd"], render({})["Service/watchd"])
+
+    def test_every_setting_is_taken_or_set_by_the_chart(self) -> None:
+        shipped = (CHART.parent / "watchd.toml").read_text()
+        for role in ["coordinator", "node"]:
+            section = shipped.partition(f"\n[{role}]")[2].partition("\n[")[0]
+            keys = re.findall(r"^(?:# )?([-a-z]+) = ", section, re.MULTILINE)
+            self.assertTrue(keys)
+            for key in keys:
+                done = helm_template({role: {"settings": {key: "1"}}})
+                self.assertNotIn("there is no", done.stderr)
+
+    def test_with_outside_secrets_there_is_no_job(self) -> None:
         for tls in [{"existingSecret": "own"}, {"issuerRef": {"name": "ca", "kind": "Issuer"}}]:
             values = {
                 "tls": tls,
@@ -88,9 +112,7 @@ class ChartTest(unittest.TestCase):
                 "authz": {"enabled": True, "tokenSecret": "authz"},
                 "monitoring": {"podMonitor": {"enabled": True, "tokenSecret": "monitor"}},
             }
-            manifests = render(values)
-            self.assertEqual(manifests, render(values))
-            self.assertFalse([name for name in manifests if name.startswith("Secret/")])
+            self.assertFalse([name for name in render(values) if name.endswith("-secrets")])
 
     def test_monitoring_carries_the_shipped_files(self) -> None:
         rules = {"enabled": True, "runbookUrl": "https://example.com/runbook"}
@@ -123,6 +145,7 @@ class ChartTest(unittest.TestCase):
         def token(grants: Values, name: str = "app") -> Values:
             return {"auth": {"tokens": {name: grants}}}
 
+        brought = {"admin": True, "sha256": "ab" * 32}
         cases: list[tuple[str, Values]] = [
             ("source.existingSecret", {"source": {}}),
             ("nodes", {"nodes": {"replicas": 5}}),
@@ -136,6 +159,14 @@ class ChartTest(unittest.TestCase):
             ("prefix", token({"read": [{"table": "plans"}]})),
             ("app", token({"streams": 5})),
             ("sha256", token({"admin": True, "sha256": "hunter2"})),
+            ("empty secret", token({"admin": True, "sha256": hashlib.sha256().hexdigest()})),
+            ("same sha256", {"auth": {"tokens": {"a": brought, "b": brought}}}),
+            ("`*` is not", token({"read": [{"table": "*", "prefix": {"a": "1"}}]})),
+            *(
+                ("not a table name", token({"read": ["plans", table]}))
+                for table in ["Price List", "a.b.c", "price-list", "1st", '"open', '""', "a.*", " "]
+            ),
+            ("no node.settings.wal-budgt", {"node": {"settings": {"wal-budgt": "8GiB"}}}),
             ("My_App", token({"admin": True}, name="My_App")),
             ("authz.tokenSecret", {"auth": {"existingSecret": "own"}, "authz": {"enabled": True}}),
             ("tokenSecret", {"auth": {"tokens": {"monitor": None}}, "monitoring": MONITORING}),

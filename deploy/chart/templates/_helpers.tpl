@@ -98,7 +98,46 @@ labels:
     {{- if $grants }}{{ $_ := set $tokens $name $grants }}{{ end -}}
   {{- end -}}
 {{- end -}}
+{{- $owners := dict -}}
+{{- range $name, $grants := $tokens -}}
+  {{- with $grants.sha256 -}}
+    {{- if eq . (sha256sum "") -}}
+      {{- fail (printf "auth.tokens.%s.sha256 is that of an empty secret" $name) -}}
+    {{- else if hasKey $owners . -}}
+      {{- fail (printf "auth.tokens.%s has the same sha256 as %s: give each its own secret" $name (get $owners .)) -}}
+    {{- end -}}
+    {{- $_ := set $owners . $name -}}
+  {{- end -}}
+  {{- range $grants.read -}}
+    {{- if kindIs "map" . -}}
+      {{- include "watchd.checkTable" (list $name .table) -}}
+    {{- else if ne . "*" -}}
+      {{- include "watchd.checkTable" (list $name .) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
 {{ toJson $tokens }}
+{{- end }}
+
+{{/* Takes (list TOKEN TABLE), and fails where a member would. */}}
+{{- define "watchd.checkTable" -}}
+{{- $part := `\s*("([^"\x00]|"")+"|[A-Za-z_[:^ascii:]][\w$[:^ascii:]]*)\s*` -}}
+{{- if not (regexMatch (printf `^%s(\.%s)?$` $part $part) (last .)) -}}
+{{- fail (printf "auth.tokens.%s.read: `%s` is not a table name: spell it as in SQL, such as plans, billing.plans or '\"Price List\"'" (first .) (last .)) -}}
+{{- end -}}
+{{- end }}
+
+{{/* What `watchd chart-secrets` is to make, as JSON. */}}
+{{- define "watchd.secretsSpec" -}}
+{{- $spec := dict "name" (include "watchd.name" .) "labels" (include "watchd.releaseSelector" . | fromYaml) -}}
+{{- if not (or .Values.tls.existingSecret .Values.tls.issuerRef) -}}
+  {{- $hosts := include "watchd.certificateNames" . | fromJsonArray -}}
+  {{- $_ := set $spec "certificate" (dict "hosts" $hosts "days" (int .Values.tls.validityDays)) -}}
+{{- end -}}
+{{- if not .Values.auth.existingSecret -}}
+  {{- $_ := set $spec "tokens" (include "watchd.tokens" . | fromJson) -}}
+{{- end -}}
+{{ toJson $spec }}
 {{- end }}
 
 {{/* Takes (list $ TOKEN VALUE PATH): the Secret that a value names, or else the chart's own. */}}
@@ -152,9 +191,15 @@ labels:
 {{- $settings := (get $.Values (last .)).settings | default dict -}}
 {{- $reserved := concat (keys $own) (list "slot" "peers" "coordinators" "advertise" "name" "zone" "tls-cert" "tls-key" "tls-ca") -}}
 {{- $component := last . -}}
+{{- $known := get (dict
+      "coordinator" "lease renew-interval drift-margin copies replace-after range-size range-rate range-rest"
+      "node" "take-over-slot key-index schema-check-interval wal-budget on-history-loss retention-size retention-max-age retention-min-age"
+    ) $component | splitList " " -}}
 {{- range keys $settings -}}
   {{- if has . $reserved -}}
     {{- fail (printf "remove %s.settings.%s: the chart sets it from other values" $component .) -}}
+  {{- else if not (has . (append $known "allow-unauthenticated")) -}}
+    {{- fail (printf "there is no %s.settings.%s: there are %s" $component . (join ", " $known)) -}}
   {{- end -}}
 {{- end -}}
 {{- include "watchd.tomlLines" $own -}}

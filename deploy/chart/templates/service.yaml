@@ -2,6 +2,9 @@
 apiVersion: v1
 kind: Service
 metadata: {{- include "watchd.metadata" (list . "") | nindent 2 }}
+  annotations:
+    # Argo CD compares no hooks, so without this a revocation alone would not start a sync.
+    checksum/secrets: {{ include "watchd.secretsSpec" . | sha256sum }}
 spec:
   selector: {{- include "watchd.selector" (list . "node") | nindent 4 }}
   ports:

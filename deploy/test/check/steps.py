@@ -96,7 +96,14 @@ def scale_up(world: World) -> None:
 
 def scale_down(world: World) -> None:
     """Scale from 5 nodes to 3"""
+
+    def forget(name: str) -> bool:
+        world.release.watchd("drain", name, "--forget")
+        return True
+
     world.release.scale(3)
+    for name in ["watchd-node-3", "watchd-node-4"]:
+        wait_for(f"{name} to be forgotten", partial(forget, name))
 
 
 def resize_coordinators(world: World) -> None:
