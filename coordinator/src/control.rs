@@ -109,6 +109,7 @@ impl Control {
                     if replan && commands.is_empty() {
                         commands = leader.plan(state, now);
                     }
+                    commands.extend(leader.caches.sinks.checkpoint(state, now, wall_clock()));
                     commands
                 })?;
                 for command in commands {

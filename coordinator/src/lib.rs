@@ -1,5 +1,5 @@
 //! The coordinator: a Raft group that keeps sessions, leases, epochs and range maps.
-//! It never sees row data. This crate is internal to the `watchd` binary.
+//! It sees row data only where a sink's error quotes it. This crate is internal to the `watchd` binary.
 
 mod control;
 mod leader;
@@ -10,6 +10,7 @@ mod placement;
 mod policy;
 mod raft;
 mod service;
+mod sink_service;
 mod state;
 
 use std::path::PathBuf;
@@ -57,6 +58,7 @@ pub async fn run(
     let service = Service { control: control.clone(), address: advertise };
     let routes = Routes::new(membership::server(consensus.clone()))
         .add_service(consensus.service())
+        .add_service(sink_service::server(control.clone(), security.dialer()))
         .add_service(ClusterServiceServer::new(service.clone()))
         .add_service(CoordinatorServiceServer::new(service));
 

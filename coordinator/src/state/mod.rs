@@ -1,9 +1,10 @@
-//! What the Raft log builds: sessions, the topology and the cache groups.
+//! What the Raft log builds: sessions, the topology, the cache groups and the sinks' records.
 //!
 //! Applying a command is a pure step. Whatever needs a clock or a policy is decided by the leader
 //! and arrives here as a command, so members that run different releases still agree.
 
 mod groups;
+mod sinks;
 mod tables;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -15,6 +16,7 @@ use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::{Counter, GroupMap, History, Key, RangeId, SessionId, TableId, Topology, pb};
 
 pub use self::groups::Direction;
+pub use self::sinks::{Checkpoint, Sink, SinkCommand, printable};
 
 const SESSIONS_MAX: usize = 10_000;
 const SKIPS_MAX: usize = 256;
@@ -32,6 +34,9 @@ pub struct State {
     pub group_ended: u64,
     /// A lease has passed since founding, so no cache still holds one from an earlier cluster.
     pub settled: bool,
+    /// By the names of their groups. Snapshots from before protocol 2 have none.
+    #[serde(default)]
+    pub sinks: BTreeMap<String, Sink>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -94,6 +99,8 @@ pub enum Command {
     /// A step that the leader takes for a cache group.
     Direct(String, Direction),
     Handoff(pb::HandoffRequest),
+    /// Needs protocol 2 of every coordinator.
+    Sink(SinkCommand),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -152,6 +159,7 @@ impl State {
             Command::Attach => self.attach(),
             Command::Direct(group, direction) => self.direct(&group, direction),
             Command::Handoff(request) => return self.handoff(request),
+            Command::Sink(command) => return self.change_sink(command),
         }
         Outcome::Done
     }
@@ -195,6 +203,9 @@ impl State {
         let session = SessionId(self.counter.draw());
         let joined = match request.role {
             Some(Role::Node(role)) => self.join_node(session, request.address, role),
+            Some(Role::Member(role)) if role.sink.is_some() => {
+                self.join_sink(session, request.address, role)
+            }
             Some(Role::Member(role)) => self.join_group(session, request.address, role),
             None => Err(Outcome::Refused("a session needs a role".into())),
         };
@@ -247,7 +258,10 @@ impl State {
                 self.elect_reader();
                 self.revise();
             }
-            Some(Holder::Member { group }) => self.remove_member(&group, session),
+            Some(Holder::Member { group }) => {
+                self.remove_member(&group, session);
+                self.leave_sink(&group, session);
+            }
             None => {}
         }
     }

@@ -21,7 +21,7 @@ impl Script {
         self.state.apply(command, 1)
     }
 
-    fn open(&mut self, role: Role, highest_seen: u64) -> Outcome {
+    pub fn open(&mut self, role: Role, highest_seen: u64) -> Outcome {
         let request =
             pb::OpenSessionRequest { address: "host:1".into(), highest_seen, role: Some(role) };
         self.apply(Command::OpenSession { request, lease_millis: 3000 })

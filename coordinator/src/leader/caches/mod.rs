@@ -2,6 +2,7 @@
 
 mod operations;
 mod plan;
+mod sinks;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use watchd_proto::{Epoch, GroupMap, Key, KeyRange, Ownership, RangeId, SessionId
 
 pub use self::operations::evict;
 use self::plan::Plan;
+use self::sinks::Sinks;
 use super::Policy;
 use crate::state::{Command, State};
 
@@ -39,6 +41,7 @@ pub struct Caches {
     unheard_since: BTreeMap<SessionId, Instant>,
     /// Since when a member has owed the release of an epoch, or else its own departure.
     owed_since: BTreeMap<(SessionId, Option<Epoch>), Instant>,
+    pub sinks: Sinks,
 }
 
 /// What a range takes. It outlives the copy that was measured, so that what did not fit is not
@@ -85,6 +88,13 @@ impl Usage {
     }
 }
 
+fn owners_copy<'a>(
+    range: &Ownership,
+    reports: &'a BTreeMap<SessionId, pb::MemberReport>,
+) -> Option<&'a pb::CopyReport> {
+    reports.get(&range.owner?)?.copies.get(&range.id.0)
+}
+
 fn is_loading(range: &Ownership) -> bool {
     range.next.is_some() && !range.prepared
 }
@@ -102,6 +112,7 @@ impl Caches {
             shunned_until,
             owed_since,
             unheard_since: BTreeMap::new(),
+            sinks: Sinks::default(),
         }
     }
 
@@ -129,6 +140,18 @@ impl Caches {
             copies.insert(range.id.0, copy);
         }
         self.reports.insert(member, pb::MemberReport { copies, ..report });
+        if report.sink {
+            self.sinks.hear(group, member, &self.reports);
+        }
+    }
+
+    /// The epochs of a sink's ranges whose owners have raised the fence in their target.
+    pub fn claimed_epochs(&self, group: &GroupMap) -> Vec<u64> {
+        let is_claimed = |range: &&Ownership| {
+            owners_copy(range, &self.reports)
+                .is_some_and(|copy| copy.claimed_epoch == range.epoch.0)
+        };
+        group.ranges.values().filter(is_claimed).map(|range| range.epoch.0).collect()
     }
 
     /// Whether the member's lease has lapsed though its renewals were granted, as behind a one-way
