@@ -53,6 +53,9 @@ enum Command {
     Relay(client::sinks::relay::Relay),
     /// Append every change of tables to an event log in PostgreSQL or SQLite
     Archive(client::sinks::archive::Archive),
+    /// Act on what the cluster remembers of a sync, a relay, an archive or another sink
+    #[command(subcommand)]
+    Sink(client::sinks::forget::Sink),
     /// Print an archive's changes as `watch` does, or feed them to a sink. Needs no cluster
     Replay(client::sinks::replay::Replay),
     /// Show the leader, the nodes, the ranges, the replay horizon, the cache groups and the sinks
@@ -134,6 +137,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Sync(sync) => sync.run().await,
             Command::Relay(relay) => relay.run().await,
             Command::Archive(archive) => archive.run().await,
+            Command::Sink(sink) => sink.run().await,
             Command::Replay(replay) => replay.run().await,
             Command::Status(status) => status.run().await,
             Command::Explain(explain) => explain.run().await,

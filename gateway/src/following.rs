@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use futures::stream::{self, BoxStream, StreamExt};
+use watchd_sdk::internal::outlast_refusal;
 use watchd_sdk::{Client, Cursor, Error, Selection, Signal, Version, Watch};
 
 use crate::arguments::Until;
@@ -11,6 +12,13 @@ pub enum Start {
     Snapshot,
     After(Cursor),
     Since(SystemTime),
+}
+
+/// What a watch does when one of its tables is refused, or leaves the publication.
+#[derive(Clone, Copy, PartialEq)]
+enum OnRefusal {
+    End,
+    Wait,
 }
 
 struct Following {
@@ -23,6 +31,9 @@ struct Following {
     owed: Option<(SystemTime, Version)>,
     /// That of the last signal, if it was a progress.
     reached: Option<Version>,
+    on_refusal: OnRefusal,
+    /// It has had a cursor or a signal, so none of its tables is misspelt.
+    has_begun: bool,
 }
 
 /// It ends after its first error, and otherwise only at `until`.
@@ -32,6 +43,35 @@ pub async fn follow(
     start: Start,
     until: Option<Until>,
 ) -> Result<BoxStream<'static, Result<Signal, Error>>, Error> {
+    open(client, selections, start, until, OnRefusal::End).await
+}
+
+/// The same, for a process with a log. With several tables and no `until`, it waits for a table
+/// that is refused, so that one table does not end the others' watch for good.
+pub async fn follow_past_refusals(
+    client: Client,
+    selections: Vec<Selection>,
+    start: Start,
+    until: Option<Until>,
+) -> Result<BoxStream<'static, Result<Signal, Error>>, Error> {
+    let waits = selections.len() > 1 && until.is_none();
+    let on_refusal = if waits { OnRefusal::Wait } else { OnRefusal::End };
+    open(client, selections, start, until, on_refusal).await
+}
+
+async fn open(
+    client: Client,
+    selections: Vec<Selection>,
+    start: Start,
+    until: Option<Until>,
+    on_refusal: OnRefusal,
+) -> Result<BoxStream<'static, Result<Signal, Error>>, Error> {
+    let has_begun = match &start {
+        Start::After(cursor) => {
+            selections.iter().flat_map(Selection::name).all(|name| cursor.span_of(&name).is_some())
+        }
+        Start::Snapshot | Start::Since(_) => false,
+    };
     let goal = match until {
         Some(Until::Now) => Some((client.barrier().await?, true)),
         Some(Until::Version(version)) => Some((version, false)),
@@ -46,7 +86,16 @@ pub async fn follow(
             (client.resume(selections.clone(), &cursor)?, owed)
         }
     };
-    let following = Box::new(Following { client, selections, watch, goal, owed, reached: None });
+    let following = Box::new(Following {
+        client,
+        selections,
+        watch,
+        goal,
+        owed,
+        reached: None,
+        on_refusal,
+        has_begun,
+    });
     let next = async |mut following: Box<Following>| {
         Ok(following.next().await?.map(|signal| (signal, following)))
     };
@@ -60,7 +109,15 @@ impl Following {
         {
             return Ok(None);
         }
-        let signal = self.watch.next().await?;
+        let signal = match self.watch.next().await {
+            Ok(signal) => signal,
+            Err(error) if self.waits() => {
+                let Self { client, selections, watch, .. } = self;
+                Box::pin(outlast_refusal(client, selections, watch, error)).await?
+            }
+            Err(error) => return Err(error),
+        };
+        self.has_begun = true;
         match (&signal, self.owed) {
             (Signal::Resync(table, cause), Some((time, _))) => {
                 Box::pin(self.client.cursor_at(self.selections.clone(), time)).await?;
@@ -76,6 +133,17 @@ impl Following {
             _ => {}
         }
         Ok(Some(signal))
+    }
+
+    fn waits(&self) -> bool {
+        self.on_refusal == OnRefusal::Wait && (self.has_begun || self.knows_every_table())
+    }
+
+    fn knows_every_table(&self) -> bool {
+        let topology = self.client.link().topology();
+        let mut names = self.selections.iter().flat_map(Selection::name);
+        names
+            .all(|name| topology.tables.contains_key(&name) || topology.refused.contains_key(&name))
     }
 
     async fn ends_at(&mut self, reached: Version) -> Result<bool, Error> {

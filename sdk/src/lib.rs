@@ -86,6 +86,7 @@ pub mod internal {
     pub use crate::scan::scan;
     pub use crate::sink::worker::replay;
     pub use crate::stream::merge::{Merge, Step};
+    pub use crate::stream::refusal::outlast_refusal;
 }
 
 #[cfg(doctest)]

@@ -271,8 +271,11 @@ impl Shared {
                 Err(status) if !is_an_answer(&status) => {
                     self.leader.lock().take_if(|leader| *leader == address);
                     candidates.splice(..0, leader_named_by(&status));
-                    failure =
-                        Status::unavailable(format!("coordinator {address}: {}", explain(&status)));
+                    let why = match status.code() {
+                        Code::Unimplemented => "it runs an older release: upgrade it".into(),
+                        _ => explain(&status),
+                    };
+                    failure = Status::unavailable(format!("coordinator {address}: {why}"));
                     // Another may have newer tokens.
                     denied = denied.or(denial(&status).is_some().then_some(status));
                 }

@@ -1,9 +1,9 @@
 //! Fences and cursors, by span of keys.
 
-use watchd_proto::{Key, KeyCodec, KeyRange, pb, planted};
+use watchd_proto::{Key, KeyCodec, KeyRange, TableName, pb, planted};
 
 use super::SinkError;
-use crate::{Cursor, Epoch};
+use crate::{Cursor, Epoch, Selection, Version};
 
 /// The keys that one [`Sink`](super::Sink) writes, and the epoch under which it may.
 ///
@@ -48,6 +48,17 @@ impl Claim {
     /// Whether the entry has any of its keys.
     pub fn overlaps(&self, entry: &LedgerEntry) -> bool {
         self.keys.intersect(&entry.keys()).is_some()
+    }
+
+    pub(super) fn selections(&self, tables: &[TableName]) -> Vec<Selection> {
+        let select = |table: &TableName| {
+            let whole = Selection::table(&table.to_string());
+            match self.keys == KeyRange::default() {
+                true => whole,
+                false => whole.shard(self.keys.clone(), vec![self.kind]),
+            }
+        };
+        tables.iter().map(select).collect()
     }
 }
 
@@ -148,6 +159,12 @@ impl Ledger {
         self.0.iter_mut().for_each(|entry| entry.cursor = None);
     }
 
+    /// `None` unless every key has a cursor.
+    pub(super) fn oldest_version(&self) -> Option<Version> {
+        let versions = self.0.iter().map(|entry| entry.cursor.as_ref().map(Cursor::version));
+        versions.min_by_key(|version| version.map(|at| (at.history.0, at.lsn))).flatten()
+    }
+
     pub(super) fn highest_epoch(&self) -> Epoch {
         self.0.iter().map(|entry| entry.epoch).max().unwrap_or_default()
     }
@@ -187,7 +204,7 @@ mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use watchd_proto::{History, Lsn, Version};
+    use watchd_proto::{History, Lsn};
 
     use super::*;
 

@@ -3,7 +3,8 @@
 //! Implement [`Sink`] for your store, and run it with [`Client::sink`](crate::Client::sink). Its
 //! instances form a cache group. Each raises the fence in the store's [`Ledger`] over the keys that
 //! it is granted, and only then resumes from the cursor that it finds there. So whatever a deposed
-//! instance commits is either before that cursor, or refused.
+//! instance commits is either before that cursor, or refused. All instances of one name
+//! must have one store: an instance that does not find the others' fences in its own stops.
 //!
 //! ```no_run
 //! use std::sync::{Arc, Mutex};
@@ -51,13 +52,19 @@
 
 mod batches;
 mod builder;
+mod goal;
+mod instance;
 mod ledger;
 mod posts;
 mod predecessor;
+mod record;
+mod shared_target;
+mod waiting;
 pub(crate) mod worker;
 
 pub use self::builder::SinkBuilder;
 pub use self::ledger::{Claim, Ledger, LedgerEntry};
+pub use self::record::{SinkRecord, Start};
 use crate::{Cursor, Signal, Version};
 
 /// One session with a target. Each range that an instance owns gets one of its own.

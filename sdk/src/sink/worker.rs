@@ -9,10 +9,13 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
+use watchd_proto::faults::wall_clock;
 use watchd_proto::{KeyRange, Lsn, TableName, micros_of, pb};
 
 use super::batches::{Batch, Batches};
-use super::{Claim, LedgerEntry, Sink, SinkError};
+use super::waiting::REFUSAL_PAUSE;
+use super::{Claim, LedgerEntry, Sink, SinkError, SinkRecord};
+use crate::stream::refusal::{is_refusal, probe};
 use crate::{Cursor, Epoch, Error, Signal, Version};
 
 /// How often a cursor is committed with no change. Each commit may itself be WAL of the source.
@@ -29,12 +32,23 @@ pub struct Job {
     pub open: Box<Open>,
     /// How long to bear a target that takes nothing. `None`: for ever.
     pub patience: Option<Duration>,
+    /// `None` in a replay, which has no cluster.
+    pub record: Option<SinkRecord>,
+    pub keeps_history: bool,
+    /// By a worker that had all of the keys.
+    pub last_commit: Mutex<Option<Commit>>,
     /// A version that somebody waits for.
     pub goal: watch::Sender<Option<Version>>,
     /// Told of each commit at or past it.
     pub arrivals: watch::Sender<()>,
     /// Each that is running holds a clone.
     pub workers: Arc<()>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Commit {
+    pub version: Version,
+    pub micros: i64,
 }
 
 pub struct Worker<'a, S> {
@@ -66,11 +80,44 @@ fn rank(entry: &LedgerEntry) -> Option<(u64, Lsn)> {
     entry.cursor.as_ref().map(|cursor| (cursor.version().history.0, cursor.version().lsn))
 }
 
+impl Job {
+    fn check_patience(&self, failing_since: Instant, why: &str) -> Result<(), Error> {
+        match self.patience.filter(|limit| failing_since.elapsed() > *limit) {
+            Some(limit) => Err(Error::Unavailable(format!("no headway for {limit:?}: {why}"))),
+            None => Ok(()),
+        }
+    }
+
+    async fn is_refusal(&self, claim: &Claim, error: &Error) -> bool {
+        let Some(SinkRecord { client, .. }) = &self.record else { return false };
+        is_refusal(client, &claim.selections(&self.tables), error).await
+    }
+
+    /// For a target that has no cursor: a snapshot would hide that it has lost what came before.
+    async fn check_first_start(&self) -> Result<(), SinkError> {
+        let Some(record) = self.record.as_ref().filter(|_| self.keeps_history) else {
+            return Ok(());
+        };
+        let recalled =
+            record.recall().await.map_err(|error| SinkError::Retry(error.to_string()))?;
+        let remembered = recalled.record.and_then(|record| record.version).map(Version::from);
+        let own = self.last_commit.lock().map(|commit| commit.version);
+        let Some(version) = own.or(remembered) else { return Ok(()) };
+        let name = &record.name;
+        Err(SinkError::Stop(format!(
+            "the target has no cursor, though sink {name} has committed up to version {version}: \
+             what it held is missing. Restore the target, or begin anew from a snapshot after \
+             `watchd sink forget {name}`"
+        )))
+    }
+}
+
 impl<S: Sink> Worker<'_, S> {
     pub async fn run(mut self, claim: &Claim) -> Ending {
         let _running = self.job.workers.clone();
         let (mut pause, mut failing_since) = (PAUSE_MIN, Instant::now());
         loop {
+            let mut is_refused = false;
             let why = match self.attempt(claim).await {
                 Ok(()) => return Ending::Drained,
                 Err(Setback::Sink(SinkError::Fenced)) => return Ending::Fenced,
@@ -78,22 +125,62 @@ impl<S: Sink> Worker<'_, S> {
                 Err(Setback::Sink(stop)) => {
                     return Ending::Failed(Error::Application(stop.to_string()));
                 }
-                Err(Setback::Source(error)) => return Ending::Failed(error),
+                Err(Setback::Source(error)) => {
+                    is_refused = self.job.is_refusal(claim, &error).await;
+                    if !is_refused {
+                        return Ending::Failed(error);
+                    }
+                    error.to_string()
+                }
             };
             // Headway clears the problem.
             if std::mem::replace(&mut self.report.lock().problem, why.clone()).is_empty() {
                 (pause, failing_since) = (PAUSE_MIN, Instant::now());
             }
-            if let Some(limit) = self.job.patience.filter(|limit| failing_since.elapsed() > *limit)
-            {
-                return Ending::Failed(Error::Unavailable(format!(
-                    "no headway for {limit:?}: {why}"
-                )));
+            if let Err(error) = self.job.check_patience(failing_since, &why) {
+                return Ending::Failed(error);
             }
-            tracing::warn!("{why}; trying again in {pause:?}");
+            if !is_refused {
+                tracing::warn!("{why}; trying again in {pause:?}");
+            } else if let Err(error) = self.await_tables(claim, why, failing_since).await {
+                return Ending::Failed(error);
+            }
             sleep(pause).await;
             pause = PAUSE_MAX.min(pause * 2);
         }
+    }
+
+    /// An attempt would take the other tables' snapshots anew each time, so this only probes.
+    async fn await_tables(
+        &mut self,
+        claim: &Claim,
+        mut why: String,
+        since: Instant,
+    ) -> Result<(), Error> {
+        let Some(SinkRecord { client, .. }) = &self.job.record else { return Ok(()) };
+        tracing::warn!("{why}; waiting until that is mended");
+        // Rolls back, so that the target holds no lock meanwhile. The next attempt meets any error.
+        _ = self.sink.claim(claim).await;
+        let selections = claim.selections(&self.job.tables);
+        while let Err(error) = probe(client, &selections).await {
+            let is_outage = matches!(error, Error::Unavailable(_));
+            let ends_the_sink = match is_outage {
+                true => self.job.patience.is_some(),
+                false => !is_refusal(client, &selections, &error).await,
+            };
+            if ends_the_sink {
+                return Err(error);
+            }
+            if error.to_string() != why {
+                why = error.to_string();
+                tracing::warn!("{why}; waiting until that is mended");
+                self.report.lock().problem.clone_from(&why);
+            }
+            self.job.check_patience(since, &why)?;
+            sleep(REFUSAL_PAUSE).await;
+        }
+        tracing::info!("the tables are served again");
+        Ok(())
     }
 
     /// A merged range starts with several cursors. Those behind are first brought level, each alone.
@@ -104,13 +191,39 @@ impl<S: Sink> Worker<'_, S> {
             entries.sort_by_key(|entry| rank(entry));
             let (behind, ahead) = (entries[0], entries[entries.len() - 1]);
             let after = behind.cursor.as_ref();
-            self.report.lock().version = after.map(|cursor| cursor.version().into());
+            if after.is_none() {
+                self.job.check_first_start().await?;
+            }
+            self.report_claim(claim, after);
             if entries.iter().all(|entry| entry.cursor == ahead.cursor) {
                 return self.follow(claim, after, None).await;
             }
             let part = Claim { keys: behind.keys(), ..claim.clone() };
             self.sink.claim(&part).await?;
             self.follow(&part, after, ahead.cursor.as_ref().map(Cursor::version)).await?;
+        }
+    }
+
+    fn report_claim(&self, claim: &Claim, cursor: Option<&Cursor>) {
+        let version = cursor.map(|cursor| cursor.version().into());
+        let mut report = self.report.lock();
+        if report.version != version {
+            report.version = version;
+            report.committed_micros = 0;
+        }
+        report.claimed_epoch = claim.epoch.0;
+    }
+
+    fn report_commit(&self, claim: &Claim, version: Version) {
+        let micros = micros_of(wall_clock());
+        *self.report.lock() = pb::CopyReport {
+            version: Some(version.into()),
+            committed_micros: micros,
+            claimed_epoch: claim.epoch.0,
+            ..Default::default()
+        };
+        if claim.keys == KeyRange::default() {
+            *self.job.last_commit.lock() = Some(Commit { version, micros });
         }
     }
 
@@ -167,8 +280,7 @@ impl<S: Sink> Worker<'_, S> {
             };
             self.sink.commit(claim, &cursor).await?;
             let version = cursor.version();
-            *self.report.lock() =
-                pb::CopyReport { version: Some(version.into()), ..Default::default() };
+            self.report_commit(claim, version);
             *committed = Some(cursor);
             if job.goal.borrow().is_some_and(|goal| !version.lt(&goal)) {
                 job.arrivals.send_replace(());
@@ -250,6 +362,9 @@ pub async fn replay<S: Sink>(
         tables,
         open: Box::new(move |_, after| Ok(open(after))),
         patience: Some(patience),
+        record: None,
+        keeps_history: false,
+        last_commit: Mutex::default(),
         goal: watch::Sender::default(),
         arrivals: watch::Sender::default(),
         workers: Arc::default(),

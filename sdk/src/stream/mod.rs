@@ -3,6 +3,7 @@
 mod follow;
 #[allow(missing_docs, reason = "public only through `internal`")]
 pub mod merge;
+pub mod refusal;
 mod run;
 pub mod seek;
 pub mod selection;

@@ -36,6 +36,7 @@ pub(crate) mod clock;
 mod coordinator;
 mod database;
 mod node;
+mod sinks;
 mod world;
 
 use std::sync::Arc;
@@ -50,6 +51,7 @@ use watchd_net::{Bearer, Channel};
 use watchd_proto::pb::cluster_service_server::ClusterServiceServer;
 use watchd_proto::pb::coordinator_service_server::CoordinatorServiceServer;
 use watchd_proto::pb::data_service_server::DataServiceServer;
+use watchd_proto::pb::sink_service_server::SinkServiceServer;
 use watchd_proto::{GroupMap, Key, KeyCodec, SessionId, Version};
 
 pub use self::database::Transaction;
@@ -93,6 +95,7 @@ impl Source {
         let server = Server::builder()
             .add_service(ClusterServiceServer::new(service.clone()))
             .add_service(CoordinatorServiceServer::new(service.clone()))
+            .add_service(SinkServiceServer::new(service.clone()))
             .add_service(DataServiceServer::new(service.clone()))
             .serve_with_incoming(incoming);
         let run = async move { _ = tokio::join!(server, service.expire_leases()) };

@@ -4,7 +4,7 @@ use clap::Args;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::archive::ArchiveSink;
 
-use super::{Instance, names};
+use super::{Instance, Prepared, names};
 
 #[derive(Args)]
 pub struct Archive {
@@ -21,9 +21,9 @@ pub struct Archive {
 impl Archive {
     pub async fn run(self) -> anyhow::Result<()> {
         let url = DatabaseUrl::parse(&self.into)?;
-        let (client, tables) = self.instance.connect(&self.tables).await?;
-        let name = self.instance.name("archive", &tables);
-        let sink = self.instance.sink(&client, &name, &url.to_string(), &tables)?;
+        let prepared = self.instance.prepare("archive", &url.to_string(), &self.tables).await?;
+        let Some(Prepared { name, tables, sink, .. }) = prepared else { return Ok(()) };
+        let sink = sink.keeps_history();
         Ok(sink.run(move || ArchiveSink::new(&url, &name, names(&tables))).await?)
     }
 }

@@ -1,6 +1,7 @@
 //! The commands that run sinks, and what they share.
 
 pub mod archive;
+pub mod forget;
 pub mod relay;
 pub mod replay;
 pub mod sync;
@@ -27,8 +28,23 @@ pub struct Instance {
     connection: Connection,
 }
 
+/// A sink whose tables can all be watched.
+#[allow(dead_code)]
+struct Prepared {
+    client: Client,
+    /// Of its cursor in the target.
+    name: String,
+    /// With the columns that they have now.
+    tables: Vec<Table>,
+    sink: SinkBuilder,
+}
+
 fn default_name(command: &str, first: &Table) -> String {
-    let table = first.name().to_string();
+    name_after(command, first.name())
+}
+
+fn name_after(command: &str, first: &TableName) -> String {
+    let table = first.to_string();
     format!("{command}-{}", table.strip_prefix("public.").unwrap_or(&table))
 }
 
@@ -37,6 +53,35 @@ fn names(tables: &[Table]) -> Vec<TableName> {
 }
 
 impl Instance {
+    /// Waits while a table is refused. `None` if it was told to stop meanwhile.
+    async fn prepare(
+        &self,
+        command: &str,
+        target: &str,
+        tables: &[String],
+    ) -> anyhow::Result<Option<Prepared>> {
+        let client = self.connection.connect().await?;
+        let (name, group) = match &self.name {
+            Some(name) => (name.clone(), name.clone()),
+            // The group is its target's alone: a sink into another must not stand by for it.
+            None => {
+                let name = name_after(command, &tables[0].parse()?);
+                (name.clone(), format!("{name}-{}", &watchd_sinks::digest(target)[..8]))
+            }
+        };
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let sink = client.sink(&group, tables).labelled(command, target).shutdown(async move {
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        });
+        let mut sink = match self.until {
+            Some(Until::Now) => sink.until_now(),
+            Some(Until::Version(version)) => sink.until(version),
+            None => sink,
+        };
+        Ok(sink.tables().await?.map(|tables| Prepared { client, name, tables, sink }))
+    }
+
     /// The tables, with the columns that they have now.
     async fn connect(&self, names: &[String]) -> anyhow::Result<(Client, Vec<Table>)> {
         let (client, mut tables) = (self.connection.connect().await?, Vec::new());

@@ -1,0 +1,305 @@
+//! Running one instance of a sink: it joins its group, works, and says why it leaves.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::BoxFuture;
+use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use watchd_proto::faults::wall_clock;
+use watchd_proto::pb::SinkState;
+use watchd_proto::{KeyCodec, KeyRange, TableName, Topology, micros_of, pb};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::goal::{Goal, arrive, read_ledger};
+use super::posts::{Office, Posts};
+use super::waiting::Waiting;
+use super::worker::{Commit, Job, Signals};
+use super::{Claim, Sink, SinkRecord, predecessor, shared_target};
+use crate::cluster::patience::{Patience, Setback};
+use crate::group::cuts;
+use crate::group::membership::Membership;
+use crate::stream::selection::key_kinds;
+use crate::{Client, Cursor, Error, Router, Selection};
+
+const OUTAGE_PAUSE: Duration = Duration::from_millis(250);
+/// The coordinators take no more. The names are only for operators.
+const TABLES_NAMED_MAX: usize = 64;
+
+pub struct Instance {
+    pub record: SinkRecord,
+    pub sharded: bool,
+    pub goal: Option<Goal>,
+    pub keeps_history: bool,
+    pub command: String,
+    pub target: String,
+}
+
+pub enum Exit {
+    Finished,
+    Stopped,
+    Failed(Error),
+}
+
+impl Instance {
+    pub fn new(record: SinkRecord) -> Self {
+        Self {
+            record,
+            sharded: false,
+            goal: None,
+            keeps_history: false,
+            command: String::new(),
+            target: String::new(),
+        }
+    }
+
+    pub async fn run<S: Sink>(
+        self,
+        new_sink: Box<dyn Fn() -> S + Send + Sync>,
+        mut shutdown: BoxFuture<'static, ()>,
+        mut waiting: Waiting,
+    ) -> Result<(), Error> {
+        let client = &self.record.client;
+        let mut reader = new_sink();
+        let (failures, mut failed) = mpsc::channel(1);
+        let join = async {
+            let membership = self.membership(&mut waiting, &mut reader, new_sink, failures).await?;
+            let mut patience = client.patience();
+            loop {
+                match membership.open_session().await {
+                    Ok(session) => return Ok::<_, Error>((membership, session)),
+                    Err(setback) => patience.endure(client.link(), setback).await?,
+                }
+            }
+        };
+        let joined = tokio::select! {
+            joined = join => joined.map_err(Exit::Failed),
+            () = &mut shutdown => Err(Exit::Stopped),
+        };
+        let (membership, session) = match joined {
+            Ok(joined) => joined,
+            Err(exit) => return self.exit_unjoined(exit, &mut waiting).await,
+        };
+        waiting.close().await;
+
+        let office = membership.holder.office.clone();
+        let router = membership.router.clone();
+        let leaving = membership.leaving.clone();
+        let mut member = pin!(membership.run(session));
+        let mut arrival = None;
+        let exit = tokio::select! {
+            left = &mut member => {
+                return self.exit(left.map_or_else(Exit::Failed, |()| Exit::Stopped), None).await;
+            }
+            Some(error) = failed.recv() => Exit::Failed(error),
+            error = shared_target::mismatch(&self.record, &router, &office.new_sink) => {
+                Exit::Failed(error)
+            }
+            arrived = arrive(client, &office.job, self.goal, &mut reader) => match arrived {
+                Ok(ledger) => {
+                    let micros = micros_of(wall_clock());
+                    arrival = ledger.oldest_version().map(|version| Commit { version, micros });
+                    Exit::Finished
+                }
+                Err(error) => Exit::Failed(error),
+            },
+            () = shutdown => Exit::Stopped,
+        };
+        let commit = arrival.or(*office.job.last_commit.lock());
+        let outcome = self.exit(exit, commit).await;
+        leaving.cancel();
+        // If the coordinators do not hear of it, the session expires.
+        _ = member.await;
+        outcome
+    }
+
+    pub async fn await_tables(&self, waiting: &mut Waiting) -> Result<Arc<Topology>, Error> {
+        // The same check as each range's watch will make, but before anything is claimed.
+        drop(self.record.client.watch(&self.record.tables)?);
+        waiting.for_tables(&self.record, &self.role()?, self.time_limit()).await
+    }
+
+    pub async fn exit_unjoined(&self, exit: Exit, waiting: &mut Waiting) -> Result<(), Error> {
+        // The cluster never saw this instance, so its record stays as the last one left it.
+        if matches!(exit, Exit::Stopped) && !waiting.has_begun() {
+            return self.outcome(exit);
+        }
+        let outcome = self.exit(exit, None).await;
+        waiting.close().await;
+        outcome
+    }
+
+    async fn exit(&self, exit: Exit, commit: Option<Commit>) -> Result<(), Error> {
+        let (state, error) = match &exit {
+            Exit::Finished => (SinkState::Finished, String::new()),
+            Exit::Stopped => (SinkState::Stopped, String::new()),
+            Exit::Failed(error) => (SinkState::Failed, error.to_string()),
+        };
+        let request = pb::EndSinkRequest {
+            name: self.record.name.clone(),
+            address: predecessor::own_address(),
+            state: state.into(),
+            error,
+            version: commit.map(|commit| commit.version.into()),
+            committed_micros: commit.map_or(0, |commit| commit.micros),
+            work: self.work()?,
+        };
+        self.record.end(&request).await;
+        self.outcome(exit)
+    }
+
+    fn outcome(&self, exit: Exit) -> Result<(), Error> {
+        match exit {
+            Exit::Failed(error) => Err(error),
+            Exit::Stopped if self.goal.is_some() => Err(Error::Unavailable(format!(
+                "sink {} was stopped before its goal",
+                self.record.name
+            ))),
+            Exit::Stopped | Exit::Finished => Ok(()),
+        }
+    }
+
+    /// How long it bears making no headway. With no goal, for ever.
+    fn time_limit(&self) -> Option<Duration> {
+        self.goal.map(|_| self.record.client.timeout())
+    }
+
+    /// Stands for the command and the tables, in any order. Records keep it, so it must not change.
+    fn work(&self) -> Result<u64, Error> {
+        let mut names = Vec::from_iter(self.record.table_names()?.iter().map(TableName::quoted));
+        names.sort();
+        Ok(xxh3_64(format!("{} {}", self.command, names.join(",")).as_bytes()))
+    }
+
+    /// With no shard key, a group stays one range.
+    fn role(&self) -> Result<pb::MemberRole, Error> {
+        let names = self.record.table_names()?;
+        let sink = pb::SinkRole {
+            work: self.work()?,
+            keeps_history: self.keeps_history,
+            target: xxh3_64(self.target.as_bytes()),
+            ..Default::default()
+        };
+        Ok(pb::MemberRole {
+            group: self.record.name.clone(),
+            tables: names.iter().take(TABLES_NAMED_MAX).map(TableName::to_string).collect(),
+            sink: Some(sink),
+            ..Default::default()
+        })
+    }
+
+    async fn membership<S: Sink>(
+        &self,
+        waiting: &mut Waiting,
+        reader: &mut S,
+        new_sink: Box<dyn Fn() -> S + Send + Sync>,
+        failures: mpsc::Sender<Error>,
+    ) -> Result<Membership<Posts<S>>, Error> {
+        let client = self.record.client.clone();
+        let tables = self.record.table_names()?;
+        let mut patience = client.patience();
+        let (kind, mut role) = loop {
+            let topology = self.await_tables(waiting).await?;
+            match self.describe(&topology, &tables[0], &patience).await {
+                Ok(described) => break described,
+                Err(setback) => patience.endure(client.link(), setback).await?,
+            }
+        };
+        let ledger = read_ledger(reader, client.timeout()).await?;
+        let topology = client.link().topology();
+        let mut cursors = ledger.entries().iter().flat_map(|entry| &entry.cursor);
+        if cursors.any(|cursor| cursor.is_foreign_to(&topology)) {
+            return Err(Error::Invalid(
+                "the target has this sink's name from another cluster, which read another \
+                 database: give this one a name of its own (--name)"
+                    .into(),
+            ));
+        }
+        if let Some(sink) = &mut role.sink {
+            sink.version = ledger.oldest_version().map(Into::into);
+        }
+        let router = Router::open(&client, &self.record.name).await?;
+        // Coordinators that keep no records would let it join, and forget it.
+        self.record.recall().await?;
+        let group = router.maps.borrow().clone();
+        if let Some(group) = group {
+            predecessor::dismiss(&client, &group).await;
+        }
+        let patience = self.time_limit();
+        let record = self.record.clone();
+        let job = Job {
+            tables: tables.clone(),
+            patience,
+            open: Box::new(move |claim, after| {
+                watch(&record.client, &tables, claim, after, patience.is_none())
+            }),
+            record: Some(self.record.clone()),
+            keeps_history: self.keeps_history,
+            last_commit: Default::default(),
+            goal: watch::Sender::default(),
+            arrivals: watch::Sender::default(),
+            workers: Arc::default(),
+        };
+        let office = Arc::new(Office { client: client.clone(), job, kind, new_sink, failures });
+        Ok(Membership {
+            client,
+            address: predecessor::own_address(),
+            role,
+            router,
+            holder: Posts { office, reports: Default::default() },
+            highest_seen: ledger.highest_epoch().0,
+            leaving: CancellationToken::new(),
+        })
+    }
+
+    /// The kind of the first key column, and the role to join in.
+    async fn describe(
+        &self,
+        topology: &Topology,
+        first: &TableName,
+        patience: &Patience,
+    ) -> Result<(pb::Kind, pb::MemberRole), Setback> {
+        let client = &self.record.client;
+        let first = &topology.tables[first];
+        let kind = key_kinds(&KeyCodec::new(&first.schema)?)[0];
+        let mut role = self.role()?;
+        if self.sharded {
+            let shard = |table| Selection::from(table).shard(KeyRange::default(), vec![kind]);
+            let selections = Vec::from_iter(self.record.tables.iter().map(shard));
+            client.resolve(&Vec::from_iter(&selections)).await?;
+            let shard_key = KeyCodec::of_kinds(&[kind]);
+            let cuts = cuts::sample(client, (topology, first), &shard_key, patience).await?;
+            role.cuts = cuts.into_iter().map(|cut| cut.0).collect();
+            role.shard_key = vec![kind.into()];
+        }
+        Ok((kind, role))
+    }
+}
+
+fn watch(
+    client: &Client,
+    tables: &[TableName],
+    claim: &Claim,
+    after: Option<&Cursor>,
+    outlasts_outages: bool,
+) -> Result<Signals, Error> {
+    let selections = claim.selections(tables);
+    let watch = match after {
+        Some(cursor) => client.resume(selections, cursor)?,
+        None => client.watch(selections)?,
+    };
+    let news = move |signal| async move {
+        match signal {
+            Err(Error::Unavailable(why)) if outlasts_outages => {
+                tracing::warn!("{why}");
+                sleep(OUTAGE_PAUSE).await;
+                None
+            }
+            signal => Some(signal),
+        }
+    };
+    Ok(watch.filter_map(news).boxed())
+}

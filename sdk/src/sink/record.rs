@@ -1,0 +1,114 @@
+//! What the cluster remembers of a sink.
+
+use tonic::{Response, Status};
+use watchd_net::Channel;
+use watchd_proto::pb::sink_service_client::SinkServiceClient;
+use watchd_proto::{TableName, pb, time_of};
+
+use crate::cluster::link::CALL_TIMEOUT;
+use crate::cluster::patience::Setback;
+use crate::{Client, Cursor, Error, Selection, Version};
+
+/// The cluster's record of a sink, from [`SinkBuilder::record`](super::SinkBuilder::record).
+///
+/// A sink that forwards changes cannot make up for a lost cursor with a snapshot. When its
+/// [`claim`](super::Sink::claim) finds no cursor, it asks here where to start.
+///
+/// ```no_run
+/// # use watchd_sdk::sink::{Claim, Ledger, SinkError, SinkRecord, Start};
+/// // In `Sink::claim`, after `Ledger::claim`. Store the ledger, and return it.
+/// async fn restore(ledger: &mut Ledger, claim: &Claim, record: &SinkRecord) -> Result<(), SinkError> {
+///     if ledger.entries_of(claim).all(|entry| entry.cursor.is_some()) {
+///         return Ok(());
+///     }
+///     let start = record.start().await.map_err(|error| SinkError::Retry(error.to_string()))?;
+///     let (Start::First(cursor) | Start::Begun(cursor) | Start::Committed(cursor)) = start;
+///     ledger.advance(claim, &cursor)
+/// }
+/// ```
+#[derive(Clone)]
+pub struct SinkRecord {
+    pub(super) client: Client,
+    pub(super) name: String,
+    pub(super) tables: Vec<String>,
+}
+
+/// Where a sink that has no cursor starts. [`SinkRecord`] has an example.
+///
+/// If the nodes' logs no longer reach back to the cursor, the sink gets a resync.
+#[derive(Clone, Debug)]
+pub enum Start {
+    /// It has never run, and starts at the present. The cluster has stored this position.
+    First(Cursor),
+    /// An earlier run started here, and the cluster has heard of no commit since.
+    Begun(Cursor),
+    /// An earlier run committed this. It may have got some seconds further, and those changes come again.
+    Committed(Cursor),
+}
+
+impl SinkRecord {
+    /// Where to start with no cursor. Call it only from [`Sink::claim`](super::Sink::claim).
+    pub async fn start(&self) -> Result<Start, Error> {
+        let now = self.client.cursor_at(&self.tables, time_of(i64::MAX)).await?;
+        let origin = Some(now.version().into());
+        let request = &pb::BeginSinkRequest { name: self.name.clone(), origin };
+        let begin = |mut leader: SinkServiceClient<_>| async move {
+            leader.begin_sink(request.clone()).await
+        };
+        let record = self.call(begin).await?.record.unwrap_or_default();
+        match (record.version, record.origin) {
+            (Some(version), _) => Ok(Start::Committed(self.cursor_at(version.into(), &now)?)),
+            (None, begun) if begun == origin => Ok(Start::First(now)),
+            (None, Some(begun)) => Ok(Start::Begun(self.cursor_at(begun.into(), &now)?)),
+            (None, None) => Err(Error::Unavailable("the sink's record was dropped".into())),
+        }
+    }
+
+    /// The tables may have been seeded again since `version`. Their logs then start after it, so a
+    /// node answers this cursor with a resync, as it would the one that was lost.
+    fn cursor_at(&self, version: Version, now: &Cursor) -> Result<Cursor, Error> {
+        let names = self.table_names()?.into_iter();
+        let spans = names.filter_map(|name| Some((name.clone(), now.span_of(&name)?.clone())));
+        Ok(Cursor::issued(&self.client.link().topology(), version, spans.collect()))
+    }
+
+    pub(super) fn table_names(&self) -> Result<Vec<TableName>, Error> {
+        self.tables.iter().map(|table| Selection::table(table).name()).collect()
+    }
+
+    pub(super) async fn recall(&self) -> Result<pb::RecallSinkResponse, Error> {
+        let request = &pb::RecallSinkRequest { name: self.name.clone() };
+        self.call(|mut leader| async move { leader.recall_sink(request.clone()).await }).await
+    }
+
+    /// If the coordinators do not hear of it, they take the instance for killed.
+    pub(super) async fn end(&self, request: &pb::EndSinkRequest) {
+        let end = |mut leader: SinkServiceClient<_>| async move {
+            match leader.end_sink(request.clone()).await {
+                // It never joined, so there is nothing to remember.
+                Err(status) if status.code() == tonic::Code::NotFound => {
+                    Ok(Response::new(pb::EndSinkResponse {}))
+                }
+                answer => answer,
+            }
+        };
+        // Long enough for an election, and short enough for a process that must exit.
+        _ = tokio::time::timeout(CALL_TIMEOUT * 2, self.call(end)).await;
+    }
+
+    async fn call<T, F>(&self, call: impl Fn(SinkServiceClient<Channel>) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let link = self.client.link();
+        let mut patience = self.client.patience();
+        loop {
+            let on_channel = |channel| call(SinkServiceClient::new(channel));
+            let status = match link.call_leader_on(CALL_TIMEOUT, on_channel).await {
+                Ok(answer) => return Ok(answer),
+                Err(status) => status,
+            };
+            patience.endure(link, Setback::leader(&status)).await?;
+        }
+    }
+}

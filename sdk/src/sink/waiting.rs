@@ -1,0 +1,121 @@
+//! A sink that cannot start until one of its tables is mended.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use watchd_proto::pb::open_session_request::Role;
+use watchd_proto::pb::renew_request::Report;
+use watchd_proto::{Topology, pb};
+
+use super::{SinkRecord, predecessor};
+use crate::cluster::patience::Setback;
+use crate::cluster::session::Session;
+use crate::stream::refusal::is_absence;
+use crate::{Client, Error, Selection};
+
+/// How often a refused table is asked for again. Each time costs the source a barrier.
+pub const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
+
+/// Shows operators why the sink waits, until it is closed or dropped.
+#[derive(Default)]
+pub struct Waiting {
+    reason: String,
+    session: Option<(DropGuard, JoinHandle<()>)>,
+}
+
+impl Waiting {
+    /// Returns a topology that has all of the sink's tables. `limit` bounds the wait for a refused one.
+    pub async fn for_tables(
+        &mut self,
+        record: &SinkRecord,
+        role: &pb::MemberRole,
+        limit: Option<Duration>,
+    ) -> Result<Arc<Topology>, Error> {
+        let client = &record.client;
+        let selections = Vec::from_iter(record.tables.iter().map(Selection::from));
+        let mut patience = client.patience();
+        let began = Instant::now();
+        loop {
+            let mut topologies = client.link().topologies();
+            let refusal = match client.resolve(&Vec::from_iter(&selections)).await {
+                Ok((topology, _)) => return Ok(topology),
+                Err(Setback::Failed(error)) if is_absence(client, &selections, &error) => error,
+                Err(setback) => {
+                    match patience.endure(client.link(), setback).await {
+                        // Like a sink that has started, one that waits outlasts outages.
+                        Err(Error::Unavailable(why)) if self.has_begun() && limit.is_none() => {
+                            tracing::warn!("{why}");
+                        }
+                        endured => endured?,
+                    }
+                    continue;
+                }
+            };
+            check_names(record, role).await?;
+            if let Some(limit) = limit.filter(|limit| began.elapsed() > *limit) {
+                return Err(Error::Unavailable(format!("no headway for {limit:?}: {refusal}")));
+            }
+            self.announce(client, role, refusal.to_string()).await;
+            _ = timeout(REFUSAL_PAUSE, topologies.changed()).await;
+            patience.note_headway();
+        }
+    }
+
+    pub fn has_begun(&self) -> bool {
+        !self.reason.is_empty()
+    }
+
+    pub async fn close(&mut self) {
+        if let Some((guard, task)) = self.session.take() {
+            drop(guard);
+            _ = task.await;
+        }
+    }
+
+    async fn announce(&mut self, client: &Client, role: &pb::MemberRole, reason: String) {
+        if reason != self.reason {
+            tracing::warn!("{reason}; waiting until that is mended");
+        } else if self.session.as_ref().is_some_and(|(_, task)| !task.is_finished()) {
+            return;
+        }
+        let sink = role.sink.clone().map(|sink| pb::SinkRole { refusal: reason.clone(), ..sink });
+        let role = Role::Member(pb::MemberRole { sink, ..role.clone() });
+        self.reason = reason;
+        // The next round tries again.
+        let opened = Session::open(client.link(), &predecessor::own_address(), role, 0).await;
+        self.session = opened.ok().map(|session| {
+            let closing = CancellationToken::new();
+            (
+                closing.clone().drop_guard(),
+                tokio::spawn(keep_open(client.clone(), session, closing)),
+            )
+        });
+    }
+}
+
+/// A table that the cluster does not know is a misspelt name, unless this sink has run before.
+async fn check_names(record: &SinkRecord, role: &pb::MemberRole) -> Result<(), Error> {
+    let work = role.sink.as_ref().map(|sink| sink.work);
+    if Some(record.recall().await?.work) == work {
+        return Ok(());
+    }
+    let topology = record.client.link().topology();
+    for name in record.table_names()? {
+        if !topology.tables.contains_key(&name) && !topology.refused.contains_key(&name) {
+            record.client.table(&name.to_string()).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn keep_open(client: Client, session: Session, closing: CancellationToken) {
+    let never = Notify::new();
+    let report = || Report::Member(pb::MemberReport::default());
+    closing.run_until_cancelled(session.keep_alive(client.link(), &never, report)).await;
+    // Otherwise it expires.
+    _ = session.close(client.link()).await;
+}
