@@ -20,10 +20,13 @@ use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
 use super::gate::{Gate, Peer};
+use crate::TrustedStream;
 use crate::tls::member_name;
 
 const CONNECTIONS_MAX: u64 = 100_000;
 const STREAMS_PER_CONNECTION_MAX: u32 = 65_536;
+/// Over HTTP/2. It holds the longest URL, or the longest cursor that any release has written.
+const HEADERS_BYTES_MAX: u32 = 256 << 10;
 /// A connection on which no credentials have been accepted by now is closed.
 const STRANGER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Patient, because a paused client costs little and a dropped one must reconnect.
@@ -74,18 +77,19 @@ impl Connection {
 
     async fn open(&self, tcp: TcpStream) -> io::Result<()> {
         tcp.set_nodelay(true)?;
-        let Some(tls) = &self.gate.security.tls else {
+        let Some(files) = &self.gate.security.tls else {
             return self.serve(tcp, Peer::Member).await;
         };
         let mut first = [0];
         tcp.peek(&mut first).await?;
-        let tls = tls.current();
+        let tls = files.current();
         let Some(own) = tls.member.as_ref().filter(|_| first == [TLS_HANDSHAKE]) else {
             return self.serve(tcp, Peer::Unencrypted).await;
         };
         let stream = TlsAcceptor::from(own.server.clone()).accept(tcp).await?;
         let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let is_member = shown.and_then(member_name).is_some_and(|name| name == own.name);
+        let stream = TrustedStream::new(stream, files.clone(), tls.clone());
         self.serve(stream, if is_member { Peer::Member } else { Peer::Client }).await
     }
 
@@ -113,6 +117,7 @@ impl Connection {
         http.http2()
             .timer(TokioTimer::new())
             .max_concurrent_streams(STREAMS_PER_CONNECTION_MAX)
+            .max_header_list_size(HEADERS_BYTES_MAX)
             // It counts over a connection's life, and ours live for months.
             .max_local_error_reset_streams(None)
             .keep_alive_interval(PING_INTERVAL)
