@@ -1,6 +1,7 @@
 //! PostgreSQL and SQLite behind one small interface, in which every value is text.
 
 mod failure;
+mod sqlite_files;
 mod store;
 
 use std::fmt;
@@ -21,10 +22,12 @@ pub use self::store::{Store, forget};
 use crate::{inline_or_file, stop};
 
 const SQLITE_BUSY_TIMEOUT: Duration = Duration::from_secs(2);
-/// Plans are made afresh, since a table can grow from nothing within one transaction.
-const POSTGRES_SETTINGS: &str = "SET search_path = public; SET lock_timeout = '20s'; \
+/// Plans are made afresh, since a table can grow from nothing within one transaction. The last four
+/// join the connection's own pins on how text is read and written.
+const POSTGRES_SETTINGS: &str = "SET lock_timeout = '20s'; \
     SET idle_in_transaction_session_timeout = '5min'; SET plan_cache_mode = force_custom_plan; \
-    SET client_min_messages = warning";
+    SET client_min_messages = warning; SET array_nulls = on; SET xmloption = content; \
+    SET transform_null_equals = off; SET quote_all_identifiers = off";
 
 pub type Texts = Vec<Option<String>>;
 
@@ -83,7 +86,17 @@ pub enum Database {
 pub enum Access {
     /// A SQLite file that does not exist reads as empty, and is not made.
     Read,
+    /// The same, and it finds the tables of sinks that run as another role.
+    Inspect,
     Write,
+}
+
+/// Pins the settings, and makes unqualified names mean the sinks' own tables.
+async fn prepare_session(client: &tokio_postgres::Client, access: Access) -> Result<(), Failure> {
+    let home = client.query_opt(include_str!("home.sql"), &[&(access == Access::Inspect)]).await?;
+    let home = identifier(home.as_ref().map_or("public", |row| row.get(0)));
+    let settings = format!("{POSTGRES_SETTINGS}; SET search_path = {home}, public");
+    Ok(client.batch_execute(&settings).await?)
 }
 
 impl Database {
@@ -94,13 +107,15 @@ impl Database {
                     let why = format!("{url}: {error}");
                     if error.is_misconfiguration() { stop(why) } else { SinkError::Retry(why) }
                 })?;
-                client.batch_execute(POSTGRES_SETTINGS).await.map_err(Failure::from)?;
+                prepare_session(&client, access).await?;
                 Ok(Self::Postgres(client))
             }
             DatabaseUrl::Sqlite(path) => {
                 let open = || {
                     let connection = match access {
-                        Access::Read if !path.exists() => Connection::open_in_memory()?,
+                        Access::Read | Access::Inspect if !path.exists() => {
+                            Connection::open_in_memory()?
+                        }
                         _ => Connection::open_with_flags(
                             path,
                             OpenFlags::default() - OpenFlags::SQLITE_OPEN_URI,
@@ -173,7 +188,7 @@ impl Database {
         let name = literal(name);
         let sql = match self {
             Self::Postgres(_) => format!(
-                "SELECT 1 FROM pg_tables WHERE schemaname = 'public' AND tablename = {name}"
+                "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = {name}"
             ),
             Self::Sqlite(_) => format!("SELECT 1 FROM sqlite_schema WHERE name = {name}"),
         };
@@ -182,10 +197,17 @@ impl Database {
 
     /// Needs no privilege to create tables once it is there.
     pub async fn ensure_table(&mut self, name: &str, columns: &str) -> Result<(), Failure> {
-        match self.has_table(name).await? {
-            true => Ok(()),
-            false => self.run(&format!("CREATE TABLE {name} ({columns})")).await,
+        if self.has_table(name).await? {
+            return Ok(());
         }
+        let mut created = self.run(&format!("CREATE TABLE {name} ({columns})")).await;
+        if let Err(Failure { why, may_pass: false }) = &mut created
+            && self.is_postgres()
+        {
+            *why =
+                format!("cannot create {name}: {why}. Let the role own a schema, or create in one");
+        }
+        created
     }
 
     /// Appends rows with every column. `types` are those columns' in PostgreSQL.

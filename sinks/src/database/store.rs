@@ -9,6 +9,7 @@ use watchd_proto::{crash_point, planted};
 use watchd_sdk::sink::{Claim, Ledger, LedgerEntry, SinkError};
 use watchd_sdk::{Cursor, Epoch};
 
+use super::sqlite_files::SqliteFiles;
 use super::{Access, Database, DatabaseUrl, Texts, listed, literal};
 use crate::{FORMAT, check_format, digest, stop};
 
@@ -24,7 +25,11 @@ pub struct Store {
     url: DatabaseUrl,
     pub name: String,
     kind: &'static str,
+    /// That of a session that no claim opened.
+    access: Access,
     database: Option<Database>,
+    /// Those that the claim's session has open.
+    files: Option<SqliteFiles>,
     in_transaction: bool,
     /// The claim's entries, as this session last left them.
     held: Vec<LedgerEntry>,
@@ -58,23 +63,42 @@ fn entry(row: &[Option<String>]) -> Option<LedgerEntry> {
 
 impl Store {
     pub fn new(url: &DatabaseUrl, name: &str, kind: &'static str) -> Self {
-        let (url, name) = (url.clone(), name.to_owned());
-        Self { url, name, kind, database: None, in_transaction: false, held: Vec::new() }
+        Self {
+            url: url.clone(),
+            name: name.to_owned(),
+            kind,
+            access: Access::Read,
+            database: None,
+            files: None,
+            in_transaction: false,
+            held: Vec::new(),
+        }
+    }
+
+    /// For reading alone, whichever role the sink runs as.
+    pub fn inspector(url: &DatabaseUrl, name: &str, kind: &'static str) -> Self {
+        Self { access: Access::Inspect, ..Self::new(url, name, kind) }
     }
 
     /// After an error it lets go of the session, and so of its locks.
     pub fn checked<T>(&mut self, outcome: Result<T, SinkError>) -> Result<T, SinkError> {
         if outcome.is_err() {
-            (self.database, self.in_transaction) = (None, false);
+            self.close();
         }
         outcome
+    }
+
+    /// Ends the session, which rolls its transaction back.
+    pub fn close(&mut self) {
+        self.database = None;
+        self.in_transaction = false;
     }
 
     /// The session that there is, or else one for reading.
     pub async fn database(&mut self) -> Result<&mut Database, SinkError> {
         match &mut self.database {
             Some(database) => Ok(database),
-            absent => Ok(absent.insert(Database::open(&self.url, Access::Read).await?)),
+            absent => Ok(absent.insert(Database::open(&self.url, self.access).await?)),
         }
     }
 
@@ -169,7 +193,7 @@ impl Store {
 
     /// Locks the claim's cursors in a new session. [`Self::finish_claim`] must follow.
     pub async fn begin_claim(&mut self, claim: &Claim) -> Result<&mut Database, SinkError> {
-        (self.database, self.in_transaction) = (None, false);
+        self.close();
         self.database = Some(Database::open(&self.url, Access::Write).await?);
         self.depose(claim).await?;
         let (name, kind, session) =
@@ -224,11 +248,28 @@ impl Store {
         );
         self.database().await?.run(&sql).await?;
         self.held = ledger.entries_of(claim).cloned().collect();
+        if let (DatabaseUrl::Sqlite(path), Some(Database::Sqlite(connection))) =
+            (&self.url, &self.database)
+        {
+            self.files = Some(SqliteFiles::of(path, connection));
+        }
         Ok((ledger, state))
     }
 
-    pub fn is_in_transaction(&self) -> bool {
-        self.in_transaction
+    /// Whether the claim's fence and cursors are as this instance last left them.
+    pub async fn is_held(&mut self) -> Result<bool, SinkError> {
+        let (ledger, _) = self.read().await?;
+        Ok(self.held.iter().all(|entry| ledger.entries().contains(entry)))
+    }
+
+    /// Fails if the last commit went to a file that nobody will find.
+    async fn check_files(&mut self) -> Result<(), SinkError> {
+        if self.files.as_ref().is_none_or(SqliteFiles::are_in_place) {
+            return Ok(());
+        }
+        // Empties the log, which SQLite would apply to whatever file is now in that place.
+        self.database().await?.query("PRAGMA wal_checkpoint(TRUNCATE)").await?;
+        Err(SinkError::Retry(format!("{} has been deleted or replaced", self.url)))
     }
 
     /// The transaction that the next commit ends.
@@ -255,6 +296,20 @@ impl Store {
         cursor: &Cursor,
         state: Option<&str>,
     ) -> Result<(), SinkError> {
+        let name = literal(&self.name);
+        let update = |state: &str| {
+            format!("UPDATE watchd_sinks SET state = {} WHERE name = {name}", literal(state))
+        };
+        self.commit_after(claim, cursor, Vec::from_iter(state.map(update))).await
+    }
+
+    /// `statements` go in one message with the COMMIT, so a paused instance holds none of their locks.
+    pub async fn commit_after(
+        &mut self,
+        claim: &Claim,
+        cursor: &Cursor,
+        mut statements: Vec<String>,
+    ) -> Result<(), SinkError> {
         if planted!(SplitCommit) {
             self.transaction().await?.run("COMMIT").await?;
             self.in_transaction = false;
@@ -280,13 +335,11 @@ impl Store {
             self.load().await?.0.claim(claim)?;
             return Err(SinkError::Retry("the cursor in the target has been changed".into()));
         }
-        let state = state.map(|state| {
-            format!("UPDATE watchd_sinks SET state = {} WHERE name = {name}; ", literal(state))
-        });
-        self.transaction().await?.run(&format!("{}COMMIT", state.unwrap_or_default())).await?;
+        statements.push("COMMIT".into());
+        self.transaction().await?.run(&statements.join("; ")).await?;
         crash_point!(After, Commit);
         self.in_transaction = false;
         self.held.iter_mut().for_each(|entry| entry.cursor = Some(cursor.clone()));
-        Ok(())
+        self.check_files().await
     }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde_json::json;
 use toml::Spanned;
 use watchd_net::TextFile;
 use watchd_proto::pb;
@@ -15,6 +16,16 @@ use crate::{digest, stop};
 
 /// PostgreSQL cuts a longer name short.
 const NAME_BYTES_MAX: usize = 63;
+/// How the names of the sinks' own tables start.
+const RESERVED: [&str; 7] = [
+    "watchd_sinks",
+    "watchd_cursors",
+    "watchd_tables",
+    "watchd_row_counts",
+    "watchd_event",
+    "watchd_fills_",
+    "watchd_kept_",
+];
 
 type Text = Spanned<String>;
 
@@ -29,8 +40,16 @@ struct Document {
 struct Rules {
     into: Option<Text>,
     rename: BTreeMap<Text, Text>,
+    keep: Option<Spanned<Vec<Text>>>,
     drop: Vec<Text>,
     compute: BTreeMap<Text, Text>,
+}
+
+impl Rules {
+    fn keeps(&self, column: &str) -> bool {
+        let has_it = |names: &[Text]| names.iter().any(|name| name.get_ref() == column);
+        self.keep.as_ref().is_none_or(|kept| has_it(kept.get_ref())) && !has_it(&self.drop)
+    }
 }
 
 /// The default copies every table as it is.
@@ -41,6 +60,7 @@ pub struct Mapping {
 }
 
 /// How the rows of one source table, with the columns that it has now, become the target's.
+#[derive(Clone)]
 pub struct Plan {
     pub source: TableName,
     pub schema: Arc<pb::Schema>,
@@ -53,11 +73,27 @@ pub struct Plan {
     pub inputs: Vec<usize>,
 }
 
+impl Plan {
+    /// The columns that are copies, each with the source column's place.
+    pub fn copied(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.columns.iter().filter_map(|column| match column.value {
+            Value::Copied(at) => Some((column.name.as_str(), at)),
+            Value::Computed { .. } => None,
+        })
+    }
+
+    pub fn key_names(&self) -> Vec<String> {
+        self.key.iter().map(|(name, _)| name.clone()).collect()
+    }
+}
+
+#[derive(Clone)]
 pub struct Column {
     pub name: String,
     pub value: Value,
 }
 
+#[derive(Clone)]
 pub enum Value {
     Copied(usize),
     /// An expression in the target's SQL, and the start of any complaint about it.
@@ -87,11 +123,11 @@ impl Mapping {
         Ok(mapping)
     }
 
-    fn place(&self, text: &Text, what: String) -> String {
+    fn place<T>(&self, text: &Spanned<T>, what: String) -> String {
         self.file.as_ref().map_or(what.clone(), |file| file.problem_at(text.span().start, what).0)
     }
 
-    fn problem(&self, text: &Text, what: String) -> SinkError {
+    fn problem<T>(&self, text: &Spanned<T>, what: String) -> SinkError {
         stop(self.place(text, what))
     }
 
@@ -99,23 +135,28 @@ impl Mapping {
         text.get_ref().parse::<TableName>().map_err(|bad| self.problem(text, bad.to_string()))
     }
 
-    pub(super) fn plan(&self, table: &Table) -> Result<Plan, SinkError> {
+    /// The rows go to `default_target`, unless the mapping names a table.
+    pub(super) fn plan(&self, table: &Table, default_target: TableName) -> Result<Plan, SinkError> {
         let (source, schema) = (table.name().clone(), table.schema().clone());
         let rules = self.tables.get(&source).cloned().unwrap_or_default();
         let target =
-            rules.into.as_ref().map_or(Ok(source.clone()), |into| self.table_name(into))?;
+            rules.into.as_ref().map_or(Ok(default_target), |into| self.table_name(into))?;
         if let Some(into) = rules.into.as_ref().filter(|_| target.name().len() > NAME_BYTES_MAX) {
             return Err(self.problem(into, format!("a name has at most {NAME_BYTES_MAX} bytes")));
         }
+        if RESERVED.iter().any(|start| target.name().to_ascii_lowercase().starts_with(start)) {
+            return Err(stop(format!(
+                "sinks keep their own state under names such as {target}: map {source} `into` another table"
+            )));
+        }
         self.check_inputs(table, &rules)?;
 
-        let is_kept = |name: &str| !rules.drop.iter().any(|dropped| dropped.get_ref() == name);
         let renamed = |name: &str| rules.rename.iter().find(|(from, _)| from.get_ref() == name);
         let name_of = |at: usize| {
             let name = &schema.columns[at].name;
             renamed(name).map_or(name, |(_, to)| to.get_ref()).clone()
         };
-        let kept = (0..schema.columns.len()).filter(|at| is_kept(&schema.columns[*at].name));
+        let kept = (0..schema.columns.len()).filter(|at| rules.keeps(&schema.columns[*at].name));
         let mut columns: Vec<_> =
             kept.map(|at| Column { name: name_of(at), value: Value::Copied(at) }).collect();
         columns.extend(rules.compute.iter().map(|(name, sql)| {
@@ -141,12 +182,19 @@ impl Mapping {
             let name = &schema.columns[*at].name;
             let spelling = name.replace('"', "\"\"").to_lowercase();
             let mentions = |sql: &Text| sql.get_ref().to_lowercase().contains(&spelling);
-            is_kept(name) || rules.compute.values().any(mentions)
+            rules.keeps(name) || rules.compute.values().any(mentions)
         };
         let dropped = BTreeSet::from_iter(&rules.drop);
-        let logic = serde_json::json!([source, target, rules.rename, dropped, rules.compute]);
+        let mut logic = vec![
+            json!(source),
+            json!(target),
+            json!(rules.rename),
+            json!(dropped),
+            json!(rules.compute),
+        ];
+        logic.extend(rules.keep.as_ref().map(|kept| json!(BTreeSet::from_iter(kept.get_ref()))));
         Ok(Plan {
-            fingerprint: digest(&logic.to_string()),
+            fingerprint: digest(&json!(logic).to_string()),
             key: schema.key.iter().map(|at| (name_of(*at as usize), *at as usize)).collect(),
             inputs: (0..schema.columns.len()).filter(is_needed).collect(),
             columns,
@@ -158,8 +206,20 @@ impl Mapping {
 
     fn check_inputs(&self, table: &Table, rules: &Rules) -> Result<(), SinkError> {
         let names = Vec::from_iter(table.columns().map(|(name, _)| name));
-        for named in rules.rename.keys().chain(&rules.drop) {
-            let (name, is_dropped) = (named.get_ref().as_str(), rules.drop.contains(named));
+        if let Some(kept) = &rules.keep {
+            if !rules.drop.is_empty() {
+                return Err(self.problem(kept, "give `keep` or `drop`, and not both".into()));
+            }
+            if let Some(key) = table.key_columns().find(|key| !rules.keeps(key)) {
+                let problem =
+                    format!("{key:?} is in the key of {}: add it to `keep`", table.name());
+                return Err(self.problem(kept, problem));
+            }
+        }
+        let kept = rules.keep.iter().flat_map(Spanned::get_ref);
+        for named in rules.rename.keys().chain(&rules.drop).chain(kept) {
+            let name = named.get_ref().as_str();
+            let is_dropped = !rules.keeps(name);
             let problem = if !names.contains(&name) {
                 format!("{} has no column {name:?}: it has {}", table.name(), names.join(", "))
             } else if is_dropped && table.key_columns().any(|key| key == name) {
@@ -168,7 +228,7 @@ impl Mapping {
                     table.name()
                 )
             } else if is_dropped && rules.rename.contains_key(named) {
-                format!("{name:?} is both renamed and dropped")
+                format!("{name:?} is renamed, but is not among the columns that are kept")
             } else {
                 continue;
             };

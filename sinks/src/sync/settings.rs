@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use watchd_proto::pb;
-use watchd_sdk::Table;
 use watchd_sdk::sink::SinkError;
+use watchd_sdk::{Table, TableName};
 
 use super::mapping::{Mapping, Plan};
 use super::target::Target;
-use super::{sqlite, types};
+use super::{postgres, shape, sqlite};
 use crate::database::{Database, Store, literal};
 use crate::{DatabaseUrl, stop};
 
@@ -30,17 +30,35 @@ impl Settings {
         self.rebuild.load(Ordering::SeqCst)
     }
 
+    pub(super) async fn plan(
+        &self,
+        database: &mut Database,
+        table: &Table,
+    ) -> Result<Plan, SinkError> {
+        self.mapping.plan(table, default_target(database, table.name()).await?)
+    }
+
+    pub(super) async fn plans(&self, database: &mut Database) -> Result<Vec<Plan>, SinkError> {
+        let mut plans = Vec::new();
+        for table in &self.tables {
+            plans.push(self.plan(database, table).await?);
+        }
+        Ok(plans)
+    }
+
     /// Finds what would stop the sink, before anything is written.
     pub async fn check(&self, source: Option<&pb::SourceIdentity>) -> Result<(), SinkError> {
         if self.sharded && matches!(self.url, DatabaseUrl::Sqlite(_)) {
             return Err(stop("SQLite has one writer at a time: leave out --sharded"));
         }
-        let plans: Vec<Plan> =
-            self.tables.iter().map(|table| self.mapping.plan(table)).collect::<Result<_, _>>()?;
-        let (mut store, mut names) = (Store::new(&self.url, &self.name, "sync"), BTreeMap::new());
+        let mut store = Store::new(&self.url, &self.name, "sync");
+        let mut names = BTreeMap::new();
         store.load().await?;
         let database = store.database().await?;
-        for plan in &plans {
+        if let Database::Postgres(client) = database {
+            postgres::act_as_replica(client).await?;
+        }
+        for plan in &self.plans(database).await? {
             let name = match database.is_postgres() {
                 true => plan.target.to_string(),
                 false => sqlite::name(plan).to_ascii_lowercase(),
@@ -54,11 +72,40 @@ impl Settings {
             if let Some(source) = source.filter(|_| database.is_postgres()) {
                 check_is_not_source(database, plan, source).await?;
             }
-            types(database, plan).await?;
+            if let Database::Postgres(client) = database {
+                let idle = postgres::Reactions::of(client, plan).await?.idle_triggers.join(", ");
+                if !idle.is_empty() {
+                    let table = &plan.target;
+                    tracing::info!(
+                        "as under a subscription, these triggers of {table} do not fire: {idle}"
+                    );
+                }
+            }
+            shape::types(database, plan).await?;
             Target::inspect(database, plan, self).await?;
         }
         Ok(())
     }
+}
+
+/// The source's own name. But a role that keeps its tables outside `public` keeps the copies of
+/// that schema's tables there too, unless it has been given one in `public` to fill.
+async fn default_target(
+    database: &mut Database,
+    source: &TableName,
+) -> Result<TableName, SinkError> {
+    if !database.is_postgres() || source.schema() != "public" {
+        return Ok(source.clone());
+    }
+    let sql = format!(
+        "SELECT current_schema() WHERE NOT EXISTS (SELECT FROM pg_class \
+           WHERE relnamespace = to_regnamespace('public') AND relname = {} AND has_table_privilege(oid, 'INSERT'))",
+        literal(source.name())
+    );
+    Ok(database
+        .value(&sql)
+        .await?
+        .map_or(source.clone(), |home| TableName::new(home, source.name())))
 }
 
 /// A copy of the source's disk has its identifier too, but no slot that is being read.

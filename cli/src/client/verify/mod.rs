@@ -1,5 +1,8 @@
 //! `watchd verify`.
 
+mod target;
+
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -12,6 +15,7 @@ use watchd_proto::{KeyCodec, Table, TableName, Version, pb};
 use watchd_sdk::Client;
 use watchd_sdk::internal::{Patience, Setback, within};
 
+use self::target::Target;
 use super::Connection;
 use super::operate::complete;
 
@@ -21,20 +25,29 @@ const SILENCE_MAX: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct Verify {
-    /// Spelled as in SQL
-    #[arg(required = true, value_name = "TABLE")]
+    /// Spelled as in SQL [default with --into: all that are kept there]
+    #[arg(required_unless_present = "into", value_name = "TABLE")]
     tables: Vec<String>,
     /// Seed the ranges that differ again. Their consumers get a resync
     #[arg(long, env = "WATCHD_REPAIR", value_parser = clap::builder::BoolishValueParser::new())]
     repair: bool,
+    #[command(flatten)]
+    target: Target,
     #[command(flatten)]
     connection: Connection,
 }
 
 impl Verify {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (client, mut differing) = (self.connection.connect().await?, Vec::new());
-        for table in &self.tables {
+        let client = self.connection.connect().await?;
+        // A target is compared with the cluster, and the cluster with the source.
+        let reports = self.target.verify(&client, &self.tables, self.connection.timeout).await?;
+        let copied = reports.iter().flat_map(|report| &report.tables);
+        let copied = BTreeSet::from_iter(copied.map(|table| table.source.to_string()));
+        let tables =
+            if self.tables.is_empty() { Vec::from_iter(copied) } else { self.tables.clone() };
+        let mut differing = Vec::new();
+        for table in &tables {
             let mut ranges = self.verify(&client, table).await?;
             if self.repair && !ranges.is_empty() {
                 writeln!(io::stdout(), "{table}: seeding {} of its ranges again", ranges.len())?;
@@ -53,7 +66,7 @@ impl Verify {
             differing.extend((!ranges.is_empty()).then_some(table.as_str()));
         }
         match (&differing[..], self.repair) {
-            ([], _) => Ok(()),
+            ([], _) => target::judge(&reports),
             (tables, false) => bail!(
                 "the cluster differs from the source in {}: run again with --repair",
                 tables.join(", ")

@@ -1,16 +1,19 @@
-//! Writing a plan's rows to SQLite.
+//! What a plan means in SQLite: its table in the schema, its types and its values.
+
+mod triggers;
+mod writers;
 
 use std::collections::BTreeSet;
 
 use rusqlite::Connection;
-use rusqlite::types::Value as Owned;
-use watchd_proto::KeyCodec;
+use rusqlite::types::{Value as Owned, ValueRef};
 use watchd_proto::pb::{self, Kind};
 use watchd_sdk::sink::SinkError;
 
+pub use self::writers::Writers;
+use super::blame;
 use super::mapping::{Plan, Value};
-use super::{Edit, blame, refuse};
-use crate::database::{Failure, identifier, listed, literal};
+use crate::database::{identifier, listed, literal};
 use crate::stop;
 
 /// SQLite has no schemas, so any but `public` becomes part of the name.
@@ -25,13 +28,13 @@ pub fn table(plan: &Plan) -> String {
     identifier(&name(plan))
 }
 
-fn mark(plan: &Plan) -> String {
+fn mark_name(plan: &Plan) -> String {
     format!("watchd_fills_{}", name(plan))
 }
 
 /// An index with no entries. It goes if the table is dropped, which shows that.
-pub fn stamp(plan: &Plan) -> String {
-    let (index, key) = (identifier(&mark(plan)), identifier(&plan.key[0].0));
+pub fn mark(plan: &Plan) -> String {
+    let (index, key) = (identifier(&mark_name(plan)), identifier(&plan.key[0].0));
     format!("DROP INDEX IF EXISTS {index}; CREATE INDEX {index} ON {} ({key}) WHERE 0", table(plan))
 }
 
@@ -39,13 +42,27 @@ pub fn identity(plan: &Plan) -> String {
     format!(
         "SELECT EXISTS (SELECT 1 FROM sqlite_schema WHERE name = {} AND tbl_name = held.name) \
          FROM sqlite_schema held WHERE name = {} COLLATE NOCASE",
-        literal(&mark(plan)),
+        literal(&mark_name(plan)),
         literal(&name(plan))
     )
 }
 
+/// The fields of each [`TargetColumn`](super::shape::TargetColumn).
 pub fn columns(plan: &Plan) -> String {
-    format!("SELECT name FROM pragma_table_info({})", literal(&name(plan)))
+    format!(
+        "SELECT name, type, type, dflt_value, hidden > 0, 0, 0, NULL FROM pragma_table_xinfo({})",
+        literal(&name(plan))
+    )
+}
+
+/// The type, the name and the SQL of each index and trigger that the user has put on the table.
+pub fn objects_of_the_user(plan: &Plan) -> String {
+    format!(
+        "SELECT type, name, sql FROM sqlite_schema \
+         WHERE tbl_name = {} COLLATE NOCASE AND type <> 'table' AND sql IS NOT NULL AND name <> {}",
+        literal(&name(plan)),
+        literal(&mark_name(plan))
+    )
 }
 
 /// A numeric stays text, so that it loses no digit.
@@ -71,6 +88,17 @@ fn typed(column: &pb::Column, text: &str) -> Option<Owned> {
             text.strip_prefix("\\x").and_then(|hex| hex::decode(hex).ok()).map(Owned::Blob)
         }
         _ => None,
+    }
+}
+
+/// A stored value, as PostgreSQL might spell it.
+pub fn text_of(value: ValueRef<'_>) -> Option<String> {
+    match value {
+        ValueRef::Null => None,
+        ValueRef::Integer(number) => Some(number.to_string()),
+        ValueRef::Real(number) => Some(number.to_string()),
+        ValueRef::Text(bytes) => Some(String::from_utf8_lossy(bytes).into_owned()),
+        ValueRef::Blob(bytes) => Some(format!("\\x{}", hex::encode(bytes))),
     }
 }
 
@@ -107,63 +135,4 @@ pub fn types(connection: &Connection, plan: &Plan) -> Result<Vec<String>, SinkEr
         }
     };
     plan.columns.iter().map(|column| typed(&column.value)).collect()
-}
-
-pub struct Writer {
-    plan: Plan,
-    /// In the order of [`Op`](super::Op).
-    statements: [String; 3],
-}
-
-impl Writer {
-    pub fn new(connection: &Connection, plan: Plan) -> Result<Self, Failure> {
-        let values = plan.columns.iter().map(|column| match &column.value {
-            Value::Copied(at) => format!("?{}", at + 1),
-            Value::Computed { sql, .. } => format!("(SELECT {sql} FROM {})", source_row(&plan)),
-        });
-        let (table, names) =
-            (table(&plan), || plan.columns.iter().map(|column| identifier(&column.name)));
-        // ABORT outranks a constraint's own clause, which could drop a row in silence.
-        let insert = format!(
-            "INSERT OR ABORT INTO {table} ({}) VALUES ({})",
-            listed(names()),
-            listed(values)
-        );
-        let primary = listed(plan.key.iter().map(|(name, _)| identifier(name)));
-        let update = listed(names().map(|name| format!("{name} = excluded.{name}")));
-        let matches =
-            plan.key.iter().map(|(name, at)| format!("{} = ?{}", identifier(name), at + 1));
-        let delete = format!("DELETE FROM {table} WHERE {}", Vec::from_iter(matches).join(" AND "));
-        let put = format!("{insert} ON CONFLICT ({primary}) DO UPDATE SET {update}");
-        connection.prepare(&put)?;
-        Ok(Self { plan, statements: [insert, delete, put] })
-    }
-
-    /// `1.0` and `1.00` are one key, and would be two texts.
-    fn spelling(&self, at: usize, text: &str) -> Option<String> {
-        let column = &self.plan.schema.columns[at];
-        let varies =
-            column.kind() == Kind::Numeric && !column.array && !column.type_name.contains('(');
-        if !varies || self.plan.key.iter().all(|(_, key)| *key != at) {
-            return None;
-        }
-        let codec = KeyCodec::of_kinds(&[Kind::Numeric]);
-        codec.describe(&codec.whole(&[text]).ok()?.0).ok()?.pop()
-    }
-
-    pub fn write(&self, connection: &Connection, edit: &Edit<'_>) -> Result<(), SinkError> {
-        let execute = || {
-            let mut statement = connection.prepare_cached(&self.statements[edit.op as usize])?;
-            let cells = edit.record.row.columns().zip(&self.plan.schema.columns);
-            for (at, ((_, text), column)) in cells.enumerate().take(statement.parameter_count()) {
-                let key = text.and_then(|text| self.spelling(at, text)).map(Owned::Text);
-                match key.or_else(|| typed(column, text?)) {
-                    Some(value) => statement.raw_bind_parameter(at + 1, value)?,
-                    None => statement.raw_bind_parameter(at + 1, text)?,
-                }
-            }
-            statement.raw_execute()
-        };
-        execute().map(drop).map_err(|error| refuse(edit, error.into()))
-    }
 }

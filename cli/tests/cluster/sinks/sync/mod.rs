@@ -1,3 +1,12 @@
+mod dump;
+mod losses;
+mod own_objects;
+mod reactions;
+mod values;
+mod verify;
+
+use std::path::PathBuf;
+
 use serde_json::json;
 use tempfile::TempDir;
 use tokio_postgres::Client;
@@ -23,6 +32,87 @@ async fn is_equal(cluster: &Cluster, target: &Client, table: &str) -> bool {
     let (source, all) =
         (cluster.postgres.client().await.unwrap(), format!("SELECT * FROM {table}"));
     sorted(select(&source, &all).await) == sorted(select(target, &all).await)
+}
+
+/// A target database on the source's server, and the command that fills it.
+struct Copy<'a> {
+    cluster: &'a Cluster,
+    url: String,
+    sql: Client,
+    line: String,
+}
+
+impl<'a> Copy<'a> {
+    async fn new(cluster: &'a Cluster, name: &str, tables: &str, setup: &str) -> Self {
+        let (url, sql) = database(cluster, name, "").await;
+        sql.batch_execute(setup).await.unwrap();
+        Self { cluster, line: format!("sync {tables} --into {url}"), url, sql }
+    }
+
+    fn by_role(self, role: &str) -> Self {
+        let login = format!("//{role}@");
+        let line = self.line.replace("//postgres@", &login);
+        Self { line, ..self }
+    }
+
+    async fn run(&self, sql: &str) {
+        self.sql.batch_execute(sql).await.unwrap();
+    }
+
+    async fn value(&self, query: &str) -> String {
+        let rows = select(&self.sql, &format!("SELECT ({query})::text AS value")).await;
+        rows[0]["value"].as_str().unwrap_or("NULL").to_owned()
+    }
+
+    /// `tables` are FROM items, or queries in parentheses with an alias.
+    async fn assert_equal(&self, tables: &[&str]) {
+        let source = self.cluster.postgres.client().await.unwrap();
+        for table in tables {
+            let all = format!("SELECT * FROM {table}");
+            let copied = sorted(select(&self.sql, &all).await);
+            assert_eq!(copied, sorted(select(&source, &all).await), "{table}");
+        }
+    }
+
+    async fn catches_up(&self, tables: &[&str]) {
+        catch_up(self.cluster, &self.line).await;
+        self.assert_equal(tables).await;
+    }
+
+    async fn stops(&self, words: &[&str]) -> String {
+        refused(self.cluster, &format!("{} --until now", self.line), words).await
+    }
+}
+
+/// The same in SQLite.
+struct FileCopy<'a> {
+    cluster: &'a Cluster,
+    path: PathBuf,
+    line: String,
+}
+
+impl<'a> FileCopy<'a> {
+    fn new(cluster: &'a Cluster, name: &str, tables: &str, setup: &str) -> Self {
+        let path = cluster.root().join(format!("{name}.db"));
+        let copy =
+            Self { cluster, line: format!("sync {tables} --into sqlite:{}", path.display()), path };
+        copy.run(setup);
+        copy
+    }
+
+    fn run(&self, sql: &str) {
+        rusqlite::Connection::open(&self.path).unwrap().execute_batch(sql).unwrap();
+    }
+
+    /// Catches up, and gives the query's one value.
+    async fn then(&self, query: &str) -> String {
+        catch_up(self.cluster, &self.line).await;
+        sqlite(&self.path, &format!("SELECT coalesce(({query}), 'NULL') || ''")).remove(0)
+    }
+
+    async fn stops(&self, words: &[&str]) -> String {
+        refused(self.cluster, &format!("{} --until now", self.line), words).await
+    }
 }
 
 #[tokio::test]
@@ -109,6 +199,9 @@ async fn tables_stay_equal_through_changes_mappings_and_refusals() {
         ("[\"first_name\"", "[\"id\"", ["line 3", "key"]),
         ("|| last_name", "|| surname", ["line 4", "surname"]),
         ("tables.users", "tables.user", ["line 1", "not among"]),
+        ("drop = [", "keep = [\"user\", ", ["line 3", "\"id\" is in the key"]),
+        ("drop = [", "keep = [\"id\", ", ["line 2", "not among the columns that are kept"]),
+        ("drop = [", "keep = [\"id\"]\ndrop = [", ["line 3", "not both"]),
     ] {
         std::fs::write(&mapping, MAPPING.replace(good, bad)).unwrap();
         refused(&cluster, &format!("{} --rebuild", mapped(0)), &complaint).await;

@@ -1,0 +1,101 @@
+//! `watchd verify --into`: its flags, and what it prints.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::Args;
+use watchd_sdk::{Client, TableName};
+use watchd_sinks::DatabaseUrl;
+use watchd_sinks::sync::verify::{Difference, Report, Request, TableReport, verify};
+
+#[derive(Args)]
+pub struct Target {
+    // Not WATCHD_INTO, so that a plain `verify` means the same in a sync's environment.
+    /// Also compare the tables that `watchd sync` keeps here: postgres://..., sqlite:PATH, or file: and the path of either
+    #[arg(long, env = "WATCHD_VERIFY_INTO", hide_env_values = true, value_name = "URL")]
+    into: Option<String>,
+    /// Only the tables of the sync with this name
+    #[arg(long, env = "WATCHD_SINK_NAME", value_name = "NAME")]
+    name: Option<String>,
+    /// The mapping that the sync runs with
+    #[arg(long, env = "WATCHD_MAPPING", value_name = "FILE")]
+    mapping: Option<PathBuf>,
+}
+
+impl Target {
+    /// Prints what it finds. With no `--into`, there is nothing.
+    pub async fn verify(
+        &self,
+        client: &Client,
+        tables: &[String],
+        timeout: Duration,
+    ) -> anyhow::Result<Vec<Report>> {
+        let Some(into) = &self.into else { return Ok(Vec::new()) };
+        let tables: Vec<TableName> =
+            tables.iter().map(|name| name.parse()).collect::<Result<_, _>>()?;
+        let request = Request {
+            url: DatabaseUrl::parse(into).context("--into")?,
+            name: self.name.as_deref(),
+            tables: &tables,
+            mapping: self.mapping.as_deref(),
+            timeout,
+        };
+        let reports = verify(client, &request).await?;
+        for report in &reports {
+            report.tables.iter().try_for_each(|table| print(report, table))?;
+        }
+        Ok(reports)
+    }
+}
+
+fn print(report: &Report, table: &TableReport) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    let TableReport { target, comparison, computed, .. } = table;
+    let outcome = match comparison.differing {
+        0 => "equal".to_owned(),
+        count => format!("DIFFERENT in {count} rows"),
+    };
+    let versions = match report.versions {
+        (lowest, highest) if lowest == highest => format!("version {lowest}"),
+        (lowest, highest) => format!("each range's version, {lowest} to {highest}"),
+    };
+    writeln!(out, "{target} in the target: {outcome} at {versions} ({} rows)", comparison.rows)?;
+    for (key, difference) in &comparison.differences {
+        match difference {
+            Difference::Missing => writeln!(out, "  key {key} is missing")?,
+            Difference::Extra => writeln!(out, "  key {key} is not in the source")?,
+            Difference::Values(columns) => {
+                writeln!(out, "  key {key} has other values in {}", columns.join(", "))?
+            }
+        }
+    }
+    let unlisted = comparison.differing - comparison.differences.len() as u64;
+    if unlisted > 0 {
+        writeln!(out, "  and {unlisted} more")?;
+    }
+    if !computed.is_empty() {
+        writeln!(out, "  not compared, being computed: {}", computed.join(", "))?;
+    }
+    Ok(())
+}
+
+/// Fails, with what to do, if a table differs.
+pub fn judge(reports: &[Report]) -> anyhow::Result<()> {
+    for Report { sink, is_behind, tables, .. } in reports {
+        let differing = tables.iter().filter(|table| table.comparison.differing > 0);
+        let names = Vec::from_iter(differing.map(|table| table.target.to_string())).join(", ");
+        let advice = match is_behind {
+            true => {
+                format!("sync {sink} is behind and makes no headway. Start it, and verify again")
+            }
+            false => format!("run sync {sink} once with --rebuild"),
+        };
+        anyhow::ensure!(
+            names.is_empty(),
+            "the target differs from the source in {names}: {advice}"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! One row's change, and what can go wrong with it.
+
+use std::collections::{BTreeMap, HashMap};
+
+use watchd_sdk::sink::SinkError;
+use watchd_sdk::{Change, Event, Record, Signal, Version};
+
+use crate::database::Failure;
+use crate::stop;
+
+/// In the order in which a batch's edits of one table can be made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Op {
+    /// The insert of a snapshot's row.
+    Load,
+    Delete,
+    Update,
+    Insert,
+}
+
+#[derive(Clone, Copy)]
+pub struct Edit<'a> {
+    pub op: Op,
+    pub record: &'a Record,
+    /// `None` for a row of a snapshot.
+    version: Option<Version>,
+}
+
+/// Why the target does not hold what a statement sent.
+pub enum Rejection {
+    Refused(Failure),
+    /// The statement did not touch one row for each edit.
+    Miscounted,
+    /// This column stored another value.
+    Altered(String),
+}
+
+impl<E: Into<Failure>> From<E> for Rejection {
+    fn from(error: E) -> Self {
+        Self::Refused(error.into())
+    }
+}
+
+pub enum WriteError {
+    /// Somebody has deleted a row from the target, so it must be copied again.
+    RowMissing(String),
+    Other(SinkError),
+}
+
+impl<E: Into<SinkError>> From<E> for WriteError {
+    fn from(error: E) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+impl<'a> Edit<'a> {
+    pub fn of(signal: &'a Signal) -> Option<Self> {
+        let (op, record, version) = match signal {
+            Signal::Row(record) => (Op::Load, record, None),
+            Signal::Event(Event { change, version, .. }) => match change {
+                Change::Insert(record) => (Op::Insert, record, Some(*version)),
+                Change::Update(record) => (Op::Update, record, Some(*version)),
+                Change::Delete(record) => (Op::Delete, record, Some(*version)),
+                Change::Truncate(_) => return None,
+            },
+            _ => return None,
+        };
+        Some(Self { op, record, version })
+    }
+
+    /// `triggers` are those that fire on its table.
+    pub fn error(&self, rejection: Rejection, triggers: &[String]) -> WriteError {
+        let row =
+            format!("row of {} with key {:?}", self.record.table.name(), self.record.row.key());
+        let triggers = triggers.join(", ");
+        let why = match rejection {
+            Rejection::Refused(failure) if failure.may_pass => return failure.into(),
+            Rejection::Refused(failure) => failure.why,
+            Rejection::Miscounted
+                if triggers.is_empty() && matches!(self.op, Op::Delete | Op::Update) =>
+            {
+                return WriteError::RowMissing(format!("the target has lost the {row}"));
+            }
+            Rejection::Miscounted => {
+                format!(
+                    "the target did not write it. One of its triggers may have skipped it: {triggers}"
+                )
+            }
+            Rejection::Altered(column) if triggers.is_empty() => format!(
+                "the target's column {column:?} stored another value than the source's. Give it a \
+                 type that holds every value, or convert the value with a mapping's `compute`"
+            ),
+            Rejection::Altered(column) => format!(
+                "the target's column {column:?} stored another value than the source's, because \
+                 of its type or of one of these triggers: {triggers}"
+            ),
+        };
+        let why = format!("the {row} was rejected: {why}");
+        WriteError::Other(match self.version {
+            Some(version) => SinkError::Rejected {
+                version,
+                why: format!(
+                    "{why}. The cursor stays before version {version}: mend the target, or mend the row and pass --rebuild"
+                ),
+            },
+            None => stop(format!(
+                "{why}. Nothing of this snapshot is committed: mend the target or the row"
+            )),
+        })
+    }
+}
+
+/// What the edits of one key come to, from the first and the last of them.
+fn net(first: Op, last: Op) -> Option<Op> {
+    match (first, last) {
+        (Op::Insert, Op::Delete) => None,
+        (Op::Insert, _) => Some(Op::Insert),
+        (_, Op::Delete) => Some(Op::Delete),
+        _ => Some(Op::Update),
+    }
+}
+
+/// The rows to write so that each key changes once, by the table's index and the statement.
+pub fn coalesce<'a>(edits: &[Edit<'a>]) -> BTreeMap<(usize, Op), Vec<&'a Record>> {
+    let key = |edit: &Edit<'a>| (edit.record.table.index(), edit.record.encoded_key());
+    let mut spans = HashMap::with_capacity(edits.len());
+    for (position, edit) in edits.iter().enumerate().filter(|(_, edit)| edit.op != Op::Load) {
+        spans.entry(key(edit)).or_insert((edit.op, position)).1 = position;
+    }
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for (position, edit) in edits.iter().enumerate() {
+        let op = match edit.op {
+            Op::Load => Some(Op::Load),
+            last => match spans[&key(edit)] {
+                (first, last_position) if last_position == position => net(first, last),
+                _ => None,
+            },
+        };
+        if let Some(op) = op {
+            groups.entry((edit.record.table.index(), op)).or_default().push(edit.record);
+        }
+    }
+    groups
+}

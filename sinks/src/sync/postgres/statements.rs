@@ -1,0 +1,223 @@
+//! The statements that write one plan's rows: many at once, as an array of text for each column.
+//! Each is checked to have touched one row for each that was sent, and to have stored its values.
+
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{Client, Statement};
+use watchd_proto::pb::{self, Kind};
+use watchd_sdk::Record;
+
+use super::{oid, own_rows, source_row, source_types};
+use crate::database::{Failure, identifier, listed};
+use crate::sync::compare::is_same;
+use crate::sync::edit::{Op, Rejection};
+use crate::sync::kept::Kept;
+use crate::sync::mapping::{Column, Plan, Value};
+use crate::sync::shape::{Shape, TargetColumn};
+
+pub struct Statements {
+    load: Statement,
+    insert: Statement,
+    update: Statement,
+    delete: Statement,
+    /// The source columns that the statements but `delete` take, in the source's order.
+    inputs: Vec<usize>,
+    /// Those that `delete` takes.
+    key: Vec<usize>,
+    checked: Vec<Checked>,
+}
+
+/// A column whose stored value is read back.
+struct Checked {
+    name: String,
+    source: pb::Column,
+    /// Its place among the inputs.
+    input: usize,
+}
+
+/// Whether the column stores any value of the source's as it is, whatever the settings.
+fn is_exact(source: &pb::Column, source_type: &str, column: &TargetColumn) -> bool {
+    let is_plain =
+        source.kind() != Kind::Unspecified || ["text", "character varying"].contains(&source_type);
+    is_plain
+        && !source.array
+        && !column.is_generated
+        && column.declared_type == source_type
+        && column.base_type == source_type
+}
+
+/// For each key column, the equality of the unique index that the rows are found by. An extension's
+/// may lie outside the search path.
+async fn key_operators(client: &Client, plan: &Plan) -> Result<Vec<String>, Failure> {
+    let sql = format!(
+        "SELECT array_agg(attname::text), array_agg(opcnamespace::regnamespace::text)
+         FROM pg_index CROSS JOIN generate_series(0, indnkeyatts - 1) place
+         LEFT JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[place]
+         JOIN pg_opclass class ON class.oid = indclass[place]
+         WHERE indrelid = {} AND indisunique AND indisvalid AND indpred IS NULL
+         GROUP BY indexrelid
+         HAVING array_agg(attname::text) @> $1 AND array_agg(attname::text) <@ $1",
+        oid(plan)
+    );
+    let key = plan.key_names();
+    let index = client.query(&sql, &[&key]).await?.pop().ok_or_else(|| Failure {
+        why: "it needs a unique index on just those columns".into(),
+        may_pass: false,
+    })?;
+    let names: Vec<&str> = index.get(0);
+    let schemas: Vec<&str> = index.get(1);
+    let operator = |name: &String| {
+        let (_, schema) = names.iter().zip(&schemas).find(|(other, _)| *other == name)?;
+        Some(format!("OPERATOR({schema}.=)"))
+    };
+    Ok(key.iter().filter_map(operator).collect())
+}
+
+/// The parameters, as rows with a column `cN` for source column N.
+fn sent(inputs: &[usize]) -> String {
+    let arrays =
+        listed((1..=inputs.len()).map(|number| format!("pg_catalog.unnest(${number}::text[])")));
+    let names = listed(inputs.iter().map(|at| format!("c{at}")));
+    format!("ROWS FROM ({arrays}) WITH ORDINALITY sent({names}, place)")
+}
+
+impl Statements {
+    /// With `has_triggers`, any column may be changed on its way in.
+    pub async fn prepare(
+        client: &Client,
+        plan: &Plan,
+        shape: &Shape,
+        kept: Option<&Kept>,
+        has_triggers: bool,
+    ) -> Result<Self, Failure> {
+        let sources = source_types(client, plan).await?;
+        let cast = |name: &str, at: usize| {
+            format!("sent.c{at}::{}", shape.column(name).map_or("text", |it| &it.base_type))
+        };
+        let value = |column: &Column| match &column.value {
+            Value::Copied(at) => cast(&column.name, *at),
+            Value::Computed { sql, .. } => {
+                let row = source_row(plan, &sources, |at| format!("sent.c{at}"));
+                format!("(SELECT {sql} FROM {row})")
+            }
+        };
+        let written = || {
+            let is_written =
+                |it: &&Column| !shape.column(&it.name).is_some_and(|it| it.is_generated);
+            plan.columns.iter().filter(is_written)
+        };
+
+        let mut checked = Vec::new();
+        for (name, at) in plan.copied() {
+            let source = &plan.schema.columns[at];
+            let is_safe = |it: &TargetColumn| {
+                !has_triggers && is_exact(source, &sources[at], it)
+                    // An update leaves it as it is, which is right only in the key.
+                    && (!it.is_always_identity || plan.key.iter().any(|(_, key)| *key == at))
+            };
+            if !shape.column(name).is_some_and(is_safe) {
+                let input = plan.inputs.partition_point(|input| *input < at);
+                checked.push(Checked { name: name.to_owned(), source: source.clone(), input });
+            }
+        }
+        // Unlike a cast, `concat` gives every type's own text. IS NULL would also take a row of NULLs.
+        let stored = listed(checked.iter().map(|column| {
+            let name = identifier(&column.name);
+            format!("CASE pg_catalog.num_nulls(held.{name}) WHEN 0 THEN pg_catalog.concat(held.{name}) END")
+        }));
+        let returning = |place: &str| match checked.is_empty() {
+            true => String::new(),
+            false => format!("RETURNING {place}, ARRAY[{stored}]"),
+        };
+
+        // Rows are inserted, and so returned, in the order in which they were sent.
+        let insert = |more: Vec<(String, String)>| {
+            let columns = written().map(|column| (identifier(&column.name), value(column)));
+            let (names, values): (Vec<_>, Vec<_>) = columns.chain(more).unzip();
+            format!(
+                "INSERT INTO {} AS held ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {} {}",
+                plan.target.quoted(),
+                listed(names),
+                listed(values),
+                sent(&plan.inputs),
+                returning("NULL::int8")
+            )
+        };
+        let key_texts = plan.key.iter().map(|(name, at)| format!("{}::text", cast(name, *at)));
+        let own = kept.map(|kept| kept.values(plan, &Vec::from_iter(key_texts)));
+
+        let rows = own_rows(client, plan).await?;
+        let matches = plan.key.iter().zip(key_operators(client, plan).await?);
+        let matches = matches.map(|((name, at), equals)| {
+            format!("held.{} {equals} {}", identifier(name), cast(name, *at))
+        });
+        let matches = Vec::from_iter(matches).join(" AND ");
+        // Even a key is set, since equal keys can be spelled differently.
+        let is_settable =
+            |it: &&Column| !shape.column(&it.name).is_some_and(|it| it.is_always_identity);
+        let assign = |column: &Column| format!("{} = {}", identifier(&column.name), value(column));
+        let assignments = listed(written().filter(is_settable).map(assign));
+        let from = sent(&plan.inputs);
+        let update = match assignments.is_empty() {
+            true => format!(
+                "SELECT sent.place, ARRAY[{stored}]::text[] FROM {rows} held, {from} WHERE {matches}"
+            ),
+            false => format!(
+                "UPDATE {rows} held SET {assignments} FROM {from} WHERE {matches} {}",
+                returning("sent.place")
+            ),
+        };
+        let mut key = Vec::from_iter(plan.key.iter().map(|(_, at)| *at));
+        key.sort_unstable();
+        let delete = format!("DELETE FROM {rows} held USING {} WHERE {matches}", sent(&key));
+        Ok(Self {
+            load: client.prepare(&insert(own.unwrap_or_default())).await?,
+            insert: client.prepare(&insert(Vec::new())).await?,
+            update: client.prepare(&update).await?,
+            delete: client.prepare(&delete).await?,
+            inputs: plan.inputs.clone(),
+            key,
+            checked,
+        })
+    }
+
+    pub async fn send(
+        &self,
+        client: &Client,
+        op: Op,
+        records: &[&Record],
+    ) -> Result<(), Rejection> {
+        let (statement, inputs) = match op {
+            Op::Load => (&self.load, &self.inputs),
+            Op::Insert => (&self.insert, &self.inputs),
+            Op::Update => (&self.update, &self.inputs),
+            Op::Delete => (&self.delete, &self.key),
+        };
+        let mut arrays = vec![Vec::with_capacity(records.len()); inputs.len()];
+        for record in records {
+            let mut cells = record.row.columns();
+            let mut next = 0;
+            for (array, at) in arrays.iter_mut().zip(inputs) {
+                array.push(cells.nth(at - next).and_then(|(_, text)| text));
+                next = at + 1;
+            }
+        }
+        let parameters = Vec::from_iter(arrays.iter().map(|array| array as &(dyn ToSql + Sync)));
+        if statement.columns().is_empty() {
+            let count = client.execute(statement, &parameters).await?;
+            return if count == records.len() as u64 { Ok(()) } else { Err(Rejection::Miscounted) };
+        }
+        let rows = client.query(statement, &parameters).await?;
+        if rows.len() != records.len() {
+            return Err(Rejection::Miscounted);
+        }
+        for (order, row) in rows.iter().enumerate() {
+            let place = row.get::<_, Option<i64>>(0).map_or(order, |place| place as usize - 1);
+            for (column, stored) in self.checked.iter().zip(row.get::<_, Vec<Option<&str>>>(1)) {
+                if !is_same(&column.source, arrays[column.input][place], stored) {
+                    return Err(Rejection::Altered(column.name.clone()));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,208 @@
+//! Writing one session's tables to SQLite, row by row. Each statement is checked to have touched one
+//! row, and to have stored its values.
+
+use std::collections::BTreeMap;
+
+use rusqlite::Connection;
+use rusqlite::types::Value as Owned;
+use watchd_proto::pb::Kind;
+use watchd_proto::planted;
+use watchd_sdk::sink::SinkError;
+
+use super::triggers::TriggerGuard;
+use super::{identity, name, source_row, table, text_of, type_of, typed};
+use crate::database::{Failure, identifier, listed, literal};
+use crate::sync::compare::{canonical, is_same};
+use crate::sync::edit::{Edit, Op, Rejection, WriteError};
+use crate::sync::kept::Kept;
+use crate::sync::mapping::{Column, Plan, Value};
+use crate::sync::shape::Shape;
+use crate::sync::{changed_in_target, kept_by_trigger, unfit};
+
+/// Parameter N of each statement is source column N - 1.
+struct Writer {
+    plan: Plan,
+    load: String,
+    insert: String,
+    update: String,
+    delete: String,
+    /// The columns whose stored values are returned, each with the source column's place.
+    checked: Vec<(String, usize)>,
+    stamp: Option<String>,
+}
+
+/// It changes when the table is replaced, or a column that the plan fills.
+fn stamp(connection: &Connection, plan: &Plan) -> Result<Option<String>, Failure> {
+    let sql = format!(
+        "SELECT ({}) || group_concat(name || ' ' || type) FROM pragma_table_xinfo({}) \
+         WHERE name COLLATE NOCASE IN ({})",
+        identity(plan),
+        literal(&name(plan)),
+        listed(plan.columns.iter().map(|column| literal(&column.name)))
+    );
+    Ok(connection.prepare_cached(&sql)?.query_row([], |row| row.get(0))?)
+}
+
+fn triggers(connection: &Connection, plan: &Plan) -> Result<Vec<String>, Failure> {
+    let sql =
+        "SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE";
+    let mut statement = connection.prepare(sql)?;
+    Ok(statement.query_map([name(plan)], |row| row.get(0))?.collect::<Result<_, _>>()?)
+}
+
+impl Writer {
+    fn new(
+        connection: &Connection,
+        plan: Plan,
+        shape: &Shape,
+        kept: Option<&Kept>,
+    ) -> Result<Self, Failure> {
+        let table = table(&plan);
+        let value = |column: &Column| match &column.value {
+            Value::Copied(at) => format!("?{}", at + 1),
+            Value::Computed { sql, .. } => format!("(SELECT {sql} FROM {})", source_row(&plan)),
+        };
+        let is_written = |it: &&Column| !shape.column(&it.name).is_some_and(|it| it.is_generated);
+        let written = plan.columns.iter().filter(is_written);
+        let written =
+            Vec::from_iter(written.map(|column| (identifier(&column.name), value(column))));
+
+        // A column of another type converts what it can: '007' to 7, or a numeric to a float.
+        let may_convert = |(name, at): &(&str, usize)| {
+            let wanted = type_of(&plan.schema.columns[*at]);
+            shape
+                .column(name)
+                .is_none_or(|it| it.is_generated || !it.declared_type.eq_ignore_ascii_case(wanted))
+        };
+        let checked = plan.copied().filter(may_convert);
+        let checked = Vec::from_iter(checked.map(|(name, at)| (name.to_owned(), at)));
+        let returning = match listed(checked.iter().map(|(name, _)| identifier(name))) {
+            none if none.is_empty() => none,
+            names => format!("RETURNING {names}"),
+        };
+
+        // ABORT outranks a constraint's own clause, which could drop a row in silence.
+        let insert = |more: Vec<(String, String)>| {
+            let (names, values): (Vec<_>, Vec<_>) = written.iter().cloned().chain(more).unzip();
+            format!("INSERT OR ABORT INTO {table} ({}) VALUES ({})", listed(names), listed(values))
+        };
+        let key = Vec::from_iter(plan.key.iter().map(|(_, at)| format!("?{}", at + 1)));
+        let own = kept.map(|kept| kept.values(&plan, &key)).unwrap_or_default();
+        let key_names = || plan.key.iter().map(|(name, _)| identifier(name));
+        let matches = key_names().zip(&key).map(|(name, value)| format!("{name} = {value}"));
+        let matches = Vec::from_iter(matches).join(" AND ");
+        let assignments = listed(written.iter().map(|(name, value)| format!("{name} = {value}")));
+        // Only this shows whether the key has a unique index.
+        let probe =
+            format!("{} ON CONFLICT ({}) DO NOTHING", insert(Vec::new()), listed(key_names()));
+        connection.prepare(&probe)?;
+        Ok(Self {
+            load: format!("{} {returning}", insert(own)),
+            insert: format!("{} {returning}", insert(Vec::new())),
+            update: format!(
+                "UPDATE OR ABORT {table} SET {assignments} WHERE {matches} {returning}"
+            ),
+            delete: format!("DELETE FROM {table} WHERE {matches}"),
+            stamp: stamp(connection, &plan)?,
+            checked,
+            plan,
+        })
+    }
+
+    /// `1.0` and `1.00` are one key, and would be two texts.
+    fn key_spelling(&self, at: usize, text: &str) -> Option<Owned> {
+        let column = &self.plan.schema.columns[at];
+        let varies =
+            column.kind() == Kind::Numeric && !column.array && !column.type_name.contains('(');
+        let is_key = self.plan.key.iter().any(|(_, key)| *key == at);
+        (varies && is_key).then(|| Owned::Text(canonical(column, text).into_owned()))
+    }
+
+    fn write(&self, connection: &Connection, edit: &Edit<'_>) -> Result<(), Rejection> {
+        let mut statement = connection.prepare_cached(match edit.op {
+            Op::Load => &self.load,
+            Op::Insert => &self.insert,
+            Op::Update => &self.update,
+            Op::Delete if planted!(SkippedDelete) => return Ok(()),
+            Op::Delete => &self.delete,
+        })?;
+        let columns = &self.plan.schema.columns;
+        let cells = Vec::from_iter(edit.record.row.columns().map(|(_, text)| text));
+        for (at, text) in cells.iter().enumerate().take(statement.parameter_count()) {
+            match text
+                .and_then(|text| self.key_spelling(at, text).or_else(|| typed(&columns[at], text)))
+            {
+                Some(value) => statement.raw_bind_parameter(at + 1, value)?,
+                None => statement.raw_bind_parameter(at + 1, text)?,
+            }
+        }
+        let mut rows = statement.raw_query();
+        while let Some(row) = rows.next()? {
+            for (place, (name, at)) in self.checked.iter().enumerate() {
+                if !is_same(&columns[*at], cells[*at], text_of(row.get_ref(place)?).as_deref()) {
+                    return Err(Rejection::Altered(name.clone()));
+                }
+            }
+        }
+        if connection.changes() == 1 { Ok(()) } else { Err(Rejection::Miscounted) }
+    }
+
+    fn check_stamp(&self, connection: &Connection) -> Result<(), SinkError> {
+        match stamp(connection, &self.plan)? == self.stamp {
+            true => Ok(()),
+            false => Err(changed_in_target(&self.plan)),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Writers {
+    /// By the table's index.
+    writers: BTreeMap<usize, Writer>,
+    pub guard: TriggerGuard,
+}
+
+impl Writers {
+    /// The table must have the plan's columns.
+    pub fn open(
+        &mut self,
+        connection: &mut Connection,
+        index: usize,
+        plan: Plan,
+        shape: &Shape,
+        kept: Option<&Kept>,
+    ) -> Result<(), SinkError> {
+        self.guard.protect(connection, &plan)?;
+        // Four statements and a stamp for each table.
+        connection.set_prepared_statement_cache_capacity(5 * (self.writers.len() + 1));
+        let writer = Writer::new(connection, plan.clone(), shape, kept);
+        self.writers.insert(index, writer.map_err(|failure| unfit(&plan, failure))?);
+        Ok(())
+    }
+
+    /// Deletes every row that meets the condition, and counts them.
+    pub fn clear(connection: &Connection, plan: &Plan, condition: &str) -> Result<u64, SinkError> {
+        let rows = format!("FROM {} WHERE {condition}", table(plan));
+        let count = connection.execute(&format!("DELETE {rows}"), []).map_err(Failure::from)?;
+        let any_left = format!("SELECT EXISTS (SELECT 1 {rows})");
+        match connection.query_row(&any_left, [], |row| row.get(0)).map_err(Failure::from)? {
+            true => Err(kept_by_trigger(plan, &triggers(connection, plan)?)),
+            false => Ok(count as u64),
+        }
+    }
+
+    pub fn write(&self, connection: &Connection, edits: &[Edit<'_>]) -> Result<(), WriteError> {
+        for edit in edits {
+            let writer = &self.writers[&edit.record.table.index()];
+            if let Err(rejection) = writer.write(connection, edit) {
+                writer.check_stamp(connection)?;
+                return Err(edit.error(rejection, &triggers(connection, &writer.plan)?));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn check_stamps(&self, connection: &Connection) -> Result<(), SinkError> {
+        self.writers.values().try_for_each(|writer| writer.check_stamp(connection))
+    }
+}

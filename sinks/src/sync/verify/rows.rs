@@ -1,0 +1,107 @@
+//! Reading one target table, and comparing it with the expected rows.
+
+use tokio::task::block_in_place;
+use watchd_sdk::sink::SinkError;
+
+use super::expected::{Expected, key_text};
+use super::spill_failed;
+use crate::database::{Database, Failure, Texts, identifier, listed};
+use crate::sync::mapping::Plan;
+use crate::sync::shape::{Shape, own_rows};
+use crate::sync::sqlite::text_of;
+
+const LISTED_MAX: usize = 20;
+const ROWS_PER_FETCH: usize = 1024;
+
+pub enum Difference {
+    Missing,
+    Extra,
+    /// The target's columns that have other values.
+    Values(Vec<String>),
+}
+
+#[derive(Default)]
+pub struct Comparison {
+    /// In the target.
+    pub rows: u64,
+    pub differing: u64,
+    /// The first few, each with its key as a JSON array.
+    pub differences: Vec<(String, Difference)>,
+}
+
+impl Comparison {
+    fn note(&mut self, key: String, difference: Difference) {
+        self.differing += 1;
+        if self.differences.len() < LISTED_MAX {
+            self.differences.push((key, difference));
+        }
+    }
+}
+
+async fn each_row(
+    database: &mut Database,
+    select: &str,
+    mut each: impl FnMut(Texts) -> Result<(), SinkError>,
+) -> Result<(), SinkError> {
+    if let Database::Sqlite(connection) = database {
+        return block_in_place(|| {
+            let mut statement = connection.prepare(select).map_err(Failure::from)?;
+            let width = statement.column_count();
+            let rows = statement
+                .query_map([], |row| (0..width).map(|at| row.get_ref(at).map(text_of)).collect());
+            rows.map_err(Failure::from)?.try_for_each(|row| each(row.map_err(Failure::from)?))
+        });
+    }
+    database.run(&format!("DECLARE copy NO SCROLL CURSOR FOR {select}")).await?;
+    loop {
+        let rows = database.query(&format!("FETCH {ROWS_PER_FETCH} FROM copy")).await?;
+        if rows.is_empty() {
+            return Ok(database.run("CLOSE copy").await?);
+        }
+        block_in_place(|| rows.into_iter().try_for_each(&mut each))?;
+    }
+}
+
+/// `index` is the table's in `expected`.
+pub async fn compare(
+    database: &mut Database,
+    plan: &Plan,
+    expected: &Expected,
+    index: usize,
+) -> Result<Comparison, SinkError> {
+    let shape = Shape::of(database, plan).await?;
+    let copied = Vec::from_iter(plan.copied());
+    // A column that the source has only just gained may not be there yet.
+    let column =
+        |(name, _): &(&str, usize)| shape.column(name).map_or("NULL".into(), |_| identifier(name));
+    let select = format!(
+        "SELECT {} FROM {}",
+        listed(copied.iter().map(column)),
+        own_rows(database, plan).await?
+    );
+    let place_of = |(_, key): &(String, usize)| copied.iter().position(|(_, at)| at == key);
+    let key_places = Vec::from_iter(plan.key.iter().filter_map(place_of));
+    let mut comparison = Comparison::default();
+    let check = |row: Texts| {
+        comparison.rows += 1;
+        let key = key_text(&plan.schema, key_places.iter().map(|place| row[*place].as_deref()));
+        let Some(hashes) = expected.take(index, &key).map_err(spill_failed)? else {
+            comparison.note(key, Difference::Extra);
+            return Ok(());
+        };
+        let differing = copied
+            .iter()
+            .zip(&row)
+            .filter(|((_, at), text)| !hashes.has(&plan.schema, *at, text.as_deref()));
+        let names = Vec::from_iter(differing.map(|((name, _), _)| name.to_string()));
+        if !names.is_empty() {
+            comparison.note(key, Difference::Values(names));
+        }
+        Ok(())
+    };
+    each_row(database, &select, check).await?;
+    expected
+        .each_remaining(index, |key| comparison.note(key, Difference::Missing))
+        .map_err(spill_failed)?;
+    Ok(comparison)
+}
