@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use watchd_health::{self as health, Health, Kind, Lag, Verdict};
 use watchd_net::metrics::{self, HistogramVec, IntCounterVec, Scrape};
 use watchd_net::server::Role;
-use watchd_proto::{Assignment, Epoch, Ownership, RangeId, SessionId, pb};
+use watchd_proto::{Epoch, Ownership, RangeId, SessionId, Topology, pb};
 
 use crate::control::Control;
-use crate::leader::Leader;
 use crate::state::{Holder, State};
 
-/// Clients name the groups, so only this many get labels of their own.
+/// Clients name the groups and the sinks, so only this many get labels of their own.
 const GROUPS_LABELLED_MAX: usize = 100;
 const HOLDERS: [&str; 2] = ["node", "cache"];
 
@@ -124,43 +124,85 @@ impl Role for Control {
             ("state", &["heard", "silent"]),
             heard.into_values().map(|heard| if heard { "heard" } else { "silent" }),
         );
-        _ = self.as_leader(term, |leader, state, _| {
-            measure_nodes(scrape, leader, state);
-            measure_tables(scrape, leader, state);
-            measure_caches(scrape, state);
-        });
+        let state = self.state();
+        measure_topology(scrape, &state.topology);
+        measure_caches(scrape, &state);
+        if let Some(verdict) = self.status(term).ok().and_then(|status| Verdict::of(&status).ok()) {
+            measure_verdict(scrape, &verdict);
+            measure_sinks(scrape, &verdict);
+        }
     }
 }
 
-fn measure_nodes(scrape: &Scrape, leader: &Leader, State { topology, .. }: &State) {
-    let condition = |node: &pb::Node| match node.session {
-        0 => "down",
-        _ if node.draining || node.stopping => "draining",
+fn measure_verdict(scrape: &Scrape, verdict: &Verdict) {
+    let kinds = verdict.problems.iter().map(|problem| problem.kind.word());
+    let help = "Problems that `watchd status` lists, without their consequences";
+    scrape.census("watchd_problems", help, ("kind", &Kind::WORDS), kinds);
+
+    let condition = |node: &Health| match node.state {
+        health::State::Down => "down",
+        health::State::Draining | health::State::Stopping => "draining",
+        health::State::Drained => "drained",
         _ => "live",
     };
-    let states = ("state", &["live", "draining", "down"][..]);
-    scrape.census("watchd_nodes", "Nodes", states, topology.nodes.values().map(condition));
+    let states = ("state", &["live", "draining", "drained", "down"][..]);
+    scrape.census("watchd_nodes", "Nodes", states, verdict.nodes.values().map(condition));
+    let nodes = verdict.nodes.iter().map(|(name, node)| ([name.as_str()], node.lag));
+    measure_lags(scrape, "watchd_node", "a node", ["name"], nodes);
 
-    let reading = leader.reader_report(topology);
-    let lags = topology.nodes.keys().filter_map(|name| {
-        let lag = leader.report_of(topology, name)?.lag_bytes(reading?)?;
-        Some(([name.as_str()], lag as f64))
-    });
-    scrape.gauges("watchd_node_lag_bytes", "WAL between a node and the reader", ["name"], lags);
+    let ranges = verdict.tables.values().flat_map(|table| &table.ranges);
+    scrape.census(
+        "watchd_ranges",
+        "Ranges, by their copies that can serve",
+        ("state", &["ready", "degraded", "unavailable"]),
+        ranges.map(|range| range.redundancy.word()),
+    );
+    let lags = || verdict.tables.values().map(|table| table.health.lag);
+    let worst = Lag {
+        bytes: lags().filter_map(|lag| lag.bytes).max(),
+        seconds: lags().filter_map(|lag| lag.seconds).max(),
+    };
+    measure_lags(scrape, "watchd_table", "the table that is furthest behind", [], [([], worst)]);
 }
 
-fn measure_tables(scrape: &Scrape, leader: &Leader, State { topology, .. }: &State) {
-    let condition = |range: &Assignment| {
-        let ready = range.replicas.iter().filter(|node| leader.is_ready(topology, range, node));
-        match ready.count() {
-            0 => "unavailable",
-            copies if copies < leader.policy.copies.min(topology.nodes.len()) => "degraded",
-            _ => "ready",
-        }
-    };
-    let (help, states) =
-        ("Ranges, by their copies that can serve", ["ready", "degraded", "unavailable"]);
-    scrape.census("watchd_ranges", help, ("state", &states), topology.assignments().map(condition));
+fn measure_sinks(scrape: &Scrape, verdict: &Verdict) {
+    scrape.census(
+        "watchd_sinks",
+        "Sinks that the cluster remembers",
+        ("state", &["running", "copying", "lagging", "stuck", "stopped", "finished"]),
+        verdict.sinks.values().map(|sink| sink.health.state.word()),
+    );
+    let mut sinks = Vec::from_iter(&verdict.sinks);
+    sinks.retain(|(_, sink)| sink.health.state != health::State::Finished);
+    sinks.sort_by_key(|(_, sink)| sink.health.state);
+    sinks.truncate(GROUPS_LABELLED_MAX);
+    let lags = sinks.iter().map(|(name, sink)| ([name.as_str()], sink.health.lag));
+    measure_lags(scrape, "watchd_sink", "a sink", ["sink"], lags);
+    let stops = sinks.iter().map(|(name, sink)| {
+        ([name.as_str()], f64::from(sink.health.state == health::State::Stopped))
+    });
+    let help = "1 if it has stopped, and has not been forgotten";
+    scrape.gauges("watchd_sink_stopped", help, ["sink"], stops);
+}
+
+/// A lag that is unknown is left out.
+fn measure_lags<'a, const N: usize>(
+    scrape: &Scrape,
+    prefix: &str,
+    what: &str,
+    labels: [&str; N],
+    lags: impl IntoIterator<Item = ([&'a str; N], Lag)>,
+) {
+    let lags = Vec::from_iter(lags);
+    let bytes = lags.iter().filter_map(|(labels, lag)| Some((*labels, lag.bytes? as f64)));
+    let help = format!("WAL between {what} and the end of the source's");
+    scrape.gauges(&format!("{prefix}_lag_bytes"), &help, labels, bytes);
+    let seconds = lags.iter().filter_map(|(labels, lag)| Some((*labels, lag.seconds? as f64)));
+    let help = format!("For how long the source has had WAL that {what} lacks");
+    scrape.gauges(&format!("{prefix}_lag_seconds"), &help, labels, seconds);
+}
+
+fn measure_topology(scrape: &Scrape, topology: &Topology) {
     let tables =
         [(["served"], topology.tables.len() as f64), (["refused"], topology.refused.len() as f64)];
     scrape.gauges("watchd_tables", "Published tables", ["state"], tables);

@@ -86,21 +86,15 @@ fn check_opening(request: &pb::OpenSessionRequest) -> Result<(), Status> {
     Ok(())
 }
 
-/// Leaves out the bulk, so that a status fits one message.
-fn outline(mut topology: pb::Topology) -> pb::Topology {
-    for table in &mut topology.tables {
-        table.fingerprint.clear();
-        if let Some(schema) = &mut table.schema {
-            schema.columns = schema
-                .key
-                .iter()
-                .filter_map(|index| schema.columns.get(*index as usize))
-                .cloned()
-                .collect();
-            schema.key = (0..schema.columns.len() as u32).collect();
-        }
+impl Control {
+    /// All but the leader's own address.
+    pub fn status(&self, term: u64) -> Result<pb::StatusResponse, NotLeader> {
+        Ok(pb::StatusResponse {
+            coordinators: self.consensus.coordinators(),
+            time_micros: micros_of(wall_clock()),
+            ..self.as_leader(term, |leader, state, now| leader.status(state, now))?
+        })
     }
-    topology
 }
 
 impl Service {
@@ -259,25 +253,14 @@ impl CoordinatorService for Service {
         Ok(Response::new(pb::OperateResponse { waiting_for }))
     }
 
-    async fn status(&self, _: Request<pb::StatusRequest>) -> Reply<pb::StatusResponse> {
+    async fn status(&self, request: Request<pb::StatusRequest>) -> Reply<pb::StatusResponse> {
+        let grant = Grant::of(&request)?;
         let term = self.control.consensus.confirm().await?;
-        let status = self.control.as_leader(term, |leader, state, now| {
-            let topology = &state.topology;
-            let report =
-                |node: &String| Some((node.clone(), leader.report_of(topology, node)?.clone()));
-            pb::StatusResponse {
-                leader: self.address.clone(),
-                term,
-                topology: Some(outline(topology.into())),
-                coordinators: self.control.consensus.coordinators(),
-                reports: topology.nodes.keys().filter_map(report).collect(),
-                groups: state
-                    .groups
-                    .values()
-                    .map(|group| leader.caches.status(group, now))
-                    .collect(),
-            }
-        })?;
+        let mut status =
+            pb::StatusResponse { leader: self.address.clone(), ..self.control.status(term)? };
+        if !grant.reads_all() {
+            status.hide_sink_errors();
+        }
         Ok(Response::new(status))
     }
 }

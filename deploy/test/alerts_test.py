@@ -17,6 +17,11 @@ MINUTES = 40
 GONE = "1x19 stale"
 RISES_LATE = "0x29 1x10"
 
+
+def problem(kind: str, values: str = "1") -> Series:
+    return {f'watchd_problems{{kind="{kind}"}}': values}
+
+
 HEALTHY: Series = {
     'up{job="prod/watchd"}': "1",
     'up{job="something-else"}': "0",
@@ -27,13 +32,11 @@ HEALTHY: Series = {
     "watchd_refusals_total": "0+1x40",
     "watchd_disk_free_bytes": "50",
     "watchd_disk_size_bytes": "100",
-    "watchd_node_cut_off": "0",
     "watchd_node_disk_damaged": "0",
     'watchd_node_resyncs_total{reason="initial"}': "0+5x40",
     'watchd_node_resyncs_total{reason="slot_lost"}': "2",
     "watchd_reader_streaming": "1",
     "watchd_reader_halted": "0",
-    "watchd_reader_lag_bytes": "1e6",
     "watchd_source_retained_wal_bytes": "1e8",
     "watchd_source_wal_budget_bytes": "4e9",
     "watchd_source_detached": "0",
@@ -42,12 +45,9 @@ HEALTHY: Series = {
     'watchd_coordinator_is_leader{instance="b"}': "1",
     "watchd_coordinator_term": "7",
     "watchd_lease_expiries_total": "9",
-    'watchd_coordinators{state="silent"}': "0",
-    'watchd_nodes{state="live"}': "3",
-    "watchd_node_lag_bytes": "1e6",
-    'watchd_ranges{state="degraded"}': "0",
+    **problem("node_down", "0"),
+    'watchd_sink_stopped{sink="copier"}': "0",
     'watchd_ranges{state="unavailable"}': "0",
-    'watchd_tables{state="refused"}': "0",
     'watchd_group_members{group="authz"}': "3",
     'watchd_group_ranges{group="authz",state="unowned"}': "0",
     'watchd_group_members{group="retired"}': "0",
@@ -65,8 +65,9 @@ ROLLING_RESTART: Series = {
     "watchd_reader_streaming": "1x39 0",
     'watchd_coordinator_is_leader{instance="b"}': "1x39 0",
     "watchd_coordinator_term": "7x36 8 9 10 10",
-    'watchd_coordinators{state="silent"}': "0x36 1x3",
-    'watchd_ranges{state="degraded"}': "0x30 4x9",
+    **problem("coordinator_silent", "0x36 1x3"),
+    **problem("node_down", "0x30 1 1 0 1 1 0 1 1 1 1"),
+    **problem("ranges_degraded", "0x30 1x9"),
     # The count moves with the leader.
     "watchd_source_histories_lost": "2x37 stale",
     'watchd_source_histories_lost{instance="a"}': "_x38 2x2",
@@ -78,13 +79,18 @@ FAULTS: dict[str, Series] = {
         name: GONE for name in HEALTHY if re.match("watchd_(build|coordinator_is|reader_s)", name)
     },
     "WatchdNoLeader": {'watchd_coordinator_is_leader{instance="b"}': GONE},
-    "WatchdCoordinatorSilent": {'watchd_coordinators{state="silent"}': "1"},
+    "WatchdUnhealthy": problem("node_down", "1 0 " * 20 + "1x1")
+    | problem("node_lagging", "0 1 " * 20 + "0x1"),
+    "WatchdCoordinatorSilent": problem("coordinator_silent"),
     "WatchdElectionsFrequent": {"watchd_coordinator_term": "7+1x40"},
     "WatchdLeasesExpiring": {"watchd_lease_expiries_total": "0+1x40"},
-    "WatchdTooFewNodes": {'watchd_nodes{state="live"}': "1"},
+    "WatchdNodeDown": problem("node_down"),
+    "WatchdTooFewNodes": problem("too_few_nodes"),
     "WatchdRangesUnavailable": {'watchd_ranges{state="unavailable"}': "1"},
-    "WatchdRangesDegraded": {'watchd_ranges{state="degraded"}': "1"},
-    "WatchdSourceNotStreaming": {"watchd_reader_streaming": GONE, "watchd_node_cut_off": "1"},
+    "WatchdRangesDegraded": problem("ranges_degraded"),
+    "WatchdSourceNotStreaming": {"watchd_reader_streaming": GONE},
+    "WatchdSourceNotStreaming WatchdRetainedWalHigh": problem("source_not_streaming")
+    | problem("wal_retained"),
     "WatchdReaderHalted": {"watchd_reader_streaming": "0", "watchd_reader_halted": "1"},
     "WatchdSourceDetached": {"watchd_reader_streaming": "0", "watchd_source_detached": "1"},
     "WatchdHistoryLost": {
@@ -95,18 +101,26 @@ FAULTS: dict[str, Series] = {
     "WatchdRetainedWalHigh WatchdRetainedWalOverBudget": {
         "watchd_source_retained_wal_bytes": "6e9"
     },
-    "WatchdReaderLagging": {"watchd_reader_lag_bytes": "1e9"},
-    "WatchdTableRefused": {'watchd_tables{state="refused"}': "1"},
+    "WatchdReaderLagging": problem("reader_lagging"),
+    "WatchdBarriersFailing": problem("barriers_failing"),
+    "WatchdPublicationEmpty": problem("publication_empty"),
+    "WatchdOpenTransaction": problem("open_transaction"),
+    "WatchdTableBehind": problem("table_behind"),
+    "WatchdTableRefused": problem("table_refused"),
     "WatchdTargetDown": {'up{job="prod/watchd"}': "0"},
     "WatchdMemberNotReady": {"watchd_ready": "0"},
-    "WatchdNodeCutOff": {"watchd_node_cut_off": "1"},
-    "WatchdNodeLagging": {"watchd_node_lag_bytes": "1e9"},
+    "WatchdNodeCutOff": problem("node_cut_off"),
+    "WatchdNodeLagging": problem("node_lagging"),
     "WatchdDiskLow": {"watchd_disk_free_bytes": "10"},
     "WatchdDiskDamaged": {"watchd_node_disk_damaged": "1"},
     "WatchdCertificateExpiring": {"watchd_certificate_expiry_timestamp_seconds": "864000"},
     "WatchdReloadFailing": {"watchd_reload_failing": "1"},
     "WatchdRefusalsHigh": {"watchd_refusals_total": "0+60x40"},
     "WatchdResyncs": {'watchd_node_resyncs_total{reason="slot_lost"}': RISES_LATE},
+    "WatchdSinkStopped": {'watchd_sink_stopped{sink="copier"}': "1"} | problem("sink_stopped"),
+    "WatchdSinkStuck": problem("sink_stuck"),
+    "WatchdSinkLagging": problem("sink_lagging"),
+    "WatchdCacheStuck": problem("cache_stuck"),
     "WatchdCacheRangesUnowned": {'watchd_group_ranges{group="authz",state="unowned"}': "1"},
     "WatchdCacheReadsFailing": {'watchd_sdk_read_failures_total{cause="stale"}': "0+60x40"},
     "WatchdDeliverySlow": {'watchd_sdk_event_delay_seconds_bucket{le="5"}': "0+30x40"},

@@ -88,6 +88,7 @@ pub async fn run(
     let node = Arc::new(Node {
         name: role.name.clone(),
         link,
+        security: security.clone(),
         store,
         source,
         loads,

@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use parking_lot::Mutex;
+use rustix::fs::StatVfs;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
+use watchd_net::server::Security;
+use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{Epoch, SessionId, Topology, Version, pb};
@@ -35,6 +38,7 @@ const DRAIN_SILENCE_MIN: Duration = Duration::from_secs(3);
 pub struct Node {
     pub name: String,
     pub link: Arc<Link>,
+    pub security: Security,
     pub store: Store,
     pub source: Source,
     pub loads: Loads,
@@ -93,6 +97,17 @@ impl Node {
         if let Some(reader) = &reader {
             loads.extend(reader.comparisons.lock().values().cloned());
         }
+        let hold = |table: &watchd_proto::Table| {
+            let visible = frontier.visible(table.id);
+            (visible < frontier.through).then_some((table.id.0, visible.0))
+        };
+        let disk = rustix::fs::statvfs(&self.spill_dir).ok();
+        let disk_bytes = |blocks: fn(&StatVfs) -> u64| {
+            disk.as_ref().map_or(0, |disk| blocks(disk).saturating_mul(disk.f_frsize))
+        };
+        let seconds_until = |expiry: Duration| {
+            (UNIX_EPOCH + expiry).duration_since(wall_clock()).unwrap_or_default().as_secs()
+        };
         pb::NodeReport {
             frontier: Some(Version { history: frontier.history, lsn: frontier.through }.into()),
             ready,
@@ -104,6 +119,11 @@ impl Node {
             cut_off: self.is_cut_off(),
             resyncs: self.resyncs.recent(),
             disk_problem: self.store.disk_problem.lock().clone(),
+            held: topology.tables.values().filter_map(hold).collect(),
+            disk_free_bytes: disk_bytes(|disk| disk.f_bavail),
+            disk_size_bytes: disk_bytes(|disk| disk.f_blocks),
+            certificate_seconds: self.security.certificate_expiry().map(seconds_until),
+            failing_files: self.security.failing_files().into_iter().map(str::to_owned).collect(),
         }
     }
 

@@ -182,12 +182,17 @@ impl pb::Topology {
     }
 }
 
-impl pb::NodeReport {
-    /// The WAL between this node and the reader, if it has replicas and the reader is streaming.
-    pub fn lag_bytes(&self, reader: &pb::ReaderReport) -> Option<u64> {
-        let is_following = !self.ready.is_empty() && reader.problem.is_empty();
-        let frontier = self.frontier.filter(|at| at.lsn != 0 && is_following)?;
-        Some(reader.received_lsn.saturating_sub(frontier.lsn))
+impl pb::StatusResponse {
+    /// For a caller that may not read every table: a sink's error can quote rows.
+    pub fn hide_sink_errors(&mut self) {
+        let members = self.groups.iter_mut().flat_map(|group| group.reports.values_mut());
+        let copies = members.filter(|member| member.sink).flat_map(|it| it.copies.values_mut());
+        let recorded = self.sinks.iter_mut().map(|sink| &mut sink.error);
+        for error in copies.map(|copy| &mut copy.problem).chain(recorded) {
+            if !error.is_empty() {
+                *error = crate::HIDDEN_SINK_ERROR.into();
+            }
+        }
     }
 }
 

@@ -22,6 +22,9 @@ pub struct Drain {
     /// Let the node take ranges again
     #[arg(long, env = "WATCHD_UNDO", value_parser = clap::builder::BoolishValueParser::new())]
     undo: bool,
+    /// Then take the node off the list, so that it no longer shows as down. It must be stopped
+    #[arg(long, env = "WATCHD_FORGET", conflicts_with = "undo", value_parser = clap::builder::BoolishValueParser::new())]
+    forget: bool,
     #[command(flatten)]
     connection: Connection,
 }
@@ -93,9 +96,16 @@ pub async fn complete(
 
 impl Drain {
     pub async fn run(self) -> anyhow::Result<()> {
-        let operation =
-            if self.undo { Operation::Undrain(self.node) } else { Operation::Drain(self.node) };
-        complete(&self.connection.connect().await?, self.connection.timeout, operation).await
+        let client = self.connection.connect().await?;
+        let timeout = self.connection.timeout;
+        if self.undo {
+            return complete(&client, timeout, Operation::Undrain(self.node)).await;
+        }
+        complete(&client, timeout, Operation::Drain(self.node.clone())).await?;
+        if self.forget {
+            complete(&client, timeout, Operation::ForgetNode(self.node)).await?;
+        }
+        Ok(())
     }
 }
 

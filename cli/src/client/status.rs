@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use clap::Args;
-use watchd_gateway::report::{Report, fetch};
+use watchd_gateway::report::{Detail, Report, fetch};
 
 use super::Connection;
 
@@ -13,6 +13,9 @@ pub struct Status {
     /// Print one JSON object
     #[arg(long, env = "WATCHD_JSON", value_parser = clap::builder::BoolishValueParser::new())]
     json: bool,
+    /// List every table, range and member too
+    #[arg(long, env = "WATCHD_VERBOSE", value_parser = clap::builder::BoolishValueParser::new())]
+    verbose: bool,
     #[command(flatten)]
     connection: Connection,
 }
@@ -25,7 +28,7 @@ impl Status {
         if self.json {
             writeln!(out, "{}", serde_json::to_string(&report)?)?
         } else {
-            report.print(&mut out)?
+            report.print(&mut out, if self.verbose { Detail::Verbose } else { Detail::Summary })?
         }
         Ok(())
     }

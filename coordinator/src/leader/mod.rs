@@ -7,9 +7,12 @@ mod operations;
 mod reader;
 mod replicas;
 mod reshape;
+mod status;
 #[cfg(test)]
 mod tests;
+mod wal;
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -18,18 +21,24 @@ use watchd_proto::{RangeId, SessionId, Topology, pb};
 
 use self::caches::Caches;
 pub use self::operations::Step;
+use self::wal::WalTimeline;
 use crate::Policy;
 use crate::leases::Leases;
 use crate::state::{Command, Holder, State};
 
 /// Longer than the pause between two calls of one operation.
 const PIN_MIN: Duration = Duration::from_secs(2);
+/// Nodes that are gone stay listed until an operator forgets them. Beyond this many the longest
+/// away are dropped, since nodes that take a new name at each start would pile up.
+const GONE_NODES_MAX: usize = 64;
 
 pub struct Leader {
     pub term: u64,
     pub(crate) policy: Policy,
     leases: Leases,
     reports: BTreeMap<SessionId, pb::NodeReport>,
+    reported_at: BTreeMap<SessionId, Instant>,
+    wal: WalTimeline,
     /// When this leader first saw the cluster founded, and each node away.
     founded_at: Option<Instant>,
     away_since: BTreeMap<String, Instant>,
@@ -56,6 +65,8 @@ impl Leader {
             leases: Leases::new(policy.drift_margin),
             policy,
             reports: BTreeMap::new(),
+            reported_at: BTreeMap::new(),
+            wal: WalTimeline::default(),
             founded_at: None,
             away_since: BTreeMap::new(),
             shaped_at: BTreeMap::new(),
@@ -74,7 +85,12 @@ impl Leader {
                 report.ready.sort_unstable();
                 self.has_news |=
                     self.reports.get(&id).is_none_or(|known| known.ready != report.ready);
+                let is_reader = state.topology.reader.as_ref().is_some_and(|it| it.session == id.0);
+                if let Some(reader) = report.reader.as_ref().filter(|_| is_reader) {
+                    self.wal.note(reader, now);
+                }
                 self.reports.insert(id, report);
+                self.reported_at.insert(id, now);
             }
             (Holder::Member { group }, Some(Report::Member(report))) => {
                 if self.caches.is_deaf(id, &report, now) {
@@ -119,6 +135,7 @@ impl Leader {
             .collect();
         self.pins.retain(|range, pin| pin.until > now && self.shaped_at.contains_key(range));
         self.reports.retain(|session, _| state.sessions.contains_key(session));
+        self.reported_at.retain(|session, _| state.sessions.contains_key(session));
         let away = topology.nodes.keys().filter(|name| !topology.is_live(name));
         self.away_since = away
             .map(|name| (name.clone(), self.away_since.get(name).copied().unwrap_or(now)))
@@ -140,7 +157,9 @@ impl Leader {
             placements if placements.is_empty() => commands.extend(reshaped),
             placements => commands.push(Command::Place(placements)),
         }
-        commands.extend(gone.into_iter().map(Command::ForgetNode));
+        let mut gone = Vec::from_iter(gone);
+        gone.sort_by_key(|name| Reverse(self.away_since[name]));
+        commands.extend(gone.into_iter().skip(GONE_NODES_MAX).map(Command::ForgetNode));
         commands
     }
 }

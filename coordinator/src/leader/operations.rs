@@ -45,6 +45,7 @@ impl Leader {
                 node_named(topology, &name)?.name.clone(),
                 NodeMode::Serving,
             )),
+            Operation::ForgetNode(name) => forget(topology, node_named(topology, &name)?)?,
             Operation::Stop(session) => {
                 match topology.nodes.values().find(|node| node.session == session) {
                     Some(node) => self.stop(topology, node),
@@ -106,8 +107,6 @@ impl Leader {
                     None => Step::Wait("a reader".into()),
                 }
             }
-            #[allow(unreachable_patterns)]
-            _ => Step::Refuse("this coordinator does not know the operation".into()),
         })
     }
 
@@ -194,6 +193,19 @@ fn locate(topology: &Topology, at: pb::TableKey) -> Result<(&Table, Key), String
         .ok_or("the table has been seeded again, or has gone: try again")?;
     check_first_key(&at.key)?;
     Ok((table, Key(at.key)))
+}
+
+fn forget(topology: &Topology, node: &pb::Node) -> Result<Step, String> {
+    if node.session != 0 {
+        return Err(format!(
+            "node {} is running, so it stays on the list: stop it, and run this again",
+            node.name
+        ));
+    }
+    if topology.assignments().any(|range| range.replicas.contains(&node.name)) {
+        return Err(format!("node {} still has replicas: drain it first", node.name));
+    }
+    Ok(Step::Finish(Command::ForgetNode(node.name.clone())))
 }
 
 fn drain(topology: &Topology, node: &pb::Node) -> Result<Step, String> {

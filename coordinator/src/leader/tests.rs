@@ -121,7 +121,36 @@ fn a_lost_node_is_succeeded_at_once_and_replaced_later() {
     run.now += Policy::default().replace_after;
     run.settle();
     assert_eq!(["a", "b", "c"].map(|node| run.held_by(node).len()), [0, 6, 6]);
+    assert!(run.topology().nodes.contains_key("a"), "it is shown as down");
+
+    assert!(run.operate(Operation::ForgetNode("b".into())).unwrap_err().contains("is running"));
+    run.operate(Operation::ForgetNode("a".into())).unwrap();
     assert!(!run.topology().nodes.contains_key("a"));
+}
+
+#[test]
+fn nodes_that_are_gone_do_not_pile_up() {
+    let mut run = Run::with_table(&["a"]);
+    for number in 0..=GONE_NODES_MAX {
+        let name = format!("gone-{number}");
+        run.script.node(&name);
+        run.script.apply(Command::CloseSession(SessionId(run.topology().nodes[&name].session)));
+        run.settle();
+        run.now += Policy::default().replace_after;
+    }
+    run.settle();
+    assert_eq!(run.topology().nodes.len(), 1 + GONE_NODES_MAX);
+    assert!(!run.topology().nodes.contains_key("gone-0"));
+}
+
+#[test]
+fn a_node_that_stops_reporting_is_silent_before_a_long_lease_ends() {
+    let mut run = Run::with_table(&["a"]);
+    run.settle();
+    assert!(run.leader.status(&run.script.state, run.now).reports.contains_key("a"));
+    let status = run.leader.status(&run.script.state, run.now + Duration::from_secs(4));
+    assert_eq!(status.silent_nodes, ["a"]);
+    assert!(status.reports.is_empty());
 }
 
 #[test]

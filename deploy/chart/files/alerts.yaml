@@ -1,4 +1,5 @@
 # Clusters are told apart by the label `namespace`. With one cluster, it may be absent.
+# `watchd_problems` counts the root causes that `watchd status` lists, so one cause fires one alert.
 groups:
   - name: watchd-cluster
     rules:
@@ -22,8 +23,19 @@ groups:
           summary: The coordinators have no leader, so caches do not serve as owners and nothing fails over.
           runbook_url: docs/runbook.md#watchdnoleader
 
+      - alert: WatchdUnhealthy
+        expr: |
+          sum by (namespace) (watchd_problems) > 0
+          unless on (namespace)
+          ALERTS{alertname=~"Watchd.*", alertname!="WatchdUnhealthy", alertstate="firing"}
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: watchd keeps having problems, though none lasts long enough for its own alert.
+          runbook_url: docs/runbook.md#watchdunhealthy
+
       - alert: WatchdCoordinatorSilent
-        expr: max by (namespace) (watchd_coordinators{state="silent"}) > 0
+        expr: max by (namespace) (watchd_problems{kind="coordinator_silent"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -46,12 +58,20 @@ groups:
           summary: Leases of {{ $labels.holder }}s keep expiring.
           runbook_url: docs/runbook.md#watchdleasesexpiring
 
+      - alert: WatchdNodeDown
+        expr: max by (namespace) (watchd_problems{kind="node_down"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} of the nodes are down."
+          runbook_url: docs/runbook.md#watchdnodedown
+
       - alert: WatchdTooFewNodes
-        expr: max by (namespace) (watchd_nodes{state="live"}) < 2
+        expr: max by (namespace) (watchd_problems{kind="too_few_nodes"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Live nodes are down to {{ $value }}, so no range has a standby.
+          summary: There are fewer nodes than each range should have copies.
           runbook_url: docs/runbook.md#watchdtoofewnodes
 
       - alert: WatchdRangesUnavailable
@@ -63,11 +83,11 @@ groups:
           runbook_url: docs/runbook.md#watchdrangesunavailable
 
       - alert: WatchdRangesDegraded
-        expr: max by (namespace) (watchd_ranges{state="degraded"}) > 0
+        expr: max by (namespace) (watchd_problems{kind="ranges_degraded"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Copies are missing for {{ $value }} of the ranges.
+          summary: Some ranges lack copies, though no node is down.
           runbook_url: docs/runbook.md#watchdrangesdegraded
 
   - name: watchd-source
@@ -78,6 +98,7 @@ groups:
           unless max by (namespace) (watchd_reader_streaming) == 1
           unless max by (namespace) (watchd_reader_halted) == 1
           unless max by (namespace) (watchd_source_detached) == 1
+          or max by (namespace) (watchd_problems{kind="source_not_streaming"}) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -110,11 +131,13 @@ groups:
           runbook_url: docs/runbook.md#watchdhistorylost
 
       - alert: WatchdRetainedWalHigh
-        expr: max by (namespace) (watchd_source_retained_wal_bytes / watchd_source_wal_budget_bytes) > 0.5
+        expr: |
+          max by (namespace) (watchd_source_retained_wal_bytes / watchd_source_wal_budget_bytes) > 0.5
+          or max by (namespace) (watchd_problems{kind="wal_retained"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The slot keeps {{ $value | humanizePercentage }} of the WAL budget.
+          summary: The slot keeps over half of the WAL that it may.
           runbook_url: docs/runbook.md#watchdretainedwalhigh
 
       - alert: WatchdRetainedWalOverBudget
@@ -126,19 +149,51 @@ groups:
           runbook_url: docs/runbook.md#watchdretainedwaloverbudget
 
       - alert: WatchdReaderLagging
-        expr: max by (namespace) (watchd_reader_lag_bytes) > 256 * 1024 * 1024
-        for: 5m
+        expr: max by (namespace) (watchd_problems{kind="reader_lagging"}) > 0
+        for: 2m
         labels: {severity: warning}
         annotations:
-          summary: The reader is {{ $value | humanize1024 }}B of WAL behind PostgreSQL.
+          summary: The reader is behind PostgreSQL, so fresh reads wait or fail.
           runbook_url: docs/runbook.md#watchdreaderlagging
 
-      - alert: WatchdTableRefused
-        expr: max by (namespace) (watchd_tables{state="refused"}) > 0
+      - alert: WatchdBarriersFailing
+        expr: max by (namespace) (watchd_problems{kind="barriers_failing"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: watchd cannot write barriers, so fresh reads fail.
+          runbook_url: docs/runbook.md#watchdbarriersfailing
+
+      - alert: WatchdPublicationEmpty
+        expr: max by (namespace) (watchd_problems{kind="publication_empty"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The publication is gone or has no tables, so nothing is served.
+          runbook_url: docs/runbook.md#watchdpublicationempty
+
+      - alert: WatchdOpenTransaction
+        expr: max by (namespace) (watchd_problems{kind="open_transaction"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Tables cannot be read until a transaction on the source ends.
+          runbook_url: docs/runbook.md#watchdopentransaction
+
+      - alert: WatchdTableBehind
+        expr: max by (namespace) (watchd_problems{kind="table_behind"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: watchd cannot serve {{ $value }} of the published tables.
+          summary: A table's progress is held, so fresh reads of it fail.
+          runbook_url: docs/runbook.md#watchdtablebehind
+
+      - alert: WatchdTableRefused
+        expr: max by (namespace) (watchd_problems{kind="table_refused"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: watchd cannot serve some of the published tables.
           runbook_url: docs/runbook.md#watchdtablerefused
 
   - name: watchd-members
@@ -160,21 +215,19 @@ groups:
           runbook_url: docs/runbook.md#watchdmembernotready
 
       - alert: WatchdNodeCutOff
-        expr: |
-          watchd_node_cut_off == 1
-          and on (namespace) watchd_reader_streaming == 1
+        expr: max by (namespace) (watchd_problems{kind="node_cut_off"}) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ or $labels.pod $labels.instance }} does not hear the reader."
+          summary: "{{ $value }} of the nodes do not hear the reader."
           runbook_url: docs/runbook.md#watchdnodecutoff
 
       - alert: WatchdNodeLagging
-        expr: max by (namespace, name) (watchd_node_lag_bytes) > 256 * 1024 * 1024
+        expr: max by (namespace) (watchd_problems{kind="node_lagging"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.name }} is {{ $value | humanize1024 }}B of WAL behind the reader."
+          summary: "{{ $value }} of the nodes are behind the reader."
           runbook_url: docs/runbook.md#watchdnodelagging
 
       - alert: WatchdDiskLow
@@ -205,7 +258,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ or $labels.pod $labels.instance }} cannot load its {{ $labels.file }}, and goes on with the old."
+          summary: "{{ or $labels.pod $labels.instance }} has a mistake in its {{ $labels.file }} file."
           runbook_url: docs/runbook.md#watchdreloadfailing
 
       - alert: WatchdRefusalsHigh
@@ -228,6 +281,30 @@ groups:
           summary: Consumers had to load again, for the reason {{ $labels.reason }}.
           runbook_url: docs/runbook.md#watchdresyncs
 
+      - alert: WatchdSinkStopped
+        expr: max by (namespace, sink) (watchd_sink_stopped) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Sink {{ $labels.sink }} has stopped, and its target is falling behind.
+          runbook_url: docs/runbook.md#watchdsinkstopped
+
+      - alert: WatchdSinkStuck
+        expr: max by (namespace) (watchd_problems{kind="sink_stuck"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} of the sinks run, and cannot go on."
+          runbook_url: docs/runbook.md#watchdsinkstuck
+
+      - alert: WatchdSinkLagging
+        expr: max by (namespace) (watchd_problems{kind="sink_lagging"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some sinks are behind the source.
+          runbook_url: docs/runbook.md#watchdsinklagging
+
       - alert: WatchdCacheRangesUnowned
         expr: |
           max by (namespace, group) (watchd_group_ranges{state="unowned"}) > 0
@@ -237,6 +314,14 @@ groups:
         annotations:
           summary: No member of {{ $labels.group }} owns {{ $value }} of its ranges.
           runbook_url: docs/runbook.md#watchdcacherangesunowned
+
+      - alert: WatchdCacheStuck
+        expr: max by (namespace) (watchd_problems{kind="cache_stuck"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A member of a cache group does not keep up with the source.
+          runbook_url: docs/runbook.md#watchdcachestuck
 
       - alert: WatchdCacheReadsFailing
         expr: |

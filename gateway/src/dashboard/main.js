@@ -1,7 +1,8 @@
 // Asks for the status once a second, and never lets an old one pass for the present.
 
-import { draw, part, problemsOf } from "./sections.js";
-import { counted, duration, element, show } from "./text.js";
+import { drawGroups, drawTables } from "./panels.js";
+import { drawNodes, drawProblems, drawResyncs, drawSinks, drawSource } from "./sections.js";
+import { counted, duration, element, part, show } from "./text.js";
 
 /** @import { Status } from "./status.d.ts" */
 
@@ -9,12 +10,14 @@ const POLL_MILLIS = 1000;
 const REQUEST_MILLIS_MAX = 8000;
 const STALE_MILLIS = 3500;
 const LINKS_MAX = 5;
+const TABLES_PER_PAGE = 200;
 
 const filter = /** @type {HTMLInputElement} */ (part("filter"));
-/** @type {{ status: Status, problems: number, askedAt: number } | null} */
+/** @type {{ status: Status, askedAt: number } | null} */
 let last = null;
 /** @type {string | null} Why the last request failed. */
 let failure = null;
+let tablesShown = TABLES_PER_PAGE;
 
 /** @returns {Promise<Status>} */
 async function fetchStatus() {
@@ -35,11 +38,24 @@ function linksToOthers(status) {
   });
 }
 
-function judge() {
+/** @param {Status} status */
+function draw(status) {
+  drawProblems(status);
+  drawSource(status);
+  drawNodes(status);
+  drawSinks(status);
+  drawGroups(status);
+  drawResyncs(status);
+  drawTables(status, filter.value, tablesShown);
+}
+
+/** The verdict is the cluster's. The page only decides whether it is still current. */
+function drawVerdict() {
   // The wall clock, since the page's own stops while the machine sleeps.
   const age = last === null ? Infinity : Math.abs(Date.now() - last.askedAt);
   const isStale = failure !== null || age > STALE_MILLIS;
-  const health = last?.problems ? counted(last.problems, "problem") : "Healthy";
+  const problems = last?.status.problems.length ?? 0;
+  const health = last?.status.healthy ? "Healthy" : counted(problems, "problem");
   const verdict = isStale ? (last === null ? "No status" : "Stale") : health;
   document.body.classList.toggle("stale", isStale);
   document.title = `${verdict} · watchd`;
@@ -57,16 +73,28 @@ async function poll() {
   const askedAt = Date.now();
   try {
     const status = await fetchStatus();
-    draw(status, filter.value);
-    [last, failure] = [{ status, problems: problemsOf(status).length, askedAt }, null];
+    draw(status);
+    last = { status, askedAt };
+    failure = null;
   } catch (error) {
     failure = error instanceof Error ? error.message : String(error);
   }
-  judge();
+  drawVerdict();
   setTimeout(poll, POLL_MILLIS);
 }
 
-filter.addEventListener("input", () => last && draw(last.status, filter.value));
-document.addEventListener("visibilitychange", judge);
-setInterval(judge, POLL_MILLIS);
+// The filter is kept in the address, so that it survives a reload and can be shared.
+filter.value = new URLSearchParams(location.search).get("filter") ?? "";
+filter.addEventListener("input", () => {
+  const address = new URL(location.href);
+  address.search = filter.value && String(new URLSearchParams({ filter: filter.value }));
+  history.replaceState(null, "", address);
+  if (last !== null) draw(last.status);
+});
+part("more").addEventListener("click", () => {
+  tablesShown += TABLES_PER_PAGE;
+  if (last !== null) draw(last.status);
+});
+document.addEventListener("visibilitychange", drawVerdict);
+setInterval(drawVerdict, POLL_MILLIS);
 poll();

@@ -12,10 +12,11 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
     require-trusted-types-for 'script'";
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 6] = [
+const FILES: [(&str, &str, &str); 7] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/dashboard/style.css", "text/css; charset=utf-8", include_str!("style.css")),
     ("/dashboard/main.js", SCRIPT, include_str!("main.js")),
+    ("/dashboard/panels.js", SCRIPT, include_str!("panels.js")),
     ("/dashboard/sections.js", SCRIPT, include_str!("sections.js")),
     ("/dashboard/strip.js", SCRIPT, include_str!("strip.js")),
     ("/dashboard/text.js", SCRIPT, include_str!("text.js")),

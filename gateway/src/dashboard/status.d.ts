@@ -1,49 +1,70 @@
 // What the dashboard reads of /v1/status.
 
 export interface Status {
-  leader: string;
+  healthy: boolean;
+  problems: Problem[];
   coordinators: { address: string; role: string; heard: boolean }[];
   source: Source;
   nodes: Member[];
   tables: Table[];
   groups: Group[];
   sinks: Sink[];
-  resyncs: { table: string; reason: string; count: number; seconds_ago: number }[];
+  resyncs: Resync[];
 }
 
-export interface Source {
+export interface Problem {
+  subject: string;
+  names: string[];
+  cause: string;
+  fix: string;
+  run: string | null;
+  consequences: Problem[];
+}
+
+export interface Health {
+  state: string;
+  /** Zero for no trouble, and higher for graver. */
+  severity: number;
+  lag_bytes: number | null;
+  lag_seconds: number | null;
+}
+
+export interface Resync {
+  table: string;
+  reason: string;
+  detail: string | null;
+  count: number;
+  seconds_ago: number;
+}
+
+export interface Source extends Health {
   reader: string | null;
   history: string | null;
   end: string | null;
   received: string | null;
   acknowledged: string | null;
   retained_wal_bytes: number | null;
-  lag_bytes: number | null;
+  wal_budget_bytes: number | null;
   histories_lost: number;
-  detached: boolean;
-  problem: string | null;
 }
 
-export interface Member {
+export interface Member extends Health {
   name: string;
   address: string;
   live: boolean;
   zone: string | null;
-  draining: boolean;
-  cut_off: boolean;
-  lag_bytes: number | null;
-  log_bytes: number;
-  disk_problem: string | null;
+  owns: number;
+  log_bytes: number | null;
   loading: { table: string; activity: string }[];
 }
 
-export interface Table {
+export interface Table extends Health {
   name: string;
   problem: string | null;
   ranges: Range[];
 }
 
-export interface Range {
+export interface Range extends Health {
   start: string[];
   epoch: number;
   owner: string | null;
@@ -56,6 +77,8 @@ export interface Range {
 
 export interface Group {
   name: string;
+  /** Null for a sink's group. */
+  health: Health | null;
   members: {
     address: string;
     state: string;
@@ -70,6 +93,7 @@ export interface Group {
     owner: string | null;
     next: string | null;
     state: string;
+    health: Health | null;
     bytes: number | null;
     load: number | null;
   }[];
@@ -82,13 +106,12 @@ export interface Group {
   }[];
 }
 
-export interface Sink {
+export interface Sink extends Health {
   name: string;
   tables: string[];
   active: string[];
   version: string | null;
-  lag_bytes: number | null;
-  lag_seconds: number | null;
+  stopped_seconds: number | null;
   behind_horizon: boolean;
   problem: string | null;
 }

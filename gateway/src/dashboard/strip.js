@@ -7,7 +7,7 @@ import { element, show } from "./text.js";
  * @property {string} id The same for as long as the range starts at the same key.
  * @property {string | null} owner
  * @property {string} hue
- * @property {boolean} isReady
+ * @property {boolean} isTroubled
  * @property {number} rate
  * @property {string} label For when there is room.
  * @property {string} detail
@@ -58,6 +58,7 @@ export class Strip {
       const known = this.#owners.get(id) ?? { owner, movedAt: -Infinity };
       return [id, known.owner === owner ? known : { owner, movedAt: now }];
     }));
+    this.#list.hidden = cells.length === 0;
     this.#list.classList.toggle("dense", isDense);
     this.#list.classList.toggle("wrapped", cells.length > STRETCHED_MAX);
     while (this.#list.children.length > cells.length) this.#list.lastChild?.remove();
@@ -65,7 +66,7 @@ export class Strip {
       const range = /** @type {HTMLElement} */ (this.#list.children[index] ?? this.#add(index));
       const movedAt = this.#owners.get(cell.id)?.movedAt ?? -Infinity;
       range.classList.toggle("unowned", cell.owner === null);
-      range.classList.toggle("unready", !cell.isReady);
+      range.classList.toggle("troubled", cell.isTroubled);
       range.classList.toggle("moved", now - movedAt < MOVED_MILLIS);
       range.style.setProperty("--hue", cell.hue);
       range.style.setProperty("--rate", String(cell.rate / busiest));

@@ -1,6 +1,12 @@
 // Elements and words. A string only ever becomes a text node.
 
+/** @import { Health } from "./status.d.ts" */
 /** @typedef {string | Node} Content */
+
+const NAMES_SHOWN = 3;
+
+/** @type {(id: string) => HTMLElement} */
+export const part = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
 /**
  * @param {string} tag
@@ -15,17 +21,29 @@ export function element(tag, className, ...contents) {
   return made;
 }
 
+/** @type {(shown: Node, wanted: Node) => boolean} Whether they differ only in their contents. */
+function isAlike(shown, wanted) {
+  if (!(shown instanceof Element)) return false;
+  const shell = /** @type {Element} */ (shown.cloneNode());
+  shell.removeAttribute("open");
+  return shell.isEqualNode(wanted.cloneNode());
+}
+
 /**
- * Leaves what is there if it is equal, so that focus and selected text survive.
- * @param {Element} parent
+ * Replaces only what differs, so that focus, selected text, scrolling and open details survive.
+ * @param {Node} parent
  * @param {...Content} contents
  */
 export function show(parent, ...contents) {
   const wanted = [...element("div", "", ...contents).childNodes];
-  const shown = parent.childNodes;
-  if (wanted.length !== shown.length || wanted.some((node, at) => !node.isEqualNode(shown[at]))) {
-    parent.replaceChildren(...wanted);
-  }
+  while (parent.childNodes.length > wanted.length) parent.lastChild?.remove();
+  wanted.forEach((node, at) => {
+    const shown = parent.childNodes[at];
+    if (shown === undefined) parent.appendChild(node);
+    else if (shown.isEqualNode(node)) return;
+    else if (isAlike(shown, node)) show(shown, ...node.childNodes);
+    else shown.replaceWith(node);
+  });
 }
 
 /**
@@ -36,13 +54,40 @@ export function show(parent, ...contents) {
  */
 export function grid(headings, rows, ifNone) {
   if (rows.length === 0) return element("span", "faint", ifNone);
-  /** @type {(tag: string, cells: Content[]) => HTMLElement} */
-  const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
-  return element("table", "", row("th", headings), ...rows.map((cells) => row("td", cells)));
+  /** @type {(content: Content, index: number) => HTMLElement} */
+  const cell = (content, index) => {
+    const made = element("td", "", content);
+    // A narrow screen has no row of headings, and shows this instead.
+    made.dataset.heading = headings[index];
+    return made;
+  };
+  const head = element("tr", "head", ...headings.map((heading) => element("th", "", heading)));
+  return element("table", "", head, ...rows.map((row) => element("tr", "", ...row.map(cell))));
 }
 
 /** @type {(text: string) => HTMLElement} */
 export const bad = (text) => element("span", "bad", text);
+
+/** @type {(text: string) => HTMLElement} It is never broken over lines. */
+export const whole = (text) => element("span", "whole", text);
+
+/** @type {(health: Health) => HTMLElement} */
+export const state = ({ state, severity }) => severity > 0 ? bad(state) : whole(state);
+
+/**
+ * @template {Health} T
+ * @param {T[]} items
+ * @returns {T[]}
+ */
+export const troubleFirst = (items) => items.toSorted((a, b) => b.severity - a.severity);
+
+/** @type {(names: string[]) => HTMLElement} The first few, and the rest on request. */
+export function list(names) {
+  if (names.length <= NAMES_SHOWN) return element("div", "names", names.join(", "));
+  const rest = names.slice(NAMES_SHOWN);
+  const first = `${names.slice(0, NAMES_SHOWN).join(", ")} and ${rest.length} more`;
+  return element("details", "names", element("summary", "", first), rest.join(", "));
+}
 
 /** @type {(count: number, noun: string) => string} */
 export const counted = (count, noun) =>
@@ -64,6 +109,15 @@ export function duration(seconds) {
   if (seconds < 120) return `${Math.floor(seconds)} s`;
   return seconds < 7200 ? `${Math.floor(seconds / 60)} min` : `${Math.floor(seconds / 3600)} h`;
 }
+
+/** @type {(health: Health) => string} */
+export function lagText({ lag_bytes, lag_seconds }) {
+  const bytes = lag_bytes === null ? [] : [size(lag_bytes)];
+  return [...bytes, ...(lag_seconds ? [duration(lag_seconds)] : [])].join(", ") || "–";
+}
+
+/** @type {(health: Health) => HTMLElement} */
+export const lag = (health) => whole(lagText(health));
 
 /** @type {(start: string[]) => string} */
 export function key(start) {
@@ -102,3 +156,5 @@ export class Palette {
     return element("span", "", swatch, name);
   }
 }
+
+export const nodePalette = new Palette();

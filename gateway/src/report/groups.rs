@@ -3,36 +3,34 @@
 use std::fmt;
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use serde::Serialize;
+use watchd_health::{CacheHealth, Health};
 use watchd_proto::pb::handoff::Cause;
 use watchd_proto::{GroupMap, KeyCodec, KeyRange, Ownership, SessionId, pb};
-
-use super::size;
-
-const HANDOFFS_PRINTED: usize = 5;
 
 #[derive(Serialize)]
 pub(super) struct Group {
     pub name: String,
-    members: Vec<Member>,
-    ranges: Vec<Range>,
+    /// `None` for a sink's group.
+    pub health: Option<Health>,
+    pub members: Vec<Member>,
+    pub ranges: Vec<Range>,
     /// Oldest first.
-    handoffs: Vec<Handoff>,
+    pub handoffs: Vec<Handoff>,
 }
 
 #[derive(Serialize)]
-struct Member {
-    address: String,
+pub(super) struct Member {
+    pub address: String,
     /// `joining`, `ready` or `leaving`.
-    state: &'static str,
+    pub state: &'static str,
     tables: Vec<String>,
-    ranges: usize,
-    bytes: u64,
-    capacity_bytes: Option<u64>,
+    pub ranges: usize,
+    pub bytes: u64,
+    pub capacity_bytes: Option<u64>,
     /// Reads and changes a second.
-    load: u64,
-    problem: Option<String>,
+    pub load: u64,
+    pub problem: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -43,8 +41,9 @@ pub struct Range {
     next: Option<String>,
     /// `owned`, `moving`, `reshaping`, `loading` or `unowned`. The last two are read through the nodes.
     state: &'static str,
-    bytes: Option<u64>,
-    load: Option<u64>,
+    health: Option<Health>,
+    pub(super) bytes: Option<u64>,
+    pub(super) load: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -75,7 +74,11 @@ pub fn copy_of<'a>(
 }
 
 impl Group {
-    pub fn new(map: &GroupMap, status: &pb::GroupStatus) -> Self {
+    pub fn new(map: &GroupMap, status: &pb::GroupStatus, cache: Option<&CacheHealth>) -> Self {
+        let range = |(index, (keys, range)): (usize, (KeyRange, &Ownership))| Range {
+            health: cache.map(|cache| cache.ranges[index]),
+            ..Range::new(map, status, &keys, range)
+        };
         let member = |(id, member): (&SessionId, &pb::Member)| {
             let copies =
                 || status.reports.get(&id.0).into_iter().flat_map(|report| report.copies.values());
@@ -98,12 +101,9 @@ impl Group {
         };
         Self {
             name: map.name.clone(),
+            health: cache.map(|cache| cache.health),
             members: map.members.iter().map(member).collect(),
-            ranges: map
-                .ranges
-                .iter()
-                .map(|(keys, range)| Range::new(map, status, &keys, range))
-                .collect(),
+            ranges: map.ranges.iter().enumerate().map(range).collect(),
             handoffs: status.handoffs.iter().map(|handoff| Handoff::new(map, handoff)).collect(),
         }
     }
@@ -128,6 +128,7 @@ impl Range {
                 (None, Some(_)) => "loading",
                 (None, None) => "unowned",
             },
+            health: None,
             bytes: status.bytes.get(&range.id.0).copied(),
             load: copy_of(status, range.owner, range).and_then(|copy| copy.load),
         }
@@ -152,35 +153,6 @@ impl Handoff {
             },
             seconds_ago: handoff.age_millis.map(|millis| millis / 1000),
         }
-    }
-}
-
-impl fmt::Display for Group {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "group {}", self.name)?;
-        for Member { address, state, ranges, bytes, capacity_bytes, load, problem, .. } in
-            &self.members
-        {
-            let capacity =
-                capacity_bytes.map(|bytes| format!(" of {}", ByteSize(bytes))).unwrap_or_default();
-            writeln!(
-                f,
-                "  member {address}: {state}, {ranges} ranges, {}{capacity}, {load}/s",
-                ByteSize(*bytes)
-            )?;
-            problem.iter().try_for_each(|problem| writeln!(f, "    {problem}"))?;
-        }
-        for range in &self.ranges {
-            let bytes = size(range.bytes);
-            let load = range.load.map_or("?".into(), |load| load.to_string());
-            writeln!(
-                f,
-                "  from {:<24} {bytes:>10} {load:>6}/s  {range}",
-                start_text(&range.start)
-            )?;
-        }
-        let latest = &self.handoffs[self.handoffs.len().saturating_sub(HANDOFFS_PRINTED)..];
-        latest.iter().try_for_each(|handoff| writeln!(f, "  handoff {handoff}"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The state of a cluster, as `watchd status` and the dashboard show it.
+//! The state of a cluster and the verdict on it, as `watchd status` and the dashboard show them.
 
 pub mod coordinators;
 pub mod groups;
@@ -7,13 +7,13 @@ mod resyncs;
 mod sinks;
 mod source;
 mod tables;
+mod text;
 
-use std::io::{self, Write};
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use serde::Serialize;
-use watchd_proto::{GroupMap, Malformed, Topology, pb};
+use watchd_health::{Cluster, Problem, Verdict};
+use watchd_proto::{Malformed, pb};
 use watchd_sdk::Client;
 use watchd_sdk::internal::{Patience, Setback};
 
@@ -24,9 +24,12 @@ use self::resyncs::Resync;
 use self::sinks::{Horizon, Sink};
 use self::source::Source;
 use self::tables::Table;
+pub use self::text::Detail;
 
 #[derive(Serialize)]
 pub struct Report {
+    healthy: bool,
+    problems: Vec<Problem>,
     leader: String,
     term: u64,
     coordinators: Vec<Coordinator>,
@@ -36,7 +39,7 @@ pub struct Report {
     groups: Vec<Group>,
     /// Of all the tables together.
     horizon: Option<Horizon>,
-    /// Those that are running. Each is among the groups too.
+    /// Those that are running are among the groups too.
     sinks: Vec<Sink>,
     resyncs: Vec<Resync>,
 }
@@ -57,53 +60,27 @@ pub async fn fetch(
 
 impl Report {
     pub fn new(status: pb::StatusResponse) -> Result<Self, Malformed> {
-        let topology = Topology::try_from(status.topology.clone().unwrap_or_default())?;
-        let reader = topology.reader.as_ref();
-        let reading = reader.and_then(|reader| status.reports.get(&reader.node)?.reader.as_ref());
-        let streaming = reading.filter(|reading| reading.problem.is_empty());
-        let tables = Table::all(&status, &topology)?;
-        let (mut groups, mut sinks) = (Vec::new(), Vec::new());
-        for group in &status.groups {
-            let map: GroupMap = group.group.clone().unwrap_or_default().try_into()?;
-            let received = streaming.map(|reading| reading.received_lsn);
-            groups.push(Group::new(&map, group));
-            sinks.extend(Sink::new(&map, group, &status, &topology, received));
-        }
+        let cluster = Cluster::new(&status)?;
+        let verdict = Verdict::on(&cluster);
+        let topology = &cluster.topology;
+        let node = |node: &pb::Node| Node::new(node, &cluster, verdict.nodes[&node.name]);
         Ok(Self {
-            source: Source::new(&topology, reading),
-            nodes: topology.nodes.values().map(|node| Node::new(node, &status, reading)).collect(),
-            horizon: Horizon::of(&status, &topology, |_| true),
-            groups,
-            sinks,
-            resyncs: Resync::recent(&status),
-            leader: status.leader,
+            leader: status.leader.clone(),
             term: status.term,
-            coordinators: status.coordinators.into_iter().map(Into::into).collect(),
-            tables,
+            coordinators: status.coordinators.iter().cloned().map(Into::into).collect(),
+            source: Source::new(&cluster, verdict.source),
+            nodes: topology.nodes.values().map(node).collect(),
+            tables: Table::all(&cluster, &verdict)?,
+            groups: (cluster.groups.iter())
+                .map(|(map, group)| Group::new(map, group, verdict.caches.get(&map.name)))
+                .collect(),
+            horizon: Horizon::of(&cluster, topology.tables.values()),
+            sinks: (verdict.sinks.into_iter())
+                .map(|(name, sink)| Sink::new(name, sink, &cluster))
+                .collect(),
+            resyncs: Resync::recent(&status),
+            healthy: verdict.problems.is_empty(),
+            problems: verdict.problems,
         })
     }
-
-    pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
-        writeln!(out, "leader   {} in term {}", self.leader, self.term)?;
-        write!(out, "{}", self.source)?;
-        writeln!(out, "horizon  {}\n", or_none(&self.horizon.as_ref().map(Horizon::to_string)))?;
-        for coordinator in &self.coordinators {
-            writeln!(out, "{coordinator}")?;
-        }
-        self.nodes.iter().try_for_each(|node| write!(out, "{node}"))?;
-        self.tables.iter().try_for_each(|table| write!(out, "\n{table}"))?;
-        let is_cache = |group: &&Group| self.sinks.iter().all(|sink| sink.name != group.name);
-        self.groups.iter().filter(is_cache).try_for_each(|group| write!(out, "\n{group}"))?;
-        self.sinks.iter().try_for_each(|sink| write!(out, "\n{sink}"))?;
-        self.resyncs.iter().take(1).try_for_each(|_| writeln!(out))?;
-        self.resyncs.iter().try_for_each(|resync| writeln!(out, "{resync}"))
-    }
-}
-
-fn or_none(text: &Option<String>) -> String {
-    text.clone().unwrap_or_else(|| "none".into())
-}
-
-fn size(bytes: Option<u64>) -> String {
-    bytes.map_or("?".into(), |bytes| ByteSize(bytes).to_string())
 }

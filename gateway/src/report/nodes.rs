@@ -1,77 +1,46 @@
 //! A node, as `status` shows it.
 
-use std::fmt;
-
-use bytesize::ByteSize;
 use serde::Serialize;
+use watchd_health::{Cluster, Health, State};
 use watchd_proto::{Version, pb};
-
-use super::{or_none, size};
 
 #[derive(Serialize)]
 pub struct Node {
-    name: String,
-    address: String,
+    pub name: String,
+    pub address: String,
+    #[serde(flatten)]
+    pub health: Health,
     live: bool,
-    zone: Option<String>,
+    pub zone: Option<String>,
     draining: bool,
-    /// It has replicas, and does not hear the reader.
+    /// It has replicas, and does not hear a reader that streams.
     cut_off: bool,
-    /// The WAL between its version and the reader's, as each last reported.
-    lag_bytes: Option<u64>,
-    log_bytes: u64,
+    /// How many ranges it owns.
+    pub owns: usize,
+    pub log_bytes: Option<u64>,
     disk_problem: Option<String>,
-    version: Option<String>,
-    loading: Vec<pb::Load>,
+    pub version: Option<String>,
+    pub loading: Vec<pb::Load>,
 }
 
 impl Node {
-    pub fn new(
-        node: &pb::Node,
-        status: &pb::StatusResponse,
-        reading: Option<&pb::ReaderReport>,
-    ) -> Self {
-        let report = status.reports.get(&node.name).cloned().unwrap_or_default();
-        let version =
-            report.frontier.filter(|at| at.lsn != 0).map(|at| Version::from(at).to_string());
+    pub fn new(node: &pb::Node, cluster: &Cluster<'_>, health: Health) -> Self {
+        let report = cluster.status.reports.get(&node.name);
+        let frontier = report.and_then(|report| report.frontier).filter(|at| at.lsn != 0);
+        let owners = cluster.topology.assignments().filter_map(|range| range.replicas.first());
         Self {
             name: node.name.clone(),
             address: node.address.clone(),
+            health,
             live: node.session != 0,
             zone: Some(node.zone.clone()).filter(|zone| !zone.is_empty()),
             draining: node.draining || node.stopping,
-            cut_off: report.cut_off,
-            lag_bytes: reading.and_then(|reading| report.lag_bytes(reading)),
-            log_bytes: report.log_bytes,
-            disk_problem: Some(report.disk_problem).filter(|problem| !problem.is_empty()),
-            version,
-            loading: report.loads,
+            cut_off: health.state == State::CutOff,
+            owns: owners.filter(|owner| **owner == node.name).count(),
+            log_bytes: report.map(|report| report.log_bytes),
+            disk_problem: report.map(|it| it.disk_problem.clone()).filter(|it| !it.is_empty()),
+            version: frontier.map(|at| Version::from(at).to_string()),
+            loading: report.map(|report| report.loads.clone()).unwrap_or_default(),
         }
-    }
-}
-
-impl fmt::Display for Node {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let state = if self.live {
-            format!(
-                "at version {}, lag {}, log {}",
-                or_none(&self.version),
-                size(self.lag_bytes),
-                ByteSize(self.log_bytes)
-            )
-        } else {
-            "DOWN".into()
-        };
-        let zone = self.zone.as_ref().map(|zone| format!(", zone {zone}")).unwrap_or_default();
-        let draining = if self.draining { ", DRAINING" } else { "" };
-        let cut_off = if self.cut_off { ", CUT OFF FROM THE READER" } else { "" };
-        writeln!(f, "node {} ({}{zone}) {state}{draining}{cut_off}", self.name, self.address)?;
-        if let Some(problem) = &self.disk_problem {
-            writeln!(f, "  {problem}")?;
-        }
-        for load in &self.loading {
-            writeln!(f, "  {}: {}", load.table, load.activity)?;
-        }
-        Ok(())
     }
 }

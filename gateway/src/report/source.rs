@@ -1,81 +1,47 @@
 //! The source and its reader, as `status` shows them.
 
-use std::fmt;
-
 use serde::Serialize;
-use watchd_proto::{Lsn, Topology, pb};
-
-use super::{or_none, size};
+use watchd_health::{Cluster, Health};
+use watchd_proto::{Lsn, pb};
 
 #[derive(Serialize)]
 pub struct Source {
-    reader: Option<String>,
-    history: Option<String>,
-    history_began_because: Option<String>,
+    /// Its lag is the WAL that the reader has yet to receive.
+    #[serde(flatten)]
+    pub health: Health,
+    pub reader: Option<String>,
+    pub history: Option<String>,
+    pub history_began_because: Option<String>,
     /// How far its WAL is known to reach.
-    end: Option<String>,
-    received: Option<String>,
-    acknowledged: Option<String>,
-    retained_wal_bytes: Option<u64>,
-    /// The WAL that the reader has yet to receive.
-    lag_bytes: Option<u64>,
-    histories_lost: u64,
+    pub end: Option<String>,
+    pub received: Option<String>,
+    pub acknowledged: Option<String>,
+    pub retained_wal_bytes: Option<u64>,
+    wal_budget_bytes: Option<u64>,
+    pub histories_lost: u64,
     detached: bool,
     problem: Option<String>,
 }
 
 impl Source {
-    pub fn new(topology: &Topology, reading: Option<&pb::ReaderReport>) -> Self {
-        let streaming = reading.filter(|reading| reading.problem.is_empty());
+    pub fn new(cluster: &Cluster<'_>, health: Health) -> Self {
+        let Cluster { topology, reader, .. } = cluster;
+        let source = topology.source.as_ref();
+        let streaming = reader.filter(|reader| reader.problem.is_empty());
+        let answered = reader.filter(|reader| reader.source_lsn != 0);
         Self {
-            reader: topology.reader.as_ref().map(|reader| reader.node.clone()),
-            history: topology.source.as_ref().map(|source| format!("{:x}", source.history)),
-            history_began_because: topology
-                .source
-                .as_ref()
-                .and_then(|source| Some(source.cause.as_ref()?.to_string())),
-            end: reading
-                .filter(|reading| reading.source_lsn != 0)
-                .map(|reading| Lsn(reading.source_lsn.max(reading.received_lsn)).to_string()),
-            received: streaming.map(|reading| Lsn(reading.received_lsn).to_string()),
-            acknowledged: streaming.map(|reading| Lsn(reading.acknowledged_lsn).to_string()),
-            retained_wal_bytes: reading
-                .filter(|reading| reading.source_lsn != 0)
-                .map(|reading| reading.retained_bytes),
-            lag_bytes: streaming
-                .map(|reading| reading.source_lsn.saturating_sub(reading.received_lsn)),
-            histories_lost: topology.source.as_ref().map_or(0, |source| source.losses),
+            health,
+            reader: topology.reader.as_ref().map(|role| role.node.clone()),
+            history: source.map(|source| format!("{:x}", source.history)),
+            history_began_because: source.and_then(|it| Some(it.cause.as_ref()?.to_string())),
+            end: answered.map(|it| Lsn(it.source_lsn.max(it.received_lsn)).to_string()),
+            received: streaming.map(|reader| Lsn(reader.received_lsn).to_string()),
+            acknowledged: streaming.map(|reader| Lsn(reader.acknowledged_lsn).to_string()),
+            retained_wal_bytes: answered.map(|reader| reader.retained_bytes),
+            wal_budget_bytes: reader.map(|reader| reader.wal_budget_bytes),
+            histories_lost: source.map_or(0, |source| source.losses),
             detached: topology.attachment == pb::Attachment::Detached,
-            problem: reading
-                .map(|reading| reading.problem.clone())
-                .filter(|problem| !problem.is_empty()),
+            problem: reader.map(|it| it.problem.clone()).filter(|problem| !problem.is_empty()),
         }
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "history  {} ({})",
-            or_none(&self.history),
-            or_none(&self.history_began_because)
-        )?;
-        match (&self.problem, &self.received) {
-            (Some(problem), _) => {
-                writeln!(f, "reader   {}, NOT STREAMING: {problem}", or_none(&self.reader))?
-            }
-            (None, received) => {
-                let (reader, acknowledged) = (or_none(&self.reader), or_none(&self.acknowledged));
-                writeln!(
-                    f,
-                    "reader   {reader}, received {}, acknowledged {acknowledged}",
-                    or_none(received)
-                )?;
-            }
-        }
-        let (retained, lag, lost) =
-            (size(self.retained_wal_bytes), size(self.lag_bytes), self.histories_lost);
-        writeln!(f, "WAL      {retained} retained, {lag} not yet received; histories lost: {lost}")
     }
 }

@@ -1,76 +1,63 @@
 //! The tables and their ranges, as `status` shows them.
 
-use std::fmt;
-
 use serde::Serialize;
-use watchd_proto::{KeyCodec, Malformed, Topology, pb};
+use watchd_health::{Cluster, Health, Verdict};
+use watchd_proto::{Assignment, KeyCodec, Malformed};
 
-use super::groups::start_text;
 use super::sinks::Horizon;
-use super::{or_none, size};
 
 #[derive(Serialize)]
 pub struct Table {
-    name: String,
+    pub name: String,
+    #[serde(flatten)]
+    pub health: Health,
+    /// Why it is refused.
     problem: Option<String>,
-    horizon: Option<Horizon>,
-    ranges: Vec<Range>,
+    pub horizon: Option<Horizon>,
+    pub ranges: Vec<Range>,
 }
 
 #[derive(Serialize)]
-struct Range {
-    start: Vec<String>,
-    epoch: u64,
-    owner: Option<String>,
-    standbys: Vec<String>,
+pub struct Range {
+    pub start: Vec<String>,
+    #[serde(flatten)]
+    pub health: Health,
+    pub epoch: u64,
+    pub owner: Option<String>,
+    pub standbys: Vec<String>,
     /// The replicas that cannot serve it now.
-    not_ready: Vec<String>,
+    pub not_ready: Vec<String>,
     /// Some of its replicas are being replaced.
     moving: bool,
-    bytes: Option<u64>,
-    changes_per_second: Option<u64>,
+    pub bytes: Option<u64>,
+    pub changes_per_second: Option<u64>,
 }
 
 impl Table {
     /// Those that are served, then those that are refused.
-    pub fn all(status: &pb::StatusResponse, topology: &Topology) -> Result<Vec<Self>, Malformed> {
+    pub fn all(cluster: &Cluster<'_>, verdict: &Verdict) -> Result<Vec<Self>, Malformed> {
         let mut tables = Vec::new();
-        for (name, table) in &topology.tables {
-            let (codec, mut ranges) = (KeyCodec::new(&table.schema)?, Vec::new());
-            for (keys, range) in table.ranges.iter() {
-                let is_ready = |node: &String| {
-                    status
-                        .reports
-                        .get(node)
-                        .is_some_and(|report| report.ready.contains(&range.id.0))
-                };
-                let usage = range
-                    .replicas
-                    .first()
-                    .and_then(|owner| status.reports.get(owner)?.usage.get(&range.id.0));
-                ranges.push(Range {
-                    bytes: usage.map(|usage| usage.bytes),
-                    changes_per_second: usage.map(|usage| usage.changes_per_second),
-                    start: codec.describe(&keys.start.0)?,
-                    moving: !range.retiring.is_empty(),
-                    epoch: range.epoch.0,
-                    owner: range.replicas.first().cloned(),
-                    standbys: range.replicas.iter().skip(1).cloned().collect(),
-                    not_ready: range
-                        .replicas
-                        .iter()
-                        .filter(|node| !is_ready(node))
-                        .cloned()
-                        .collect(),
-                });
-            }
+        for (name, table) in &cluster.topology.tables {
             let name = name.to_string();
-            let horizon = Horizon::of(status, topology, |table| table == name);
-            tables.push(Self { name, problem: None, horizon, ranges });
+            let judged = &verdict.tables[&name];
+            let codec = KeyCodec::new(&table.schema)?;
+            let mut ranges = Vec::new();
+            for ((keys, range), judged) in table.ranges.iter().zip(&judged.ranges) {
+                ranges.push(Range::new(
+                    codec.describe(&keys.start.0)?,
+                    range,
+                    judged.health,
+                    cluster,
+                ));
+            }
+            let horizon = Horizon::of(cluster, [table]);
+            tables.push(Self { name, health: judged.health, problem: None, horizon, ranges });
         }
-        for (name, problem) in &topology.refused {
+        for (name, problem) in &cluster.topology.refused {
+            let name = name.to_string();
             tables.push(Self {
-                name: name.to_string(),
+                health: verdict.tables[&name].health,
+                name,
                 problem: Some(problem.clone()),
                 horizon: None,
                 ranges: Vec::new(),
@@ -80,32 +67,22 @@ impl Table {
     }
 }
 
-impl fmt::Display for Table {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let refusal = self.problem.as_ref().map(|problem| format!(" CANNOT BE WATCHED: {problem}"));
-        writeln!(f, "table {}{}", self.name, refusal.unwrap_or_default())?;
-        self.horizon.iter().try_for_each(|horizon| writeln!(f, "  replay horizon {horizon}"))?;
-        for range in &self.ranges {
-            let mark = |node: &String| {
-                if range.not_ready.contains(node) {
-                    format!("{node} (not ready)")
-                } else {
-                    node.clone()
-                }
-            };
-            let standbys = Some(range.standbys.iter().map(mark).collect::<Vec<_>>().join(", "))
-                .filter(|all| !all.is_empty());
-            let (start, owner) =
-                (start_text(&range.start), or_none(&range.owner.as_ref().map(mark)));
-            writeln!(
-                f,
-                "  from {start:<24} {:>10} {:>6}/s  epoch {}  owner {owner}  standby {}",
-                size(range.bytes),
-                range.changes_per_second.map_or("?".into(), |rate| rate.to_string()),
-                range.epoch,
-                or_none(&standbys)
-            )?;
+impl Range {
+    fn new(start: Vec<String>, range: &Assignment, health: Health, cluster: &Cluster<'_>) -> Self {
+        let owner = range.replicas.first();
+        let usage =
+            owner.and_then(|owner| cluster.status.reports.get(owner)?.usage.get(&range.id.0));
+        let not_ready = range.replicas.iter().filter(|node| !cluster.is_ready(node, range));
+        Self {
+            start,
+            health,
+            epoch: range.epoch.0,
+            owner: owner.cloned(),
+            standbys: range.replicas.iter().skip(1).cloned().collect(),
+            not_ready: not_ready.cloned().collect(),
+            moving: !range.retiring.is_empty(),
+            bytes: usage.map(|usage| usage.bytes),
+            changes_per_second: usage.map(|usage| usage.changes_per_second),
         }
-        Ok(())
     }
 }

@@ -6,8 +6,9 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use watchd_net::metrics::{self, IntCounterVec};
 use watchd_proto::pb::{self, Reason};
+use watchd_proto::{TableId, Topology};
 
-/// Pairs of a table and a reason. They go with every renewal.
+/// Each is of one table and one cause. They go with every renewal.
 const RECENT_MAX: usize = 16;
 
 pub struct Resyncs {
@@ -26,21 +27,32 @@ impl Default for Resyncs {
 }
 
 impl Resyncs {
-    pub fn note(&self, reason: Reason, table: impl FnOnce() -> Option<String>) {
+    pub fn note(&self, reason: Reason, table: TableId, topology: &Topology) {
         if reason == Reason::Unspecified {
             return;
         }
         self.counts.with_label_values(&[reason.word()]).inc();
         // Every watch begins with one of these, which would crowd out those that tell of trouble.
-        let Some(table) = (reason != Reason::Initial).then(table).flatten() else { return };
+        let Some((name, table)) = topology.table_by_id(table).filter(|_| reason != Reason::Initial)
+        else {
+            return;
+        };
+        let of_history = topology.source.as_ref().and_then(|source| source.cause.as_ref());
+        let cause = of_history.into_iter().chain([&table.cause]).find(|it| it.reason() == reason);
+        let mut resync = pb::RecentResync {
+            table: name.to_string(),
+            reason: reason.into(),
+            detail: cause.map(|cause| cause.detail.clone()).unwrap_or_default(),
+            count: 1,
+            age_millis: 0,
+        };
         let mut recent = self.recent.lock();
-        let known =
-            recent.iter().position(|(known, _)| known.table == table && known.reason() == reason);
-        let count = known.and_then(|at| recent.remove(at)).map_or(0, |(known, _)| known.count) + 1;
-        recent.push_back((
-            pb::RecentResync { table, reason: reason.into(), count, age_millis: 0 },
-            Instant::now(),
-        ));
+        let known = recent.iter().position(|(known, _)| {
+            (&known.table, known.reason, &known.detail)
+                == (&resync.table, resync.reason, &resync.detail)
+        });
+        resync.count += known.and_then(|at| recent.remove(at)).map_or(0, |(known, _)| known.count);
+        recent.push_back((resync, Instant::now()));
         if recent.len() > RECENT_MAX {
             recent.pop_front();
         }

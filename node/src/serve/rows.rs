@@ -110,7 +110,7 @@ impl Service {
             .collect::<Result<Vec<_>, _>>()?;
         let (pinned, schema) = pin(node, &spans.concat(), at_least, Audience::Consumer).await?;
         let table = spans[0][0].replica.span.table;
-        node.resyncs.note(reason, || Some(node.link.topology().table_by_id(table)?.0.to_string()));
+        node.resyncs.note(reason, table, &node.link.topology());
         let _log = node.store.pin_log(table, pinned.lsn);
         outbox
             .send(message(Part::Start(pb::SnapshotStart {

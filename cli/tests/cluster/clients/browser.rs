@@ -65,9 +65,7 @@ impl Browser {
         browser.session = browser.call("Target.attachToTarget", attach).await["sessionId"]
             .as_str()
             .map(str::to_owned);
-        let screen =
-            json!({ "width": 1280, "height": 900, "deviceScaleFactor": 1, "mobile": false });
-        browser.call("Emulation.setDeviceMetricsOverride", screen).await;
+        browser.resize(1280, 900).await;
         browser.call("Emulation.setFocusEmulationEnabled", json!({ "enabled": true })).await;
         browser.call("Runtime.enable", json!({})).await;
         browser.call("Log.enable", json!({})).await;
@@ -120,6 +118,19 @@ impl Browser {
         }
     }
 
+    pub async fn resize(&mut self, width: u32, height: u32) {
+        let screen =
+            json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
+        self.call("Emulation.setDeviceMetricsOverride", screen).await;
+    }
+
+    pub async fn reload(&mut self) {
+        self.evaluate("window.isOld = true").await;
+        self.call("Page.reload", json!({})).await;
+        let is_new = async || (self.evaluate("window.isOld ?? false").await == false).then_some(());
+        eventually("the page has reloaded", is_new).await.unwrap();
+    }
+
     /// Null if it throws.
     pub async fn evaluate(&mut self, script: &str) -> Value {
         let request = json!({ "expression": script, "returnByValue": true, "awaitPromise": true });
@@ -128,7 +139,7 @@ impl Browser {
 
     /// What a person sees in the first element that `selector` names.
     pub async fn text(&mut self, selector: &str) -> String {
-        let text = self.evaluate(&format!("document.querySelector({selector:?}).innerText")).await;
+        let text = self.evaluate(&format!("document.querySelector({selector:?})?.innerText")).await;
         text.as_str().unwrap_or_default().to_owned()
     }
 

@@ -123,6 +123,10 @@ pub async fn by_prometheus(site: &Site) {
     second.read(1, Fresh::Linearizable, |_| ()).await.unwrap();
     assert!(first.read(1, Fresh::Any, |_| ()).await.is_err());
 
+    let mut sync = site.cluster.command(&["sync", "salaries", "--into", "sqlite:watched.db"]);
+    sync.args(["--tls-ca", "ca.crt"]).env("WATCHD_TOKEN", &site.secrets["admin"]);
+    let _sync = sync.current_dir(site.dir.path()).stderr(Stdio::null()).spawn().unwrap();
+
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let members = site.cluster.nodes.iter().chain(&site.cluster.coordinators);
     let members = Vec::from_iter(members.map(|member| member.address.as_str()));
@@ -168,7 +172,9 @@ pub async fn by_prometheus(site: &Site) {
     let happened = [
         "watchd_group_handoff_duration_seconds_count{cause='released'} > 0",
         "watchd_node_resyncs_total{reason='initial'} > 0",
-        "watchd_leases{holder='cache'} == 1",
+        "watchd_leases{holder='cache'} == 2",
+        "watchd_sinks{state='running'} == 1 and on () watchd_sink_lag_bytes",
+        "sum(watchd_problems) == 0",
         "watchd_reader_received_lsn >= watchd_reader_acknowledged_lsn > 0",
         "watchd_source_retained_wal_bytes > 0",
         "watchd_sdk_resyncs_total{reason='initial'} > 0",

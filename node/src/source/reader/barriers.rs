@@ -11,6 +11,7 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Instant;
 
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use watchd_proto::{Lsn, Version, pb};
@@ -57,6 +58,7 @@ impl Barriers<'_> {
         let emit = sql.prepare(EMIT).await?;
         let (mut waiting, mut checks_in_a_row) = (Vec::<Request>::new(), 0u32);
         while self.requests.recv_many(&mut waiting, WAITING_MAX).await > 0 {
+            *self.reader.barrier_began_at.lock() = Some(Instant::now());
             // After a restore, a barrier can lie below what nodes and their consumers already hold.
             self.feed.confirmed_by_live_nodes(self.reader.link.topologies()).await;
             let nonce = format!("{:032x}", rand::random::<u128>());
@@ -96,6 +98,7 @@ impl Barriers<'_> {
             for (_, request) in waiting.drain(..) {
                 _ = request.send(response.clone());
             }
+            *self.reader.barrier_began_at.lock() = None;
         }
         Err(stopped())
     }

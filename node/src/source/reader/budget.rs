@@ -43,7 +43,7 @@ impl Reader {
         let sql = self.source.connection.sql().await?;
         let Some(name) = self.our_slot(&sql).await? else { return Ok(()) };
         let retention @ (_, bytes) = slot::retention(&sql, &name).await?;
-        *self.retention.lock() = retention;
+        self.note_retention(retention);
         let free = slot::find(&sql, &name).await?.filter(|slot| slot.holder.is_none());
         let Some(slot) = free else { return Ok(()) };
         if bytes > self.source.wal_budget_bytes && stall.length_at(slot.confirmed) >= STALL_MIN {

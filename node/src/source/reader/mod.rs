@@ -7,6 +7,7 @@ mod acknowledge;
 mod attach;
 mod barriers;
 mod budget;
+mod conditions;
 mod decode;
 mod detach;
 mod doubts;
@@ -43,7 +44,7 @@ use crate::node::{CUT_OFF_AFTER, Node};
 
 const RETRY_PAUSE_MIN: Duration = Duration::from_millis(50);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(1);
-const RETENTION_POLL: Duration = Duration::from_secs(1);
+const SOURCE_POLL: Duration = Duration::from_secs(1);
 /// How the problem of a reader starts that waits for an operator.
 const HALTED: &str = "halted";
 /// pgoutput's answer to WAL from a time when the publication did not exist.
@@ -58,6 +59,13 @@ pub struct Reader {
     streaming: Mutex<Result<Streaming, (History, String)>>,
     /// Where the source's WAL ends, and how much of it is kept for the slot.
     retention: Mutex<(Lsn, u64)>,
+    /// When that was measured.
+    measured_at: Mutex<Instant>,
+    conditions: Mutex<pb::SourceConditions>,
+    /// When the stream last brought anything.
+    streamed_at: Mutex<Instant>,
+    /// When the barrier under way began.
+    barrier_began_at: Mutex<Option<Instant>>,
     /// When PostgreSQL last answered.
     heard_at: Mutex<Instant>,
     /// Where a feed last ended because our disk failed.
@@ -91,6 +99,10 @@ impl Reader {
             link,
             lease,
             retention: Mutex::default(),
+            measured_at: Mutex::new(Instant::now()),
+            conditions: Mutex::default(),
+            streamed_at: Mutex::new(Instant::now()),
+            barrier_began_at: Mutex::default(),
             heard_at: Mutex::new(Instant::now()),
             spill_failed_at: Mutex::default(),
             comparisons: Mutex::default(),
@@ -125,6 +137,11 @@ impl Reader {
         *self.heard_at.lock() = Instant::now();
     }
 
+    fn note_retention(&self, retention: (Lsn, u64)) {
+        *self.retention.lock() = retention;
+        *self.measured_at.lock() = Instant::now();
+    }
+
     pub fn report(&self) -> pb::ReaderReport {
         let streaming = self.streaming.lock();
         let reached = streaming.as_ref().ok().map(|now| (now.feed.history, now.feed.head()));
@@ -132,7 +149,15 @@ impl Reader {
         // Either way another node may do better.
         let cut_off = cannot_spill || self.heard_at.lock().elapsed() > CUT_OFF_AFTER;
         let (Lsn(source_lsn), retained_bytes) = *self.retention.lock();
-        let report = pb::ReaderReport { source_lsn, retained_bytes, cut_off, ..Default::default() };
+        let millis_since = |at: Instant| at.elapsed().as_millis() as u64;
+        let report = pb::ReaderReport {
+            source_lsn,
+            retained_bytes,
+            cut_off,
+            source_age_millis: millis_since(*self.measured_at.lock()),
+            wal_budget_bytes: self.source.wal_budget_bytes,
+            ..Default::default()
+        };
         match &*streaming {
             Ok(Streaming { feed, .. }) => {
                 let positions = feed.positions();
@@ -142,6 +167,9 @@ impl Reader {
                     received_lsn,
                     acknowledged_lsn,
                     history: feed.history.0,
+                    silent_millis: millis_since(*self.streamed_at.lock()),
+                    barrier_millis: self.barrier_began_at.lock().map_or(0, millis_since),
+                    conditions: Some(self.conditions.lock().clone()),
                     ..report
                 }
             }
@@ -237,16 +265,17 @@ impl Reader {
         }
     }
 
-    async fn watch_retention(
+    async fn watch_source(
         &self,
         sql: &tokio_postgres::Client,
         slot: &str,
     ) -> Result<Infallible, SourceError> {
         loop {
-            let retention = super::slot::retention(sql, slot).await?;
-            *self.retention.lock() = retention;
+            self.note_retention(super::slot::retention(sql, slot).await?);
+            let conditions = conditions::read(sql, &self.source.publication, slot).await?;
+            *self.conditions.lock() = conditions;
             self.note_answer();
-            tokio::time::sleep(RETENTION_POLL).await;
+            tokio::time::sleep(SOURCE_POLL).await;
         }
     }
 
@@ -276,6 +305,8 @@ impl Reader {
         let (tracker, reply_asked, awaited) =
             (&tokio::sync::Mutex::new(tracker), &Notify::new(), &watch::Sender::default());
         let (barriers, requests) = mpsc::channel(barriers::WAITING_MAX);
+        *self.streamed_at.lock() = Instant::now();
+        *self.barrier_began_at.lock() = None;
         *self.streaming.lock() = Ok(Streaming { feed: feed.clone(), checkpoint, barriers });
         tracing::info!(%floor, "the reader is streaming");
         let mut topologies = self.link.topologies();
@@ -295,7 +326,7 @@ impl Reader {
             ended = vouch => ended,
             ended = registrar::run(self, history, plans) => ended,
             ended = doubts::run(self, node, tracker, doubts) => ended,
-            ended = self.watch_retention(&sql, &slot) => ended,
+            ended = self.watch_source(&sql, &slot) => ended,
             cause = feed.forked() => Err(SourceError::transient(cause.detail)),
             _ = topologies.wait_for(|topology| topology.history() != history) => {
                 Err(SourceError::transient("a new history has begun"))

@@ -106,7 +106,11 @@ impl<'a> Pump<'a> {
                 biased;
                 _ = topologies.changed() => self.check().await?,
                 () = sleep_until(check_at), if holding || self.advanced => self.check().await?,
-                filled = receiver.fill() => (heard_at, read) = (Instant::now(), filled?),
+                filled = receiver.fill() => {
+                    read = filled?;
+                    heard_at = Instant::now();
+                    *self.reader.streamed_at.lock() = heard_at.into_std();
+                }
                 () = sleep_until(heard_at + SILENCE_MAX) => {
                     return Err(SourceError::transient(format!("PostgreSQL has been silent for {SILENCE_MAX:?}")));
                 }

@@ -1,0 +1,202 @@
+//! PostgreSQL, its publication and slot, and the reader that streams from it.
+
+use bytesize::ByteSize;
+use watchd_proto::{History, Lsn, Version, pb};
+
+use crate::members::Nodes;
+use crate::problem::Problems;
+use crate::state::{Judged, duration};
+use crate::{Cluster, Health, Kind, Lag, Problem, State};
+
+const SOURCE: &str = "the source";
+/// The reader asks an idle stream for a sign of life every 5 s.
+const SILENCE_MILLIS_MAX: u64 = 8000;
+const BARRIER_MILLIS_MAX: u64 = 5000;
+const CHECK_WALSENDER: &str = "A bulk write causes this for a while. Otherwise check the CPU of the \
+    reader's node, and that PostgreSQL's walsender runs:";
+const FIND_WALSENDER: &str = "SELECT pid, state, sent_lsn FROM pg_stat_replication";
+
+/// The PostgreSQL process whose transaction a seed or a comparison says that it waits for.
+pub(crate) fn blocker_in(activity: &str) -> Option<u32> {
+    let (_, rest) = activity.rsplit_once("open transaction of PostgreSQL pid ")?;
+    rest.split(' ').next()?.parse().ok()
+}
+
+/// PostgreSQL gives a prepared transaction the pid zero.
+fn transaction_of(pid: u32) -> String {
+    if pid == 0 { "a prepared transaction".into() } else { format!("the transaction of pid {pid}") }
+}
+
+fn end_transaction(problem: Problem, pid: u32) -> Problem {
+    match pid {
+        0 => problem
+            .fix("Commit it or roll it back. To find it, run:")
+            .run("SELECT gid, prepared, database FROM pg_prepared_xacts"),
+        pid => problem
+            .fix("Have it commit. To roll it back instead, run:")
+            .run(format!("SELECT pg_terminate_backend({pid})")),
+    }
+}
+
+pub(crate) fn open_transaction(pid: u32) -> Problem {
+    let cause =
+        format!("{} is open, and no snapshot can be taken until it ends", transaction_of(pid));
+    end_transaction(Problem::of(Kind::OpenTransaction, SOURCE, cause), pid)
+}
+
+pub(crate) fn judge(cluster: &Cluster<'_>, nodes: &Nodes, problems: &mut Problems) -> Judged {
+    let streaming = cluster.reader.filter(|reader| reader.problem.is_empty());
+    let lag = streaming.map_or(Lag::default(), |reader| {
+        cluster.lag_at(Version { history: History(reader.history), lsn: Lsn(reader.received_lsn) })
+    });
+    let judged = |state, root| Judged { health: Health { state, lag }, root };
+    if !cluster.topology.is_attached() {
+        return judged(State::Detached, Some(problems.add(detached(cluster))));
+    }
+    let Some(reader) = cluster.reader else {
+        let (cause, problem) = match &cluster.topology.reader {
+            Some(role) => (
+                nodes.root_if_down(&role.node),
+                not_streaming(format!("the reader on node {} has not reported", role.node))
+                    .fix("This passes within a lease. Otherwise see that node's log."),
+            ),
+            None => (nodes.first_down(), not_streaming("no node is running").fix("Start a node.")),
+        };
+        return judged(State::NotStreaming, Some(problems.add_under(cause, problem)));
+    };
+    if let Some(problem) = interruption(cluster, reader) {
+        return judged(State::NotStreaming, Some(problems.add(problem)));
+    }
+    let behind = slowness(cluster, reader, lag).map(|problem| problems.add(problem));
+    if let Some(problem) = barrier_failure(reader) {
+        problems.add_under(behind, problem);
+    }
+    let empty = empty_publication(cluster, reader).map(|problem| problems.add(problem));
+    judged(if behind.is_some() { State::Lagging } else { State::Streaming }, behind.or(empty))
+}
+
+fn not_streaming(why: impl std::fmt::Display) -> Problem {
+    Problem::of(Kind::SourceNotStreaming, SOURCE, format!("it is not being read: {why}"))
+}
+
+fn detached(cluster: &Cluster<'_>) -> Problem {
+    let obstacle = cluster.reader.map_or("", |reader| &reader.problem);
+    let cause = match cluster.topology.attachment {
+        pb::Attachment::Detached => "it is detached".into(),
+        _ if obstacle.is_empty() => "it is being detached, and its slot still exists".into(),
+        _ => format!("it is being detached, and its slot still exists: {obstacle}"),
+    };
+    Problem::of(Kind::SourceDetached, SOURCE, cause)
+        .fix("To read it again, with a resync for every consumer, run:")
+        .run("watchd source attach")
+}
+
+fn interruption(cluster: &Cluster<'_>, reader: &pb::ReaderReport) -> Option<Problem> {
+    let check = "Check that PostgreSQL runs and can be reached. `watchd doctor` checks its setup.";
+    if reader.halted {
+        let problem = Problem::of(Kind::ReaderHalted, SOURCE, &reader.problem);
+        Some(
+            problem
+                .fix("Make sure that it is the right database, and run:")
+                .run("watchd source attach"),
+        )
+    } else if let Some(pid) = blocker_in(&reader.problem) {
+        Some(end_transaction(not_streaming(&reader.problem), pid))
+    } else if !reader.problem.is_empty() {
+        Some(not_streaming(&reader.problem).fix(check).or_own_advice())
+    } else if reader.cut_off {
+        Some(not_streaming("PostgreSQL does not answer the reader").fix(check))
+    } else if !cluster.topology.source.as_ref().is_some_and(|source| source.listed) {
+        let problem = not_streaming("the publication's tables have not been listed yet");
+        Some(problem.fix("This passes in a moment. Otherwise see the log of the reader's node."))
+    } else {
+        None
+    }
+}
+
+fn slowness(cluster: &Cluster<'_>, reader: &pb::ReaderReport, lag: Lag) -> Option<Problem> {
+    let silence = duration(reader.silent_millis / 1000);
+    let is_behind = lag.seconds >= Some(cluster.lag_seconds_max());
+    let cause = match (is_behind, reader.silent_millis >= SILENCE_MILLIS_MAX) {
+        (true, true) => format!("the reader is {lag} behind, and has had nothing for {silence}"),
+        (true, false) => format!("the reader is {lag} behind"),
+        (false, true) => format!("its stream has not answered the reader for {silence}"),
+        (false, false) => return None,
+    };
+    Some(Problem::of(Kind::ReaderLagging, SOURCE, cause).fix(CHECK_WALSENDER).run(FIND_WALSENDER))
+}
+
+fn barrier_failure(reader: &pb::ReaderReport) -> Option<Problem> {
+    let failing = |why: String| {
+        Problem::of(Kind::BarriersFailing, SOURCE, format!("fresh reads fail, since {why}"))
+    };
+    let grant = reader.conditions.as_ref().map_or("", |conditions| &conditions.barrier_grant);
+    if !grant.is_empty() {
+        return Some(failing("watchd's role may not write barriers".into()).fix("Run:").run(grant));
+    }
+    (reader.barrier_millis >= BARRIER_MILLIS_MAX).then(|| {
+        failing(format!(
+            "a barrier has been under way for {}",
+            duration(reader.barrier_millis / 1000)
+        ))
+        .fix("Check PostgreSQL's disk, and what watchd's sessions wait for in pg_stat_activity.")
+    })
+}
+
+fn empty_publication(cluster: &Cluster<'_>, reader: &pb::ReaderReport) -> Option<Problem> {
+    let topology = &cluster.topology;
+    let name = &topology.source.as_ref()?.identity.as_ref()?.publication;
+    let quoted = format!("\"{}\"", name.replace('"', "\"\""));
+    let (cause, statement) = if reader.conditions.as_ref().is_some_and(|it| it.publication_missing)
+    {
+        ("it has been dropped, so nothing is served", format!("CREATE PUBLICATION {quoted} FOR"))
+    } else if topology.tables.is_empty() && topology.refused.is_empty() {
+        ("it has no tables, so nothing is served", format!("ALTER PUBLICATION {quoted} ADD"))
+    } else {
+        return None;
+    };
+    // With placeholders, so that running it as it stands cannot publish what was hidden.
+    let fix = "Leave out the column list or the filter only to serve every column or row. Run:";
+    let sql = format!("{statement} TABLE ONLY your_table (columns_to_serve) WHERE (rows_to_serve)");
+    Some(Problem::new(Kind::PublicationEmpty, "publication", &quoted, cause).fix(fix).run(sql))
+}
+
+/// Whether the slot keeps over half of the WAL that watchd or PostgreSQL lets it.
+pub(crate) fn judge_retention(
+    cluster: &Cluster<'_>,
+    source: &Judged,
+    nodes: &Nodes,
+    problems: &mut Problems,
+) {
+    let Some(reader) = cluster.reader.filter(|reader| reader.wal_budget_bytes > 0) else { return };
+    let conditions = reader.conditions.clone().unwrap_or_default();
+    let retained = reader.retained_bytes;
+    let (limit, setting) = match conditions.safe_wal_bytes.map(|safe| retained + safe) {
+        Some(limit) if limit < reader.wal_budget_bytes => (limit, "max_slot_wal_keep_size"),
+        _ => (reader.wal_budget_bytes, "--wal-budget"),
+    };
+    if retained <= limit / 2 {
+        return;
+    }
+    let keeps = |why: &str| {
+        let (retained, limit) = (ByteSize(retained), ByteSize(limit));
+        let cause = format!("it keeps {retained} of WAL{why}, and {setting} allows {limit}");
+        Problem::of(Kind::WalRetained, "the slot", cause)
+    };
+    let unacknowledged = reader.received_lsn.saturating_sub(reader.acknowledged_lsn);
+    match conditions.oldest_writer {
+        _ if source.health.state.is_trouble() => problems.add_under(source.root, keeps("")),
+        _ if unacknowledged > retained / 2 => problems.add_under(
+            nodes.each.values().find_map(|node| node.root),
+            keeps(" for a node that is behind")
+                .fix("Find the node by its lag, and check its disk."),
+        ),
+        Some(pid) => {
+            let why = format!(" while {} is open", transaction_of(pid));
+            problems.add(end_transaction(keeps(&why), pid))
+        }
+        None => problems.add(keeps("").fix(format!(
+            "PostgreSQL frees it within a minute of a bulk write. If this recurs, raise {setting}."
+        ))),
+    };
+}
