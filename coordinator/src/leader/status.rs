@@ -50,7 +50,7 @@ impl Leader {
             topology: Some(outline(topology.into())),
             reports: others.into_iter().filter_map(report).collect(),
             groups: state.groups.values().map(|group| self.caches.status(group, now)).collect(),
-            sinks: Vec::new(),
+            sinks: self.caches.sinks.statuses(state),
             copies: self.policy.copies as u32,
             renew_millis: renewal.as_millis() as u32,
             silent_nodes: silent.into_iter().map(|node| node.name.clone()).collect(),
