@@ -30,10 +30,10 @@ def free_port() -> int:
 
 
 @contextmanager
-def running(log: Path, *command: str) -> Iterator[None]:
+def running(log: Path, *command: str) -> Iterator[subprocess.Popen[bytes]]:
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as process:
         try:
-            yield
+            yield process
         finally:
             process.kill()
 
@@ -64,18 +64,19 @@ class ApiServer:
             f"--token-auth-file={self.dir}/users",
             "--authorization-mode=RBAC",
             "--service-account-issuer=test",
-            f"--service-account-key-file={key}",
+            f"--service-account-key-file={self.dir}/127.0.0.1.crt",
             f"--service-account-signing-key-file={key}",
             "--service-cluster-ip-range=10.96.0.0/16",
         ]
         stack.enter_context(running(self.dir / "etcd.log", "etcd", *store))
-        stack.enter_context(running(self.dir / "server.log", "kube-apiserver", *server))
+        process = stack.enter_context(running(self.dir / "server.log", "kube-apiserver", *server))
         self._write_config()
         self.kubectl = ["kubectl", f"--kubeconfig={self.config}", f"--cache-dir={self.dir}/cache"]
         deadline = time.monotonic() + START_SECONDS_MAX
         ready = [*self.kubectl, "get", "--raw=/readyz"]
         while subprocess.run(ready, capture_output=True).returncode != 0:
-            assert time.monotonic() < deadline, (self.dir / "server.log").read_text()
+            is_starting = process.poll() is None and time.monotonic() < deadline
+            assert is_starting, (self.dir / "server.log").read_text()
             time.sleep(POLL_SECONDS)
 
     def _write_config(self) -> None:
