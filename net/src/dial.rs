@@ -36,7 +36,7 @@ enum Token {
 const TOKEN_RULE: &str = "a token is one word of printable ASCII";
 
 fn header(secret: &str) -> Option<AsciiMetadataValue> {
-    let secret = secret.trim();
+    let secret = secret.trim_start_matches('\u{feff}').trim();
     let is_word = !secret.is_empty() && secret.bytes().all(|byte| byte.is_ascii_graphic());
     let mut header: AsciiMetadataValue = format!("Bearer {secret}").parse().ok()?;
     header.set_sensitive(true);

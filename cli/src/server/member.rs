@@ -40,7 +40,9 @@ impl Member {
                 let tls = TlsFiles { authority, member: Some((certificate, key)) };
                 Ok(Security::load(tls, self.tokens.clone())?)
             }
-            (None, None, None) if self.tokens.is_none() => Ok(Security::default()),
+            (None, None, None) if self.tokens.is_none() => {
+                Ok(if self.allow_unauthenticated { Security::default() } else { Security::local() })
+            }
             _ => bail!(
                 "--tls-cert, --tls-key and --tls-ca go together, and --tokens needs them: \
                  `watchd certificate issue` makes all three"

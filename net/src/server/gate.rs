@@ -15,7 +15,7 @@ use tonic::{Code, Status};
 use super::policy::{self, Need, Shape};
 use super::stream::{Account, Place};
 use super::tokens::{Digest, Tokens};
-use super::{Grant, Security, digest, error_response, protocol};
+use super::{Grant, Security, digest, error_response, host, protocol};
 use crate::PROTOCOL_HEADER;
 use crate::metrics::{self, IntCounterVec, Scrape};
 
@@ -128,6 +128,8 @@ impl Gate {
                 ));
             } else if need == Need::Nothing {
                 return Ok(());
+            } else if self.security.is_local {
+                host::check(request)?;
             }
             let account = self.identify(peer, request)?;
             account.grant.check(need)?;

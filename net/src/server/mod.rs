@@ -6,6 +6,7 @@ mod data_dir;
 mod error;
 mod gate;
 mod grant;
+mod host;
 mod observe;
 mod policy;
 mod protocol;
@@ -40,6 +41,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Security {
     tls: Option<Arc<Reloading<Tls>>>,
     tokens: Option<Arc<Reloading<Tokens>>>,
+    is_local: bool,
 }
 
 impl Security {
@@ -55,7 +57,12 @@ impl Security {
                 },
             )
         });
-        Ok(Self { tls: Some(tls.load()?), tokens: tokens.transpose()? })
+        Ok(Self { tls: Some(tls.load()?), tokens: tokens.transpose()?, is_local: false })
+    }
+
+    /// Lets the programs on this machine do anything, but not the pages that its browser shows.
+    pub fn local() -> Self {
+        Self { is_local: true, ..Self::default() }
     }
 
     pub fn authenticates(&self) -> bool {

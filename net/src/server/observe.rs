@@ -50,8 +50,9 @@ impl<R: Role> Observer<R> {
                 error_response(&Status::unimplemented(advice))
             })
             .method_not_allowed_fallback(async || {
-                let refusal =
-                    error_response(&Status::invalid_argument("this route takes only GET"));
+                let refusal = error_response(&Status::invalid_argument(
+                    "this route does not take that method: use GET",
+                ));
                 (StatusCode::METHOD_NOT_ALLOWED, refusal)
             });
         let reflection = || {

@@ -1,9 +1,12 @@
 //! A cluster with TLS and tokens: each refusal, for every RPC, and credentials that change.
 
+mod exposure;
 mod monitoring;
 mod refusals;
+mod revocation;
 mod rotation;
 pub mod site;
+mod slots;
 mod tenants;
 
 use self::site::Site;
@@ -27,6 +30,16 @@ async fn tokens_and_certificates_are_replaced_while_it_runs() {
     let mut site = Site::start(3).await;
     rotation::of_tokens(&site).await;
     rotation::of_the_authority(&mut site).await;
+    site.assert_no_secret_is_logged();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn access_fails_closed() {
+    let mut site = Site::start(1).await;
+    revocation::of_tokens_in_a_broken_file(&site).await;
+    exposure::of_other_tenants(&mut site).await;
+    exposure::of_columns_after_a_cascade(&site).await;
+    revocation::of_an_authority_among_broken_files(&site).await;
     site.assert_no_secret_is_logged();
 }
 
