@@ -39,10 +39,15 @@ impl Catalog {
 
         let (mut findings, quoted) = (Vec::new(), quote_ident(&source.publication));
         if tables.is_empty() {
-            let add = format!("ALTER PUBLICATION {quoted} ADD TABLE your_table, ...");
+            let add = format!(
+                "ALTER PUBLICATION {quoted} ADD TABLE ONLY your_table (columns_to_serve) WHERE (rows_to_serve)"
+            );
             findings.push(
                 Severity::Warning
-                    .of(format!("publication {quoted} has no tables. Run:"))
+                    .of(format!(
+                        "publication {quoted} has no tables. Leave out a column list or a filter only \
+                         to serve every column or row. Run:"
+                    ))
                     .sql([add]),
             );
         }
