@@ -9,7 +9,7 @@ use watchd_sdk::Table;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::sync::{Mapping, Settings, SyncSink};
 
-use super::{Instance, names};
+use super::{Instance, Prepared, names};
 
 #[derive(Args)]
 pub struct SyncTables {
@@ -31,7 +31,7 @@ pub struct SyncTables {
 /// How tables are filled.
 #[derive(Args)]
 pub struct Shape {
-    /// A TOML file that renames, drops and computes columns
+    /// A TOML file that chooses, renames and computes columns
     #[arg(long, env = "WATCHD_MAPPING", value_name = "FILE")]
     mapping: Option<PathBuf>,
     /// Compute every table again from a snapshot, as a changed mapping needs, in one transaction
@@ -63,20 +63,14 @@ impl Shape {
 impl SyncTables {
     pub async fn run(self) -> anyhow::Result<()> {
         let url = DatabaseUrl::parse(&self.into)?;
-        let (client, tables) = self.instance.connect(&self.tables).await?;
-        let name = self.instance.name("sync", &tables);
+        let prepared = self.instance.prepare("sync", &url.to_string(), &self.tables).await?;
+        let Some(Prepared { client, name, tables, sink }) = prepared else { return Ok(()) };
         let settings =
             Arc::new(Settings { sharded: self.sharded, ..self.shape.settings(url, name, tables)? });
         let topology = client.link().topology();
         settings
             .check(topology.source.as_ref().and_then(|source| source.identity.as_ref()))
             .await?;
-        let sink = self.instance.sink(
-            &client,
-            &settings.name,
-            &settings.url.to_string(),
-            &settings.tables,
-        )?;
         let sink = if self.sharded { sink.sharded() } else { sink };
         Ok(sink.run(move || SyncSink::new(settings.clone())).await?)
     }

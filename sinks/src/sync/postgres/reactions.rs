@@ -62,6 +62,10 @@ impl Reactions {
                     "{name} in the target is unlogged, so a crash would empty it. \
                      Run: ALTER TABLE {name} SET LOGGED"
                 ),
+                "row security" => format!(
+                    "row-level security would hide rows of {table} in the target. \
+                     As a superuser, run: ALTER ROLE {name} BYPASSRLS"
+                ),
                 "trigger" if enabled != "O" => {
                     reactions.triggers.push(name);
                     continue;

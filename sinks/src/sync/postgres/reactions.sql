@@ -10,6 +10,9 @@ FROM (
   SELECT 'unlogged', oid::regclass::text, 'A'
   FROM tree JOIN pg_class USING (oid) WHERE relkind = 'r' AND relpersistence <> 'p'
   UNION ALL
+  SELECT 'row security', quote_ident(current_user), 'A'
+  FROM tree JOIN pg_class USING (oid) WHERE NOT relispartition AND row_security_active(oid)
+  UNION ALL
   SELECT 'rule', quote_ident(rulename), ev_enabled
   FROM tree JOIN pg_rewrite ON ev_class = tree.oid WHERE ev_type <> '1'
   UNION ALL

@@ -72,10 +72,12 @@ async fn key_operators(client: &Client, plan: &Plan) -> Result<Vec<String>, Fail
     Ok(key.iter().filter_map(operator).collect())
 }
 
-/// The parameters, as rows with a column `cN` for source column N.
+/// The parameters, as rows with a column `cN` for source column N. The subqueries hide their number
+/// from the planner, which would rather scan the whole table than look up a full batch of keys.
 fn sent(inputs: &[usize]) -> String {
-    let arrays =
-        listed((1..=inputs.len()).map(|number| format!("pg_catalog.unnest(${number}::text[])")));
+    let arrays = listed(
+        (1..=inputs.len()).map(|number| format!("pg_catalog.unnest((SELECT ${number}::text[]))")),
+    );
     let names = listed(inputs.iter().map(|at| format!("c{at}")));
     format!("ROWS FROM ({arrays}) WITH ORDINALITY sent({names}, place)")
 }

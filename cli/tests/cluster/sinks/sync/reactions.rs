@@ -91,4 +91,6 @@ async fn a_role_with_no_privilege_has_deferrable_foreign_keys_checked() {
     copy.stops(&["t_u_fkey", "Sync that table too", "session_replication_role"]).await;
     copy.line += " u";
     copy.catches_up(&["t", "u"]).await;
+    copy.run("ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY").await;
+    copy.stops(&["ALTER ROLE app BYPASSRLS"]).await;
 }
