@@ -4,7 +4,7 @@
 //! earlier writes durable. That is the ordering Raft needs among votes, entries and snapshots.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
@@ -14,12 +14,18 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
 use watchd_net::server::claim_data_dir;
+use watchd_storage::{Database, Error};
 
-use super::format;
+use super::{format, rollback};
 
 const WRITE_BUFFER_BYTES: usize = 4 << 20;
 const BLOCK_CACHE_BYTES: usize = 2 << 20;
 const INFO_LOG_BYTES: usize = 1 << 20;
+
+/// What an operator does about a directory that lacks writes which it acknowledged.
+pub(super) const START_EMPTY: &str = "This coordinator may have forgotten votes and changes that it \
+    acknowledged. Empty the directory and start it again: it rejoins its group, or if it was the only \
+    coordinator it founds a new cluster, and every consumer gets a resync";
 
 /// The values that are stored once. Their keys sort below those of the log's entries.
 #[derive(Clone, Copy)]
@@ -41,10 +47,11 @@ impl Record {
 type AfterSync = Box<dyn FnOnce(io::Result<()>) + Send>;
 
 /// `None` once closed, so that the lock is released whoever still holds a handle.
-type SharedDb = Arc<RwLock<Option<DB>>>;
+type SharedDb = Arc<RwLock<Option<Database>>>;
 
 #[derive(Clone)]
 pub(super) struct Disk {
+    pub directory: PathBuf,
     db: SharedDb,
     /// Holds no more than one item for each write that Raft has in flight.
     awaiting_sync: mpsc::UnboundedSender<AfterSync>,
@@ -53,10 +60,11 @@ pub(super) struct Disk {
 impl Disk {
     pub async fn open(directory: &Path) -> anyhow::Result<Self> {
         let directory = directory.to_owned();
-        let db = Arc::new(RwLock::new(Some(spawn_blocking(move || open_db(&directory)).await??)));
+        let path = directory.clone();
+        let db = Arc::new(RwLock::new(Some(spawn_blocking(move || open_db(&path)).await??)));
         let (awaiting_sync, queue) = mpsc::unbounded_channel();
         tokio::spawn(sync_in_batches(db.clone(), queue));
-        Ok(Self { db, awaiting_sync })
+        Ok(Self { directory, db, awaiting_sync })
     }
 
     pub async fn close(&self) {
@@ -69,7 +77,7 @@ impl Disk {
         &self,
         work: impl FnOnce(&DB) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        with_db(self.db.clone(), work).await
+        with_db(self.db.clone(), |db| work(db)).await
     }
 
     pub async fn get<T: DeserializeOwned + Send + 'static>(
@@ -112,22 +120,27 @@ impl Disk {
     }
 }
 
-fn open_db(directory: &Path) -> anyhow::Result<DB> {
+fn open_db(directory: &Path) -> anyhow::Result<Database> {
     let mut table = BlockBasedOptions::default();
     table.set_block_cache(&Cache::new_lru_cache(BLOCK_CACHE_BYTES));
     let mut options = Options::default();
-    options.create_if_missing(true);
     options.set_block_based_table_factory(&table);
     options.set_write_buffer_size(WRITE_BUFFER_BYTES);
     options.set_max_log_file_size(INFO_LOG_BYTES);
     options.set_keep_log_file_num(2);
-    options.set_manual_wal_flush(watchd_proto::injected!(loses_unsynced_writes() else false));
 
     let shown = directory.display();
     claim_data_dir(directory, "coordinator", format::FORMAT)?;
-    DB::open(&options, directory).map_err(|error| {
+    rollback::check_unmarked(directory)?;
+    Database::open(directory, &options, &[], usize::MAX).map_err(|error| {
+        if let Error::Damaged(damage) = &error {
+            return anyhow::anyhow!(
+                "the data directory {shown} is damaged: {damage}. {START_EMPTY}"
+            );
+        }
         // RocksDB reports a held lock as a plain I/O error.
-        let held = ["While lock file", "lock hold by"].iter().any(|s| error.as_ref().contains(s));
+        let held =
+            ["While lock file", "lock hold by"].iter().any(|s| error.to_string().contains(s));
         let advice = if held {
             "is in use by another coordinator: stop that one, or give each its own directory"
         } else {
@@ -139,7 +152,7 @@ fn open_db(directory: &Path) -> anyhow::Result<DB> {
 
 async fn with_db<T: Send + 'static>(
     db: SharedDb,
-    work: impl FnOnce(&DB) -> io::Result<T> + Send + 'static,
+    work: impl FnOnce(&Database) -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     spawn_blocking(move || work(db.read().as_ref().ok_or_else(closed)?)).await?
 }
@@ -148,7 +161,7 @@ async fn with_db<T: Send + 'static>(
 async fn sync_in_batches(db: SharedDb, mut queue: mpsc::UnboundedReceiver<AfterSync>) {
     let mut batch = Vec::new();
     while queue.recv_many(&mut batch, usize::MAX).await > 0 {
-        let result = with_db(db.clone(), |db| db.flush_wal(true).map_err(io::Error::other)).await;
+        let result = with_db(db.clone(), |db| db.sync().map_err(io::Error::other)).await;
         for done in batch.drain(..) {
             done(result.as_ref().copied().map_err(|error| io::Error::other(error.to_string())));
         }

@@ -2,21 +2,25 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use openraft::Instant as _;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
+use openraft::{Instant as _, LinearizerOption};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::timeout;
 use watchd_net::Dialer;
 
 use super::disk::{Disk, Record};
 use super::founding::Seat;
-use super::roster;
+use super::rollback::{self, Witness};
 use super::types::{GroupId, MemberId, Membership, Raft, Roster, Types};
+use super::{NotLeader, REQUEST_DEADLINE, roster};
+use crate::state::State;
 
 /// A member that has not answered its leader for this long is not heard from.
 pub(super) const SILENCE: Duration = Duration::from_secs(1);
@@ -28,6 +32,7 @@ const LISTENING: Duration = Duration::from_secs(1);
 pub(super) struct Local {
     pub raft: Raft,
     pub disk: Disk,
+    pub state: watch::Receiver<Arc<State>>,
     pub seat: Seat,
     pub dialer: Dialer,
     /// Settled by the first entry in the log.
@@ -40,6 +45,8 @@ pub(super) struct Local {
     /// When this member last had heartbeats sent.
     pub beat_at: Mutex<Instant>,
     removed: AtomicBool,
+    /// Why it has stopped, if its directory turned out to be from an older copy.
+    pub rolled_back: OnceLock<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,12 +75,19 @@ impl Introduction {
 }
 
 impl Local {
-    pub async fn new(raft: Raft, disk: Disk, seat: Seat, dialer: Dialer) -> io::Result<Self> {
+    pub async fn new(
+        raft: Raft,
+        disk: Disk,
+        state: watch::Receiver<Arc<State>>,
+        seat: Seat,
+        dialer: Dialer,
+    ) -> io::Result<Self> {
         let removed = disk.get(Record::Removed).await?.unwrap_or(false);
         raft.runtime_config().elect(!removed);
         Ok(Self {
             raft,
             disk,
+            state,
             seat,
             dialer,
             group: OnceLock::new(),
@@ -82,11 +96,39 @@ impl Local {
             led_at: Mutex::default(),
             beat_at: Mutex::new(Instant::now()),
             removed: removed.into(),
+            rolled_back: OnceLock::new(),
         })
     }
 
     pub fn id(&self) -> MemberId {
         *self.raft.node_id()
+    }
+
+    /// See [`Consensus::confirm`](super::Consensus::confirm).
+    pub async fn confirm(&self) -> Result<u64, NotLeader> {
+        *self.beat_at.lock() = Instant::now();
+        // Accepting no earlier acknowledgement is what makes this ReadIndex, not a lease read.
+        let read_index =
+            LinearizerOption::new(Some(Duration::ZERO), true).with_wait_timeout(REQUEST_DEADLINE);
+        match timeout(REQUEST_DEADLINE, self.raft.ensure_linearizable(read_index)).await {
+            Ok(Ok(read)) => Ok(read.committed_leader_id().term),
+            Ok(Err(_)) | Err(_) => Err(self.not_leader()),
+        }
+    }
+
+    pub fn not_leader(&self) -> NotLeader {
+        let metrics = self.raft.server_metrics();
+        let metrics = metrics.borrow_watched();
+        let leader = metrics.current_leader.filter(|leader| *leader != metrics.id);
+        let node = leader.and_then(|id| metrics.membership_config.membership().get_node(&id));
+        NotLeader { leader: node.map(|node| node.address.clone()) }
+    }
+
+    /// Takes no further part, now or after a restart.
+    pub async fn stop_as_rolled_back(&self, witness: Witness) {
+        self.rolled_back.get_or_init(|| rollback::mark(&self.disk.directory, witness));
+        // An error means that Raft has stopped already.
+        _ = self.raft.shutdown().await;
     }
 
     pub async fn introduce(&self) -> Result<Introduction, Fatal<Types>> {

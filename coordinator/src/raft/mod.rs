@@ -6,6 +6,7 @@ mod founding;
 mod local;
 mod log_store;
 mod network;
+mod rollback;
 mod roster;
 mod state_machine;
 #[cfg(test)]
@@ -26,16 +27,16 @@ use log_store::LogStore;
 pub use network::Service;
 use network::{Caller, Network};
 use openraft::async_runtime::WatchReceiver;
-use openraft::{Config, LinearizerOption, ServerState, SnapshotPolicy};
+use openraft::{Config, ServerState, SnapshotPolicy};
 use state_machine::StateMachine;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use types::{Proposal, Raft};
 use watchd_net::Dialer;
 use watchd_proto::pb::handoff_request::Step;
 use watchd_proto::pb::raft_service_server::RaftServiceServer;
-use watchd_proto::{crash_point, pb};
+use watchd_proto::{crash_point, pb, planted};
 
 use crate::state::{Command, Outcome, State};
 
@@ -76,8 +77,9 @@ pub enum ChangeError {
 pub struct Consensus {
     raft: Raft,
     local: Arc<Local>,
-    state: watch::Receiver<Arc<State>>,
     leading: watch::Receiver<Option<u64>>,
+    /// The last term in which this member moved the counter up to its clock.
+    skipped_in: Arc<Mutex<Option<u64>>>,
     stopping: CancellationToken,
     _stop_with_last_clone: Arc<DropGuard>,
 }
@@ -106,9 +108,9 @@ impl Consensus {
         let machine = StateMachine::load(disk.clone()).await?;
         let state = machine.subscribe();
         let config = Arc::new(config().validate()?);
-        let raft =
-            Raft::new(id, config, Network(dialer.clone()), LogStore(disk.clone()), machine).await?;
-        let local = Arc::new(Local::new(raft.clone(), disk, seat, dialer).await?);
+        let network = Network::new(dialer.clone());
+        let raft = Raft::new(id, config, network, LogStore(disk.clone()), machine).await?;
+        let local = Arc::new(Local::new(raft.clone(), disk, state, seat, dialer).await?);
         if let Err(error) = founding::check_address(&local.introduce().await?) {
             raft.shutdown().await?;
             return Err(error);
@@ -120,7 +122,14 @@ impl Consensus {
         tokio::spawn(stopping.clone().run_until_cancelled_owned(beat(local.clone())));
         tokio::spawn(report_leadership(raft.clone(), report, stopping.clone()));
         let _stop_with_last_clone = Arc::new(stopping.clone().drop_guard());
-        Ok(Self { raft, local, state, leading, stopping, _stop_with_last_clone })
+        Ok(Self {
+            raft,
+            local,
+            leading,
+            skipped_in: Arc::default(),
+            stopping,
+            _stop_with_last_clone,
+        })
     }
 
     /// What the other members call. It must be served at the advertised address.
@@ -130,7 +139,7 @@ impl Consensus {
 
     /// The applied state. It holds a command's effect before the proposer is answered.
     pub fn state(&self) -> watch::Receiver<Arc<State>> {
-        self.state.clone()
+        self.local.state.clone()
     }
 
     /// The term, while this member believes that it leads. Only [`Self::confirm`] proves it.
@@ -140,6 +149,10 @@ impl Consensus {
 
     /// Commits and applies a command. After an error it may yet take effect.
     pub async fn propose(&self, command: Command) -> Result<Outcome, NotLeader> {
+        if !planted!(IgnoredDamage) {
+            let skipped = timeout(REQUEST_DEADLINE, self.skip_to_clock()).await;
+            skipped.map_err(|_| self.local.not_leader())??;
+        }
         // A release is logged as one entry with the grant that follows from it.
         let grants = matches!(
             command,
@@ -153,7 +166,7 @@ impl Consensus {
             crash_point!(Before, Split);
         }
         let written = timeout(REQUEST_DEADLINE, self.raft.client_write(Proposal(command))).await;
-        let Ok(Ok(applied)) = written else { return Err(self.not_leader()) };
+        let Ok(Ok(applied)) = written else { return Err(self.local.not_leader()) };
         if grants {
             crash_point!(After, Grant);
         }
@@ -163,17 +176,22 @@ impl Consensus {
         Ok(applied.data.expect("every command has an outcome"))
     }
 
+    /// Once in each term, before its first command.
+    async fn skip_to_clock(&self) -> Result<(), NotLeader> {
+        let mut skipped_in = self.skipped_in.lock().await;
+        let term = self.raft.server_metrics().borrow_watched().vote.leader_id.term;
+        if *skipped_in != Some(term) {
+            let written = self.raft.client_write(Proposal(rollback::skip_to_clock())).await;
+            let entry = written.map_err(|_| self.local.not_leader())?.log_id;
+            *skipped_in = Some(entry.committed_leader_id().term);
+        }
+        Ok(())
+    }
+
     /// Has a quorum confirm, after this call began, that this member leads, and returns the term.
     /// [`Self::state`] then holds all that was committed before the call.
     pub async fn confirm(&self) -> Result<u64, NotLeader> {
-        *self.local.beat_at.lock() = Instant::now();
-        // Accepting no earlier acknowledgement is what makes this ReadIndex, not a lease read.
-        let read_index =
-            LinearizerOption::new(Some(Duration::ZERO), true).with_wait_timeout(REQUEST_DEADLINE);
-        match timeout(REQUEST_DEADLINE, self.raft.ensure_linearizable(read_index)).await {
-            Ok(Ok(read)) => Ok(read.committed_leader_id().term),
-            Ok(Err(_)) | Err(_) => Err(self.not_leader()),
-        }
+        self.local.confirm().await
     }
 
     /// Whether it is a voter or a learner, as far as it knows.
@@ -208,7 +226,7 @@ impl Consensus {
     /// Commits the first step of adding a member, removing one, or both. Any leader takes the rest.
     pub async fn change(&self, add: Option<&str>, remove: Option<&str>) -> Result<(), ChangeError> {
         self.confirm().await?;
-        let own = self.local.introduce().await.map_err(|_| self.not_leader())?;
+        let own = self.local.introduce().await.map_err(|_| self.local.not_leader())?;
         if own.latest != own.committed || roster::is_joint(own.roster()) {
             return Err(ChangeError::Busy);
         }
@@ -228,6 +246,9 @@ impl Consensus {
         while metrics.borrow_watched().running_state.is_ok() && metrics.changed().await.is_ok() {}
         if self.stopping.is_cancelled() {
             return pending().await;
+        }
+        if let Some(refusal) = self.local.rolled_back.get() {
+            return anyhow::anyhow!("{refusal}");
         }
         // Any call to a stopped Raft returns the cause.
         let cause = self.raft.is_initialized().await.err();
@@ -263,14 +284,6 @@ impl Consensus {
             tracing::warn!(%error, "Raft did not stop cleanly");
         }
         self.local.disk.close().await;
-    }
-
-    fn not_leader(&self) -> NotLeader {
-        let metrics = self.raft.server_metrics();
-        let metrics = metrics.borrow_watched();
-        let leader = metrics.current_leader.filter(|leader| *leader != metrics.id);
-        let node = leader.and_then(|id| metrics.membership_config.membership().get_node(&id));
-        NotLeader { leader: node.map(|node| node.address.clone()) }
     }
 }
 

@@ -18,12 +18,13 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 use tonic::transport::Endpoint;
 use watchd_net::{Channel, Dialer};
-use watchd_proto::pb;
 use watchd_proto::pb::raft_service_client::RaftServiceClient;
 use watchd_proto::pb::raft_service_server::{RaftService, RaftServiceServer};
+use watchd_proto::{pb, planted};
 
 use super::format;
 use super::local::{Introduction, Local};
+use super::rollback::{self, Acknowledged, Witness};
 use super::types::{GroupId, Image, Member, MemberId, Snapshot, Types, Vote};
 use crate::state::State;
 
@@ -63,6 +64,8 @@ enum Message {
     Vote(VoteRequest<Types>),
     Snapshot(Vote, Image),
     TransferLeader(TransferLeaderRequest<Types>),
+    /// From the leader: the receiver lacks entries that it had acknowledged.
+    RolledBack,
 }
 
 pub(super) async fn ask(
@@ -117,13 +120,27 @@ impl Connection {
     }
 }
 
-pub(super) struct Network(pub Dialer);
+pub(super) struct Network {
+    dialer: Dialer,
+    acknowledged: Arc<Acknowledged>,
+}
+
+impl Network {
+    pub fn new(dialer: Dialer) -> Self {
+        Self { dialer, acknowledged: Arc::default() }
+    }
+}
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, id: MemberId, member: &Member) -> Peer {
-        Peer { group: member.group, id, connection: Connection::to(&self.0, &member.address) }
+        Peer {
+            group: member.group,
+            id,
+            connection: Connection::to(&self.dialer, &member.address),
+            acknowledged: self.acknowledged.clone(),
+        }
     }
 }
 
@@ -131,6 +148,7 @@ pub(super) struct Peer {
     group: GroupId,
     id: MemberId,
     connection: Connection,
+    acknowledged: Arc<Acknowledged>,
 }
 
 impl Peer {
@@ -152,7 +170,25 @@ impl RaftNetworkV2<Types> for Peer {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        self.send(Message::Append(request)).await
+        let vote = request.vote;
+        let previous = request.prev_log_id.map(|id| id.index);
+        let last = request.entries.last().map(|entry| entry.log_id.index).or(previous);
+        let must_match =
+            previous.is_some_and(|index| self.acknowledged.covers(self.id, vote, index));
+        let response = self.send(Message::Append(request)).await?;
+        match (&response, last) {
+            (AppendEntriesResponse::Success, Some(last)) => {
+                self.acknowledged.note(self.id, vote, last);
+            }
+            // openraft relies on this never happening, so it does not get to see it.
+            (AppendEntriesResponse::Conflict, _) if must_match && !planted!(IgnoredDamage) => {
+                self.send::<()>(Message::RolledBack).await?;
+                let status = Status::data_loss("the follower has lost entries");
+                return Err(Unreachable::new(&status).into());
+            }
+            _ => {}
+        }
+        Ok(response)
     }
 
     async fn pre_vote(
@@ -253,6 +289,10 @@ impl Service {
                 }
                 reply(raft.handle_transfer_leader(request).await)
             }
+            Message::RolledBack => {
+                self.0.stop_as_rolled_back(Witness::Leader).await;
+                Ok(format::encode(&())?)
+            }
         }
     }
 }
@@ -273,5 +313,29 @@ impl RaftService for Service {
     ) -> Result<tonic::Response<pb::CallResponse>, Status> {
         let message = self.answer(format::decode(&request.into_inner().message)?).await?.into();
         Ok(pb::CallResponse { message }.into())
+    }
+
+    async fn witness(
+        &self,
+        request: tonic::Request<pb::WitnessRequest>,
+    ) -> Result<tonic::Response<pb::WitnessResponse>, Status> {
+        let local = &self.0;
+        if !local.raft.is_leader() {
+            return Err(local.not_leader().into());
+        }
+        let seen = request.into_inner().seen.unwrap_or_default();
+        let is_known = || rollback::has_had(&local.state.borrow(), seen);
+        if !is_known() && !planted!(IgnoredDamage) {
+            // Our state may only be behind.
+            local.confirm().await?;
+            if !is_known() {
+                local.stop_as_rolled_back(Witness::Node).await;
+                return Err(Status::unavailable("its data directory is from an older copy"));
+            }
+        }
+        let state = local.state.borrow();
+        let current =
+            pb::CounterValue { cluster: state.topology.cluster, counter: state.counter.0 };
+        Ok(pb::WitnessResponse { current: Some(current) }.into())
     }
 }

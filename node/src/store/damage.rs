@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use watchd_storage::Database;
+
 use super::{Store, StoreError};
 
 const STORE: &str = "store";
@@ -12,8 +14,8 @@ impl Store {
     /// Opens the store in `data_dir`, or starts an empty one if it is damaged.
     pub fn open_or_replace(data_dir: &Path) -> anyhow::Result<Self> {
         let (dir, mark) = (data_dir.join(STORE), data_dir.join(DAMAGED));
-        let damage = match std::fs::read_to_string(&mark) {
-            Ok(damage) => damage,
+        let damage = match std::fs::read(&mark) {
+            Ok(damage) => String::from_utf8_lossy(&damage).into_owned(),
             Err(_) => match Self::open(&dir) {
                 Err(error) if error.is_damage() => error.to_string(),
                 opened => return Ok(opened?),
@@ -21,10 +23,7 @@ impl Store {
         };
         let problem = format!("the store was damaged, so its replicas are loaded again: {damage}");
         tracing::error!("{problem}");
-        if dir.exists() {
-            // It fails while another process has the store open.
-            rocksdb::DB::destroy(&rocksdb::Options::default(), &dir)?;
-        }
+        Database::destroy(&dir)?;
         let store = Self::open(&dir)?;
         *store.disk_problem.lock() = problem;
         _ = std::fs::remove_file(mark);

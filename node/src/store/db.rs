@@ -3,6 +3,7 @@
 //! | Family | Key | Value |
 //! |---|---|---|
 //! | default | `format`, `identity`, `frontier` | the format's number, [`Identity`], [`Meta`] |
+//! | default | `witnessed` | the latest value of the coordinators' counter that the node has seen |
 //! | default | `r` + replica, `s` + table | [`ReplicaMeta`] of a ready replica, a schema |
 //! | rows | replica + key | cells |
 //! | log | replica + position of the last event | a batch of events |
@@ -13,14 +14,16 @@ use std::path::Path;
 
 use prost::Message;
 use rocksdb::{
-    BlockBasedOptions, Cache, ColumnFamily, ColumnFamilyDescriptor, DB, DBCompressionType,
-    DBRawIterator, Options, ReadOptions, Snapshot, WriteBatch,
+    BlockBasedOptions, Cache, ColumnFamily, DBCompressionType, DBRawIterator, Options, ReadOptions,
+    Snapshot, WriteBatch,
 };
 use watchd_proto::{Batch, KeyRange, Malformed, Position, pb};
+use watchd_storage::Database;
 
 pub const FORMAT: u8 = 1;
 pub const IDENTITY: &[u8] = b"identity";
 pub const META: &[u8] = b"frontier";
+pub const WITNESSED: &[u8] = b"witnessed";
 pub const REPLICAS: u8 = b'r';
 pub const SCHEMAS: u8 = b's';
 
@@ -32,11 +35,15 @@ const LEVEL_ZERO_FILES: [i32; 3] = [8, 40, 72];
 const CACHE_BYTES: usize = 32 << 20;
 const WAL_BYTES_MAX: u64 = 256 << 20;
 const OPEN_FILES_MAX: i32 = 256;
+/// How much is read through at a start. Damage in the rest shows when it is read.
+const SCAN_BYTES: usize = 64 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error(transparent)]
     Rocks(#[from] rocksdb::Error),
+    #[error(transparent)]
+    Storage(#[from] watchd_storage::Error),
     #[error("the store is damaged")]
     Damaged(#[from] Malformed),
     #[error("the store has format {0:?}, which this release does not know: run a newer watchd")]
@@ -47,7 +54,8 @@ impl StoreError {
     /// Whether stored bytes are wrong, so that trying again cannot help.
     pub fn is_damage(&self) -> bool {
         match self {
-            Self::Rocks(error) => error.kind() == rocksdb::ErrorKind::Corruption,
+            Self::Rocks(error) => watchd_storage::is_damage(error),
+            Self::Storage(error) => matches!(error, watchd_storage::Error::Damaged(_)),
             Self::Damaged(_) => true,
             Self::Newer(_) => false,
         }
@@ -161,7 +169,7 @@ pub fn decode<M: Message + Default>(bytes: Option<Vec<u8>>) -> Result<Option<M>,
     Ok(bytes.map(|bytes| M::decode(&*bytes)).transpose().map_err(|_| Malformed("record"))?)
 }
 
-pub struct Db(pub DB, Options);
+pub struct Db(pub Database, Options);
 
 impl Db {
     pub fn open(dir: &Path) -> Result<Self, StoreError> {
@@ -170,8 +178,6 @@ impl Db {
         blocks.set_block_size(16 << 10);
         blocks.set_cache_index_and_filter_blocks(true);
         let mut options = Options::default();
-        options.create_if_missing(true);
-        options.create_missing_column_families(true);
         options.set_block_based_table_factory(&blocks);
         options.set_compression_type(DBCompressionType::Lz4);
         options.set_write_buffer_size(MEMTABLE_BYTES);
@@ -183,9 +189,7 @@ impl Db {
         options.set_max_total_wal_size(WAL_BYTES_MAX);
         options.set_max_open_files(OPEN_FILES_MAX);
         options.set_keep_log_file_num(2);
-        options.set_manual_wal_flush(watchd_proto::injected!(loses_unsynced_writes() else false));
-        let families = FAMILIES.map(|(_, name)| ColumnFamilyDescriptor::new(name, options.clone()));
-        let db = DB::open_cf_descriptors(&options, dir, families)?;
+        let db = Database::open(dir, &options, &FAMILIES.map(|(_, name)| name), SCAN_BYTES)?;
         // Also inside, for a store that was copied without the rest of its data directory.
         match db.get(b"format")? {
             None => db.put(b"format", FORMAT.to_string())?,

@@ -30,7 +30,7 @@ use rocksdb::WriteBatch;
 use tokio::sync::watch;
 use watchd_proto::{Batch, History, Lsn, RangeId, TableId, Version, pb};
 
-use self::db::{Db, IDENTITY, Identity, decode};
+use self::db::{Db, IDENTITY, Identity, WITNESSED, decode};
 pub use self::db::{FORMAT, StoreError};
 pub use self::holdings::{Assigned, Replicas};
 pub use self::loading::{Load, Origin};
@@ -107,6 +107,15 @@ impl Store {
         Ok(pb::NodeRole { name: identity.name, store: identity.store, zone: String::new() })
     }
 
+    /// The latest value of the coordinators' counter that was given to [`Self::witness`].
+    pub fn witnessed(&self) -> Result<pb::CounterValue, StoreError> {
+        Ok(decode(self.db.0.get(WITNESSED)?)?.unwrap_or_default())
+    }
+
+    pub fn witness(&self, value: pb::CounterValue) -> Result<(), StoreError> {
+        Ok(self.db.0.put(WITNESSED, value.encode_to_vec())?)
+    }
+
     pub fn frontiers(&self) -> watch::Receiver<Frontier> {
         self.frontier.subscribe()
     }
@@ -179,7 +188,7 @@ impl Store {
     /// Forces the store to disk, and returns a frontier that is safe there.
     pub async fn sync(&self) -> Result<Lsn, StoreError> {
         let (through, db) = (self.frontier.borrow().through, self.db.clone());
-        let synced = tokio::task::spawn_blocking(move || db.0.flush_wal(true)).await;
+        let synced = tokio::task::spawn_blocking(move || db.0.sync()).await;
         match synced {
             Ok(synced) => Ok(synced.map(|()| through)?),
             // Only when the runtime is shutting down.

@@ -1,5 +1,6 @@
 mod group;
 mod membership;
+mod rollback;
 mod samples;
 
 use group::*;

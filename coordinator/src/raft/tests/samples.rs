@@ -65,13 +65,14 @@ async fn a_stored_log_builds_the_state_that_its_own_release_built() {
 
 #[test]
 fn every_kind_of_command_is_read_whole() {
-    let lines = std::fs::read_to_string(sample("raft-commands.jsonl")).unwrap();
+    let read = |name| std::fs::read_to_string(sample(name)).unwrap();
+    let lines = read("raft-commands.jsonl") + &read("../protocol-2/raft-commands.jsonl");
     for line in lines.lines() {
         let command: Command = format::decode(&[&[1], line.as_bytes()].concat()).expect(line);
         assert_whole(&command, line.as_bytes());
     }
     // serde's refusal of an unknown kind lists the known ones.
-    for unknown in [r#""?""#, r#"{"Direct":["g","?"]}"#] {
+    for unknown in [r#""?""#, r#"{"Direct":["g","?"]}"#, r#"{"Sink":"?"}"#] {
         let refusal = serde_json::from_str::<Command>(unknown).unwrap_err().to_string();
         let kinds = Vec::from_iter(refusal.split('`').skip(3).step_by(2));
         assert!(kinds.len() > 3, "{refusal}");
