@@ -10,6 +10,7 @@ use watchd_sdk::{BadVersion, Fresh, Selection, Version};
 /// `500ms`, `30s` or `2h`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+    let text = text.trim();
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
     duration
@@ -53,7 +54,7 @@ pub enum Until {
 }
 
 pub fn parse_until(text: &str) -> Result<Until, String> {
-    match text {
+    match text.trim() {
         "now" => Ok(Until::Now),
         _ => text
             .parse()
@@ -64,6 +65,7 @@ pub fn parse_until(text: &str) -> Result<Until, String> {
 
 /// A duration needs its unit here: whoever writes 500 may mean milliseconds.
 pub(crate) fn parse_fresh(text: &str) -> Result<Fresh, &'static str> {
+    let text = text.trim();
     let within = || humantime::parse_duration(text).ok().map(Fresh::Within);
     match text {
         "linearizable" => Ok(Fresh::Linearizable),
@@ -75,6 +77,7 @@ pub(crate) fn parse_fresh(text: &str) -> Result<Fresh, &'static str> {
 
 /// A time with its zone, or how long ago. A bare number or a time with no zone could mean too much.
 pub fn parse_since(text: &str) -> Result<SystemTime, String> {
+    let text = text.trim();
     if let Ok(ago) = humantime::parse_duration(text) {
         return Ok(wall_clock()
             .checked_sub(ago)

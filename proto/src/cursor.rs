@@ -1,4 +1,7 @@
 //! A version bound to the selection that it covers.
+//!
+//! Its text has two formats. `c1` spells out each table's name. Where that would be too long for
+//! an HTTP header, `c2` has a hash of each name, and takes about 12 characters for each table.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,10 +12,19 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use prost::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Lsn, Span, TableName, Topology, Version, pb};
+use crate::version::trim_saved;
+use crate::{KeyRange, Lsn, Span, TableId, TableName, Topology, Version, pb};
 
-/// Names the format, and keeps a cursor from starting with a dash.
-const FORMAT: &str = "c1";
+/// Each names a format, and keeps a cursor from starting with a dash.
+const NAMED: &str = "c1";
+const HASHED: &str = "c2";
+/// The longest `c1` that is written has about 6,000 characters. Many proxies take 8 KiB in a header.
+const NAMED_BYTES_MAX: usize = 4500;
+/// What `c1` takes for a table besides its name and keys, at most.
+const NAMED_OVERHEAD_BYTES: usize = 24;
+
+/// Two names with one hash would cost a resync and no more, since the table's id is compared too.
+type NameHash = [u8; 6];
 
 /// Where a watch stopped. It is valid on every node, and its text is one shell-safe word.
 ///
@@ -29,7 +41,40 @@ pub struct Cursor {
     /// Stands for the source database. Zero: unknown.
     source: u64,
     version: Version,
-    spans: Arc<[(TableName, Span)]>,
+    spans: Spans,
+}
+
+#[derive(Clone, Debug)]
+enum Spans {
+    Named(Arc<[(TableName, Span)]>),
+    Hashed(Arc<[(NameHash, Span)]>),
+}
+
+impl Spans {
+    fn hashed(&self) -> Arc<[(NameHash, Span)]> {
+        match self {
+            Self::Named(spans) => {
+                spans.iter().map(|(name, span)| (hash(name), span.clone())).collect()
+            }
+            Self::Hashed(spans) => spans.clone(),
+        }
+    }
+}
+
+impl PartialEq for Spans {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Named(ours), Self::Named(theirs)) => ours == theirs,
+            _ => self.hashed() == other.hashed(),
+        }
+    }
+}
+
+impl Eq for Spans {}
+
+fn hash(name: &TableName) -> NameHash {
+    let [low @ .., _, _] = xxh3_64(name.to_string().as_bytes()).to_le_bytes();
+    low
 }
 
 #[derive(Message)]
@@ -38,23 +83,82 @@ struct Stored {
     cluster: u64,
     #[prost(message, optional, tag = "2")]
     version: Option<pb::Version>,
+    /// In `c1`, one for each of `spans`.
     #[prost(string, repeated, tag = "3")]
     names: Vec<String>,
+    /// In `c2` they name no table, and each occurs once.
     #[prost(message, repeated, tag = "4")]
     spans: Vec<pb::Span>,
     #[prost(fixed64, tag = "5")]
     source: u64,
+    /// In `c2`, a [`NameHash`] for each table.
+    #[prost(bytes, tag = "6")]
+    hashes: Vec<u8>,
+    /// In `c2`, each table's id less that of the one before.
+    #[prost(sint64, repeated, tag = "7")]
+    id_steps: Vec<i64>,
+    /// In `c2`, which of `spans` has each table's keys.
+    #[prost(uint32, repeated, tag = "8")]
+    span_indices: Vec<u32>,
+}
+
+impl Stored {
+    fn put_named(&mut self, spans: &[(TableName, Span)]) {
+        (self.names, self.spans) =
+            spans.iter().map(|(name, span)| (name.to_string(), span.clone().into())).unzip();
+    }
+
+    fn put_hashed(&mut self, spans: &[(NameHash, Span)]) {
+        let mut distinct: Vec<&KeyRange> = Vec::new();
+        let mut previous_id = 0;
+        for (hash, span) in spans {
+            let index = distinct.iter().position(|keys| **keys == span.keys).unwrap_or_else(|| {
+                distinct.push(&span.keys);
+                distinct.len() - 1
+            });
+            self.hashes.extend(hash);
+            self.id_steps.push(span.table.0.wrapping_sub(previous_id).cast_signed());
+            self.span_indices.push(index as u32);
+            previous_id = span.table.0;
+        }
+        let of_no_table = |keys: &KeyRange| Span { table: TableId(0), keys: keys.clone() }.into();
+        self.spans = distinct.into_iter().map(of_no_table).collect();
+    }
+
+    fn named(&self) -> Option<Spans> {
+        let spans = self.names.iter().zip(&self.spans);
+        let spans = spans.map(|(name, span)| Some((name.parse().ok()?, span.clone().into())));
+        spans.collect::<Option<_>>().map(Spans::Named)
+    }
+
+    fn hashed(&self) -> Option<Spans> {
+        let distinct = Vec::from_iter(self.spans.iter().cloned().map(Span::from));
+        let (hashes, _) = self.hashes.as_chunks();
+        let mut spans = Vec::new();
+        let mut id = 0u64;
+        for ((hash, step), index) in hashes.iter().zip(&self.id_steps).zip(&self.span_indices) {
+            id = id.wrapping_add_signed(*step);
+            let keys = distinct.get(*index as usize)?.keys.clone();
+            spans.push((*hash, Span { table: TableId(id), keys }));
+        }
+        Some(Spans::Hashed(spans.into()))
+    }
 }
 
 impl Cursor {
     #[doc(hidden)]
     pub fn new(cluster: u64, version: Version, spans: Arc<[(TableName, Span)]>) -> Self {
-        Self { cluster, source: 0, version, spans }
+        Self { cluster, source: 0, version, spans: Spans::Named(spans) }
     }
 
     #[doc(hidden)]
     pub fn issued(topology: &Topology, version: Version, spans: Arc<[(TableName, Span)]>) -> Self {
-        Self { cluster: topology.cluster, source: source_of(topology), version, spans }
+        Self {
+            cluster: topology.cluster,
+            source: source_of(topology),
+            version,
+            spans: Spans::Named(spans),
+        }
     }
 
     /// Whether neither the cluster nor the database is this topology's. Either alone can be
@@ -92,12 +196,21 @@ impl Cursor {
         let whole = |name: &TableName| {
             Some((name.clone(), Span { table: self.span_of(name)?.table, ..Span::default() }))
         };
-        Some(Self { spans: tables.iter().map(whole).collect::<Option<_>>()?, ..*self })
+        Some(Self {
+            spans: Spans::Named(tables.iter().map(whole).collect::<Option<_>>()?),
+            ..*self
+        })
     }
 
     #[doc(hidden)]
     pub fn span_of(&self, table: &TableName) -> Option<&Span> {
-        self.spans.iter().find(|(name, _)| name == table).map(|(_, span)| span)
+        fn find<'a, K: PartialEq>(spans: &'a [(K, Span)], wanted: &K) -> Option<&'a Span> {
+            spans.iter().find(|(key, _)| key == wanted).map(|(_, span)| span)
+        }
+        match &self.spans {
+            Spans::Named(spans) => find(spans, table),
+            Spans::Hashed(spans) => find(spans, &hash(table)),
+        }
     }
 }
 
@@ -106,20 +219,36 @@ fn source_of(topology: &Topology) -> u64 {
     identity.map_or(0, |of| xxh3_64(format!("{} {}", of.system_id, of.database_oid).as_bytes()))
 }
 
+fn is_short(spans: &[(TableName, Span)]) -> bool {
+    let bytes = |(name, Span { keys, .. }): &(TableName, Span)| {
+        let end = keys.end.as_ref().map_or(0, |end| end.0.len());
+        name.schema().len() + name.name().len() + keys.start.0.len() + end + NAMED_OVERHEAD_BYTES
+    };
+    spans.iter().map(bytes).sum::<usize>() <= NAMED_BYTES_MAX
+}
+
 fn checksum(body: &[u8]) -> [u8; 4] {
     (xxh3_64(body) as u32).to_le_bytes()
 }
 
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (names, spans) =
-            self.spans.iter().map(|(name, span)| (name.to_string(), span.clone().into())).unzip();
         let version = Some(self.version.into());
-        let mut bytes =
-            Stored { cluster: self.cluster, source: self.source, version, names, spans }
-                .encode_to_vec();
+        let mut stored =
+            Stored { cluster: self.cluster, source: self.source, version, ..Stored::default() };
+        let format = match &self.spans {
+            Spans::Named(spans) if is_short(spans) => {
+                stored.put_named(spans);
+                NAMED
+            }
+            spans => {
+                stored.put_hashed(&spans.hashed());
+                HASHED
+            }
+        };
+        let mut bytes = stored.encode_to_vec();
         bytes.extend(checksum(&bytes));
-        write!(f, "{FORMAT}{}", URL_SAFE_NO_PAD.encode(bytes))
+        write!(f, "{format}{}", URL_SAFE_NO_PAD.encode(bytes))
     }
 }
 
@@ -143,18 +272,26 @@ impl FromStr for Cursor {
         if text.parse::<Version>().is_ok() {
             return Err(BadCursor("it is a version"));
         }
-        let encoded = text.strip_prefix(FORMAT).ok_or(BadCursor("its format is unknown"))?;
-        decode(encoded).ok_or(BadCursor("it is damaged or cut short"))
+        match trim_saved(text).split_at_checked(NAMED.len()) {
+            Some((format @ (NAMED | HASHED), encoded)) => {
+                decode(format, encoded).ok_or(BadCursor("it is damaged or cut short"))
+            }
+            _ => Err(BadCursor("its format is unknown")),
+        }
     }
 }
 
-fn decode(encoded: &str) -> Option<Cursor> {
+fn decode(format: &str, encoded: &str) -> Option<Cursor> {
     let bytes = URL_SAFE_NO_PAD.decode(encoded).ok()?;
     let (body, _) = bytes.split_last_chunk().filter(|(body, sum)| checksum(body) == **sum)?;
     let stored = Stored::decode(body).ok()?;
-    let spans = stored.names.iter().zip(stored.spans);
-    let spans = spans.map(|(name, span)| Some((name.parse().ok()?, span.into())));
-    let (version, spans) = (stored.version?.into(), spans.collect::<Option<_>>()?);
+    // The checksum does not cover the format's name.
+    let spans = match format {
+        NAMED if stored.hashes.is_empty() => stored.named()?,
+        HASHED if stored.names.is_empty() => stored.hashed()?,
+        _ => return None,
+    };
+    let version = stored.version?.into();
     Some(Cursor { cluster: stored.cluster, source: stored.source, version, spans })
 }
 
@@ -163,12 +300,55 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{History, KeyRange, TableId};
+    use crate::History;
 
     fn cursor(lsn: u64, name: &str, prefix: Vec<u8>) -> Cursor {
         let span = Span { table: TableId(5), keys: KeyRange::prefixed(prefix.into()) };
         let version = Version { history: History(2), lsn: Lsn(lsn) };
         Cursor::new(1, version, [(TableName::new("public", name), span)].into())
+    }
+
+    /// With the longest names that PostgreSQL has, and two kinds of key range.
+    fn of_many(tables: u64) -> Cursor {
+        let table = |index: u64| {
+            let name = TableName::new("s".repeat(63), format!("{index:t>63}"));
+            let keys = KeyRange::prefixed(vec![index as u8 % 2; 16].into());
+            (name, Span { table: TableId(1_800_000_000_000_000 + index * 7919 % 5000), keys })
+        };
+        Cursor::new(
+            1,
+            Version { history: History(2), lsn: Lsn(3) },
+            (0..tables).map(table).collect(),
+        )
+    }
+
+    #[test]
+    fn a_cursor_over_many_tables_is_short_and_knows_each() {
+        let cursor = of_many(1024);
+        let text = cursor.to_string();
+        assert!(text.len() < 13_000, "{}", text.len());
+        let read: Cursor = text.parse().unwrap();
+        assert_eq!(read.to_string(), text);
+        let Spans::Named(spans) = &cursor.spans else { unreachable!() };
+        spans.iter().for_each(|(name, span)| assert_eq!(read.span_of(name), Some(span)));
+        assert_eq!(read.span_of(&TableName::new("public", "t")), None);
+        assert!(text.replacen(HASHED, NAMED, 1).parse::<Cursor>().is_err());
+    }
+
+    /// A change of the hash, or of how a name prints, would cost each stored `c2` a resync.
+    #[test]
+    fn a_stored_c2_is_read() {
+        let stored: Cursor = "c2CAESBAgCEGMiBhIBARoBAjIGG47-Z-DkOgEKQgEAxzBDFw".parse().unwrap();
+        assert_eq!(stored, cursor(99, "Price List", vec![1]));
+    }
+
+    #[test]
+    fn what_a_file_adds_to_a_cursor_or_a_version_is_ignored() {
+        let cursor = cursor(99, "t", vec![1]);
+        for (before, after) in [("", "\r"), ("", "\r\n"), (" ", " \t\n"), ("\u{feff}", "\r\n")] {
+            assert_eq!(format!("{before}{cursor}{after}").parse(), Ok(cursor.clone()));
+            assert_eq!(format!("{before}{}{after}", cursor.version).parse(), Ok(cursor.version));
+        }
     }
 
     proptest! {
@@ -183,13 +363,14 @@ mod tests {
         }
 
         #[test]
-        fn a_damaged_body_with_a_right_checksum_never_panics(at: prop::sample::Index, byte: u8) {
-            let text = cursor(99, "t", vec![1]).to_string();
-            let mut bytes = URL_SAFE_NO_PAD.decode(&text[FORMAT.len()..]).unwrap();
+        fn a_damaged_body_with_a_right_checksum_never_panics(at: prop::sample::Index, byte: u8, is_long: bool) {
+            let text = if is_long { of_many(30) } else { cursor(99, "t", vec![1]) }.to_string();
+            let (format, encoded) = text.split_at(NAMED.len());
+            let mut bytes = URL_SAFE_NO_PAD.decode(encoded).unwrap();
             bytes.truncate(bytes.len() - checksum(&[]).len());
             *at.get_mut(&mut bytes) = byte;
             bytes.extend(checksum(&bytes));
-            if let Some(cursor) = decode(&URL_SAFE_NO_PAD.encode(bytes)) {
+            if let Some(cursor) = decode(format, &URL_SAFE_NO_PAD.encode(bytes)) {
                 prop_assert_eq!(cursor.to_string().parse::<Cursor>().unwrap(), cursor);
             }
         }

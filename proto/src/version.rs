@@ -87,12 +87,18 @@ impl fmt::Debug for Version {
 #[error("{0:?} is not a version: copy the `version` of an event or of a progress line")]
 pub struct BadVersion(String);
 
+/// Without what a file or a shell leaves around a word: blanks, line endings and a byte order mark.
+pub(crate) fn trim_saved(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}').trim()
+}
+
 impl FromStr for Version {
     type Err = BadVersion;
 
     fn from_str(text: &str) -> Result<Self, BadVersion> {
         let number = |digits: &str| u64::from_str_radix(digits, 16).ok();
-        text.split_once('-')
+        trim_saved(text)
+            .split_once('-')
             .filter(|(_, lsn)| lsn.len() == 16)
             .and_then(|(history, lsn)| Some((number(history)?, number(lsn)?)))
             .map(|(history, lsn)| Version { history: History(history), lsn: Lsn(lsn) })

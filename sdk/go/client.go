@@ -25,6 +25,8 @@ const (
 	pauseMin        = 20 * time.Millisecond
 	pauseMax        = time.Second
 	refusalBytesMax = 1 << 20
+	// queryBytesMax is what proxies commonly take in a URL. Longer parameters go in the body of a POST.
+	queryBytesMax = 8000
 )
 
 var errSilent = errors.New("the node is silent")
@@ -82,13 +84,18 @@ func NewClient(config Config) (*Client, error) {
 func (c *Client) secret() (string, error) {
 	path, inFile := strings.CutPrefix(c.config.Token, "file:")
 	if !inFile {
-		return c.config.Token, nil
+		return trimSaved(c.config.Token), nil
 	}
 	secret, err := os.ReadFile(path)
 	if err != nil {
 		return "", fmt.Errorf("%w: %w", ErrDenied, err)
 	}
-	return strings.TrimSpace(string(secret)), nil
+	return trimSaved(string(secret)), nil
+}
+
+// trimSaved drops what a file or a shell leaves around a word: blanks, line endings and a byte order mark.
+func trimSaved(text string) string {
+	return strings.TrimSpace(strings.TrimPrefix(text, "\ufeff"))
 }
 
 // call makes one request, and gives its body to read. After ErrUnavailable the next goes to another node.
@@ -96,7 +103,7 @@ func (c *Client) call(ctx context.Context, route string, query url.Values, read 
 	turn := c.turn.Load()
 	endpoint := c.config.Endpoints[turn%uint64(len(c.config.Endpoints))]
 	query.Set("timeout", nodePatience.String())
-	err := c.exchange(ctx, endpoint+route+"?"+query.Encode(), read)
+	err := c.exchange(ctx, endpoint+route, query.Encode(), read)
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
@@ -106,10 +113,21 @@ func (c *Client) call(ctx context.Context, route string, query url.Values, read 
 	return err
 }
 
-func (c *Client) exchange(ctx context.Context, target string, read func(io.Reader) error) error {
+func newRequest(ctx context.Context, target, query string) (*http.Request, error) {
+	if len(query) <= queryBytesMax {
+		return http.NewRequestWithContext(ctx, http.MethodGet, target+"?"+query, nil)
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, target, strings.NewReader(query))
+	if err == nil {
+		request.Header.Set("Content-Type", "application/x-www-form-urlencoded")
+	}
+	return request, err
+}
+
+func (c *Client) exchange(ctx context.Context, target, query string, read func(io.Reader) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, target, nil)
+	request, err := newRequest(ctx, target, query)
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrInvalid, err)
 	}

@@ -13,7 +13,7 @@ type Version struct {
 
 // ParseVersion reads what [Version.String] writes.
 func ParseVersion(text string) (Version, error) {
-	before, after, _ := strings.Cut(text, "-")
+	before, after, _ := strings.Cut(trimSaved(text), "-")
 	history, badHistory := strconv.ParseUint(before, 16, 64)
 	position, badPosition := strconv.ParseUint(after, 16, 64)
 	if badHistory != nil || badPosition != nil || len(after) != 16 {

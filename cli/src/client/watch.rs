@@ -5,7 +5,8 @@ use std::time::SystemTime;
 use clap::Args;
 use futures::{FutureExt, StreamExt};
 use watchd_gateway::arguments::{Until, parse_since, parse_until};
-use watchd_gateway::following::{Start, follow};
+use watchd_gateway::following::{Start, follow_past_refusals};
+use watchd_net::TextFile;
 use watchd_sdk::Cursor;
 
 use super::output::{Format, Lines, reader_gone};
@@ -22,8 +23,8 @@ pub struct Watch {
     format: Format,
     #[command(flatten)]
     keys: Keys,
-    /// Resume after the `cursor` of a progress line, with no snapshot if that can be done
-    #[arg(long, env = "WATCHD_AFTER", value_name = "CURSOR")]
+    /// Resume after the `cursor` of a progress line, with no snapshot if that can be done. Or file:PATH
+    #[arg(long, env = "WATCHD_AFTER", value_name = "CURSOR", value_parser = parse_after)]
     after: Option<Cursor>,
     /// Start with the first commit at or after this time, or this long ago, and with no snapshot
     #[arg(long, env = "WATCHD_SINCE", value_name = "TIME|DURATION", conflicts_with = "after", value_parser = parse_since)]
@@ -31,6 +32,13 @@ pub struct Watch {
     /// Exit after the first progress at or past this version, or past every commit made so far
     #[arg(long, env = "WATCHD_UNTIL", value_name = "VERSION|now", value_parser = parse_until)]
     until: Option<Until>,
+}
+
+fn parse_after(text: &str) -> anyhow::Result<Cursor> {
+    match text.strip_prefix("file:") {
+        Some(path) => Ok(TextFile::read(path.as_ref())?.text.parse()?),
+        None => Ok(text.parse()?),
+    }
 }
 
 impl Watch {
@@ -46,7 +54,8 @@ impl Watch {
         let selections = self.tables.iter().map(|table| self.keys.of(table)).collect();
         let start = self.after.clone().map(Start::After).or(self.since.map(Start::Since));
         let mut signals =
-            follow(client, selections, start.unwrap_or(Start::Snapshot), self.until).await?;
+            follow_past_refusals(client, selections, start.unwrap_or(Start::Snapshot), self.until)
+                .await?;
         let (mut lines, mut encoder) = (Lines::default(), self.format.encoder());
         loop {
             let next = match signals.next().now_or_never() {

@@ -10,7 +10,7 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::{Extension, State};
 use axum::http::header::{ACCEPT, CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use axum::http::{HeaderMap, HeaderValue, Uri, Version as Protocol};
+use axum::http::{HeaderMap, HeaderValue, Method, Uri, Version as Protocol};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tonic::{Code, Status};
@@ -28,6 +28,9 @@ const JSON: &str = "application/json";
 const VERSION_HEADER: &str = "watchd-version";
 /// Short, so that a dashboard soon shows that no coordinator leads.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+/// Holds 1,024 of the longest names, with every byte percent-encoded, and a cursor over them.
+const FORM_BYTES_MAX: usize = 1 << 20;
+const FORM_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Refusal(Status);
 
@@ -49,7 +52,7 @@ type Caller = Extension<Arc<Grant>>;
 pub fn routes(reads: Reads) -> Router {
     let description = async || answer("application/yaml", include_str!("openapi.yaml"));
     Router::new()
-        .route("/v1/watch", get(watch))
+        .route("/v1/watch", get(watch).post(watch))
         .route("/v1/scan", get(scan))
         .route("/v1/get", get(get_row))
         .route("/v1/barrier", get(barrier))
@@ -95,16 +98,32 @@ fn start(query: &Query, headers: &HeaderMap) -> Result<Start, Status> {
     }
 }
 
+/// A URL holds at most 64 KiB, which is too little for many long names.
+async fn read_form(body: Body) -> Result<String, Status> {
+    let read = tokio::time::timeout(FORM_TIMEOUT, axum::body::to_bytes(body, FORM_BYTES_MAX)).await;
+    let form = read.ok().and_then(|bytes| String::from_utf8(bytes.ok()?.into()).ok());
+    form.ok_or_else(|| {
+        Status::invalid_argument(format!(
+            "the body must be a URL-encoded form of at most {} MiB, sent within {FORM_TIMEOUT:?}",
+            FORM_BYTES_MAX >> 20
+        ))
+    })
+}
+
 async fn watch(
     State(reads): State<Reads>,
     Extension(grant): Caller,
     protocol: Protocol,
+    method: Method,
     uri: Uri,
     headers: HeaderMap,
+    form: Body,
 ) -> Answer {
     check_end_is_marked(protocol)?;
-    let query = Query::of(
+    let form = if method == Method::POST { read_form(form).await? } else { String::new() };
+    let query = Query::with_form(
         &uri,
+        &form,
         &["table", "from", "to", "prefix", "text", "after", "since", "until", "timeout"],
     )?;
     let names_events = |accepted: &HeaderValue| {
@@ -169,9 +188,12 @@ async fn barrier(State(reads): State<Reads>, uri: Uri) -> Answer {
     Ok(at(version, answer(JSON, format!("{{\"version\":\"{version}\"}}\n"))))
 }
 
-async fn status(State(reads): State<Reads>, uri: Uri) -> Answer {
+async fn status(State(reads): State<Reads>, Extension(grant): Caller, uri: Uri) -> Answer {
     Query::of(&uri, &[])?;
-    let status = fetch(&reads.client, STATUS_TIMEOUT).await.map_err(status_of)?;
+    let mut status = fetch(&reads.client, STATUS_TIMEOUT).await.map_err(status_of)?;
+    if !grant.reads_all() {
+        status.hide_sink_errors();
+    }
     let report =
         Report::new(status).map_err(|malformed| Status::unavailable(malformed.to_string()))?;
     let json =

@@ -51,6 +51,25 @@ paths:
             application/x-ndjson: { schema: { $ref: "#/components/schemas/Line" } }
             text/event-stream: { schema: { $ref: "#/components/schemas/Line" } }
         default: { $ref: "#/components/responses/Error" }
+    post:
+      operationId: watchByForm
+      summary: The same, for parameters that are too long for a URL
+      requestBody:
+        description: Any of the query parameters of `GET`, in at most 1 MiB.
+        content:
+          application/x-www-form-urlencoded:
+            schema:
+              type: object
+              properties:
+                table: { type: array, items: { type: string }, maxItems: 1024 }
+              additionalProperties: { type: string }
+      responses:
+        "200":
+          description: As for `GET`.
+          content:
+            application/x-ndjson: { schema: { $ref: "#/components/schemas/Line" } }
+            text/event-stream: { schema: { $ref: "#/components/schemas/Line" } }
+        default: { $ref: "#/components/responses/Error" }
   /v1/scan:
     get:
       operationId: scan
@@ -119,8 +138,10 @@ paths:
             application/json:
               schema:
                 type: object
-                required: [leader, coordinators, source, nodes, tables, groups, sinks, resyncs]
+                required: [healthy, problems, leader, coordinators, source, nodes, tables, groups, sinks, resyncs]
                 properties:
+                  healthy: { type: boolean }
+                  problems: { $ref: "#/components/schemas/Objects" }
                   leader: { type: string }
                   source: { type: object }
                   coordinators: { $ref: "#/components/schemas/Objects" }

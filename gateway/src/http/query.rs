@@ -23,7 +23,13 @@ fn decode(text: &str) -> Result<String, Status> {
 
 impl Query {
     pub fn of(uri: &Uri, known: &[&str]) -> Result<Self, Status> {
-        let pairs = uri.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty());
+        Self::with_form(uri, "", known)
+    }
+
+    /// The parameters of the URL, and those of a request's body, which are written in the same way.
+    pub fn with_form(uri: &Uri, form: &str, known: &[&str]) -> Result<Self, Status> {
+        let pairs = uri.query().unwrap_or_default().split('&').chain(form.trim_ascii().split('&'));
+        let pairs = pairs.filter(|pair| !pair.is_empty());
         let pair = |pair: &str| {
             let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
             match decode(name)? {
