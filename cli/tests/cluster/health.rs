@@ -306,4 +306,26 @@ async fn a_sink_that_stops_stays_with_its_error_and_a_growing_lag_until_it_is_fo
 
     cluster.succeed(&["sink", "forget", "copier"]).await.unwrap();
     assert_eq!(expect(&cluster, &HEALTHY).await.0["sinks"], json!([]));
+
+    a_relay_stops_at_a_gap(&cluster).await;
+}
+
+async fn a_relay_stops_at_a_gap(cluster: &Cluster) {
+    let outbox =
+        "CREATE TABLE outbox (id int PRIMARY KEY); ALTER PUBLICATION watchd ADD TABLE outbox";
+    cluster.sql(outbox).await.unwrap();
+    let webhook = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let into = format!("http://{}/", webhook.local_addr().unwrap());
+    let store = format!("sqlite:{}", cluster.root().join("relay.db").display());
+    let mut relay =
+        cluster.command(&["relay", "outbox", "--into", &into, "--cursor-store", &store]);
+    let mut relay = relay.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    expect_that(cluster, &HEALTHY, |status| status["sinks"][0]["state"] == "running").await;
+    let unpublished_insert =
+        "ALTER PUBLICATION watchd DROP TABLE outbox; INSERT INTO outbox VALUES (1);
+                              DELETE FROM outbox; ALTER PUBLICATION watchd ADD TABLE outbox";
+    cluster.sql(unpublished_insert).await.unwrap();
+    let (status, _) = expect(cluster, &["sink_stopped"]).await;
+    assert_has(status["sinks"][0]["problem"].as_str().unwrap(), &["gap"]);
+    assert!(!relay.wait().await.unwrap().success());
 }

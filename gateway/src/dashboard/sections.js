@@ -102,7 +102,7 @@ export function drawSinks({ sinks }) {
     element(
       "span",
       "",
-      sink.version ?? "no cursor yet",
+      whole(sink.version ?? "no cursor yet"),
       sink.behind_horizon ? element("div", "bad", "behind the replay horizon") : "",
     ),
     list(sink.tables),

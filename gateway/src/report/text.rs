@@ -131,8 +131,8 @@ impl Text {
             for consequence in &problem.consequences {
                 self.line(format!("  So {}", self.statement(consequence)));
             }
-            self.line(format!("  {}", problem.fix));
-            problem.run.iter().for_each(|run| self.line(format!("    {run}")));
+            let run = problem.run.as_ref().map(|run| format!(" {run}")).unwrap_or_default();
+            self.line(format!("  {}{run}", problem.fix));
         }
         self.line("");
     }

@@ -117,6 +117,12 @@ async fn the_dashboard_shows_ranges_move_and_never_passes_for_live_when_it_is_no
         "public.salaries\tschema_changed: column id changed its type from integer to bigint";
     browser.await_text("#resyncs", |text| text.contains(resync)).await;
 
+    // A sink's error can quote rows, which this token may not read.
+    site.cluster.sql("ALTER TABLE salaries DROP CONSTRAINT salaries_pkey").await.unwrap();
+    browser.await_text("#sinks", |text| text.contains(watchd_proto::HIDDEN_SINK_ERROR)).await;
+    site.cluster.sql("ALTER TABLE salaries ADD PRIMARY KEY (id)").await.unwrap();
+    browser.await_text("#verdict", |text| text == "Healthy").await;
+
     site.cluster.nodes[1].kill();
     browser.await_text("#problems", |text| text.contains("node node-1: it is down")).await;
     browser.await_text("#tables", |text| text.matches("node-0, epoch").count() == 4).await;
