@@ -13,6 +13,7 @@ mod serve;
 pub mod source;
 mod store;
 mod usage;
+mod witness;
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
@@ -114,6 +115,7 @@ pub async fn run(
     tasks.spawn(endless(load::run(node.clone())).instrument(span.clone()));
     tasks.spawn(endless(keep_nudging(node.clone())).instrument(span.clone()));
     tasks.spawn(endless(usage::run(node.clone())).instrument(span.clone()));
+    tasks.spawn(endless(witness::run(node.clone())).instrument(span.clone()));
     tasks.spawn(endless(keep_trimming(node.clone(), retention)).instrument(span.clone()));
     tasks.spawn(endless(warn_of_source(node.clone())).instrument(span.clone()));
     let (routes, dir) = (serve::routes(node.clone()), data_dir.clone());

@@ -203,7 +203,9 @@ impl Node {
     async fn open_session(&self, address: &str, role: &pb::NodeRole) -> anyhow::Result<Session> {
         let mut failures = 0u32;
         loop {
-            let highest_seen = self.store.revision().max(self.link.topology().revision);
+            let witnessed = crate::witness::exchange(self).await?;
+            let highest_seen =
+                witnessed.max(self.store.revision()).max(self.link.topology().revision);
             match Session::open(&self.link, address, Role::Node(role.clone()), highest_seen).await {
                 Ok(session) => return Ok(session),
                 Err(status)
