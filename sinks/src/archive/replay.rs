@@ -81,7 +81,7 @@ impl Archive {
         name: Option<String>,
         tables: Vec<TableName>,
     ) -> Result<Arc<Self>, SinkError> {
-        let mut all = Store::new(&url, "", "archive").names().await?;
+        let mut all = Store::inspector(&url, "", "archive").names().await?;
         let name = match name {
             Some(name) if all.contains(&name) => name,
             _ if all.is_empty() => {
@@ -95,7 +95,7 @@ impl Archive {
                 )));
             }
         };
-        let mut store = Store::new(&url, &name, "archive");
+        let mut store = Store::inspector(&url, &name, "archive");
         let (ledger, state) = store.load().await?;
         let (state, end) = (State::parse(state)?, ledger.entries()[0].cursor.clone());
         let end =
@@ -151,7 +151,7 @@ impl Reader {
         until: Option<Version>,
     ) -> Result<(Self, Vec<Signal>), SinkError> {
         let (store, end) =
-            (Store::new(&archive.url, &archive.name, "archive"), archive.end.version());
+            (Store::inspector(&archive.url, &archive.name, "archive"), archive.end.version());
         let cursor = cursor.and_then(|cursor| cursor.of_whole(&archive.names));
         let start = cursor.as_ref().map_or(start, |cursor| Start::After(cursor.version()));
         let after = if let Start::After(version) = start { Some(version) } else { None };
