@@ -7,8 +7,10 @@ BIN = $(CARGO_TARGET_DIR)/$(PROFILE)
 # With PROFILE=debug the harness shares the tests' build.
 HARNESS = $(if $(filter debug,$(PROFILE)),debug-build,build)
 
-.PHONY: build dist promise test test-postgres test-failover test-handoff test-planted test-no-faults
-.PHONY: bench test-sink test-long test-kubernetes soak lint debug-build demo setup setup-clients
+SCENARIOS = $(addprefix test-,failover handoff sink sqlite archive relay access damage)
+
+.PHONY: build dist promise test test-postgres $(SCENARIOS) test-planted test-no-faults
+.PHONY: bench test-long test-chart test-kubernetes soak lint debug-build demo setup setup-clients
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
 build: setup
@@ -31,6 +33,9 @@ test: setup-clients
 test-long: setup-clients
 	cargo test --workspace --locked --test cluster -- --ignored
 
+test-chart: debug-build
+	deploy/test/secrets/run "$(CARGO_TARGET_DIR)/debug/watchd"
+
 # On a cluster of its own, or with CONTEXT=NAME on yours: see docs/testing.md.
 test-kubernetes: setup
 	deploy/test/kubernetes
@@ -38,7 +43,7 @@ test-kubernetes: setup
 test-postgres: setup-clients
 	scripts/test-postgres $(VERSIONS)
 
-test-failover test-handoff test-sink: test-%: $(HARNESS)
+$(SCENARIOS): test-%: $(HARNESS)
 	for seed in $$(seq $(SEEDS)); do \
 	  "$(BIN)/watchd-jepsen" run $* --seconds 25 --seed $$seed || exit; \
 	done

@@ -33,6 +33,16 @@ pub enum Plant {
     SplitCommit,
     /// A sink's target takes a claim under an older epoch than its own
     UnfencedSink,
+    /// A sync into SQLite leaves out deletes
+    SkippedDelete,
+    /// An archive leaves out a truncate, and numbers its entries as if there had been none
+    LostEntry,
+    /// A relay stores its cursor before the broker has acknowledged the messages
+    EarlyCursor,
+    /// A member keeps its old tokens while the file is broken
+    KeptToken,
+    /// A member recovers what it can of a damaged log, and goes on
+    IgnoredDamage,
 }
 
 impl Plant {
@@ -60,6 +70,11 @@ impl Plant {
             Plant::NoDedup => (Bug::NoDedup, "Ordered"),
             Plant::SplitCommit => (Bug::SplitCommit, "Atomic cursor"),
             Plant::UnfencedSink => (Bug::UnfencedSink, "Fenced"),
+            Plant::SkippedDelete => (Bug::SkippedDelete, "Atomic cursor"),
+            Plant::LostEntry => (Bug::LostEntry, "Archived"),
+            Plant::EarlyCursor => (Bug::EarlyCursor, "Delivered"),
+            Plant::KeptToken => (Bug::KeptToken, "Authorized"),
+            Plant::IgnoredDamage => (Bug::IgnoredDamage, "Durable"),
         }
     }
 }

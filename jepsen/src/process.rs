@@ -42,6 +42,8 @@ pub struct Process {
     variables: BTreeMap<String, String>,
     has_disk: bool,
     listens: bool,
+    /// Set if it speaks TLS.
+    https: Option<reqwest::Client>,
     child: Option<Child>,
 }
 
@@ -63,6 +65,7 @@ impl Process {
             variables: BTreeMap::new(),
             has_disk: true,
             listens: true,
+            https: None,
             child: None,
         }
     }
@@ -77,6 +80,12 @@ impl Process {
     pub fn plain(mut self) -> Self {
         self.listens = false;
         self.diskless()
+    }
+
+    /// For a server that speaks TLS. `client` must trust its authority.
+    pub fn probed_with(mut self, client: reqwest::Client) -> Self {
+        self.https = Some(client);
+        self
     }
 
     /// Adds to its environment, from its next start on.
@@ -133,6 +142,10 @@ impl Process {
 
     /// The status of the response to an HTTP request, if one comes soon.
     pub async fn http_status(&self, path: &str) -> Option<u16> {
+        if let Some(client) = &self.https {
+            let request = client.get(format!("https://{}{path}", self.address));
+            return Some(request.timeout(PROBE_TIMEOUT).send().await.ok()?.status().as_u16());
+        }
         let probe = async {
             let (mut stream, mut head) = (TcpStream::connect(&self.address).await?, [0; 12]);
             let request = format!("GET {path} HTTP/1.1\r\nHost: watchd\r\n\r\n");
@@ -141,6 +154,11 @@ impl Process {
         };
         let head = tokio::time::timeout(PROBE_TIMEOUT, probe).await.ok()?.ok()?;
         str::from_utf8(&head).ok()?.strip_prefix("HTTP/1.1 ")?.parse().ok()
+    }
+
+    /// Whether it answers, or if it is no server of ours, runs.
+    pub async fn is_up(&mut self) -> bool {
+        if self.listens { self.http_status("/readyz").await.is_some() } else { !self.has_ended() }
     }
 
     pub async fn is_ready(&self) -> bool {

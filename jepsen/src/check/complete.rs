@@ -8,7 +8,8 @@ pub fn check(history: &History) -> Judged {
     history.watches.iter().map(|log| check_watch(history, log)).sum()
 }
 
-fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
+/// Counts the progress that came after events.
+pub fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
     let (client, stretches) = (&log.client, stretches(log));
     for stretch in &stretches {
         let missed = stretch.missed(history);
@@ -32,5 +33,6 @@ fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
             _ => {}
         }
     }
-    Ok(stretches.len())
+    let is_event = |seen: &Seen| matches!(seen, Seen::Event { .. });
+    Ok(stretches.iter().filter(|stretch| stretch.seen().any(is_event)).count())
 }

@@ -24,6 +24,7 @@ fn states(history: &History, wanted: impl Fn(&Change) -> bool) -> Vec<States> {
     history.branches().map(|commits| States::new(commits, &wanted)).collect()
 }
 
+/// Counts the reads that found other rows than the one before.
 pub fn check_reads(history: &History, log: &Log<Read>) -> Judged {
     let (client, states) = (&log.client, states(history, |change| log.covers(change)));
     for (index, (_, read)) in log.entries.iter().enumerate() {
@@ -43,10 +44,10 @@ pub fn check_reads(history: &History, log: &Log<Read>) -> Judged {
             );
         }
     }
-    Ok(log.entries.len())
+    Ok(log.entries.array_windows().filter(|[(_, a), (_, b)]| a.digest != b.digest).count())
 }
 
-fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
+pub fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
     let (states, stretches) = (states(history, |change| log.covers(change)), stretches(log));
     let (mut copy, mut held) = (Tables::default(), None);
     for stretch in &stretches {

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use super::{Judged, each_key, violated};
 use crate::history::History;
 
+/// Counts the times that a key's answers passed from one process to another.
 pub fn check(history: &History) -> Judged {
     each_key(history, |group, key| {
         let (mut answers, mut ended) = (group.owned(key), BTreeSet::new());
@@ -24,6 +25,6 @@ pub fn check(history: &History) -> Judged {
                 );
             }
         }
-        Ok(answers.len())
+        Ok(answers.array_windows().filter(|[(_, a), (_, b)]| a.process != b.process).count())
     })
 }

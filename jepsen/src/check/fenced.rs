@@ -5,31 +5,34 @@
 use std::collections::BTreeMap;
 
 use super::{Judged, each_key, violated};
-use crate::history::{History, SinkWrite};
+use crate::history::History;
+use crate::history::sinks::SinkWrite;
 
+/// Counts the times that a store or a target had its epoch raised, and the writes that a store refused.
 pub fn check(history: &History) -> Judged {
     Ok(check_caches(history)? + check_sinks(&history.sink_writes)?)
 }
 
 fn check_sinks(writes: &[SinkWrite]) -> Judged {
     let mut latest = BTreeMap::<_, &SinkWrite>::new();
+    let mut takeovers = 0;
     for write in writes {
-        let overlaps = |other: &SinkWrite| {
+        let overlaps = |other: &&SinkWrite| {
             other.sink == write.sink
                 && other.keys.start < write.keys.end
                 && write.keys.start < other.keys.end
         };
-        if let Some(newer) =
-            latest.values().find(|other| overlaps(other) && other.epoch > write.epoch)
-        {
-            return violated(
-                "a sink's target took a write under an older epoch",
-                [newer.shown(), write.shown()],
-            );
+        match latest.values().copied().filter(overlaps).max_by_key(|other| other.epoch) {
+            Some(newer) if newer.epoch > write.epoch => {
+                let summary = "a sink's target took a write under an older epoch";
+                return violated(summary, [newer.shown(), write.shown()]);
+            }
+            Some(older) if older.epoch < write.epoch => takeovers += 1,
+            _ => {}
         }
         latest.insert((&write.sink, write.keys.start, write.keys.end), write);
     }
-    Ok(writes.len())
+    Ok(takeovers)
 }
 
 fn check_caches(history: &History) -> Judged {
@@ -75,7 +78,10 @@ fn check_caches(history: &History) -> Judged {
             Some(writes) => {
                 violated("the store took writes of two processes under one epoch", writes)
             }
-            None => Ok(answers.len() + writes().count()),
+            None => {
+                let takeovers = taken.array_windows().filter(|[a, b]| a.epoch < b.epoch).count();
+                Ok(takeovers + writes().count() - taken.len())
+            }
         }
     })
 }

@@ -5,15 +5,26 @@
 use std::collections::BTreeSet;
 
 use super::stretch::{Stretch, stretches};
-use super::{Judged, violated};
-use crate::history::{Change, History, Seen};
+use super::{Judged, Violation, violated};
+use crate::history::{Change, History, Log, Seen};
 
 pub fn check(history: &History) -> Judged {
-    let all = history.watches.iter().flat_map(stretches);
-    all.map(|stretch| check_snapshots(&stretch).and_then(|_| check_gap(history, &stretch))).sum()
+    history.watches.iter().map(|log| check_watch(history, log)).sum()
 }
 
-fn check_snapshots(stretch: &Stretch) -> Judged {
+/// Counts the times that it held a cursor, and then met an error or a resync.
+pub fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
+    let stretches = stretches(log);
+    for stretch in &stretches {
+        check_snapshots(stretch)?;
+        check_gap(history, stretch)?;
+    }
+    let interrupts = |seen: &Seen| matches!(seen, Seen::Resync { .. } | Seen::Error(_));
+    let resumed = stretches.iter().filter(|stretch| stretch.from.is_some());
+    Ok(resumed.filter(|stretch| stretch.seen().any(interrupts)).count())
+}
+
+fn check_snapshots(stretch: &Stretch) -> Result<(), Violation> {
     let wrong = |how: String| {
         violated(format!("{} got progress {how}", stretch.log.client), stretch.shown_around([]))
     };
@@ -35,12 +46,12 @@ fn check_snapshots(stretch: &Stretch) -> Judged {
     }
     loading
         .first()
-        .map_or(Ok(1), |table| wrong(format!("before the snapshot of t{table} had ended")))
+        .map_or(Ok(()), |table| wrong(format!("before the snapshot of t{table} had ended")))
 }
 
-fn check_gap(history: &History, stretch: &Stretch) -> Judged {
+fn check_gap(history: &History, stretch: &Stretch) -> Result<(), Violation> {
     let (missed, now) = (stretch.missed(history), stretch.ended_at());
-    let Some(from) = stretch.from.filter(|_| !missed.is_empty()) else { return Ok(1) };
+    let Some(from) = stretch.from.filter(|_| !missed.is_empty()) else { return Ok(()) };
     let was_lost = |(_, change): &(u64, Change)| {
         history.losses.iter().any(|loss| loss.strikes(change.table, Some(from), now))
     };
@@ -51,7 +62,7 @@ fn check_gap(history: &History, stretch: &Stretch) -> Judged {
     } else if stretch.seen().any(|seen| matches!(seen, Seen::Error(_))) {
         "an error had kept from it"
     } else {
-        return Ok(1);
+        return Ok(());
     };
     let (client, count) = (&stretch.log.client, missed.len());
     violated(

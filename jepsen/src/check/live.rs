@@ -1,9 +1,10 @@
 //! Live: after faults heal, every consumer converges with no operator action.
 
-use super::stretch::stretches;
+use super::stretch::reached;
 use super::{Judged, violated};
 use crate::history::{Habit, History, Operation};
 
+/// Counts the consumers, if there were faults to get over.
 pub fn check(history: &History) -> Judged {
     let last_faults = || {
         let faults = history.rounds.last().into_iter().flat_map(|round| &round.faults);
@@ -22,12 +23,15 @@ pub fn check(history: &History) -> Judged {
         }
     }
     let watches = history.watches.iter().filter(|log| log.habit != Habit::Probes);
-    let watches = watches.map(|log| (&log.client, stretches(log).last().map(|last| last.to)));
+    let watches = watches.chain(history.archives.iter().map(|archive| &archive.stored));
+    let watches = watches.map(|log| (&log.client, reached(log)));
+    let relays = history.relays.iter().map(|relay| (&relay.name, Some(relay.cursor)));
     let copies = history.views.iter().chain(&history.sinks);
     let copies = copies.map(|log| (&log.client, log.entries.last().map(|(_, read)| read.version)));
-    let clients = Vec::from_iter(watches.chain(copies));
+    let clients = Vec::from_iter(watches.chain(copies).chain(relays));
     match clients.iter().find(|(_, reached)| !reached.is_some_and(|version| version.has(goal))) {
         Some((client, _)) => behind(format!("{client} never reached")),
+        None if !history.faults().any(|fault| fault.landed) => Ok(0),
         None => Ok(clients.len() + history.groups.len()),
     }
 }

@@ -1,8 +1,12 @@
 //! One checker for each guarantee. Each is a pure function of a [`History`].
 
+mod archived;
 mod atomic_cursor;
+mod authorized;
 mod complete;
 mod consistent;
+mod delivered;
+mod durable;
 mod exclusive;
 mod fenced;
 mod fresh;
@@ -24,12 +28,15 @@ pub struct Violation {
     pub operations: Vec<Operation>,
 }
 
-/// How many observations were judged. With none, the run says nothing of the guarantee.
+/// How many observations could have broken the guarantee, and did not. With none, the run says
+/// nothing of it.
 pub type Judged = Result<usize, Violation>;
 type Checker = fn(&History) -> Judged;
 
 /// One bug can break several. The narrower come first, since the first names the verdict.
-pub const GUARANTEES: [(&str, Checker); 10] = [
+pub const GUARANTEES: [(&str, Checker); 14] = [
+    ("Authorized", authorized::check),
+    ("Durable", durable::check),
     ("Honest", honest::check),
     ("Ordered", ordered::check),
     ("Complete", complete::check),
@@ -39,6 +46,8 @@ pub const GUARANTEES: [(&str, Checker); 10] = [
     ("Fresh", fresh::check),
     ("Consistent", consistent::check),
     ("Atomic cursor", atomic_cursor::check),
+    ("Archived", archived::check),
+    ("Delivered", delivered::check),
     ("Live", live::check),
 ];
 

@@ -6,12 +6,14 @@ use super::{Judged, each_key, violated};
 use crate::history::History;
 use crate::history::caches::CacheRead;
 
+/// Counts the answers that had to be as new as another process's.
 pub fn check(history: &History) -> Judged {
     each_key(history, |group, key| {
         let (mut by_start, mut by_end) = (group.owned(key), group.owned(key));
         by_start.sort_by_key(|(_, read)| read.began);
         by_end.sort_by_key(|(_, read)| read.ended);
         let (mut over, mut newest) = (by_end.into_iter().peekable(), None::<&CacheRead>);
+        let mut handoffs = 0;
         for (_, read) in &by_start {
             while let Some((_, earlier)) = over.next_if(|(_, earlier)| earlier.ended < read.began) {
                 newest = newest.filter(|newest| newest.version > earlier.version).or(Some(earlier));
@@ -19,6 +21,7 @@ pub fn check(history: &History) -> Judged {
             if let Some(newest) = newest.filter(|newest| newest.version > read.version) {
                 return violated("an owner's answer went back", [newest.shown(), read.shown()]);
             }
+            handoffs += usize::from(newest.is_some_and(|newest| newest.process != read.process));
         }
         let taken =
             Vec::from_iter(group.writes.iter().filter(|write| write.key == key && write.taken));
@@ -28,6 +31,6 @@ pub fn check(history: &History) -> Judged {
                 return violated(summary, [before.shown(), write.shown()]);
             }
         }
-        Ok(by_start.len())
+        Ok(handoffs)
     })
 }

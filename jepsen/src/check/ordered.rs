@@ -11,7 +11,7 @@ pub fn check(history: &History) -> Judged {
     history.watches.iter().map(|log| check_watch(history, log)).sum()
 }
 
-fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
+pub fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
     // Each with the index of its entry.
     let (mut progress, mut last) = ((0, None::<Version>), None::<(usize, Version, u64)>);
     // The changes of the last event's commit that come after that event.

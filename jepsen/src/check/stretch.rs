@@ -33,6 +33,11 @@ pub fn stretches(log: &Log<Seen>) -> Vec<Stretch<'_>> {
     all
 }
 
+/// Its last progress.
+pub fn reached(log: &Log<Seen>) -> Option<Version> {
+    stretches(log).last().map(|last| last.to)
+}
+
 impl Stretch<'_> {
     pub fn seen(&self) -> impl Iterator<Item = &Seen> {
         self.log.entries[self.entries.clone()].iter().map(|(_, seen)| seen)

@@ -1,7 +1,10 @@
 //! What a run records: the source's commits, what each client saw, and the faults.
 
+pub mod access;
 pub mod caches;
 mod clients;
+pub mod damage;
+pub mod sinks;
 mod source;
 
 use std::fmt;
@@ -13,8 +16,11 @@ use anyhow::{Context, ensure};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use self::access::AccessLog;
 use self::caches::GroupLog;
 pub use self::clients::{Habit, Log, Read, Seen, Span};
+use self::damage::{DamagedStart, Recovery};
+use self::sinks::{ArchiveLog, OutboxInsert, RelayLog, SinkWrite};
 pub use self::source::{
     Acknowledged, Branch, Change, Commit, Digest, Op, States, Tables, Value, first_written, rows_at,
 };
@@ -41,6 +47,9 @@ impl Stopwatch {
 pub struct History {
     /// The command that repeats the run.
     pub command: String,
+    /// The guarantees that its scenario is for. It is no pass unless each was exercised.
+    #[serde(default)]
+    pub aims: Vec<String>,
     /// Every commit that changed a row, in order, since the tables were empty.
     pub oracle: Vec<Commit>,
     /// What the oracle was before each fork, oldest first.
@@ -55,9 +64,22 @@ pub struct History {
     /// In the order in which each target took them.
     #[serde(default)]
     pub sink_writes: Vec<SinkWrite>,
-    /// How often a target told an instance that it was deposed.
+    /// How often an instance logged that its target had deposed it.
     #[serde(default)]
     pub sinks_fenced_off: usize,
+    #[serde(default)]
+    pub archives: Vec<ArchiveLog>,
+    /// In the order of their commits.
+    #[serde(default)]
+    pub outbox: Vec<OutboxInsert>,
+    #[serde(default)]
+    pub relays: Vec<RelayLog>,
+    #[serde(default)]
+    pub access: AccessLog,
+    #[serde(default)]
+    pub damaged_starts: Vec<DamagedStart>,
+    #[serde(default)]
+    pub recoveries: Vec<Recovery>,
     pub groups: Vec<GroupLog>,
     pub tenures: Vec<Tenure>,
     pub rounds: Vec<Round>,
@@ -112,7 +134,13 @@ impl History {
     /// The least version that has every commit.
     pub fn goal(&self) -> Version {
         let history = self.abandoned.last().map_or(0, |branch| branch.last_history + 1);
-        Version { history, lsn: self.oracle.last().map_or(0, |commit| commit.lsn) }
+        let of_tables = self.oracle.last().map(|commit| commit.lsn);
+        let of_outbox = self.outbox.last().map(|insert| insert.lsn);
+        Version { history, lsn: of_tables.max(of_outbox).unwrap_or(0) }
+    }
+
+    pub fn aims_at(&self, guarantee: &str) -> bool {
+        self.aims.iter().any(|aim| aim == guarantee)
     }
 
     /// At `now`, the longest that the source can have been past `lsn`.
@@ -211,27 +239,6 @@ impl Injected {
     }
 }
 
-/// A claim or a commit that a sink's target took.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SinkWrite {
-    pub sink: String,
-    pub keys: Range<i64>,
-    pub epoch: u64,
-    pub is_commit: bool,
-}
-
-impl SinkWrite {
-    pub fn shown(&self) -> Operation {
-        let Self { sink, keys, epoch, is_commit } = self;
-        let deed = if *is_commit { "commits" } else { "claims" };
-        Operation {
-            at: None,
-            who: sink.clone(),
-            what: format!("{deed} keys {keys:?} under epoch {epoch}"),
-        }
-    }
-}
-
 /// One ownership of one range, as the leader's status showed it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tenure {
@@ -246,7 +253,7 @@ pub struct Tenure {
 /// One line of the story that shows a violation.
 #[derive(Clone, Debug)]
 pub struct Operation {
-    /// The source's commits have no time.
+    /// The source's commits have no time, nor has what is read from a target afterwards.
     pub at: Option<Duration>,
     pub who: String,
     pub what: String,
@@ -257,8 +264,12 @@ impl Operation {
         Self { at: Some(at), who: who.into(), what: what.to_string() }
     }
 
+    pub fn untimed(who: impl Into<String>, what: String) -> Self {
+        Self { at: None, who: who.into(), what }
+    }
+
     pub fn of_source(what: String) -> Self {
-        Self { at: None, who: "postgres".into(), what }
+        Self::untimed("postgres", what)
     }
 
     pub fn commit(lsn: u64, change: &Change) -> Self {

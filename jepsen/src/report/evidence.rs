@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::figures;
+use crate::check::Judged;
+use crate::history::access::AccessLog;
 use crate::history::caches::GroupLog;
 use crate::history::{Habit, History, Log, Loss, Seen};
 use crate::run::LARGE_ROWS;
@@ -41,7 +43,9 @@ pub fn of(history: &History) -> Vec<Evidence> {
             history.watches.len()
                 + history.views.len()
                 + history.groups.len()
-                + history.sinks.len(),
+                + history.sinks.len()
+                + history.archives.len()
+                + history.relays.len(),
         ),
     ];
     all.extend(history.watches.iter().flat_map(of_watch));
@@ -50,14 +54,12 @@ pub fn of(history: &History) -> Vec<Evidence> {
             needs(SIGHTINGS_MIN, format!("answers for {}", log.client), log.entries.len())
         }),
     );
-    if let Some(looks) = history.sinks.iter().map(|log| log.entries.len()).min() {
-        let commits = history.sink_writes.iter().filter(|write| write.is_commit).count();
-        all.push(needs(SIGHTINGS_MIN, "looks at each sink's target", looks));
-        all.push(needs(SIGHTINGS_MIN, "commits of sinks", commits));
-        all.push(needs(1, "sinks fenced off", history.sinks_fenced_off));
-    }
+    all.extend(of_sinks(history));
+    all.extend(of_revocations(&history.access));
+    let archives = history.archives.iter().map(|archive| &archive.stored);
+    let streams = Vec::from_iter(history.watches.iter().chain(archives));
     let resyncs = |wanted: &str, during: Range<Duration>| {
-        let entries = history.watches.iter().flat_map(|log| &log.entries);
+        let entries = streams.iter().flat_map(|log| &log.entries);
         entries
             .filter(|(at, _)| during.contains(at))
             .filter(|(_, seen)| matches!(seen, Seen::Resync { reason, .. } if reason == wanted))
@@ -67,7 +69,7 @@ pub fn of(history: &History) -> Vec<Evidence> {
         let had = resyncs("behind_retention", Duration::ZERO..Duration::MAX);
         all.push(needs(1, "resyncs for retention", had));
     }
-    for Loss { reasons, began, .. } in &history.losses {
+    for Loss { reasons, began, .. } in history.losses.iter().filter(|_| !streams.is_empty()) {
         let next_round = history.rounds.iter().map(|round| round.began).find(|at| at > began);
         let during = *began..next_round.unwrap_or(Duration::MAX);
         all.extend(reasons.first().map(|reason| {
@@ -99,6 +101,33 @@ fn of_watch(log: &Log<Seen>) -> Vec<Evidence> {
     all
 }
 
+fn of_sinks(history: &History) -> Vec<Evidence> {
+    let mut all = Vec::new();
+    let looks = history.sinks.iter().map(|log| log.entries.len()).min();
+    all.extend(looks.map(|looks| needs(SIGHTINGS_MIN, "looks at each sink's target", looks)));
+    all.extend(history.archives.iter().flat_map(|archive| of_watch(&archive.stored)));
+    all.extend(history.relays.iter().map(|relay| {
+        needs(SIGHTINGS_MIN, format!("messages from {}", relay.name), relay.messages.len())
+    }));
+    if !all.is_empty() {
+        let commits = history.sink_writes.iter().filter(|write| write.is_commit).count();
+        let if_aimed = usize::from(history.aims_at("Fenced"));
+        all.push(needs(SIGHTINGS_MIN, "commits of sinks", commits));
+        all.push(needs(if_aimed, "sinks fenced off", history.sinks_fenced_off));
+    }
+    all
+}
+
+/// Strangers alone would exercise Authorized, and say nothing of a revocation.
+fn of_revocations(log: &AccessLog) -> impl Iterator<Item = Evidence> {
+    log.tokens.iter().filter_map(|token| {
+        let deadline = token.deadline()?;
+        let late = log.requests.iter().filter(|request| request.sent >= deadline);
+        let had = late.filter(|request| request.caller == token.name).count();
+        Some(needs(1, format!("answers to {} after its revocation", token.name), had))
+    })
+}
+
 fn of_group(group: &GroupLog, aims_at_handoff: bool) -> [Evidence; 5] {
     let if_aimed = |needed| if aims_at_handoff { needed } else { 0 };
     let epochs = |key: &i64| BTreeSet::from_iter(group.owned(*key).iter().map(|(epoch, _)| *epoch));
@@ -116,9 +145,19 @@ fn of_group(group: &GroupLog, aims_at_handoff: bool) -> [Evidence; 5] {
 }
 
 /// Why finding no violation in this history would prove too little.
-pub fn shortfall(history: &History, evidence: &[Evidence]) -> Option<String> {
+pub fn shortfall(
+    history: &History,
+    guarantees: &[(&str, Judged)],
+    evidence: &[Evidence],
+) -> Option<String> {
     if let Some(fault) = history.faults().find(|fault| !fault.landed) {
         return Some(format!("a fault did not land: {}", fault.what));
+    }
+    let was_exercised = |aim: &String| {
+        guarantees.iter().any(|(name, judged)| name == aim && !matches!(judged, Ok(0)))
+    };
+    if let Some(aim) = history.aims.iter().find(|aim| !was_exercised(aim)) {
+        return Some(format!("the scenario is for {aim}, which was not exercised"));
     }
     let Evidence { what, had, needed } = evidence.iter().find(|item| item.had < item.needed)?;
     Some(format!("too few {what}: {had}, and it takes {needed}"))
@@ -127,6 +166,7 @@ pub fn shortfall(history: &History, evidence: &[Evidence]) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::check::GUARANTEES;
     use crate::history::{
         Acknowledged, Change, Commit, Digest, Injected, Op, Read, Round, Value, Version,
     };
@@ -149,6 +189,21 @@ mod tests {
             oracle: vec![Commit { lsn: 1, changes }; 2 * COMMITS_MIN],
             rounds: vec![Round { faults, ..Round::default() }],
             ..History::default()
+        }
+    }
+
+    #[test]
+    fn a_run_that_did_not_exercise_a_guarantee_of_its_scenario_is_no_pass() {
+        let aimed_at = |aim: &str| History { aims: vec![aim.into()], ..busy() };
+        assert_eq!(Report::of(&aimed_at("Live")).verdict, Verdict::Pass);
+        for (name, _) in GUARANTEES.iter().filter(|(name, _)| *name != "Live") {
+            let history = aimed_at(name);
+            let report = Report::of(&history);
+            let why = format!("the scenario is for {name}, which was not exercised");
+            assert_eq!(report.verdict, Verdict::Inconclusive(why));
+            let line = format!("{name:<13}  not exercised (the scenario is for this)");
+            assert!(report.to_string().contains(&line));
+            assert!(report.page().contains(r#"<td>yes</td><td class="unsure">not exercised"#));
         }
     }
 

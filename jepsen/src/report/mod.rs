@@ -44,8 +44,8 @@ impl<'a> Report<'a> {
             .iter()
             .find(|(_, judged)| judged.is_err())
             .map(|(name, _)| Verdict::Violated(name));
-        let verdict =
-            violated.or_else(|| evidence::shortfall(history, &evidence).map(Verdict::Inconclusive));
+        let shortfall = || evidence::shortfall(history, &guarantees, &evidence);
+        let verdict = violated.or_else(|| shortfall().map(Verdict::Inconclusive));
         Self { history, guarantees, evidence, verdict: verdict.unwrap_or(Verdict::Pass) }
     }
 }
@@ -68,9 +68,10 @@ impl fmt::Display for Report<'_> {
             writeln!(f)?;
         }
         for (name, judged) in &self.guarantees {
+            let aim = if history.aims_at(name) { " (the scenario is for this)" } else { "" };
             match judged {
-                Ok(0) => writeln!(f, "{name:<13}  not exercised")?,
-                Ok(count) => writeln!(f, "{name:<13}  holds in {count} observations")?,
+                Ok(0) => writeln!(f, "{name:<13}  not exercised{aim}")?,
+                Ok(count) => writeln!(f, "{name:<13}  holds in {count} observations{aim}")?,
                 Err(violation) => {
                     writeln!(f, "{name:<13}  FAILS: {}", violation.summary)?;
                     for operation in &violation.operations {

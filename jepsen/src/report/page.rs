@@ -73,11 +73,14 @@ impl Report<'_> {
         html! {
             h2 { "Guarantees" }
             table {
-                tr { th { "Guarantee" } th { "Verdict" } th.number { "Observations" } }
+                tr { th { "Guarantee" } th { "The scenario is for it" } th { "Verdict" } th.number { "Observations" } }
                 @for (name, judged) in &self.guarantees {
                     tr {
+                        @let is_aim = self.history.aims_at(name);
                         td { (name) }
+                        td { @if is_aim { "yes" } }
                         @match judged {
+                            Ok(0) if is_aim => { td.unsure { "not exercised" } td {} }
                             Ok(0) => { td.note { "not exercised" } td {} }
                             Ok(count) => { td.good { "holds" } td.number { (count) } }
                             Err(_) => { td.bad { "violated" } td {} }

@@ -1,8 +1,10 @@
 //! The harness runs itself again as each server and each cache, and sends them orders.
 
-use std::process::ExitCode;
+use std::ffi::OsStr;
+use std::process::{ExitCode, Stdio};
 
 use serde::{Deserialize, Serialize};
+use tokio::process::Command;
 
 use super::handoff::cache;
 use crate::Process;
@@ -48,6 +50,14 @@ pub fn act_as_child() -> Option<anyhow::Result<ExitCode>> {
         Ok(ExitCode::SUCCESS)
     };
     Some(run())
+}
+
+/// A `watchd` command, with no bug planted.
+pub fn watchd(arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> anyhow::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(arguments).env(PART_VARIABLE, serde_json::to_string(&Part::default())?);
+    command.stdin(Stdio::null()).kill_on_drop(true);
+    Ok(command)
 }
 
 /// True once the child has obeyed, and false if it has ended. Its clocks outlast a restart.

@@ -7,10 +7,12 @@ use rustix::process::Signal;
 use watchd_proto::faults::{Side, Step};
 
 use super::child;
+use super::damage::{Damage, start_damaged};
 use super::network::{Cut, Party};
 use super::source::Upset;
 use super::testbed::Testbed;
 use crate::history::Injected;
+use crate::history::damage::DamagedStart;
 use crate::injector::{LAST_WORDS, Order, Skew};
 use crate::proxy::Hindrance;
 
@@ -19,6 +21,8 @@ pub enum Fault {
     Kill,
     /// A kill, and an empty disk to come back to.
     Wipe,
+    /// A kill, and a damaged file to come back to.
+    Damage(Damage),
     /// SIGTERM.
     Drain,
     Pause,
@@ -45,7 +49,10 @@ pub struct Active {
 
 impl Fault {
     pub fn ends_process(self) -> bool {
-        matches!(self, Fault::Kill | Fault::Wipe | Fault::Drain | Fault::CrashAt(..))
+        matches!(
+            self,
+            Fault::Kill | Fault::Wipe | Fault::Damage(_) | Fault::Drain | Fault::CrashAt(..)
+        )
     }
 
     /// For a fault that waits to be met: a count that rises when it is.
@@ -67,13 +74,15 @@ impl Fault {
         let mut active = Active { victim, fault: self, began, landed: false, bites_before };
         bed.say(&active);
         match self {
-            Fault::Kill | Fault::Wipe => {
+            Fault::Kill | Fault::Wipe | Fault::Damage(_) => {
                 let process = bed.process(victim)?;
-                let was_up = process.http_status("/readyz").await.is_some();
+                let was_up = process.is_up().await;
                 process.kill();
-                active.landed = was_up && process.http_status("/readyz").await.is_none();
-                if let Fault::Wipe = self {
-                    std::fs::remove_dir_all(&process.data_dir)?;
+                active.landed = was_up && !process.is_up().await;
+                match self {
+                    Fault::Wipe => std::fs::remove_dir_all(&process.data_dir)?,
+                    Fault::Damage(damage) => active.landed &= damage.inflict(process)?,
+                    _ => {}
                 }
             }
             Fault::Drain => active.landed = bed.process(victim)?.terminate().await?.success(),
@@ -111,6 +120,17 @@ impl Active {
         self.landed |= self.bites_before.is_some() && self.has_bitten(bed);
         match self.fault {
             Fault::Kill | Fault::Wipe | Fault::Drain => bed.process(victim)?.start()?,
+            Fault::Damage(_) if !self.landed => bed.process(victim)?.start()?,
+            Fault::Damage(damage) => {
+                let outcome = start_damaged(bed.process(victim)?).await?;
+                bed.say(format_args!("{victim}: {outcome:?}"));
+                bed.damaged_starts.push(DamagedStart {
+                    member: victim.to_string(),
+                    damage: damage.to_string(),
+                    at: bed.stopwatch.now(),
+                    outcome,
+                });
+            }
             Fault::Pause => {
                 self.landed = bed.process(victim)?.is_paused();
                 bed.process(victim)?.signal(Signal::CONT)?;
@@ -154,6 +174,7 @@ impl fmt::Display for Active {
         match self.fault {
             Fault::Kill => write!(f, "kill {victim}"),
             Fault::Wipe => write!(f, "wipe {victim}"),
+            Fault::Damage(damage) => write!(f, "kill {victim}, and leave {damage}"),
             Fault::Drain => write!(f, "drain {victim}"),
             Fault::Pause => write!(f, "pause {victim}"),
             Fault::CrashAt(side, step) => {

@@ -1,12 +1,15 @@
 //! A run: a cluster under writes and faults, and the record of it.
 
+mod access;
 mod child;
 mod clients;
+mod damage;
 mod faults;
 mod handoff;
 mod nemesis;
 mod network;
 mod oracle;
+mod outbox;
 mod reshape;
 mod sampler;
 mod scenario;
@@ -21,10 +24,11 @@ mod workload;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use self::access::Credentials;
 pub use self::child::act_as_child;
 use self::clients::Clients;
 use self::handoff::Groups;
@@ -63,21 +67,17 @@ impl Run {
     pub async fn record(&self, root: &Path) -> anyhow::Result<History> {
         let (seeds, cast) =
             (&mut StdRng::seed_from_u64(self.seed), Cast::of(self.scenario, self.plant));
+        ensure!(
+            !cast.tokens || (!cast.caches && cast.sinks.is_empty()),
+            "only watches are given tokens: plant that bug in the scenario `access`"
+        );
         let loses_unsynced_writes = seeds.random::<bool>() || self.plant == Some(Plant::EarlyAck);
         let setup =
             Setup { bug: self.plant.map(Plant::bug), loses_unsynced_writes, ..Setup::default() };
         if self.plant.is_some() {
             Injector::install(setup.clone());
         }
-        let mut flags = Vec::new();
-        if cast.short_logs {
-            flags.extend([
-                "--retention-size=1B".into(),
-                format!("--retention-min-age={LOG_MIN_AGE:?}"),
-            ]);
-        }
-        flags.extend(cast.silent_ddl.then(|| "--schema-check-interval=0s".into()));
-        let mut bed = Testbed::start(root, setup, &flags).await?;
+        let mut bed = Testbed::start(root, setup, cast).await?;
         bed.say(if loses_unsynced_writes {
             "a kill loses unsynced writes"
         } else {
@@ -97,13 +97,20 @@ impl Run {
     ) -> anyhow::Result<History> {
         let log_min_age = cast.short_logs.then_some(LOG_MIN_AGE);
         let aims_at_handoff = matches!(self.scenario, Scenario::Handoff | Scenario::Contrast);
-        let mut history =
-            History { command: self.command(), log_min_age, aims_at_handoff, ..History::default() };
+        let aims = self.scenario.aims().iter().map(ToString::to_string).collect();
+        let mut history = History {
+            command: self.command(),
+            aims,
+            log_min_age,
+            aims_at_handoff,
+            ..History::default()
+        };
+        history.access.tokens.extend(bed.credentials.iter().flat_map(Credentials::lasting_tokens));
         recover(bed, Testbed::whole).await.context("the cluster did not start")?;
         let sampler = Sampler::start(bed);
         let mut groups =
             if cast.caches { Some(Groups::start(bed, root, cast.contrast).await?) } else { None };
-        let sinks = if cast.sinks { Some(Sinks::start(bed, root).await?) } else { None };
+        let sinks = Sinks::start(bed, cast.sinks, root).await?;
         let clients = if cast.watches {
             Clients::start(bed, seeds, cast.short_logs).await?
         } else {
@@ -113,7 +120,7 @@ impl Run {
             let converged = async |bed: &Testbed| {
                 bed.whole().await?;
                 clients.check_all_have(goal)?;
-                sinks.iter().try_for_each(|sinks| sinks.check_all_have(goal))?;
+                sinks.check_all_have(goal)?;
                 groups.iter_mut().try_for_each(|groups| groups.check_all_have(goal))
             };
             recover(bed, converged).await
@@ -122,23 +129,25 @@ impl Run {
 
         let writers = Writers::start(&bed.source, seeds, bed.stopwatch);
         let mut dealer = Dealer::new(self.scenario, self.plant, StdRng::from_rng(seeds));
-        let (mut nemesis, began) =
-            (Nemesis::new(bed, &clients, &mut history, StdRng::from_rng(seeds)), Instant::now());
+        let (mut nemesis, began) = (
+            Nemesis::new(bed, &clients, &sinks, &mut history, StdRng::from_rng(seeds)),
+            Instant::now(),
+        );
         while let Some(step) = dealer.next(began.elapsed().as_secs() < self.seconds)
             && nemesis.perform(step).await?
         {}
 
         history.acknowledged = writers.stop().await?;
-        history.oracle = oracle::read(&bed.source.postgres.client().await?).await?;
+        history.damaged_starts = std::mem::take(&mut bed.damaged_starts);
+        (history.oracle, history.outbox) =
+            oracle::read(&bed.source.postgres.client().await?).await?;
         if history.stalls.is_empty() {
             let stall = converge(bed, history.goal()).await.err();
             history.stalls.extend(stall.map(|stall| stall.0));
         }
         clients.stop(&mut history).await?;
         sampler.stop(&mut history).await?;
-        if let Some(sinks) = sinks {
-            sinks.stop(bed, &mut history).await?;
-        }
+        sinks.stop(bed, &mut history).await?;
         bed.stop_caches();
         if let Some(groups) = groups {
             history.groups = groups.logs().await?;

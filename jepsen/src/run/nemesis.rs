@@ -9,6 +9,7 @@ use super::clients::Clients;
 use super::faults::{Active, Fault};
 use super::handoff;
 use super::network::Party;
+use super::sinks::Sinks;
 use super::source::Upset;
 use super::status::Status;
 use super::step::{Mixed, Role, Step};
@@ -50,7 +51,8 @@ pub struct Nemesis<'a> {
     pub bed: &'a mut Testbed,
     pub random: StdRng,
     clients: &'a Clients,
-    history: &'a mut History,
+    pub sinks: &'a Sinks,
+    pub history: &'a mut History,
     pub round: Round,
     /// In the order of injection.
     active: Vec<Active>,
@@ -60,10 +62,11 @@ impl<'a> Nemesis<'a> {
     pub fn new(
         bed: &'a mut Testbed,
         clients: &'a Clients,
+        sinks: &'a Sinks,
         history: &'a mut History,
         random: StdRng,
     ) -> Self {
-        Self { bed, random, clients, history, round: Round::default(), active: Vec::new() }
+        Self { bed, random, clients, sinks, history, round: Round::default(), active: Vec::new() }
     }
 
     /// False if the cluster did not get over it. The history says so then.
@@ -79,6 +82,8 @@ impl<'a> Nemesis<'a> {
                 Step::Mixed(mixed) => self.mixed(mixed, &before).await?,
                 Step::Sink(step) => self.strike_sinks(step, &before).await?,
                 Step::Cache(step) => self.strike_caches(step, &before).await?,
+                Step::Access(step) => self.strike_access(step, &before).await?,
+                Step::Damage(step) => self.strike_disks(step, &before).await?,
             }
             self.catch_up().await
         };
@@ -109,7 +114,7 @@ impl<'a> Nemesis<'a> {
         self.restore(&[(victim, fault)], before).await.map(drop)
     }
 
-    async fn mixed(&mut self, mixed: Mixed, before: &Status) -> anyhow::Result<()> {
+    pub async fn mixed(&mut self, mixed: Mixed, before: &Status) -> anyhow::Result<()> {
         let Mixed { faults, mut reshape, must_flow } = mixed;
         let victims = faults.iter().map(|(role, ..)| cast(*role, before));
         let victims = victims.collect::<anyhow::Result<Vec<_>>>()?;
@@ -143,9 +148,7 @@ impl<'a> Nemesis<'a> {
         if dealt.iter().any(|(_, fault)| matches!(fault, Fault::Source(Upset::Restore))) {
             after = self.outcome_of_restore(before).await?;
         }
-        let through =
-            Version { history: after.topology.history().0, lsn: self.bed.source.lsn().await? };
-        self.history.losses[losses_before..].iter_mut().for_each(|loss| loss.through = through);
+        self.end_losses(losses_before, &after).await?;
         if let Some(reshaping) = reshaping {
             let outcome = reshaping.outcome(self.bed, &after).await?;
             self.bed.say(&outcome.what);
@@ -181,11 +184,11 @@ impl<'a> Nemesis<'a> {
     }
 
     /// It has no end until the cluster is whole again.
-    fn note_loss(&mut self, role: Role, fault: Fault) {
+    pub fn note_loss(&mut self, role: Role, fault: Fault) {
         let loss = match (role, fault) {
             (_, Fault::Source(upset)) => upset.loss(),
-            (Role::Nodes, Fault::Wipe) => Some(("reseeded", None)),
-            (Role::Coordinators, Fault::Wipe) => Some(("other_cluster", None)),
+            (Role::Nodes, Fault::Wipe | Fault::Damage(_)) => Some(("reseeded", None)),
+            (Role::Coordinators, Fault::Wipe | Fault::Damage(_)) => Some(("other_cluster", None)),
             _ => None,
         };
         self.history.losses.extend(loss.map(|(reason, table)| Loss {
@@ -195,6 +198,14 @@ impl<'a> Nemesis<'a> {
             began: self.bed.stopwatch.now(),
             through: Version { history: u64::MAX, lsn: u64::MAX },
         }));
+    }
+
+    /// Ends the losses from index `first` on. `whole` is the status that showed the cluster whole.
+    pub async fn end_losses(&mut self, first: usize, whole: &Status) -> anyhow::Result<()> {
+        let through =
+            Version { history: whole.topology.history().0, lsn: self.bed.source.lsn().await? };
+        self.history.losses[first..].iter_mut().for_each(|loss| loss.through = through);
+        Ok(())
     }
 
     pub async fn inject(&mut self, victims: &[Party], fault: Fault) -> anyhow::Result<()> {
@@ -250,10 +261,14 @@ impl<'a> Nemesis<'a> {
         Ok(recover(self.bed, restored).await?)
     }
 
-    /// Waits until the clients that never leave have all that the source has now.
-    async fn catch_up(&mut self) -> anyhow::Result<()> {
+    /// Waits until the sinks, and the clients that never leave, have all that the source has now.
+    pub async fn catch_up(&mut self) -> anyhow::Result<()> {
         let goal = Version { lsn: self.bed.source.lsn().await?, ..self.history.goal() };
-        Ok(recover(self.bed, async |_| self.clients.check_standing_have(goal)).await?)
+        let caught_up = async |_: &Testbed| {
+            self.clients.check_standing_have(goal)?;
+            self.sinks.check_all_have(goal)
+        };
+        Ok(recover(self.bed, caught_up).await?)
     }
 }
 
@@ -272,6 +287,7 @@ fn cast(role: Role, status: &Status) -> anyhow::Result<Vec<Party>> {
         Role::Follower(first) => from(first).find(|i| *i != status.leader).map(Party::Coordinator),
         Role::Client(name) => Some(Party::Client(name)),
         Role::Postgres => Some(Party::Postgres),
+        Role::Broker => Some(Party::Broker),
     };
     Ok(vec![party.with_context(|| format!("nobody has the role {role:?}"))?])
 }

@@ -11,6 +11,8 @@ pub enum Party {
     Node(usize),
     Client(&'static str),
     Postgres,
+    /// Where relays send to: the NATS server, and the webhook.
+    Broker,
 }
 
 impl std::fmt::Display for Party {
@@ -20,6 +22,7 @@ impl std::fmt::Display for Party {
             Party::Node(index) => write!(f, "node-{index}"),
             Party::Client(name) => f.write_str(name),
             Party::Postgres => f.write_str("postgres"),
+            Party::Broker => f.write_str("broker"),
         }
     }
 }

@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 use anyhow::{Context, ensure};
 use tokio_postgres::Client;
 
+use super::outbox::OUTBOX;
 use super::workload::TABLES;
+use crate::history::sinks::OutboxInsert;
 use crate::history::{Change, Commit, Op, Tables, Value, rows_at};
 
 /// To be called while the tables are empty.
@@ -24,27 +26,29 @@ pub fn rewrite(table: &str) -> String {
     )
 }
 
-/// To be called while no writer is running.
-pub async fn read(postgres: &Client) -> anyhow::Result<Vec<Commit>> {
+/// The commits to the tables, and the inserts into the outbox. No writer may be running.
+pub async fn read(postgres: &Client) -> anyhow::Result<(Vec<Commit>, Vec<OutboxInsert>)> {
     let peek = "SELECT (lsn - '0/0')::bigint, data \
                 FROM pg_logical_slot_peek_changes('oracle', NULL, NULL)";
     let (lines, mut commits, mut decoder) =
         (postgres.query(peek, &[]).await?, Vec::new(), Decoder::default());
+    let mut inserts = Vec::new();
     for row in &lines {
         let (lsn, line): (i64, &str) = (row.try_get(0)?, row.try_get(1)?);
         decoder.read(line).with_context(|| format!("the oracle cannot read {line}"))?;
-        if line.starts_with("COMMIT") && !decoder.changes.is_empty() {
-            commits.push(Commit {
-                lsn: lsn.try_into()?,
-                changes: std::mem::take(&mut decoder.changes),
-            });
+        if line.starts_with("COMMIT") {
+            let lsn = lsn.try_into()?;
+            let insert = |payload: &str| OutboxInsert { lsn, payload: payload.into() };
+            inserts.extend(decoder.payloads.drain(..).map(insert));
+            let changes = std::mem::take(&mut decoder.changes);
+            commits.extend((!changes.is_empty()).then_some(Commit { lsn, changes }));
         }
     }
     ensure!(
         rows_at(&commits, u64::MAX, |_| true) == select(postgres).await?,
         "the oracle disagrees with SELECT"
     );
-    Ok(commits)
+    Ok((commits, inserts))
 }
 
 async fn select(postgres: &Client) -> anyhow::Result<Tables> {
@@ -63,6 +67,8 @@ struct Decoder<'a> {
     rows: [BTreeMap<i64, (i64, &'a str)>; TABLES.len()],
     /// Of the transaction so far.
     changes: Vec<Change>,
+    /// Of its inserts into the outbox.
+    payloads: Vec<&'a str>,
 }
 
 impl<'a> Decoder<'a> {
@@ -76,6 +82,12 @@ impl<'a> Decoder<'a> {
         }
         let Some(line) = line.strip_prefix("table public.") else { return Some(()) };
         let (name, words) = line.split_once(": ")?;
+        if name == OUTBOX {
+            if words.starts_with("INSERT:") {
+                self.payloads.push(words.split_once("payload[text]:'")?.1.split_once('\'')?.0);
+            }
+            return Some(());
+        }
         let (table, words) = (table_named(name)?, Vec::from_iter(words.split(' ')));
         let key = |id: &str| id.strip_prefix("id[bigint]:")?.parse().ok();
         let row = |stamp: &str, pad: &'a str| {

@@ -28,7 +28,8 @@ pub struct Reshape {
 
 /// A command that runs beside a round's faults.
 pub struct Reshaping {
-    reshape: Reshape,
+    /// As it was begun, which may be at a later key.
+    pub reshape: Reshape,
     arguments: Vec<String>,
     ranges_before: usize,
     began: Duration,
@@ -61,6 +62,13 @@ impl Reshape {
         }
         let (began, command) = (bed.stopwatch.now(), bed.operate(&arguments)?);
         Ok(Reshaping { reshape: self, arguments, ranges_before, began, command })
+    }
+
+    /// Whether a range starts at its key.
+    pub fn is_boundary_in(&self, status: &Status) -> bool {
+        let starts_there =
+            |table: &Table| self.key(table).is_ok_and(|key| table.ranges.around(&key).is_some());
+        self.table(status).is_ok_and(starts_there)
     }
 
     fn table<'a>(&self, status: &'a Status) -> anyhow::Result<&'a Table> {

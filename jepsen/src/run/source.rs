@@ -9,9 +9,9 @@ use anyhow::ensure;
 use tokio::sync::RwLock;
 use watchd_node::source::scratch::ScratchPostgres;
 
-use super::oracle;
 use super::session::Session;
 use super::workload::{self, TABLES};
+use super::{oracle, outbox};
 use crate::eventually;
 use crate::history::Commit;
 
@@ -35,6 +35,7 @@ pub type Gate = Arc<RwLock<()>>;
 
 pub struct Source {
     pub postgres: ScratchPostgres,
+    pub has_outbox: bool,
     pub gate: Gate,
     /// The commits before the last fork, until the run has noted them.
     pub abandoned: Option<Vec<Commit>>,
@@ -107,13 +108,16 @@ impl fmt::Display for Upset {
 
 impl Source {
     /// With its tables filled, and the oracle's slot made before that.
-    pub async fn start() -> anyhow::Result<Self> {
+    pub async fn start(has_outbox: bool) -> anyhow::Result<Self> {
         let postgres = ScratchPostgres::start(SETTINGS).await?;
         let sql = postgres.client().await?;
         workload::create_tables(&sql).await?;
         oracle::begin(&sql).await?;
         workload::fill_tables(&sql).await?;
-        Ok(Self { postgres, gate: Gate::default(), abandoned: None, names_drawn: 0 })
+        if has_outbox {
+            outbox::create(&sql).await?;
+        }
+        Ok(Self { postgres, has_outbox, gate: Gate::default(), abandoned: None, names_drawn: 0 })
     }
 
     async fn ask<T: for<'a> tokio_postgres::types::FromSql<'a>>(
@@ -193,7 +197,7 @@ impl Source {
         tokio::time::sleep(RECONNECT_MAX + DOOMED_WRITES).await;
 
         let _quiet = gate.write().await;
-        let commits = oracle::read(&self.postgres.client().await?).await?;
+        let (commits, _) = oracle::read(&self.postgres.client().await?).await?;
         let has_lost_some = commits.last().is_some_and(|commit| commit.lsn > copied_at);
         self.abandoned = Some(commits);
         self.postgres.crash().await?;

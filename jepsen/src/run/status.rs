@@ -8,7 +8,7 @@ use watchd_sdk::Client;
 
 use super::handoff::GROUPS;
 use super::network::Party;
-use super::sinks::{SINKS, is_process};
+use super::sinks::{Sink, is_process};
 use super::source::Upset;
 use super::testbed::MEMBERS;
 use super::workload::TABLES;
@@ -96,9 +96,9 @@ impl Status {
     }
 
     /// The members must be the `running` processes, and every range have an owner.
-    pub fn check_sinks(&self, running: &[u32]) -> anyhow::Result<()> {
-        for (name, instances) in SINKS {
-            let group = self.groups.iter().find(|group| group.name == name);
+    pub fn check_sinks(&self, sinks: &[Sink], running: &[u32]) -> anyhow::Result<()> {
+        for Sink { name, instances, .. } in sinks {
+            let group = self.groups.iter().find(|group| group.name == *name);
             let group = group.with_context(|| format!("sink {name} has no instances"))?;
             let runs =
                 |member: &pb::Member| running.iter().any(|pid| is_process(&member.address, *pid));
@@ -128,7 +128,7 @@ impl Status {
         for node in (0..MEMBERS).map(Party::Node) {
             ensure!(self.session(node) != 0, "{node} has no session");
         }
-        ensure!(topology.tables.len() == TABLES.len(), "the tables are not listed");
+        ensure!(topology.tables.len() >= TABLES.len(), "the tables are not listed");
         for range in topology.assignments() {
             let id = range.id.0;
             ensure!(range.replicas.len() > 1, "range {id} has no standby");

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::access::nemesis::AccessStep;
+use super::damage::nemesis::DamageStep;
 use super::faults::Fault;
 use super::handoff::nemesis::CacheStep;
 use super::reshape::Reshape;
@@ -21,6 +23,7 @@ pub enum Role {
     Cache(usize),
     Client(&'static str),
     Postgres,
+    Broker,
 }
 
 #[derive(Clone)]
@@ -34,6 +37,8 @@ pub enum Step {
     Mixed(Mixed),
     Cache(CacheStep),
     Sink(SinkStep),
+    Access(AccessStep),
+    Damage(DamageStep),
 }
 
 /// Faults in turn, each followed by a wait. They are healed together, once each has been met.

@@ -8,18 +8,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use tokio::process::{Child, Command};
-use watchd_sdk::{Client, Options};
+use tokio::process::Child;
+use watchd_sdk::Client;
 
-use super::child::{PART_VARIABLE, Part};
+use super::access::Credentials;
+use super::child::{self, PART_VARIABLE, Part};
 use super::clients::Gag;
 use super::handoff::cache;
 use super::network::{Network, Party};
+use super::scenario::Cast;
+use super::sinks::Sink;
 use super::source::Source;
 use super::status::{Observer, Status};
 use crate::history::Stopwatch;
+use crate::history::damage::DamagedStart;
 use crate::injector::Setup;
-use crate::{DEADLINE, Process, free_address};
+use crate::{DEADLINE, Nats, Process, free_address};
 
 pub const MEMBERS: usize = 3;
 pub const LEASE: Duration = Duration::from_secs(3);
@@ -28,7 +32,12 @@ pub struct Testbed {
     nodes: Vec<Process>,
     coordinators: Vec<Process>,
     caches: BTreeMap<&'static str, Process>,
-    sinks: BTreeMap<&'static str, Process>,
+    /// Of the sinks.
+    instances: BTreeMap<&'static str, Process>,
+    pub sinks: Vec<Sink>,
+    pub nats: Option<Nats>,
+    /// Set if the members want TLS and tokens.
+    pub credentials: Option<Credentials>,
     pub source: Source,
     pub network: Network,
     pub observer: Observer,
@@ -36,51 +45,69 @@ pub struct Testbed {
     pub gag: Arc<Gag>,
     /// The processes whose crash point is armed.
     pub doomed: Vec<String>,
+    pub damaged_starts: Vec<DamagedStart>,
     /// Each member, and where it listens.
-    members: Vec<(Party, String)>,
+    pub members: Vec<(Party, String)>,
     program: PathBuf,
     setup: Setup,
 }
 
 impl Testbed {
     /// Keeps the members' disks and logs under `root`.
-    pub async fn start(root: &Path, setup: Setup, node_flags: &[String]) -> anyhow::Result<Self> {
+    pub async fn start(root: &Path, setup: Setup, cast: Cast) -> anyhow::Result<Self> {
         let stopwatch = Stopwatch::start();
         let parties = (0..MEMBERS).map(Party::Coordinator).chain((0..MEMBERS).map(Party::Node));
         let members: Vec<_> = parties.map(|party| (party, free_address())).collect();
         let coordinators = Vec::from_iter(members[..MEMBERS].iter().map(|(_, at)| at.clone()));
-        let (peers, lease, source) =
-            (coordinators.join(","), format!("{LEASE:?}"), Source::start().await?);
+        let peers = coordinators.join(",");
+        let lease = format!("{LEASE:?}");
+        let source = Source::start(cast.sinks.iter().any(Sink::is_relay)).await?;
+        let credentials = if cast.tokens { Some(Credentials::create(root).await?) } else { None };
         let (mut network, program, mut processes) =
             (Network::default(), std::env::current_exe()?, Vec::new());
         for (party, address) in members.clone() {
             let name = party.to_string();
             let routes = network.join_all(party, &members).await?;
-            let arguments = if let Party::Node(_) = party {
+            let mut arguments = if let Party::Node(_) = party {
                 let url = link_to_source(&mut network, &source, party).await?;
                 let fixed = ["node", "--name", &name, "--coordinators", &peers, "--postgres", &url];
-                [&fixed.map(String::from), node_flags].concat()
+                [&fixed.map(String::from)[..], &cast.node_flags()].concat()
             } else {
                 ["coordinator", "--peers", &peers, "--lease", &lease].map(String::from).into()
             };
             let part = Part { setup: Setup { routes, ..setup.clone() }, cache: None };
+            if let Some(credentials) = &credentials {
+                arguments.extend(credentials.tls_flags());
+                arguments.push(format!("--tokens={}", credentials.tokens_file().display()));
+            }
             let mut process = Process::new(&program, root, &name, address, arguments);
+            if let Some(credentials) = &credentials {
+                process = process.probed_with(credentials.http.clone());
+            }
+            if cast.new_clusters {
+                process.set_variable("WATCHD_TAKE_OVER_SLOT", "true");
+            }
             process.set_variable(PART_VARIABLE, &serde_json::to_string(&part)?);
             process.start()?;
             processes.push(process);
         }
-        let client = Options::default().timeout(DEADLINE).connect(&peers).await?;
+        let options = credentials.as_ref().map(Credentials::member_options).unwrap_or_default();
+        let client = options.timeout(DEADLINE).connect(&peers).await?;
         Ok(Self {
             nodes: processes.split_off(MEMBERS),
             coordinators: processes,
             caches: BTreeMap::new(),
-            sinks: BTreeMap::new(),
+            instances: BTreeMap::new(),
+            sinks: Vec::new(),
+            nats: None,
+            credentials,
             source,
             network,
             observer: Observer { client, coordinators },
             stopwatch,
             gag: Arc::default(),
             doomed: Vec::new(),
+            damaged_starts: Vec::new(),
             members,
             program,
             setup,
@@ -111,23 +138,30 @@ impl Testbed {
         self.caches.entry(name).or_insert(process).start()
     }
 
+    /// Starts each of its instances, as `watchd` with these arguments.
     pub async fn start_sink(
         &mut self,
-        name: &'static str,
-        arguments: &[&str],
+        sink: Sink,
+        arguments: &[String],
         root: &Path,
     ) -> anyhow::Result<()> {
-        let arguments = arguments.iter().map(ToString::to_string).collect();
-        let mut process = Process::new(&self.program, root, name, String::new(), arguments).plain();
-        let routes = self.network.join_all(Party::Client(name), &self.members).await?;
-        let part = Part { setup: Setup { routes, ..self.setup.clone() }, cache: None };
-        process.set_variable(PART_VARIABLE, &serde_json::to_string(&part)?);
-        self.sinks.entry(name).or_insert(process).start()
+        self.sinks.push(sink);
+        for name in sink.instances {
+            let mut process =
+                Process::new(&self.program, root, name, String::new(), arguments.into()).plain();
+            let routes = self.network.join_all(Party::Client(name), &self.members).await?;
+            let part = Part { setup: Setup { routes, ..self.setup.clone() }, cache: None };
+            process.set_variable(PART_VARIABLE, &serde_json::to_string(&part)?);
+            // The webhook is on this machine, whatever HTTP proxy the environment names.
+            process.set_variable("NO_PROXY", "127.0.0.1");
+            self.instances.entry(name).or_insert(process).start()?;
+        }
+        Ok(())
     }
 
     /// Returns all that they logged.
     pub fn stop_sinks(&mut self) -> String {
-        std::mem::take(&mut self.sinks).values().map(Process::log).collect()
+        std::mem::take(&mut self.instances).values().map(Process::log).collect()
     }
 
     pub fn stop_caches(&mut self) {
@@ -142,9 +176,12 @@ impl Testbed {
         match party {
             Party::Coordinator(index) => Ok(&mut self.coordinators[index]),
             Party::Node(index) => Ok(&mut self.nodes[index]),
-            Party::Client(name) => {
-                self.caches.get_mut(name).or(self.sinks.get_mut(name)).context("it is no process")
-            }
+            Party::Client(name) => self
+                .caches
+                .get_mut(name)
+                .or(self.instances.get_mut(name))
+                .context("it is no process"),
+            Party::Broker => Ok(&mut self.nats.as_mut().context("there is no NATS")?.process),
             Party::Postgres => bail!("{party} is not a member"),
         }
     }
@@ -156,7 +193,7 @@ impl Testbed {
             .iter_mut()
             .chain(&mut self.coordinators)
             .chain(self.caches.values_mut())
-            .chain(self.sinks.values_mut());
+            .chain(self.instances.values_mut());
         all.filter(|member| !self.doomed.contains(&member.name)).find_map(|member| {
             member.exit_status().map(|how| format!("{} ended by itself ({how})", member.name))
         })
@@ -167,15 +204,16 @@ impl Testbed {
         let routes = self.network.join_all(Party::Client(name), &self.members).await?;
         // An empty address is refused, so nothing can go round the proxies.
         let route = move |address: &str| routes.get(address).cloned().unwrap_or_default();
-        Ok(Options::default().route(route).connect(&self.endpoints()).await?)
+        let options = self.credentials.as_ref().map(Credentials::consumer_options);
+        Ok(options.unwrap_or_default().route(route).connect(&self.endpoints()).await?)
     }
 
     /// Starts a `watchd` command, as an operator would.
     pub fn operate(&self, arguments: &[String]) -> anyhow::Result<Child> {
-        let mut command = Command::new(&self.program);
-        command.args(arguments).args(["--endpoint", &self.observer.coordinators.join(",")]);
-        command.env(PART_VARIABLE, serde_json::to_string(&Part::default())?).kill_on_drop(true);
-        Ok(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?)
+        let mut command = child::watchd(arguments)?;
+        command.args(["--endpoint", &self.observer.coordinators.join(",")]);
+        command.args(self.credentials.iter().flat_map(Credentials::tls_flags));
+        Ok(command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?)
     }
 
     pub async fn status(&self) -> anyhow::Result<Status> {
@@ -192,9 +230,8 @@ impl Testbed {
         if !self.caches.is_empty() {
             status.check_groups()?;
         }
-        if !self.sinks.is_empty() {
-            status.check_sinks(&Vec::from_iter(self.sinks.values().filter_map(Process::pid)))?;
-        }
+        let running = Vec::from_iter(self.instances.values().filter_map(Process::pid));
+        status.check_sinks(&self.sinks, &running)?;
         Ok(status)
     }
 }

@@ -10,6 +10,7 @@ use tokio_postgres::Client;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::outbox;
 use super::session::Session;
 use super::source::{Gate, Source};
 use crate::history::{Acknowledged, Stopwatch, Value};
@@ -95,7 +96,11 @@ impl Writers {
         )));
         let writer =
             |index| Writer { random: StdRng::from_rng(seeds), index, written: 0 }.run(desk());
-        Self { tasks: (0..WRITERS).map(writer).collect(), stop, hot }
+        let mut tasks: JoinSet<_> = (0..WRITERS).map(writer).collect();
+        for _ in (0..outbox::WRITERS).filter(|_| source.has_outbox) {
+            tasks.spawn(write_outbox(desk(), StdRng::from_rng(seeds)));
+        }
+        Self { tasks, stop, hot }
     }
 
     /// Returns once no transaction is in flight.
@@ -174,6 +179,14 @@ impl Writer {
     fn stamp(&mut self) -> u32 {
         self.random.random()
     }
+}
+
+async fn write_outbox(desk: Desk, mut random: StdRng) -> anyhow::Result<()> {
+    while !desk.stop.is_cancelled() {
+        tokio::time::sleep(Duration::from_millis(random.random_range(outbox::THINK_MILLIS))).await;
+        desk.write(&outbox::transaction(&mut random)).await?;
+    }
+    Ok(())
 }
 
 /// Writes to the few keys that the caches read, and notes when each commit was acknowledged.

@@ -4,9 +4,9 @@ mod entry;
 mod replay;
 
 use watchd_proto::faults::wall_clock;
-use watchd_proto::pb;
+use watchd_proto::{pb, planted};
 use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError};
-use watchd_sdk::{Cursor, Signal, TableName, Version};
+use watchd_sdk::{Change, Cursor, Event, Signal, TableName, Version};
 
 use self::entry::{Entry, State, TYPES, ensure_tables};
 pub use self::replay::{Archive, Start};
@@ -79,6 +79,9 @@ impl ArchiveSink {
                 }
                 Signal::Row(record) => Entry::of_record("row", record, now),
                 Signal::SnapshotEnd(table) => Entry::new("snapshot_end", Some(table.name()), now),
+                Signal::Event(Event { change: Change::Truncate(_), .. }) if planted!(LostEntry) => {
+                    continue;
+                }
                 Signal::Event(event) => Entry::of_event(event),
                 other => return Err(stop(format!("this release cannot archive {other:?}"))),
             });

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::broken;
+use super::{broken, judged};
 use crate::history::caches::{CacheRead, GroupLog, StoreWrite};
 use crate::history::{Acknowledged, Change, Commit, Digest, History, Op, Value, Version};
 
@@ -69,4 +69,15 @@ fn each_fault_is_named_by_its_checker_alone() {
         spoil(&mut history.groups[0]);
         assert_eq!(broken(history), expected, "case {index}");
     }
+}
+
+#[test]
+fn a_key_that_never_changes_hands_exercises_no_guarantee_of_handoffs() {
+    let counts =
+        |history: &History| ["Exclusive", "Monotonic", "Fenced"].map(|name| judged(name, history));
+    let mut history = handed_off();
+    assert_eq!(counts(&history), [1, 1, 2]);
+    history.groups[0].reads.truncate(2);
+    history.groups[0].writes.truncate(1);
+    assert_eq!(counts(&history), [0, 0, 0]);
 }

@@ -1,6 +1,9 @@
 //! Small histories, each with exactly the guarantees that it breaks.
 
+mod access;
 mod caches;
+mod damage;
+mod sinks;
 mod watches;
 
 use super::GUARANTEES;
@@ -14,4 +17,10 @@ fn broken(history: History) -> Vec<&'static str> {
     history.save(file.path()).unwrap();
     let saved = History::load(file.path()).unwrap();
     GUARANTEES.iter().filter(|(_, check)| check(&saved).is_err()).map(|(name, _)| *name).collect()
+}
+
+/// How many observations the checker of a guarantee that holds has counted.
+fn judged(guarantee: &str, history: &History) -> usize {
+    let (_, check) = GUARANTEES.iter().find(|(name, _)| *name == guarantee).unwrap();
+    check(history).unwrap()
 }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{NONE, broken};
+use super::{NONE, broken, judged};
 use crate::history::*;
 
 const A: Change = Change { table: 0, key: 1, op: Op::Insert(Value(1)) };
@@ -251,13 +251,13 @@ fn fresh_rejects_a_view_that_lacks_an_acknowledged_commit() {
 
 #[test]
 fn fenced_rejects_a_sinks_commit_under_an_older_epoch_only_where_keys_overlap() {
-    let write =
-        |keys, epoch| crate::history::SinkWrite { sink: "s".into(), keys, epoch, is_commit: true };
+    let write = |keys, epoch| sinks::SinkWrite { sink: "s".into(), keys, epoch, is_commit: true };
     let late = |keys| History {
         sink_writes: vec![write(0..9, 1), write(5..9, 2), write(keys, 1)],
         ..source()
     };
     assert_eq!(broken(late(0..5)), NONE);
+    assert_eq!(judged("Fenced", &late(0..5)), 1);
     assert_eq!(broken(late(0..6)), ["Fenced"]);
 }
 
@@ -270,4 +270,14 @@ fn atomic_cursor_rejects_rows_that_are_ahead_of_the_cursor_or_behind_it() {
     assert_eq!(broken(sink((20, &[(1, 3), (2, 2)]))), NONE);
     assert_eq!(broken(sink((10, &[(1, 3), (2, 2)]))), ["Atomic cursor"]);
     assert_eq!(broken(sink((20, &[(1, 1)]))), ["Atomic cursor"]);
+}
+
+#[test]
+fn a_first_snapshot_and_quiet_progress_exercise_nothing_of_gaps_or_events() {
+    let counts =
+        |history: History| ["Honest", "Ordered", "Complete"].map(|name| judged(name, &history));
+    assert_eq!(counts(from_10(&[progress(15)])), [0, 0, 0]);
+    assert_eq!(counts(from_20(&[])), [0, 2, 1]);
+    let resynced = from_20(&[resync("slot_lost"), row(1, 3), END, progress(30)]);
+    assert_eq!(counts(lost("slot_lost", 20, resynced)), [1, 2, 1]);
 }

@@ -23,6 +23,8 @@ pub async fn run(
         // `changed` would hide a version that falls.
         let answer = match view.read(fresh).await {
             Err(Error::Stale(_) | Error::Unavailable(_)) if as_of.is_some() => continue,
+            // Every token is refused while the tokens file is missing.
+            Err(Error::Denied(_)) => continue,
             answer => answer?,
         };
         let (version, digest) = (answer.version.into(), digest(&answer.value));

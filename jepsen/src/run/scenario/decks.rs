@@ -11,7 +11,10 @@ use super::mixer::{Mixer, PAST_LEASE, RATE_AT_MARGIN, YEAR_SECONDS};
 use crate::Plant;
 use crate::injector::Skew;
 use crate::run::LOG_MIN_AGE;
+use crate::run::access::nemesis::{AccessStep, Slip};
 use crate::run::clients::DAWDLER;
+use crate::run::damage::nemesis::DamageStep;
+use crate::run::damage::{Damage, Harm};
 use crate::run::faults::Fault;
 use crate::run::handoff::nemesis::CacheStep;
 use crate::run::network::{Cut, Peers, Way};
@@ -19,6 +22,7 @@ use crate::run::reshape::Shape;
 use crate::run::sinks::nemesis::SinkStep;
 use crate::run::source::{Ddl, Upset};
 use crate::run::step::{Mixed, Role, Step};
+use crate::run::workload::TABLES;
 
 const MOMENT: Duration = Duration::from_secs(1);
 
@@ -32,7 +36,12 @@ pub fn deck(scenario: Scenario, mixer: &mut Mixer) -> Vec<Step> {
         Scenario::Coordinators => coordinators(mixer),
         Scenario::Clocks => clocks(mixer),
         Scenario::Slow => slow(mixer),
-        Scenario::Sink => sink(),
+        Scenario::Sink => sink([Step::Sink(SinkStep::Reshape), emptied_and_rewritten(mixer)]),
+        Scenario::Sqlite => sink([emptied_and_rewritten(mixer)]),
+        Scenario::Archive => sink([emptied_and_rewritten(mixer), owner_killed(mixer)]),
+        Scenario::Relay => relay(mixer),
+        Scenario::Access => access(mixer),
+        Scenario::Damage => damage(mixer),
         Scenario::Chaos => (0..3).map(|_| mixer.everything().into()).collect(),
     };
     steps.shuffle(&mut mixer.random);
@@ -53,6 +62,12 @@ pub fn script(plant: Plant, mixer: &mut Mixer) -> Step {
         Plant::NoDedup => long_replay(mixer),
         Plant::SplitCommit => Step::Sink(SinkStep::Kill(Side::Before)),
         Plant::UnfencedSink => Step::Sink(SinkStep::Cut),
+        Plant::SkippedDelete | Plant::EarlyCursor => Step::Sink(SinkStep::Kill(Side::After)),
+        Plant::LostEntry => emptied_and_rewritten(mixer),
+        Plant::KeptToken => Step::Access(AccessStep::Revoke(Slip::StrayHeader)),
+        Plant::IgnoredDamage => {
+            Step::Damage(DamageStep::AllCoordinators(somewhere(Harm::FlipLog, mixer)))
+        }
     }
 }
 
@@ -82,10 +97,55 @@ fn handoff(mixer: &mut Mixer) -> Vec<Step> {
     [Kill, Pause, Cut(way), Restart, Hold, Reshape].map(Step::Cache).into()
 }
 
-fn sink() -> Vec<Step> {
+/// The steps that every kind of sink gets, and `more`.
+fn sink(more: impl IntoIterator<Item = Step>) -> Vec<Step> {
     use Side::{After, Before};
     use SinkStep::*;
-    [Kill(Before), Kill(After), Pause(Before), Pause(After), Cut, Reshape].map(Step::Sink).into()
+    let common = [Kill(Before), Kill(After), Pause(Before), Pause(After), Cut];
+    common.map(Step::Sink).into_iter().chain(more).collect()
+}
+
+/// Two tables, so that the resync of one does not hide the truncate of the other.
+fn emptied_and_rewritten(mixer: &mut Mixer) -> Step {
+    let table = mixer.table();
+    let rewrite = Upset::Alter((table + 1) % TABLES.len(), Ddl::Rewrite);
+    on_source(Upset::Alter(table, Ddl::Truncate))
+        .then(Role::Postgres, Fault::Source(rewrite))
+        .into()
+}
+
+fn owner_killed(mixer: &mut Mixer) -> Step {
+    Mixed::of([(Role::Owner(mixer.index()), Fault::Kill)]).held(MOMENT).into()
+}
+
+fn relay(mixer: &mut Mixer) -> Vec<Step> {
+    let broker_killed = Mixed::of([(Role::Broker, Fault::Kill)]).held(MOMENT);
+    sink([Step::Sink(SinkStep::KillUnanswered), broker_killed.into(), owner_killed(mixer)])
+}
+
+fn access(mixer: &mut Mixer) -> Vec<Step> {
+    let slips = [Slip::None, Slip::StrayHeader, Slip::BadGrant, Slip::DeletedFile];
+    let steps = slips.map(AccessStep::Revoke).into_iter().chain([AccessStep::Renew]);
+    steps.map(Step::Access).chain([mixer.failover().into()]).collect()
+}
+
+/// Never at the very end of the file, where damage is like a write that a crash cut short.
+fn somewhere(harm: Harm, mixer: &mut Mixer) -> Damage {
+    Damage { harm, percent: mixer.random.random_range(25..=75) }
+}
+
+fn damage(mixer: &mut Mixer) -> Vec<Step> {
+    let mut any = || {
+        let harm = mixer.pick(&[Harm::FlipLog, Harm::CutLog, Harm::FlipManifest]);
+        somewhere(harm, mixer)
+    };
+    let [of_coordinator, of_node, of_nodes] = [any(), any(), any()];
+    vec![
+        Step::Damage(DamageStep::OneCoordinator(of_coordinator)),
+        Step::Damage(DamageStep::AllCoordinators(somewhere(Harm::FlipLog, mixer))),
+        Mixed::of([(mixer.node(), Fault::Damage(of_node))]).into(),
+        Mixed::of([(Role::Nodes, Fault::Damage(of_nodes))]).into(),
+    ]
 }
 
 fn all_nodes_killed() -> Step {

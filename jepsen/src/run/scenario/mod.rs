@@ -6,6 +6,8 @@ mod mixer;
 use rand::rngs::StdRng;
 
 use self::mixer::Mixer;
+use super::LOG_MIN_AGE;
+use super::sinks::Sink;
 use super::step::Step;
 use crate::Plant;
 
@@ -31,8 +33,52 @@ pub enum Scenario {
     Slow,
     /// Sinks are killed and paused on both sides of their commit, and rows and cursor never part
     Sink,
+    /// The same for a sync into SQLite
+    Sqlite,
+    /// The same for archives, whose entries and replays must be the source's commits
+    Archive,
+    /// The same for relays, while their broker fails too, and no message is lost or invented
+    Relay,
+    /// Over TLS, tokens are revoked by edits that break their file, and nobody is served without one
+    Access,
+    /// Members come back to flipped bits and cut logs, and none goes on with what is left
+    Damage,
     /// Faults on nodes, coordinators, caches, clocks and the source at once
     Chaos,
+}
+
+impl Scenario {
+    /// The guarantees that a run must exercise to pass.
+    pub fn aims(self) -> &'static [&'static str] {
+        use Scenario::*;
+        match self {
+            Failover | Chaos => &["Ordered", "Complete", "Fresh", "Consistent", "Live"],
+            Handoff | Contrast => {
+                &["Fenced", "Exclusive", "Monotonic", "Fresh", "Consistent", "Live"]
+            }
+            Crashes => &["Ordered", "Complete", "Exclusive", "Consistent", "Live"],
+            History | Schema => &["Honest", "Consistent", "Live"],
+            Coordinators => &["Ordered", "Complete", "Fenced", "Live"],
+            Clocks => &["Fenced", "Exclusive", "Fresh", "Live"],
+            Slow => &["Honest", "Ordered", "Complete", "Live"],
+            Sink | Sqlite => &["Fenced", "Atomic cursor", "Live"],
+            Archive => &["Fenced", "Archived", "Live"],
+            Relay => &["Fenced", "Delivered", "Live"],
+            Access => &["Authorized", "Ordered", "Complete", "Live"],
+            Damage => &["Durable", "Honest", "Fenced", "Live"],
+        }
+    }
+
+    fn sinks(self) -> &'static [Sink] {
+        match self {
+            Scenario::Sink => &[Sink::WHOLE, Sink::SHARDED],
+            Scenario::Sqlite => &[Sink::SQLITE],
+            Scenario::Archive => &Sink::ARCHIVES,
+            Scenario::Relay => &Sink::RELAYS,
+            Scenario::Damage => &[Sink::WHOLE],
+            _ => &[],
+        }
+    }
 }
 
 /// Who takes part, and how the nodes are set.
@@ -40,7 +86,11 @@ pub enum Scenario {
 pub struct Cast {
     pub watches: bool,
     pub caches: bool,
-    pub sinks: bool,
+    pub sinks: &'static [Sink],
+    /// The members want TLS and tokens.
+    pub tokens: bool,
+    /// All the coordinators may lose their disks, and the next cluster must take over the slot.
+    pub new_clusters: bool,
     pub contrast: bool,
     pub short_logs: bool,
     /// Progress must then always wait for a check of the catalog.
@@ -54,6 +104,14 @@ impl Cast {
         let is_one_of = |some: &[Scenario]| {
             some.contains(&scenario) || plant.is_some_and(|plant| some.contains(&plant.scenario()))
         };
+        let sinks = match plant {
+            // These are in code that all sinks share.
+            Some(Plant::SplitCommit | Plant::UnfencedSink) if !scenario.sinks().is_empty() => {
+                scenario.sinks()
+            }
+            Some(plant) if !plant.scenario().sinks().is_empty() => plant.scenario().sinks(),
+            _ => scenario.sinks(),
+        };
         Self {
             watches: is_one_of(&[
                 Failover,
@@ -63,6 +121,8 @@ impl Cast {
                 Coordinators,
                 Clocks,
                 Slow,
+                Access,
+                Damage,
                 Chaos,
             ]),
             caches: is_one_of(&[
@@ -75,11 +135,23 @@ impl Cast {
                 Clocks,
                 Chaos,
             ]),
-            sinks: is_one_of(&[Sink]),
+            sinks,
+            tokens: is_one_of(&[Access]),
+            new_clusters: is_one_of(&[Coordinators, Clocks, Damage, Chaos]),
             contrast: is_one_of(&[Contrast]),
             short_logs: is_one_of(&[Crashes, Clocks, Slow, Chaos]),
-            silent_ddl: is_one_of(&[Schema, Sink, Chaos]),
+            silent_ddl: is_one_of(&[Schema, Sink, Sqlite, Archive, Chaos]),
         }
+    }
+
+    pub fn node_flags(&self) -> Vec<String> {
+        let mut flags = Vec::new();
+        if self.short_logs {
+            flags.push("--retention-size=1B".into());
+            flags.push(format!("--retention-min-age={LOG_MIN_AGE:?}"));
+        }
+        flags.extend(self.silent_ddl.then(|| "--schema-check-interval=0s".into()));
+        flags
     }
 }
 
@@ -97,6 +169,11 @@ impl Plant {
             SlotGap => Scenario::History,
             TrimmedDelete => Scenario::Slow,
             SplitCommit | UnfencedSink => Scenario::Sink,
+            SkippedDelete => Scenario::Sqlite,
+            LostEntry => Scenario::Archive,
+            EarlyCursor => Scenario::Relay,
+            KeptToken => Scenario::Access,
+            IgnoredDamage => Scenario::Damage,
         }
     }
 }
@@ -126,5 +203,27 @@ impl Dealer {
             self.steps.reverse();
         }
         self.steps.pop().filter(|_| has_time || self.decks_begun == 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use clap::ValueEnum;
+
+    use super::*;
+    use crate::check::GUARANTEES;
+
+    #[test]
+    fn every_guarantee_has_a_scenario_and_a_bug_that_is_planted_there() {
+        let guarantees = BTreeSet::from(GUARANTEES.map(|(name, _)| name));
+        let aims = Scenario::value_variants().iter().flat_map(|scenario| scenario.aims());
+        assert_eq!(BTreeSet::from_iter(aims.copied()), guarantees);
+        let plants = Plant::value_variants();
+        assert_eq!(BTreeSet::from_iter(plants.iter().map(|plant| plant.breaks())), guarantees);
+        for plant in plants {
+            assert!(plant.scenario().aims().contains(&plant.breaks()), "{plant:?}");
+        }
     }
 }

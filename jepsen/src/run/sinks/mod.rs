@@ -1,52 +1,83 @@
-//! Two sinks of two `watchd sync` processes each, and what their targets show.
+//! Sinks of two processes each, and what their targets show.
 
+mod archive;
+mod copy;
+mod database;
+mod jetstream;
 pub mod nemesis;
+mod target;
+mod webhook;
 
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use parking_lot::Mutex;
-use tokio::task::JoinSet;
-use tokio_postgres::Client;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 use watchd_node::source::scratch::ScratchPostgres;
-use watchd_proto::{KeyCodec, pb};
 
+use self::database::{Database, StoredCursor};
+use self::jetstream::JetStream;
+use self::target::{Contents, Target};
+use self::webhook::Webhook;
+use super::network::Party;
+use super::outbox::OUTBOX;
 use super::session::Session;
 use super::testbed::Testbed;
-use super::workload::{KEYS, TABLES};
-use crate::history::{
-    Digest, Habit, History, Log, Read, SinkWrite, Span, Stopwatch, Value, Version,
-};
+use super::workload::TABLES;
+use crate::history::{History, Span, Version};
+use crate::{Nats, eventually};
 
-/// Each has a database of its name. The second shares its ranges.
-pub const SINKS: [(&str, [&str; 2]); 2] =
-    [("whole", ["whole-0", "whole-1"]), ("sharded", ["sharded-0", "sharded-1"])];
-/// A sharded sink is judged in windows of this many keys, each within one of its ranges.
-pub const WINDOW: i64 = 25;
 const LOOK_PACE: Duration = Duration::from_millis(80);
 const FENCED_OFF: &str = "has fenced this instance off";
 
-/// A claim is entered with its own epoch. A commit is with that of the session, whatever the row says.
-const AUDIT: &str = "
-    CREATE TABLE audit (turn bigserial, start_key text, end_key text, epoch bigint, is_commit boolean);
-    CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-        INSERT INTO audit VALUES (DEFAULT, NEW.start_key, NEW.end_key, CASE TG_OP
-            WHEN 'UPDATE' THEN split_part(current_setting('application_name'), ' ', 4)::bigint
-            ELSE NEW.epoch END, TG_OP = 'UPDATE');
-        RETURN NULL; END $$;
-    CREATE TRIGGER audit AFTER INSERT OR UPDATE ON watchd_cursors FOR EACH ROW EXECUTE FUNCTION audit()";
+#[derive(Clone, Copy, PartialEq)]
+enum Engine {
+    Postgres,
+    Sqlite,
+}
 
-/// By window.
-type Logs = Arc<Mutex<BTreeMap<i64, Log<Read>>>>;
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Sync(Engine),
+    /// Its instances share its ranges.
+    ShardedSync,
+    Archive(Engine),
+    NatsRelay,
+    WebhookRelay,
+}
 
-pub struct Sinks {
-    targets: Vec<(&'static str, Session, Logs)>,
-    lookers: JoinSet<anyhow::Result<()>>,
-    _server: ScratchPostgres,
+#[derive(Clone, Copy)]
+pub struct Sink {
+    /// Also that of its database.
+    pub name: &'static str,
+    pub instances: [&'static str; 2],
+    kind: Kind,
+}
+
+impl Sink {
+    pub const WHOLE: Self =
+        Self::new("whole", ["whole-0", "whole-1"], Kind::Sync(Engine::Postgres));
+    pub const SHARDED: Self = Self::new("sharded", ["sharded-0", "sharded-1"], Kind::ShardedSync);
+    pub const SQLITE: Self =
+        Self::new("sqlite", ["sqlite-0", "sqlite-1"], Kind::Sync(Engine::Sqlite));
+    pub const ARCHIVES: [Self; 2] = [
+        Self::new("events", ["events-0", "events-1"], Kind::Archive(Engine::Postgres)),
+        Self::new("file", ["file-0", "file-1"], Kind::Archive(Engine::Sqlite)),
+    ];
+    pub const RELAYS: [Self; 2] = [
+        Self::new("nats", ["nats-0", "nats-1"], Kind::NatsRelay),
+        Self::new("webhook", ["webhook-0", "webhook-1"], Kind::WebhookRelay),
+    ];
+
+    const fn new(name: &'static str, instances: [&'static str; 2], kind: Kind) -> Self {
+        Self { name, instances, kind }
+    }
+
+    pub fn is_relay(&self) -> bool {
+        matches!(self.kind, Kind::NatsRelay | Kind::WebhookRelay)
+    }
 }
 
 /// A sink advertises its host and its process id.
@@ -54,127 +85,156 @@ pub fn is_process(address: &str, pid: u32) -> bool {
     address.ends_with(&format!("/{pid}"))
 }
 
-fn keys_of(start: &str, end: Option<&str>) -> anyhow::Result<Range<i64>> {
-    let number = |key: &str| -> anyhow::Result<i64> {
-        let values = KeyCodec::of_kinds(&[pb::Kind::Integer]).describe(&hex::decode(key)?)?;
-        Ok(values.first().map_or(Ok(i64::MIN), |value| value.parse())?)
-    };
-    Ok(number(start)?..end.map_or(Ok(i64::MAX), number)?)
+struct Followed {
+    name: &'static str,
+    /// As of the last look.
+    cursors: watch::Receiver<Vec<StoredCursor>>,
+    task: AbortOnDropHandle<anyhow::Result<Target>>,
 }
 
-/// Each range's keys, and its version if it has one.
-async fn cursors(target: &Client) -> anyhow::Result<Vec<(Range<i64>, Option<Version>)>> {
-    let rows = target.query("SELECT start_key, end_key, version FROM watchd_cursors", &[]).await?;
-    let cursor = |row: &tokio_postgres::Row| {
-        let version = row.get::<_, Option<&str>>(2).map(str::parse::<watchd_sdk::Version>);
-        Ok((keys_of(row.get(0), row.get(1))?, version.transpose()?.map(Version::from)))
-    };
-    rows.iter().map(cursor).collect()
-}
-
-fn covers(keys: &Range<i64>, window: &Range<i64>) -> bool {
-    keys.start <= window.start && window.end <= keys.end
-}
-
-/// Reads cursors and rows in one transaction, again and again.
-async fn look(session: Session, logs: Logs, stopwatch: Stopwatch) -> anyhow::Result<()> {
-    let target = session.client().await?;
-    loop {
-        target.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
-        let (cursors, mut rows) = (cursors(&target).await?, Vec::new());
-        for (table, name) in TABLES.iter().enumerate() {
-            for row in target.query(&format!("SELECT id, stamp, pad FROM {name}"), &[]).await? {
-                rows.push((table, row.try_get(0)?, Value::of(row.try_get(1)?, row.try_get(2)?)));
-            }
-        }
-        target.batch_execute("COMMIT").await?;
-        for log in logs.lock().values_mut() {
-            let (window, mut digest) = (&log.spans[0].keys, Digest::default());
-            let holder = cursors.iter().find(|(keys, _)| covers(keys, window));
-            let Some(version) = holder.and_then(|(_, version)| *version) else { continue };
-            let inside = rows.iter().filter(|(_, key, _)| window.contains(key));
-            inside.for_each(|(table, key, value)| digest.add(*table, *key, *value));
-            log.entries.push((stopwatch.now(), Read { version, digest, as_of: None }));
-        }
-        tokio::time::sleep(LOOK_PACE).await;
-    }
+#[derive(Default)]
+pub struct Sinks {
+    targets: Vec<Followed>,
+    stop: CancellationToken,
+    /// A server of its own, so that what befalls the source leaves the targets alone.
+    server: Option<ScratchPostgres>,
 }
 
 impl Sinks {
-    /// Returns once both targets are filled.
-    pub async fn start(bed: &mut Testbed, root: &Path) -> anyhow::Result<Self> {
-        let server = ScratchPostgres::start(&[("fsync", "off")]).await?;
-        let (mut targets, mut lookers) = (Vec::new(), JoinSet::new());
-        let url = |sink| format!("{}?dbname={sink}", server.url().trim_end_matches("/postgres"));
-        for (sink, instances) in SINKS {
-            server.client().await?.batch_execute(&format!("CREATE DATABASE {sink}")).await?;
-            let (url, endpoints) = (url(sink), bed.endpoints());
-            let mut arguments =
-                vec!["sync", "--into", &url, "--name", sink, "--endpoint", &endpoints];
-            arguments.extend(TABLES.into_iter().chain((sink == "sharded").then_some("--sharded")));
-            for instance in instances {
-                bed.start_sink(instance, &arguments, root).await?;
+    /// Returns once every target has a cursor for all of its keys.
+    pub async fn start(bed: &mut Testbed, sinks: &[Sink], root: &Path) -> anyhow::Result<Self> {
+        let mut all = Self::default();
+        let mut targets = Vec::new();
+        for sink in sinks {
+            let (contents, mut arguments) = all.prepare(bed, sink, root).await?;
+            arguments
+                .extend(["--name", sink.name, "--endpoint", &bed.endpoints()].map(String::from));
+            bed.start_sink(*sink, &arguments, root).await?;
+            targets.push(Target::new(sink.name, contents));
+        }
+        for (sink, mut target) in sinks.iter().zip(targets) {
+            let is_filled = |all: &Vec<StoredCursor>| {
+                !all.is_empty() && all.iter().all(|cursor| cursor.version.is_some())
+            };
+            let filled = async || target.cursors().await.ok().filter(is_filled);
+            let cursors = eventually(&format!("sink {} has a cursor", sink.name), filled).await?;
+            if let Some(database @ Database::Postgres(_)) = target.database() {
+                database.start_audit().await?;
             }
+            if let (Kind::ShardedSync, Contents::Copy(_, logs)) = (sink.kind, &mut target.contents)
+            {
+                *logs = copy::windows(sink.name, &cursors);
+            }
+            all.follow(bed, target);
         }
-        for (sink, _) in SINKS {
-            let session = Session::new(&url(sink));
-            let target = session.client().await?;
-            let is_filled = |all: &Vec<(_, Option<_>)>| {
-                !all.is_empty() && all.iter().all(|(_, at)| at.is_some())
-            };
-            let filled = async || cursors(&target).await.ok().filter(is_filled);
-            let ranges = crate::eventually("the sinks have filled their targets", filled).await?;
-            target.batch_execute(AUDIT).await?;
-            let windows = match sink {
-                "sharded" => {
-                    Vec::from_iter(KEYS.step_by(WINDOW as usize).map(|key| key..key + WINDOW))
-                }
-                _ => vec![Span::ALL_KEYS],
-            };
-            let log = |keys: Range<i64>| {
-                let spans =
-                    (0..TABLES.len()).map(|table| Span { table, keys: keys.clone() }).collect();
-                let client =
-                    if keys == Span::ALL_KEYS { sink.into() } else { format!("{sink} {keys:?}") };
-                (keys.start, Log { client, habit: Habit::Stays, spans, entries: Vec::new() })
-            };
-            let whole = windows
-                .into_iter()
-                .filter(|window| ranges.iter().any(|(keys, _)| covers(keys, window)));
-            let logs = Logs::new(Mutex::new(whole.map(log).collect()));
-            lookers.spawn(look(Session::new(&url(sink)), logs.clone(), bed.stopwatch));
-            targets.push((sink, session, logs));
+        Ok(all)
+    }
+
+    /// A new target, and the command that fills it.
+    async fn prepare(
+        &mut self,
+        bed: &mut Testbed,
+        sink: &Sink,
+        root: &Path,
+    ) -> anyhow::Result<(Contents, Vec<String>)> {
+        let name = sink.name;
+        let command = |words: &[&[&str]]| words.concat().into_iter().map(String::from).collect();
+        Ok(match sink.kind {
+            Kind::Sync(engine) => {
+                let (database, url) = self.database(engine, name, root).await?;
+                let logs = vec![copy::log_of(name.into(), Span::ALL_KEYS)];
+                (Contents::Copy(database, logs), command(&[&["sync", "--into", &url], &TABLES]))
+            }
+            Kind::ShardedSync => {
+                let (database, url) = self.database(Engine::Postgres, name, root).await?;
+                let arguments = command(&[&["sync", "--sharded", "--into", &url], &TABLES]);
+                (Contents::Copy(database, Vec::new()), arguments)
+            }
+            Kind::Archive(engine) => {
+                let (database, url) = self.database(engine, name, root).await?;
+                let arguments = command(&[&["archive", "--into", &url], &TABLES]);
+                (Contents::Archive(database, url, archive::empty_log(name).into()), arguments)
+            }
+            Kind::NatsRelay => {
+                let nats = bed.nats.insert(Nats::start().await?);
+                let jetstream = JetStream::create(nats, name).await?;
+                let link =
+                    bed.network.join(Party::Client(name), Party::Broker, &nats.process.address);
+                let url = format!("nats://{}", link.await?);
+                (Contents::JetStream(jetstream), command(&[&["relay", OUTBOX, "--into", &url]]))
+            }
+            Kind::WebhookRelay => {
+                let (database, store) = self.database(Engine::Sqlite, name, root).await?;
+                let webhook = Webhook::start().await?;
+                let link = bed.network.join(Party::Client(name), Party::Broker, &webhook.address);
+                let url = format!("http://{}/", link.await?);
+                let words = ["relay", OUTBOX, "--into", &url, "--cursor-store", &store];
+                (Contents::Webhook(database, webhook), command(&[&words]))
+            }
+        })
+    }
+
+    /// With its URL.
+    async fn database(
+        &mut self,
+        engine: Engine,
+        name: &str,
+        root: &Path,
+    ) -> anyhow::Result<(Database, String)> {
+        if engine == Engine::Sqlite {
+            let path = root.join(name).with_extension("db");
+            let url = format!("sqlite:{}", path.display());
+            return Ok((Database::Sqlite(path, Default::default()), url));
         }
-        Ok(Self { targets, lookers, _server: server })
+        let server = match &mut self.server {
+            Some(server) => server,
+            absent => absent.insert(ScratchPostgres::start(&[("fsync", "off")]).await?),
+        };
+        server.client().await?.batch_execute(&format!("CREATE DATABASE {name}")).await?;
+        let url = format!("{}?dbname={name}", server.url().trim_end_matches("/postgres"));
+        Ok((Database::Postgres(Session::new(&url)), url))
+    }
+
+    fn follow(&mut self, bed: &Testbed, mut target: Target) {
+        let name = target.name;
+        let (latest, cursors) = watch::channel(Vec::new());
+        let stop = self.stop.clone();
+        let stopwatch = bed.stopwatch;
+        let task = tokio::spawn(async move {
+            while !stop.is_cancelled() {
+                latest.send_replace(target.look(stopwatch).await?);
+                tokio::time::sleep(LOOK_PACE).await;
+            }
+            Ok(target)
+        });
+        self.targets.push(Followed { name, cursors, task: AbortOnDropHandle::new(task) });
     }
 
     pub fn check_all_have(&self, goal: Version) -> anyhow::Result<()> {
-        for (.., logs) in &self.targets {
-            for log in logs.lock().values() {
-                let has = log.entries.last().is_some_and(|(_, read)| read.version.has(goal));
-                ensure!(has, "the target of {} has not reached {:x}", log.client, goal.lsn);
-            }
+        for Followed { name, cursors, .. } in &self.targets {
+            let cursors = cursors.borrow();
+            let has_goal = |cursor: &StoredCursor| cursor.version.is_some_and(|at| at.has(goal));
+            ensure!(
+                !cursors.is_empty() && cursors.iter().all(has_goal),
+                "the target of {name} has not reached {:x}",
+                goal.lsn
+            );
         }
         Ok(())
     }
 
-    pub async fn stop(mut self, bed: &mut Testbed, history: &mut History) -> anyhow::Result<()> {
-        if let Some(ended) = self.lookers.try_join_next() {
-            ended?.context("a target could not be read")?;
-        }
+    /// The highest that any target held at the last look.
+    pub fn stored_epoch(&self) -> u64 {
+        let cursors = self.targets.iter().flat_map(|target| target.cursors.borrow().clone());
+        cursors.map(|cursor| cursor.epoch).max().unwrap_or(0)
+    }
+
+    pub async fn stop(self, bed: &mut Testbed, history: &mut History) -> anyhow::Result<()> {
+        self.stop.cancel();
         history.sinks_fenced_off = bed.stop_sinks().matches(FENCED_OFF).count();
-        for (sink, session, logs) in &self.targets {
-            history.sinks.extend(std::mem::take(&mut *logs.lock()).into_values());
-            let audit = "SELECT start_key, end_key, epoch, is_commit FROM audit ORDER BY turn";
-            for row in session.client().await?.query(audit, &[]).await? {
-                let (keys, epoch) = (keys_of(row.get(0), row.get(1))?, row.get::<_, i64>(2) as u64);
-                history.sink_writes.push(SinkWrite {
-                    sink: (*sink).into(),
-                    keys,
-                    epoch,
-                    is_commit: row.get(3),
-                });
-            }
+        for Followed { name, task, .. } in self.targets {
+            let recorded = async { task.await??.record(history, bed.stopwatch.now()).await };
+            recorded.await.with_context(|| format!("the target of {name} could not be read"))?;
         }
         Ok(())
     }

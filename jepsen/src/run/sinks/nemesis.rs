@@ -6,14 +6,14 @@ use anyhow::{Context, ensure};
 use rand::RngExt;
 use watchd_proto::faults::{Side, Step};
 
-use super::{SINKS, WINDOW, is_process};
+use super::copy::WINDOW;
+use super::{Sink, is_process};
 use crate::run::faults::Fault;
 use crate::run::nemesis::{Nemesis, recover};
 use crate::run::network::{Cut, Party, Peers, Way};
-use crate::run::source::{Ddl, Upset};
 use crate::run::status::Status;
 use crate::run::testbed::Testbed;
-use crate::run::workload::{KEYS, TABLES};
+use crate::run::workload::KEYS;
 
 /// How long a target is watched with its writer dead, or with a deposed one awake.
 const MOMENT: Duration = Duration::from_millis(700);
@@ -26,8 +26,10 @@ pub enum SinkStep {
     Pause(Side),
     /// It goes on writing, and only the target can tell it that it is deposed.
     Cut,
-    /// The sharded sink splits a range and merges it again, and then a table is truncated and one rewritten.
+    /// The sharded sink splits a range and merges it again.
     Reshape,
+    /// A relay is killed while the broker's answers are held, so it cannot know what was taken.
+    KillUnanswered,
 }
 
 fn owns_a_range(status: &Status, pid: u32) -> bool {
@@ -37,19 +39,21 @@ fn owns_a_range(status: &Status, pid: u32) -> bool {
 }
 
 impl Nemesis<'_> {
+    /// One of each sink that owns a range, with its process id.
+    pub fn active_instances(&mut self, status: &Status) -> anyhow::Result<Vec<(Party, u32)>> {
+        let sinks = self.bed.sinks.clone();
+        let active = |sink: Sink| {
+            let parties = sink.instances.map(Party::Client).into_iter();
+            let mut running =
+                parties.filter_map(|party| Some((party, self.bed.process(party).ok()?.pid()?)));
+            let active = running.find(|(_, pid)| owns_a_range(status, *pid));
+            active.with_context(|| format!("no instance of {} is active", sink.name))
+        };
+        sinks.into_iter().map(active).collect()
+    }
+
     pub async fn strike_sinks(&mut self, step: SinkStep, before: &Status) -> anyhow::Result<()> {
-        let (mut victims, mut pids) = (Vec::new(), Vec::new());
-        for (sink, instances) in SINKS {
-            let mut running = instances
-                .map(Party::Client)
-                .into_iter()
-                .filter_map(|party| Some((party, self.bed.process(party).ok()?.pid()?)));
-            let active = running.find(|(_, pid)| owns_a_range(before, *pid));
-            let (victim, pid) =
-                active.with_context(|| format!("no instance of {sink} is active"))?;
-            victims.push(victim);
-            pids.push(pid);
-        }
+        let (victims, pids): (Vec<_>, Vec<_>) = self.active_instances(before)?.into_iter().unzip();
         match step {
             SinkStep::Kill(side) => {
                 self.inject(&victims, Fault::CrashAt(side, Step::Commit)).await?;
@@ -72,15 +76,17 @@ impl Nemesis<'_> {
             SinkStep::Reshape => {
                 let key = self.random.random_range(1..KEYS.end / WINDOW) * WINDOW;
                 for verb in ["split", "merge"] {
-                    let command = self.operate(&[verb, "sharded", &key.to_string()])?;
+                    let command = self.operate(&[verb, Sink::SHARDED.name, &key.to_string()])?;
                     self.complete(vec![command]).await?;
                     tokio::time::sleep(MOMENT).await;
                 }
-                for ddl in [Ddl::Truncate, Ddl::Rewrite] {
-                    let table = self.random.random_range(0..TABLES.len());
-                    self.inject(&[Party::Postgres], Fault::Source(Upset::Alter(table, ddl)))
-                        .await?;
-                }
+            }
+            SinkStep::KillUnanswered => {
+                let answers = Cut { peers: Peers::Everyone, way: Way::Sent };
+                self.inject(&[Party::Broker], Fault::Partition(answers)).await?;
+                self.await_bites().await;
+                tokio::time::sleep(MOMENT).await;
+                self.inject(&victims, Fault::Kill).await?;
             }
         }
         tokio::time::sleep(MOMENT).await;

@@ -1,0 +1,56 @@
+//! Delivered: each insert into an outbox reaches the destination, under one id of its own, and
+//! first in commit order. A relay's cursor passes only inserts that have.
+//!
+//! A message is known by its payload, so this holds whatever form ids have.
+
+use std::collections::HashMap;
+
+use super::{Judged, violated};
+use crate::history::sinks::{Message, OutboxInsert, RelayLog};
+use crate::history::{History, Operation};
+
+pub fn check(history: &History) -> Judged {
+    history.relays.iter().map(|relay| check_relay(&history.outbox, relay)).sum()
+}
+
+fn check_relay(inserts: &[OutboxInsert], relay: &RelayLog) -> Judged {
+    let name = &relay.name;
+    let places: HashMap<&str, usize> =
+        inserts.iter().enumerate().map(|(place, insert)| (&*insert.payload, place)).collect();
+    let mut by_id = HashMap::<&str, &Message>::new();
+    // The first delivery of each insert so far.
+    let mut firsts = Vec::<&Message>::new();
+    for message in &relay.messages {
+        let Some(&place) = places.get(&*message.payload) else {
+            let summary = format!("{name} delivered a message that no commit inserted");
+            return violated(summary, [relay.shown(message)]);
+        };
+        let namesake = *by_id.entry(&message.id).or_insert(message);
+        if namesake.payload != message.payload {
+            let summary = format!("{name} delivered two inserts under one id");
+            return violated(summary, [relay.shown(namesake), relay.shown(message)]);
+        }
+        match firsts.get(place) {
+            Some(first) if first.id == message.id => {}
+            Some(first) => {
+                let summary = format!("{name} delivered one insert under two ids");
+                return violated(summary, [relay.shown(first), relay.shown(message)]);
+            }
+            None if place == firsts.len() => firsts.push(message),
+            None => {
+                let summary = format!("{name} passed over {} inserts", place - firsts.len());
+                let shown =
+                    [inserts[firsts.len()].shown(), inserts[place].shown(), relay.shown(message)];
+                return violated(summary, shown);
+            }
+        }
+    }
+    match inserts.get(firsts.len()).filter(|insert| insert.lsn <= relay.cursor.lsn) {
+        Some(missing) => {
+            let stored = Operation::untimed(name, format!("stores the cursor {}", relay.cursor));
+            let summary = format!("the cursor of {name} is past an insert that never arrived");
+            violated(summary, [missing.shown(), stored])
+        }
+        None => Ok(firsts.len()),
+    }
+}
