@@ -230,7 +230,7 @@ async fn a_source_restored_from_a_disk_copy_is_a_resync_that_says_so() {
 #[tokio::test(flavor = "multi_thread")]
 async fn rebuilt_coordinators_and_a_trimmed_log_are_resyncs_that_say_so() {
     let layout = Layout {
-        node_flags: &["--retention-size", "1", "--retention-min-age", "1s"],
+        node_flags: &["--retention-size", "1", "--retention-min-age", "1s", "--take-over-slot"],
         ..Layout::default()
     };
     let mut cluster = settled(postgres_with(&[], TABLE_T).await, layout).await;
