@@ -1,0 +1,131 @@
+use std::sync::{Arc, Mutex};
+
+use watchd_sdk::sink::{self, Claim, Ledger, Sink, SinkError, Start};
+use watchd_sdk::{Change, Cursor, Event, Signal};
+
+use super::*;
+use crate::sinks::{catch_up, refused, sqlite};
+
+#[tokio::test]
+async fn a_lost_or_mistaken_target_is_never_taken_for_a_new_one() {
+    let cluster = small_cluster(1).await;
+    let client = cluster.client().await.unwrap();
+    tokio::join!(
+        an_archive_stops_without_its_file(&cluster, &client),
+        one_name_has_one_target(&cluster, &client, "plain", ""),
+        one_name_has_one_target(&cluster, &client, "sharded", " --sharded"),
+    );
+    a_sink_of_the_sdk_resumes_from_its_record(&cluster, &client).await;
+}
+
+async fn an_archive_stops_without_its_file(cluster: &Cluster, client: &Client) {
+    let folder = cluster.root().join("archive");
+    let line = format!("archive a {} --name log", into(cluster, "archive/log.db"));
+    std::fs::create_dir(&folder).unwrap();
+    catch_up(cluster, &line).await;
+
+    let elsewhere = format!("archive a {} --name log", into(cluster, "elsewhere.db"));
+    refused(cluster, &elsewhere, &["no cursor", "watchd sink forget log"]).await;
+    std::fs::remove_dir_all(&folder).unwrap();
+    std::fs::create_dir(&folder).unwrap();
+    for _ in ["with no file", "with the empty one that this leaves"] {
+        refused(cluster, &line, &["what it held is missing", "watchd sink forget log"]).await;
+    }
+    assert!(ended(client, "log", SinkState::Failed).await.error.contains("is missing"));
+
+    cluster.succeed(&["sink", "forget", "log"]).await.unwrap();
+    catch_up(cluster, &line).await;
+}
+
+async fn one_name_has_one_target(cluster: &Cluster, client: &Client, name: &str, flags: &str) {
+    let line = |tables: &str, file: &str| {
+        format!(
+            "sync {tables} {} --name {name}{flags}",
+            into(cluster, &format!("{name}-{file}.db"))
+        )
+    };
+    let mut first = start(cluster, &format!("{name}-first"), &line("a", "first"));
+    caught_up(client, name).await;
+    let mut peer = start(cluster, &format!("{name}-peer"), &line("a", "first"));
+    let other_tables = format!("{} --timeout 1s", line("a b", "first"));
+    refused(cluster, &other_tables, &["other tables (public.a)", "--name"]).await;
+    refused(cluster, &line("a", "second"), &["another target", "--name"]).await;
+
+    caught_up(client, name).await;
+    assert!(!first.has_ended() && !peer.has_ended(), "{}{}", first.log(), peer.log());
+    let copy = cluster.root().join(format!("{name}-first.db"));
+    assert_eq!(sqlite(&copy, "SELECT v FROM a"), ["one"]);
+}
+
+/// Forwards inserts into `seen`. Its ledger is in memory, so each run has lost the last one's.
+#[derive(Clone)]
+struct Forwarder {
+    record: sink::SinkRecord,
+    ledger: Arc<Mutex<Ledger>>,
+    seen: Arc<Mutex<Vec<String>>>,
+    fails_at_start: bool,
+}
+
+impl Sink for Forwarder {
+    async fn ledger(&mut self) -> Result<Ledger, SinkError> {
+        Ok(self.ledger.lock().unwrap().clone())
+    }
+
+    async fn claim(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
+        let (word, cursor) = match self.record.start().await.unwrap() {
+            Start::First(cursor) => ("first", cursor),
+            Start::Begun(cursor) => ("begun", cursor),
+            Start::Committed(cursor) => ("committed", cursor),
+        };
+        self.seen.lock().unwrap().push(word.into());
+        if self.fails_at_start {
+            return Err(SinkError::Stop("it fails at its start".into()));
+        }
+        self.commit(claim, &cursor).await?;
+        self.ledger().await
+    }
+
+    async fn write(&mut self, signals: &[Signal]) -> Result<(), SinkError> {
+        let seen = signals.iter().filter_map(|signal| match signal {
+            Signal::Event(Event { change: Change::Insert(new), .. }) => {
+                Some(new.row.key().join(","))
+            }
+            Signal::Resync(..) => Some("resync".into()),
+            _ => None,
+        });
+        self.seen.lock().unwrap().extend(seen);
+        Ok(())
+    }
+
+    async fn commit(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
+        self.ledger.lock().unwrap().advance(claim, cursor)
+    }
+}
+
+async fn a_sink_of_the_sdk_resumes_from_its_record(cluster: &Cluster, client: &Client) {
+    let run = async |fails_at_start: bool| {
+        let sink = client.sink("forwarder", ["b"]).keeps_history().until_now();
+        let forwarder = Forwarder {
+            record: sink.record(),
+            ledger: Arc::default(),
+            seen: Arc::default(),
+            fails_at_start,
+        };
+        let seen = forwarder.seen.clone();
+        assert_eq!(sink.run(move || forwarder.clone()).await.is_err(), fails_at_start);
+        seen.lock().unwrap().clone()
+    };
+    let send = async |id: u32| {
+        cluster.sql(&format!("INSERT INTO b VALUES ({id}); DELETE FROM b")).await.unwrap();
+    };
+    assert_eq!(run(true).await, ["first"]);
+    send(1).await;
+    assert_eq!(run(false).await, ["begun", "1"]);
+    send(2).await;
+    assert_eq!(run(false).await, ["committed", "2"]);
+
+    // The table's log begins again, and so lacks this insert.
+    send(3).await;
+    cluster.sql("ALTER TABLE b ADD n int DEFAULT 1").await.unwrap();
+    assert_eq!(run(false).await, ["committed", "resync"]);
+}
