@@ -106,8 +106,8 @@ impl Job {
         let name = &record.name;
         Err(SinkError::Stop(format!(
             "the target has no cursor, though sink {name} has committed up to version {version}: \
-             what it held is missing. Restore the target, or begin anew from a snapshot after \
-             `watchd sink forget {name}`"
+             what it held is missing. Check its URL and the working directory, restore the target, \
+             or begin anew from a snapshot after `watchd sink forget {name}`"
         )))
     }
 }

@@ -1,5 +1,7 @@
 //! `watchd archive`.
 
+use std::path::Path;
+
 use clap::Args;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::archive::ArchiveSink;
@@ -21,7 +23,12 @@ pub struct Archive {
 impl Archive {
     pub async fn run(self) -> anyhow::Result<()> {
         let url = DatabaseUrl::parse(&self.into)?;
-        let prepared = self.instance.prepare("archive", &url.to_string(), &self.tables).await?;
+        // Run from another folder, a relative path must be this archive with its file missing.
+        let target = match self.into.strip_prefix("sqlite:").map(Path::new) {
+            Some(path) if path.is_relative() => self.into.clone(),
+            _ => url.to_string(),
+        };
+        let prepared = self.instance.prepare("archive", &target, &self.tables).await?;
         let Some(Prepared { name, tables, sink, .. }) = prepared else { return Ok(()) };
         let sink = sink.keeps_history();
         Ok(sink.run(move || ArchiveSink::new(&url, &name, names(&tables))).await?)

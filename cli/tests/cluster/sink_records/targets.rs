@@ -5,6 +5,7 @@ use watchd_sdk::{Change, Cursor, Event, Signal};
 
 use super::*;
 use crate::sinks::{catch_up, refused, sqlite};
+use crate::support::assert_refused;
 
 #[tokio::test]
 async fn a_lost_or_mistaken_target_is_never_taken_for_a_new_one() {
@@ -35,6 +36,14 @@ async fn an_archive_stops_without_its_file(cluster: &Cluster, client: &Client) {
 
     cluster.succeed(&["sink", "forget", "log"]).await.unwrap();
     catch_up(cluster, &line).await;
+
+    let run_in = async |folder: &Path| {
+        let line = ["archive", "a", "--into", "sqlite:relative.db", "--until", "now"];
+        cluster.command(&line).current_dir(folder).output().await.unwrap()
+    };
+    assert!(run_in(&folder).await.status.success());
+    assert_refused(run_in(cluster.root()).await, &["is missing", "working directory"]);
+    assert!(run_in(&folder).await.status.success());
 }
 
 async fn one_name_has_one_target(cluster: &Cluster, client: &Client, name: &str, flags: &str) {
