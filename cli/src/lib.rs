@@ -58,14 +58,14 @@ enum Command {
     Sink(client::sinks::forget::Sink),
     /// Print an archive's changes as `watch` does, or feed them to a sink. Needs no cluster
     Replay(client::sinks::replay::Replay),
-    /// Show the leader, the nodes, the ranges, the replay horizon, the cache groups and the sinks
+    /// Say whether the cluster is healthy, and show its nodes, tables, cache groups and sinks
     Status(client::status::Status),
     /// Follow a key of a cache group from the source to its owner, and say what holds it back
     Explain(client::groups::explain::Explain),
     /// Evict a member of a cache group, or split or merge one of its ranges
     #[command(subcommand)]
     Group(client::groups::Group),
-    /// Compare every replica of tables with the source, at one version, while writes go on
+    /// Compare every replica of tables, or a sync's copy, with the source, at one version, while writes go on
     Verify(client::verify::Verify),
     /// Move every replica off a node, and give it no more
     Drain(client::operate::Drain),

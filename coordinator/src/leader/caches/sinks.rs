@@ -49,7 +49,6 @@ impl Sinks {
         sink.record_with(self.heard.get(&sink.record.name))
     }
 
-    #[allow(dead_code)]
     pub fn statuses(&self, state: &State) -> Vec<pb::SinkRecord> {
         state.sinks.values().map(|sink| self.record(sink)).collect()
     }
