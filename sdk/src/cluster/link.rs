@@ -293,8 +293,10 @@ impl Shared {
             let mut sources = Vec::new();
             if self.upstream == Upstream::Anyone {
                 sources.extend(self.seeds.iter().cloned());
-                sources
-                    .extend(self.topology.borrow().nodes.values().map(|node| node.address.clone()));
+                // Live ones first, since each dead one may take a timeout.
+                let mut nodes = Vec::from_iter(self.topology.borrow().nodes.values().cloned());
+                nodes.sort_by_key(|node| node.session == 0);
+                sources.extend(nodes.into_iter().map(|node| node.address));
             }
             let mut refusal = None;
             for address in sources {
