@@ -17,7 +17,7 @@ use super::Connection;
 
 #[derive(Args)]
 pub struct Instance {
-    /// Names the cursor in the target, and the cache group that the instances form
+    /// Names the cursor in the target, the group that the instances form, and the cluster's record of them
     /// [default: from the command and its first table]
     #[arg(long, env = "WATCHD_SINK_NAME", value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
@@ -29,7 +29,6 @@ pub struct Instance {
 }
 
 /// A sink whose tables can all be watched.
-#[allow(dead_code)]
 struct Prepared {
     client: Client,
     /// Of its cursor in the target.

@@ -170,7 +170,7 @@ async fn a_caller_that_shares_no_protocol_is_told_who_must_upgrade() {
     for member in [&cluster.nodes[0], &cluster.coordinators[0]] {
         eventually("it listens", async || member.http_status("/healthz").await).await.unwrap();
         for (spoken, status, words) in
-            [("1-7", "200", "watchd_ready"), ("2-7", "503", "upgrade this member")]
+            [("1-7", "200", "watchd_ready"), ("3-7", "503", "upgrade this member")]
         {
             let mut curl = tokio::process::Command::new("curl");
             curl.args(["--silent", "--include", "--noproxy", "*", "--header"]);

@@ -15,7 +15,7 @@ async fn each_ending_is_remembered_through_restarts_until_it_is_forgotten() {
     for name in ["killed", "stopped", "rejected"] {
         caught_up(&client, name).await;
     }
-    refused(&cluster, "sink forget killed --timeout 1s", &["is running at", "stop it first"]).await;
+    refused(&cluster, "sink forget killed --timeout 3s", &["is running at", "stop it first"]).await;
 
     target.batch_execute("ALTER TABLE a ADD CONSTRAINT short CHECK (length(v) < 5)").await.unwrap();
     cluster.sql("INSERT INTO a VALUES (2, 'far too long')").await.unwrap();

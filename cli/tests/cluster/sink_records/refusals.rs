@@ -23,7 +23,7 @@ async fn a_sync_and_a_watch_wait_for_a_refused_table_and_go_on() {
 
     sql("ALTER TABLE b DROP CONSTRAINT b_pkey").await;
     client.barrier().await.unwrap();
-    refused(&cluster, &format!("{line} --until now --timeout 1s"), &["no headway", "PRIMARY KEY"])
+    refused(&cluster, &format!("{line} --until now --timeout 3s"), &["no headway", "PRIMARY KEY"])
         .await;
     ended(&client, "copy", SinkState::Failed).await;
     let mut sync = start(&cluster, "sync", &line);

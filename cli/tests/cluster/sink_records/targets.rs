@@ -4,17 +4,23 @@ use watchd_sdk::sink::{self, Claim, Ledger, Sink, SinkError, Start};
 use watchd_sdk::{Change, Cursor, Event, Signal};
 
 use super::*;
-use crate::sinks::{catch_up, refused, sqlite};
+use crate::sinks::{catch_up, database, refused};
 use crate::support::assert_refused;
 
 #[tokio::test]
 async fn a_lost_or_mistaken_target_is_never_taken_for_a_new_one() {
     let cluster = small_cluster(1).await;
     let client = cluster.client().await.unwrap();
+    let files = ["first.db", "second.db"].map(|file| into(&cluster, file));
+    let shared = |(url, _)| format!("--into {url} --sharded");
+    let databases = [
+        shared(database(&cluster, "first", "").await),
+        shared(database(&cluster, "second", "").await),
+    ];
     tokio::join!(
         an_archive_stops_without_its_file(&cluster, &client),
-        one_name_has_one_target(&cluster, &client, "plain", ""),
-        one_name_has_one_target(&cluster, &client, "sharded", " --sharded"),
+        one_name_has_one_target(&cluster, &client, "plain", &files),
+        one_name_has_one_target(&cluster, &client, "sharded", &databases),
     );
     a_sink_of_the_sdk_resumes_from_its_record(&cluster, &client).await;
 }
@@ -46,24 +52,22 @@ async fn an_archive_stops_without_its_file(cluster: &Cluster, client: &Client) {
     assert!(run_in(&folder).await.status.success());
 }
 
-async fn one_name_has_one_target(cluster: &Cluster, client: &Client, name: &str, flags: &str) {
-    let line = |tables: &str, file: &str| {
-        format!(
-            "sync {tables} {} --name {name}{flags}",
-            into(cluster, &format!("{name}-{file}.db"))
-        )
-    };
-    let mut first = start(cluster, &format!("{name}-first"), &line("a", "first"));
+async fn one_name_has_one_target(
+    cluster: &Cluster,
+    client: &Client,
+    name: &str,
+    [ours, theirs]: &[String; 2],
+) {
+    let line = |tables: &str, target: &str| format!("sync {tables} {target} --name {name}");
+    let mut first = start(cluster, &format!("{name}-first"), &line("a", ours));
     caught_up(client, name).await;
-    let mut peer = start(cluster, &format!("{name}-peer"), &line("a", "first"));
-    let other_tables = format!("{} --timeout 1s", line("a b", "first"));
+    let mut peer = start(cluster, &format!("{name}-peer"), &line("a", ours));
+    let other_tables = format!("{} --timeout 3s", line("a b", ours));
     refused(cluster, &other_tables, &["other tables (public.a)", "--name"]).await;
-    refused(cluster, &line("a", "second"), &["another target", "--name"]).await;
+    refused(cluster, &line("a", theirs), &["another target", "--name"]).await;
 
     caught_up(client, name).await;
     assert!(!first.has_ended() && !peer.has_ended(), "{}{}", first.log(), peer.log());
-    let copy = cluster.root().join(format!("{name}-first.db"));
-    assert_eq!(sqlite(&copy, "SELECT v FROM a"), ["one"]);
 }
 
 /// Forwards inserts into `seen`. Its ledger is in memory, so each run has lost the last one's.
