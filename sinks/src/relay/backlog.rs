@@ -2,77 +2,180 @@
 //!
 //! A snapshot cannot be taken again at the same version, and one taken later lacks the rows that came
 //! and went meanwhile. So the relay stores its cursor first, and then reads the table as often as it
-//! must. Whatever was inserted after the cursor is left out here, since it follows as an event.
+//! must, undoing the events since the cursor. A row that was inserted is left out, since it follows
+//! as an event. One whose key changed goes under its old key, which gives it its id and its turn.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap};
 
 use watchd_proto::{Key, KeyCodec};
 use watchd_sdk::sink::SinkError;
-use watchd_sdk::{Cause, Change, Client, Cursor, Error, Row, Scan, Signal, Table};
+use watchd_sdk::{Cause, Change, Client, Cursor, Error, Event, Record, Row, Scan, Signal};
 
+use super::Settings;
+use super::message::Layout;
+use super::moves::Moves;
 use crate::stop;
 
-/// Past this many inserts since the cursor, the later ones are sent both as rows and as events.
-const NEWER_KEYS_MAX: usize = 1 << 20;
+const WRITTEN_KEYS_MAX: usize = 1 << 22;
+const MOVED_BYTES_MAX: usize = 256 << 20;
 const PAGE_BYTES_MAX: usize = 4 << 20;
-const PAGE_ROWS_MAX: usize = 4096;
+const PAGE_ROWS_MAX: usize = 1024;
 
 pub fn from_source(error: Error) -> SinkError {
     match error {
         Error::Unavailable(why) => SinkError::Retry(why),
+        refused @ Error::Table { .. } => SinkError::Retry(refused.to_string()),
         other => stop(other),
     }
 }
 
+fn key_of(record: &Record) -> Key {
+    record.encoded_key().to_vec().into()
+}
+
+fn size_of_row(row: &Row) -> usize {
+    row.columns().filter_map(|(_, text)| text).map(str::len).sum()
+}
+
+/// What the events since the cursor did to the table.
+#[derive(Default)]
+struct Undo {
+    /// The rows through this key have been sent.
+    sent: Option<Key>,
+    /// The keys that rows have gained, each with the row's key at the cursor, if it had one.
+    written: HashMap<Key, Option<Key>>,
+    /// The unsent rows whose key has changed, by their key at the cursor.
+    moved: BTreeMap<Key, Row>,
+    moved_bytes: usize,
+    /// The key that the last deleted row had at the cursor.
+    last_deleted: Option<Key>,
+    /// How many deletes and truncates may have removed unsent rows.
+    removals: usize,
+    moves: Moves,
+}
+
+impl Undo {
+    fn is_unsent(&self, key: &Key) -> bool {
+        Some(key) > self.sent.as_ref()
+    }
+
+    /// Whether the table is the only place that has this unsent row.
+    fn is_only_in_table(&self, key: &Key) -> bool {
+        self.is_unsent(key) && !self.moved.contains_key(key)
+    }
+
+    fn is_full(&self) -> bool {
+        self.written.len() > WRITTEN_KEYS_MAX || self.moved_bytes > MOVED_BYTES_MAX
+    }
+
+    fn note(&mut self, event: Event, layout: &Layout) {
+        let is_moved = self.moves.observe(&event, layout).is_some();
+        match event.change {
+            Change::Delete(old) => {
+                let key = key_of(&old);
+                self.last_deleted = self.written.remove(&key).unwrap_or(Some(key));
+                if self.last_deleted.as_ref().is_some_and(|key| self.is_only_in_table(key)) {
+                    self.removals += 1;
+                }
+            }
+            Change::Insert(new) => {
+                let original = self.last_deleted.take().filter(|_| is_moved);
+                self.written.insert(key_of(&new), original.clone());
+                if let Some(original) = original.filter(|key| self.is_only_in_table(key)) {
+                    self.removals -= 1;
+                    self.moved_bytes += size_of_row(&new.row);
+                    self.moved.insert(original, new.row);
+                }
+            }
+            Change::Truncate(_) => {
+                self.written.clear();
+                self.removals += 1;
+            }
+            Change::Update(_) => {}
+        }
+    }
+}
+
 pub struct Backlog {
+    pub layout: Layout,
+    /// Why the events after the cursor are lost, if they are.
+    pub gap: Option<Cause>,
     scan: Scan,
     codec: KeyCodec,
-    newer: HashSet<Key>,
+    /// The scan's next row that is to be sent.
+    scanned: Option<(Key, Row)>,
+    undo: Undo,
 }
 
 impl Backlog {
-    /// With a cause, the events after the cursor are lost.
+    /// Of the rows that the table had at `cursor`, those above `sent`.
     pub async fn open(
         client: &Client,
-        table: &Table,
+        settings: &Settings,
         cursor: &Cursor,
-    ) -> Result<(Self, Option<Cause>), SinkError> {
-        let name = table.name().to_string();
+        sent: Option<Key>,
+    ) -> Result<Self, SinkError> {
+        let name = settings.table.name().to_string();
         let scan = client.scan(&name).await.map_err(from_source)?;
-        let (end, codec) = (scan.version(), KeyCodec::new(table.schema()).map_err(stop)?);
-        let mut backlog = Self { scan, codec, newer: HashSet::new() };
+        let end = scan.version();
+        let mut backlog = Self {
+            layout: settings.layout(scan.table())?,
+            gap: None,
+            codec: KeyCodec::new(scan.table().schema()).map_err(stop)?,
+            scan,
+            scanned: None,
+            undo: Undo { sent, ..Undo::default() },
+        };
         let mut events = client.resume([&name], cursor).map_err(from_source)?;
-        while backlog.newer.len() < NEWER_KEYS_MAX {
+        while !backlog.undo.is_full() {
             match events.next().await.map_err(from_source)? {
                 Signal::Resync(_, cause) => {
-                    backlog.newer.clear();
-                    return Ok((backlog, Some(cause)));
+                    return Ok(Self { gap: Some(cause), undo: Undo::default(), ..backlog });
                 }
-                Signal::Progress(cursor) if cursor.version() >= end => break,
-                Signal::Event(event) if event.version > end => break,
-                Signal::Event(event) => {
-                    if let Change::Insert(record) = event.change {
-                        backlog.newer.insert(record.encoded_key().to_vec().into());
-                    }
-                }
+                Signal::Progress(cursor) if cursor.version() >= end => return Ok(backlog),
+                Signal::Event(event) if event.version > end => return Ok(backlog),
+                Signal::Event(event) => backlog.undo.note(event, &backlog.layout),
                 _ => {}
             }
         }
-        Ok((backlog, None))
+        tracing::warn!(
+            "{name} has changed too much since the relay first started to tell its old rows from \
+             the new: sending all of them, and the new ones again as inserts"
+        );
+        Ok(Self { undo: Undo { removals: backlog.undo.removals, ..Undo::default() }, ..backlog })
     }
 
-    /// The next rows above `after`, in key order. Empty after the last.
-    pub async fn page(&mut self, after: Option<&Key>) -> Result<Vec<(Key, Row)>, SinkError> {
-        let (mut page, mut bytes) = (Vec::new(), 0);
-        while page.len() < PAGE_ROWS_MAX
-            && bytes < PAGE_BYTES_MAX
+    /// Whether rows may have left the table before they were sent.
+    pub fn has_lost_rows(&self) -> bool {
+        self.undo.removals > 0
+    }
+
+    async fn next(&mut self) -> Result<Option<(Key, Row)>, SinkError> {
+        while self.scanned.is_none()
             && let Some(row) = self.scan.next().await.map_err(from_source)?
         {
             let key = self.codec.whole(&row.key()).map_err(stop)?;
-            if Some(&key) > after && !self.newer.contains(&key) {
-                bytes += row.columns().filter_map(|(_, text)| text).map(str::len).sum::<usize>();
-                page.push((key, row));
+            if self.undo.is_unsent(&key) && !self.undo.written.contains_key(&key) {
+                self.scanned = Some((key, row));
             }
+        }
+        let is_first = |key: &Key| self.scanned.as_ref().is_none_or(|(scanned, _)| key < scanned);
+        Ok(match self.undo.moved.first_entry().filter(|moved| is_first(moved.key())) {
+            Some(moved) => Some(moved.remove_entry()),
+            None => self.scanned.take(),
+        })
+    }
+
+    /// The next rows, in the order of their keys at the cursor. Empty after the last.
+    pub async fn page(&mut self) -> Result<Vec<(Key, Row)>, SinkError> {
+        let mut page = Vec::new();
+        let mut bytes = 0;
+        while page.len() < PAGE_ROWS_MAX
+            && bytes < PAGE_BYTES_MAX
+            && let Some((key, row)) = self.next().await?
+        {
+            bytes += size_of_row(&row);
+            page.push((key, row));
         }
         Ok(page)
     }

@@ -5,7 +5,7 @@ use watchd_proto::{Key, crash_point};
 use watchd_sdk::Cursor;
 use watchd_sdk::sink::{Claim, Ledger, SinkError};
 
-use super::bucket::Bucket;
+use super::nats::Bucket;
 use crate::database::Store;
 use crate::{stop, stored};
 
@@ -61,6 +61,12 @@ impl Bookmark {
             Self::Memory(ledger) => {
                 ledger.claim(claim).map(|()| (ledger.clone(), State::default()))
             }
+        }
+    }
+
+    pub async fn replicate(&mut self, replicas: u64) {
+        if let Self::Bucket(bucket) = self {
+            bucket.replicate(replicas).await;
         }
     }
 

@@ -1,6 +1,8 @@
 //! From an outbox row to a message.
 
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use watchd_proto::pb::Kind;
 use watchd_sdk::sink::SinkError;
 use watchd_sdk::{Row, Table, TableName, Version};
@@ -9,6 +11,12 @@ use crate::{digest, stop};
 
 /// A header could not hold these, or would lose them at its ends.
 const UNSAFE_IN_HEADER: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
+/// A webhook's signature joins the id to the rest with a dot.
+const UNSAFE_IN_ID: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+/// How much of the id column's value an id shows. Its hash covers the rest.
+const SHOWN_ID_BYTES_MAX: usize = 64;
+/// Starts the id of a row that was found in the table.
+pub const ROW_ID_PREFIX: &str = "row-";
 
 /// The columns that the user has named.
 #[derive(Default)]
@@ -20,29 +28,53 @@ pub struct Columns {
 }
 
 /// Where a table has them.
-#[derive(Clone, Copy)]
 pub struct Layout {
+    table: TableName,
     subject: Option<usize>,
     key: Option<usize>,
     payload: usize,
     id: Option<usize>,
     payload_kind: Kind,
+    /// Tells apart the messages that two relays make from different columns of one insert.
+    id_suffix: String,
 }
 
-pub struct Message<'a> {
-    /// The same each time that it is sent, and safe in a header.
-    pub id: String,
+/// Where a message comes from.
+#[derive(Clone, Copy)]
+pub enum Place<'a> {
+    /// An insert, by its version and ordinal.
+    Event(Version, u64),
+    /// A row that was found in the table, by its encoded key.
+    Table(&'a [u8]),
+}
+
+/// The columns of a row that go into its message.
+#[derive(PartialEq)]
+pub struct Contents<'a> {
     pub subject: Option<&'a str>,
     pub key: Option<&'a str>,
     pub payload: Option<&'a str>,
+    /// The value in `--id-column`.
+    pub row_id: Option<&'a str>,
+}
+
+pub struct Message<'a> {
+    /// What receivers drop repeats by. It is safe in a header, and has no dot.
+    pub id: String,
+    /// The id that it has without `--id-column`.
+    pub place_id: String,
+    pub place: Place<'a>,
+    pub contents: Contents<'a>,
     pub payload_kind: Kind,
     pub row: &'a Row,
-    /// Its version and ordinal. `None` for a row that was found in the table.
-    pub position: Option<(Version, u64)>,
 }
 
 pub fn header_value(text: &str) -> String {
     utf8_percent_encode(text, UNSAFE_IN_HEADER).to_string()
+}
+
+fn hash(parts: &Value) -> String {
+    hex::encode(&Sha256::digest(parts.to_string())[..16])
 }
 
 impl Columns {
@@ -62,45 +94,84 @@ impl Columns {
         let payload = find("payload", &self.payload, true)?.unwrap_or_default();
         let column = &table.schema().columns[payload];
         Ok(Layout {
+            table: table.name().clone(),
             subject: find("subject", &self.subject, needs_subject)?,
             key: find("key", &self.key, false)?,
             id: find("id", &self.id, false)?.filter(|_| self.id.is_some()),
             payload,
             payload_kind: if column.array { Kind::Unspecified } else { column.kind() },
+            id_suffix: self.id_suffix(),
         })
+    }
+
+    fn id_suffix(&self) -> String {
+        let subject = self.subject.as_deref().unwrap_or("subject");
+        let payload = self.payload.as_deref().unwrap_or("payload");
+        match [subject, payload] {
+            ["subject", "payload"] => String::new(),
+            names => format!("-{}", &digest(&json!(names).to_string())[..8]),
+        }
     }
 }
 
 impl Layout {
-    /// A key may be used again, so the default id is the insert's own place in history.
-    /// A row that was found in the table has none, and is known by its contents.
-    pub fn message<'a>(
-        &self,
-        table: &TableName,
-        row: &'a Row,
-        position: Option<(Version, u64)>,
-    ) -> Message<'a> {
+    pub fn contents<'a>(&self, row: &'a Row) -> Contents<'a> {
         let text = |at: Option<usize>| row.columns().nth(at?)?.1;
-        let id = match (text(self.id).filter(|id| !id.is_empty()), position) {
-            (Some(id), _) => header_value(id),
-            (None, Some((version, ordinal))) => format!("{version}-{ordinal}"),
-            (None, None) => {
-                let values = Vec::from_iter(row.columns().filter(|(_, text)| text.is_some()));
-                let contents = serde_json::json!(values).to_string();
-                format!("row-{}{}", digest(&contents), digest(&format!("{table}{:?}", row.key())))
-            }
+        Contents {
+            subject: text(self.subject),
+            key: text(self.key),
+            payload: text(Some(self.payload)),
+            row_id: text(self.id).filter(|id| !id.is_empty()),
+        }
+    }
+
+    /// A receiver drops a message whose id it has seen, so no two messages may share one. A key can be
+    /// used again, so the default id is the insert's place in history, which no other database shares.
+    /// Any other id has a hash of the database `source`, the table and the contents.
+    pub fn message<'a>(&self, source: u64, row: &'a Row, place: Place<'a>) -> Message<'a> {
+        let contents = self.contents(row);
+        let Contents { subject, key, payload, row_id } = contents;
+        let hash_with =
+            |name: &str| hash(&json!([source, self.table, name, subject, key, payload]));
+        let place_id = match place {
+            Place::Event(version, ordinal) => format!("{version}-{ordinal}{}", self.id_suffix),
+            Place::Table(row_key) => format!("{ROW_ID_PREFIX}{}", hash_with(&hex::encode(row_key))),
         };
-        let (subject, key, payload) =
-            (text(self.subject), text(self.key), text(Some(self.payload)));
-        Message { id, subject, key, payload, payload_kind: self.payload_kind, row, position }
+        let id = match row_id {
+            Some(value) => {
+                let shown = &value[..value.floor_char_boundary(SHOWN_ID_BYTES_MAX)];
+                format!("{}-{}", utf8_percent_encode(shown, UNSAFE_IN_ID), hash_with(value))
+            }
+            None => place_id.clone(),
+        };
+        Message { id, place_id, place, contents, payload_kind: self.payload_kind, row }
+    }
+}
+
+impl Message<'_> {
+    /// The value in `--id-column`, safe in a header.
+    pub fn row_id(&self) -> Option<String> {
+        self.contents.row_id.map(header_value)
+    }
+
+    /// `None` for a row that was found in the table.
+    pub fn position(&self) -> Option<(Version, u64)> {
+        match self.place {
+            Place::Event(version, ordinal) => Some((version, ordinal)),
+            Place::Table(_) => None,
+        }
     }
 }
 
 /// Why a message was not taken.
 pub enum Refusal {
+    /// It may be taken later.
     ForNow(String),
+    /// This message never will be, though others may.
     ForGood(String),
+    /// No message will be, until an operator acts.
+    OfAll(String),
 }
 
-/// How many messages were taken, from the first on, and why the next was not.
-pub type Sent = (usize, Option<Refusal>);
+/// How many messages were taken, from the first on, or why the first was not.
+pub type Sent = Result<usize, Refusal>;

@@ -2,46 +2,59 @@
 
 mod backlog;
 mod bookmark;
-mod bucket;
+mod dead_letters;
+mod delivery;
 mod message;
+mod moves;
 mod nats;
 mod settings;
 mod webhook;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use watchd_proto::{Key, planted, time_of};
-use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError};
+use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError, Start};
 use watchd_sdk::{Cause, Change, Client, Cursor, Event, Signal, Version};
 
 use self::backlog::{Backlog, from_source};
 use self::bookmark::{Bookmark, State};
-use self::bucket::Bucket;
+pub use self::dead_letters::DeadLetterTable;
+use self::delivery::Publisher;
 pub use self::message::Columns;
-use self::message::{Layout, Message, Refusal};
-use self::nats::Nats;
+use self::message::{Layout, Message, Place};
+use self::moves::Moves;
+use self::nats::{Bucket, Nats};
 use self::settings::Address;
 pub use self::settings::{Destination, Origin, Settings};
 use self::webhook::Webhook;
 use crate::database::Store;
 use crate::stop;
 
-/// After a failure that follows some headway. After a second, the sink's own backoff begins.
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
-/// A webhook is slow, and a restart repeats what was sent since the last commit.
+/// A restart repeats what was sent since the last commit, and a webhook is slow.
 const WEBHOOK_BATCH: usize = 64;
-const NATS_BATCH: usize = 8192;
+const NATS_BATCH: usize = 2048;
 
-enum Publisher {
-    Nats(Nats),
-    Webhook(Webhook),
+/// What a relay sends first, once it has its cursor.
+#[derive(Clone, Copy, PartialEq)]
+enum Beginning {
+    NewBacklog,
+    ResumedBacklog,
+    Events,
+}
+
+impl Beginning {
+    fn resumed(has_backlog: bool) -> Self {
+        if has_backlog { Self::ResumedBacklog } else { Self::Events }
+    }
 }
 
 pub struct RelaySink {
     settings: Arc<Settings>,
     links: Option<(Publisher, Bookmark)>,
     layout: Option<Layout>,
+    /// Stands for the source database, in ids.
+    source: u64,
+    moves: Moves,
     /// With whether the backlog was still to be sent.
     committed: Option<(Cursor, bool)>,
     /// How far this value has got, so that its own retries repeat nothing that was taken.
@@ -57,6 +70,8 @@ impl RelaySink {
             settings,
             links: None,
             layout: None,
+            source: 0,
+            moves: Moves::default(),
             committed: None,
             sent_event: None,
             sent_backlog: None,
@@ -73,14 +88,15 @@ impl RelaySink {
         let (publisher, bucket) = match &destination.address {
             Address::Nats(servers) => {
                 let client = servers.connect().await?;
-                (Publisher::Nats(Nats::new(client.clone())), Some(Bucket::new(client, name)))
+                let nats = Nats::new(client.clone(), matches!(origin, Origin::Archive { .. }));
+                (Publisher::Nats(Box::new(nats)), Some(Bucket::new(client, name)))
             }
             Address::Webhook(endpoint) => {
                 (Publisher::Webhook(Webhook::new(endpoint.clone())), None)
             }
         };
         let bookmark = match (origin, bucket) {
-            (Origin::Archive, _) => Bookmark::Memory(Ledger::default()),
+            (Origin::Archive { .. }, _) => Bookmark::Memory(Ledger::default()),
             (Origin::Cluster { cursor: Some(url), .. }, _) => {
                 Bookmark::Database(Store::new(url, name, "relay"))
             }
@@ -114,35 +130,73 @@ impl RelaySink {
     ) -> Result<(), SinkError> {
         let sent = self.sent_backlog.clone().filter(|_| backlog);
         let state = State { backlog, sent, destination: self.settings.destination.digest.clone() };
-        self.links().await?.1.commit(claim, cursor, &state).await?;
+        let (publisher, bookmark) = self.links().await?;
+        bookmark.commit(claim, cursor, &state).await?;
+        bookmark.replicate(publisher.replicas()).await;
         self.committed = Some((cursor.clone(), backlog));
         Ok(())
+    }
+
+    /// Where to go on from when the store has no cursor. A replay has no such place.
+    async fn recover_cursor(&mut self) -> Result<Option<(Cursor, Beginning)>, SinkError> {
+        let Settings { name, table, origin, .. } = &*self.settings;
+        if let Some((cursor, backlog)) = self.committed.clone() {
+            tracing::warn!("the cursor of {name} has been lost: storing it again");
+            return Ok(Some((cursor, Beginning::resumed(backlog))));
+        }
+        let Origin::Cluster { record, .. } = origin else { return Ok(None) };
+        let (cursor, beginning) = match record.start().await.map_err(from_source)? {
+            Start::First(cursor) => {
+                let table = table.name();
+                tracing::info!("{name} is new: starting with the rows that are in {table}");
+                return Ok(Some((cursor, Beginning::NewBacklog)));
+            }
+            Start::Begun(cursor) => (cursor, Beginning::ResumedBacklog),
+            Start::Committed(cursor) => (cursor, Beginning::Events),
+        };
+        tracing::warn!(
+            "{name} has run before, but its cursor store has no cursor: going on from version {}, \
+             which the cluster remembers",
+            cursor.version()
+        );
+        Ok(Some((cursor, beginning)))
     }
 
     async fn meet_gap(&mut self, cause: &Cause) -> Result<(), SinkError> {
         let Settings { table, origin, accepts_gaps, .. } = &*self.settings;
         let now = match origin {
-            Origin::Cluster { client, .. } => client.barrier().await.ok(),
-            Origin::Archive if cause.reason == "initial" => return Ok(()),
-            Origin::Archive => None,
+            Origin::Cluster { client, .. } => {
+                let now = client.cursor_at([table.name().to_string()], time_of(i64::MAX)).await;
+                match now {
+                    Err(error) if *accepts_gaps => return Err(from_source(error)),
+                    now => now.ok(),
+                }
+            }
+            Origin::Archive { .. } if cause.reason == "initial" => return Ok(()),
+            Origin::Archive { .. } => None,
         };
-        let missing = format!(
+        // The gap may be that another database has become the source.
+        self.source = now.as_ref().map_or(self.source, Cursor::source);
+        self.accept_loss(&format!(
             "the inserts into {}{}{} are missing ({}: {})",
             table.name(),
             self.committed
                 .as_ref()
                 .map_or(String::new(), |(at, _)| format!(" after version {}", at.version())),
-            now.map(|version| format!(", up to {version} at most,")).unwrap_or_default(),
+            now.map(|now| format!(", up to {} at most,", now.version())).unwrap_or_default(),
             cause.reason,
             cause.detail
-        );
-        if !accepts_gaps {
+        ))
+    }
+
+    fn accept_loss(&self, loss: &str) -> Result<(), SinkError> {
+        if !self.settings.accepts_gaps {
             return Err(stop(format!(
-                "{missing}. Pass --on-gap continue to send the rows that are in the table now, and go on. \
-                 Those that were sent before come again, under other ids unless there is an --id-column"
+                "{loss}. Pass --on-gap continue to send the rows that are in the table now, and go on. \
+                 Those that were sent as inserts come again, under other ids unless there is an --id-column"
             )));
         }
-        tracing::warn!("{missing}: sending the rows that remain");
+        tracing::warn!("{loss}: sending the rows that remain");
         Ok(())
     }
 
@@ -151,104 +205,94 @@ impl RelaySink {
         client: &Client,
         claim: &Claim,
         cursor: &Cursor,
+        beginning: Beginning,
     ) -> Result<(), SinkError> {
-        let settings = self.settings.clone();
-        let (mut backlog, gap) = Backlog::open(client, &settings.table, cursor).await?;
-        if let Some(cause) = gap {
-            self.meet_gap(&cause).await?;
-            self.sent_backlog = None;
+        let sent = self.sent_backlog.clone();
+        let mut backlog = Backlog::open(client, &self.settings, cursor, sent).await?;
+        if let Some(cause) = &backlog.gap {
+            self.meet_gap(cause).await?;
         }
-        let layout = settings.layout(&settings.table)?;
+        // A row that goes before the table is first read is like one that went before the start.
+        if backlog.has_lost_rows() && beginning == Beginning::ResumedBacklog {
+            self.accept_loss(&format!(
+                "rows that were in {} at the relay's first start have been deleted, and may not \
+                 have been sent",
+                self.settings.table.name()
+            ))?;
+        }
         loop {
-            let page = backlog.page(self.sent_backlog.as_ref()).await?;
+            let page = backlog.page().await?;
             if page.is_empty() {
                 return Ok(());
             }
             let messages =
-                page.iter().map(|(_, row)| layout.message(settings.table.name(), row, None));
+                Vec::from_iter(page.iter().map(|(key, row)| {
+                    backlog.layout.message(self.source, row, Place::Table(&key.0))
+                }));
             let mut taken = 0;
-            let outcome = self.deliver(&Vec::from_iter(messages), &mut taken).await;
-            page[..taken]
-                .last()
-                .into_iter()
-                .for_each(|(key, _)| self.sent_backlog = Some(key.clone()));
+            let outcome = self.deliver(&messages, &mut taken).await;
+            if let Some((key, _)) = page[..taken].last() {
+                self.sent_backlog = Some(key.clone());
+            }
             // So that an heir goes on from here.
             outcome.and(self.store(claim, cursor, true).await)?;
         }
     }
 
-    /// Counts in `taken` how many are done with, also when it fails.
     async fn deliver(
         &mut self,
         messages: &[Message<'_>],
         taken: &mut usize,
     ) -> Result<(), SinkError> {
-        let (settings, mut failed_at) = (self.settings.clone(), 0);
-        while *taken < messages.len() {
-            let rest = &messages[*taken..];
-            let skipped = || rest.iter().position(|message| settings.skipped.contains(&message.id));
-            let rest = &rest
-                [..(!settings.skipped.is_empty()).then(skipped).flatten().unwrap_or(rest.len())];
-            let (count, refusal) = match &mut self.links().await?.0 {
-                _ if rest.is_empty() => {
-                    tracing::warn!("skipping message {}", messages[*taken].id);
-                    (1, None)
+        let settings = self.settings.clone();
+        self.links().await?.0.deliver(&settings, messages, taken).await
+    }
+
+    /// The messages among `signals` that this value has not sent.
+    fn messages<'a>(&mut self, signals: &'a [Signal]) -> Result<Vec<Message<'a>>, SinkError> {
+        let mut messages = Vec::new();
+        let mut moved = 0;
+        for signal in signals {
+            match (signal, &self.layout) {
+                (Signal::Schema(table), _) => self.layout = Some(self.settings.layout(table)?),
+                (Signal::Row(_) | Signal::Event(_), None) => {
+                    return Err(stop("a row came before its table's columns"));
                 }
-                Publisher::Nats(nats) => nats.send(rest).await,
-                Publisher::Webhook(webhook) => webhook.send(rest).await,
-            };
-            *taken += count;
-            match refusal {
-                None => {}
-                Some(Refusal::ForNow(why)) if failed_at == *taken => {
-                    return Err(SinkError::Retry(why));
+                (Signal::Row(record), Some(layout)) => {
+                    let place = Place::Table(record.encoded_key());
+                    messages.push(layout.message(self.source, &record.row, place));
                 }
-                Some(Refusal::ForNow(_)) => {
-                    failed_at = *taken;
-                    tokio::time::sleep(RETRY_PAUSE).await;
+                (Signal::Event(event), Some(layout)) => {
+                    let Event { change, version, ordinal, .. } = event;
+                    let is_sent = self.sent_event.is_some_and(|sent| (*version, *ordinal) <= sent);
+                    match (self.moves.observe(event, layout), change) {
+                        _ if is_sent => {}
+                        (Some(delete), _) => moved += usize::from(!delete.is_rekeyed()),
+                        (None, Change::Insert(record)) => {
+                            let place = Place::Event(*version, *ordinal);
+                            messages.push(layout.message(self.source, &record.row, place));
+                        }
+                        (None, _) => {}
+                    }
                 }
-                Some(Refusal::ForGood(why)) => {
-                    let Message { id, row, position, .. } = &messages[*taken];
-                    let why = format!(
-                        "the row of {} with key {:?} was rejected: {why}. The cursor stays before it: \
-                         mend that, or pass --skip {id}",
-                        settings.table.name(),
-                        row.key()
-                    );
-                    return Err(match position {
-                        Some((version, _)) => SinkError::Rejected { version: *version, why },
-                        None => stop(why),
-                    });
-                }
+                _ => {}
             }
         }
-        Ok(())
+        if moved > 0 {
+            let table = self.settings.table.name();
+            tracing::info!(
+                "rows of {table} that moved between partitions, and so are not sent: {moved}"
+            );
+        }
+        Ok(messages)
     }
 
     async fn send(&mut self, signals: &[Signal]) -> Result<(), SinkError> {
-        let mut messages = Vec::new();
-        for signal in signals {
-            let (record, position) = match signal {
-                Signal::Row(record) => (record, None),
-                Signal::Event(Event {
-                    change: Change::Insert(record), version, ordinal, ..
-                }) => (record, Some((*version, *ordinal))),
-                Signal::Schema(table) => {
-                    self.layout = Some(self.settings.layout(table)?);
-                    continue;
-                }
-                _ => continue,
-            };
-            let layout =
-                self.layout.ok_or_else(|| stop("a row came before its table's columns"))?;
-            if !position.zip(self.sent_event).is_some_and(|(position, sent)| position <= sent) {
-                messages.push(layout.message(record.table.name(), &record.row, position));
-            }
-        }
+        let messages = self.messages(signals)?;
         let mut taken = 0;
         let outcome = self.deliver(&messages, &mut taken).await;
         self.sent_event =
-            messages[..taken].iter().rev().find_map(|sent| sent.position).or(self.sent_event);
+            messages[..taken].iter().rev().find_map(Message::position).or(self.sent_event);
         outcome
     }
 }
@@ -271,38 +315,35 @@ impl Sink for RelaySink {
     }
 
     async fn claim(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
-        let (mut ledger, mut state) = self.links().await?.1.claim(claim).await?;
-        self.check_destination(&state)?;
-        if let (None, Some((cursor, backlog))) =
-            (&ledger.entries()[0].cursor, self.committed.clone())
-        {
-            tracing::warn!("the cursor of {} has been lost: storing it again", self.settings.name);
-            self.store(claim, &cursor, backlog).await?;
-            ledger.advance(claim, &cursor)?;
-            state.backlog = backlog;
+        let settings = self.settings.clone();
+        if let (Some(table), None) = (&settings.dead_letters, &self.committed) {
+            // So that a mistake shows now, and not at the first rejection.
+            table.open().await?;
         }
+        let (mut ledger, state) = self.links().await?.1.claim(claim).await?;
+        self.check_destination(&state)?;
         self.sent_backlog = self.sent_backlog.take().max(state.sent);
-        let (settings, stored) = (self.settings.clone(), ledger.entries()[0].cursor.clone());
-        self.committed = stored.clone().map(|cursor| (cursor, state.backlog));
-        let Origin::Cluster { client, .. } = &settings.origin else { return Ok(ledger) };
-        let cursor = match stored {
-            Some(_) if !state.backlog => return Ok(ledger),
-            Some(cursor) => cursor,
-            None => {
-                let table = settings.table.name().to_string();
-                tracing::warn!(
-                    "{} has no cursor yet: starting with the rows that are in {table}",
-                    settings.name
-                );
-                let now =
-                    client.cursor_at([table], time_of(i64::MAX)).await.map_err(from_source)?;
-                self.store(claim, &now, true).await?;
-                ledger.advance(claim, &now)?;
-                now
+        let mut start = (ledger.entries()[0].cursor.clone())
+            .map(|cursor| (cursor, Beginning::resumed(state.backlog)));
+        if start.is_none() {
+            start = self.recover_cursor().await?;
+            if let Some((cursor, beginning)) = &start {
+                self.store(claim, cursor, *beginning != Beginning::Events).await?;
+                ledger.advance(claim, cursor)?;
             }
-        };
-        self.send_backlog(client, claim, &cursor).await?;
-        self.store(claim, &cursor, false).await?;
+        }
+        if let Origin::Archive { end } = &settings.origin {
+            self.source = end.source();
+        }
+        let Some((cursor, beginning)) = start else { return Ok(ledger) };
+        self.committed = Some((cursor.clone(), beginning != Beginning::Events));
+        if let Origin::Cluster { client, .. } = &settings.origin {
+            self.source = cursor.source();
+            if beginning != Beginning::Events {
+                self.send_backlog(client, claim, &cursor, beginning).await?;
+                self.store(claim, &cursor, false).await?;
+            }
+        }
         Ok(ledger)
     }
 

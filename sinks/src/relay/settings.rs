@@ -1,8 +1,11 @@
 //! What a relay is asked to do: which rows, from where, and to where.
 
-use watchd_sdk::sink::SinkError;
-use watchd_sdk::{Client, Table};
+use std::sync::Arc;
 
+use watchd_sdk::sink::{SinkError, SinkRecord};
+use watchd_sdk::{Client, Cursor, Table};
+
+use super::dead_letters::DeadLetterTable;
 use super::message::{Columns, Layout};
 use super::nats::Servers;
 use super::webhook::Endpoint;
@@ -11,33 +14,40 @@ use crate::{DatabaseUrl, digest, inline_or_file, stop};
 #[derive(Clone)]
 pub(super) enum Address {
     Nats(Servers),
-    Webhook(Endpoint),
+    Webhook(Arc<Endpoint>),
 }
 
 /// Where messages go.
 pub struct Destination {
     pub(super) address: Address,
-    /// Stands for the URL, without the credentials of a NATS server.
+    /// Stands for the URL, without its credentials, which may be changed.
     pub digest: String,
+}
+
+/// The rest stays as it was typed, since stored cursors have its digest.
+fn without_credentials(scheme: &str, rest: &str) -> String {
+    let authority = &rest[..rest.find(['/', '?', '#']).unwrap_or(rest.len())];
+    format!("{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
 }
 
 impl Destination {
     /// `None` if the URL is of neither NATS nor a webhook.
     pub fn parse(url: &str, secret: Option<&str>) -> Result<Option<Self>, SinkError> {
         let url = inline_or_file(url)?;
-        Ok(Some(match url.split_once("://") {
-            Some(("nats" | "tls", _)) if secret.is_some() => {
+        let Some((scheme, rest)) = url.trim().split_once("://") else { return Ok(None) };
+        Ok(Some(match scheme.to_ascii_lowercase().as_str() {
+            "nats" | "tls" if secret.is_some() => {
                 return Err(stop(
                     "--webhook-secret signs webhooks: NATS takes its credentials in the URL",
                 ));
             }
-            Some(("nats" | "tls", _)) => {
+            "nats" | "tls" => {
                 let servers = Servers::parse(&url)?;
                 Self { digest: digest(&servers.shown()), address: Address::Nats(servers) }
             }
-            Some(("http" | "https", _)) => Self {
-                address: Address::Webhook(Endpoint::parse(&url, secret)?),
-                digest: digest(&url),
+            "http" | "https" => Self {
+                address: Address::Webhook(Arc::new(Endpoint::parse(&url, secret)?)),
+                digest: digest(&without_credentials(scheme, rest)),
             },
             _ => return Ok(None),
         }))
@@ -48,13 +58,15 @@ impl Destination {
 pub enum Origin {
     Cluster {
         client: Client,
+        /// What the cluster remembers of this relay.
+        record: SinkRecord,
         /// By default a bucket beside the messages.
         cursor: Option<DatabaseUrl>,
         /// The user chose the name, and so may point it at another destination.
         is_named: bool,
     },
     /// It keeps none.
-    Archive,
+    Archive { end: Cursor },
 }
 
 pub struct Settings {
@@ -67,6 +79,8 @@ pub struct Settings {
     pub accepts_gaps: bool,
     /// The ids of messages to leave out.
     pub skipped: Vec<String>,
+    /// Without it, a rejected message stops the relay.
+    pub dead_letters: Option<DeadLetterTable>,
 }
 
 impl Settings {

@@ -1,44 +1,39 @@
 //! Posting to a webhook, one message at a time, signed as Standard Webhooks are.
 
+use std::error::Error;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bytes::Bytes;
 use hmac::{Hmac, KeyInit, Mac};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::client::conn::http1::{SendRequest, handshake};
-use hyper::{Request, Uri};
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio::time::Instant;
-use tokio_rustls::TlsConnector;
+use reqwest::header::{CONTENT_TYPE, DATE, HeaderMap, RETRY_AFTER};
+use reqwest::redirect::{Action, Attempt, Policy};
+use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
+use sha2::Sha256;
+use tokio::time::{Instant, sleep_until, timeout};
 use watchd_proto::faults::wall_clock;
 use watchd_proto::micros_of;
 use watchd_proto::pb::Kind;
-use watchd_sdk::BoxError;
 use watchd_sdk::sink::SinkError;
 
-use super::message::{Message, Refusal, Sent};
+use super::message::{Contents, Message, Refusal};
 use crate::{inline_or_file, stop};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_AFTER_MAX: Duration = Duration::from_secs(60);
+const REDIRECTS_MAX: usize = 5;
 /// An answer's body is read only so that the connection can be used again.
 const BODY_BYTES_MAX: usize = 64 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(1);
 
-type Sender = SendRequest<Full<Bytes>>;
-
-#[derive(Clone)]
 pub struct Endpoint {
-    uri: Uri,
-    secret: Option<Vec<u8>>,
-    tls: Option<TlsConnector>,
+    url: Url,
+    signer: Option<Hmac<Sha256>>,
+    client: Client,
 }
 
-fn signing_key(secret: &str) -> Result<Vec<u8>, SinkError> {
+fn signer(secret: &str) -> Result<Hmac<Sha256>, SinkError> {
     let secret = inline_or_file(secret)?;
     let key = match secret.strip_prefix("whsec_") {
         Some(encoded) => STANDARD
@@ -46,145 +41,177 @@ fn signing_key(secret: &str) -> Result<Vec<u8>, SinkError> {
             .map_err(|_| stop("what follows whsec_ in --webhook-secret is not base64"))?,
         None => secret.into_bytes(),
     };
-    if key.is_empty() { Err(stop("--webhook-secret is empty")) } else { Ok(key) }
-}
-
-fn system_tls() -> Result<TlsConnector, SinkError> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    if roots.is_empty() {
-        return Err(stop("found no certificate authorities: install them, or set SSL_CERT_FILE"));
+    if key.is_empty() {
+        return Err(stop("--webhook-secret is empty"));
     }
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let config =
-        rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    Ok(Arc::new(config.map_err(stop)?.with_root_certificates(roots).with_no_client_auth()).into())
+    Hmac::new_from_slice(&key).map_err(stop)
 }
 
-async fn speak_http(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-) -> Result<Sender, BoxError> {
-    let (sender, connection) = handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
-    Ok(sender)
+/// Other redirects would turn the POST into a GET, or hand the message to a server that nobody named.
+fn redirect(attempt: Attempt<'_>) -> Action {
+    let keeps_the_post = matches!(attempt.status().as_u16(), 307 | 308);
+    let earlier = attempt.previous();
+    let is_same_origin = earlier.iter().all(|url| url.origin() == attempt.url().origin());
+    if keeps_the_post && is_same_origin && earlier.len() <= REDIRECTS_MAX {
+        attempt.follow()
+    } else {
+        attempt.stop()
+    }
+}
+
+/// With its causes, and without the URL, whose path may be a secret.
+fn explain(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
+    Vec::from_iter(causes.map(ToString::to_string)).join(": ")
+}
+
+fn client_for(url: &Url) -> Result<Client, SinkError> {
+    // It fails only if a provider is installed already.
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let builder =
+        || Client::builder().user_agent("watchd").referer(false).redirect(Policy::custom(redirect));
+    match builder().build() {
+        // Plain HTTP must work on a host that has no certificate authorities.
+        Err(_) if url.scheme() == "http" => builder().tls_certs_only([]).build(),
+        built => built,
+    }
+    .map_err(|error| {
+        stop(format!("{}: install certificate authorities, or set SSL_CERT_FILE", explain(error)))
+    })
+}
+
+/// A date counts from the answer's own, since the two clocks may differ.
+fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let text = |name| headers.get(name)?.to_str().ok();
+    let date = |name| httpdate::parse_http_date(text(name)?).ok();
+    let pause = match text(RETRY_AFTER)?.parse() {
+        Ok(seconds) => Duration::from_secs(seconds),
+        Err(_) => date(RETRY_AFTER)?.duration_since(date(DATE).unwrap_or(now)).ok()?,
+    };
+    Some(pause.min(RETRY_AFTER_MAX))
+}
+
+async fn drain(mut response: Response) {
+    let mut bytes = 0;
+    while bytes < BODY_BYTES_MAX
+        && let Ok(Some(chunk)) = response.chunk().await
+    {
+        bytes += chunk.len();
+    }
 }
 
 impl Endpoint {
     pub fn parse(url: &str, secret: Option<&str>) -> Result<Self, SinkError> {
-        let uri =
-            url.parse::<Uri>().ok().filter(|uri| uri.host().is_some_and(|host| !host.is_empty()));
-        let uri = uri.ok_or_else(|| stop("a webhook's URL is http[s]://HOST[:PORT]/PATH"))?;
-        if uri.authority().is_some_and(|authority| authority.as_str().contains('@')) {
-            return Err(stop(
-                "a webhook's URL takes no user or password: sign with --webhook-secret",
-            ));
-        }
-        let tls = (uri.scheme_str() == Some("https")).then(system_tls).transpose()?;
-        Ok(Self { uri, secret: secret.map(signing_key).transpose()?, tls })
+        let url = Url::parse(url).map_err(|error| {
+            stop(format!(
+                "a webhook's URL is http[s]://[USER:PASSWORD@]HOST[:PORT]/PATH, with any / ? or # \
+                 in the password percent-encoded: {error}"
+            ))
+        })?;
+        Ok(Self { signer: secret.map(signer).transpose()?, client: client_for(&url)?, url })
     }
 
-    fn authority(&self) -> &str {
-        self.uri.authority().map_or("", |authority| authority.as_str())
-    }
-
-    /// With no path, which may be a secret.
+    /// With no credentials, and no path, which may be a secret.
     fn shown(&self) -> String {
-        format!("{}://{}", self.uri.scheme_str().unwrap_or_default(), self.authority())
-    }
-
-    async fn connect(&self) -> Result<Sender, BoxError> {
-        let host = self.uri.host().unwrap_or_default().trim_matches(['[', ']']);
-        let port = self.uri.port_u16().unwrap_or(if self.tls.is_some() { 443 } else { 80 });
-        let tcp = TcpStream::connect((host, port)).await?;
-        tcp.set_nodelay(true)?;
-        match &self.tls {
-            Some(tls) => speak_http(tls.connect(host.to_owned().try_into()?, tcp).await?).await,
-            None => speak_http(tcp).await,
-        }
+        self.url.origin().ascii_serialization()
     }
 
     /// Subject and key are in the body, so that the signature covers them.
-    fn request(&self, message: &Message<'_>) -> Result<Request<Full<Bytes>>, BoxError> {
+    fn request(&self, message: &Message<'_>) -> RequestBuilder {
         let quoted = |text: Option<&str>| serde_json::Value::from(text).to_string();
-        let Message { id, subject, key, payload, payload_kind, .. } = message;
-        let json = payload.filter(|_| *payload_kind == Kind::Json);
+        let Contents { subject, key, payload, .. } = message.contents;
+        let id = &message.id;
+        let json = payload.filter(|_| message.payload_kind == Kind::Json);
         let body = format!(
             r#"{{"id":{},"subject":{},"key":{},"payload":{}}}"#,
-            quoted(Some(id)),
-            quoted(*subject),
-            quoted(*key),
-            json.map_or_else(|| quoted(*payload), str::to_owned)
+            quoted(Some(message.row_id().as_ref().unwrap_or(id))),
+            quoted(subject),
+            quoted(key),
+            json.map_or_else(|| quoted(payload), str::to_owned)
         );
         let timestamp = micros_of(wall_clock()) / 1_000_000;
-        let mut request =
-            Request::post(self.uri.path_and_query().map_or("/", |path| path.as_str()))
-                .header("host", self.authority())
-                .header("content-type", "application/json")
-                .header("user-agent", "watchd")
-                .header("webhook-id", id)
-                .header("webhook-timestamp", timestamp);
-        if let Some(secret) = &self.secret {
-            let mac = Hmac::<sha2::Sha256>::new_from_slice(secret)?;
-            let signature =
-                mac.chain_update(format!("{id}.{timestamp}.")).chain_update(&body).finalize();
-            request = request.header(
-                "webhook-signature",
-                format!("v1,{}", STANDARD.encode(signature.into_bytes())),
-            );
+        let mut request = (self.client.post(self.url.clone()))
+            .header(CONTENT_TYPE, "application/json")
+            .header("webhook-id", id)
+            .header("webhook-timestamp", timestamp);
+        if let Some(signer) = self.signer.clone() {
+            let signed = signer.chain_update(format!("{id}.{timestamp}.")).chain_update(&body);
+            let signature = STANDARD.encode(signed.finalize().into_bytes());
+            request = request.header("webhook-signature", format!("v1,{signature}"));
         }
-        Ok(request.body(body.into())?)
+        request.body(body)
+    }
+
+    fn judge(&self, status: StatusCode) -> Result<(), Refusal> {
+        let answer = || format!("{} answers {status}", self.shown());
+        let of_all = |advice: &str| Refusal::OfAll(format!("{}: {advice}", answer()));
+        Err(match status.as_u16() {
+            200..=299 => return Ok(()),
+            300..=399 => of_all(
+                "give --into the URL that it redirects to. Only a 307 or 308 within one origin is followed",
+            ),
+            401 => of_all("check --webhook-secret, and the user and password in the URL"),
+            405 => of_all("check that --into is a URL that takes a POST"),
+            407 => of_all("put the proxy's user and password in http_proxy or all_proxy"),
+            408 | 425 | 429 | 500.. => Refusal::ForNow(answer()),
+            _ => Refusal::ForGood(answer()),
+        })
     }
 }
 
 pub struct Webhook {
-    endpoint: Endpoint,
-    idle: Option<Sender>,
-    not_before: Instant,
+    endpoint: Arc<Endpoint>,
+    not_before: Option<Instant>,
 }
 
 impl Webhook {
-    pub fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, idle: None, not_before: Instant::now() }
+    pub fn new(endpoint: Arc<Endpoint>) -> Self {
+        Self { endpoint, not_before: None }
     }
 
-    /// Sends the first of them.
-    pub async fn send(&mut self, messages: &[Message<'_>]) -> Sent {
-        if self.not_before > Instant::now() {
-            tokio::time::sleep_until(self.not_before).await;
+    pub async fn send(&mut self, message: &Message<'_>) -> Result<(), Refusal> {
+        if let Some(instant) = self.not_before.take() {
+            sleep_until(instant).await;
         }
-        let answer = tokio::time::timeout(ANSWER_TIMEOUT, self.post(&messages[0])).await;
-        let shown = self.endpoint.shown();
-        let refusal = match answer {
-            Ok(Ok(status)) if status.is_success() => return (1, None),
-            Ok(Ok(status)) if matches!(status.as_u16(), 408 | 425 | 429 | 500..) => {
-                Refusal::ForNow(format!("{shown} answers {status}"))
-            }
-            Ok(Ok(status)) => Refusal::ForGood(format!("{shown} answers {status}")),
-            Ok(Err(error)) => Refusal::ForNow(format!("cannot post to {shown}: {error}")),
-            Err(_) => Refusal::ForNow(format!("{shown} has not answered in {ANSWER_TIMEOUT:?}")),
-        };
-        (0, Some(refusal))
+        let endpoint = &self.endpoint;
+        let failed = |why| Refusal::ForNow(format!("cannot post to {}: {why}", endpoint.shown()));
+        let response = timeout(ANSWER_TIMEOUT, endpoint.request(message).send())
+            .await
+            .map_err(|_| failed(format!("it has not answered in {ANSWER_TIMEOUT:?}")))?
+            .map_err(|error| failed(explain(error)))?;
+        let outcome = endpoint.judge(response.status());
+        if let Err(Refusal::ForNow(_)) = outcome {
+            let pause = retry_after(response.headers(), wall_clock());
+            self.not_before = pause.map(|pause| Instant::now() + pause);
+        }
+        _ = timeout(BODY_TIMEOUT, drain(response)).await;
+        outcome
     }
+}
 
-    async fn post(&mut self, message: &Message<'_>) -> Result<hyper::StatusCode, BoxError> {
-        let mut idle = self.idle.take();
-        if let Some(sender) = &mut idle
-            && sender.ready().await.is_err()
-        {
-            idle = None;
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date_by_the_servers_clock() {
+        let noon = "Tue, 03 Mar 2026 12:00:00 GMT";
+        let now = httpdate::parse_http_date(noon).unwrap();
+        for (after, date, seconds) in [
+            ("7", None, Some(7)),
+            ("86400", None, Some(60)),
+            ("Tue, 03 Mar 2026 12:00:09 GMT", None, Some(9)),
+            ("Tuesday, 03-Mar-26 12:00:09 GMT", None, Some(9)),
+            ("Tue, 03 Mar 2026 09:00:05 GMT", Some("Tue, 03 Mar 2026 09:00:00 GMT"), Some(5)),
+            ("Tue, 03 Mar 2026 11:00:00 GMT", None, None),
+            ("soon", None, None),
+        ] {
+            let mut headers = HeaderMap::new();
+            headers.insert(RETRY_AFTER, after.parse().unwrap());
+            headers.extend(date.map(|date: &str| (DATE, date.parse().unwrap())));
+            assert_eq!(retry_after(&headers, now), seconds.map(Duration::from_secs), "{after}");
         }
-        let mut sender = match idle {
-            Some(sender) => sender,
-            None => self.endpoint.connect().await?,
-        };
-        let (head, body) = sender.send_request(self.endpoint.request(message)?).await?.into_parts();
-        let seconds =
-            head.headers.get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
-        if let Some(seconds) = seconds.filter(|_| !head.status.is_success()) {
-            self.not_before = Instant::now() + RETRY_AFTER_MAX.min(Duration::from_secs(seconds));
-        }
-        self.idle = Limited::new(body, BODY_BYTES_MAX).collect().await.is_ok().then_some(sender);
-        Ok(head.status)
     }
 }

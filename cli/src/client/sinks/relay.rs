@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use clap::{Args, ValueEnum};
 use watchd_sdk::Table;
 use watchd_sinks::DatabaseUrl;
-use watchd_sinks::relay::{Columns, Destination, Origin, RelaySink, Settings};
+use watchd_sinks::relay::{Columns, DeadLetterTable, Destination, Origin, RelaySink, Settings};
 
-use super::Instance;
+use super::{Instance, Prepared};
 
 #[derive(Args)]
 pub struct Relay {
@@ -47,7 +47,7 @@ pub struct Messages {
     /// The column with each message's body [default: payload]
     #[arg(long, env = "WATCHD_PAYLOAD_COLUMN", value_name = "COLUMN")]
     payload_column: Option<String>,
-    /// Take each message's id from here. No value may be used twice [default: the insert's version and ordinal]
+    /// Make each message's id from this column. No value may be used twice [default: the insert's version and ordinal]
     #[arg(long, env = "WATCHD_ID_COLUMN", value_name = "COLUMN")]
     id_column: Option<String>,
     /// Sign webhooks with this key, or with the one in file:PATH. Other users can see a secret in a flag
@@ -59,11 +59,36 @@ pub struct Messages {
     /// Leave out the message with this id, as after it was rejected. May be repeated
     #[arg(long, env = "WATCHD_SKIP", value_name = "ID")]
     skip: Vec<String>,
+    /// Keep rejected messages in this table, and go on. It is made if it is missing
+    #[arg(long, env = "WATCHD_DEAD_LETTER_TABLE", value_name = "TABLE")]
+    dead_letter_table: Option<String>,
+    /// The database that has that table: postgres://... or sqlite:PATH [default: the cursor store]
+    #[arg(
+        long,
+        env = "WATCHD_DEAD_LETTER_STORE",
+        hide_env_values = true,
+        value_name = "URL",
+        requires = "dead_letter_table"
+    )]
+    dead_letter_store: Option<String>,
 }
 
 impl Messages {
     pub fn destination(&self, url: &str) -> anyhow::Result<Option<Destination>> {
         Ok(Destination::parse(url, self.webhook_secret.as_deref())?)
+    }
+
+    fn dead_letters(&self, origin: &Origin) -> anyhow::Result<Option<DeadLetterTable>> {
+        let Some(table) = &self.dead_letter_table else { return Ok(None) };
+        let store = match (&self.dead_letter_store, origin) {
+            (Some(url), _) => DatabaseUrl::parse(url).context("--dead-letter-store")?,
+            (None, Origin::Cluster { cursor: Some(url), .. }) => url.clone(),
+            (None, _) => bail!(
+                "--dead-letter-table needs a database: name one with --dead-letter-store, such as \
+                 --dead-letter-store sqlite:rejected.db"
+            ),
+        };
+        Ok(Some(DeadLetterTable::new(store, table)?))
     }
 
     pub fn settings(
@@ -73,15 +98,23 @@ impl Messages {
         origin: Origin,
         destination: Destination,
     ) -> anyhow::Result<Arc<Settings>> {
+        let dead_letters = self.dead_letters(&origin)?;
         let columns = Columns {
             subject: self.subject_column,
             key: self.key_column,
             payload: self.payload_column,
             id: self.id_column,
         };
-        let (accepts_gaps, skipped) = (self.on_gap == OnGap::Continue, self.skip);
-        let settings =
-            Settings { name, table, origin, destination, columns, accepts_gaps, skipped };
+        let settings = Settings {
+            name,
+            table,
+            origin,
+            destination,
+            columns,
+            accepts_gaps: self.on_gap == OnGap::Continue,
+            skipped: self.skip,
+            dead_letters,
+        };
         settings.check()?;
         Ok(Arc::new(settings))
     }
@@ -98,10 +131,11 @@ impl Relay {
             .map(DatabaseUrl::parse)
             .transpose()
             .context("--cursor-store")?;
-        let (client, mut tables) = self.instance.connect(&[self.table]).await?;
-        let name = self.instance.name("relay", &tables);
-        let sink = self.instance.sink(&client, &name, &destination.digest, &tables)?;
-        let origin = Origin::Cluster { client, cursor, is_named: self.instance.name.is_some() };
+        let prepared = self.instance.prepare("relay", &destination.digest, &[self.table]).await?;
+        let Some(Prepared { client, name, mut tables, sink }) = prepared else { return Ok(()) };
+        let sink = sink.keeps_history();
+        let is_named = self.instance.name.is_some();
+        let origin = Origin::Cluster { client, record: sink.record(), cursor, is_named };
         let settings = self.messages.settings(name, tables.remove(0), origin, destination)?;
         Ok(sink.run(move || RelaySink::new(settings.clone())).await?)
     }

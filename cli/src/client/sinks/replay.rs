@@ -73,6 +73,7 @@ impl Replay {
         let archive = Archive::open(url, self.name, self.tables).await?;
         let start = self.after.map(Start::After).or(self.since.map(Start::Since));
         let (tables, until) = (archive.tables.clone(), self.until);
+        let origin = Origin::Archive { end: archive.end().clone() };
         let open = move |cursor: Option<&Cursor>| {
             archive.signals(start.unwrap_or(Start::Beginning), cursor.cloned(), until)
         };
@@ -95,8 +96,7 @@ impl Replay {
         if let Some(destination) = destination.flatten() {
             let [table] =
                 tables.try_into().ok().context("name the one table that is the outbox")?;
-            let settings =
-                self.messages.settings("replay".into(), table, Origin::Archive, destination)?;
+            let settings = self.messages.settings("replay".into(), table, origin, destination)?;
             return Ok(replay(RelaySink::new(settings), names, self.timeout, open).await?);
         }
         ensure!(

@@ -1,0 +1,123 @@
+//! The connection to NATS, and calls of JetStream's API.
+
+mod bucket;
+mod envelope;
+mod publisher;
+mod streams;
+
+use std::time::Duration;
+
+use async_nats::{
+    Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, RequestErrorKind, ServerAddr,
+};
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use watchd_sdk::sink::SinkError;
+
+pub use self::bucket::Bucket;
+pub use self::publisher::Nats;
+use crate::stop;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ApiError {
+    code: u16,
+    err_code: u32,
+    description: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Ack {
+    stream: String,
+    seq: u64,
+    /// The stream has a message with this id, at `seq`, and has not stored this one.
+    duplicate: bool,
+    /// Of the messages in a batch.
+    count: usize,
+    error: Option<ApiError>,
+}
+
+/// The answer to a request for one message.
+#[derive(Deserialize)]
+struct Fetched {
+    message: Option<Stored>,
+    error: Option<ApiError>,
+}
+
+/// Its headers and data are base64.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Stored {
+    seq: u64,
+    hdrs: String,
+    data: String,
+}
+
+#[derive(Clone)]
+pub struct Servers(Vec<ServerAddr>);
+
+impl Servers {
+    pub fn parse(urls: &str) -> Result<Self, SinkError> {
+        let servers = urls.split(',').map(str::parse).collect::<Result<_, _>>();
+        servers.map(Self).map_err(|_| {
+            stop("a NATS URL is nats://[USER:PASSWORD@]HOST:PORT, or several with commas")
+        })
+    }
+
+    /// With no credentials.
+    pub fn shown(&self) -> String {
+        let shown = |server: &ServerAddr| format!("nats://{}:{}", server.host(), server.port());
+        Vec::from_iter(self.0.iter().map(shown)).join(",")
+    }
+
+    pub async fn connect(&self) -> Result<Client, SinkError> {
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let options = ConnectOptions::new()
+            .name("watchd relay")
+            .request_timeout(Some(ANSWER_TIMEOUT))
+            // A publish that the user may not make gets no other answer.
+            .event_callback(|event| async move {
+                if let Event::ServerError(error) = event {
+                    tracing::warn!("NATS says: {error}");
+                }
+            });
+        let options = match (self.0[0].username().map(decode), self.0[0].password().map(decode)) {
+            (Some(user), Some(password)) => options.user_and_password(user, password),
+            (Some(token), None) => options.token(token),
+            _ => options,
+        };
+        options.connect(&self.0[..]).await.map_err(|error| {
+            let why = format!("cannot connect to {}: {error}", self.shown());
+            match error.kind() {
+                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                    stop(format!("{why}; put USER:PASSWORD@ or TOKEN@ in the URL"))
+                }
+                _ => SinkError::Retry(why),
+            }
+        })
+    }
+}
+
+/// A call of JetStream's API.
+async fn call<T: DeserializeOwned>(
+    client: &Client,
+    subject: String,
+    headers: HeaderMap,
+    body: serde_json::Value,
+) -> Result<T, SinkError> {
+    let answer = client.request_with_headers(subject, headers, body.to_string().into()).await;
+    let answer = answer.map_err(|error| match error.kind() {
+        RequestErrorKind::NoResponders => {
+            "JetStream does not answer: it has no leader yet, or nats-server runs without -js"
+                .into()
+        }
+        _ => format!("JetStream: {error}"),
+    });
+    let unreadable =
+        |error| SinkError::Retry(format!("JetStream's answer cannot be read: {error}"));
+    serde_json::from_slice(&answer.map_err(SinkError::Retry)?.payload).map_err(unreadable)
+}
