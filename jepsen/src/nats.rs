@@ -17,13 +17,21 @@ pub struct Nats {
 
 impl Nats {
     pub async fn start() -> anyhow::Result<Self> {
-        let (root, address) = (TempDir::with_prefix("watchd-nats-")?, free_address());
-        let (host, port) = address.split_once(':').context("an address has a port")?;
-        let arguments = ["-js", "-a", host, "-p", port, "-sd", &root.path().to_string_lossy()]
-            .map(String::from);
         // Debian keeps it where an ordinary user's PATH does not look.
         let program = Some(Path::new("/usr/sbin/nats-server")).filter(|path| path.exists());
-        let program = program.unwrap_or(Path::new("nats-server"));
+        Self::start_from(program.unwrap_or(Path::new("nats-server")), "").await
+    }
+
+    /// `config` is more settings, as in the server's configuration file.
+    pub async fn start_from(program: &Path, config: &str) -> anyhow::Result<Self> {
+        let root = TempDir::with_prefix("watchd-nats-")?;
+        let address = free_address();
+        let file = root.path().join("nats.conf");
+        let store = root.path().display();
+        let config =
+            format!("listen: '{address}'\njetstream {{ store_dir: '{store}' }}\n{config}\n");
+        std::fs::write(&file, config)?;
+        let arguments = ["-c".to_owned(), file.display().to_string()];
         let mut process =
             Process::new(program, root.path(), "nats", address.clone(), arguments.into()).plain();
         process.start().context("install nats-server")?;

@@ -1,3 +1,10 @@
+mod cursors;
+mod ids;
+mod moves;
+mod nats_cluster;
+mod receiver;
+mod webhooks;
+
 use std::sync::Arc;
 
 use axum::http::{HeaderMap, StatusCode};
@@ -7,7 +14,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use watchd_jepsen::{Nats, eventually};
+use watchd_jepsen::{Cluster, Nats, eventually};
 
 use super::{catch_up, refused, small_cluster, spawn, words};
 
@@ -20,15 +27,54 @@ fn insert(id: u32, subject: &str) -> String {
     format!("INSERT INTO outbox VALUES ({id}, '{subject}', 'k', '{id}');")
 }
 
-async fn payloads(nats: &Nats, stream: &str) -> Vec<u32> {
-    let mut payloads = Vec::new();
-    for seq in 1..=nats.count(stream).await.unwrap() {
-        let stored =
-            nats.call(&format!("STREAM.MSG.GET.{stream}"), json!({ "seq": seq })).await.unwrap();
-        let data = STANDARD.decode(stored["message"]["data"].as_str().unwrap()).unwrap();
-        payloads.push(serde_json::from_slice(&data).unwrap());
+/// Inserts the numbers as payloads, and leaves no row.
+fn fill(subject: &str, first: u32, last: u32) -> String {
+    format!(
+        "INSERT INTO outbox SELECT n, {subject}, 'k', to_jsonb(n) FROM generate_series({first}, {last}) n;
+         DELETE FROM outbox WHERE id BETWEEN {first} AND {last};"
+    )
+}
+
+/// Like `catch_up`, and gives what it logged.
+async fn logged(cluster: &Cluster, line: &str) -> String {
+    let output = cluster.run(&words(&format!("{line} --until now"))).await.unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{log}");
+    log
+}
+
+/// Makes `127.0.0.1.crt` and its key in the cluster's directory, and gives the authority's path.
+async fn issue_certificate(cluster: &Cluster) -> String {
+    let dir = cluster.root().display();
+    let line = format!("certificate issue --dir {dir} 127.0.0.1");
+    cluster.succeed(&words(&line)).await.unwrap();
+    format!("{dir}/ca.crt")
+}
+
+/// Each message's headers and payload.
+async fn stored(nats: &Nats, stream: &str) -> Vec<(String, u32)> {
+    let mut messages = Vec::new();
+    let count = eventually("the stream answers", async || nats.count(stream).await.ok()).await;
+    for seq in 1..=count.unwrap() {
+        let method = format!("STREAM.MSG.GET.{stream}");
+        let get = async || nats.call(&method, json!({ "seq": seq })).await.ok();
+        let answer = eventually("the message is read", get).await.unwrap();
+        let part = |name: &str| {
+            let encoded = answer["message"][name].as_str().unwrap_or_default();
+            String::from_utf8(STANDARD.decode(encoded).unwrap()).unwrap()
+        };
+        messages.push((part("hdrs"), part("data").trim_matches(['"', ' ']).parse().unwrap()));
     }
-    payloads
+    messages
+}
+
+async fn payloads(nats: &Nats, stream: &str) -> Vec<u32> {
+    stored(nats, stream).await.into_iter().map(|(_, payload)| payload).collect()
+}
+
+async fn await_count(nats: &Nats, stream: &str, at_least: u64) {
+    let has_them = async || (nats.count(stream).await.ok()? >= at_least).then_some(());
+    eventually(&format!("{stream} has {at_least} messages"), has_them).await.unwrap();
 }
 
 #[tokio::test]
@@ -137,7 +183,7 @@ async fn a_webhook_gets_signed_messages_again_until_it_takes_them() {
     let line = format!("relay outbox {into} --cursor-store {database}");
     catch_up(&cluster, &format!("archive outbox --into {database}")).await;
     let complaint =
-        refused(&cluster, &format!("{line} --webhook-secret wrong"), &["401", r#"key ["1"]"#])
+        refused(&cluster, &format!("{line} --webhook-secret wrong"), &["401", "--webhook-secret"])
             .await;
     assert!(!complaint.contains("hush") && !complaint.contains("wrong"), "{complaint}");
 
