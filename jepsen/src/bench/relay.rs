@@ -1,8 +1,11 @@
 //! From an outbox to JetStream, by polling and then by `watchd relay`.
 
+use std::path::Path;
 use std::time::Instant;
 
+use anyhow::Context;
 use async_nats::HeaderMap;
+use serde_json::json;
 use tokio_postgres::Client;
 use watchd_node::source::scratch::ScratchPostgres;
 
@@ -50,31 +53,44 @@ async fn poll(source: &Client, nats: &Nats) -> anyhow::Result<f64> {
     }
 }
 
-async fn round(rig: &Rig, rows: u64) -> anyhow::Result<[f64; 2]> {
-    let (postgres, nats) = (ScratchPostgres::start(&[]).await?, Nats::start().await?);
+/// Messages a second: in atomic batches, one at a time, and by polling.
+async fn round(rig: &Rig, rows: u64) -> anyhow::Result<[f64; 3]> {
+    let postgres = ScratchPostgres::start(&[]).await?;
+    let nats = Nats::start_from(Path::new("nats-server"), "").await?;
     let source = postgres.client().await?;
     source.batch_execute(&format!("{TABLE}; CREATE PUBLICATION watchd FOR TABLE outbox")).await?;
     nats.create_stream("polled").await?;
-    nats.create_stream("relayed").await?;
+    nats.create_stream("single").await?;
+    let batched = json!({ "name": "batched", "subjects": ["batched.>"], "allow_atomic": true });
+    let created = nats.call("STREAM.CREATE.batched", batched).await?;
+    created["config"]["allow_atomic"]
+        .as_bool()
+        .context("this needs NATS 2.12 or later on PATH, as it is under scripts/client-tools")?;
     source.batch_execute(&fill("polled", rows / POLLED_SHARE)).await?;
     let peer = poll(&source, &nats).await?;
 
     let cluster = rig.cluster(&postgres, (1, 1)).await?;
     await_grants(&cluster, "outbox").await?;
     let _relay = rig.command(&cluster, &["relay", "outbox", "--into", &nats.url()])?;
-    source.batch_execute(&fill("relayed", 10)).await?;
-    seconds_until(async || Ok(nats.count("relayed").await? == 10)).await?;
-    write_backlog(&source, &cluster.slot, &fill("relayed", rows)).await?;
-    let seconds = seconds_until(async || Ok(nats.count("relayed").await? == rows + 10)).await?;
-    Ok([rows as f64 / seconds, peer])
+    let rate = async |stream: &str| {
+        source.batch_execute(&fill(stream, 10)).await?;
+        seconds_until(async || Ok(nats.count(stream).await? == 10)).await?;
+        write_backlog(&source, &cluster.slot, &fill(stream, rows)).await?;
+        let seconds = seconds_until(async || Ok(nats.count(stream).await? == rows + 10)).await?;
+        anyhow::Ok(rows as f64 / seconds)
+    };
+    Ok([rate("batched").await?, rate("single").await?, peer])
 }
 
 pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
-    let mut figure = Figure::new("`relay`: 10 a transaction", "messages/s")
+    let mut batched = Figure::new("`relay` in atomic batches: 10 a transaction", "messages/s")
         .against("polling", Aim::at_least(20.0));
+    let mut single = Figure::new("`relay` one at a time: 10 a transaction", "messages/s")
+        .against("polling", None);
     for _ in 0..rig.rounds {
-        let [ours, theirs] = round(rig, rig.scaled(ROWS)).await?;
-        figure.add_pair(ours, theirs);
+        let [in_batches, one_at_a_time, polling] = round(rig, rig.scaled(ROWS)).await?;
+        batched.add_pair(in_batches, polling);
+        single.add_pair(one_at_a_time, polling);
     }
-    Ok(vec![figure])
+    Ok(vec![batched, single])
 }
