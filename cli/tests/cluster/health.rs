@@ -311,8 +311,8 @@ async fn a_sink_that_stops_stays_with_its_error_and_a_growing_lag_until_it_is_fo
 }
 
 async fn a_relay_stops_at_a_gap(cluster: &Cluster) {
-    let outbox =
-        "CREATE TABLE outbox (id int PRIMARY KEY); ALTER PUBLICATION watchd ADD TABLE outbox";
+    let outbox = "CREATE TABLE outbox (id int PRIMARY KEY, subject text, key text, payload text);
+         ALTER PUBLICATION watchd ADD TABLE outbox";
     cluster.sql(outbox).await.unwrap();
     let webhook = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let into = format!("http://{}/", webhook.local_addr().unwrap());

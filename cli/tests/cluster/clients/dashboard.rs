@@ -1,6 +1,6 @@
 use serde::de::IgnoredAny;
 use serde_json::json;
-use watchd_jepsen::{Cluster, Layout};
+use watchd_jepsen::{Cluster, Layout, eventually};
 
 use super::browser::Browser;
 use super::*;
@@ -197,7 +197,15 @@ async fn among_three_hundred_tables_trouble_comes_first_and_all_is_in_reach() {
     let layout = Layout { nodes: 2, ..Layout::default() };
     let cluster =
         Cluster::start(Path::new(WATCHD), postgres_with(&[], setup).await, layout).unwrap();
-    cluster.settled().await.unwrap();
+    // A few at a time, since each table's seed makes a slot of its own.
+    for wanted in (10..=290).step_by(20) {
+        let are_ready = async || {
+            let tables = cluster.status().await.ok()?["tables"].take();
+            let ready = tables.as_array()?.iter().filter(|table| table["state"] == "ready");
+            (ready.count() >= wanted).then_some(())
+        };
+        eventually("more tables are ready", are_ready).await.unwrap();
+    }
     let mut browser = Browser::open(&format!("http://{}/", cluster.nodes[0].address), "").await;
     browser.await_text("#verdict", |text| text == "10 problems").await;
     let refused = Vec::from_iter((291..=300).map(|number| format!("public.t{number}")));
