@@ -6,7 +6,7 @@ use rand::RngExt;
 use super::Damage;
 use crate::history::damage::Recovery;
 use crate::run::faults::Fault;
-use crate::run::nemesis::{Nemesis, recover};
+use crate::run::nemesis::{Nemesis, Stall, recover};
 use crate::run::network::Party;
 use crate::run::reshape::{Reshape, Shape};
 use crate::run::status::Status;
@@ -42,16 +42,20 @@ impl Nemesis<'_> {
         self.heal_last(victims.len()).await?;
 
         let led = recover(self.bed, Testbed::status).await?;
-        let splits_kept = Vec::from_iter(split.is_boundary_in(&led).then_some(split.key));
+        let is_same_cluster = led.topology.cluster == before.topology.cluster;
+        let is_kept = split.is_boundary_in(&led);
         let recovery = self.history.recoveries.len();
         self.history.recoveries.push(Recovery {
             at: self.bed.stopwatch.now(),
-            is_same_cluster: led.topology.cluster == before.topology.cluster,
+            is_same_cluster,
             splits: vec![split.key],
-            splits_kept,
+            splits_kept: Vec::from_iter(is_kept.then_some(split.key)),
             epoch_before,
             epoch_after: None,
         });
+        if is_same_cluster && !is_kept {
+            return Err(Stall("the cluster has gone back to an earlier state".into()).into());
+        }
         let whole = async |bed: &Testbed| bed.status().await?.check_whole();
         recover(self.bed, whole).await?;
         self.heal().await?;

@@ -65,7 +65,7 @@ impl Scenario {
             Archive => &["Fenced", "Archived", "Live"],
             Relay => &["Fenced", "Delivered", "Live"],
             Access => &["Authorized", "Ordered", "Complete", "Live"],
-            Damage => &["Durable", "Honest", "Fenced", "Live"],
+            Damage => &["Durable", "Honest", "Live"],
         }
     }
 
