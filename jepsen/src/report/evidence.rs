@@ -69,7 +69,9 @@ pub fn of(history: &History) -> Vec<Evidence> {
         let had = resyncs("behind_retention", Duration::ZERO..Duration::MAX);
         all.push(needs(1, "resyncs for retention", had));
     }
-    for Loss { reasons, began, .. } in history.losses.iter().filter(|_| !streams.is_empty()) {
+    // The target of a sync shows its rows, and not the resyncs that led to them.
+    let has_only_syncs = streams.is_empty() && !history.sinks.is_empty();
+    for Loss { reasons, began, .. } in history.losses.iter().filter(|_| !has_only_syncs) {
         let next_round = history.rounds.iter().map(|round| round.began).find(|at| at > began);
         let during = *began..next_round.unwrap_or(Duration::MAX);
         all.extend(reasons.first().map(|reason| {
