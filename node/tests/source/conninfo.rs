@@ -10,6 +10,13 @@ fn urls_and_pairs_agree() {
         ("postgresql://u@db", "host = db  user=u port=5432 dbname=u application_name=watchd"),
         ("postgres://u:a%40%2F%20%27+@db", r"host=db user=u password='a@/ \'+'"),
         ("postgres://u:a@b:c@db", "host=db user=u password=a@b:c"),
+        ("postgres://u:x?y=1@db/app", "host=db user=u password=x?y=1 dbname=app"),
+        ("postgres://db:1?user=u@x", "host=db port=1 user=u@x"),
+        ("postgres://u@db?password=a@b", "host=db user=u password=a@b"),
+        (
+            "\u{feff}postgres://u@db?fallback_application_name=a\r\n",
+            "host=db user=u application_name=a",
+        ),
         ("postgres://u@[::1]:6000", "host=::1 port=6000 user=u"),
         ("postgres://u@[::1]/caf%C3%A9", "host=::1 user=u dbname=café"),
         ("postgres:///app?host=/run/pg&user=u@x", "host=/run/pg user=u@x dbname=app"),
@@ -58,14 +65,16 @@ fn mistakes_are_named_without_the_password() {
         ("postgres://u:secret@[::1", "]"),
         ("postgres://u:secret/x@db/app", "percent-encode"),
         ("postgres://u:1/secret@db/app", "percent-encode"),
-        ("postgres://u:x?secret=1@db/app", "percent-encode"),
         ("postgres://u:secret%zz@db", "%25"),
         ("postgres://u:secret%ff@db", "UTF-8"),
         ("postgres://u:secret%00@db", "NUL"),
         ("mysql://u:secret@db?a=b", "postgres://"),
         ("password=my secret host=db", "quotes"),
         ("password='secret", "quote"),
-        ("password=secret replication=true", "replication"),
+        ("password=secret min_protocol_version=3.2", "above 3.0"),
+        ("password=secret sslcrl=root.crl", "sslrootcert"),
+        ("scram_client_key=secret", "give the password"),
+        ("postgres://u:a@b/secret@db/app", "percent-encode"),
     ] {
         assert_misconfigured(SourceConfig::parse_with_env(text, |_| None), &[named]);
     }

@@ -7,6 +7,7 @@ mod copy_text;
 mod errors;
 mod passfile;
 mod pgoutput;
+mod psql;
 mod scratch;
 mod sessions;
 mod streaming;

@@ -1,6 +1,7 @@
-//! Where the source is and how to log in: the connection string, then `PG*`, then defaults.
+//! Where the source is and how to log in: what a connection string's parameters mean.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,51 +9,55 @@ use watchd_net::{BadFile, TextFile};
 
 use super::SourceError;
 use super::binding::BindingMode;
-use super::conninfo::{self, Parameters, invalid};
-use super::tls::{Roots, SslMode, TlsConfig};
+use super::conninfo::invalid;
+use super::parameters::{Given, describe};
+use super::require_auth::AllowedMethods;
+use super::socket::TcpOptions;
+use super::tls::TlsConfig;
 
 /// libpq's default is to wait for ever, which would hide a dead link from the retry loop.
-const DEFAULT_CONNECT_TIMEOUT_SECONDS: i64 = 10;
+const DEFAULT_CONNECT_TIMEOUT_SECONDS: i32 = 10;
 
-/// Each parameter, with the variable that stands in for it.
-const SUPPORTED: &[(&str, &str)] = &[
-    ("host", "PGHOST"),
-    ("port", "PGPORT"),
-    ("user", "PGUSER"),
-    ("password", "PGPASSWORD"),
-    ("passfile", "PGPASSFILE"),
-    ("dbname", "PGDATABASE"),
-    ("options", "PGOPTIONS"),
-    ("application_name", "PGAPPNAME"),
-    ("connect_timeout", "PGCONNECT_TIMEOUT"),
-    ("sslmode", "PGSSLMODE"),
-    ("sslrootcert", "PGSSLROOTCERT"),
-    ("sslcert", "PGSSLCERT"),
-    ("sslkey", "PGSSLKEY"),
-    ("channel_binding", "PGCHANNELBINDING"),
-    ("target_session_attrs", "PGTARGETSESSIONATTRS"),
+const BINDING_MODES: &[(&str, BindingMode)] = &[
+    ("disable", BindingMode::Disable),
+    ("prefer", BindingMode::Prefer),
+    ("require", BindingMode::Require),
 ];
 
-/// To ignore one of these would reach another server, or with less protection, than was asked.
-/// Each comes with the values that ask for nothing.
-const UNSUPPORTED: &[(&str, &str, &[&str])] = &[
-    ("service", "PGSERVICE", &[]),
-    ("hostaddr", "PGHOSTADDR", &[]),
-    ("sslcrl", "PGSSLCRL", &[]),
-    ("sslcrldir", "PGSSLCRLDIR", &[]),
-    ("require_auth", "PGREQUIREAUTH", &[]),
-    ("requirepeer", "PGREQUIREPEER", &[]),
-    ("gssencmode", "PGGSSENCMODE", &["disable", "prefer"]),
-];
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Host {
+    /// A DNS name, an IP address, a unix socket's directory, or `@` and an abstract socket's name.
+    pub name: String,
+    /// Dialled in place of the name, which still goes for the certificate and the password file.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl Host {
+    pub fn socket_path(&self) -> Option<String> {
+        let is_unix = self.address.is_none() && self.name.starts_with(['/', '@']);
+        is_unix.then(|| format!("{}/.s.PGSQL.{}", self.name.trim_end_matches('/'), self.port))
+    }
+
+    /// What is dialled over TCP.
+    pub fn target(&self) -> String {
+        self.address.map_or_else(|| self.name.clone(), |address| address.to_string())
+    }
+
+    fn tcp_address(&self) -> String {
+        match self.target() {
+            host if host.contains(':') => format!("[{host}]:{}", self.port),
+            host => format!("{host}:{}", self.port),
+        }
+    }
+}
 
 /// How to reach the source. Neither `Debug` nor `Display` shows the password.
 #[derive(Clone, PartialEq, Eq)]
 pub struct SourceConfig {
-    /// A name, an IP address, or the absolute path of a unix socket's directory.
-    pub(super) host: String,
-    pub(super) port: u16,
+    pub(super) host: Host,
     /// Tried in order after the first.
-    pub(super) other_hosts: Vec<(String, u16)>,
+    pub(super) other_hosts: Vec<Host>,
     /// Whether a standby is passed over.
     pub(super) primary_only: bool,
     pub(super) user: String,
@@ -60,11 +65,16 @@ pub struct SourceConfig {
     /// Read at each connection that has no password, so a new one needs no restart.
     pub(super) passfile: Option<PathBuf>,
     pub(super) channel_binding: BindingMode,
+    /// `None` allows any.
+    pub(super) login_methods: Option<AllowedMethods>,
+    /// The system's user that a server on a unix socket must run as.
+    pub(super) peer_user: Option<String>,
     pub(super) dbname: String,
     pub(super) options: String,
     pub(in crate::source) application_name: String,
     /// Covers everything up to a usable session.
     pub(super) connect_timeout: Duration,
+    pub(super) tcp: TcpOptions,
     pub(super) tls: TlsConfig,
     /// Where all of this was read, and is read again at each connection.
     pub(super) file: Option<PathBuf>,
@@ -75,7 +85,7 @@ impl SourceConfig {
     pub fn parse(text: &str) -> Result<Self, SourceError> {
         match text.strip_prefix("file:") {
             Some(path) => Self::read(Path::new(path)),
-            None => Self::parse_with_env(text, |name| std::env::var(name).ok()),
+            None => Self::parse_with_env(text, process_env),
         }
     }
 
@@ -85,8 +95,7 @@ impl SourceConfig {
         // An empty string would name the local server, and with it another history.
         let parsed = match file.text.trim() {
             "" => Err(file.problem("is empty: put the source's URL in it")),
-            text => Self::parse_with_env(text, |name| std::env::var(name).ok())
-                .map_err(|error| file.problem(error)),
+            text => Self::parse_with_env(text, process_env).map_err(|error| file.problem(error)),
         };
         Ok(Self { file: Some(file.path), ..parsed.map_err(bad)? })
     }
@@ -101,112 +110,116 @@ impl SourceConfig {
         text: &str,
         env: impl Fn(&str) -> Option<String>,
     ) -> Result<Self, SourceError> {
-        let mut given = conninfo::parse(text)?;
-        refuse_unsupported(&mut given, &env)?;
-        for (name, variable) in SUPPORTED {
-            if let Some(value) = env(variable) {
-                given.entry((*name).to_owned()).or_insert(value);
-            }
-        }
-        given.retain(|_, value| !value.is_empty());
-        if let Some((name, _)) = given.iter().find(|(_, value)| value.contains('\0')) {
-            return Err(invalid(format!("`{name}` holds a NUL character")));
-        }
-
-        let mut list = |name| given.remove(name).unwrap_or_default();
-        let mut other_hosts = hosts(&list("host"), &list("port"))?;
-        let (host, port) = other_hosts.remove(0);
-        let user = given.remove("user").or_else(|| whoami::username().ok());
+        let given = Given::gather(text, &env)?;
+        refuse_unsupported(&given)?;
+        let mut other_hosts = hosts(&given)?;
+        let host = other_hosts.remove(0);
+        let user = given.text("user").or_else(|| whoami::username().ok());
         let user = user.ok_or_else(|| invalid("it needs a `user`"))?;
+        let name = given.text("application_name").or(given.text("fallback_application_name"));
+        let methods = given.text("require_auth").map(|list| AllowedMethods::parse(list.trim()));
         Ok(Self {
             host,
-            port,
             // Of several hosts, only the primary is of any use.
-            primary_only: wants_primary(given.remove("target_session_attrs"))?
-                || !other_hosts.is_empty(),
+            primary_only: wants_primary(&given)? || !other_hosts.is_empty(),
             other_hosts,
-            password: given.remove("password"),
+            password: given.text("password"),
             passfile: given
-                .remove("passfile")
+                .text("passfile")
                 .map(PathBuf::from)
                 .or_else(|| Some(Path::new(&env("HOME")?).join(".pgpass"))),
-            channel_binding: binding_mode(given.remove("channel_binding"))?,
-            dbname: given.remove("dbname").unwrap_or_else(|| user.clone()),
+            channel_binding: given
+                .choice("channel_binding", BINDING_MODES)?
+                .unwrap_or(BindingMode::Prefer),
+            login_methods: methods.transpose()?,
+            peer_user: given.text("requirepeer"),
+            dbname: given.text("dbname").unwrap_or_else(|| user.clone()),
             user,
-            options: given.remove("options").unwrap_or_default(),
-            application_name: given.remove("application_name").unwrap_or_else(|| "watchd".into()),
-            connect_timeout: connect_timeout(given.remove("connect_timeout"))?,
-            tls: tls_config(&mut given, env("HOME"))?,
+            options: given.text("options").unwrap_or_default(),
+            application_name: name.unwrap_or_else(|| "watchd".into()),
+            connect_timeout: connect_timeout(&given)?,
+            tcp: TcpOptions::new(&given)?,
+            tls: TlsConfig::new(&given, &env)?,
             file: None,
         })
     }
 
-    pub(super) fn socket_path(&self) -> Option<PathBuf> {
-        let dir = Path::new(&self.host);
-        dir.is_absolute().then(|| dir.join(format!(".s.PGSQL.{}", self.port)))
-    }
-
     /// The server, as errors name it.
     pub(super) fn address(&self) -> String {
-        match self.socket_path() {
-            Some(path) => path.display().to_string(),
-            None => tcp_address(&self.host, self.port),
-        }
+        self.host.socket_path().unwrap_or_else(|| self.host.tcp_address())
     }
 }
 
-fn tcp_address(host: &str, port: u16) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+fn process_env(name: &str) -> Option<String> {
+    match name {
+        // As libpq does, this asks the system's user database if the variable is not set.
+        "HOME" => std::env::home_dir()?.into_os_string().into_string().ok(),
+        _ => std::env::var(name).ok(),
+    }
 }
 
-fn refuse_unsupported(
-    given: &mut Parameters,
-    env: impl Fn(&str) -> Option<String>,
-) -> Result<(), SourceError> {
-    for (name, variable, harmless) in UNSUPPORTED {
-        let value = given.remove(*name).or_else(|| env(variable)).unwrap_or_default();
-        if !value.is_empty() && !harmless.contains(&value.as_str()) {
-            return Err(invalid(format!("`{name}` ({variable}) is not supported: remove it")));
-        }
+/// To ignore one of these would give less protection than was asked for.
+fn refuse_unsupported(given: &Given) -> Result<(), SourceError> {
+    let refuse = |name, why| Err(invalid(format!("{} {why}", describe(name))));
+    let gss_modes = [("disable", false), ("prefer", false), ("require", true)];
+    if given.choice("gssencmode", &gss_modes)? == Some(true) {
+        return refuse(
+            "gssencmode",
+            "requires GSSAPI, which watchd lacks: use sslmode=verify-full",
+        );
     }
-    let names: Vec<_> = SUPPORTED.iter().map(|(name, _)| *name).collect();
-    match given.keys().find(|name| !names.contains(&name.as_str())) {
-        Some(name) => Err(invalid(format!("`{name}` is not one of {}", names.join(", ")))),
+    let protocols = [("3.0", false), ("3.2", true), ("latest", true)];
+    given.choice("max_protocol_version", &protocols)?;
+    if given.choice("min_protocol_version", &protocols)? == Some(true) {
+        return refuse("min_protocol_version", "is above 3.0, which watchd speaks: remove it");
+    }
+    match ["scram_client_key", "scram_server_key"]
+        .into_iter()
+        .find(|name| given.text(name).is_some())
+    {
+        Some(name) => refuse(name, "is not supported: give the password"),
         None => Ok(()),
     }
 }
 
 /// At least one. A single port stands for every host.
-fn hosts(hosts: &str, ports: &str) -> Result<Vec<(String, u16)>, SourceError> {
-    let (hosts, ports): (Vec<_>, Vec<_>) = (hosts.split(',').collect(), ports.split(',').collect());
-    if ports.len() != 1 && ports.len() != hosts.len() {
+fn hosts(given: &Given) -> Result<Vec<Host>, SourceError> {
+    // Any order finds the one primary, and a fixed order keeps all of a sink's sessions on one server.
+    given.choice("load_balance_hosts", &[("disable", ()), ("random", ())])?;
+    let [names, addresses, ports] = ["host", "hostaddr", "port"].map(|name| {
+        let list = given.text(name);
+        Vec::from_iter(list.iter().flat_map(|list| list.split(',')).map(|it| it.trim().to_owned()))
+    });
+    let count = names.len().max(addresses.len()).max(1);
+    if !names.is_empty() && !addresses.is_empty() && names.len() != addresses.len() {
+        return Err(invalid(format!("give one {} for each `host`", describe("hostaddr"))));
+    }
+    if ports.len() > 1 && ports.len() != count {
         return Err(invalid("give one `port`, or one for each `host`"));
     }
-    let pair = |(host, port): (&str, &str)| {
-        let (host, port) = (host.trim(), port.trim());
-        let host = if host.is_empty() { default_socket_dir() } else { host.to_owned() };
-        let port = if port.is_empty() { Some(5432) } else { port.parse().ok() };
-        Ok((host, port.filter(|port| *port > 0).ok_or_else(|| invalid("`port` is not a port"))?))
+    let host = |index: usize| {
+        let [name, address, port] =
+            [names.get(index), addresses.get(index), ports.get(index).or(ports.first())]
+                .map(|item| item.filter(|item| !item.is_empty()));
+        let port = port.map_or(Some(5432), |port| port.parse().ok()).filter(|port| *port > 0);
+        let not_an_address = |_| invalid(format!("{} is not an IP address", describe("hostaddr")));
+        Ok(Host {
+            name: name.or(address).cloned().unwrap_or_else(default_socket_dir),
+            address: address.map(|address| address.parse()).transpose().map_err(not_an_address)?,
+            port: port.ok_or_else(|| invalid("`port` is not a port"))?,
+        })
     };
-    hosts.into_iter().zip(ports.into_iter().cycle()).map(pair).collect()
+    (0..count).map(host).collect()
 }
 
-fn wants_primary(attributes: Option<String>) -> Result<bool, SourceError> {
-    match attributes.as_deref() {
-        None | Some("any") => Ok(false),
+fn wants_primary(given: &Given) -> Result<bool, SourceError> {
+    match given.text("target_session_attrs").as_deref() {
+        None | Some("any" | "prefer-standby") => Ok(false),
         Some("primary" | "read-write") => Ok(true),
         _ => Err(invalid(
-            "`target_session_attrs` is not any, primary or read-write: watchd needs the primary",
+            "`target_session_attrs` is not any, primary, read-write or prefer-standby: \
+             watchd needs the primary",
         )),
-    }
-}
-
-fn binding_mode(name: Option<String>) -> Result<BindingMode, SourceError> {
-    match name.as_deref() {
-        Some("disable") => Ok(BindingMode::Disable),
-        None | Some("prefer") => Ok(BindingMode::Prefer),
-        Some("require") => Ok(BindingMode::Require),
-        _ => Err(invalid("`channel_binding` is not disable, prefer or require")),
     }
 }
 
@@ -216,55 +229,24 @@ pub(super) fn default_socket_dir() -> String {
     if Path::new(packaged).is_dir() { packaged } else { "/tmp" }.to_owned()
 }
 
-fn connect_timeout(seconds: Option<String>) -> Result<Duration, SourceError> {
-    match seconds.map_or(Ok(DEFAULT_CONNECT_TIMEOUT_SECONDS), |seconds| seconds.parse()) {
-        Ok(..=0) => Ok(Duration::MAX),
-        Ok(seconds) => Ok(Duration::from_secs(seconds.unsigned_abs())),
-        Err(_) => Err(invalid("`connect_timeout` is not a whole number of seconds")),
-    }
-}
-
-fn tls_config(given: &mut Parameters, home: Option<String>) -> Result<TlsConfig, SourceError> {
-    let mut file = |name: &str, default: &str| {
-        let default = home.as_ref().map(|home| Path::new(home).join(".postgresql").join(default));
-        given.remove(name).map(PathBuf::from).or_else(|| default.filter(|path| path.exists()))
-    };
-    let roots = file("sslrootcert", "root.crt")
-        .map(|path| if path == Path::new("system") { Roots::System } else { Roots::File(path) });
-    let identity = match (file("sslcert", "postgresql.crt"), file("sslkey", "postgresql.key")) {
-        (Some(certificate), Some(key)) => Some((certificate, key)),
-        (Some(_), None) => return Err(invalid("`sslcert` needs `sslkey`")),
-        (None, _) => None,
-    };
-    let system_roots = roots == Some(Roots::System);
-    let mode = match given.remove("sslmode") {
-        Some(name) => SslMode::from_name(&name).ok_or_else(|| {
-            invalid("`sslmode` is not disable, allow, prefer, require, verify-ca or verify-full")
-        })?,
-        None if system_roots => SslMode::VerifyFull,
-        None => SslMode::Prefer,
-    };
-    // Anyone can get a public authority's certificate for some name.
-    if system_roots && mode != SslMode::VerifyFull {
-        return Err(invalid("`sslrootcert=system` needs `sslmode=verify-full`"));
-    }
-    Ok(TlsConfig { mode, roots, identity })
+fn connect_timeout(given: &Given) -> Result<Duration, SourceError> {
+    Ok(match given.number("connect_timeout")?.unwrap_or(DEFAULT_CONNECT_TIMEOUT_SECONDS) {
+        ..=0 => Duration::MAX,
+        seconds => Duration::from_secs(seconds.unsigned_abs().into()),
+    })
 }
 
 impl fmt::Display for SourceConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { user, dbname, host, port, .. } = self;
-        match self.socket_path() {
-            _ if !self.other_hosts.is_empty() => {
-                write!(f, "postgres://{user}@{}", self.address())?;
-                for (host, port) in &self.other_hosts {
-                    write!(f, ",{}", tcp_address(host, *port))?;
-                }
-                write!(f, "/{dbname}")
-            }
-            Some(_) => write!(f, "postgres://{user}@:{port}/{dbname}?host={host}"),
-            None => write!(f, "postgres://{user}@{}/{dbname}", self.address()),
+        let Self { user, dbname, host, other_hosts, .. } = self;
+        if host.socket_path().is_some() && other_hosts.is_empty() {
+            return write!(f, "postgres://{user}@:{}/{dbname}?host={}", host.port, host.name);
         }
+        write!(f, "postgres://{user}@{}", self.address())?;
+        for other in other_hosts {
+            write!(f, ",{}", other.tcp_address())?;
+        }
+        write!(f, "/{dbname}")
     }
 }
 

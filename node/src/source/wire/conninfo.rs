@@ -7,11 +7,12 @@ use std::collections::BTreeMap;
 use percent_encoding::percent_decode_str;
 
 use super::SourceError;
+use super::parameters::is_known;
 
 pub(super) type Parameters = BTreeMap<String, String>;
 
 pub(super) fn parse(text: &str) -> Result<Parameters, SourceError> {
-    let text = text.trim();
+    let text = text.trim_start_matches('\u{feff}').trim();
     match ["postgres://", "postgresql://"].iter().find_map(|scheme| text.strip_prefix(scheme)) {
         Some(rest) => url(rest),
         None => pairs(text),
@@ -25,15 +26,19 @@ pub(super) fn invalid(problem: impl std::fmt::Display) -> SourceError {
 /// `[user[:password]@][host][:port][,...][/dbname][?name=value&...]`, which general URL parsers refuse
 /// when the host is absent.
 fn url(text: &str) -> Result<Parameters, SourceError> {
+    let (login, text) = split_login(text);
     let (text, query) = text.split_once('?').unwrap_or((text, ""));
-    let (authority, dbname) = text.split_once('/').unwrap_or((text, ""));
-    let (login, address) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let (address, dbname) = text.split_once('/').unwrap_or((text, ""));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     let addresses = address.split(',').map(host_and_port);
     let (hosts, ports): (Vec<_>, Vec<_>) = addresses.collect::<Result<_, _>>()?;
-    if dbname.contains('@') || !ports.concat().bytes().all(|byte| byte.is_ascii_digit()) {
+    // A `/` in a password leaves its end, and the real address, where the database's name should be.
+    let has_split_password = dbname.rsplit_once('@').is_some_and(|(_, after)| {
+        after.contains([':', '/']) || (login.is_empty() && address.contains(':'))
+    });
+    if has_split_password || !ports.concat().bytes().all(|byte| byte.is_ascii_digit()) {
         return Err(invalid(
-            "expected host:port/dbname; percent-encode any `/`, `?` or `@` in a password or name",
+            "expected host:port/dbname; percent-encode any `/` or `@` in a password or name",
         ));
     }
 
@@ -51,9 +56,41 @@ fn url(text: &str) -> Result<Parameters, SourceError> {
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         let (name, value) =
             pair.split_once('=').ok_or_else(|| invalid("expected name=value after `?` and `&`"))?;
-        parameters.insert(decode(name)?, decode(value)?);
+        match (decode(name.trim())?, decode(value.trim())?) {
+            // As JDBC spells it.
+            (name, value) if name == "ssl" && value == "true" => {
+                set(&mut parameters, "sslmode", "require".into())
+            }
+            (name, value) => set(&mut parameters, &name, value),
+        }
     }
     Ok(parameters)
+}
+
+/// The user and password, which may hold a raw `?` or `@`, and what follows them.
+fn split_login(text: &str) -> (&str, &str) {
+    let authority = text.split('/').next().unwrap_or_default();
+    let Some((before_at, after_at)) = authority.split_once('@') else { return ("", text) };
+    // The `@` may instead be in a parameter, as in `db:5432?user=me@example`.
+    if let Some((address, query)) = before_at.split_once('?')
+        && let Some((name, _)) = query.split_once('=')
+        && (is_known(name) || !address.contains(':'))
+    {
+        return ("", text);
+    }
+    let address = after_at.split('?').next().unwrap_or_default();
+    let end = before_at.len() + address.rfind('@').map_or(0, |at| at + 1);
+    (&text[..end], &text[end + 1..])
+}
+
+/// Of two values the last counts. `requiressl` is the old name of two values of `sslmode`.
+fn set(parameters: &mut Parameters, name: &str, value: String) {
+    let (name, value) = match name {
+        "requiressl" if value.starts_with('1') => ("sslmode", "require".into()),
+        "requiressl" => ("sslmode", "prefer".into()),
+        _ => (name, value),
+    };
+    parameters.insert(name.to_owned(), value);
 }
 
 fn host_and_port(address: &str) -> Result<(&str, &str), SourceError> {
@@ -86,7 +123,7 @@ fn pairs(mut text: &str) -> Result<Parameters, SourceError> {
             ));
         };
         let (value, rest) = value(rest.trim_start())?;
-        parameters.insert(name.trim_end().to_owned(), value);
+        set(&mut parameters, name.trim_end(), value);
         text = rest.trim_start();
     }
     Ok(parameters)

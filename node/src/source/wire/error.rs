@@ -150,7 +150,7 @@ impl From<tokio_postgres::Error> for SourceError {
         let Some(cause) = error.source() else {
             return Self::transient(format!("PostgreSQL: {error}"));
         };
-        if let Some(refusal) = cause.downcast_ref().and_then(super::tls::explain) {
+        if let Some(refusal) = cause.downcast_ref().and_then(refusal_in) {
             return refusal;
         }
         // tokio-postgres keeps the kinds of its errors private.
@@ -165,9 +165,14 @@ impl From<tokio_postgres::Error> for SourceError {
     }
 }
 
+/// If a socket failed because one side would not accept the other, why.
+fn refusal_in(error: &io::Error) -> Option<SourceError> {
+    error.get_ref()?.downcast_ref().cloned().or_else(|| super::tls::explain(error))
+}
+
 impl From<io::Error> for SourceError {
     fn from(error: io::Error) -> Self {
-        super::tls::explain(&error)
+        refusal_in(&error)
             .unwrap_or_else(|| Self::transient(format!("I/O with PostgreSQL failed: {error}")))
     }
 }

@@ -11,8 +11,9 @@ impl SourceConfig {
     /// Takes a missing password from the file. Returns what to say of the file if the login fails.
     pub(super) fn fill_password(&mut self) -> Option<String> {
         let path = self.passfile.as_ref().filter(|_| self.password.is_none())?;
-        let host = if self.host == default_socket_dir() { "localhost" } else { &self.host };
-        let wanted = [host, &self.port.to_string(), &self.dbname, &self.user];
+        let host =
+            if self.host.name == default_socket_dir() { "localhost" } else { &self.host.name };
+        let wanted = [host, &self.host.port.to_string(), &self.dbname, &self.user];
         let note = match look_up(path, wanted) {
             Ok((line, password)) => {
                 let spaces = if password.ends_with([' ', '\t']) {

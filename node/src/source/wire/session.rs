@@ -55,24 +55,20 @@ impl SourceConfig {
 
     /// Tries the hosts in order, each with its own password.
     async fn on_first_fit<T>(&self, open: fn(Self) -> Opening<T>) -> Result<T, SourceError> {
-        let (mut host, mut port, mut rest) =
-            (self.host.clone(), self.port, self.other_hosts.clone());
         let mut earlier: Option<SourceError> = None;
-        loop {
-            let mut one = Self { host, port, other_hosts: Vec::new(), ..self.clone() };
+        for host in std::iter::once(&self.host).chain(&self.other_hosts) {
+            let mut one = Self { host: host.clone(), other_hosts: Vec::new(), ..self.clone() };
             let note = one.fill_password();
-            let mut error = match open(one).await {
+            let error = match open(one).await {
                 Ok(session) => return Ok(session),
                 Err(error) => error.with_password_note(note),
             };
-            if let Some(earlier) = earlier {
-                error = earlier.followed_by("at the next host", error);
-            }
-            if rest.is_empty() {
-                return Err(error);
-            }
-            (earlier, (host, port)) = (Some(error), rest.remove(0));
+            earlier = Some(match earlier {
+                Some(earlier) => earlier.followed_by("at the next host", error),
+                None => error,
+            });
         }
+        Err(earlier.expect("there is a first host"))
     }
 
     fn open_sql(self) -> Opening<Client> {

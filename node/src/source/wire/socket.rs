@@ -11,14 +11,14 @@ use tokio::net::{TcpStream, UnixStream};
 
 use super::binding::{self, BindingMode};
 use super::error::NOT_BOUND;
-use super::tls::SslMode;
+use super::parameters::Given;
+use super::tls::{CERTIFICATE_UNUSED, SslMode};
 use super::{SourceConfig, SourceError};
 
-/// Notices a silently dead link in 30 s, even under a query that is waiting.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
-    .with_time(Duration::from_secs(15))
-    .with_interval(Duration::from_secs(5))
-    .with_retries(3);
+/// Together these notice a silently dead link in 30 s, even under a query that is waiting.
+const KEEPALIVE_IDLE_SECONDS: u32 = 15;
+const KEEPALIVE_INTERVAL_SECONDS: u32 = 5;
+const KEEPALIVE_COUNT: u32 = 3;
 
 /// A walsender sends each message by itself, and on loopback it does the receiver's share of TCP
 /// too. Behind a small window its sends merge, and a backlog passes twice as fast. Across a network
@@ -29,6 +29,49 @@ const LOOPBACK_WAL_WINDOW_BYTES: usize = 64 << 10;
 pub(super) enum Traffic {
     Sql,
     Wal,
+}
+
+/// libpq's `keepalives*` and `tcp_user_timeout`.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct TcpOptions {
+    keepalives: bool,
+    idle_seconds: u32,
+    interval_seconds: u32,
+    count: u32,
+    user_timeout_millis: Option<u32>,
+}
+
+impl TcpOptions {
+    pub fn new(given: &Given) -> Result<Self, SourceError> {
+        // Zero asks for the default.
+        let positive = |name| {
+            let number = given.number(name)?.filter(|number| *number > 0);
+            Ok::<_, SourceError>(number.map(i32::unsigned_abs))
+        };
+        Ok(Self {
+            keepalives: given.number("keepalives")? != Some(0),
+            idle_seconds: positive("keepalives_idle")?.unwrap_or(KEEPALIVE_IDLE_SECONDS),
+            interval_seconds: positive("keepalives_interval")?
+                .unwrap_or(KEEPALIVE_INTERVAL_SECONDS),
+            count: positive("keepalives_count")?.unwrap_or(KEEPALIVE_COUNT),
+            user_timeout_millis: positive("tcp_user_timeout")?,
+        })
+    }
+
+    fn apply(&self, socket: &SockRef<'_>) -> io::Result<()> {
+        if self.keepalives {
+            let keepalive = TcpKeepalive::new()
+                .with_time(Duration::from_secs(self.idle_seconds.into()))
+                .with_interval(Duration::from_secs(self.interval_seconds.into()))
+                .with_retries(self.count);
+            socket.set_tcp_keepalive(&keepalive)?;
+        }
+        #[cfg(target_os = "linux")]
+        socket.set_tcp_user_timeout(
+            self.user_timeout_millis.map(|it| Duration::from_millis(it.into())),
+        )?;
+        Ok(())
+    }
 }
 
 pub(super) trait Io: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
@@ -66,16 +109,24 @@ async fn negotiate<T, F>(
 where
     F: Future<Output = Result<T, SourceError>>,
 {
-    if let Some(path) = config.socket_path() {
-        let unix = UnixStream::connect(path).await.map_err(|error| unreachable(config, error))?;
-        return log_in(Channel { socket: Box::new(unix), end_point: None }).await;
+    let log_in = |socket: Socket, end_point| match &config.login_methods {
+        Some(methods) => log_in(Channel { socket: methods.enforce(socket), end_point }),
+        None => log_in(Channel { socket, end_point }),
+    };
+    let unix_path = config.host.socket_path();
+    if config.tls.needs_identity && (unix_path.is_some() || config.tls.mode == SslMode::Disable) {
+        return Err(SourceError::misconfigured(CERTIFICATE_UNUSED));
     }
-    let plain = |tcp: TcpStream| log_in(Channel { socket: Box::new(tcp), end_point: None });
+    if let Some(path) = unix_path {
+        let unix = open_unix(config, path).await?;
+        return log_in(Box::new(unix), None).await;
+    }
+    let plain = |tcp: TcpStream| log_in(Box::new(tcp), None);
     let encrypted = |tcp: TcpStream| async {
-        let tls = config.tls.handshake(&config.host, tcp).await?;
+        let tls = config.tls.handshake(&config.host.name, tcp).await?;
         let certificate = tls.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let end_point = certificate.and_then(|certificate| binding::end_point(certificate));
-        log_in(Channel { socket: Box::new(tls), end_point }).await
+        log_in(Box::new(tls), end_point).await
     };
 
     let mut tcp = open_tcp(config, traffic).await?;
@@ -85,6 +136,12 @@ where
             match request_tls(config, &mut tcp).await? {
                 true => encrypted(tcp).await,
                 false => Err(SourceError::misconfigured(NOT_BOUND)),
+            }
+        }
+        SslMode::Allow | SslMode::Prefer if config.tls.needs_identity => {
+            match request_tls(config, &mut tcp).await? {
+                true => encrypted(tcp).await,
+                false => Err(SourceError::misconfigured(CERTIFICATE_UNUSED)),
             }
         }
         SslMode::Allow => match plain(tcp).await {
@@ -106,6 +163,13 @@ where
             }
             outcome => outcome,
         },
+        _ if config.tls.direct => encrypted(tcp).await.map_err(|error| {
+            let hint = "sslnegotiation=direct needs PostgreSQL 17 or later";
+            match error.code().is_some() || error.is_misconfiguration() {
+                true => error,
+                false => SourceError::transient(format!("{error}; {hint}")),
+            }
+        }),
         _ if request_tls(config, &mut tcp).await? => encrypted(tcp).await,
         _ => Err(SourceError::misconfigured(format!(
             "PostgreSQL at {} does not offer TLS: set ssl = on there, or use sslmode=prefer",
@@ -114,11 +178,38 @@ where
     }
 }
 
+async fn open_unix(config: &SourceConfig, path: String) -> Result<UnixStream, SourceError> {
+    let path = path.strip_prefix('@').map_or(path.clone(), |name| format!("\0{name}"));
+    let unix = UnixStream::connect(path).await.map_err(|error| unreachable(config, error))?;
+    if let Some(wanted) = &config.peer_user {
+        let uid = unix.peer_cred()?.uid();
+        if uid_of(wanted)? != Some(uid) {
+            return Err(SourceError::misconfigured(format!(
+                "the server at {} runs as user {uid}, and in /etc/passwd that is not {wanted}, \
+                 which requirepeer names: check who has that socket",
+                config.address()
+            )));
+        }
+    }
+    Ok(unix)
+}
+
+fn uid_of(user: &str) -> io::Result<Option<u32>> {
+    let users = std::fs::read("/etc/passwd")?;
+    let uid =
+        |line: &str| line.strip_prefix(user)?.strip_prefix(':')?.split(':').nth(1)?.parse().ok();
+    Ok(String::from_utf8_lossy(&users).lines().find_map(uid))
+}
+
 async fn open_tcp(config: &SourceConfig, traffic: Traffic) -> Result<TcpStream, SourceError> {
-    let tcp = TcpStream::connect((config.host.as_str(), config.port)).await;
+    let tcp = TcpStream::connect((config.host.target(), config.host.port)).await;
     let tcp = tcp.map_err(|error| unreachable(config, error))?;
     tcp.set_nodelay(true)?;
-    SockRef::from(&tcp).set_tcp_keepalive(&KEEPALIVE)?;
+    config.tcp.apply(&SockRef::from(&tcp)).map_err(|error| {
+        SourceError::misconfigured(format!(
+            "the system refuses a `keepalives_*` value: {error}; lower it"
+        ))
+    })?;
     if traffic == Traffic::Wal && tcp.peer_addr()?.ip().is_loopback() {
         SockRef::from(&tcp).set_recv_buffer_size(LOOPBACK_WAL_WINDOW_BYTES)?;
     }
