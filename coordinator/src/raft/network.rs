@@ -95,6 +95,7 @@ fn endpoint(address: &str) -> Result<Endpoint, tonic::transport::Error> {
 }
 
 /// To whoever listens at an address. It connects, and reconnects, when it is used.
+#[derive(Clone)]
 struct Connection(Result<RaftServiceClient<Channel>, Status>);
 
 impl Connection {
@@ -122,12 +123,14 @@ impl Connection {
 
 pub(super) struct Network {
     dialer: Dialer,
+    /// By address. openraft asks for a new client for each vote, whose deadline leaves little time for a handshake.
+    for_votes: BTreeMap<String, Connection>,
     acknowledged: Arc<Acknowledged>,
 }
 
 impl Network {
     pub fn new(dialer: Dialer) -> Self {
-        Self { dialer, acknowledged: Arc::default() }
+        Self { dialer, for_votes: BTreeMap::new(), acknowledged: Arc::default() }
     }
 }
 
@@ -135,10 +138,12 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, id: MemberId, member: &Member) -> Peer {
+        let connect = || Connection::to(&self.dialer, &member.address);
         Peer {
             group: member.group,
             id,
-            connection: Connection::to(&self.dialer, &member.address),
+            connection: connect(),
+            for_votes: self.for_votes.entry(member.address.clone()).or_insert_with(connect).clone(),
             acknowledged: self.acknowledged.clone(),
         }
     }
@@ -148,6 +153,7 @@ pub(super) struct Peer {
     group: GroupId,
     id: MemberId,
     connection: Connection,
+    for_votes: Connection,
     acknowledged: Arc<Acknowledged>,
 }
 
@@ -155,8 +161,10 @@ impl Peer {
     async fn send<T: DeserializeOwned>(&self, message: Message) -> Result<T, RPCError<Types>> {
         let is_snapshot = matches!(message, Message::Snapshot(..));
         let deadline = if is_snapshot { SNAPSHOT_DEADLINE } else { CALL_DEADLINE };
+        let is_vote = matches!(message, Message::PreVote(_) | Message::Vote(_));
+        let connection = if is_vote { &self.for_votes } else { &self.connection };
         let answer =
-            self.connection.call(Request::To(self.group, self.id, message.into()), deadline).await;
+            connection.call(Request::To(self.group, self.id, message.into()), deadline).await;
         // Of the errors, this is the one that makes openraft back off.
         answer.map_err(|status| Unreachable::new(&status).into())
     }
