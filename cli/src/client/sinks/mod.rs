@@ -9,7 +9,6 @@ pub mod sync;
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 use watchd_gateway::arguments::{Until, parse_until};
-use watchd_proto::KeyRange;
 use watchd_sdk::sink::SinkBuilder;
 use watchd_sdk::{Client, Table, TableName};
 
@@ -79,47 +78,5 @@ impl Instance {
             None => sink,
         };
         Ok(sink.tables().await?.map(|tables| Prepared { client, name, tables, sink }))
-    }
-
-    /// The tables, with the columns that they have now.
-    async fn connect(&self, names: &[String]) -> anyhow::Result<(Client, Vec<Table>)> {
-        let (client, mut tables) = (self.connection.connect().await?, Vec::new());
-        drop(client.watch(names)?);
-        // So that a mapping may name a column that has only just been added.
-        client.table(&names[0]).await?;
-        client.barrier().await?;
-        for (index, name) in names.iter().enumerate() {
-            let (name, table) = client.table(name).await?;
-            tables.push(Table::new(name, index, KeyRange::default(), table.schema));
-        }
-        Ok((client, tables))
-    }
-
-    fn name(&self, command: &str, tables: &[Table]) -> String {
-        self.name.clone().unwrap_or_else(|| default_name(command, &tables[0]))
-    }
-
-    /// Unless it is named, its group is its target's alone: one for another target must not stand by for it.
-    fn sink(
-        &self,
-        client: &Client,
-        name: &str,
-        target: &str,
-        tables: &[Table],
-    ) -> anyhow::Result<SinkBuilder> {
-        let group = self
-            .name
-            .clone()
-            .unwrap_or_else(|| format!("{name}-{}", &watchd_sinks::digest(target)[..8]));
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let sink = client.sink(&group, names(tables)).shutdown(async move {
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-        });
-        Ok(match self.until {
-            Some(Until::Now) => sink.until_now(),
-            Some(Until::Version(version)) => sink.until(version),
-            None => sink,
-        })
     }
 }
