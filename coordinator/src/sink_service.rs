@@ -7,7 +7,7 @@ use futures::future::join_all;
 use tonic::{Request, Response, Status};
 use watchd_net::server::Grant;
 use watchd_net::{Dialer, PROTOCOL_HEADER};
-use watchd_proto::pb::sink_service_client::SinkServiceClient;
+use watchd_proto::pb::coordinator_service_client::CoordinatorServiceClient;
 use watchd_proto::pb::sink_service_server::{SinkService, SinkServiceServer};
 use watchd_proto::pb::{self, SinkState};
 use watchd_proto::transport::endpoint;
@@ -35,9 +35,10 @@ pub fn server(control: Arc<Control>, dialer: Dialer) -> SinkServiceServer<Servic
 impl Service {
     /// `None` if the coordinator does not answer.
     async fn newest_protocol(&self, address: &str) -> Option<u32> {
-        let mut peer = SinkServiceClient::new(self.dialer.channel(address, endpoint(address)?));
-        let call = peer.recall_sink(pb::RecallSinkRequest::default());
-        // It does not lead, so it refuses, and every answer has the header.
+        let mut peer =
+            CoordinatorServiceClient::new(self.dialer.channel(address, endpoint(address)?));
+        let call = peer.status(pb::StatusRequest {});
+        // Every release has this call. A follower refuses it, and every answer has the header.
         let refusal = tokio::time::timeout(PROBE_TIMEOUT, call).await.ok()?.err()?;
         let protocols = refusal.metadata().get(PROTOCOL_HEADER)?.to_str().ok()?;
         protocols.split_once('-')?.1.parse().ok()

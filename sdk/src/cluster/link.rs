@@ -199,6 +199,11 @@ fn is_an_answer(status: &Status) -> bool {
     )
 }
 
+/// A member answers a service that it lacks with HTTP's 404, of which tonic keeps only the words.
+fn is_unknown_call(status: &Status) -> bool {
+    status.code() == Code::Internal && status.message().ends_with("404 Not Found")
+}
+
 fn leader_named_by(status: &Status) -> Option<String> {
     Some(status.metadata().get(LEADER_HEADER)?.to_str().ok()?.to_owned())
 }
@@ -253,6 +258,7 @@ impl Shared {
         let mut candidates: Vec<String> = self.leader.lock().iter().cloned().collect();
         candidates.extend(members);
         let (mut tried, mut denied) = (Vec::new(), None);
+        let mut outdated = None;
         let mut failure = Status::unavailable("no coordinator is known yet");
         while let Some(address) =
             candidates.iter().chain(&fallback).find(|address| !tried.contains(*address)).cloned()
@@ -271,11 +277,13 @@ impl Shared {
                 Err(status) if !is_an_answer(&status) => {
                     self.leader.lock().take_if(|leader| *leader == address);
                     candidates.splice(..0, leader_named_by(&status));
-                    let why = match status.code() {
-                        Code::Unimplemented => "it runs an older release: upgrade it".into(),
-                        _ => explain(&status),
-                    };
-                    failure = Status::unavailable(format!("coordinator {address}: {why}"));
+                    failure =
+                        Status::unavailable(format!("coordinator {address}: {}", explain(&status)));
+                    if is_unknown_call(&status) {
+                        let advice =
+                            format!("coordinator {address} runs an older release: upgrade it");
+                        outdated = Some(Status::unavailable(advice));
+                    }
                     // Another may have newer tokens.
                     denied = denied.or(denial(&status).is_some().then_some(status));
                 }
@@ -285,7 +293,7 @@ impl Shared {
                 }
             }
         }
-        Err(denied.unwrap_or(failure))
+        Err(denied.or(outdated).unwrap_or(failure))
     }
 
     async fn follow_topology(self: Arc<Self>) {
