@@ -10,7 +10,8 @@ pub const OUTBOX: &str = "outbox";
 pub const SUBJECT: &str = "outbox.written";
 /// Two, so that the order of commits is not that of keys.
 pub const WRITERS: usize = 2;
-pub const THINK_MILLIS: Range<u64> = 20..140;
+/// A relay may send one message at a time, and must still catch up after each fault.
+pub const THINK_MILLIS: Range<u64> = 100..500;
 /// The rows that a relay finds at its first start.
 const BACKLOG_ROWS: u32 = 20;
 
@@ -31,7 +32,7 @@ pub async fn create(postgres: &Client) -> anyhow::Result<()> {
 
 /// Each has an insert, so that no batch of a relay is without a message to lose.
 pub fn transaction(random: &mut StdRng) -> String {
-    let rows = if random.random_bool(0.02) { 40 } else { random.random_range(1..=2) };
+    let rows = if random.random_bool(0.02) { 15 } else { random.random_range(1..=2) };
     let last = format!("id = currval('{OUTBOX}_id_seq')");
     // None of these is a message.
     let then = match random.random_range(0..10) {
