@@ -95,8 +95,9 @@ pub enum Access {
 async fn prepare_session(client: &tokio_postgres::Client, access: Access) -> Result<(), Failure> {
     let home = client.query_opt(include_str!("home.sql"), &[&(access == Access::Inspect)]).await?;
     let home = identifier(home.as_ref().map_or("public", |row| row.get(0)));
-    let settings = format!("{POSTGRES_SETTINGS}; SET search_path = {home}, public");
-    Ok(client.batch_execute(&settings).await?)
+    client.batch_execute(POSTGRES_SETTINGS).await?;
+    client.execute(include_str!("search_path.sql"), &[&format!("{home}, public")]).await?;
+    Ok(())
 }
 
 impl Database {

@@ -27,6 +27,8 @@ pub struct Store {
     kind: &'static str,
     /// That of a session that no claim opened.
     access: Access,
+    /// The PostgreSQL schema to read, in place of the one that the role would use.
+    home: Option<String>,
     database: Option<Database>,
     /// Those that the claim's session has open.
     files: Option<SqliteFiles>,
@@ -68,6 +70,7 @@ impl Store {
             name: name.to_owned(),
             kind,
             access: Access::Read,
+            home: None,
             database: None,
             files: None,
             in_transaction: false,
@@ -78,6 +81,31 @@ impl Store {
     /// For reading alone, whichever role the sink runs as.
     pub fn inspector(url: &DatabaseUrl, name: &str, kind: &'static str) -> Self {
         Self { access: Access::Inspect, ..Self::new(url, name, kind) }
+    }
+
+    /// An inspector for each set of sinks' tables that the role can read. PostgreSQL has one for each
+    /// schema in which sinks keep theirs.
+    pub async fn inspectors(url: &DatabaseUrl, kind: &'static str) -> Result<Vec<Self>, SinkError> {
+        let mut first = Self::inspector(url, "", kind);
+        let database = first.database().await?;
+        if !database.is_postgres() {
+            return Ok(vec![first]);
+        }
+        let sql = "SELECT relnamespace::regnamespace FROM pg_class \
+            WHERE relname = 'watchd_sinks' AND relkind = 'r' \
+              AND has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(oid, 'SELECT') \
+            ORDER BY oid";
+        let homes = database.query(sql).await?.into_iter().flatten();
+        Ok(homes.map(|home| Self { home, ..Self::inspector(url, "", kind) }).collect())
+    }
+
+    /// For another sink in the same tables, with a session of its own.
+    pub fn beside(&self, name: &str) -> Self {
+        Self {
+            access: self.access,
+            home: self.home.clone(),
+            ..Self::new(&self.url, name, self.kind)
+        }
     }
 
     /// After an error it lets go of the session, and so of its locks.
@@ -98,7 +126,13 @@ impl Store {
     pub async fn database(&mut self) -> Result<&mut Database, SinkError> {
         match &mut self.database {
             Some(database) => Ok(database),
-            absent => Ok(absent.insert(Database::open(&self.url, self.access).await?)),
+            absent => {
+                let mut database = Database::open(&self.url, self.access).await?;
+                if let Some(home) = &self.home {
+                    database.run(&format!("SET search_path = {home}, public")).await?;
+                }
+                Ok(absent.insert(database))
+            }
         }
     }
 

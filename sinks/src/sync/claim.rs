@@ -9,6 +9,11 @@ use super::{Settings, postgres, row_counts};
 use crate::database::{Database, Store, forget};
 use crate::stop;
 
+/// The first range counts for all.
+pub fn counts_rows(claim: &Claim) -> Result<bool, SinkError> {
+    Ok(claim.bounds()?.0.is_none())
+}
+
 pub async fn take_over(
     store: &mut Store,
     settings: &Settings,
@@ -23,8 +28,7 @@ pub async fn take_over(
     if let Database::Postgres(client) = store.database().await? {
         postgres::act_as_replica(client).await?;
     }
-    // One range counts for all.
-    if claim.bounds()?.0.is_none() {
+    if counts_rows(claim)? {
         for plan in &filled {
             check_row_count(store, settings, plan).await?;
         }

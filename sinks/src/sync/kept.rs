@@ -1,6 +1,7 @@
 //! Keeping the values of the user's own columns through a resync. They are set aside in a temporary
 //! table before the rows are deleted, and each row of the snapshot is inserted with those of its key.
 
+use watchd_proto::pb::Kind;
 use watchd_sdk::sink::SinkError;
 
 use super::mapping::Plan;
@@ -11,6 +12,17 @@ pub struct Kept {
     /// It has the key in `k0`, `k1` and so on, and the values in `v0`, `v1` and so on.
     table: String,
     columns: Vec<TargetColumn>,
+}
+
+/// The value of key column `at`, spelled alike before and after its scale has changed.
+fn spelling(plan: &Plan, at: usize, value: &str) -> String {
+    let column = &plan.schema.columns[plan.key[at].1];
+    match column.kind() == Kind::Numeric && !column.array {
+        true => format!(
+            "CASE WHEN {value} LIKE '%.%' THEN rtrim(rtrim({value}, '0'), '.') ELSE CAST({value} AS text) END"
+        ),
+        false => value.to_owned(),
+    }
 }
 
 impl Kept {
@@ -29,7 +41,9 @@ impl Kept {
             Database::Sqlite(_) => ("", "", ""),
         };
         let keys = plan.key.iter().enumerate();
-        let keys = keys.map(|(at, (name, _))| format!("{}{cast} AS k{at}", identifier(name)));
+        let keys = keys.map(|(at, (name, _))| {
+            format!("{} AS k{at}", spelling(plan, at, &format!("{}{cast}", identifier(name))))
+        });
         let values = columns.iter().enumerate();
         let values = values.map(|(at, column)| format!("{} AS v{at}", identifier(&column.name)));
         let sql = format!(
@@ -47,7 +61,10 @@ impl Kept {
     /// Each column that the plan leaves alone, with an expression for its value in the row whose
     /// key columns `key` gives. A row that is new gets the column's default.
     pub fn values(&self, plan: &Plan, key: &[String]) -> Vec<(String, String)> {
-        let matches = key.iter().enumerate().map(|(at, value)| format!("kept.k{at} = {value}"));
+        let matches = key
+            .iter()
+            .enumerate()
+            .map(|(at, value)| format!("kept.k{at} = {}", spelling(plan, at, value)));
         let row =
             format!("FROM {} kept WHERE {}", self.table, Vec::from_iter(matches).join(" AND "));
         let value = |(at, column): (usize, &TargetColumn)| {

@@ -4,8 +4,8 @@
 //! the old rows of every table until they see the new rows of all.
 //!
 //! The target is not trusted to do as it is told. Each write is checked to have stored what was sent
-//! and nothing else, each commit that the tables are still those that were inspected, and each claim
-//! that they still have as many rows as sync left there.
+//! and nothing else, each commit that the tables are still those that were inspected, and each claim,
+//! and a count now and then, that they still have as many rows as sync left there.
 
 mod claim;
 mod compare;
@@ -19,12 +19,14 @@ mod session;
 mod settings;
 mod shape;
 mod sqlite;
+mod steps;
 mod target;
 pub mod verify;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use tokio::task::JoinSet;
 use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError};
 use watchd_sdk::{Cursor, Signal};
 
@@ -63,12 +65,28 @@ pub struct SyncSink {
     settings: Arc<Settings>,
     store: Store,
     session: Session,
+    /// Its one task ends if a table's row count is off.
+    recount: JoinSet<()>,
+    /// `ledger` has found the row counts right.
+    has_counted: bool,
 }
 
 impl SyncSink {
     pub fn new(settings: Arc<Settings>) -> Self {
         let store = Store::new(&settings.url, &settings.name, "sync");
-        Self { session: Session::new(settings.clone(), (None, None)), settings, store }
+        let session = Session::new(settings.clone(), (None, None));
+        Self { settings, store, session, recount: JoinSet::new(), has_counted: false }
+    }
+
+    async fn take_over(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
+        self.recount = JoinSet::new();
+        self.session = Session::new(self.settings.clone(), claim.bounds()?);
+        let ledger = claim::take_over(&mut self.store, &self.settings, claim).await?;
+        if claim::counts_rows(claim)? {
+            let plans = self.settings.plans(self.store.database().await?).await?;
+            self.recount.spawn(row_counts::watch(self.settings.url.clone(), plans));
+        }
+        Ok(ledger)
     }
 
     /// Rolls a failed write back, and says what should follow.
@@ -97,10 +115,15 @@ impl Sink for SyncSink {
         let (mut ledger, _) = self.store.read().await?;
         let is_current = async {
             let database = self.store.database().await?;
-            for plan in self.settings.plans(database).await? {
-                if !Target::look_up(database, &plan, &self.settings).await?.is_current {
+            let plans = self.settings.plans(database).await?;
+            for plan in &plans {
+                if !Target::look_up(database, plan, &self.settings).await?.is_current {
                     return Ok(false);
                 }
+            }
+            if self.settings.has_fixed_goal && !self.has_counted {
+                self.has_counted = !row_counts::are_off(database, &plans).await?;
+                return Ok(self.has_counted);
             }
             Ok(true)
         };
@@ -114,8 +137,7 @@ impl Sink for SyncSink {
     }
 
     async fn claim(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
-        self.session = Session::new(self.settings.clone(), claim.bounds()?);
-        let outcome = claim::take_over(&mut self.store, &self.settings, claim).await;
+        let outcome = self.take_over(claim).await;
         self.store.checked(outcome)
     }
 
@@ -127,6 +149,11 @@ impl Sink for SyncSink {
 
     async fn commit(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
         let outcome = async {
+            if self.recount.try_join_next().is_some() {
+                return Err(SinkError::Retry(
+                    "somebody else has deleted or inserted rows in the target".into(),
+                ));
+            }
             let statements = self.session.finish(self.store.transaction().await?).await?;
             self.store.commit_after(claim, cursor, statements).await
         };

@@ -1,13 +1,14 @@
 //! Giving a target table the columns and the key that a plan needs, and sparing what the user added.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use watchd_sdk::sink::SinkError;
 
 use super::mapping::{Column, Plan, Value};
+use super::postgres;
 use super::shape::{self, Shape, TargetColumn};
+use super::steps::{Step, run};
 use super::target::{Layout, Target};
-use super::{postgres, sqlite};
 use crate::database::{Database, identifier, listed, literal};
 use crate::stop;
 
@@ -19,18 +20,6 @@ pub enum Latitude {
     AddOrRefuse,
     /// It is emptied in this transaction.
     Any { rekey: bool },
-}
-
-enum Step {
-    Required(String),
-    /// An object of the user's may be in its way. Then the warning is logged instead.
-    Optional {
-        sql: String,
-        warning: String,
-    },
-    Warn(String),
-    /// Drops the user's indexes and triggers in SQLite. They are made again after the last step.
-    SetObjectsAside,
 }
 
 /// What must be done to a table before it takes a plan's rows.
@@ -85,10 +74,15 @@ impl<'a> Reshaping<'a> {
             true => reshaping.alter(database, &types, latitude).await?,
             false => reshaping.create(database, &types).await?,
         }
+        let Layout { filled, retired, .. } = &mut reshaping.layout;
+        if latitude != Latitude::Add {
+            retired.extend(std::mem::take(filled).into_keys());
+        }
         if matches!(latitude, Latitude::Any { .. }) {
-            reshaping.layout.filled.clear();
+            retired.clear();
         }
         for column in &target.plan.columns {
+            reshaping.layout.retired.remove(&column.name);
             reshaping.layout.filled.insert(column.name.clone(), source_number(target.plan, column));
         }
         Ok(reshaping)
@@ -123,7 +117,10 @@ impl<'a> Reshaping<'a> {
     }
 
     fn needs_rebuild(&self, what: &str) -> SinkError {
-        stop(format!("{what} of {} has changed: run once with --rebuild", self.target.plan.source))
+        stop(format!(
+            "{what} of {} has changed: run once with --rebuild, and without --sharded",
+            self.target.plan.source
+        ))
     }
 
     async fn create(&mut self, database: &mut Database, types: &[String]) -> Result<(), SinkError> {
@@ -157,7 +154,11 @@ impl<'a> Reshaping<'a> {
         }
         let own_columns = self.columns_of_the_user();
         let has_key = plan.key.iter().all(|(name, _)| self.shape.column(name).is_some());
-        if self.target.is_known && has_key {
+        if latitude != Latitude::Add
+            && has_key
+            && !own_columns.is_empty()
+            && self.has_row(database, "1 = 1").await?
+        {
             self.own_columns.extend(own_columns.iter().filter(|own| !own.is_generated).cloned());
         }
         let retyped = self.retyped(database, types).await?;
@@ -169,7 +170,10 @@ impl<'a> Reshaping<'a> {
         if is_rekeyed && latitude != (Latitude::Any { rekey: true }) {
             return Err(self.needs_rebuild("the key"));
         }
-        if !retyped.is_empty() && latitude == Latitude::AddOrRefuse {
+        let has_returned = retyped.keys().any(|name| self.layout.retired.contains(name));
+        if (latitude == Latitude::AddOrRefuse && !retyped.is_empty())
+            || (latitude == Latitude::Add && has_returned)
+        {
             return Err(self.needs_rebuild("the type of a column"));
         }
         self.needs_no_rows = is_rekeyed || (!retyped.is_empty() && latitude != Latitude::Add);
@@ -182,6 +186,9 @@ impl<'a> Reshaping<'a> {
         if matches!(latitude, Latitude::Any { .. }) {
             self.drop_columns();
             self.retype(database, retyped);
+        }
+        if latitude != Latitude::Add && database.is_postgres() {
+            self.allow_nulls_where_unfilled();
         }
         for (column, type_name) in plan.columns.iter().zip(types) {
             self.add_column(database, &column.name, type_name, latitude).await?;
@@ -222,10 +229,11 @@ impl<'a> Reshaping<'a> {
     fn columns_of_the_user(&self) -> Vec<TargetColumn> {
         let plan = self.target.plan;
         let ours = plan.columns.iter().map(|column| &column.name);
-        let ours = ours.chain(self.layout.columns.keys()).chain(self.layout.filled.keys());
-        // Whatever is known of the past, values that a mapping now leaves out must not be kept.
-        let ours =
-            Vec::from_iter(ours.chain(plan.schema.columns.iter().map(|column| &column.name)));
+        let mut ours = Vec::from_iter(ours.chain(self.layout.names()));
+        // With no record of what was copied, this may have been, and the mapping now leaves it out.
+        if self.layout.filled.is_empty() {
+            ours.extend(plan.schema.columns.iter().map(|column| &column.name));
+        }
         let is_own = |column: &&TargetColumn| {
             !ours.iter().any(|name| self.shape.is_same_name(name, &column.name))
         };
@@ -293,7 +301,7 @@ impl<'a> Reshaping<'a> {
         };
         for (name, _) in Vec::from_iter(self.layout.columns.extract_if(.., is_gone)) {
             let warning = format!(
-                "column {name:?} of {} is no longer copied. It stays, with no values, since an \
+                "column {name:?} of {} is no longer copied. It stays, without its values, since an \
                  index, a constraint or a view uses it",
                 plan.target
             );
@@ -305,6 +313,69 @@ impl<'a> Reshaping<'a> {
         }
     }
 
+    /// A column that stays in the user's table, after the source has dropped it, must not reject rows.
+    fn allow_nulls_where_unfilled(&mut self) {
+        let plan = self.target.plan;
+        let is_unfilled = |column: &&TargetColumn| {
+            column.is_required
+                && self.layout.filled.contains_key(&column.name)
+                && plan.columns.iter().all(|kept| kept.name != column.name)
+        };
+        for TargetColumn { name, .. } in
+            Vec::from_iter(self.shape.columns.iter().filter(is_unfilled).cloned())
+        {
+            // First, since a later step may drop the column.
+            let sql = format!(
+                "ALTER TABLE {} ALTER COLUMN {} DROP NOT NULL",
+                self.table,
+                identifier(&name)
+            );
+            let warning =
+                format!("column {name:?} of {} is no longer copied, and is NOT NULL", plan.target);
+            self.steps.insert(0, Step::Optional { sql, warning });
+        }
+    }
+
+    async fn has_row(&self, database: &mut Database, condition: &str) -> Result<bool, SinkError> {
+        let rows = shape::own_rows(database, self.target.plan).await?;
+        Ok(database
+            .value(&format!("SELECT 1 FROM {rows} WHERE {condition} LIMIT 1"))
+            .await?
+            .is_some())
+    }
+
+    /// Fails if a column that sync is about to start filling has values that are in the way.
+    async fn check_unused(
+        &self,
+        database: &mut Database,
+        name: &str,
+        latitude: Latitude,
+    ) -> Result<(), SinkError> {
+        let plan = self.target.plan;
+        let column = identifier(name);
+        let is_made_by_user = self.layout.key.is_empty();
+        let used = match latitude {
+            Latitude::Any { rekey: true } => return Ok(()),
+            _ if is_made_by_user && self.layout.filled.is_empty() => return Ok(()),
+            // One value in every row is what the source's migration leaves, when it is run here first.
+            Latitude::Any { .. } | Latitude::AddOrRefuse if is_made_by_user => {
+                let rows = shape::own_rows(database, plan).await?;
+                format!(
+                    "CAST({column} AS text) IS DISTINCT FROM (SELECT CAST({column} AS text) FROM {rows} LIMIT 1)"
+                )
+            }
+            _ => format!("{column} IS NOT NULL"),
+        };
+        match self.has_row(database, &used).await? {
+            false => Ok(()),
+            true => Err(stop(format!(
+                "{} has a new column {name:?}, and the target has values in one by that name: \
+                 rename that, or run once with --rebuild to replace them",
+                plan.source
+            ))),
+        }
+    }
+
     async fn add_column(
         &mut self,
         database: &mut Database,
@@ -312,35 +383,21 @@ impl<'a> Reshaping<'a> {
         type_name: &str,
         latitude: Latitude,
     ) -> Result<(), SinkError> {
-        let plan = self.target.plan;
-        let mut ours = self.layout.columns.keys().chain(self.layout.filled.keys());
-        let is_ours = ours.any(|ours| self.shape.is_same_name(ours, name));
+        let is_ours = self.layout.names().any(|ours| self.shape.is_same_name(ours, name));
+        let is_retired = self.layout.retired.contains(name);
         let has_rows = !matches!(latitude, Latitude::Any { .. });
         match self.shape.column(name) {
             // Rows that were there before would be NULL in a column that somebody dropped.
-            None if is_ours && has_rows => return Err(self.needs_rebuild("the target's copy")),
-            None => self.require(format!("ADD COLUMN {}", definition(name, type_name))),
-            Some(_) if is_ours => return Ok(()),
-            Some(column) => {
-                // In the source, a column that comes with no resync is NULL in every row.
-                let is_new = !self.layout.key.is_empty()
-                    || (latitude == Latitude::Add && !self.layout.filled.is_empty());
-                if is_new && has_rows && !column.is_generated {
-                    let rows = shape::own_rows(database, plan).await?;
-                    let used = format!(
-                        "SELECT 1 FROM {rows} WHERE {} IS NOT NULL LIMIT 1",
-                        identifier(name)
-                    );
-                    if database.value(&used).await?.is_some() {
-                        return Err(stop(format!(
-                            "{} has a new column {name:?}, and the target has one of its own by that name: \
-                             rename that, or pass --rebuild to replace its values",
-                            plan.source
-                        )));
-                    }
-                }
-                return Ok(());
+            None if is_ours && has_rows && !is_retired => {
+                return Err(self.needs_rebuild("the target's copy"));
             }
+            None => self.require(format!("ADD COLUMN {}", definition(name, type_name))),
+            // In the source, a column that comes with no resync is NULL in every row.
+            Some(_) if is_retired && latitude == Latitude::Add => {
+                return self.check_unused(database, name, latitude).await;
+            }
+            Some(column) if is_ours || column.is_generated => return Ok(()),
+            Some(_) => return self.check_unused(database, name, latitude).await,
         }
         self.layout.columns.insert(name.to_owned(), type_name.to_owned());
         Ok(())
@@ -377,47 +434,4 @@ impl<'a> Reshaping<'a> {
         self.steps.push(Step::Required(format!("DROP TABLE {}", self.table)));
         self.create(database, types).await
     }
-}
-
-impl Layout {
-    fn rename(&mut self, old: &str, new: &str) {
-        self.key.iter_mut().filter(|name| *name == old).for_each(|name| *name = new.to_owned());
-        if let Some(type_name) = self.columns.remove(old) {
-            self.columns.insert(new.to_owned(), type_name);
-        }
-        if let Some(number) = self.filled.remove(old) {
-            self.filled.insert(new.to_owned(), number);
-        }
-    }
-}
-
-async fn run(database: &mut Database, plan: &Plan, steps: Vec<Step>) -> Result<(), SinkError> {
-    let mut steps = VecDeque::from(steps);
-    while let Some(step) = steps.pop_front() {
-        match step {
-            Step::Required(sql) => database.run(&sql).await.map_err(|mut failure| {
-                failure.why = format!("{}, to: {sql}", failure.why);
-                failure
-            })?,
-            Step::Optional { sql, warning } => {
-                match database.run(&format!("SAVEPOINT step; {sql}; RELEASE step")).await {
-                    Err(failure) if !failure.may_pass => {
-                        database.run("ROLLBACK TO step; RELEASE step").await?;
-                        tracing::warn!("{warning} ({})", failure.why);
-                    }
-                    outcome => outcome?,
-                }
-            }
-            Step::Warn(warning) => tracing::warn!("{warning}"),
-            Step::SetObjectsAside => {
-                for mut object in database.query(&sqlite::objects_of_the_user(plan)).await? {
-                    let [kind, name, sql] =
-                        std::array::from_fn(|at| object[at].take().unwrap_or_default());
-                    steps.push_front(Step::Required(format!("DROP {kind} {}", identifier(&name))));
-                    steps.push_back(Step::Required(sql));
-                }
-            }
-        }
-    }
-    Ok(())
 }

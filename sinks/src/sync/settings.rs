@@ -21,6 +21,8 @@ pub struct Settings {
     pub mapping: Mapping,
     pub sharded: bool,
     pub overwrite: bool,
+    /// It ends at a version that the cursor may have passed already, and so may never claim.
+    pub has_fixed_goal: bool,
     /// Cleared once the rebuild has committed.
     pub rebuild: AtomicBool,
 }
@@ -69,6 +71,9 @@ impl Settings {
                     "{other} and {source} would both fill {target}: map one `into` another table"
                 )));
             }
+            if plan.target != plan.source {
+                tracing::info!("{} goes into {}", plan.source, plan.target);
+            }
             if let Some(source) = source.filter(|_| database.is_postgres()) {
                 check_is_not_source(database, plan, source).await?;
             }
@@ -89,7 +94,7 @@ impl Settings {
 }
 
 /// The source's own name. But a role that keeps its tables outside `public` keeps the copies of
-/// that schema's tables there too, unless it has been given one in `public` to fill.
+/// that schema's tables there too, unless `public` has one to fill.
 async fn default_target(
     database: &mut Database,
     source: &TableName,
@@ -98,14 +103,15 @@ async fn default_target(
         return Ok(source.clone());
     }
     let sql = format!(
-        "SELECT current_schema() WHERE NOT EXISTS (SELECT FROM pg_class \
-           WHERE relnamespace = to_regnamespace('public') AND relname = {} AND has_table_privilege(oid, 'INSERT'))",
+        "SELECT coalesce((SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
+           WHERE relname = {} AND nspname IN ('public', current_schema()) \
+           ORDER BY has_table_privilege(c.oid, 'INSERT') DESC, nspname <> 'public' LIMIT 1), current_schema())",
         literal(source.name())
     );
     Ok(database
         .value(&sql)
         .await?
-        .map_or(source.clone(), |home| TableName::new(home, source.name())))
+        .map_or(source.clone(), |schema| TableName::new(schema, source.name())))
 }
 
 /// A copy of the source's disk has its identifier too, but no slot that is being read.

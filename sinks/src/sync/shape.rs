@@ -23,6 +23,8 @@ pub struct TargetColumn {
     pub has_dependents: bool,
     /// The ancestor that defines it, as SQL spells that.
     pub inherited_from: Option<String>,
+    /// NOT NULL, with no default.
+    pub is_required: bool,
 }
 
 pub struct Shape {
@@ -47,6 +49,7 @@ impl Shape {
                 is_always_identity: flag(5),
                 has_dependents: flag(6),
                 inherited_from: row[7].clone(),
+                is_required: flag(8) && row[3].is_none(),
             }
         };
         let columns = database.query(&sql).await?.into_iter().map(column).collect();

@@ -3,7 +3,7 @@
 //! `watchd_tables` has a row for each table that a sink fills. The row is written in the transaction
 //! that first fills the table or rebuilds it, so the mapping's fingerprint commits with the cursor.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use watchd_sdk::sink::SinkError;
@@ -28,6 +28,26 @@ pub struct Layout {
     /// that it copies, where that is known.
     #[serde(default)]
     pub filled: BTreeMap<String, Option<i32>>,
+    /// Those that a sharded sync no longer writes. They keep old values until each range is copied again.
+    #[serde(default)]
+    pub retired: BTreeSet<String>,
+}
+
+impl Layout {
+    /// Of the columns that are not the user's.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.columns.keys().chain(self.filled.keys()).chain(&self.retired)
+    }
+
+    pub fn rename(&mut self, old: &str, new: &str) {
+        self.key.iter_mut().filter(|name| *name == old).for_each(|name| *name = new.to_owned());
+        if let Some(type_name) = self.columns.remove(old) {
+            self.columns.insert(new.to_owned(), type_name);
+        }
+        if let Some(number) = self.filled.remove(old) {
+            self.filled.insert(new.to_owned(), number);
+        }
+    }
 }
 
 pub struct Target<'a> {
@@ -35,7 +55,7 @@ pub struct Target<'a> {
     sink: &'a str,
     pub exists: bool,
     /// Some sink filled it.
-    pub is_known: bool,
+    is_known: bool,
     /// This sink filled it, with this mapping.
     pub is_current: bool,
     pub layout: Layout,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use clap::Args;
 use clap::builder::BoolishValueParser;
+use watchd_gateway::arguments::Until;
 use watchd_sdk::Table;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::sync::{Mapping, Settings, SyncSink};
@@ -56,7 +57,16 @@ impl Shape {
         let mapping = self.mapping.as_ref().map(|path| Mapping::read(path, &names(&tables)));
         let (mapping, overwrite, rebuild) =
             (mapping.transpose()?.unwrap_or_default(), self.overwrite, self.rebuild.into());
-        Ok(Settings { url, name, tables, mapping, sharded: false, overwrite, rebuild })
+        Ok(Settings {
+            url,
+            name,
+            tables,
+            mapping,
+            sharded: false,
+            overwrite,
+            has_fixed_goal: false,
+            rebuild,
+        })
     }
 }
 
@@ -65,8 +75,12 @@ impl SyncTables {
         let url = DatabaseUrl::parse(&self.into)?;
         let prepared = self.instance.prepare("sync", &url.to_string(), &self.tables).await?;
         let Some(Prepared { client, name, tables, sink }) = prepared else { return Ok(()) };
-        let settings =
-            Arc::new(Settings { sharded: self.sharded, ..self.shape.settings(url, name, tables)? });
+        let has_fixed_goal = matches!(self.instance.until, Some(Until::Version(_)));
+        let settings = Arc::new(Settings {
+            sharded: self.sharded,
+            has_fixed_goal,
+            ..self.shape.settings(url, name, tables)?
+        });
         let topology = client.link().topology();
         settings
             .check(topology.source.as_ref().and_then(|source| source.identity.as_ref()))

@@ -27,7 +27,8 @@ SELECT
         SELECT FROM pg_constraint c
         WHERE classid = 'pg_constraint'::regclass AND c.oid = objid AND contype IN ('n', 'p'))),
   (SELECT ancestor.oid::regclass FROM ancestor JOIN pg_attribute origin ON origin.attrelid = ancestor.oid
-   WHERE a.attinhcount > 0 AND origin.attname = a.attname AND origin.attinhcount = 0 LIMIT 1)
+   WHERE a.attinhcount > 0 AND origin.attname = a.attname AND origin.attinhcount = 0 LIMIT 1),
+  a.attnotnull
 FROM root, typed
 JOIN pg_type t ON t.oid = type AND t.typtype <> 'd'
 JOIN pg_attribute a ON a.attnum = number

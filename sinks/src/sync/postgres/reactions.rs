@@ -62,6 +62,11 @@ impl Reactions {
                     "{name} in the target is unlogged, so a crash would empty it. \
                      Run: ALTER TABLE {name} SET LOGGED"
                 ),
+                "no privilege" => format!(
+                    "the role may not fill {table} in the target. Map {} `into` another table, or run: \
+                     GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO {name}",
+                    plan.source
+                ),
                 "row security" => format!(
                     "row-level security would hide rows of {table} in the target. \
                      As a superuser, run: ALTER ROLE {name} BYPASSRLS"

@@ -13,6 +13,12 @@ FROM (
   SELECT 'row security', quote_ident(current_user), 'A'
   FROM tree JOIN pg_class USING (oid) WHERE NOT relispartition AND row_security_active(oid)
   UNION ALL
+  SELECT 'no privilege', quote_ident(current_user), 'A'
+  FROM tree JOIN pg_class USING (oid)
+  WHERE NOT relispartition AND relkind IN ('r', 'p')
+    AND NOT (has_table_privilege(oid, 'DELETE') AND has_any_column_privilege(oid, 'SELECT')
+      AND has_any_column_privilege(oid, 'INSERT') AND has_any_column_privilege(oid, 'UPDATE'))
+  UNION ALL
   SELECT 'rule', quote_ident(rulename), ev_enabled
   FROM tree JOIN pg_rewrite ON ev_class = tree.oid WHERE ev_type <> '1'
   UNION ALL

@@ -19,6 +19,8 @@ pub struct Statements {
     insert: Statement,
     update: Statement,
     delete: Statement,
+    /// An update that can also set an identity column, if there is one.
+    reinsert: Option<Statement>,
     /// The source columns that the statements but `delete` take, in the source's order.
     inputs: Vec<usize>,
     /// Those that `delete` takes.
@@ -132,11 +134,11 @@ impl Statements {
         };
 
         // Rows are inserted, and so returned, in the order in which they were sent.
-        let insert = |more: Vec<(String, String)>| {
+        let insert = |more: Vec<(String, String)>, join: &str| {
             let columns = written().map(|column| (identifier(&column.name), value(column)));
             let (names, values): (Vec<_>, Vec<_>) = columns.chain(more).unzip();
             format!(
-                "INSERT INTO {} AS held ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {} {}",
+                "INSERT INTO {} AS held ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {}{join} {}",
                 plan.target.quoted(),
                 listed(names),
                 listed(values),
@@ -171,9 +173,23 @@ impl Statements {
         let mut key = Vec::from_iter(plan.key.iter().map(|(_, at)| *at));
         key.sort_unstable();
         let delete = format!("DELETE FROM {rows} held USING {} WHERE {matches}", sent(&key));
+        let mut reinsert = None;
+        if !written().all(|column| is_settable(&column)) {
+            let is_own = |own: &&TargetColumn| {
+                !own.is_generated && plan.columns.iter().all(|it| it.name != own.name)
+            };
+            let names = shape.columns.iter().filter(is_own).map(|own| identifier(&own.name));
+            let own = names.map(|name| (name.clone(), format!("gone.{name}"))).collect();
+            let sql = format!(
+                "WITH gone AS (DELETE FROM {rows} held USING {from} WHERE {matches} RETURNING held.*) {}",
+                insert(own, ", gone")
+            );
+            reinsert = Some(client.prepare(&sql).await?);
+        }
         Ok(Self {
-            load: client.prepare(&insert(own.unwrap_or_default())).await?,
-            insert: client.prepare(&insert(Vec::new())).await?,
+            load: client.prepare(&insert(own.unwrap_or_default(), "")).await?,
+            insert: client.prepare(&insert(Vec::new(), "")).await?,
+            reinsert,
             update: client.prepare(&update).await?,
             delete: client.prepare(&delete).await?,
             inputs: plan.inputs.clone(),
@@ -194,6 +210,31 @@ impl Statements {
             Op::Update => (&self.update, &self.inputs),
             Op::Delete => (&self.delete, &self.key),
         };
+        self.run(client, statement, inputs, records).await
+    }
+
+    /// Makes one edit, and gives the number of rows that it wrote.
+    pub async fn send_one(
+        &self,
+        client: &Client,
+        op: Op,
+        record: &Record,
+    ) -> Result<usize, Rejection> {
+        match (self.send(client, op, &[record]).await, &self.reinsert) {
+            (Err(Rejection::Altered(_)), Some(reinsert)) if op == Op::Update => {
+                self.run(client, reinsert, &self.inputs, &[record]).await.map(|()| 3)
+            }
+            (outcome, _) => outcome.map(|()| 1),
+        }
+    }
+
+    async fn run(
+        &self,
+        client: &Client,
+        statement: &Statement,
+        inputs: &[usize],
+        records: &[&Record],
+    ) -> Result<(), Rejection> {
         let mut arrays = vec![Vec::with_capacity(records.len()); inputs.len()];
         for record in records {
             let mut cells = record.row.columns();

@@ -21,8 +21,6 @@ struct Writer {
     statements: Statements,
     reactions: Reactions,
     sequences: Vec<Sequence>,
-    /// The columns that an update cannot set.
-    identities: Vec<String>,
     stamp: Stamp,
 }
 
@@ -79,11 +77,9 @@ impl Writers {
         let reactions = Reactions::of(client, &plan).await?;
         let has_triggers = !reactions.triggers.is_empty();
         let statements = Statements::prepare(client, &plan, shape, kept, has_triggers).await;
-        let identities = shape.columns.iter().filter(|column| column.is_always_identity);
         let writer = Writer {
             statements: statements.map_err(|failure| unfit(&plan, failure))?,
             sequences: sequences::of(client, &plan).await?,
-            identities: identities.map(|column| column.name.clone()).collect(),
             plan,
             reactions,
             stamp,
@@ -149,7 +145,7 @@ impl Writers {
         let mut rows = 0;
         for edit in edits {
             let writer = &self.writers[&edit.record.table.index()];
-            let written = writer.write_one(client, edit).await;
+            let written = writer.statements.send_one(client, edit.op, edit.record).await;
             rows +=
                 written.map_err(|rejection| edit.error(rejection, &writer.reactions.triggers))?;
         }
@@ -183,21 +179,5 @@ impl Writers {
         }
         self.check_stamps(client, &tables).await?;
         Ok(std::mem::take(&mut self.advances).statements().collect())
-    }
-}
-
-impl Writer {
-    /// Gives the number of rows that it wrote.
-    async fn write_one(&self, client: &Client, edit: &Edit<'_>) -> Result<usize, Rejection> {
-        match self.statements.send(client, edit.op, &[edit.record]).await {
-            Err(Rejection::Altered(column))
-                if edit.op == Op::Update && self.identities.contains(&column) =>
-            {
-                self.statements.send(client, Op::Delete, &[edit.record]).await?;
-                self.statements.send(client, Op::Insert, &[edit.record]).await?;
-                Ok(3)
-            }
-            outcome => outcome.map(|()| 1),
-        }
     }
 }

@@ -50,7 +50,7 @@ pub fn identity(plan: &Plan) -> String {
 /// The fields of each [`TargetColumn`](super::shape::TargetColumn).
 pub fn columns(plan: &Plan) -> String {
     format!(
-        "SELECT name, type, type, dflt_value, hidden > 0, 0, 0, NULL FROM pragma_table_xinfo({})",
+        "SELECT name, type, type, dflt_value, hidden > 0, 0, 0, NULL, \"notnull\" FROM pragma_table_xinfo({})",
         literal(&name(plan))
     )
 }

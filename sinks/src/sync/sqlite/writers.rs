@@ -81,10 +81,17 @@ impl Writer {
             names => format!("RETURNING {names}"),
         };
 
-        // ABORT outranks a constraint's own clause, which could drop a row in silence.
+        // A constraint's own clause could drop a row in silence. ABORT outranks that, but also the
+        // clauses in triggers.
+        let sql = "SELECT sql LIKE '%conflict%' FROM sqlite_schema WHERE type = 'table' AND name = ? COLLATE NOCASE";
+        let abort = if connection.query_row(sql, [name(&plan)], |row| row.get(0))? {
+            "OR ABORT"
+        } else {
+            ""
+        };
         let insert = |more: Vec<(String, String)>| {
             let (names, values): (Vec<_>, Vec<_>) = written.iter().cloned().chain(more).unzip();
-            format!("INSERT OR ABORT INTO {table} ({}) VALUES ({})", listed(names), listed(values))
+            format!("INSERT {abort} INTO {table} ({}) VALUES ({})", listed(names), listed(values))
         };
         let key = Vec::from_iter(plan.key.iter().map(|(_, at)| format!("?{}", at + 1)));
         let own = kept.map(|kept| kept.values(&plan, &key)).unwrap_or_default();
@@ -99,9 +106,7 @@ impl Writer {
         Ok(Self {
             load: format!("{} {returning}", insert(own)),
             insert: format!("{} {returning}", insert(Vec::new())),
-            update: format!(
-                "UPDATE OR ABORT {table} SET {assignments} WHERE {matches} {returning}"
-            ),
+            update: format!("UPDATE {abort} {table} SET {assignments} WHERE {matches} {returning}"),
             delete: format!("DELETE FROM {table} WHERE {matches}"),
             stamp: stamp(connection, &plan)?,
             checked,

@@ -4,7 +4,6 @@ mod expected;
 mod rows;
 mod run;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use watchd_sdk::{Client, TableName, Version};
 pub use self::rows::{Comparison, Difference};
 use self::run::Run;
 use super::Mapping;
-use crate::database::Store;
+use crate::database::{Store, listed, literal};
 use crate::{DatabaseUrl, stop};
 
 pub struct Request<'a> {
@@ -59,45 +58,54 @@ fn spill_failed(error: rusqlite::Error) -> SinkError {
     ))
 }
 
-/// The tables of each sync, by its name.
-async fn registry(request: &Request<'_>) -> Result<BTreeMap<String, Vec<Filled>>, SinkError> {
+/// Each sync that the request names, with its tables.
+async fn registry(request: &Request<'_>) -> Result<Vec<(Store, Vec<Filled>)>, SinkError> {
     let url = &request.url;
-    let mut store = Store::inspector(url, "", "sync");
-    let names = store.names().await?;
-    if names.is_empty() {
-        return Err(stop(format!("no `watchd sync` has written to {url}")));
-    }
-    if let Some(name) = request.name.filter(|name| names.iter().all(|other| other != name)) {
-        return Err(stop(format!("{url} has no sync named {name}: it has {}", names.join(", "))));
-    }
-    let mut sinks = BTreeMap::<_, Vec<_>>::new();
-    let sql = "SELECT sink, source, name, fingerprint FROM watchd_tables ORDER BY source";
-    for mut row in store.database().await?.query(sql).await? {
-        let [sink, source, target, fingerprint] =
-            std::array::from_fn(|at| row[at].take().unwrap_or_default());
-        let filled = Filled {
-            source: source.parse().map_err(stop)?,
-            target: target.parse().map_err(stop)?,
-            fingerprint,
-        };
-        if request.name.is_none_or(|name| name == sink) {
-            sinks.entry(sink).or_default().push(filled);
+    let mut sinks = Vec::new();
+    for mut store in Store::inspectors(url, "sync").await? {
+        for name in store.names().await? {
+            let sql = format!(
+                "SELECT source, name, fingerprint FROM watchd_tables WHERE sink = {} ORDER BY source",
+                literal(&name)
+            );
+            let mut tables = Vec::new();
+            for mut row in store.database().await?.query(&sql).await? {
+                let [source, target, fingerprint] =
+                    std::array::from_fn(|at| row[at].take().unwrap_or_default());
+                tables.push(Filled {
+                    source: source.parse().map_err(stop)?,
+                    target: target.parse().map_err(stop)?,
+                    fingerprint,
+                });
+            }
+            sinks.push((store.beside(&name), tables));
         }
     }
-    Ok(sinks)
+    let names = listed(sinks.iter().map(|(store, _)| store.name.clone()));
+    sinks.retain(|(store, _)| request.name.is_none_or(|name| name == store.name));
+    match request.name {
+        _ if !sinks.is_empty() => Ok(sinks),
+        Some(name) if !names.is_empty() => {
+            Err(stop(format!("{url} has no sync named {name}: it has {names}")))
+        }
+        _ => Err(stop(format!(
+            "no `watchd sync` has written to {url}, or this role may not read its tables"
+        ))),
+    }
 }
 
 pub async fn verify(client: &Client, request: &Request<'_>) -> Result<Vec<Report>, SinkError> {
     let sinks = registry(request).await?;
-    let sources = Vec::from_iter(sinks.values().flatten().map(|filled| filled.source.clone()));
+    let sources = Vec::from_iter(
+        sinks.iter().flat_map(|(_, tables)| tables).map(|filled| filled.source.clone()),
+    );
     if let Some(table) = request.tables.iter().find(|table| !sources.contains(table)) {
         return Err(stop(format!("no sync has filled a copy of {table} in {}", request.url)));
     }
     let mapping = request.mapping.map(|path| Mapping::read(path, &sources));
     let mapping = mapping.transpose()?.unwrap_or_default();
     let mut reports = Vec::new();
-    for (sink, mut tables) in sinks {
-        let mut store = Store::inspector(&request.url, &sink, "sync");
+    for (mut store, mut tables) in sinks {
         let (ledger, _) = store.read().await?;
         let cursor = ledger.entries()[0].cursor.as_ref();
         tables.retain(|Filled { source, .. }| match request.tables {

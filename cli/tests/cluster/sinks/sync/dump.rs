@@ -2,7 +2,7 @@
 
 use watchd_node::source::scratch::ScratchPostgres;
 
-use super::{Copy, small_cluster};
+use super::{Copy, catch_up, small_cluster};
 use crate::support::major;
 
 const SHOP: &str = "
@@ -60,6 +60,11 @@ async fn a_dump_of_the_schema_is_filled_with_one_privilege() {
     assert_eq!(grant.starts_with("GRANT SET ON PARAMETER"), major() >= 15);
     copy.run(grant).await;
     copy.catches_up(&TABLES).await;
+    copy.run("ALTER TABLE orders ADD note text; UPDATE orders SET note = 'mine'").await;
+    cluster.sql("UPDATE orders SET number = DEFAULT WHERE code = 'y'").await.unwrap();
+    copy.catches_up(&["(SELECT code, number FROM orders) orders"]).await;
+    assert_eq!(copy.value("SELECT note FROM orders WHERE code = 'y'").await, "mine");
+    copy.run("ALTER TABLE orders DROP note").await;
 
     for change in [
         "UPDATE customers SET email = 'z' WHERE id = 1; DELETE FROM customers WHERE id = 2;
@@ -79,6 +84,10 @@ async fn a_dump_of_the_schema_is_filled_with_one_privilege() {
     copy.run(next).await;
     cluster.sql(next).await.unwrap();
     copy.assert_equal(&["orders", "audit"]).await;
+
+    copy.line += " --overwrite";
+    cluster.sql("ALTER TABLE orders DROP customer").await.unwrap();
+    copy.catches_up(&["(SELECT code, number FROM orders) orders"]).await;
 }
 
 #[tokio::test]
@@ -97,5 +106,16 @@ async fn a_role_needs_no_more_than_a_schema_of_its_own() {
     cluster.sql("INSERT INTO t VALUES (2)").await.unwrap();
     copy.catches_up(&["t"]).await;
     assert_eq!(copy.value("SELECT count(*) FROM pg_tables WHERE schemaname = 'public'").await, "0");
+    catch_up(&cluster, &format!("sync t --into {}", copy.url)).await;
     cluster.succeed(&["verify", "--into", &copy.url]).await.unwrap();
+    copy.run("DELETE FROM t").await;
+    let found = cluster.run(&["verify", "--into", &copy.url]).await.unwrap();
+    assert!(
+        String::from_utf8(found.stderr)
+            .unwrap()
+            .contains(r#"differs from the source in "My copy".t"#)
+    );
+
+    copy.run("DROP TABLE t; REVOKE CREATE ON SCHEMA public FROM app").await;
+    copy.stops(&["GRANT SELECT, INSERT, UPDATE, DELETE ON public.t TO app"]).await;
 }

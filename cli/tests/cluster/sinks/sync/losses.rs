@@ -18,6 +18,11 @@ async fn rows_that_the_target_loses_are_copied_again() {
         copy.run(loss).await;
         copy.catches_up(&["t"]).await;
     }
+    let passed = copy.value("SELECT version FROM watchd_cursors").await;
+    copy.run("TRUNCATE t").await;
+    let line = format!("{} --until {passed}", copy.line);
+    cluster.succeed(&Vec::from_iter(line.split(' '))).await.unwrap();
+    copy.assert_equal(&["t"]).await;
     copy.run("INSERT INTO t VALUES (99)").await;
     copy.stops(&["did not put there", "1 too many", "--overwrite"]).await;
     catch_up(&cluster, &format!("{} --overwrite", copy.line)).await;
@@ -29,6 +34,7 @@ async fn rows_that_the_target_loses_are_copied_again() {
         ("", "UPDATE t SET v = 'first'"),
         ("TRUNCATE t", "INSERT INTO t VALUES (41)"),
         ("DELETE FROM t WHERE id < 3", "UPDATE t SET v = 'again' WHERE id = 1"),
+        ("DELETE FROM t WHERE id < 3", ""),
     ] {
         copy.run(loss).await;
         cluster.sql(change).await.unwrap();

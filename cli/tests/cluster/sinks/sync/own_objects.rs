@@ -70,3 +70,36 @@ async fn a_mapping_that_lists_its_columns_copies_no_new_one() {
         );
     }
 }
+
+#[tokio::test]
+async fn values_are_neither_lost_to_a_namesake_nor_left_over_from_one() {
+    let table = "CREATE TABLE t (id numeric(10,2) PRIMARY KEY, notes text, adm bool DEFAULT true)";
+    let setup = format!(
+        "{table}; INSERT INTO t VALUES (1, 'theirs'), (2, 'theirs'); CREATE PUBLICATION watchd FOR TABLE t"
+    );
+    let cluster = small_cluster(&setup, 1).await;
+    let mapping = cluster.root().join("mapping.toml");
+    std::fs::write(&mapping, "[tables.t]\ndrop = ['notes']").unwrap();
+    let made = Copy::new(&cluster, "made", &format!("t --mapping {}", mapping.display()), "").await;
+    let sharded = Copy::new(&cluster, "sharded", "t --sharded", &table.replace("(10,2)", "")).await;
+    tokio::join!(made.catches_up(&[]), sharded.catches_up(&["t"]));
+
+    made.run(
+        "ALTER TABLE t ADD notes text, ADD score int; UPDATE t SET notes = 'mine', score = 99",
+    )
+    .await;
+    cluster.sql("ALTER TABLE t ALTER id TYPE numeric(12,4), DROP adm").await.unwrap();
+    tokio::join!(made.catches_up(&["(SELECT id FROM t) t"]), sharded.catches_up(&[]));
+    let own = "SELECT string_agg(notes || score, ' ') FROM t";
+    assert_eq!(made.value(own).await, "mine99 mine99");
+    cluster.sql("ALTER TABLE t ADD adm bool").await.unwrap();
+    sharded.stops(&[r#"new column "adm""#, "--rebuild"]).await;
+
+    // As after a restore from a dump.
+    made.run("UPDATE watchd_tables SET identity = '1'; ALTER TABLE t DROP notes").await;
+    catch_up(&cluster, &format!("{} --overwrite", made.line)).await;
+    made.run("UPDATE t SET score = score + id").await;
+    cluster.sql("ALTER TABLE t ADD score int DEFAULT 0").await.unwrap();
+    made.stops(&[r#"new column "score""#, "--rebuild"]).await;
+    assert_eq!(made.value("SELECT sum(score) FROM t").await, "201");
+}

@@ -61,7 +61,8 @@ async fn a_trigger_that_would_change_the_copy_is_named() {
     copy.catches_up(&equal).await;
 
     let own = format!(
-        "{TABLES}; CREATE TABLE log (id); CREATE TRIGGER log AFTER INSERT ON t BEGIN INSERT INTO log VALUES (NEW.id); END"
+        "{TABLES}; CREATE TABLE log (id UNIQUE); CREATE TRIGGER log AFTER INSERT ON t \
+         BEGIN INSERT OR IGNORE INTO log VALUES (NEW.id), (NEW.id); END"
     );
     let file = FileCopy::new(&cluster, "copy", "t u", &own);
     assert_eq!(file.then("SELECT v || (SELECT id FROM log) FROM t").await, "bb1");

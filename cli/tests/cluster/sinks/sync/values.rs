@@ -84,7 +84,10 @@ async fn no_setting_and_no_name_changes_what_is_written() {
     let cluster = small_cluster(setup, 1).await;
     let settings = "ALTER DATABASE odd SET array_nulls = off; ALTER DATABASE odd SET xmloption = document;
         ALTER DATABASE odd SET DateStyle = 'SQL, DMY'; ALTER DATABASE odd SET quote_all_identifiers = on;
-        ALTER DATABASE odd SET standard_conforming_strings = off; ALTER DATABASE odd SET search_path = '';
+        ALTER DATABASE odd SET standard_conforming_strings = off; ALTER DATABASE odd SET search_path = extra;
+        CREATE SCHEMA extra; CREATE FUNCTION extra.one() RETURNS int LANGUAGE sql AS 'SELECT 1';
+        CREATE FUNCTION is_fine() RETURNS bool LANGUAGE plpgsql AS 'BEGIN RETURN one() = 1; END';
+        CREATE TABLE sent (id int PRIMARY KEY CHECK (is_fine()));
         CREATE TYPE pair AS (a int, b int);
         CREATE FUNCTION unnest(text[]) RETURNS SETOF text LANGUAGE sql AS 'SELECT ''wrong''';
         CREATE FUNCTION concat(pair) RETURNS text LANGUAGE sql AS 'SELECT ''wrong'''";
