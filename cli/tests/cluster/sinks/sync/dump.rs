@@ -40,7 +40,7 @@ const TABLES: [&str; 7] =
 async fn a_dump_of_the_schema_is_filled_with_one_privilege() {
     let cluster = small_cluster(SHOP, 1).await;
     cluster.sql("CREATE ROLE app LOGIN").await.unwrap();
-    let copy =
+    let mut copy =
         Copy::new(&cluster, "copy", NAMES, "ALTER DATABASE copy OWNER TO app").await.by_role("app");
     let program = |name: &str| ScratchPostgres::bin_dir().unwrap().join(name);
     let dump = cluster.root().join("schema.sql");
