@@ -1,5 +1,6 @@
 //! Runs the [`Leader`] on the real clock while this member leads, and logs what it decides.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -76,7 +77,7 @@ impl Control {
         self.as_leader(term, |leader, state, now| leader.renew(state, request, now))
     }
 
-    pub async fn run(&self) {
+    pub async fn run(&self) -> Infallible {
         let mut leading = self.consensus.leading();
         while leading.wait_for(Option::is_some).await.is_ok() {
             let Err(_) = self.lead().await;
@@ -84,9 +85,11 @@ impl Control {
             self.metrics.forget_handoffs();
             tokio::time::sleep(TICK).await;
         }
+        // Raft has stopped, and `Consensus::failed` says why.
+        std::future::pending().await
     }
 
-    async fn lead(&self) -> Result<std::convert::Infallible, NotLeader> {
+    async fn lead(&self) -> Result<Infallible, NotLeader> {
         let mut changes = self.consensus.state();
         loop {
             let renewed = self.renewed.lock().take();

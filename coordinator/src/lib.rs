@@ -67,7 +67,7 @@ pub async fn run(
     let result = tokio::select! {
         never = server => match never {},
         error = consensus.failed() => Err(error),
-        () = control.run() => Ok(()),
+        never = control.run() => match never {},
         () = stop.cancelled() => Ok(()),
     };
     consensus.shutdown().await;

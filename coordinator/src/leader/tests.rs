@@ -1,6 +1,7 @@
+use watchd_proto::pb::operate_request::Operation;
+
 use super::*;
 use crate::state::tests::Script;
-use watchd_proto::pb::operate_request::Operation;
 
 /// A leader whose commands are applied at once, on a clock that the test moves.
 struct Run {

@@ -89,7 +89,9 @@ fn flags_routes_metrics_and_chart_values_are_as_listed() {
     });
 
     let listed = BTreeSet::from_iter(shipped(LISTING).lines().map(str::to_owned));
-    let gone = Vec::from_iter(listed.difference(&now));
+    // A script that passes an argument still works once that is optional.
+    let is_optional_now = |line: &String| now.contains(&line.replace(", required", ""));
+    let gone = Vec::from_iter(listed.difference(&now).filter(|line| !is_optional_now(line)));
     assert!(gone.is_empty(), "these were promised, and have changed or gone: {gone:#?}");
     let new = Vec::from_iter(now.difference(&listed));
     for line in new.iter().filter(|line| line.contains(", required")) {

@@ -22,7 +22,7 @@ const READERS: &str = "reader cache admin member";
 const CACHES: &str = "cache admin member";
 
 /// Who may call each RPC.
-const RPCS: [(&str, &str); 32] = [
+const RPCS: [(&str, &str); 33] = [
     ("grpc.health.v1.Health/Check", ANY),
     ("grpc.health.v1.Health/Watch", ANY),
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ANY),
@@ -50,6 +50,7 @@ const RPCS: [(&str, &str); 32] = [
     ("watchd.v1.PeerService/Copy", "member"),
     ("watchd.v1.PeerService/Feed", "member"),
     ("watchd.v1.RaftService/Call", "member"),
+    ("watchd.v1.RaftService/Witness", "member"),
     ("watchd.v1.SinkService/BeginSink", CACHES),
     ("watchd.v1.SinkService/EndSink", CACHES),
     ("watchd.v1.SinkService/ForgetSink", "admin member"),
