@@ -4,8 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, UNIX_EPOCH};
 
 use parking_lot::Mutex;
-use watchd_net::metrics::{Histogram, IntCounter, IntCounterVec, Scrape};
-use watchd_net::metrics::{counter, counters, timer};
+use watchd_net::metrics::{Histogram, IntCounter, IntCounterVec, Scrape, counter, counters, timer};
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{Batch, pb};
 

@@ -31,7 +31,12 @@ pub struct SinkBuilder {
 impl SinkBuilder {
     pub(crate) fn new(client: Client, name: &str, tables: Vec<String>) -> Self {
         Self {
-            instance: Instance::new(SinkRecord { client, name: name.to_owned(), tables }),
+            instance: Instance::new(SinkRecord {
+                client,
+                name: name.to_owned(),
+                tables,
+                launched: Default::default(),
+            }),
             shutdown: future::pending().boxed(),
             waiting: Waiting::default(),
         }

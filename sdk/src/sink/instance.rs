@@ -208,6 +208,9 @@ impl Instance {
                 Err(setback) => patience.endure(client.link(), setback).await?,
             }
         };
+        if self.keeps_history && !self.record.has_position().await? {
+            self.record.launched().await?;
+        }
         let ledger = read_ledger(reader, client.timeout()).await?;
         let topology = client.link().topology();
         let mut cursors = ledger.entries().iter().flat_map(|entry| &entry.cursor);

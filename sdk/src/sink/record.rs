@@ -1,5 +1,8 @@
 //! What the cluster remembers of a sink.
 
+use std::sync::Arc;
+
+use tokio::sync::OnceCell;
 use tonic::{Response, Status};
 use watchd_net::Channel;
 use watchd_proto::pb::sink_service_client::SinkServiceClient;
@@ -31,6 +34,8 @@ pub struct SinkRecord {
     pub(super) client: Client,
     pub(super) name: String,
     pub(super) tables: Vec<String>,
+    /// Where the source was before this instance first turned to its target.
+    pub(super) launched: Arc<OnceCell<Version>>,
 }
 
 /// Where a sink that has no cursor starts. [`SinkRecord`] has an example.
@@ -38,7 +43,7 @@ pub struct SinkRecord {
 /// If the nodes' logs no longer reach back to the cursor, the sink gets a resync.
 #[derive(Clone, Debug)]
 pub enum Start {
-    /// It has never run, and starts at the present. The cluster has stored this position.
+    /// It has never run, and starts from when it was launched. The cluster has stored this position.
     First(Cursor),
     /// An earlier run started here, and the cluster has heard of no commit since.
     Begun(Cursor),
@@ -49,8 +54,9 @@ pub enum Start {
 impl SinkRecord {
     /// Where to start with no cursor. Call it only from [`Sink::claim`](super::Sink::claim).
     pub async fn start(&self) -> Result<Start, Error> {
+        let launched = self.launched().await?;
         let now = self.client.cursor_at(&self.tables, time_of(i64::MAX)).await?;
-        let origin = Some(now.version().into());
+        let origin = Some(launched.into());
         let request = &pb::BeginSinkRequest { name: self.name.clone(), origin };
         let begin = |mut leader: SinkServiceClient<_>| async move {
             leader.begin_sink(request.clone()).await
@@ -58,10 +64,17 @@ impl SinkRecord {
         let record = self.call(begin).await?.record.unwrap_or_default();
         match (record.version, record.origin) {
             (Some(version), _) => Ok(Start::Committed(self.cursor_at(version.into(), &now)?)),
-            (None, begun) if begun == origin => Ok(Start::First(now)),
+            (None, begun) if begun == origin => Ok(Start::First(self.cursor_at(launched, &now)?)),
             (None, Some(begun)) => Ok(Start::Begun(self.cursor_at(begun.into(), &now)?)),
             (None, None) => Err(Error::Unavailable("the sink's record was dropped".into())),
         }
+    }
+
+    /// The first call fixes it, so that a target which is away at a first start costs no changes.
+    pub(super) async fn launched(&self) -> Result<Version, Error> {
+        let now =
+            async || Ok(self.client.cursor_at(&self.tables, time_of(i64::MAX)).await?.version());
+        self.launched.get_or_try_init(now).await.copied()
     }
 
     /// The tables may have been seeded again since `version`. Their logs then start after it, so a
@@ -79,6 +92,11 @@ impl SinkRecord {
     pub(super) async fn recall(&self) -> Result<pb::RecallSinkResponse, Error> {
         let request = &pb::RecallSinkRequest { name: self.name.clone() };
         self.call(|mut leader| async move { leader.recall_sink(request.clone()).await }).await
+    }
+
+    pub(super) async fn has_position(&self) -> Result<bool, Error> {
+        let record = self.recall().await?.record.unwrap_or_default();
+        Ok(record.version.or(record.origin).is_some())
     }
 
     /// If the coordinators do not hear of it, they take the instance for killed.

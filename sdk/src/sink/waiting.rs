@@ -56,6 +56,11 @@ impl Waiting {
                 }
             };
             check_names(record, role).await?;
+            // It has no position yet, so it could never tell what it had missed while it waited.
+            let keeps_history = role.sink.as_ref().is_some_and(|sink| sink.keeps_history);
+            if keeps_history && !record.has_position().await? {
+                return Err(refusal);
+            }
             if let Some(limit) = limit.filter(|limit| began.elapsed() > *limit) {
                 return Err(Error::Unavailable(format!("no headway for {limit:?}: {refusal}")));
             }

@@ -15,6 +15,8 @@ use crate::{DatabaseUrl, stop};
 
 pub struct ArchiveSink {
     store: Store,
+    /// The user chose the name.
+    is_named: bool,
     tables: Vec<TableName>,
     /// As of the last commit.
     state: State,
@@ -24,9 +26,31 @@ pub struct ArchiveSink {
 }
 
 impl ArchiveSink {
-    pub fn new(url: &DatabaseUrl, name: &str, tables: Vec<TableName>) -> Self {
-        let (state, version, seq) = Default::default();
-        Self { store: Store::new(url, name, "archive"), tables, state, version, seq }
+    pub fn new(url: &DatabaseUrl, name: &str, is_named: bool, tables: Vec<TableName>) -> Self {
+        let store = Store::new(url, name, "archive");
+        Self { store, is_named, tables, state: State::default(), version: None, seq: 0 }
+    }
+
+    /// A default name comes from the first table. So with the tables in another order, an archive
+    /// would begin beside the old one, and neither would have the changes in between.
+    async fn check_is_first(&mut self) -> Result<(), SinkError> {
+        let name = self.store.name.clone();
+        let database = self.store.database().await?;
+        if !database.has_table("watchd_event_schemas").await? {
+            return Ok(());
+        }
+        let tables = listed(self.tables.iter().map(|table| literal(&table.to_string())));
+        let others = format!(
+            "SELECT min(archive) FROM watchd_event_schemas WHERE table_name IN ({tables}) AND archive <> {}",
+            literal(&name)
+        );
+        match database.value(&others).await? {
+            None => Ok(()),
+            Some(other) => Err(stop(format!(
+                "the target has the archive {other} of some of these tables: pass --name {other} to \
+                 go on with it, or --name {name} to begin a second one"
+            ))),
+        }
     }
 
     async fn take_over(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
@@ -117,7 +141,13 @@ impl ArchiveSink {
 
 impl Sink for ArchiveSink {
     async fn ledger(&mut self) -> Result<Ledger, SinkError> {
-        Ok(self.store.read().await?.0)
+        let ledger = self.store.read().await?.0;
+        if !self.is_named && ledger.entries().iter().all(|entry| entry.cursor.is_none()) {
+            let checked = self.check_is_first().await;
+            self.store.end_read();
+            self.store.checked(checked)?;
+        }
+        Ok(ledger)
     }
 
     async fn claim(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {

@@ -18,6 +18,8 @@ pub struct State {
     pub sent: Option<Key>,
     /// A digest of the URL that the messages went to.
     pub destination: String,
+    /// A digest of the user in that URL, and of the messages' columns. The first release stored none.
+    pub sender: Option<String>,
 }
 
 pub enum Bookmark {

@@ -104,7 +104,8 @@ impl Columns {
         })
     }
 
-    fn id_suffix(&self) -> String {
+    /// Empty unless the subject or the payload is in another column than by default.
+    pub fn id_suffix(&self) -> String {
         let subject = self.subject.as_deref().unwrap_or("subject");
         let payload = self.payload.as_deref().unwrap_or("payload");
         match [subject, payload] {

@@ -110,13 +110,16 @@ impl RelaySink {
     /// Two relays that shared a cursor would each miss what the other sent.
     fn check_destination(&self, state: &State) -> Result<(), SinkError> {
         let Settings { name, origin, destination, .. } = &*self.settings;
-        let may_be_shared =
-            matches!(origin, Origin::Cluster { cursor: Some(_), is_named: false, .. });
-        if may_be_shared && !state.destination.is_empty() && state.destination != destination.digest
-        {
+        let Origin::Cluster { cursor, is_named: false, .. } = origin else { return Ok(()) };
+        // A bucket is beside the messages, under whichever of its servers' URLs.
+        let is_elsewhere = cursor.is_some()
+            && !state.destination.is_empty()
+            && state.destination != destination.digest;
+        if is_elsewhere || state.sender.as_ref().is_some_and(|it| *it != self.settings.sender()) {
             return Err(stop(format!(
-                "the cursor of {name} is that of a relay into another URL: pass --name {name} to go on \
-                 from it, or another --name to start a second relay"
+                "the cursor of {name} is that of a relay into another URL, as another user, or from \
+                 other columns: pass --name {name} to go on from it, or another --name to start a \
+                 second relay"
             )));
         }
         Ok(())
@@ -129,7 +132,8 @@ impl RelaySink {
         backlog: bool,
     ) -> Result<(), SinkError> {
         let sent = self.sent_backlog.clone().filter(|_| backlog);
-        let state = State { backlog, sent, destination: self.settings.destination.digest.clone() };
+        let destination = self.settings.destination.digest.clone();
+        let state = State { backlog, sent, destination, sender: Some(self.settings.sender()) };
         let (publisher, bookmark) = self.links().await?;
         bookmark.commit(claim, cursor, &state).await?;
         bookmark.replicate(publisher.replicas()).await;
@@ -251,7 +255,6 @@ impl RelaySink {
     /// The messages among `signals` that this value has not sent.
     fn messages<'a>(&mut self, signals: &'a [Signal]) -> Result<Vec<Message<'a>>, SinkError> {
         let mut messages = Vec::new();
-        let mut moved = 0;
         for signal in signals {
             match (signal, &self.layout) {
                 (Signal::Schema(table), _) => self.layout = Some(self.settings.layout(table)?),
@@ -267,7 +270,12 @@ impl RelaySink {
                     let is_sent = self.sent_event.is_some_and(|sent| (*version, *ordinal) <= sent);
                     match (self.moves.observe(event, layout), change) {
                         _ if is_sent => {}
-                        (Some(delete), _) => moved += usize::from(!delete.is_rekeyed()),
+                        (Some(delete), _) if delete.is_rekeyed() => {}
+                        (Some(delete), _) => tracing::info!(
+                            "the row of {} with key {:?} moved to another partition at version {version}, and is not sent again",
+                            self.settings.table.name(),
+                            delete.row.key()
+                        ),
                         (None, Change::Insert(record)) => {
                             let place = Place::Event(*version, *ordinal);
                             messages.push(layout.message(self.source, &record.row, place));
@@ -277,12 +285,6 @@ impl RelaySink {
                 }
                 _ => {}
             }
-        }
-        if moved > 0 {
-            let table = self.settings.table.name();
-            tracing::info!(
-                "rows of {table} that moved between partitions, and so are not sent: {moved}"
-            );
         }
         Ok(messages)
     }

@@ -22,6 +22,8 @@ pub struct Destination {
     pub(super) address: Address,
     /// Stands for the URL, without its credentials, which may be changed.
     pub digest: String,
+    /// The same, without a webhook's query, which may hold a token.
+    pub place: String,
 }
 
 /// The rest stays as it was typed, since stored cursors have its digest.
@@ -43,14 +45,27 @@ impl Destination {
             }
             "nats" | "tls" => {
                 let servers = Servers::parse(&url)?;
-                Self { digest: digest(&servers.shown()), address: Address::Nats(servers) }
+                let digest = digest(&servers.shown());
+                Self { place: digest.clone(), digest, address: Address::Nats(servers) }
             }
-            "http" | "https" => Self {
-                address: Address::Webhook(Arc::new(Endpoint::parse(&url, secret)?)),
-                digest: digest(&without_credentials(scheme, rest)),
-            },
+            "http" | "https" => {
+                let shown = without_credentials(scheme, rest);
+                Self {
+                    address: Address::Webhook(Arc::new(Endpoint::parse(&url, secret)?)),
+                    digest: digest(&shown),
+                    place: digest(shown.split_once('?').map_or(&shown, |(place, _)| place)),
+                }
+            }
             _ => return Ok(None),
         }))
+    }
+
+    /// Another user at the same URL may be another tenant, or another account.
+    pub fn user(&self) -> &str {
+        match &self.address {
+            Address::Nats(servers) => servers.user(),
+            Address::Webhook(endpoint) => endpoint.user(),
+        }
     }
 }
 
@@ -86,6 +101,11 @@ pub struct Settings {
 impl Settings {
     pub(super) fn layout(&self, table: &Table) -> Result<Layout, SinkError> {
         self.columns.in_table(table, matches!(self.destination.address, Address::Nats(_)))
+    }
+
+    /// Relays that differ in this send other messages, or to others, and so cannot share a cursor.
+    pub(super) fn sender(&self) -> String {
+        digest(self.destination.user()) + &self.columns.id_suffix()
     }
 
     /// Finds what would stop the relay, before anything is sent.

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
+use percent_encoding::percent_decode_str;
 use reqwest::header::{CONTENT_TYPE, DATE, HeaderMap, RETRY_AFTER};
 use reqwest::redirect::{Action, Attempt, Policy};
 use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
@@ -22,7 +23,6 @@ use crate::{inline_or_file, stop};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_AFTER_MAX: Duration = Duration::from_secs(60);
-const REDIRECTS_MAX: usize = 5;
 /// An answer's body is read only so that the connection can be used again.
 const BODY_BYTES_MAX: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(1);
@@ -47,15 +47,16 @@ fn signer(secret: &str) -> Result<Hmac<Sha256>, SinkError> {
     Hmac::new_from_slice(&key).map_err(stop)
 }
 
-/// Other redirects would turn the POST into a GET, or hand the message to a server that nobody named.
+/// Follows only to the same URL with a final slash more or less, as web frameworks ask.
+/// Any other redirect could turn the POST into a GET, or end at a login page that answers 200.
 fn redirect(attempt: Attempt<'_>) -> Action {
     let keeps_the_post = matches!(attempt.status().as_u16(), 307 | 308);
-    let earlier = attempt.previous();
-    let is_same_origin = earlier.iter().all(|url| url.origin() == attempt.url().origin());
-    if keeps_the_post && is_same_origin && earlier.len() <= REDIRECTS_MAX {
-        attempt.follow()
-    } else {
-        attempt.stop()
+    let without_slash = |url: &Url| (url.origin(), url.path().trim_end_matches('/').to_owned());
+    match attempt.previous() {
+        [first] if keeps_the_post && without_slash(first) == without_slash(attempt.url()) => {
+            attempt.follow()
+        }
+        _ => attempt.stop(),
     }
 }
 
@@ -110,7 +111,17 @@ impl Endpoint {
                  in the password percent-encoded: {error}"
             ))
         })?;
+        // The library would send an empty one.
+        if percent_decode_str(url.password().unwrap_or_default()).decode_utf8().is_err() {
+            return Err(stop(
+                "the password in the webhook's URL is not UTF-8: write `%25` for `%`",
+            ));
+        }
         Ok(Self { signer: secret.map(signer).transpose()?, client: client_for(&url)?, url })
+    }
+
+    pub fn user(&self) -> &str {
+        self.url.username()
     }
 
     /// With no credentials, and no path, which may be a secret.
@@ -150,7 +161,7 @@ impl Endpoint {
         Err(match status.as_u16() {
             200..=299 => return Ok(()),
             300..=399 => of_all(
-                "give --into the URL that it redirects to. Only a 307 or 308 within one origin is followed",
+                "if it redirects to a login, check the credentials, and otherwise give --into the new URL",
             ),
             401 => of_all("check --webhook-secret, and the user and password in the URL"),
             405 => of_all("check that --into is a URL that takes a POST"),

@@ -6,7 +6,7 @@ use clap::Args;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::archive::ArchiveSink;
 
-use super::{Instance, Prepared, names};
+use super::{Instance, Prepared, Work, names};
 
 #[derive(Args)]
 pub struct Archive {
@@ -25,12 +25,21 @@ impl Archive {
         let url = DatabaseUrl::parse(&self.into)?;
         // Run from another folder, a relative path must be this archive with its file missing.
         let target = match self.into.strip_prefix("sqlite:").map(Path::new) {
-            Some(path) if path.is_relative() => self.into.clone(),
+            Some(path) if path.is_relative() => {
+                format!("sqlite:{}", path.strip_prefix(".").unwrap_or(path).display())
+            }
             _ => url.to_string(),
         };
-        let prepared = self.instance.prepare("archive", &target, &self.tables).await?;
+        let work = Work {
+            command: "archive",
+            variant: "",
+            place: &target,
+            target: &target,
+            keeps_history: true,
+        };
+        let prepared = self.instance.prepare(work, &self.tables).await?;
         let Some(Prepared { name, tables, sink, .. }) = prepared else { return Ok(()) };
-        let sink = sink.keeps_history();
-        Ok(sink.run(move || ArchiveSink::new(&url, &name, names(&tables))).await?)
+        let is_named = self.instance.name.is_some();
+        Ok(sink.run(move || ArchiveSink::new(&url, &name, is_named, names(&tables))).await?)
     }
 }

@@ -27,6 +27,18 @@ pub struct Instance {
     connection: Connection,
 }
 
+/// What tells one sink from another of the same tables.
+struct Work<'a> {
+    command: &'a str,
+    /// Of the command's options, those on which all instances must agree.
+    variant: &'a str,
+    /// Sinks in different places get different default names.
+    place: &'a str,
+    /// A sink with no cursor and a remembered name must have the same as before.
+    target: &'a str,
+    keeps_history: bool,
+}
+
 /// A sink whose tables can all be watched.
 struct Prepared {
     client: Client,
@@ -54,8 +66,7 @@ impl Instance {
     /// Waits while a table is refused. `None` if it was told to stop meanwhile.
     async fn prepare(
         &self,
-        command: &str,
-        target: &str,
+        Work { command, variant, place, target, keeps_history }: Work<'_>,
         tables: &[String],
     ) -> anyhow::Result<Option<Prepared>> {
         let client = self.connection.connect().await?;
@@ -64,14 +75,18 @@ impl Instance {
             // The group is its target's alone: a sink into another must not stand by for it.
             None => {
                 let name = name_after(command, &tables[0].parse()?);
-                (name.clone(), format!("{name}-{}", &watchd_sinks::digest(target)[..8]))
+                (name.clone(), format!("{name}-{}", &watchd_sinks::digest(place)[..8]))
             }
         };
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
-        let sink = client.sink(&group, tables).labelled(command, target).shutdown(async move {
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-        });
+        let sink = client
+            .sink(&group, tables)
+            .labelled(&format!("{command}{variant}"), target)
+            .shutdown(async move {
+                tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+            });
+        let sink = if keeps_history { sink.keeps_history() } else { sink };
         let mut sink = match self.until {
             Some(Until::Now) => sink.until_now(),
             Some(Until::Version(version)) => sink.until(version),

@@ -8,7 +8,7 @@ use watchd_sdk::Table;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::relay::{Columns, DeadLetterTable, Destination, Origin, RelaySink, Settings};
 
-use super::{Instance, Prepared};
+use super::{Instance, Prepared, Work};
 
 #[derive(Args)]
 pub struct Relay {
@@ -78,6 +78,15 @@ impl Messages {
         Ok(Destination::parse(url, self.webhook_secret.as_deref())?)
     }
 
+    fn columns(&self) -> Columns {
+        Columns {
+            subject: self.subject_column.clone(),
+            key: self.key_column.clone(),
+            payload: self.payload_column.clone(),
+            id: self.id_column.clone(),
+        }
+    }
+
     fn dead_letters(&self, origin: &Origin) -> anyhow::Result<Option<DeadLetterTable>> {
         let Some(table) = &self.dead_letter_table else { return Ok(None) };
         let store = match (&self.dead_letter_store, origin) {
@@ -99,12 +108,7 @@ impl Messages {
         destination: Destination,
     ) -> anyhow::Result<Arc<Settings>> {
         let dead_letters = self.dead_letters(&origin)?;
-        let columns = Columns {
-            subject: self.subject_column,
-            key: self.key_column,
-            payload: self.payload_column,
-            id: self.id_column,
-        };
+        let columns = self.columns();
         let settings = Settings {
             name,
             table,
@@ -131,9 +135,16 @@ impl Relay {
             .map(DatabaseUrl::parse)
             .transpose()
             .context("--cursor-store")?;
-        let prepared = self.instance.prepare("relay", &destination.digest, &[self.table]).await?;
+        let columns = self.messages.columns().id_suffix();
+        let work = Work {
+            command: "relay",
+            variant: &columns,
+            place: &destination.place,
+            target: &format!("{} {}", destination.digest, destination.user()),
+            keeps_history: true,
+        };
+        let prepared = self.instance.prepare(work, &[self.table]).await?;
         let Some(Prepared { client, name, mut tables, sink }) = prepared else { return Ok(()) };
-        let sink = sink.keeps_history();
         let is_named = self.instance.name.is_some();
         let origin = Origin::Cluster { client, record: sink.record(), cursor, is_named };
         let settings = self.messages.settings(name, tables.remove(0), origin, destination)?;

@@ -10,7 +10,7 @@ use watchd_sdk::Table;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::sync::{Mapping, Settings, SyncSink};
 
-use super::{Instance, Prepared, names};
+use super::{Instance, Prepared, Work, names};
 
 #[derive(Args)]
 pub struct SyncTables {
@@ -73,7 +73,10 @@ impl Shape {
 impl SyncTables {
     pub async fn run(self) -> anyhow::Result<()> {
         let url = DatabaseUrl::parse(&self.into)?;
-        let prepared = self.instance.prepare("sync", &url.to_string(), &self.tables).await?;
+        let target = &url.to_string();
+        let work =
+            Work { command: "sync", variant: "", place: target, target, keeps_history: false };
+        let prepared = self.instance.prepare(work, &self.tables).await?;
         let Some(Prepared { client, name, tables, sink }) = prepared else { return Ok(()) };
         let has_fixed_goal = matches!(self.instance.until, Some(Until::Version(_)));
         let settings = Arc::new(Settings {

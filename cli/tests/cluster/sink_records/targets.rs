@@ -50,6 +50,12 @@ async fn an_archive_stops_without_its_file(cluster: &Cluster, client: &Client) {
     assert!(run_in(&folder).await.status.success());
     assert_refused(run_in(cluster.root()).await, &["is missing", "working directory"]);
     assert!(run_in(&folder).await.status.success());
+
+    // The default name comes from the first table.
+    let both = into(cluster, "both.db");
+    catch_up(cluster, &format!("archive a b {both}")).await;
+    refused(cluster, &format!("archive b a {both}"), &["--name archive-a"]).await;
+    catch_up(cluster, &format!("archive b a {both} --name archive-a")).await;
 }
 
 async fn one_name_has_one_target(

@@ -58,24 +58,49 @@ struct Stored {
 }
 
 #[derive(Clone)]
-pub struct Servers(Vec<ServerAddr>);
+pub struct Servers {
+    /// With no credentials, since the library logs them.
+    addresses: Vec<ServerAddr>,
+    /// From the first URL: a user and a password, or a token.
+    login: (String, Option<String>),
+}
 
 impl Servers {
     pub fn parse(urls: &str) -> Result<Self, SinkError> {
-        let servers = urls.split(',').map(str::parse).collect::<Result<_, _>>();
-        servers.map(Self).map_err(|_| {
-            stop("a NATS URL is nats://[USER:PASSWORD@]HOST:PORT, or several with commas")
-        })
+        let unusable = || {
+            stop(
+                "a NATS URL is nats://[USER:PASSWORD@]HOST:PORT, or several with commas. \
+                 Percent-encode any , / ? or # in the password",
+            )
+        };
+        let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let mut logins = Vec::new();
+        let mut addresses = Vec::new();
+        for text in urls.split(',') {
+            let mut url = text.parse::<ServerAddr>().map_err(|_| unusable())?.into_inner();
+            // Part of a password would be taken for the host, and shown.
+            if url.path().len() > 1 || url.query().or(url.fragment()).is_some() {
+                return Err(unusable());
+            }
+            logins.push((decode(url.username()), url.password().map(decode)));
+            url.set_password(None).and(url.set_username("")).map_err(|()| unusable())?;
+            addresses.push(ServerAddr::from_url(url).map_err(|_| unusable())?);
+        }
+        Ok(Self { addresses, login: logins.swap_remove(0) })
+    }
+
+    /// Empty with a token, which belongs to no account.
+    pub fn user(&self) -> &str {
+        if self.login.1.is_some() { &self.login.0 } else { "" }
     }
 
     /// With no credentials.
     pub fn shown(&self) -> String {
         let shown = |server: &ServerAddr| format!("nats://{}:{}", server.host(), server.port());
-        Vec::from_iter(self.0.iter().map(shown)).join(",")
+        Vec::from_iter(self.addresses.iter().map(shown)).join(",")
     }
 
     pub async fn connect(&self) -> Result<Client, SinkError> {
-        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let options = ConnectOptions::new()
             .name("watchd relay")
             .request_timeout(Some(ANSWER_TIMEOUT))
@@ -85,12 +110,12 @@ impl Servers {
                     tracing::warn!("NATS says: {error}");
                 }
             });
-        let options = match (self.0[0].username().map(decode), self.0[0].password().map(decode)) {
-            (Some(user), Some(password)) => options.user_and_password(user, password),
-            (Some(token), None) => options.token(token),
+        let options = match self.login.clone() {
+            (user, Some(password)) => options.user_and_password(user, password),
+            (token, None) if !token.is_empty() => options.token(token),
             _ => options,
         };
-        options.connect(&self.0[..]).await.map_err(|error| {
+        options.connect(&self.addresses[..]).await.map_err(|error| {
             let why = format!("cannot connect to {}: {error}", self.shown());
             match error.kind() {
                 ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {

@@ -22,6 +22,7 @@ pub struct Config {
     subjects: Vec<String>,
     num_replicas: u64,
     allow_atomic: bool,
+    republish: Option<serde_json::Value>,
 }
 
 #[derive(Deserialize)]
@@ -83,7 +84,10 @@ impl Streams {
         let mut fresh = (self.by_name.values())
             .filter(|stream| stream.read_at.elapsed() < REFRESH_INTERVAL)
             .map(|stream| &stream.config);
-        fresh.find(|config| config.allow_atomic && config.takes(subject))
+        // A republished message keeps its batch's headers, for which another stream would refuse it.
+        fresh.find(|config| {
+            config.allow_atomic && config.republish.is_none() && config.takes(subject)
+        })
     }
 
     pub fn replicas(&self) -> u64 {

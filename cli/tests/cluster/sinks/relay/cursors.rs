@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
+use tokio::io::copy_bidirectional;
+use tokio::net::{TcpListener, TcpStream};
 use watchd_jepsen::Nats;
 
 use super::receiver::Receiver;
-use super::{OUTBOX, fill, payloads};
-use crate::sinks::{catch_up, refused, small_cluster, words};
+use super::{OUTBOX, await_count, fill, payloads};
+use crate::sinks::{catch_up, refused, small_cluster, spawn, words};
 use crate::support::assert_refused;
 
 #[tokio::test]
@@ -55,4 +57,52 @@ async fn a_cursor_that_is_missing_or_old_loses_no_message() {
     assert_refused(run_in("third").await, &["missing", "--on-gap continue"]);
     nats.call("STREAM.DELETE.KV_watchd_cursors", Value::Null).await.unwrap();
     refused(&cluster, &format!("{to_nats} --until now"), &["missing", "--on-gap continue"]).await;
+}
+
+#[tokio::test]
+async fn a_relay_is_never_taken_for_another_or_for_a_new_one() {
+    let cluster = small_cluster(OUTBOX, 1).await;
+    let receiver = Receiver::start().await;
+    let line = |user: &str, token: &str, store: &str| {
+        let into = format!("http://{user}:p@{}/in?token={token}", receiver.address);
+        let store = cluster.root().join(store);
+        format!("relay outbox --into {into} --cursor-store sqlite:{}", store.display())
+    };
+
+    // With no position, it could not tell what it had missed while it waited.
+    cluster.sql("ALTER TABLE outbox REPLICA IDENTITY NOTHING").await.unwrap();
+    cluster.client().await.unwrap().barrier().await.unwrap();
+    refused(&cluster, &line("ann", "old", "relay.db"), &["REPLICA IDENTITY"]).await;
+    cluster.sql("ALTER TABLE outbox REPLICA IDENTITY DEFAULT").await.unwrap();
+    catch_up(&cluster, &line("ann", "old", "relay.db")).await;
+
+    cluster.sql(&fill("'a.x'", 2, 3)).await.unwrap();
+    for other in [
+        line("bob", "old", "relay.db"),
+        line("ann", "old", "relay.db") + " --payload-column key",
+        line("ann", "new", "lost.db"),
+        line("bob", "old", "lost.db"),
+    ] {
+        refused(&cluster, &format!("{other} --until now"), &["--name"]).await;
+    }
+    catch_up(&cluster, &(line("ann", "new", "relay.db") + " --name relay-outbox")).await;
+    assert_eq!(receiver.take_payloads(), [1, 2, 3]);
+
+    // What comes and goes while a new relay waits for its broker is sent.
+    let nats = Nats::start().await.unwrap();
+    nats.create_stream("a").await.unwrap();
+    let gate = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let _relay =
+        spawn(&cluster, &format!("relay outbox --into nats://{}", gate.local_addr().unwrap()));
+    drop(gate.accept().await.unwrap());
+    cluster.sql(&fill("'a.x'", 4, 5)).await.unwrap();
+    let server = nats.process.address.clone();
+    tokio::spawn(async move {
+        while let Ok((mut relay, _)) = gate.accept().await {
+            let mut server = TcpStream::connect(&server).await.unwrap();
+            tokio::spawn(async move { copy_bidirectional(&mut relay, &mut server).await });
+        }
+    });
+    await_count(&nats, "a", 3).await;
+    assert_eq!(payloads(&nats, "a").await, [1, 4, 5]);
 }

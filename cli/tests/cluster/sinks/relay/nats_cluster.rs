@@ -79,8 +79,10 @@ async fn replicated_streams_get_all_in_order_and_other_publishers_go_on() {
     assert!(!assert_refused(untrusted, &["certificate"]).contains("hush"));
     let catch_up = async || {
         let mut command = cluster.command(&words(&line));
-        let output = command.env("SSL_CERT_FILE", &authority).output().await.unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        command.env("SSL_CERT_FILE", &authority).env("WATCHD_LOG", "async_nats=debug");
+        let output = command.output().await.unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && !log.contains("hush"), "{log}");
     };
     catch_up().await;
     assert_eq!(describe(nats, "KV_watchd_cursors").await["config"]["num_replicas"], 3);
@@ -109,6 +111,14 @@ async fn replicated_streams_get_all_in_order_and_other_publishers_go_on() {
     }
     publish_zero(nats, "a.other").await;
     assert!(servers.iter().all(|server| !server.process.log().contains("ritical")));
+
+    let republish = json!({ "src": "e.>", "dest": "f.>" });
+    create(nats, "e", json!({ "subjects": ["e.>"], "allow_atomic": true, "republish": republish }))
+        .await;
+    create(nats, "f", json!({ "subjects": ["f.>"] })).await;
+    cluster.sql(&fill("'e.x'", 301, 320)).await.unwrap();
+    catch_up().await;
+    await_count(nats, "f", 20).await;
 
     // A full stream has room for a small message, which must not get ahead of a large one.
     for (name, is_atomic, first) in [("c", false, 400), ("d", true, 500)] {

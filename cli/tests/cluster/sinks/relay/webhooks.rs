@@ -92,22 +92,23 @@ async fn a_webhook_is_reached_as_curl_would_reach_it() {
     assert_eq!(post.body["id"], "a.old");
     assert!(post.header("webhook-id").starts_with("a%2Eold-"), "{post:?}");
 
-    // A 302 would lose the body, and another origin was not named.
+    // A 302 would lose the body, and any other page may be a login.
     let other = format!("http://{}", elsewhere.address);
     receiver.answer(move |post| match post.uri.path() {
-        "/near" => Redirect::permanent("/new").into_response(),
+        "/near" => Redirect::permanent("/near/").into_response(),
+        "/guarded" => Redirect::temporary("/new").into_response(),
         "/login" => (StatusCode::FOUND, [("location", "/new")]).into_response(),
         "/far" => Redirect::temporary(&other).into_response(),
         "/loop" => Redirect::temporary("/loop").into_response(),
         _ => StatusCode::OK.into_response(),
     });
-    for path in ["login", "far", "loop"] {
+    for path in ["login", "guarded", "far", "loop"] {
         let flags = format!("--into http://{address}/{path} --dead-letter-table rejected");
         assert_refused(run(flags, &[]).await, &["answers 30", "redirects"]);
     }
     send(format!("--into http://ann:secret@{address}/near"), &[]).await;
     let [post] = &receiver.take()[..] else { panic!("one post") };
-    assert_eq!((post.uri.path(), post.payload()), ("/new", 2));
+    assert_eq!((post.uri.path(), post.payload()), ("/near/", 2));
     assert!(post.header("authorization").starts_with("Basic"));
     assert!(elsewhere.take().is_empty());
 
