@@ -6,8 +6,10 @@ mod credentials;
 mod doctor;
 mod examples;
 mod logging;
+mod redact;
 mod server;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -15,6 +17,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::logging::LogFormat;
+use crate::redact::redact;
 
 /// Copies of PostgreSQL tables that know when they are right.
 ///
@@ -111,12 +114,19 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(&script)?)
 }
 
-fn parse() -> anyhow::Result<Command> {
-    let (mut flags, arguments) = (command_line(), Vec::from_iter(std::env::args_os()));
-    if let Some(path) = config::path(&arguments) {
+fn parse(arguments: &[OsString]) -> anyhow::Result<Command> {
+    let mut flags = command_line();
+    if let Some(path) = config::path(arguments) {
         flags = config::apply(flags, &path)?;
     }
-    Ok(Cli::from_arg_matches(&flags.get_matches_from(arguments))?.command)
+    let matches = flags.try_get_matches_from(arguments).unwrap_or_else(|error| {
+        if !error.use_stderr() {
+            error.exit();
+        }
+        eprint!("{}", redact(error.to_string(), arguments));
+        std::process::exit(error.exit_code())
+    });
+    Ok(Cli::from_arg_matches(&matches)?.command)
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
@@ -158,7 +168,8 @@ fn run(command: Command) -> anyhow::Result<()> {
 
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
-    let command = parse();
+    let arguments = Vec::from_iter(std::env::args_os());
+    let command = parse(&arguments);
     let format = command.as_ref().ok().and_then(Command::log_format);
     match command.and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
@@ -168,7 +179,7 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
         Err(error) => {
-            eprintln!("watchd: {error:#}");
+            eprintln!("watchd: {}", redact(format!("{error:#}"), &arguments));
             ExitCode::FAILURE
         }
     }

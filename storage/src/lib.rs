@@ -26,6 +26,9 @@ use watchd_proto::{injected, planted};
 use crate::checksums::{Checksum, ChecksumFile};
 use crate::prefix::{LogFile, Prefix};
 
+/// An empty file, which says that the directory has had checksums.
+const MARK: &str = "VERIFIED";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Stored bytes are wrong or missing, so trying again cannot help.
@@ -90,6 +93,9 @@ impl Database {
         if !planted!(IgnoredDamage) {
             match checksums::read(dir)? {
                 Some(recorded) => check_logs(dir, &recorded, &options, families)?,
+                None if dir.join(MARK).exists() => {
+                    return Err(missing(checksums::FILE, io::ErrorKind::NotFound.into()));
+                }
                 // From a release that kept no checksums. This is the most that RocksDB can tell alone.
                 None => {
                     check_has_current(dir)?;
@@ -105,6 +111,7 @@ impl Database {
         let synced = Synced { prefixes: BTreeMap::new(), file: ChecksumFile::new(dir)? };
         let database = Self { db, synced: Mutex::new(synced) };
         database.sync()?;
+        fs::write(dir.join(MARK), "")?;
         Ok(database)
     }
 

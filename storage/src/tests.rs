@@ -229,6 +229,8 @@ fn without_checksums_a_torn_end_opens_and_a_flipped_bit_does_not() {
     drop(used(dir.path(), &mut StdRng::seed_from_u64(0)));
     let mut intact = files(dir.path());
     intact.remove(checksums::FILE);
+    assert!(open(restore(&intact).path()).is_err(), "it is known to have had checksums");
+    intact.remove(MARK);
     let (wal, bytes) = intact.iter().rfind(|(name, _)| name.ends_with(".log")).unwrap();
     for (name, damage, opens) in [
         (&**wal, Damage::Truncate { length: bytes.len() - 3 }, true),

@@ -37,6 +37,15 @@ async fn a_wrong_source_is_named_with_its_fix() {
         );
         assert!(!message.contains("hunter2"), "{message}");
     }
+    for misplaced in
+        [&["doctor", &nobody][..], &["doctor", "--postgres", "host=db", "password=hunter2"]]
+    {
+        let message = String::from_utf8(watchd(misplaced).await.stderr).unwrap();
+        assert!(
+            message.contains("unexpected argument") && !message.contains("hunter2"),
+            "{message}"
+        );
+    }
     let node = [
         "node",
         "--postgres",

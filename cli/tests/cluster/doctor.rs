@@ -287,19 +287,29 @@ async fn following_the_advice_exposes_nothing_that_was_hidden() {
         CREATE TABLE parts (id int PRIMARY KEY) PARTITION BY LIST (id);
         CREATE TABLE part PARTITION OF parts DEFAULT;
         GRANT SELECT ON by_hidden, shared, parts TO app;
-        ALTER PUBLICATION watchd ADD TABLE listed (id), by_hidden (id) WHERE (hash = ''), shared,
+        CREATE TABLE people (id int PRIMARY KEY, tenant_id int NOT NULL, hash text);
+        CREATE TABLE staff (PRIMARY KEY (id)) INHERITS (people); GRANT SELECT (id) ON people TO app;
+        ALTER PUBLICATION watchd ADD TABLE people, listed (id), by_hidden (id) WHERE (hash = ''), shared,
           parts, part WHERE (id > 5);
         CREATE PUBLICATION other FOR TABLE shared (id)";
     sql.batch_execute(narrowed).await.unwrap();
     let published = "SELECT pubname, tablename, attnames, rowfilter FROM pg_publication_tables
-                     WHERE tablename <> 'users' ORDER BY 1, 2";
+                     WHERE tablename NOT IN ('users', 'people') ORDER BY 1, 2";
     let before = select(&sql, published).await;
-    let lasting = [("error", "of its own"), ("warning", "which a column list hides")];
-    let mendable = [("error", "only some of its columns"), ("error", "may not read it")];
+    let lasting = [
+        ("error", "of its own"),
+        ("warning", "which a column list hides"),
+        ("error", "its parent's grants"),
+    ];
+    let mendable = [
+        ("error", "and not \"hash\""),
+        ("error", "and not \"tenant_id\""),
+        ("error", "may not read it. Run"),
+    ];
     Report::of(&url, &[]).await.expect(&[lasting, mendable].concat()).obey(&mut postgres).await;
     Report::of(&url, &[]).await.expect(&lasting);
     assert_eq!(select(&sql, published).await, before);
-    let readable = "SELECT FROM unnest('{users, listed}'::text[]) t
+    let readable = "SELECT FROM unnest('{users, listed, staff}'::text[]) t
                     WHERE has_column_privilege('app', t, 'hash', 'SELECT')";
     assert!(sql.query(readable, &[]).await.unwrap().is_empty());
 }

@@ -253,7 +253,7 @@ fn cramp(cluster: &mut Cluster, blocks: u32) -> tokio::process::Child {
 async fn assert_stops_for_its_disk(cramped: tokio::process::Child) {
     let output = tokio::time::timeout(DEADLINE, cramped.wait_with_output()).await.unwrap().unwrap();
     let log = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && log.contains("is full or failing"), "{log}");
+    assert!(!output.status.success() && log.contains("is full, failing or gone"), "{log}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

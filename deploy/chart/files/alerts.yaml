@@ -231,7 +231,7 @@ groups:
           runbook_url: docs/runbook.md#watchdnodelagging
 
       - alert: WatchdDiskLow
-        expr: watchd_disk_free_bytes / watchd_disk_size_bytes < 0.15
+        expr: watchd_disk_free_bytes / watchd_disk_size_bytes < 0.15 and watchd_disk_free_bytes < 4 * 1024 ^ 3
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -97,8 +97,8 @@ impl Tokens {
 }
 
 fn is_commented_header(line: &str) -> bool {
-    let line = line.trim();
-    line.starts_with('#') && line.trim_start_matches(['#', ' ', '\t']) == "[[token]]"
+    let line = line.replace([' ', '\t'], "");
+    line.starts_with('#') && line.contains("[[token]]")
 }
 
 /// Whether a line may have been meant to comment out those after it, or starts a merge conflict.
@@ -256,6 +256,10 @@ mod tests {
             (
                 "monitor = true\n# [[token]]\n# name = 'b'\nadmin = true",
                 "line 7: the [[token]] above",
+            ),
+            (
+                "monitor = true\n# OLD [[ token ]] # gone\nadmin = true",
+                "line 6: the [[token]] above",
             ),
             (&twice, "line 7: an earlier token has the same secret"),
             ("admin = true\n[[token]]\nname = 'b'\nsha256 = 'hunter2'", "line 7: `sha256` is"),

@@ -40,8 +40,8 @@ impl Store {
                 "the store in {dir} is damaged. Start the node again, and it loads its replicas anew"
             ),
             false => format!(
-                "the disk under {dir} is full or failing, so this node stops and its standbys take over. \
-                 Make room or lower --retention-size, and start it again"
+                "the disk under {dir} is full, failing or gone, so this node stops and its standbys take over. \
+                 If it is full, make room or lower --retention-size. Then start it again"
             ),
         }
     }

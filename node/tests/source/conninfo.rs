@@ -27,6 +27,8 @@ fn urls_and_pairs_agree() {
         ("postgres://u@a:1,[::1],c:3", "host=a,::1,c port=1,5432,3 user=u"),
         ("postgres://u@a:1,b:1?target_session_attrs=read-write", "host=a,b port=1 user=u"),
         ("postgres://u@db?channel_binding=prefer", "host=db user=u"),
+        ("postgres://u:p%20@db", "host=db user=u password=p\\ \r\n"),
+        ("app\n", "dbname=app"),
     ] {
         assert_eq!(config(url), config(pairs), "{url}");
     }
@@ -71,6 +73,8 @@ fn mistakes_are_named_without_the_password() {
         ("mysql://u:secret@db?a=b", "postgres://"),
         ("password=my secret host=db", "quotes"),
         ("password='secret", "quote"),
+        ("user= password=secret", "empty value"),
+        ("postgres://u@db/app&password=secret", "in place of `?`"),
         ("password=secret min_protocol_version=3.2", "above 3.0"),
         ("password=secret sslcrl=root.crl", "sslrootcert"),
         ("scram_client_key=secret", "give the password"),

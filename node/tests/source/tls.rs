@@ -166,6 +166,16 @@ async fn a_self_signed_server_is_its_own_authority_until_it_expires() {
     let other = "sslmode=verify-ca sslrootcert=$/ca.crt";
     check(&server, &[(own, Encrypted), (other, Refused("set sslrootcert"))]).await;
 
+    // As `openssl req -x509 -CA` makes it: issued by an authority, and marked as one.
+    let issuer = authority(&server, "issuer", named("issuer"));
+    let mut marked = named("localhost");
+    marked.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    let key = KeyPair::generate().unwrap();
+    save(&server, "server", &marked.signed_by(&key, &issuer).unwrap(), &key);
+    restart(&mut server).await;
+    let issued = "sslmode=verify-full host=localhost sslrootcert=$/issuer.crt";
+    check(&server, &[(issued, Encrypted), (other, Refused("set sslrootcert"))]).await;
+
     let mut expired = named("localhost");
     expired.not_after = rcgen::date_time_ymd(2001, 1, 1);
     authority(&server, "server", expired);

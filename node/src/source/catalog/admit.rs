@@ -131,6 +131,11 @@ impl Admission<'_> {
                     .map(|sql| format!(". Run: {sql}"))
                     .unwrap_or_default()
             ))
+        } else if !denied.is_empty() && table.has_parent {
+            Err(format!(
+                "role {role} may not read it. A grant on it would serve what its parent's grants, \
+                 policies, column list and filter hide, so grant only what consumers may see, and publish only that"
+            ))
         } else if !denied.is_empty() {
             let is_whole = table.listing.as_ref().is_none_or(|listing| listing.columns.is_none());
             let columns =

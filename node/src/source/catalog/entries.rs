@@ -44,6 +44,8 @@ pub struct Relation {
     /// It would be in the publication even if it were not a partition.
     pub published_alone: bool,
     pub identity: char,
+    /// It is a partition of another table, or inherits from one.
+    pub has_parent: bool,
     pub hidden_rows: bool,
     pub schema_usable: bool,
     pub listing: Option<Listing>,
@@ -105,6 +107,13 @@ pub struct Type {
 }
 
 impl Relation {
+    /// Whether the role is denied this column, by grants on other columns or perhaps on a parent.
+    pub fn is_withheld(&self, column: &str) -> bool {
+        let readable =
+            || self.attributes.iter().filter(|it| !it.dropped && it.readable != Some(false));
+        (self.has_parent || readable().next().is_some()) && readable().all(|it| it.name != column)
+    }
+
     pub fn name(&self) -> TableName {
         TableName::new(&self.schema, &self.name)
     }

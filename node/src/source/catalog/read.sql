@@ -68,6 +68,7 @@ WITH RECURSIVE publication AS (
     'adopted_by', m.adopted_by,
     'published_alone', m.rel IN (SELECT rel FROM published),
     'identity', c.relreplident,
+    'has_parent', EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid),
     'hidden_rows', row_security_active(c.oid),
     'schema_usable', has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE,
     'listing', CASE WHEN s.oid IS NULL THEN (

@@ -194,13 +194,14 @@ impl Rekeying {
         name
     }
 
-    /// Whether any publication's list, for the table or a partition, leaves out the column.
+    /// Whether the role's grants leave out the column, or any publication's list for the table or a partition.
     fn hides(&self, tree: &[Relation], column: &str) -> bool {
-        self.narrowings.iter().any(|Narrowing { table, listed, .. }| {
-            tree.iter().any(|relation| relation.oid == *table)
-                && !listed.is_empty()
-                && !listed.iter().any(|listed| listed == column)
-        })
+        tree[0].is_withheld(column)
+            || self.narrowings.iter().any(|Narrowing { table, listed, .. }| {
+                tree.iter().any(|relation| relation.oid == *table)
+                    && !listed.is_empty()
+                    && !listed.iter().any(|listed| listed == column)
+            })
     }
 }
 

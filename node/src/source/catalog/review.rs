@@ -59,6 +59,7 @@ impl Catalog {
         }
         for mut tree in tables {
             let name = tree[0].name();
+            let readable = Vec::from_iter(tree[0].attributes.iter().map(|column| column.readable));
             findings.extend(tree.iter().filter_map(check_identity));
             // Last, since only a logged table can be published.
             let unstreamed =
@@ -70,6 +71,9 @@ impl Catalog {
                 );
             }
             if let Ok(fingerprint) = admission.admit(&tree) {
+                // The advice must respect the grants as they are, not as they were supposed.
+                let columns = tree[0].attributes.iter_mut().zip(readable);
+                columns.for_each(|(column, readable)| column.readable = readable);
                 let column =
                     |place: &u32| fingerprint.columns[*place as usize].described.name.as_str();
                 let key: Vec<&str> = fingerprint.key.iter().map(column).collect();

@@ -112,8 +112,8 @@ impl Source {
 async fn check_barriers(sql: &Client) -> Result<Vec<Finding>, SourceError> {
     // It has one more parameter from version 17.
     let query = "SELECT current_user, oid::regprocedure::text FROM pg_proc
-                 WHERE proname = 'pg_logical_emit_message' AND pronamespace = 'pg_catalog'::regnamespace
-                   AND proargtypes[2] = 'text'::regtype AND NOT has_function_privilege(oid, 'EXECUTE')";
+                 WHERE (proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype OR proname = 'pg_current_xact_id')
+                   AND pronamespace = 'pg_catalog'::regnamespace AND NOT has_function_privilege(oid, 'EXECUTE')";
     let finding = |row: &tokio_postgres::Row| {
         let (role, function): (_, &str) = (quote_ident(row.get(0)), row.get(1));
         Severity::Blocks

@@ -1,4 +1,4 @@
-//! The two spellings of a libpq connection string, read into names and values.
+//! A libpq connection string, as a URL, as pairs or as a database's name, read into names and values.
 //!
 //! In a string with a mistake any part may be the password, so errors quote none of it.
 
@@ -12,10 +12,25 @@ use super::parameters::is_known;
 pub(super) type Parameters = BTreeMap<String, String>;
 
 pub(super) fn parse(text: &str) -> Result<Parameters, SourceError> {
-    let text = text.trim_start_matches('\u{feff}').trim();
-    match ["postgres://", "postgresql://"].iter().find_map(|scheme| text.strip_prefix(scheme)) {
-        Some(rest) => url(rest),
-        None => pairs(text),
+    let text = text.trim_start_matches('\u{feff}').trim_start();
+    let is_name = |name: &str| name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
+    let scheme = ["postgres://", "postgresql://"].iter().find_map(|it| text.strip_prefix(it));
+    let parameters = match (scheme, text.trim_end()) {
+        (Some(rest), _) => url(rest.trim_end())?,
+        (None, name) if !name.is_empty() && is_name(name) => {
+            [("dbname".into(), name.into())].into()
+        }
+        (None, _) => pairs(text)?,
+    };
+    // Any other value may be shown in errors.
+    match parameters
+        .iter()
+        .find(|(name, value)| !name.ends_with("password") && value.contains("password="))
+    {
+        Some(_) => Err(invalid(
+            "the password has become part of another value: look for an empty value, or for `&` in place of `?`",
+        )),
+        None => Ok(parameters),
     }
 }
 

@@ -248,20 +248,17 @@ pub(super) fn explain(error: &io::Error) -> Option<SourceError> {
         ) => {
             "put a current list from each authority in sslcrl, sslcrldir or ~/.postgresql/root.crl"
         }
-        InvalidCertificate(problem) if is_marked_as_authority(problem) => {
-            "set sslrootcert to the server's own certificate, which seems to be self-signed"
+        InvalidCertificate(CertificateError::ApplicationVerificationFailure) => {
+            "have the server's certificate signed with RSA (not PSS), with Ed25519, or with ECDSA \
+             and SHA-256 or SHA-384"
         }
         InvalidCertificate(_) => "give the server a new certificate",
         AlertReceived(_) | PeerIncompatible(_) => {
             "check that the server trusts sslcert, if one is set, and offers TLS 1.2 or later, \
-             within ssl_min_protocol_version and ssl_max_protocol_version"
+             within ssl_min_protocol_version and ssl_max_protocol_version. Its key and \
+             ssl_ecdh_curve must be neither P-521 nor RSA-PSS"
         }
         _ => return None,
     };
     Some(SourceError::misconfigured(format!("TLS with PostgreSQL failed: {error}; {fix}")))
-}
-
-fn is_marked_as_authority(problem: &CertificateError) -> bool {
-    matches!(problem, CertificateError::Other(other)
-        if matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)))
 }

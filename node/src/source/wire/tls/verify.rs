@@ -24,7 +24,6 @@ use super::{Roots, SourceError, TlsConfig, read_pem, unusable};
 
 #[derive(Debug)]
 pub struct Trust {
-    certificates: Vec<CertificateDer<'static>>,
     anchors: RootCertStore,
     /// If there is any, each authority in a chain must have one.
     lists: Vec<CertRevocationList<'static>>,
@@ -38,7 +37,7 @@ impl Trust {
             Roots::File(path) => read_pem("sslrootcert", "certificate", path)?,
         };
         let mut anchors = RootCertStore::empty();
-        anchors.add_parsable_certificates(certificates.iter().cloned());
+        anchors.add_parsable_certificates(certificates);
 
         let mut paths = Vec::from_iter(config.crl_file.clone());
         paths.extend(config.crl_dir.as_deref().map(lists_in).transpose()?.unwrap_or_default());
@@ -60,7 +59,7 @@ impl Trust {
             lists.push(list.map_err(|error| unusable("sslcrl", path, error))?.into());
             rewritten_lists.push(rewritten);
         }
-        Ok(Self { certificates, anchors, lists, rewritten_lists })
+        Ok(Self { anchors, lists, rewritten_lists })
     }
 
     /// Returns whether the chain's authorities may certify any name.
@@ -85,7 +84,7 @@ impl Trust {
         let parsed = EndEntityCert::try_from(&der)?;
         let anchors = &self.anchors.roots;
         let usage = KeyUsage::server_auth();
-        match parsed.verify_for_usage(
+        let path = parsed.verify_for_usage(
             &algorithms,
             anchors,
             intermediates,
@@ -93,22 +92,11 @@ impl Trust {
             usage,
             revocation,
             None,
-        ) {
-            Ok(path) => {
-                let mut authorities =
-                    path.intermediate_certificates().map(|it| Certificate::parse(&it.der()));
-                Ok(path.anchor().name_constraints.is_none()
-                    && authorities.all(|it| it.is_some_and(|it| it.is_unconstrained())))
-            }
-            // `openssl req -x509` marks a self-signed certificate as an authority. webpki objects to that
-            // in a server's, after it has checked the dates; libpq accepts one that is itself trusted.
-            Err(webpki::Error::CaUsedAsEndEntity)
-                if self.lists.is_empty() && self.certificates.contains(&der) =>
-            {
-                Ok(true)
-            }
-            Err(error) => Err(error),
-        }
+        )?;
+        let mut authorities =
+            path.intermediate_certificates().map(|it| Certificate::parse(&it.der()));
+        Ok(path.anchor().name_constraints.is_none()
+            && authorities.all(|it| it.is_some_and(|it| it.is_unconstrained())))
     }
 }
 
@@ -136,6 +124,10 @@ fn refusal(error: webpki::Error) -> CertificateError {
         webpki::Error::CertRevoked => CertificateError::Revoked,
         webpki::Error::UnknownRevocationStatus => CertificateError::UnknownRevocationStatus,
         webpki::Error::CrlExpired { .. } => CertificateError::ExpiredRevocationList,
+        webpki::Error::UnsupportedSignatureAlgorithmContext(_)
+        | webpki::Error::UnsupportedSignatureAlgorithmForPublicKeyContext(_) => {
+            CertificateError::ApplicationVerificationFailure
+        }
         other => CertificateError::Other(OtherError(Arc::new(other))),
     }
 }

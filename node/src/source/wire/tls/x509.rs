@@ -23,9 +23,10 @@ const LIST_VERSION_2: &[u8] = &[INTEGER_TAG, 1, 1];
 const LIST_EXTENSIONS: &[u8] =
     &[0xa0, 14, 0x30, 12, 0x30, 10, 6, 3, 0x55, 29, 20, 4, 3, INTEGER_TAG, 1, 0];
 
-/// The identifiers 2.5.4.3, 2.5.29.17 and 2.5.29.30.
+/// The identifiers 2.5.4.3, 2.5.29.17, 2.5.29.19 and 2.5.29.30.
 const COMMON_NAME: &[u8] = &[6, 3, 0x55, 4, 3];
 const ALT_NAMES: &[u8] = &[6, 3, 0x55, 29, 17];
+const BASIC_CONSTRAINTS: &[u8] = &[6, 3, 0x55, 29, 19];
 const NAME_CONSTRAINTS: &[u8] = &[6, 3, 0x55, 29, 30];
 
 /// Places among a certificate's fields, with the version as the first.
@@ -72,8 +73,8 @@ impl Signed {
         sequence(&[&sequence(fields), &self.algorithm, &self.signature])
     }
 
-    fn rewritten(&self) -> Rewritten {
-        Rewritten { now: sequence(&self.fields), original: self.original.clone() }
+    fn rewritten(&self, fields: &[Der]) -> Rewritten {
+        Rewritten { now: sequence(fields), original: self.original.clone() }
     }
 }
 
@@ -88,8 +89,20 @@ impl Certificate {
         (signed.fields.len() > PUBLIC_KEY).then_some(Self(signed))
     }
 
+    /// `openssl req -x509` marks what it makes as an authority. libpq takes that in a server's
+    /// certificate and webpki does not, so the mark is left out.
     pub fn as_version_3(&self) -> (CertificateDer<'static>, Rewritten) {
-        (self.0.with(&self.0.fields).into(), self.0.rewritten())
+        let mut fields = self.0.fields.clone();
+        if let Some(mut extensions) = self.extensions() {
+            extensions.retain(|it| value_of(BASIC_CONSTRAINTS, [it.clone()]).is_none());
+            fields.retain(|field| field[0] != EXTENSIONS_TAG);
+            if !extensions.is_empty() {
+                let mut field = sequence(&[sequence(&extensions)]);
+                field[0] = EXTENSIONS_TAG;
+                fields.push(field);
+            }
+        }
+        (self.0.with(&fields).into(), self.0.rewritten(&fields))
     }
 
     /// Good only for its public key, which webpki then reads whatever extensions the original has.
@@ -148,7 +161,7 @@ impl RevocationList {
     }
 
     pub fn as_version_2(&self) -> (Der, Rewritten) {
-        (self.0.with(&self.0.fields), self.0.rewritten())
+        (self.0.with(&self.0.fields), self.0.rewritten(&self.0.fields))
     }
 
     /// Sorts as the time does.
