@@ -1,5 +1,8 @@
 //! How watchd's members and clients connect. This crate is internal to watchd and its SDK.
 
+mod backoff;
+pub mod clock;
+pub mod cluster;
 mod dial;
 mod file;
 pub mod metrics;
@@ -9,6 +12,7 @@ pub mod server;
 mod tls;
 mod trusted;
 
+pub use backoff::Backoff;
 pub use dial::{Bearer, Channel, Dialer, TlsClient, denial, is_untrusted};
 pub use file::{BadFile, TextFile};
 pub use tls::{MEMBER_SUFFIX, TlsFiles, member_name};

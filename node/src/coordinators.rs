@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
-use watchd_sdk::internal::Link;
+use watchd_net::cluster::Link;
 
 /// One address a line. Only a hint, so whatever is wrong with it is no reason to stop.
 pub const FILE: &str = "coordinators";

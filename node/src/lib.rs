@@ -25,10 +25,10 @@ use tokio::net::TcpListener;
 use tokio::task::{JoinSet, block_in_place};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
+use watchd_net::cluster::{Link, Upstream};
 use watchd_net::server::Security;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::transport::endpoint;
-use watchd_sdk::internal::{Link, Upstream};
 
 use crate::node::Node;
 use crate::source::Source;

@@ -1,5 +1,6 @@
 //! A node's readiness and metrics.
 
+use watchd_net::clock;
 use watchd_net::metrics::Scrape;
 use watchd_net::server::Role;
 use watchd_proto::pb;
@@ -23,7 +24,7 @@ impl Role for Node {
 
     fn measure(&self, scrape: &Scrape) {
         let report = self.report(Vec::new());
-        let lease = self.session.borrow().as_ref().map(|(_, lease)| lease.remaining());
+        let lease = self.session.borrow().as_ref().map(|(_, lease)| lease.remaining(clock::now()));
         let Places { watches, snapshots, .. } = &self.places;
         for (name, help, value) in [
             (

@@ -12,12 +12,13 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
+use watchd_net::clock;
+use watchd_net::cluster::{Link, Session, operate};
 use watchd_net::server::Security;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::operate_request::Operation;
-use watchd_proto::{Epoch, SessionId, Topology, Version, pb};
-use watchd_sdk::internal::{Lease, Link, Session, operate};
+use watchd_proto::{Epoch, Lease, SessionId, Topology, Version, pb};
 
 use crate::load::{Activity, Loads};
 use crate::serve::{Nudges, Places, Resyncs};
@@ -58,7 +59,7 @@ pub struct Node {
 
 impl Node {
     pub fn has_lease(&self) -> bool {
-        self.session.borrow().as_ref().is_some_and(|(_, lease)| lease.holds())
+        self.session.borrow().as_ref().is_some_and(|(_, lease)| lease.is_valid(clock::now()))
     }
 
     /// Whether it has replicas, and has not heard from the reader for a while.
@@ -184,7 +185,7 @@ impl Node {
             let Some((session, lease)) = self.session.borrow().clone() else { return };
             match operate(&self.link, Operation::Stop(session.0)).await {
                 // Nothing is asked of a session that has ended, though the node may still be needed.
-                Ok(None) if lease.holds() => return,
+                Ok(None) if lease.is_valid(clock::now()) => return,
                 Ok(Some(awaited)) => {
                     heard_at = Instant::now();
                     if told.replace(awaited.clone()).as_ref() != Some(&awaited) {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::block_in_place;
+use watchd_net::cluster::CALL_TIMEOUT;
 use watchd_proto::pb;
 use watchd_proto::pb::raft_service_client::RaftServiceClient;
-use watchd_sdk::internal::CALL_TIMEOUT;
 
 use crate::node::Node;
 use crate::store::StoreError;

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use watchd_proto::{Epoch, Version};
+use watchd_proto::{Epoch, Moment, Version};
 
 use crate::Error;
-use crate::cluster::clock::Moment;
 
 /// How fresh a read must be. What cannot be proved in time is an error.
 ///

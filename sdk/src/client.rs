@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::de::DeserializeOwned;
-use watchd_proto::{Cursor, KeyCodec, Row, Span, TableName, Topology, Version};
+use watchd_net::clock;
+use watchd_net::cluster::Link;
+use watchd_proto::{Cursor, KeyCodec, Moment, Row, Span, TableName, Topology, Version};
 
 use crate::cluster::barrier::{Barrier, Barriers};
-use crate::cluster::clock::Moment;
-use crate::cluster::link::Link;
 use crate::cluster::patience::{Patience, Setback};
 use crate::metrics::Metrics;
 use crate::scan::scan;
@@ -262,7 +262,7 @@ impl Client {
     }
 
     pub(crate) async fn new_barrier(&self, patience: &mut Patience) -> Result<Barrier, Error> {
-        let began = Moment::now();
+        let began = clock::now();
         loop {
             match self.barrier_since(began).await {
                 Ok(barrier) => return Ok(barrier),
@@ -328,7 +328,7 @@ impl Client {
             |topology: &Topology| names.iter().any(|name| !topology.tables.contains_key(name));
         if lacks(&topology) {
             // The table may be newer than the topology. A barrier makes the reader look.
-            let barrier = self.barrier_since(Moment::now()).await?;
+            let barrier = self.barrier_since(clock::now()).await?;
             topology = self.link().topology();
             if barrier.listing && lacks(&topology) {
                 return Err(Setback::Wait("the reader is listing the tables".into()));

@@ -77,15 +77,10 @@ pub use watchd_proto::{
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::client_on;
-    pub use crate::cluster::admin::operate;
-    pub use crate::cluster::clock::Moment;
-    pub use crate::cluster::link::{CALL_TIMEOUT, Link, Upstream, explain, within};
     pub use crate::cluster::patience::{Patience, Setback};
-    pub use crate::cluster::session::{Lease, Session};
     pub use crate::group::tenure::{Duty, Tenure};
     pub use crate::scan::scan;
     pub use crate::sink::worker::replay;
-    pub use crate::stream::merge::{Merge, Step};
     pub use crate::stream::refusal::outlast_refusal;
 }
 

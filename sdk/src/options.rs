@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use watchd_net::cluster::{Dial, Link, Upstream};
 use watchd_net::{Dialer, TlsFiles};
 use watchd_proto::transport::endpoint;
 
-use crate::cluster::link::{Dial, Link, Upstream};
 use crate::cluster::patience::{Patience, Setback};
 use crate::{Client, Error};
 
@@ -120,7 +120,10 @@ impl Options {
 
     pub(crate) async fn connect_by(self, dial: Dial, endpoints: &str) -> Result<Client, Error> {
         let seeds = endpoints.split(',').map(|seed| seed.trim().to_owned()).collect();
-        let link = Arc::new(Link::new(seeds, Upstream::Anyone, dial)?);
+        let link = Arc::new(
+            Link::new(seeds, Upstream::Anyone, dial)
+                .map_err(|error| Error::Invalid(error.to_string()))?,
+        );
         let mut patience = Patience::new(self.timeout);
         while link.topology().revision == 0 {
             let setback = match link.refusal() {

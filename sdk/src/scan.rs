@@ -1,10 +1,10 @@
 //! Reading rows once, through the nodes.
 
+use watchd_net::clock;
+use watchd_net::cluster::explain;
 use watchd_proto::pb::Reason;
-use watchd_proto::{Batch, Row, Version};
+use watchd_proto::{Batch, Moment, Row, Version};
 
-use crate::cluster::clock::Moment;
-use crate::cluster::link::explain;
 use crate::cluster::patience::Setback;
 use crate::stream::signal::{Record, Table};
 use crate::stream::snapshot::Snapshot;
@@ -48,7 +48,7 @@ async fn oldest(client: &Client, fresh: Fresh, began: Moment) -> Result<Option<V
 
 /// [`Client::scan`], as fresh as asked.
 pub async fn scan(client: &Client, selection: Selection, fresh: Fresh) -> Result<Scan, Error> {
-    let (name, began, mut patience) = (selection.name()?, Moment::now(), client.patience());
+    let (name, began, mut patience) = (selection.name()?, clock::now(), client.patience());
     loop {
         let attempt = async {
             let oldest = oldest(client, fresh, began).await?;

@@ -6,9 +6,10 @@ use anyhow::bail;
 use clap::{Args, Subcommand};
 use tonic::Code;
 use watchd_gateway::report::coordinators::Coordinator;
+use watchd_net::cluster::{CALL_TIMEOUT, Link};
 use watchd_proto::pb::membership_service_client::MembershipServiceClient;
 use watchd_proto::pb::{self, CoordinatorRole};
-use watchd_sdk::internal::{CALL_TIMEOUT, Link, Patience, Setback};
+use watchd_sdk::internal::{Patience, Setback};
 
 use super::Connection;
 

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use clap::{Args, Subcommand};
 use tonic::Code;
+use watchd_net::cluster::operate;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{Key, KeyCodec, RangeMap, pb};
 use watchd_sdk::Client;
-use watchd_sdk::internal::{Patience, Setback, operate};
+use watchd_sdk::internal::{Patience, Setback};
 
 use super::{Connection, KeyArgument, parse_key};
 

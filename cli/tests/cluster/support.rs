@@ -5,10 +5,10 @@ use std::process::Output;
 use serde_json::Value;
 use tokio_postgres::SimpleQueryMessage;
 use watchd_jepsen::{Cluster, Layout};
+use watchd_net::cluster::operate;
 use watchd_node::source::scratch::ScratchPostgres;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{KeyCodec, pb};
-use watchd_sdk::internal::operate;
 
 pub const WATCHD: &str = env!("CARGO_BIN_EXE_watchd");
 

@@ -59,7 +59,7 @@ async fn a_node_that_has_not_heard_of_a_repair_stays_below_its_seed() {
     let (mut feed, stale) = eventually("the feed is joined", join).await.unwrap();
     let ranges = vec![stale.assignments().next().unwrap().id.0];
     let repair = pb::operate_request::Operation::Repair(pb::Repair { ranges });
-    watchd_sdk::internal::operate(client.link(), repair).await.unwrap();
+    watchd_net::cluster::operate(client.link(), repair).await.unwrap();
 
     let last = async {
         let mut through = joined.lsn.0;

@@ -1,9 +1,9 @@
 //! A node's processor time for each unit of work, at one size and at ten times that.
 
 use anyhow::ensure;
+use watchd_net::cluster::operate;
 use watchd_proto::pb;
 use watchd_proto::pb::operate_request::Operation;
-use watchd_sdk::internal::operate;
 
 use super::figure::{Aim, Figure};
 use super::items::{self, Tally};

@@ -7,8 +7,8 @@ use anyhow::{Context, ensure};
 use futures::future::try_join_all;
 use tokio::time::{sleep, timeout};
 use watchd_coordinator::Policy;
+use watchd_net::cluster::CALL_TIMEOUT;
 use watchd_proto::pb;
-use watchd_sdk::internal::CALL_TIMEOUT;
 use watchd_sdk::{Client, Epoch, Fresh, Group, RangeChange, Rows};
 
 use super::figure::{Aim, Figure, millis, quantile};

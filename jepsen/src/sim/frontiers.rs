@@ -4,8 +4,7 @@
 use std::time::Duration;
 
 use rand::RngExt;
-use watchd_proto::{Batch, BatchBuilder, Header, Lsn, Position};
-use watchd_sdk::internal::Merge;
+use watchd_proto::{Batch, BatchBuilder, Header, Lsn, Merge, Position};
 
 use super::Broken;
 use super::agenda::{Agenda, Trace};

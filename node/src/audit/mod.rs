@@ -16,13 +16,13 @@ use anyhow::{Context, bail};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
+use watchd_net::cluster::{explain, within};
 use watchd_proto::pb::checksum_request::Step;
 use watchd_proto::pb::checksum_response::Answer;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
 use watchd_proto::{
     Key, KeyRange, Lsn, RangeId, Span, SpanIndex, TableId, TableName, Topology, Version, pb,
 };
-use watchd_sdk::internal::{explain, within};
 
 use self::digest::{Sums, bucket_of, hash_row};
 use crate::node::Node;

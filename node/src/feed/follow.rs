@@ -10,10 +10,10 @@ use tokio::sync::mpsc;
 use tokio::task::block_in_place;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
+use watchd_net::cluster::{explain, within};
 use watchd_proto::pb::feed_request::Request;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
 use watchd_proto::{Assembler, Frame, Lsn, RangeId, Span, Topology, pb, planted};
-use watchd_sdk::internal::{explain, within};
 
 use super::subscription::{self, HEARTBEAT_INTERVAL};
 use crate::node::Node;

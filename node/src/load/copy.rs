@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use tokio::task::block_in_place;
 use tonic::{Code, Streaming};
+use watchd_net::cluster::{explain, within};
 use watchd_proto::pb::copy_response::Part;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
 use watchd_proto::{Assembler, Assignment, Lsn, Topology, Version, pb};
-use watchd_sdk::internal::{explain, within};
 
 use super::{Activity, Loader, unless_of_store};
 use crate::store::{Load, Origin, StoreError};

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use tokio::task::block_in_place;
 use tonic::Status;
-use watchd_proto::{Lsn, Position, Span, Version, pb};
-use watchd_sdk::internal::Merge;
+use watchd_proto::{Lsn, Merge, Position, Span, Version, pb};
 
 use super::{Outbox, Service, given_up, pieces_of, with_headway};
 use crate::node::Node;

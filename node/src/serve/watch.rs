@@ -10,8 +10,7 @@ use std::sync::Arc;
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
 use tonic::Status;
-use watchd_proto::{History, Lsn, Position, Span, TableId, pb, planted};
-use watchd_sdk::internal::{Merge, Step};
+use watchd_proto::{History, Lsn, Merge, Position, Span, Step, TableId, pb, planted};
 
 use super::{given_up, pieces_of};
 use crate::feed::subscription::HEARTBEAT_INTERVAL;

@@ -9,12 +9,12 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
+use watchd_net::clock;
+use watchd_net::cluster::{Link, within};
 use watchd_net::metrics::Histogram;
-use watchd_proto::{Malformed, Topology, Version, pb};
+use watchd_proto::{Malformed, Moment, Topology, Version, pb};
 
-use super::clock::Moment;
 use super::gathering::Gathering;
-use super::link::{Link, within};
 use super::patience::Setback;
 
 /// The reader may have a backlog to read first. Asking again would only go to the back of it.
@@ -100,9 +100,9 @@ impl Barriers {
             let (caller, gathering) = (self.caller, self.gathering.clone());
             let task = tokio::spawn(async move {
                 gathering.wait().await;
-                let asked = Moment::now();
+                let asked = clock::now();
                 let barrier = ask(&link, caller, asked).await?;
-                timer.observe(Moment::now().since(asked).as_secs_f64());
+                timer.observe(clock::now().since(asked).as_secs_f64());
                 gathering.note_barrier();
                 Ok(latest.lock().insert(barrier).clone())
             });

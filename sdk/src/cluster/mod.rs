@@ -1,9 +1,5 @@
-//! Reaching the cluster: connections, the topology, the leader, sessions and barriers.
+//! Reaching the cluster: barriers, and trying again.
 
-pub mod admin;
 pub mod barrier;
-pub mod clock;
 mod gathering;
-pub mod link;
 pub mod patience;
-pub mod session;

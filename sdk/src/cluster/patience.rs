@@ -7,10 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::{Code, Status};
+use watchd_net::cluster::{Link, explain};
 use watchd_proto::transport::HEADWAY_HEADER;
 use watchd_proto::{Assignment, Malformed, Topology};
 
-use super::link::{Link, explain};
 use crate::Error;
 
 const PAUSE_MIN: Duration = Duration::from_millis(5);

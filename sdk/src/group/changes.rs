@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::sync::watch;
+use watchd_net::clock;
 use watchd_proto::{Epoch, KeyCodec};
 
 use super::GroupRange;
@@ -67,7 +68,7 @@ impl<V: Send + Sync + 'static> RangeChanges<V> {
                     .collect();
                 (
                     served,
-                    standing.map(|standing| standing.lease.remaining()),
+                    standing.map(|standing| standing.lease.remaining(clock::now())),
                     matches!(*phase, Phase::Left),
                 )
             };

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use watchd_net::cluster::within;
 use watchd_proto::{Key, KeyCodec, KeyRange, Span, Table, Topology, pb};
 
 use crate::Client;
-use crate::cluster::link::within;
 use crate::cluster::patience::{Patience, Setback};
 use crate::stream::route;
 

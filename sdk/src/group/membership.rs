@@ -6,15 +6,14 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
+use watchd_net::cluster::{CALL_TIMEOUT, Session};
 use watchd_proto::pb::handoff_request::Step;
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::renew_request::Report;
 use watchd_proto::{GroupMap, SessionId, pb};
 
 use super::Router;
-use crate::cluster::link::CALL_TIMEOUT;
 use crate::cluster::patience::Setback;
-use crate::cluster::session::Session;
 use crate::{Client, Error};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);

@@ -24,6 +24,8 @@ use futures::future::{BoxFuture, Shared};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
+use watchd_net::clock;
+use watchd_net::cluster::Session;
 use watchd_proto::{Epoch, Version};
 
 pub use self::builder::GroupBuilder;
@@ -34,7 +36,6 @@ use self::shards::Shards;
 use self::standing::{Phase, Standing};
 use crate::Error;
 use crate::cache::tables::Recipe;
-use crate::cluster::session::Session;
 use crate::metrics::{Holdings, Measured};
 
 /// This process as a member of a cache group, from [`Client::group`](crate::Client::group).
@@ -80,7 +81,7 @@ impl<V: Send + Sync + 'static> Measured for Member<V> {
                 .filter_map(|range| standing.serving(range))
                 .count(),
             bytes: standing.shards.values().map(|shard| shard.copy.meter.bytes()).sum(),
-            lease: standing.lease.remaining(),
+            lease: standing.lease.remaining(clock::now()),
         })
     }
 }

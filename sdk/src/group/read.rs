@@ -1,11 +1,11 @@
 //! Reading from a group.
 
 use tokio::time::{Instant, timeout_at};
+use watchd_net::clock;
 use watchd_proto::{Key, planted};
 
 use super::Group;
 use super::standing::Place;
-use crate::cluster::clock::Moment;
 use crate::{Answer, Degraded, Error, Fresh, KeyValues};
 
 impl<V: Send + Sync + 'static> Group<V> {
@@ -143,7 +143,7 @@ impl<V: Send + Sync + 'static> Group<V> {
         let mut first_deadline = None;
         let mut deadline = || *first_deadline.get_or_insert_with(|| self.deadline());
         loop {
-            let now = Moment::now();
+            let now = clock::now();
             let place = self.0.phase.borrow().place(key, now);
             match place {
                 Place::Here(shard, epoch) => {
@@ -165,9 +165,8 @@ impl<V: Send + Sync + 'static> Group<V> {
                 }
                 Place::Coming => {
                     let mut phases = self.0.phase.clone();
-                    let arrived = phases.wait_for(|phase| {
-                        !matches!(phase.place(key, Moment::now()), Place::Coming)
-                    });
+                    let arrived = phases
+                        .wait_for(|phase| !matches!(phase.place(key, clock::now()), Place::Coming));
                     if !timeout_at(deadline(), arrived).await.is_ok_and(|arrived| arrived.is_ok()) {
                         return Err(Error::Stale(self.why_still_coming(key)));
                     }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming};
+use watchd_net::cluster::CALL_TIMEOUT;
 use watchd_proto::{GroupMap, Key, KeyCodec, pb};
 
-use crate::cluster::link::CALL_TIMEOUT;
 use crate::{Client, Error, KeyValues};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::sync::watch;
+use watchd_net::clock;
 use watchd_proto::pb::handoff_request::Step;
 use watchd_proto::{Epoch, Ownership, SessionId, Version, crash_point, pb};
 
@@ -12,7 +13,6 @@ use super::membership::report;
 use super::standing::Phase;
 use super::tenure::{Duty, Tenure};
 use crate::Client;
-use crate::cluster::clock::Moment;
 use crate::projection::Projection;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -75,7 +75,7 @@ impl<V: Send + Sync + 'static> Steward<V> {
             if range.owner != Some(self.me) || range.releasing {
                 granted_at = None;
             } else if !was_serving {
-                let waited = Moment::now().since(*granted_at.get_or_insert_with(Moment::now));
+                let waited = clock::now().since(*granted_at.get_or_insert_with(clock::now));
                 if tenure.serving.is_some() {
                     self.client.measures().takeovers.observe(waited.as_secs_f64());
                 }
@@ -84,7 +84,7 @@ impl<V: Send + Sync + 'static> Steward<V> {
             if granted_at.is_some() && held.is_some() && duty.is_none() && tenure.serving.is_none()
             {
                 // Its copy is below the floor, and a barrier brings a quiet watch's progress at once.
-                self.client.barriers().refresh(Moment::now());
+                self.client.barriers().refresh(clock::now());
             }
 
             let settled = duty.is_none() && tenure.serving.is_some();
@@ -125,7 +125,7 @@ async fn perform(
             crash_point!(After, Release);
         }
         Duty::Barrier(granted) => {
-            if let Ok(barrier) = client.barrier_since(Moment::now()).await {
+            if let Ok(barrier) = client.barrier_since(clock::now()).await {
                 return Some((granted, barrier.version));
             }
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
+use watchd_net::cluster::Session;
 use watchd_proto::{GroupMap, Ownership, RangeId, SessionId, pb};
 
 use super::membership::{Absence, Holder};
@@ -12,7 +13,6 @@ use super::shard::{Shard, Steward};
 use super::standing::{Phase, Standing};
 use crate::Error;
 use crate::cache::tables::Recipe;
-use crate::cluster::session::Session;
 use crate::projection::{Budget, Meter};
 
 pub struct Shards<V> {

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use watchd_proto::{Epoch, GroupMap, Key, KeyCodec, KeyRange, Ownership, RangeId, SessionId};
+use watchd_net::clock;
+use watchd_proto::{
+    Epoch, GroupMap, Key, KeyCodec, KeyRange, Lease, Moment, Ownership, RangeId, SessionId,
+};
 
 use super::GroupRange;
 use super::shard::Shard;
-use crate::cluster::clock::Moment;
-use crate::cluster::session::Lease;
 
 pub enum Phase<V> {
     /// It has a new session, and has not seen itself in the group's map yet.
@@ -55,7 +56,7 @@ impl<V: Send + Sync + 'static> Phase<V> {
             return Place::Here(shard.clone(), range.epoch);
         }
         match standing.map.server_of(&key.0) {
-            _ if !standing.lease.holds_at(now) => Place::Unknown,
+            _ if !standing.lease.is_valid(now) => Place::Unknown,
             Some(server) if server == standing.me => Place::Coming,
             Some(_) => Place::Elsewhere,
             None => Place::Nowhere,
@@ -72,13 +73,13 @@ impl<V: Send + Sync + 'static> Phase<V> {
 
 impl<V: Send + Sync + 'static> Standing<V> {
     pub fn serving(&self, range: &Ownership) -> Option<&Arc<Shard<V>>> {
-        self.serving_at(range, Moment::now())
+        self.serving_at(range, clock::now())
     }
 
     /// The check that every owner's answer passes, before and after it is read.
     fn serving_at(&self, range: &Ownership, now: Moment) -> Option<&Arc<Shard<V>>> {
         let shard = self.shards.get(&range.id)?;
-        (range.admits(self.me, shard.gate()) && self.lease.holds_at(now)).then_some(shard)
+        (range.admits(self.me, shard.gate()) && self.lease.is_valid(now)).then_some(shard)
     }
 
     /// It has been given its share, and serves all of it.

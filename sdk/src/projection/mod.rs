@@ -10,12 +10,12 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
-use watchd_proto::{Key, Version, planted};
+use watchd_net::clock;
+use watchd_proto::{Key, Moment, Version, planted};
 
 use self::keep::{Held, Keeping, Published};
 pub use self::meter::{Budget, Meter};
 use crate::cache::{Found, Keepers};
-use crate::cluster::clock::Moment;
 use crate::cluster::patience::{Obstacle, Patience};
 use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
 
@@ -168,7 +168,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
         fresh: Fresh,
         deadline: Instant,
     ) -> Result<Answer<Arc<V>>, Error> {
-        let began = Moment::now();
+        let began = clock::now();
         match self.read_at_once(key, fresh, began)? {
             Some(answer) => Ok(answer),
             None => self.read_once_proved(key, fresh, began, deadline).await,
@@ -296,7 +296,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
         let reached =
             self.client.barriers().latest().filter(|barrier| barrier.version <= held.version);
         let proved = proved.max(reached.map_or(Moment(0), |barrier| barrier.asked));
-        let age = (proved > Moment(0)).then(|| Moment::now().since(proved));
+        let age = (proved > Moment(0)).then(|| clock::now().since(proved));
         let version = since.filter(|since| *since > held.version).unwrap_or(held.version);
         Ok(Degraded::Unproved { last: Answer::new(read(&value), version), age, why })
     }

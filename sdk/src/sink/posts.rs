@@ -11,12 +11,13 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
+use watchd_net::clock;
+use watchd_net::cluster::Session;
 use watchd_proto::pb::handoff_request::Step;
-use watchd_proto::{GroupMap, KeyRange, Ownership, RangeId, SessionId, pb};
+use watchd_proto::{GroupMap, KeyRange, Lease, Ownership, RangeId, SessionId, pb};
 
 use super::worker::{Ending, Job, Worker};
 use super::{Claim, Sink};
-use crate::cluster::session::{Lease, Session};
 use crate::group::membership::{Absence, Holder, report};
 use crate::{Client, Epoch, Error};
 
@@ -145,9 +146,9 @@ impl<S: Sink> Post<S> {
         }
         self.report.lock().problem = super::SinkError::Fenced.to_string();
         loop {
-            let was_leased = self.lease.holds();
+            let was_leased = self.lease.is_valid(clock::now());
             sleep(DEPOSAL_NOTICE).await;
-            if was_leased && self.lease.holds() {
+            if was_leased && self.lease.is_valid(clock::now()) {
                 return Error::Application(
                     "a sink of another group, or a replay, has taken over this one's cursor in the \
                      target: run all of its instances under one name"

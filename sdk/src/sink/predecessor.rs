@@ -3,10 +3,10 @@
 
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
+use watchd_net::cluster::CALL_TIMEOUT;
 use watchd_proto::{GroupMap, pb};
 
 use crate::Client;
-use crate::cluster::link::CALL_TIMEOUT;
 
 fn host() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()

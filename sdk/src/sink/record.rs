@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::sync::OnceCell;
 use tonic::{Response, Status};
 use watchd_net::Channel;
+use watchd_net::cluster::CALL_TIMEOUT;
 use watchd_proto::pb::sink_service_client::SinkServiceClient;
 use watchd_proto::{TableName, pb, time_of};
 
-use crate::cluster::link::CALL_TIMEOUT;
 use crate::cluster::patience::Setback;
 use crate::{Client, Cursor, Error, Selection, Version};
 

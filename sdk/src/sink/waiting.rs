@@ -7,13 +7,13 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
+use watchd_net::cluster::Session;
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::renew_request::Report;
 use watchd_proto::{Topology, pb};
 
 use super::{SinkRecord, predecessor};
 use crate::cluster::patience::Setback;
-use crate::cluster::session::Session;
 use crate::stream::refusal::is_absence;
 use crate::{Client, Error, Selection};
 

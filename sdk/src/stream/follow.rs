@@ -8,11 +8,10 @@ use futures::StreamExt;
 use futures::future::try_join_all;
 use tokio::time::Instant;
 use tonic::{Status, Streaming};
-use watchd_proto::{Assembler, Lsn, Position, Span, Topology, pb};
+use watchd_net::cluster::{Link, within};
+use watchd_proto::{Assembler, Lsn, Merge, Position, Span, Step, Topology, pb};
 
 use super::by_node;
-use super::merge::{Merge, Step};
-use crate::cluster::link::{Link, within};
 use crate::cluster::patience::Setback;
 
 /// A node that hears from the source repeats its progress every second.

@@ -2,7 +2,6 @@
 
 mod follow;
 #[allow(missing_docs, reason = "public only through `internal`")]
-pub mod merge;
 pub mod refusal;
 mod run;
 pub mod seek;

@@ -10,12 +10,11 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 use watchd_proto::pb::Reason;
 use watchd_proto::{
-    Batch, Cursor, History, KeyRange, Lsn, Position, Span, TableId, TableName, Topology, Version,
-    pb,
+    Batch, Cursor, History, KeyRange, Lsn, Position, Span, Step, TableId, TableName, Topology,
+    Version, pb,
 };
 
 use super::follow::{Followed, Follower, SILENCE_MAX};
-use super::merge::Step;
 use super::selection::Selection;
 use super::signal::{Cause, Signal, Table};
 use super::snapshot::Snapshot;

@@ -3,11 +3,11 @@
 use std::time::{Duration, SystemTime};
 
 use futures::future::try_join_all;
+use watchd_net::clock;
+use watchd_net::cluster::within;
 use watchd_proto::{Cursor, Lsn, Span, TableName, micros_of, pb, time_of};
 
 use super::{by_node, route};
-use crate::cluster::clock::Moment;
-use crate::cluster::link::within;
 use crate::cluster::patience::{Patience, Setback};
 use crate::{Client, Error, Selection};
 
@@ -19,7 +19,7 @@ pub async fn seek(
     time: SystemTime,
     patience: &Patience,
 ) -> Result<Cursor, Setback> {
-    let now = client.barrier_since(Moment::now()).await?.version;
+    let now = client.barrier_since(clock::now()).await?.version;
     let (topology, spans) = client.resolve(&Vec::from_iter(selections)).await?;
     if now.history != topology.history() {
         return Err(Setback::Wait("a new history has begun".into()));

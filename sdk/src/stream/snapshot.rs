@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use tonic::{Status, Streaming};
+use watchd_net::cluster::{Link, within};
 use watchd_proto::pb::snapshot_response::Part;
 use watchd_proto::{
     Assembler, Batch, BatchBuilder, Key, KeyRange, Lsn, Malformed, Op, Position, Span, Table,
@@ -17,7 +18,6 @@ use watchd_proto::{
 
 use super::follow::{Followed, Follower};
 use super::{by_node, route, widen};
-use crate::cluster::link::{Link, within};
 use crate::cluster::patience::{Patience, Setback};
 
 /// Past this, the nodes are asked again, for snapshots that hold those changes.

@@ -32,7 +32,6 @@
 //! # Ok(()) }
 //! ```
 
-pub(crate) mod clock;
 mod coordinator;
 mod database;
 mod node;
@@ -47,7 +46,7 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::{Endpoint, Server};
-use watchd_net::{Bearer, Channel};
+use watchd_net::{Bearer, Channel, clock};
 use watchd_proto::pb::cluster_service_server::ClusterServiceServer;
 use watchd_proto::pb::coordinator_service_server::CoordinatorServiceServer;
 use watchd_proto::pb::data_service_server::DataServiceServer;

@@ -3,9 +3,10 @@
 use anyhow::bail;
 use clap::Subcommand;
 use tonic::Code;
+use watchd_net::cluster::CALL_TIMEOUT;
 use watchd_proto::pb;
 use watchd_proto::pb::sink_service_client::SinkServiceClient;
-use watchd_sdk::internal::{CALL_TIMEOUT, Patience, Setback};
+use watchd_sdk::internal::{Patience, Setback};
 
 use crate::client::Connection;
 

@@ -9,11 +9,12 @@ use std::time::Duration;
 use anyhow::bail;
 use clap::Args;
 use tonic::Status;
+use watchd_net::cluster::within;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::pb::verify_response::Part;
 use watchd_proto::{KeyCodec, Table, TableName, Version, pb};
 use watchd_sdk::Client;
-use watchd_sdk::internal::{Patience, Setback, within};
+use watchd_sdk::internal::{Patience, Setback};
 
 use self::target::Target;
 use super::Connection;

@@ -8,8 +8,7 @@ use watchd_coordinator::Policy;
 use watchd_coordinator::pure::{Command, Leader, Outcome, State, Step};
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::operate_request::Operation;
-use watchd_proto::{SessionId, pb};
-use watchd_sdk::internal::Moment;
+use watchd_proto::{Moment, SessionId, pb};
 
 use super::{Event, GROUP, LEASE, Link, Map, Outside, Process, Reply, Request};
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use rand::RngExt;
 use watchd_proto::pb::handoff_request::Step;
 use watchd_proto::pb::renew_request::Report;
-use watchd_proto::{Epoch, GroupMap, RangeId, SessionId, Version, pb};
-use watchd_sdk::internal::{Duty, Lease, Moment, Tenure};
+use watchd_proto::{Epoch, GroupMap, Lease, Moment, RangeId, SessionId, Version, pb};
+use watchd_sdk::internal::{Duty, Tenure};
 
 use super::{Event, LEASE, Link, Map, Outside, Process, Reply, Request};
 
@@ -61,7 +61,7 @@ impl Member {
         let (session, range) = (self.session.as_ref()?, self.map.as_ref()?.ranges.get(&[key]));
         let Shard { tenure, held } = session.shards.get(&range.id)?;
         let admitted =
-            range.admits(session.id, tenure.serving?) && session.lease.holds_at(self.clock(now));
+            range.admits(session.id, tenure.serving?) && session.lease.is_valid(self.clock(now));
         held.filter(|_| admitted).map(|version| (session.id, range.epoch, version))
     }
 

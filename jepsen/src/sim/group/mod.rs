@@ -12,8 +12,7 @@ use std::time::Duration;
 use rand::RngExt;
 use watchd_coordinator::pure::Command;
 use watchd_proto::pb::operate_request::Operation;
-use watchd_proto::{Epoch, GroupMap, History, Lsn, RangeId, SessionId, Version, pb};
-use watchd_sdk::internal::Moment;
+use watchd_proto::{Epoch, GroupMap, History, Lsn, Moment, RangeId, SessionId, Version, pb};
 
 use self::coordinator::Coordinator;
 use self::judge::Judge;

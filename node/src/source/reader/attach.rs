@@ -1,6 +1,7 @@
 //! Taking hold of the slot, and deciding whether the source still continues our history.
 
 use tokio_postgres::Client;
+use watchd_net::clock;
 use watchd_proto::pb::Reason;
 use watchd_proto::pb::update_source_request::Update;
 use watchd_proto::{History, Lsn, pb};
@@ -158,7 +159,7 @@ impl Reader {
         let lapsed = || {
             SourceError::transient(format!("the reader's lease has lapsed, so it may not {deed}"))
         };
-        self.lease.holds().then_some(()).ok_or_else(lapsed)
+        self.lease.is_valid(clock::now()).then_some(()).ok_or_else(lapsed)
     }
 }
 

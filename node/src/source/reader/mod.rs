@@ -25,10 +25,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tonic::Status;
+use watchd_net::cluster::{CALL_TIMEOUT, Link};
 use watchd_proto::pb::Reason;
 use watchd_proto::pb::update_source_request::Update;
-use watchd_proto::{Epoch, History, Lsn, TableId, Topology, pb};
-use watchd_sdk::internal::{CALL_TIMEOUT, Lease, Link};
+use watchd_proto::{Epoch, History, Lease, Lsn, TableId, Topology, pb};
 
 use self::attach::Attached;
 use self::barriers::Barriers;

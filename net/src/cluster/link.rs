@@ -9,14 +9,13 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Response, Status, Streaming};
-use watchd_net::{Channel, denial, is_untrusted};
 use watchd_proto::pb::cluster_service_client::ClusterServiceClient;
 use watchd_proto::pb::coordinator_service_client::CoordinatorServiceClient;
 use watchd_proto::pb::data_service_client::DataServiceClient;
 use watchd_proto::transport::{LEADER_HEADER, endpoint};
 use watchd_proto::{Topology, pb};
 
-use crate::Error;
+use crate::dial::{Channel, denial, is_untrusted};
 
 /// For one call to one coordinator. A proposal is given up there a little sooner.
 pub const CALL_TIMEOUT: Duration = Duration::from_millis(2500);
@@ -26,6 +25,11 @@ const CHANNELS_MAX: usize = 4096;
 
 /// Makes the channel for an advertised address, unless it is unusable.
 pub type Dial = Arc<dyn Fn(&str) -> Option<Channel> + Send + Sync>;
+
+/// It does not repeat the text: a database URL that is given by mistake holds a password.
+#[derive(Debug, thiserror::Error)]
+#[error("an endpoint is HOST:PORT, such as localhost:7400, with no scheme or path")]
+pub struct BadEndpoint;
 
 /// Where a link gets the topology.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,12 +85,9 @@ pub async fn within<T>(
 
 impl Link {
     /// Returns at once, and keeps trying `seeds` in the background.
-    pub fn new(seeds: Vec<String>, upstream: Upstream, dial: Dial) -> Result<Self, Error> {
+    pub fn new(seeds: Vec<String>, upstream: Upstream, dial: Dial) -> Result<Self, BadEndpoint> {
         if seeds.is_empty() || seeds.iter().any(|seed| endpoint(seed).is_none()) {
-            // The text is not repeated: a database URL given here by mistake holds a password.
-            let expected =
-                "an endpoint is HOST:PORT, such as localhost:7400, with no scheme or path";
-            return Err(Error::Invalid(expected.into()));
+            return Err(BadEndpoint);
         }
         let channels = Channels::new(dial);
         let shared = Arc::new(Shared {

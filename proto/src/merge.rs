@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use watchd_proto::{Batch, BatchBuilder, Frame, Lsn, Position, planted};
+use crate::{Batch, BatchBuilder, Frame, Lsn, Position, planted};
 
 pub struct Merge {
     lanes: Vec<Lane>,
@@ -111,9 +111,9 @@ mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use watchd_proto::Header;
 
     use super::*;
+    use crate::Header;
 
     const LANES: usize = 3;
 
