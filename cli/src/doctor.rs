@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use clap::Args;
-use watchd_node::source::Source;
-use watchd_node::source::doctor::{Diagnosis, Finding, Occasion, Severity};
+use watchd_postgres::PostgresSource;
+use watchd_postgres::doctor::{Diagnosis, Finding, Occasion, Severity};
 
 use crate::server::SourceSettings;
 
@@ -35,7 +35,7 @@ impl Doctor {
     }
 }
 
-fn report(out: &mut impl Write, source: &Source, diagnosis: &Diagnosis) -> io::Result<()> {
+fn report(out: &mut impl Write, source: &PostgresSource, diagnosis: &Diagnosis) -> io::Result<()> {
     let Diagnosis { server_version, tables_ready, findings } = diagnosis;
     match server_version {
         Some(version) => writeln!(out, "{} is PostgreSQL {version}\n", source.connection)?,
@@ -65,7 +65,7 @@ fn counted(count: usize, noun: &str) -> String {
 }
 
 /// Prints the findings that a cluster can run with, and fails with those that it cannot.
-pub async fn advise(source: &Source) -> anyhow::Result<()> {
+pub async fn advise(source: &PostgresSource) -> anyhow::Result<()> {
     let mut blocking = Vec::new();
     for finding in source.diagnose(Occasion::Start).await.findings {
         match finding.severity {

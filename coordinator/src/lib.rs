@@ -31,7 +31,7 @@ use crate::service::Service;
 /// The parts that take no clock and do no I/O, for the simulator.
 pub mod pure {
     pub use crate::leader::{Leader, Step};
-    pub use crate::state::{Command, Outcome, State};
+    pub use crate::state::{Command, Outcome, Placement, State};
 }
 
 pub struct Config {

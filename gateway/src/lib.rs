@@ -23,8 +23,8 @@ use watchd_sdk::Client;
 use self::reads::Reads;
 
 /// `client` has a member's rights. Each request is held to its own caller's.
-pub fn add_routes(routes: Routes, client: Client) -> Routes {
+pub fn routes(client: Client) -> Routes {
     let reads = Reads::new(client);
-    let routes = routes.add_service(GatewayServiceServer::new(reads.clone()));
+    let routes = Routes::new(GatewayServiceServer::new(reads.clone()));
     routes.into_axum_router().merge(http::routes(reads)).merge(dashboard::routes()).into()
 }

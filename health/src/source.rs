@@ -134,6 +134,10 @@ fn barrier_failure(reader: &pb::ReaderReport) -> Option<Problem> {
     if !grant.is_empty() {
         return Some(failing("watchd's role may not write barriers".into()).fix("Run:").run(grant));
     }
+    if !reader.barrier_error.is_empty() {
+        let problem = failing(format!("barriers cannot be written: {}", reader.barrier_error));
+        return Some(problem.fix("Mend that on the source. A barrier is tried every 10 s."));
+    }
     (reader.barrier_millis >= BARRIER_MILLIS_MAX).then(|| {
         failing(format!(
             "a barrier has been under way for {}",

@@ -8,7 +8,7 @@ use anyhow::Context;
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::process::Command;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 use watchd_sdk::Client;
 
 use crate::{DEADLINE, Process, eventually, free_address};

@@ -43,6 +43,8 @@ pub enum Plant {
     KeptToken,
     /// A member recovers what it can of a damaged log, and goes on
     IgnoredDamage,
+    /// The reader takes a rewrite of a table for harmless, and compares no rows
+    IgnoredRewrite,
 }
 
 impl Plant {
@@ -75,6 +77,7 @@ impl Plant {
             Plant::EarlyCursor => (Bug::EarlyCursor, "Delivered"),
             Plant::KeptToken => (Bug::KeptToken, "Authorized"),
             Plant::IgnoredDamage => (Bug::IgnoredDamage, "Durable"),
+            Plant::IgnoredRewrite => (Bug::IgnoredRewrite, "Consistent"),
         }
     }
 }

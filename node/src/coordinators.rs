@@ -9,7 +9,12 @@ use tokio::task::block_in_place;
 use watchd_net::cluster::Link;
 
 /// One address a line. Only a hint, so whatever is wrong with it is no reason to stop.
-pub const FILE: &str = "coordinators";
+const FILE: &str = "coordinators";
+
+/// Whether a node has joined a cluster from this directory.
+pub fn has_joined(data_dir: &Path) -> bool {
+    data_dir.join(FILE).exists()
+}
 
 pub async fn remember(link: Arc<Link>, data_dir: PathBuf) -> anyhow::Result<Infallible> {
     let path = data_dir.join(FILE);

@@ -1,14 +1,24 @@
 //! A node's readiness and metrics.
 
-use watchd_net::clock;
+use std::sync::Arc;
+
 use watchd_net::metrics::Scrape;
 use watchd_net::server::Role;
-use watchd_proto::pb;
+use watchd_proto::{Lsn, pb};
+use watchd_source::Source;
 
-use crate::node::Node;
-use crate::serve::Places;
+use crate::lease::Leases;
+use crate::report::Reporter;
+use crate::serve::ConcurrencyLimits;
 
-impl Role for Node {
+pub struct Metrics {
+    pub reporter: Arc<Reporter>,
+    pub leases: Leases,
+    pub limits: Arc<ConcurrencyLimits>,
+    pub source: Arc<dyn Source>,
+}
+
+impl Role for Metrics {
     const NAME: &str = "node";
     const SERVICES: &[&str] = &[
         pb::cluster_service_server::SERVICE_NAME,
@@ -17,26 +27,26 @@ impl Role for Node {
         pb::peer_service_server::SERVICE_NAME,
     ];
 
-    /// It stays ready while PostgreSQL or the quorum is away, since it can serve what it has.
+    /// It stays ready while the source or the quorum is away, since it can serve what it has.
     fn unreadiness(&self) -> Option<&'static str> {
-        self.session.borrow().is_none().then_some("the node has not joined its cluster yet")
+        (!self.leases.has_joined()).then_some("the node has not joined its cluster yet")
     }
 
     fn measure(&self, scrape: &Scrape) {
-        let report = self.report(Vec::new());
-        let lease = self.session.borrow().as_ref().map(|(_, lease)| lease.remaining(clock::now()));
-        let Places { watches, snapshots, .. } = &self.places;
+        let report = self.reporter.report();
+        let store = &self.reporter.replicas.store;
+        let ConcurrencyLimits { watches, snapshots, .. } = &*self.limits;
         for (name, help, value) in [
             (
                 "lease_remaining_seconds",
                 "Until its lease lapses",
-                lease.unwrap_or_default().as_secs_f64(),
+                self.leases.remaining().as_secs_f64(),
             ),
-            ("lsn", "The LSN that it has reached", self.store.frontier().through.0 as f64),
+            ("lsn", "The LSN that it has reached", store.frontier().through.0 as f64),
             (
                 "ready_ranges",
                 "Ranges that it can serve",
-                self.store.replicas().ready_ranges.len() as f64,
+                store.replicas().ready_ranges.len() as f64,
             ),
             (
                 "loading_tables",
@@ -59,14 +69,14 @@ impl Role for Node {
         ] {
             scrape.gauge(&format!("watchd_node_{name}"), help, value);
         }
-        scrape.add(&self.resyncs.counts);
+        scrape.add(&self.reporter.resyncs.counts);
         if let Some(reader) = report.reader {
-            measure_source(scrape, &reader, self.source.wal_budget_bytes);
+            measure_source(scrape, &reader, &*self.source);
         }
     }
 }
 
-fn measure_source(scrape: &Scrape, reader: &pb::ReaderReport, budget_bytes: u64) {
+fn measure_source(scrape: &Scrape, reader: &pb::ReaderReport, source: &dyn Source) {
     let is_streaming = reader.problem.is_empty();
     scrape.flag(
         "watchd_reader_streaming",
@@ -78,7 +88,7 @@ fn measure_source(scrape: &Scrape, reader: &pb::ReaderReport, budget_bytes: u64)
         "1 while it waits for `watchd source attach`",
         reader.halted,
     );
-    let budget = ("wal_budget_bytes", "WAL that the slot may keep", budget_bytes);
+    let budget = ("wal_budget_bytes", "WAL that the slot may keep", reader.wal_budget_bytes);
     // A reader that has never had an answer must not report that the slot keeps nothing.
     let answered = [
         ("end_lsn", "Where the source's WAL ended, when it last answered", reader.source_lsn),
@@ -91,7 +101,7 @@ fn measure_source(scrape: &Scrape, reader: &pb::ReaderReport, budget_bytes: u64)
         (
             "lag_bytes",
             "WAL that the reader has yet to read",
-            reader.source_lsn.saturating_sub(reader.received_lsn),
+            source.lag(Lsn(reader.received_lsn), Lsn(reader.source_lsn)),
         ),
     ];
     for (name, help, value) in answered.chain([budget]) {

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::task::block_in_place;
 use tokio::time::Instant;
+use watchd_net::cluster::Link;
 use watchd_proto::{Key, RangeId, Span, pb};
 
-use crate::node::Node;
-use crate::store::{Piece, Replicas};
+use crate::store::{Piece, ReplicaIndex, Store};
 
 const TICK: Duration = Duration::from_secs(1);
 /// The weight of the last tick in a rate.
@@ -21,6 +22,9 @@ const MEASURING_SHARE: u32 = 20;
 /// A range that has changed only a little is measured again after this long.
 const MEASUREMENT_AGE_MAX: Duration = Duration::from_secs(60);
 const SAMPLE_KEYS: usize = 16;
+
+/// By range, as last measured.
+pub type Usage = Mutex<BTreeMap<u64, pb::RangeUsage>>;
 
 #[derive(Default)]
 struct Meter {
@@ -47,13 +51,13 @@ impl Meter {
         })
     }
 
-    fn count(&mut self, replicas: &Replicas, span: &Span, elapsed: Duration) {
+    fn count(&mut self, replicas: &ReplicaIndex, span: &Span, elapsed: Duration) {
         let mut changes = 0;
         for (_, part) in replicas.parts_of(span) {
-            changes += part.tally.changes.swap(0, Ordering::Relaxed);
+            changes += part.counter.changes.swap(0, Ordering::Relaxed);
             self.changed_bytes = self
                 .changed_bytes
-                .saturating_add(part.tally.changed_bytes.swap(0, Ordering::Relaxed));
+                .saturating_add(part.counter.changed_bytes.swap(0, Ordering::Relaxed));
         }
         self.changes += changes;
         self.changes_per_second +=
@@ -78,50 +82,61 @@ impl Meter {
     }
 }
 
-pub async fn run(node: Arc<Node>) -> anyhow::Result<Infallible> {
-    let (mut meters, mut counted_at, mut rest_until) =
-        (BTreeMap::<RangeId, Meter>::new(), Instant::now(), Instant::now());
+pub async fn run(
+    node: String,
+    link: Arc<Link>,
+    store: Arc<Store>,
+    measured: Arc<Usage>,
+) -> anyhow::Result<Infallible> {
+    let mut meters = BTreeMap::<RangeId, Meter>::new();
+    let mut counted_at = Instant::now();
+    let mut rest_until = Instant::now();
     loop {
         tokio::time::sleep(TICK).await;
-        let (topology, replicas, elapsed) =
-            (node.link.topology(), node.store.replicas(), counted_at.elapsed());
+        let topology = link.topology();
+        let replicas = store.replicas();
+        let elapsed = counted_at.elapsed();
         counted_at = Instant::now();
-        let (mut known, mut owned) = (std::mem::take(&mut meters), Vec::new());
+        let mut known = std::mem::take(&mut meters);
+        let mut owned = Vec::new();
         for table in topology.tables.values() {
             for (keys, range) in
-                table.ranges.iter().filter(|(_, range)| range.replicas.contains(&node.name))
+                table.ranges.iter().filter(|(_, range)| range.replicas.contains(&node))
             {
-                let (span, mut meter) =
-                    (Span { table: table.id, keys }, known.remove(&range.id).unwrap_or_default());
+                let span = Span { table: table.id, keys };
+                let mut meter = known.remove(&range.id).unwrap_or_default();
                 meter.count(&replicas, &span, elapsed);
                 meters.insert(range.id, meter);
                 owned.extend(
                     replicas
                         .cover(&span)
-                        .filter(|_| range.replicas[0] == node.name)
+                        .filter(|_| range.replicas[0] == node)
                         .map(|pieces| (range.id, pieces)),
                 );
             }
         }
 
         owned.sort_by_key(|(id, _)| meters[id].measured.as_ref().map(|measured| measured.at));
-        let (mut usage, may_measure) = (BTreeMap::new(), counted_at >= rest_until);
+        let mut usage = BTreeMap::new();
+        let may_measure = counted_at >= rest_until;
         for (id, pieces) in owned {
             let meter = meters.entry(id).or_default();
             if may_measure && meter.is_due() && counted_at.elapsed() < TICK / MEASURING_SHARE {
                 // The store has dealt with any damage, and a range that is not measured stays as it is.
-                let Ok(sample) = block_in_place(|| node.store.sample(&pieces, SAMPLE_KEYS)) else {
+                let Ok(sample) = block_in_place(|| store.sample(&pieces, SAMPLE_KEYS)) else {
                     continue;
                 };
                 let middle =
                     sample.keys.get((sample.keys.len() / 2).max(1)).cloned().unwrap_or_default();
-                let (rows, bytes) = (sample.rows, sample.bytes);
+                let rows = sample.rows;
+                let bytes = sample.bytes;
                 meter.measured = Some(Measured { rows, bytes, middle, at: Instant::now() });
-                (meter.changes, meter.changed_bytes) = (0, 0);
+                meter.changes = 0;
+                meter.changed_bytes = 0;
                 rest_until = counted_at + counted_at.elapsed() * MEASURING_SHARE;
             }
             usage.extend(meter.usage(&pieces).map(|usage| (id.0, usage)));
         }
-        *node.usage.lock() = usage;
+        *measured.lock() = usage;
     }
 }

@@ -4,6 +4,7 @@
 //! re-exports the types that are promised.
 
 mod cause;
+mod commit;
 mod cursor;
 #[doc(hidden)]
 pub mod faults;

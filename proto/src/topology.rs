@@ -64,6 +64,10 @@ impl Topology {
         History(self.source.as_ref().map_or(0, |source| source.history))
     }
 
+    pub fn source_identity(&self) -> Option<&pb::SourceIdentity> {
+        self.source.as_ref()?.identity.as_ref()
+    }
+
     pub fn assignments(&self) -> impl Iterator<Item = &Assignment> {
         self.tables.values().flat_map(|table| table.ranges.values())
     }

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,11 +14,11 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use watchd_coordinator::Policy;
 use watchd_net::server::Security;
-use watchd_node::source::Source;
-use watchd_node::source::scratch::ScratchPostgres;
-use watchd_node::source::wire::quote_ident;
+use watchd_postgres::PostgresSource;
+use watchd_postgres::scratch::ScratchPostgres;
+use watchd_postgres::wire::quote_ident;
 
-use super::{Member, NodeSettings, advertised, on_signal};
+use super::{Member, NodeSettings, advertised, link_and_gateway, on_signal};
 use crate::client::DEFAULT_ENDPOINT;
 
 /// All nodes start together, so one that stays away was left out by a smaller `--nodes`.
@@ -83,7 +84,10 @@ impl Dev {
         ran
     }
 
-    async fn start_source(&self, port: u16) -> anyhow::Result<(Source, Option<ScratchPostgres>)> {
+    async fn start_source(
+        &self,
+        port: u16,
+    ) -> anyhow::Result<(PostgresSource, Option<ScratchPostgres>)> {
         if let Some(url) = &self.postgres {
             let mut source = self.settings.reading.source(url)?;
             if self.data_dir.is_none() {
@@ -113,7 +117,7 @@ impl Dev {
 
     async fn run_cluster(
         &self,
-        source: &Source,
+        source: &PostgresSource,
         throwaway: Option<&ScratchPostgres>,
         data_dir: &Path,
         (first, security): (TcpListener, Security),
@@ -143,12 +147,15 @@ impl Dev {
                 Some(listener) => listener,
                 None => TcpListener::bind(beside).await?,
             };
+            let (link, routes) = link_and_gateway(vec![address.clone()], &security)?;
             let config = watchd_node::Config {
                 data_dir: data_dir.join(&name),
                 name: Some(name),
                 advertise: advertised(&listener, None)?,
-                coordinators: vec![address.clone()],
-                source: source.clone(),
+                link,
+                routes,
+                source: Arc::new(source.clone()),
+                reader: self.settings.reader(),
                 retention: self.settings.retention(),
                 zone: String::new(),
                 // They all stop together, so there is nobody to take over.

@@ -4,6 +4,7 @@ pub mod dev;
 mod member;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -12,10 +13,14 @@ use clap::Args;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
 use watchd_coordinator::Policy;
+use watchd_net::cluster::Link;
+use watchd_net::server::Security;
 use watchd_node::Retention;
-use watchd_node::source::Source;
-use watchd_node::source::wire::SourceConfig;
+use watchd_node::reader::ReaderSettings;
+use watchd_postgres::PostgresSource;
+use watchd_postgres::wire::ConnectionConfig;
 use watchd_proto::TableName;
 
 use self::member::Member;
@@ -127,7 +132,7 @@ pub struct SourceSettings {
     /// The replication slot [default: watchd_ and the database's name]
     #[arg(long, env = "WATCHD_SLOT", value_name = "NAME")]
     slot: Option<String>,
-    /// If this cluster is new to the database and the slot exists, drop it with its unread changes
+    /// If the slot exists and this cluster did not make it, drop it with its unread changes
     #[arg(long, env = "WATCHD_TAKE_OVER_SLOT", value_parser = clap::builder::BoolishValueParser::new())]
     take_over_slot: bool,
     /// Key a table by this unique index, as REPLICA IDENTITY FULL allows. May be repeated
@@ -176,22 +181,37 @@ fn parse_key_index(text: &str) -> anyhow::Result<(TableName, String)> {
 }
 
 impl SourceSettings {
-    pub fn source(&self, url: &str) -> anyhow::Result<Source> {
-        Ok(Source {
-            connection: SourceConfig::parse(url).context("--postgres")?,
+    pub fn source(&self, url: &str) -> anyhow::Result<PostgresSource> {
+        Ok(PostgresSource {
+            connection: ConnectionConfig::parse(url).context("--postgres")?,
             publication: self.publication.clone(),
             slot: self.slot.clone(),
             slot_tag: String::new(),
             take_over_slot: self.take_over_slot,
             keys: self.keys.iter().cloned().collect(),
-            schema_check_interval: self.schema_check_interval,
             wal_budget_bytes: self.wal_budget.as_u64(),
-            halt_on_history_loss: self.on_history_loss == OnHistoryLoss::Halt,
         })
     }
 }
 
+/// A node's link to its cluster, and the gateway that its port serves too.
+fn link_and_gateway(
+    coordinators: Vec<String>,
+    security: &Security,
+) -> anyhow::Result<(Link, Routes)> {
+    let link = watchd_node::link_to(coordinators, security).context("--coordinators")?;
+    let gateway = watchd_gateway::routes(watchd_sdk::internal::client_on(link.apart()));
+    Ok((link, gateway))
+}
+
 impl NodeSettings {
+    fn reader(&self) -> ReaderSettings {
+        ReaderSettings {
+            schema_check_interval: self.reading.schema_check_interval,
+            halt_on_history_loss: self.reading.on_history_loss == OnHistoryLoss::Halt,
+        }
+    }
+
     fn retention(&self) -> Retention {
         Retention {
             bytes_max: self.retention_size.as_u64(),
@@ -267,12 +287,15 @@ impl Node {
         }
         let advertise = advertised(&listener, advertise)?;
         tracing::info!("the node is listening, as {advertise}");
+        let (link, routes) = link_and_gateway(coordinators, &security)?;
         let config = watchd_node::Config {
             name,
             data_dir,
             advertise,
-            coordinators,
-            source,
+            link,
+            routes,
+            source: Arc::new(source),
+            reader: settings.reader(),
             retention: settings.retention(),
             zone,
             stop_timeout,

@@ -9,7 +9,7 @@ use std::process::Output;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use tokio::process::Command;
 use watchd_jepsen::{DEADLINE, Layout, eventually, free_address};
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use crate::support::*;
 

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use rustix::process::Signal;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use watchd_jepsen::{Cluster, Layout, Proxy, eventually};
-use watchd_node::source::wire::SourceConfig;
+use watchd_postgres::wire::ConnectionConfig;
 
 use crate::support::*;
 
@@ -321,7 +321,7 @@ async fn a_slot_that_another_process_has_is_waited_for_and_named() {
     let mut consumer = Consumer::of_t(&cluster).await;
     kill_and_free_the_slot(&mut cluster).await;
     let foreign =
-        SourceConfig::parse(&cluster.postgres.url()).unwrap().replication().await.unwrap();
+        ConnectionConfig::parse(&cluster.postgres.url()).unwrap().replication().await.unwrap();
     let pid = foreign.backend_pid();
     let start = "START_REPLICATION SLOT watchd_postgres LOGICAL 0/0 \
                  (proto_version '1', publication_names 'watchd')";

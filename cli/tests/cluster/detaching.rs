@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::de::IgnoredAny;
 use watchd_jepsen::{Cluster, Layout, eventually};
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 use watchd_sdk::{Error, Fresh, Options};
 
 use crate::support::*;

@@ -5,8 +5,8 @@ use std::path::Path;
 use serde_json::json;
 use tokio::process::Command;
 use watchd_jepsen::{DEADLINE, Layout, Process, eventually, free_address};
-use watchd_node::source::scratch::ScratchPostgres;
-use watchd_node::source::wire::SourceConfig;
+use watchd_postgres::scratch::ScratchPostgres;
+use watchd_postgres::wire::ConnectionConfig;
 
 use crate::support::*;
 
@@ -157,7 +157,7 @@ async fn slots_that_are_idle_lost_foreign_or_too_many_are_found() {
     Report::of(&url, &[]).await.expect(&[]);
     Report::of(&url, &["--slot", "No"]).await.expect(&[("error", "lower-case")]);
 
-    let other = SourceConfig::parse(&format!("{url}?application_name=other")).unwrap();
+    let other = ConnectionConfig::parse(&format!("{url}?application_name=other")).unwrap();
     let mut other = other.replication().await.unwrap();
     other.query("CREATE_REPLICATION_SLOT held TEMPORARY LOGICAL pgoutput").await.unwrap();
     Report::of(&url, &["--slot", "held"]).await.expect(&[("error", "in use by")]);

@@ -148,6 +148,18 @@ async fn trouble_on_the_source_is_one_problem_whose_fix_works() {
     expect(&cluster, &HEALTHY).await;
     cluster.succeed(&["get", "t", "1"]).await.unwrap();
 
+    // No check knows of this one, so only a barrier can show it.
+    let rename = |from, to| format!("ALTER FUNCTION pg_catalog.{from}() RENAME TO {to}");
+    let failing = "CREATE FUNCTION pg_catalog.pg_current_xact_id() RETURNS xid8 LANGUAGE plpgsql
+                   AS $$ BEGIN RAISE 'out of order'; END $$";
+    cluster.sql(&format!("{}; {failing}", rename("pg_current_xact_id", "spare"))).await.unwrap();
+    assert!(!cluster.run(&["get", "t", "1", "--timeout", "1s"]).await.unwrap().status.success());
+    assert_has(&expect(&cluster, &["barriers_failing"]).await.1, &["out of order"]);
+    let mend =
+        format!("DROP FUNCTION pg_current_xact_id(); {}", rename("spare", "pg_current_xact_id"));
+    cluster.sql(&mend).await.unwrap();
+    cluster.succeed(&["get", "t", "1"]).await.unwrap();
+
     cluster
         .sql("ALTER PUBLICATION watchd DROP TABLE t, u1, u2, u3, u4, u5, u6, u7, u8")
         .await

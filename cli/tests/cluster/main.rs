@@ -17,6 +17,8 @@ mod groups;
 mod handoff;
 mod health;
 mod inputs;
+mod layers;
+mod memory_source;
 mod operating;
 mod pressure;
 mod security;

@@ -6,7 +6,7 @@ use serde_json::Value;
 use tokio_postgres::SimpleQueryMessage;
 use watchd_jepsen::{Cluster, Layout};
 use watchd_net::cluster::operate;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{KeyCodec, pb};
 

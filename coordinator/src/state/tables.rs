@@ -21,7 +21,13 @@ impl State {
         }
         match request.update {
             Some(Update::Detached(_)) if self.topology.is_attached() => {}
-            Some(Update::Detached(_)) => self.topology.attachment = pb::Attachment::Detached,
+            Some(Update::Detached(_)) => {
+                self.topology.attachment = pb::Attachment::Detached;
+                self.topology
+                    .source
+                    .iter_mut()
+                    .for_each(|source| source.slot = Some(String::new()));
+            }
             // It would be followed by a new slot.
             Some(Update::NewHistory(_)) if !self.topology.is_attached() => {
                 return Outcome::Refused(Topology::DETACHED.into());
@@ -41,7 +47,7 @@ impl State {
         Outcome::Revised(self.revise())
     }
 
-    fn begin_history(&mut self, pb::NewHistory { identity, cause }: pb::NewHistory) {
+    fn begin_history(&mut self, pb::NewHistory { identity, cause, slot }: pb::NewHistory) {
         let history = self.counter.draw();
         let losses = self.topology.source.as_ref().map_or(0, |ended| ended.losses + 1);
         self.topology.source = Some(pb::Source {
@@ -52,6 +58,7 @@ impl State {
             losses,
             may_end: false,
             checkpoint: None,
+            slot,
         });
         self.topology.tables.clear();
         self.topology.refused.clear();

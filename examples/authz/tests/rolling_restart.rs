@@ -11,7 +11,7 @@ use hyper_util::rt::TokioExecutor;
 use serde_json::Value;
 use tokio::sync::RwLock;
 use watchd_jepsen::{Cluster, Layout, Process, eventually, free_address};
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 const AUTHZ: &str = env!("CARGO_BIN_EXE_authz");
 

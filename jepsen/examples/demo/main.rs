@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 use tokio_util::sync::CancellationToken;
 use watchd_jepsen::{Cluster, Layout, eventually};
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use crate::cache::{Price, Question, Reply};
 

@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 use futures::future::try_join_all;
 use tokio::time::{Instant, sleep_until};
 use tokio_postgres::{AsyncMessage, NoTls};
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 use watchd_sdk::{Change, Signal};
 
 use super::figure::{Aim, Figure, millis, quantile};

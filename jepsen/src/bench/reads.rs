@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::interval;
 use tokio_postgres::Client;
 use tokio_util::task::AbortOnDropHandle;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 use watchd_sdk::{Error, Fresh, Group, Rows, View};
 
 use super::figure::{Aim, Figure};

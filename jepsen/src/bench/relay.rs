@@ -7,7 +7,7 @@ use anyhow::Context;
 use async_nats::HeaderMap;
 use serde_json::json;
 use tokio_postgres::Client;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use super::figure::{Aim, Figure};
 use super::rig::{Rig, seconds_until, transactions, write_backlog};

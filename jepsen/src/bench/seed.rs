@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use tokio_postgres::Client;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use super::figure::{Aim, Figure};
 use super::items::{self, Tally};

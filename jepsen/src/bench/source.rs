@@ -5,7 +5,7 @@ use std::process::Stdio;
 use anyhow::ensure;
 use tokio::process::Command;
 use tokio_postgres::Client;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use super::figure::{Aim, Figure};
 use super::rig::{self, Rig, drop_idle_slots, seconds_until};

@@ -1,7 +1,7 @@
 //! From one PostgreSQL server to another, by a subscription and then by `watchd sync`.
 
 use tokio_postgres::Client;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use super::figure::{Aim, Figure};
 use super::rig::{Rig, Watchd, seconds_until, transactions, write_backlog};

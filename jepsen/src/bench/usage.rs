@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Context;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use crate::Process;
 

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
 use tokio::sync::RwLock;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use super::session::Session;
 use super::workload::{self, TABLES};

@@ -9,6 +9,9 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+/// The guarantee's name, and how it was broken.
+pub type Broken = (&'static str, String);
+
 pub struct Trace {
     is_printed: bool,
     pub events: u64,

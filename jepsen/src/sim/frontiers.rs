@@ -6,8 +6,7 @@ use std::time::Duration;
 use rand::RngExt;
 use watchd_proto::{Batch, BatchBuilder, Header, Lsn, Merge, Position};
 
-use super::Broken;
-use super::agenda::{Agenda, Trace};
+use super::agenda::{Agenda, Broken, Trace};
 
 const RANGES: usize = 5;
 const FAULTS_END: Duration = Duration::from_secs(3);

@@ -1,31 +1,36 @@
 //! The production state machines on a simulated clock and network. A seed replays a run exactly.
 //!
-//! Each seed runs two worlds: a cache group with its coordinator, and a watch that merges nodes'
-//! streams. Both have a phase of faults, and then one without, in which they must converge.
+//! Each seed runs three worlds: a cache group with its coordinator, a watch that merges nodes'
+//! streams, and readers with their feeds. Each has a phase of faults, and then one without, in which it must converge.
 
 mod agenda;
 mod frontiers;
 mod group;
+mod reader;
 
 use std::time::Instant;
 
 use anyhow::ensure;
 
-use self::agenda::Trace;
+use self::agenda::{Broken, Trace};
 use crate::injector::Injector;
 use crate::report::Verdict;
 use crate::{Plant, name_of};
 
 /// Those whose safeguard is in the simulated code.
-const PLANTS: [Plant; 5] =
-    [Plant::NoFencing, Plant::IgnoredFloor, Plant::PausedOwner, Plant::NoExpiry, Plant::NoDedup];
-
-/// The guarantee's name, and how it was broken.
-type Broken = (&'static str, String);
+const PLANTS: [Plant; 6] = [
+    Plant::NoFencing,
+    Plant::IgnoredFloor,
+    Plant::PausedOwner,
+    Plant::NoExpiry,
+    Plant::NoDedup,
+    Plant::IgnoredRewrite,
+];
 
 fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
     group::simulate(seed, trace)?;
-    frontiers::simulate(seed, trace)
+    frontiers::simulate(seed, trace)?;
+    reader::simulate(seed, trace)
 }
 
 /// Runs `count` seeds from `first` on, up to the first violation.

@@ -36,7 +36,8 @@ impl Spill {
             Some(file) => file,
             None => {
                 let file = Arc::new(tempfile::tempfile_in(&self.dir).map_err(failed)?);
-                (self.segment, self.written) = (Arc::downgrade(&file), 0);
+                self.segment = Arc::downgrade(&file);
+                self.written = 0;
                 file
             }
         };

@@ -1,109 +1,91 @@
-//! Loading a table's replicas from PostgreSQL, when no peer has them.
+//! Loading a table's replicas from the source, when no peer has them.
 
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 use tokio::time::Instant;
-use watchd_proto::{Lsn, Position, Table, TableName, Topology};
+use watchd_net::cluster::Link;
+use watchd_proto::{Position, TableName, Topology};
+use watchd_source::{Rows, SEEDS_MAX, Source, SourceError};
 
-use super::{Activity, Loader, SPOILT_SEEDS_MAX, unless_of_store};
-use crate::source::catalog::Fingerprint;
-use crate::source::seed::Frozen;
-use crate::source::wire::SourceError;
+use super::status::Activity;
+use super::target::{FAILED_SEEDS_MAX, Target, unless_of_store};
+use crate::attached::while_attached;
 use crate::store::{Load, Origin, StoreError};
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 
-impl Loader {
-    pub(super) async fn seed_or_restart(
+pub struct Seeder {
+    source: Arc<dyn Source>,
+    link: Arc<Link>,
+    turns: Semaphore,
+}
+
+impl Seeder {
+    pub fn new(source: Arc<dyn Source>, link: Arc<Link>) -> Self {
+        Self { source, link, turns: Semaphore::new(SEEDS_MAX) }
+    }
+
+    pub async fn seed_or_restart(
         &self,
+        target: &mut Target,
         topology: &Topology,
         name: &TableName,
-        table: &Table,
         loads: Vec<Load>,
     ) -> Result<(), StoreError> {
-        let (mut changes, as_of) =
-            (self.node.store.replica_changes(), self.node.store.frontier().through);
+        let mut changes = target.store.replica_changes();
+        let as_of = target.store.frontier().through;
         let seeded = tokio::select! {
-            seeded = self.node.while_attached(self.seed(topology, name, table, &loads)) => seeded,
+            seeded = while_attached(&self.link, self.seed(target, topology, name, &loads)) => seeded,
             _ = changes.wait_for(|_| loads.iter().all(|load| load.replica.is_retired())) => Ok(()),
         };
         let Err(error) = seeded else { return Ok(()) };
         let error = unless_of_store(error)?;
         tracing::warn!(table = %name, "seeding failed, and is tried again: {error:#}");
-        // Class 22 is bad data, such as bytes that are not text in a SQL_ASCII database.
-        let bad_data = error
-            .downcast_ref()
-            .and_then(SourceError::code)
-            .is_some_and(|code| code.starts_with("22"));
-        self.set_activity(match bad_data {
-            true => Activity::Refused(
-                format!(
-                    "PostgreSQL cannot send one of its rows: {error}. Correct or delete that row"
-                ),
-                as_of,
-            ),
-            false => Activity::Busy(format!("seeding failed, and is tried again: {error:#}")),
+        target.set_activity(match error.downcast_ref() {
+            Some(SourceError::BadRow(problem)) => Activity::Refused(problem.clone(), Some(as_of)),
+            _ => Activity::Busy(format!("seeding failed, and is tried again: {error:#}")),
         });
-        loads
-            .iter()
-            .try_for_each(|load| block_in_place(|| self.node.store.give_up(&load.replica, None)))
+        target.restart(&loads)
     }
 
     async fn seed(
         &self,
+        target: &mut Target,
         topology: &Topology,
         name: &TableName,
-        table: &Table,
         loads: &[Load],
     ) -> anyhow::Result<()> {
-        let (node, busy) = (&self.node, |what: String| self.set_activity(Activity::Busy(what)));
-        node.loads
-            .activities
-            .lock()
-            .entry(self.table)
-            .or_insert(Activity::Busy("waiting for its turn to be seeded".into()));
-        let _turn = node.loads.seeds.acquire().await;
-        let feed = node.store.frontier().feed;
-        let identity = topology
-            .source
-            .as_ref()
-            .and_then(|source| source.identity.as_ref())
-            .context("there is no source")?;
-        let frozen = Frozen::open(&node.source, identity, busy).await?;
-        let lsn = frozen.lsn;
+        if target.status.activity(target.table).is_none() {
+            target.set_activity(Activity::Busy("waiting for its turn to be seeded".into()));
+        }
+        let _turn = self.turns.acquire().await;
+        let feed = target.store.frontier().feed;
+        let identity = topology.source_identity().context("there is no source")?;
+        let waiting = |what| target.set_activity(Activity::Busy(what));
+        let snapshot = self.source.snapshot(identity, &waiting).await?;
+        let lsn = snapshot.position();
         anyhow::ensure!(
             loads.iter().all(|load| lsn >= load.joined),
             "the source is behind the feed"
         );
 
         let copy = async {
-            let ranges: Vec<_> = loads.iter().map(|load| load.replica.span.keys.clone()).collect();
-            let mut copy =
-                frozen.copy(name, &Fingerprint::decode(&table.fingerprint)?, &ranges).await?;
+            let table = &topology.tables[name];
+            let known = self.source.fingerprint_decoder()(&table.fingerprint)?;
+            let ranges = Vec::from_iter(loads.iter().map(|load| load.replica.span.keys.clone()));
+            let mut rows = snapshot.copy(name, &*known, &ranges).await?;
             let expected =
-                copy.rows_estimate * loads.len() as u64 / table.ranges.values().len() as u64;
-            let mut intake = node.store.intake(loads);
-            let (mut stored, mut report_at) = (0, Instant::now() + REPORT_INTERVAL);
-            while let Some(rows) = copy.next().await? {
-                stored += block_in_place(|| intake.put(&rows))?;
-                node.loads.headway.fetch_add(1, Ordering::Relaxed);
-                let of =
-                    if expected > stored { format!(" of about {expected}") } else { String::new() };
-                if Instant::now() >= report_at {
-                    tracing::info!(table = %name, "seeding: {stored}{of} rows");
-                    report_at += REPORT_INTERVAL;
-                }
-                busy(format!("seeding: {stored}{of} rows"));
-            }
-            block_in_place(|| intake.flush())?;
-            anyhow::Ok((copy.schema, stored))
+                rows.estimate() * loads.len() as u64 / table.ranges.values().len() as u64;
+            let stored = store_rows(target, name, loads, &mut *rows, expected).await?;
+            anyhow::Ok((rows.schema(), stored))
         };
-        let ((schema, stored), ()) = tokio::try_join!(copy, self.reach(lsn, feed))?;
-        let mut all_ready = true;
-        for load in loads {
+        let ((schema, stored), ()) = tokio::try_join!(copy, target.reach(lsn, feed))?;
+        let mut are_all_ready = true;
+        for load in loads.iter().filter(|load| !load.replica.is_retired()) {
             let origin = Origin {
                 lsn,
                 log_floor: Position::end_of(lsn),
@@ -111,25 +93,45 @@ impl Loader {
                 cause: load.cause.clone(),
                 schema: schema.clone(),
             };
-            all_ready &=
-                load.replica.is_retired() || block_in_place(|| node.store.activate(load, origin))?;
+            are_all_ready &= block_in_place(|| target.store.activate(load, origin))?;
         }
-        if all_ready {
-            self.spoilt.store(0, Ordering::Relaxed);
-        } else if self.spoilt.fetch_add(1, Ordering::Relaxed) + 1 == SPOILT_SEEDS_MAX {
+        if !are_all_ready && target.failed_seeds + 1 == FAILED_SEEDS_MAX {
             let problem = format!(
                 "rows keep entering its ranges with large values that the WAL leaves out, faster than it can be seeded. \
                  Run: ALTER TABLE {} REPLICA IDENTITY FULL",
                 name.quoted()
             );
             tracing::error!(table = %name, "{problem}");
-            node.loads
-                .activities
-                .lock()
-                .insert(self.table, Activity::Refused(problem, Lsn(u64::MAX)));
+            target.set_activity(Activity::Refused(problem, None));
         }
-        node.loads.headway.fetch_add(1, Ordering::Relaxed);
+        target.failed_seeds = if are_all_ready { 0 } else { target.failed_seeds + 1 };
+        target.status.note_headway();
         tracing::info!(table = %name, ranges = loads.len(), rows = stored, "seeded");
         Ok(())
     }
+}
+
+/// Returns how many rows it has stored.
+async fn store_rows(
+    target: &Target,
+    name: &TableName,
+    loads: &[Load],
+    rows: &mut dyn Rows,
+    expected: u64,
+) -> anyhow::Result<u64> {
+    let mut ingest = target.store.ingest(loads);
+    let mut stored = 0;
+    let mut report_at = Instant::now() + REPORT_INTERVAL;
+    while let Some(batch) = rows.next().await? {
+        stored += block_in_place(|| ingest.put(&batch))?;
+        target.status.note_headway();
+        let of = if expected > stored { format!(" of about {expected}") } else { String::new() };
+        if Instant::now() >= report_at {
+            tracing::info!(table = %name, "seeding: {stored}{of} rows");
+            report_at += REPORT_INTERVAL;
+        }
+        target.set_activity(Activity::Busy(format!("seeding: {stored}{of} rows")));
+    }
+    block_in_place(|| ingest.flush())?;
+    Ok(stored)
 }

@@ -1,73 +1,38 @@
 //! Rows at one version: snapshots for clients, and rows with their log for peers.
 
-use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 use tonic::Status;
 use watchd_proto::{Lsn, Merge, Position, Span, Version, pb};
 
-use super::{Outbox, Service, given_up, pieces_of, with_headway};
-use crate::node::Node;
+use super::replicas::{Audience, LocalReplicas};
+use super::resyncs::Resyncs;
+use crate::outbox::Outbox;
 use crate::store::{Piece, Pinned};
 
-/// After this the caller is told how far we are, and may try another replica.
-const WAIT_MAX: Duration = Duration::from_secs(2);
+/// Batches of rows that are read at once, for all snapshots together.
+const TURNS: usize = 2;
 const SAMPLE_KEYS: usize = 128;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Audience {
-    Consumer,
-    /// A peer holds a table's progress back by itself, and may be what the hold is waiting for.
-    Peer,
+pub struct RowSender {
+    replicas: Arc<LocalReplicas>,
+    resyncs: Arc<Resyncs>,
+    turns: Semaphore,
+    batches_served: AtomicU64,
 }
 
-/// Pins pieces of one table at or above `at_least`, and gives the schema of their rows.
-pub async fn pin<'a>(
-    node: &'a Node,
-    pieces: &[Piece],
-    at_least: Version,
-    audience: Audience,
-) -> Result<(Pinned<'a>, pb::Schema), Status> {
-    let table = pieces.first().ok_or_else(given_up)?.replica.span.table;
-    let (mut frontiers, deadline) =
-        (node.store.frontiers(), tokio::time::Instant::now() + WAIT_MAX);
-    let mut waiting = None;
-    loop {
-        let frontier = frontiers.borrow_and_update().clone();
-        if frontier.history != at_least.history
-            || pieces.iter().any(|piece| !piece.replica.holds(&piece.keys))
-        {
-            return Err(given_up());
-        }
-        if waiting.is_none() && frontier.through >= at_least.lsn {
-            waiting = node.store.pin(pieces)?;
-        }
-        // The store can be a batch ahead of the frontier, and further ahead of a held table.
-        let shown = match audience {
-            Audience::Consumer => frontier.visible(table),
-            Audience::Peer => frontier.through,
-        };
-        if let Some(pinned) = waiting.take_if(|pinned| pinned.lsn <= shown) {
-            let schema = frontier.schemas.get(&table).ok_or_else(given_up)?;
-            return Ok((pinned, (**schema).clone()));
-        }
-        if tokio::time::timeout_at(deadline, frontiers.changed()).await.is_err() {
-            let visible = frontier.visible(table);
-            let why = match visible < frontier.through {
-                true => "it is waiting to learn what a schema change did to the table".to_owned(),
-                false => format!("it is at {visible}, and catching up to {}", at_least.lsn),
-            };
-            let headway = visible
-                .0
-                .wrapping_add(frontier.ordinal)
-                .wrapping_add(node.loads.headway.load(Ordering::Relaxed));
-            return Err(with_headway(Status::unavailable(why), headway));
-        }
+impl RowSender {
+    pub fn new(replicas: Arc<LocalReplicas>, resyncs: Arc<Resyncs>) -> Self {
+        Self { replicas, resyncs, turns: Semaphore::new(TURNS), batches_served: AtomicU64::new(0) }
     }
-}
 
-impl Service {
+    pub(super) fn batches_served(&self) -> u64 {
+        self.batches_served.load(Ordering::Relaxed)
+    }
+
     /// Reads a batch only when the client has room for it, and then in turn with all other readers.
     /// So a crowd cannot starve the feed, and a client that stops keeps nobody from their turn.
     async fn send_rows<T>(
@@ -96,7 +61,7 @@ impl Service {
         outbox: Outbox<pb::SnapshotResponse>,
     ) -> Result<(), Status> {
         use pb::snapshot_response::Part;
-        let (node, message) = (&self.node, |part| pb::SnapshotResponse { part: Some(part) });
+        let message = |part| pb::SnapshotResponse { part: Some(part) };
         if request.spans.iter().any(|span| span.table != request.spans[0].table) {
             return Err(Status::invalid_argument("a snapshot is of one table"));
         }
@@ -105,12 +70,13 @@ impl Service {
         let spans = request
             .spans
             .into_iter()
-            .map(|span| pieces_of(node, &span.into(), at_least.lsn))
+            .map(|span| self.replicas.pieces_of(&span.into(), at_least.lsn))
             .collect::<Result<Vec<_>, _>>()?;
-        let (pinned, schema) = pin(node, &spans.concat(), at_least, Audience::Consumer).await?;
+        let (pinned, schema) =
+            self.replicas.pin(&spans.concat(), at_least, Audience::Consumer).await?;
         let table = spans[0][0].replica.span.table;
-        node.resyncs.note(reason, table, &node.link.topology());
-        let _log = node.store.pin_log(table, pinned.lsn);
+        self.resyncs.note(reason, table, &self.replicas.link.topology());
+        let _log = self.replicas.store.log_pins.pin(table, pinned.lsn);
         outbox
             .send(message(Part::Start(pb::SnapshotStart {
                 lsn: pinned.lsn.0,
@@ -132,15 +98,17 @@ impl Service {
         outbox: Outbox<pb::CopyResponse>,
     ) -> Result<(), Status> {
         use pb::copy_response::Part;
-        let (node, message) = (&self.node, |part| pb::CopyResponse { part: Some(part) });
+        let message = |part| pb::CopyResponse { part: Some(part) };
         // Until then we might hand on rows that a repair has voided, or serve them past its seed.
-        if block_in_place(|| node.store.revision()) < request.revision {
+        if block_in_place(|| self.replicas.store.revision()) < request.revision {
             return Err(Status::unavailable("it has not heard of the range yet"));
         }
-        let pieces = node.store.replicas().cover(&request.span.unwrap_or_default().into());
+        let pieces = self.replicas.store.replicas().cover(&request.span.unwrap_or_default().into());
         let pieces = pieces.ok_or_else(|| Status::not_found("it does not have the range"))?;
-        let (pinned, schema) =
-            pin(node, &pieces, request.at_least.unwrap_or_default().into(), Audience::Peer).await?;
+        let (pinned, schema) = self
+            .replicas
+            .pin(&pieces, request.at_least.unwrap_or_default().into(), Audience::Peer)
+            .await?;
         let (floor, cause) = pinned.log_floor(&pieces)?;
         let start = pb::CopyStart {
             lsn: pinned.lsn.0,
@@ -151,8 +119,9 @@ impl Service {
         };
         outbox.send(message(Part::Start(start))).await?;
 
-        let (mut merge, mut read, end) =
-            (Merge::new(pieces.len()), vec![floor; pieces.len()], Position::end_of(pinned.lsn));
+        let mut merge = Merge::new(pieces.len());
+        let mut read = vec![floor; pieces.len()];
+        let end = Position::end_of(pinned.lsn);
         let mut sent = Position::default();
         while sent < end {
             for (lane, piece) in pieces.iter().enumerate() {
@@ -177,9 +146,9 @@ impl Service {
     }
 
     pub(super) async fn take_sample(&self, span: &Span) -> Result<pb::SampleResponse, Status> {
-        let pieces = pieces_of(&self.node, span, Lsn(0))?;
+        let pieces = self.replicas.pieces_of(span, Lsn(0))?;
         let _turn = self.turns.acquire().await;
-        let sample = block_in_place(|| self.node.store.sample(&pieces, SAMPLE_KEYS))?;
+        let sample = block_in_place(|| self.replicas.store.sample(&pieces, SAMPLE_KEYS))?;
         Ok(pb::SampleResponse {
             keys: sample.keys.into_iter().map(|key| key.0).collect(),
             stride: sample.stride,

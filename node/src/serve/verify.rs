@@ -1,4 +1,4 @@
-//! An audit that an operator asked for.
+//! A comparison that an operator asked for.
 
 use std::time::Duration;
 
@@ -7,30 +7,25 @@ use tonic::Status;
 use watchd_proto::pb::verify_response::Part;
 use watchd_proto::{TableId, pb};
 
-use super::Outbox;
-use crate::audit::Audit;
-use crate::node::Node;
-use crate::source::catalog::Fingerprint;
+use crate::attached::while_attached;
+use crate::comparison::Comparer;
+use crate::outbox::Outbox;
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn serve(
-    node: &Node,
+    comparer: &Comparer,
     table: TableId,
     outbox: Outbox<pb::VerifyResponse>,
 ) -> Result<(), Status> {
     let activity = Mutex::new(String::from("comparing"));
     let compare = async {
-        let topology = node.link.topology();
-        let audit = Audit::pin(node, &topology, table).await?;
-        anyhow::ensure!(
-            audit.speaks_for_all_since(watchd_proto::Lsn(u64::MAX)),
-            "some range has no ready replica"
-        );
-        let known = topology.table_by_id(table).map_or(&[][..], |(_, table)| &table.fingerprint);
-        audit.compare(&Fingerprint::decode(known)?, true, |what| *activity.lock() = what).await
+        let comparison = comparer.pin(table).await?;
+        anyhow::ensure!(comparison.has_every_range(), "some range has no ready replica");
+        let known = comparison.registered()?;
+        comparison.compare(&*known, true, &|what| *activity.lock() = what).await
     };
-    let mut compare = std::pin::pin!(node.while_attached(compare));
+    let mut compare = std::pin::pin!(while_attached(&comparer.link, compare));
     loop {
         let Ok(finding) = tokio::time::timeout(REPORT_INTERVAL, &mut compare).await else {
             let part = Some(Part::Activity(activity.lock().clone()));

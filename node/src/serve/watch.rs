@@ -12,16 +12,17 @@ use tokio::time::Instant;
 use tonic::Status;
 use watchd_proto::{History, Lsn, Merge, Position, Span, Step, TableId, pb, planted};
 
-use super::{given_up, pieces_of};
-use crate::feed::subscription::HEARTBEAT_INTERVAL;
-use crate::node::Node;
-use crate::store::{Frontier, Piece, Reading, Topic};
+use super::replicas::{LocalReplicas, discarded};
+use crate::feed::HEARTBEAT_INTERVAL;
+use crate::progress::ProgressNotifier;
+use crate::store::{Frontier, LogRead, Piece, Store, WatchedKeys};
 
 /// What one watch reads ahead, shared among its spans.
 const READ_AHEAD_BYTES: usize = 512 << 10;
 
 pub struct Watcher {
-    node: Arc<Node>,
+    store: Arc<Store>,
+    notifier: Arc<ProgressNotifier>,
     history: History,
     caller: u64,
     lanes: Vec<Lane>,
@@ -31,7 +32,7 @@ pub struct Watcher {
     columns_sent: Vec<(TableId, usize)>,
     frontiers: watch::Receiver<Frontier>,
     /// What wakes it besides `touched`. With none, every move of the frontier does.
-    beats: Option<watch::Receiver<()>>,
+    ticks: Option<watch::Receiver<()>>,
     touched: Arc<Notify>,
     /// The frontier that the logs are being read up to. `None` once they have been.
     goal: Option<Frontier>,
@@ -40,35 +41,39 @@ pub struct Watcher {
     has_ended: bool,
     progress: Lsn,
     sent_at: Instant,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 struct Lane {
     piece: Piece,
-    topic: Arc<Topic>,
+    watched: Arc<WatchedKeys>,
     /// Inclusive: the log has been read through here.
     read: Position,
 }
 
 impl Watcher {
-    pub fn new(node: Arc<Node>, request: pb::WatchRequest) -> Result<Self, Status> {
-        let _place = node.places.watches.take()?;
-        let (touched, mut lanes) =
-            (Arc::new(Notify::new()), Vec::with_capacity(request.spans.len()));
+    pub fn new(
+        replicas: &LocalReplicas,
+        notifier: Arc<ProgressNotifier>,
+        permit: OwnedSemaphorePermit,
+        request: pb::WatchRequest,
+    ) -> Result<Self, Status> {
+        let touched = Arc::new(Notify::new());
+        let mut lanes = Vec::with_capacity(request.spans.len());
         for pb::WatchedSpan { span, after } in request.spans {
             // A copy, or the keys would keep the whole request's buffer alive.
             let span = Span::from(span.unwrap_or_default());
             let span = Span { keys: span.keys.detached(), ..span };
-            for piece in pieces_of(&node, &span, Lsn(0))? {
-                let topic = piece.replica.add_watcher(&piece.keys, &touched);
-                lanes.push(Lane { piece, topic, read: after.unwrap_or_default().into() });
+            for piece in replicas.pieces_of(&span, Lsn(0))? {
+                let watched = piece.replica.add_watcher(&piece.keys, &touched);
+                lanes.push(Lane { piece, watched, read: after.unwrap_or_default().into() });
             }
         }
         let mut columns_sent =
             Vec::from_iter(lanes.iter().map(|lane| (lane.piece.replica.span.table, 0)));
         columns_sent.sort_unstable();
         columns_sent.dedup();
-        node.nudges.add(request.caller, &touched);
+        notifier.add(request.caller, &touched);
         touched.notify_one();
         Ok(Self {
             history: History(request.history),
@@ -76,16 +81,17 @@ impl Watcher {
             merge: Merge::new(lanes.len() + 1),
             columns_sent,
             lanes,
-            frontiers: node.store.frontiers(),
-            beats: (!request.eager_progress).then(|| node.nudges.beats()),
+            frontiers: replicas.store.frontiers(),
+            ticks: (!request.eager_progress).then(|| notifier.ticks()),
             touched,
             goal: None,
             due: VecDeque::new(),
             has_ended: false,
             progress: Lsn(0),
             sent_at: Instant::now(),
-            node,
-            _place,
+            store: replicas.store.clone(),
+            notifier,
+            _permit: permit,
         })
     }
 
@@ -115,8 +121,8 @@ impl Watcher {
             return Err(Status::unavailable("it is in another history"));
         }
         // A table that starts over is no longer held, and what we read past its hold is void.
-        if self.lanes.iter().any(|lane| !lane.piece.replica.holds(&lane.piece.keys)) {
-            return Err(given_up());
+        if self.lanes.iter().any(|lane| !lane.piece.replica.covers(&lane.piece.keys)) {
+            return Err(discarded());
         }
         let visible = self.visible(&frontier);
         self.merge.advance(self.lanes.len(), visible);
@@ -152,21 +158,20 @@ impl Watcher {
 
     /// Feeds each hungry lane once. Says whether any has more to read, and which cannot go on.
     fn read_logs(&mut self, visible: Position) -> Result<(bool, Vec<pb::Resync>), Status> {
-        let (mut more, mut resyncs) = (false, Vec::new());
+        let mut more = false;
+        let mut resyncs = Vec::new();
         let share = READ_AHEAD_BYTES.div_ceil(self.lanes.len());
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             if !self.merge.is_hungry(index) {
                 continue;
             }
             let Piece { replica, keys } = &lane.piece;
-            let reading = match replica.has_nothing_for(keys, &lane.topic, lane.read) {
-                true => Reading::Events { batches: Vec::new(), are_all: true },
-                false => {
-                    self.node.store.checked(replica, replica.read_after(keys, lane.read, share))?
-                }
+            let reading = match replica.has_nothing_for(keys, &lane.watched, lane.read) {
+                true => LogRead::Events { batches: Vec::new(), are_all: true },
+                false => self.store.checked(replica, replica.read_after(keys, lane.read, share))?,
             };
             match reading {
-                Reading::Events { batches, are_all } => {
+                LogRead::Events { batches, are_all } => {
                     self.merge.advance(index, lane.read);
 
                     for batch in batches {
@@ -179,12 +184,12 @@ impl Watcher {
                     self.merge.advance(index, lane.read);
                     more |= lane.read < visible;
                 }
-                Reading::BelowFloor(cause) => {
+                LogRead::BelowFloor(cause) => {
                     let span = Span { table: replica.span.table, keys: keys.clone() };
                     resyncs.push(pb::Resync { span: Some(span.into()), cause: Some(cause) });
                 }
-                Reading::Retired => {
-                    return Err(given_up());
+                LogRead::Retired => {
+                    return Err(discarded());
                 }
             }
         }
@@ -214,13 +219,14 @@ impl Watcher {
                 ..Default::default()
             });
         }
-        (self.progress, self.sent_at) = (progress.unwrap_or(self.progress), Instant::now());
+        self.progress = progress.unwrap_or(self.progress);
+        self.sent_at = Instant::now();
     }
 
     async fn wait(&mut self) -> Result<(), Status> {
         let advanced = async {
-            match &mut self.beats {
-                Some(beats) => beats.changed().await,
+            match &mut self.ticks {
+                Some(ticks) => ticks.changed().await,
                 None => self.frontiers.changed().await,
             }
         };
@@ -233,6 +239,6 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.node.nudges.remove(self.caller, &self.touched);
+        self.notifier.remove(self.caller, &self.touched);
     }
 }

@@ -15,7 +15,7 @@ pub struct Changes<'a> {
     pub write: WriteBatch,
     logs: BTreeMap<ReplicaId, (Arc<Replica>, Family, BatchBuilder)>,
     /// Replicas that met an event which they cannot apply exactly, and why.
-    pub spoilt: BTreeMap<ReplicaId, (Arc<Replica>, pb::Cause)>,
+    pub failed: BTreeMap<ReplicaId, (Arc<Replica>, pb::Cause)>,
     /// What `write` holds, kept only if some event will have to read a row.
     pending: Option<Pending>,
     /// A row that is moving to another key, and the position of the insert that needs it.
@@ -38,7 +38,7 @@ impl<'a> Changes<'a> {
             db,
             write,
             logs: BTreeMap::new(),
-            spoilt: BTreeMap::new(),
+            failed: BTreeMap::new(),
             pending,
             moving: None,
             row_key: Vec::new(),
@@ -59,7 +59,7 @@ impl<'a> Changes<'a> {
     }
 
     pub fn apply(&mut self, replica: &Arc<Replica>, event: Frame<'_>) -> Result<(), StoreError> {
-        if self.spoilt.contains_key(&replica.id) {
+        if self.failed.contains_key(&replica.id) {
             return Ok(());
         }
         self.row_key.clear();
@@ -98,7 +98,7 @@ impl<'a> Changes<'a> {
             }
             Op::Reseed | Op::Row | Op::Commit => {
                 let why = "a change came that does not fit the table's columns, key or partitions, or a partition was truncated";
-                self.spoilt
+                self.failed
                     .insert(replica.id, (replica.clone(), Reason::SchemaChanged.because(why)));
                 return Ok(());
             }
@@ -131,7 +131,7 @@ impl<'a> Changes<'a> {
         } else {
             let why = "a row with a large unchanged value entered the range, and the WAL does not hold that value. \
                        REPLICA IDENTITY FULL on the table avoids this";
-            self.spoilt.insert(replica.id, (replica.clone(), Reason::RowUnavailable.because(why)));
+            self.failed.insert(replica.id, (replica.clone(), Reason::RowUnavailable.because(why)));
         }
         Ok(())
     }
@@ -175,7 +175,8 @@ impl<'a> Changes<'a> {
 }
 
 fn fill(partial: &[u8], before: &[u8]) -> Option<Vec<u8>> {
-    let (mut row, mut before) = (Vec::new(), Cells(before));
+    let mut row = Vec::new();
+    let mut before = Cells(before);
     for cell in Cells(partial) {
         match (cell.ok()?, before.next()) {
             (Cell::Unchanged, Some(Ok(old @ Cell::Text(_)))) => old.write(&mut row),

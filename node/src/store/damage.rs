@@ -4,7 +4,8 @@ use std::path::Path;
 
 use watchd_storage::Database;
 
-use super::{Store, StoreError};
+use super::db::StoreError;
+use super::handle::Store;
 
 const STORE: &str = "store";
 /// Left by a run that met damage which opening the store would not show.
@@ -13,7 +14,8 @@ const DAMAGED: &str = "damaged";
 impl Store {
     /// Opens the store in `data_dir`, or starts an empty one if it is damaged.
     pub fn open_or_replace(data_dir: &Path) -> anyhow::Result<Self> {
-        let (dir, mark) = (data_dir.join(STORE), data_dir.join(DAMAGED));
+        let dir = data_dir.join(STORE);
+        let mark = data_dir.join(DAMAGED);
         let damage = match std::fs::read(&mark) {
             Ok(damage) => String::from_utf8_lossy(&damage).into_owned(),
             Err(_) => match Self::open(&dir) {

@@ -101,7 +101,7 @@ pub struct Meta {
 pub struct ReplicaMeta {
     /// The revision of the topology under which it was loaded.
     #[prost(uint64, tag = "1")]
-    pub born: u64,
+    pub revision: u64,
     /// What it was loaded for.
     #[prost(message, required, tag = "2")]
     pub span: pb::Span,
@@ -249,7 +249,8 @@ impl Db {
         at: Option<&Snapshot<'_>>,
     ) -> Result<Vec<Batch>, StoreError> {
         let mut entries = self.scan(family, &replica.log_key_after(after), replica.end(), at);
-        let (mut batches, mut read) = (Vec::new(), 0);
+        let mut batches = Vec::new();
+        let mut read = 0;
         while let Some(value) = entries.value() {
             read += value.len();
             batches.push(Batch::parse(value.to_vec().into())?);

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use watchd_proto::{BATCH_BYTES_TARGET, Batch, Lsn, pb};
 
-use super::{Piece, Reading, Replica, Store, StoreError};
+use super::db::StoreError;
+use super::handle::Store;
+use super::replica::{LogRead, Piece, Replica};
 
 impl Replica {
     pub fn horizon(&self) -> pb::Horizon {
@@ -21,20 +23,20 @@ impl Piece {
         loop {
             let mut after = {
                 let log = self.replica.log.lock();
-                let mut stretches = log.stretches.iter();
-                match stretches.position(|stretch| stretch.latest_commit_micros >= since_micros) {
+                let mut segments = log.segments.iter();
+                match segments.position(|segment| segment.latest_commit_micros >= since_micros) {
                     None => return Ok(None),
                     Some(0) => log.floor,
-                    Some(index) => log.stretches[index - 1].through.max(log.floor),
+                    Some(index) => log.segments[index - 1].through.max(log.floor),
                 }
             };
             loop {
                 let (batches, are_all) =
                     match self.replica.read_after(&self.keys, after, BATCH_BYTES_TARGET)? {
-                        Reading::Events { batches, are_all } => (batches, are_all),
+                        LogRead::Events { batches, are_all } => (batches, are_all),
                         // A trim has overtaken us.
-                        Reading::BelowFloor(_) => break,
-                        Reading::Retired => return Ok(None),
+                        LogRead::BelowFloor(_) => break,
+                        LogRead::Retired => return Ok(None),
                     };
                 for event in batches.iter().flat_map(Batch::frames) {
                     if event.time_micros() >= since_micros {

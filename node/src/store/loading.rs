@@ -6,7 +6,6 @@
 //! under the writer's lock, and the next batch finds the replica ready.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use rocksdb::WriteBatch;
 use watchd_proto::faults::wall_clock;
@@ -14,21 +13,10 @@ use watchd_proto::{
     BATCH_BYTES_TARGET, Batch, BatchBuilder, Lsn, Position, crash_point, micros_of, pb, planted,
 };
 
-use super::Store;
 use super::changes::Changes;
 use super::db::{Family, StoreError};
-use super::replica::Replica;
-
-/// A replica that waits for its rows. It is void once the replica is retired.
-#[derive(Clone)]
-pub struct Load {
-    pub replica: Arc<Replica>,
-    /// Inclusive: the oldest version at which the rows may be copied.
-    pub joined: Lsn,
-    /// What to tell earlier cursors, if the rows come from PostgreSQL.
-    pub cause: pb::Cause,
-    pub stashed_bytes: Arc<AtomicUsize>,
-}
+use super::handle::Store;
+use super::replica::{Load, Replica};
 
 /// What has been copied into a [`Load`].
 pub struct Origin {
@@ -65,12 +53,12 @@ impl Store {
             applied = first.map_or(applied, |event| Position::end_of(event.position().lsn));
         }
         // Most of it outside the lock, so that the other replicas flow meanwhile.
-        let mut spoilt = self.replay_stash(replica, &mut applied, BATCH_BYTES_TARGET)?;
+        let mut failed = self.replay_stash(replica, &mut applied, BATCH_BYTES_TARGET)?;
         let is_ready = self.write(|writer| {
-            if spoilt.is_none() {
-                spoilt = self.replay_stash(replica, &mut applied, 1)?;
+            if failed.is_none() {
+                failed = self.replay_stash(replica, &mut applied, 1)?;
             }
-            if spoilt.is_some() || replica.is_retired() {
+            if failed.is_some() || replica.is_retired() {
                 return Ok(false);
             }
             assert!(
@@ -97,11 +85,11 @@ impl Store {
             crash_point!(Before, Seed);
             self.db.0.write(write)?;
             crash_point!(After, Seed);
-            writer.holdings.make_ready(replica);
+            writer.replicas.make_ready(replica);
             Ok(true)
         })?;
         if !is_ready {
-            self.give_up(replica, spoilt.as_ref())?;
+            self.discard(replica, failed.as_ref())?;
         }
         Ok(is_ready)
     }
@@ -126,11 +114,12 @@ impl Store {
                 None,
             )?;
             stashed.iter().for_each(|batch| joined.append(batch));
-            let (read, mut events) = (joined.size(), joined.finish());
+            let read = joined.size();
+            let mut events = joined.finish();
             events.split_through(*applied);
             let mut changes = Changes::new(&self.db, &events);
             events.frames().try_for_each(|event| changes.apply(replica, event))?;
-            if let Some((_, (_, cause))) = changes.spoilt.pop_first() {
+            if let Some((_, (_, cause))) = changes.failed.pop_first() {
                 return Ok(Some(cause));
             }
             changes.commit()?.iter().for_each(|(_, logged)| replica.log.lock().note(logged));

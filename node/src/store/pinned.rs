@@ -1,35 +1,17 @@
 //! Reading replicas as they are at one moment, while the feed goes on.
 
-use std::sync::Arc;
-
 use rocksdb::Snapshot;
 use watchd_proto::{
-    BATCH_BYTES_TARGET, Batch, BatchBuilder, Frame, Header, Key, KeyRange, Lsn, Malformed,
-    Position, pb,
+    BATCH_BYTES_TARGET, Batch, BatchBuilder, Header, Key, Lsn, Malformed, Position, pb,
 };
 
-use super::Store;
 use super::db::{Family, META, Meta, REPLICAS, ReplicaMeta, StoreError, decode, meta_key};
-use super::replica::Replica;
+use super::handle::Store;
+use super::replica::{Piece, Replica};
 
 const PREFIX_BYTES: usize = size_of::<u64>();
 /// Small, because a client that stops reading leaves two of these in our memory.
 const ROWS_BYTES_TARGET: usize = 128 << 10;
-
-/// Some keys, and the replica that holds them.
-#[derive(Clone)]
-pub struct Piece {
-    pub replica: Arc<Replica>,
-    pub keys: KeyRange,
-}
-
-impl Piece {
-    /// What a batch of the replica's log holds for these keys.
-    pub fn select(&self, events: Batch) -> Batch {
-        let wanted = |frame: Frame<'_>| frame.is_table_wide() || self.keys.contains(frame.key());
-        if self.keys == self.replica.span.keys { events } else { events.filter(wanted) }
-    }
-}
 
 pub struct Pinned<'a> {
     store: &'a Store,
@@ -54,13 +36,13 @@ impl Store {
         let snapshot = self.db.0.snapshot();
         let meta: Meta = decode(snapshot.get(META)?)?.unwrap_or_default();
         let whole = Position::from(meta.applied) == Position::end_of(Lsn(meta.through));
-        let usable = whole && pieces.iter().all(|piece| piece.replica.holds(&piece.keys));
+        let usable = whole && pieces.iter().all(|piece| piece.replica.covers(&piece.keys));
         Ok(usable.then(|| Pinned { store: self, snapshot, lsn: Lsn(meta.through) }))
     }
 
-    /// It shows every change that was tallied before the call.
+    /// It shows every change that was counted before the call.
     pub fn sample(&self, pieces: &[Piece], wanted: usize) -> Result<Sample, StoreError> {
-        // Changes are tallied before they are written, under this lock.
+        // Changes are counted before they are written, under this lock.
         drop(self.writer.lock());
         let mut sample = Sample { keys: Vec::new(), stride: 1, rows: 0, bytes: 0 };
         for Piece { replica, keys } in pieces {
@@ -93,8 +75,8 @@ impl Pinned<'_> {
         }
         let (start, end) = replica.id.bounds(keys);
         let mut stored = self.store.db.scan(Family::Rows, &start, end, Some(&self.snapshot));
-        let (mut rows, header) =
-            (BatchBuilder::default(), Header { table: replica.span.table, ..Header::default() });
+        let mut rows = BatchBuilder::default();
+        let header = Header { table: replica.span.table, ..Header::default() };
         while let Some((key, cells)) = stored.item().filter(|_| rows.size() < ROWS_BYTES_TARGET) {
             rows.push(header, &key[PREFIX_BYTES..], cells);
             stored.next();

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -12,23 +13,49 @@ use prost::Message;
 use rocksdb::WriteBatch;
 use tokio::sync::Notify;
 use tokio::task::block_in_place;
-use watchd_proto::{Batch, Frame, Key, KeyRange, Op, Position, Span, pb};
+use watchd_proto::{Batch, Frame, Key, KeyRange, Lsn, Op, Position, Span, pb};
 
 use super::db::{Db, Family, REPLICAS, ReplicaId, ReplicaMeta, StoreError, meta_key};
-use super::topics::{Topic, Topics};
+use super::watch_index::{WatchIndex, WatchedKeys};
 
-/// The log is trimmed in stretches of about this size or this long, whichever is less.
-const STRETCH_BYTES: u64 = 256 << 10;
-const STRETCH_MICROS: i64 = 60_000_000;
+/// The log is trimmed in segments of about this size or this long, whichever is less.
+const SEGMENT_BYTES: u64 = 256 << 10;
+const SEGMENT_MICROS: i64 = 60_000_000;
 
 pub struct Replica {
     pub(super) id: ReplicaId,
     /// What it was loaded for. Its log may hold any of these keys.
     pub span: Span,
     /// The revision of the topology under which it was loaded.
-    pub(super) born: u64,
+    pub(super) revision: u64,
     db: Arc<Db>,
     pub(super) log: Mutex<Log>,
+}
+
+/// A replica that waits for its rows. It is void once the replica is retired.
+#[derive(Clone)]
+pub struct Load {
+    pub replica: Arc<Replica>,
+    /// Inclusive: the oldest version at which the rows may be copied.
+    pub joined: Lsn,
+    /// What to tell earlier cursors, if the rows come from the source.
+    pub cause: pb::Cause,
+    pub stashed_bytes: Arc<AtomicUsize>,
+}
+
+/// Some keys, and the replica that holds them.
+#[derive(Clone)]
+pub struct Piece {
+    pub replica: Arc<Replica>,
+    pub keys: KeyRange,
+}
+
+impl Piece {
+    /// What a batch of the replica's log holds for these keys.
+    pub fn select(&self, events: Batch) -> Batch {
+        let wanted = |frame: Frame<'_>| frame.is_table_wide() || self.keys.contains(frame.key());
+        if self.keys == self.replica.span.keys { events } else { events.filter(wanted) }
+    }
 }
 
 #[derive(Default)]
@@ -44,15 +71,15 @@ pub(super) struct Log {
     /// The newest batches, shared by all watchers. It has every event above `tail_after`.
     tail: VecDeque<Batch>,
     tail_after: Position,
-    pub stretches: VecDeque<Stretch>,
+    pub segments: VecDeque<Segment>,
     /// The keys that get changes, in order. It shrinks before the frontier passes one that they
     /// lack, and is empty once the replica is retired.
     pub parts: Vec<KeyRange>,
-    pub topics: Topics,
+    pub watches: WatchIndex,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Stretch {
+pub(super) struct Segment {
     /// Inclusive.
     pub through: Position,
     pub bytes: u64,
@@ -62,14 +89,14 @@ pub(super) struct Stretch {
     written: Instant,
 }
 
-impl Stretch {
+impl Segment {
     pub fn age(&self) -> Duration {
         self.written.elapsed()
     }
 }
 
 impl Log {
-    fn holds(&self, keys: &KeyRange) -> bool {
+    fn covers(&self, keys: &KeyRange) -> bool {
         let near = keys.among(&self.parts, |part| part);
         near.iter().any(|part| part.covers(keys))
             || (!self.parts.is_empty() && keys.without(near).is_empty())
@@ -79,18 +106,19 @@ impl Log {
     pub fn note(&mut self, events: &Batch) {
         let Some(last) = events.last().map(|frame| frame.header()) else { return };
         let time = events.frames().map(Frame::time_micros).fold(i64::MIN, i64::max);
-        let (through, written) = (last.position, Instant::now());
+        let through = last.position;
+        let written = Instant::now();
         let bytes = events.bytes().len() as u64;
         self.last = through;
         if self.tail.is_empty() {
             self.tail_after = through;
         }
-        match self.stretches.back_mut() {
+        match self.segments.back_mut() {
             Some(open)
-                if open.bytes < STRETCH_BYTES
-                    && time - open.first_commit_micros < STRETCH_MICROS =>
+                if open.bytes < SEGMENT_BYTES
+                    && time - open.first_commit_micros < SEGMENT_MICROS =>
             {
-                *open = Stretch {
+                *open = Segment {
                     through,
                     bytes: open.bytes + bytes,
                     latest_commit_micros: time.max(open.latest_commit_micros),
@@ -98,7 +126,7 @@ impl Log {
                     ..*open
                 };
             }
-            _ => self.stretches.push_back(Stretch {
+            _ => self.segments.push_back(Segment {
                 through,
                 bytes,
                 first_commit_micros: time,
@@ -114,7 +142,7 @@ impl Log {
             self.tail_after = self.last;
         }
         self.tail.push_back(events.clone());
-        self.topics.note(&events);
+        self.watches.note(&events);
         self.note(&events);
     }
 
@@ -122,7 +150,8 @@ impl Log {
     pub fn hide_trimmed_delete(&mut self) -> Position {
         let is_trimmed =
             |batch: &mut Batch| batch.last().is_some_and(|last| last.position() <= self.floor);
-        let (mut floor, mut before) = (self.floor, self.tail_after);
+        let mut floor = self.floor;
+        let mut before = self.tail_after;
         while let Some(batch) = self.tail.pop_front_if(is_trimmed) {
             if batch.frames().any(|event| event.op() == Op::Delete) {
                 floor = before;
@@ -139,7 +168,7 @@ impl Log {
     }
 }
 
-pub enum Reading {
+pub enum LogRead {
     /// In order. The first may start at or below the position asked for.
     Events {
         batches: Vec<Batch>,
@@ -150,16 +179,16 @@ pub enum Reading {
 }
 
 impl Replica {
-    pub(super) fn new(db: Arc<Db>, id: ReplicaId, span: Span, born: u64) -> Arc<Self> {
+    pub(super) fn new(db: Arc<Db>, id: ReplicaId, span: Span, revision: u64) -> Arc<Self> {
         let log = Mutex::new(Log { parts: vec![span.keys.clone()], ..Log::default() });
-        Arc::new(Self { id, span, born, db, log })
+        Arc::new(Self { id, span, revision, db, log })
     }
 
     pub(super) fn record(&self, write: &mut WriteBatch) {
         let log = self.log.lock();
         let part = |keys: &KeyRange| Span { table: self.span.table, keys: keys.clone() }.into();
         let meta = ReplicaMeta {
-            born: self.born,
+            revision: self.revision,
             span: self.span.clone().into(),
             parts: log.parts.iter().map(part).collect(),
             floor: log.floor.into(),
@@ -173,8 +202,8 @@ impl Replica {
         self.log.lock().parts.is_empty()
     }
 
-    pub fn holds(&self, keys: &KeyRange) -> bool {
-        self.log.lock().holds(keys)
+    pub fn covers(&self, keys: &KeyRange) -> bool {
+        self.log.lock().covers(keys)
     }
 
     /// A key that halves the changes to `keys` that are still in memory, if any does.
@@ -190,19 +219,19 @@ impl Replica {
     }
 
     /// `watcher` is notified of new events for `keys`, for as long as it lives.
-    pub fn add_watcher(&self, keys: &KeyRange, watcher: &Arc<Notify>) -> Arc<Topic> {
+    pub fn add_watcher(&self, keys: &KeyRange, watcher: &Arc<Notify>) -> Arc<WatchedKeys> {
         let log = &mut *self.log.lock();
-        log.topics.add(keys, log.last, watcher)
+        log.watches.add(keys, log.last, watcher)
     }
 
     pub(super) fn wake_watchers(&self) {
-        self.log.lock().topics.wake();
+        self.log.lock().watches.wake();
     }
 
-    /// Whether a watch of `topic` can pass over the rest of the log without reading it.
-    pub fn has_nothing_for(&self, keys: &KeyRange, topic: &Topic, after: Position) -> bool {
+    /// Whether a watch of `watched` can pass over the rest of the log without reading it.
+    pub fn has_nothing_for(&self, keys: &KeyRange, watched: &WatchedKeys, after: Position) -> bool {
         let log = self.log.lock();
-        log.holds(keys) && after >= log.floor && topic.is_quiet_after(after)
+        log.covers(keys) && after >= log.floor && watched.is_quiet_after(after)
     }
 
     /// About `bytes` of the events above `after`: all for `keys`, and perhaps others.
@@ -211,11 +240,11 @@ impl Replica {
         keys: &KeyRange,
         after: Position,
         bytes: usize,
-    ) -> Result<Reading, StoreError> {
+    ) -> Result<LogRead, StoreError> {
         let refusal = |log: &Log| {
             let below_floor =
-                || (after < log.floor).then(|| Reading::BelowFloor(log.cause.clone()));
-            (!log.holds(keys)).then_some(Reading::Retired).or_else(below_floor)
+                || (after < log.floor).then(|| LogRead::BelowFloor(log.cause.clone()));
+            (!log.covers(keys)).then_some(LogRead::Retired).or_else(below_floor)
         };
         {
             let log = self.log.lock();
@@ -226,7 +255,8 @@ impl Replica {
                 let first = log.tail.partition_point(|batch| {
                     batch.last().is_some_and(|last| last.position() <= after)
                 });
-                let (mut batches, mut read) = (Vec::new(), 0);
+                let mut batches = Vec::new();
+                let mut read = 0;
                 for batch in log.tail.range(first..) {
                     if read >= bytes {
                         break;
@@ -234,7 +264,7 @@ impl Replica {
                     read += batch.bytes().len();
                     batches.push(batch.clone());
                 }
-                return Ok(Reading::Events {
+                return Ok(LogRead::Events {
                     are_all: first + batches.len() == log.tail.len(),
                     batches,
                 });
@@ -246,7 +276,7 @@ impl Replica {
         match refusal(&self.log.lock()) {
             Some(refusal) => Ok(refusal),
             None if batches.is_empty() => Err(watchd_proto::Malformed("log").into()),
-            None => Ok(Reading::Events { batches, are_all: false }),
+            None => Ok(LogRead::Events { batches, are_all: false }),
         }
     }
 }

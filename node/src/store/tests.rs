@@ -1,10 +1,16 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tempfile::TempDir;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::Reason;
-use watchd_proto::{BatchBuilder, Cell, Cells, Header, KeyRange, Op, Position, Span};
+use watchd_proto::{
+    Batch, BatchBuilder, Cell, Cells, Header, History, KeyRange, Lsn, Op, Position, RangeId, Span,
+    TableId, pb,
+};
 
+use super::replica::Replica;
 use super::*;
 
 const TABLE: TableId = TableId(5);
@@ -110,13 +116,13 @@ fn log_after(store: &Store, lsn: u64) -> Result<Vec<(u64, u64)>, Reason> {
         .read_after(&key_range(1, 2), Position::end_of(Lsn(lsn)), usize::MAX)
         .unwrap()
     {
-        Reading::Events { batches, .. } => Ok(batches
+        LogRead::Events { batches, .. } => Ok(batches
             .iter()
             .flat_map(Batch::frames)
             .map(|event| (event.position().lsn.0, event.position().ordinal))
             .collect()),
-        Reading::BelowFloor(cause) => Err(cause.reason()),
-        Reading::Retired => panic!("retired"),
+        LogRead::BelowFloor(cause) => Err(cause.reason()),
+        LogRead::Retired => panic!("retired"),
     }
 }
 
@@ -133,7 +139,7 @@ fn the_seam_applies_exactly_the_events_after_the_snapshot() {
         30,
     );
     store
-        .intake(std::slice::from_ref(&load))
+        .ingest(std::slice::from_ref(&load))
         .put(&batch(&[(0, 0, Op::Row, 1, Some("a"))]))
         .unwrap();
     activate(&store, load, 20);
@@ -147,18 +153,18 @@ fn a_large_load_keeps_rows_that_come_out_of_order_and_leaves_nothing_if_it_is_cu
     let (dir, store, load) = joined();
     let value = &*"v".repeat(100_000).leak();
     let order = (0..100).filter(|key| key % 7 != 0).chain((0..100).step_by(7)).chain(100..120);
-    let mut intake = store.intake(std::slice::from_ref(&load));
+    let mut ingest = store.ingest(std::slice::from_ref(&load));
     for key in order {
-        assert_eq!(intake.put(&batch(&[(0, 0, Op::Row, key, Some(value))])).unwrap(), 1);
+        assert_eq!(ingest.put(&batch(&[(0, 0, Op::Row, key, Some(value))])).unwrap(), 1);
     }
     let files = |extension: &str| {
         let paths = std::fs::read_dir(dir.path()).unwrap().map(|entry| entry.unwrap().path());
         paths.filter(|path| path.extension().is_some_and(|it| it == extension)).count()
     };
     assert_eq!(files("intake"), 1);
-    intake.flush().unwrap();
-    intake.put(&batch(&[(0, 0, Op::Row, 200, Some("never flushed"))])).unwrap();
-    drop(intake);
+    ingest.flush().unwrap();
+    ingest.put(&batch(&[(0, 0, Op::Row, 200, Some("never flushed"))])).unwrap();
+    drop(ingest);
     assert_eq!(files("intake"), 0);
     activate(&store, load, 10);
     drop(store);
@@ -244,8 +250,8 @@ fn a_trim_raises_the_floor_to_the_last_event_dropped_and_survives_a_restart() {
 fn the_horizon_passes_what_is_trimmed_though_the_log_grows_meanwhile() {
     let (_dir, store) = ready();
     let commit = |lsn: u64, time_micros: i64| {
-        let (mut frames, position) =
-            (BatchBuilder::default(), Position { lsn: Lsn(lsn), ordinal: 0 });
+        let mut frames = BatchBuilder::default();
+        let position = Position { lsn: Lsn(lsn), ordinal: 0 };
         let header =
             Header { op: Op::Delete, table: TABLE, position, time_micros, ..Header::default() };
         frames.push(header, &[1], &[]);
@@ -315,7 +321,7 @@ fn a_replica_outlives_splits_gives_up_just_what_moves_and_is_voided_by_a_repair(
 #[test]
 fn a_snapshot_pins_the_log_within_a_bound() {
     let (_dir, store) = ready();
-    let _pin = store.pin_log(TABLE, Lsn(10));
+    let _pin = store.log_pins.pin(TABLE, Lsn(10));
     feed(&store, &[(20, 0, Op::Insert, 1, Some("a"))], 20);
     let of_size =
         |bytes_max| Retention { bytes_max, age_max: Duration::ZERO, age_min: Duration::ZERO };
@@ -337,7 +343,7 @@ fn a_pin_costs_other_tables_none_of_their_log() {
     store.apply(Update { tables, ..Update::default() }).unwrap();
     activate(&store, store.replicas().loading.of_table(busy)[0].1.clone(), 10);
 
-    let _pin = store.pin_log(busy, Lsn(10));
+    let _pin = store.log_pins.pin(busy, Lsn(10));
     let events = batch_of(busy, &[(20, 0, Op::Insert, 1, Some("a"))]);
     store.apply(Update { events, through: Lsn(20), ..Update::default() }).unwrap();
     feed(&store, &[(30, 0, Op::Insert, 1, Some("a"))], 30);
@@ -354,6 +360,6 @@ fn changes_stay_counted_when_another_range_is_assigned() {
     store.assign(History(1), 2, &assigned(std::slice::from_ref(&mine), 0)).unwrap();
     feed(&store, &[(20, 0, Op::Insert, 1, Some("a"))], 20);
     store.assign(History(1), 3, &assigned(&[mine, (7, key_range(2, 3))], 0)).unwrap();
-    let tally = store.replicas().ready.of_table(TABLE)[0].1.tally.clone();
-    assert_eq!(tally.changes.load(std::sync::atomic::Ordering::Relaxed), 1);
+    let counter = store.replicas().ready.of_table(TABLE)[0].1.counter.clone();
+    assert_eq!(counter.changes.load(std::sync::atomic::Ordering::Relaxed), 1);
 }

@@ -11,9 +11,9 @@ use watchd_proto::{Batch, History, Lsn, Position, RangeId, TableId, pb, planted}
 
 use super::changes::Changes;
 use super::db::{Db, META, Meta, SCHEMAS, StoreError, decode, meta_key};
-use super::holdings::{Assigned, Holdings};
+use super::frontier::{Frontier, Update};
 use super::replica::Replica;
-use super::{Frontier, Update};
+use super::replica_set::{Assigned, ReplicaSet};
 
 /// The newest events of all replicas together that are kept in memory for watchers.
 const TAIL_BYTES_MAX: usize = 16 << 20;
@@ -22,12 +22,12 @@ const TAIL_BATCHES_MAX: usize = 65_536;
 pub struct Writer {
     db: Arc<Db>,
     pub meta: Meta,
-    pub holdings: Holdings,
+    pub replicas: ReplicaSet,
     schemas: Arc<BTreeMap<TableId, Arc<pb::Schema>>>,
     /// The tables that the current subscription gets changes for.
     tracked: Vec<TableId>,
     feed: u64,
-    frontier_unshown: bool,
+    frontier_unpublished: bool,
 
     /// Whose tail holds each batch in memory, and its size, oldest first.
     tails: VecDeque<(Weak<Replica>, usize)>,
@@ -40,19 +40,19 @@ impl Writer {
             db.records(SCHEMAS)?.into_iter().map(|(id, schema)| (TableId(id), Arc::new(schema)));
         Ok(Self {
             meta: decode(db.0.get(META)?)?.unwrap_or_default(),
-            holdings: Holdings::recover(db.clone())?,
+            replicas: ReplicaSet::recover(db.clone())?,
             schemas: Arc::new(schemas.collect()),
             db,
             tracked: Vec::new(),
             feed: 0,
-            frontier_unshown: true,
+            frontier_unpublished: true,
             tails: VecDeque::new(),
             tail_bytes: 0,
         })
     }
 
     pub fn take_frontier(&mut self) -> Option<Frontier> {
-        std::mem::take(&mut self.frontier_unshown).then(|| Frontier {
+        std::mem::take(&mut self.frontier_unpublished).then(|| Frontier {
             history: History(self.meta.history),
             through: Lsn(self.meta.through),
             ordinal: self.meta.applied.ordinal,
@@ -70,16 +70,16 @@ impl Writer {
     ) -> Result<(), StoreError> {
         let mut write = WriteBatch::default();
         let same_history = self.meta.history == history.0;
-        self.holdings.retire_where(&mut write, None, |_, _| !same_history);
-        self.holdings.assign(&mut write, ranges);
+        self.replicas.retire_where(&mut write, None, |_, _| !same_history);
+        self.replicas.assign(&mut write, ranges);
         let unused = |table: &&TableId| ranges.values().all(|range| range.span.table != **table);
         for table in self.schemas.keys().filter(unused).copied().collect::<Vec<_>>() {
             Arc::make_mut(&mut self.schemas).remove(&table);
             write.delete(meta_key(SCHEMAS, table.0));
         }
         if !same_history {
-            (self.meta, self.frontier_unshown) =
-                (Meta { history: history.0, ..Meta::default() }, true);
+            self.meta = Meta { history: history.0, ..Meta::default() };
+            self.frontier_unpublished = true;
         }
         self.meta.revision = revision;
         self.tracked.clear();
@@ -92,13 +92,14 @@ impl Writer {
         if self.schemas.get(&table).is_none_or(|known| known.columns.len() < schema.columns.len()) {
             write.put(meta_key(SCHEMAS, table.0), schema.encode_to_vec());
             Arc::make_mut(&mut self.schemas).insert(table, Arc::new(schema));
-            self.frontier_unshown = true;
+            self.frontier_unpublished = true;
         }
     }
 
     pub fn apply(&mut self, update: Update) -> Result<(), StoreError> {
         let Update { start, tables, mut events, through, last_commit } = update;
-        let (db, before) = (self.db.clone(), self.meta.clone());
+        let db = self.db.clone();
+        let before = self.meta.clone();
         if !planted!(NoDedup) {
             events.split_through(self.meta.applied.into());
         }
@@ -106,18 +107,18 @@ impl Writer {
         if let Some(start) = start {
             self.feed = start.feed;
             if start.gap {
-                self.jump(&mut changes.write, through, last_commit.unwrap_or_default());
+                self.skip_gap(&mut changes.write, through, last_commit.unwrap_or_default());
             }
         }
         if let Some(tables) = tables {
             self.follow_tables(&mut changes.write, tables);
         }
 
-        let replicas = self.holdings.index();
+        let replicas = self.replicas.index();
         for event in events.frames() {
             let concerned = replicas.ready.concerned(event);
             for (index, (_, part)) in concerned.iter().enumerate() {
-                part.tally.count(event);
+                part.counter.count(event);
                 // A truncate concerns each part of a replica, and must be logged once.
                 if !concerned[..index]
                     .iter()
@@ -132,8 +133,8 @@ impl Writer {
                 load.stashed_bytes.fetch_add(bytes, Ordering::Relaxed);
             }
         }
-        for (replica, cause) in std::mem::take(&mut changes.spoilt).into_values() {
-            self.holdings.retire(&mut changes.write, replica.id, Some(&cause));
+        for (replica, cause) in std::mem::take(&mut changes.failed).into_values() {
+            self.replicas.retire(&mut changes.write, replica.id, Some(&cause));
         }
 
         self.meta.through = self.meta.through.max(through.0);
@@ -143,35 +144,38 @@ impl Writer {
             events.last().map(|last| last.position()),
         ];
         self.meta.applied = applied.into_iter().flatten().max().unwrap_or_default().into();
-        if let Some(commit) =
-            last_commit.filter(|commit| commit.xid != 0 && commit.lsn >= self.meta.last_commit.lsn)
+        if let Some(commit) = last_commit
+            .filter(|commit| commit.is_known() && commit.lsn >= self.meta.last_commit.lsn)
         {
             self.meta.last_commit = commit;
         }
+        let frontier = Position::end_of(Lsn(self.meta.through));
+        assert!(frontier <= self.meta.applied.into(), "the frontier must not pass the events");
         if self.meta != before {
             changes.write.put(META, self.meta.encode_to_vec());
         }
         if !changes.write.is_empty() {
             for (replica, events) in changes.commit()? {
                 self.keep_in_memory(&replica, events);
-                self.holdings.touched.push(replica);
+                self.replicas.touched.push(replica);
             }
         }
         self.start_loads();
-        self.frontier_unshown = true;
+        self.frontier_unpublished = true;
         Ok(())
     }
 
     /// Moves to a feed that does not reach back to us. No replica survives that.
-    fn jump(&mut self, write: &mut WriteBatch, through: Lsn, last_commit: pb::Commit) {
+    fn skip_gap(&mut self, write: &mut WriteBatch, through: Lsn, last_commit: pb::Commit) {
         let cause = Reason::SlotAdvanced.because(format!(
             "the replication slot is past {}, where a node had stopped: \
              it was advanced or recreated, or the WAL budget ran out",
             Lsn(self.meta.through)
         ));
-        self.holdings.retire_where(write, Some(&cause), |_, is_ready| is_ready);
-        self.holdings.retire_where(write, None, |_, _| true);
-        (self.meta.through, self.meta.last_commit) = (through.0, last_commit);
+        self.replicas.retire_where(write, Some(&cause), |_, is_ready| is_ready);
+        self.replicas.retire_where(write, None, |_, _| true);
+        self.meta.through = through.0;
+        self.meta.last_commit = last_commit;
         self.meta.applied = Position::end_of(through).into();
     }
 
@@ -179,8 +183,8 @@ impl Writer {
         let mut tracked: Vec<TableId> =
             tables.tracked.iter().map(|tracked| TableId(tracked.table)).collect();
         tracked.sort_unstable();
-        self.holdings.retire_where(write, None, |table, _| tracked.binary_search(&table).is_err());
-        self.holdings.may_have_gaps = true;
+        self.replicas.retire_where(write, None, |table, _| tracked.binary_search(&table).is_err());
+        self.replicas.may_have_gaps = true;
         self.tracked = tracked;
         for pb::TableSchema { table, schema } in tables.tracked {
             self.widen(write, TableId(table), schema.unwrap_or_default());
@@ -191,7 +195,7 @@ impl Writer {
     /// Lets the keys of tracked tables that no replica has join the feed where it is now.
     pub fn start_loads(&mut self) {
         let joined = Lsn(self.meta.applied.lsn.max(self.meta.last_commit.lsn));
-        self.holdings.fill_gaps(&self.tracked, joined, self.meta.revision);
+        self.replicas.fill_gaps(&self.tracked, joined, self.meta.revision);
     }
 
     fn keep_in_memory(&mut self, replica: &Arc<Replica>, events: Batch) {

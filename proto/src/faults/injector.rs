@@ -27,6 +27,7 @@ pub enum Bug {
     SkippedDelete,
     KeptToken,
     IgnoredDamage,
+    IgnoredRewrite,
 }
 
 /// A step that makes something durable.

@@ -14,7 +14,7 @@ use rusqlite::{Connection, OpenFlags, params_from_iter};
 use tokio::task::block_in_place;
 use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::ToSql;
-use watchd_node::source::wire::SourceConfig;
+use watchd_postgres::wire::ConnectionConfig;
 use watchd_sdk::sink::SinkError;
 
 pub use self::failure::Failure;
@@ -34,7 +34,7 @@ pub type Texts = Vec<Option<String>>;
 /// `Display` shows no password.
 #[derive(Clone)]
 pub enum DatabaseUrl {
-    Postgres(Box<SourceConfig>),
+    Postgres(Box<ConnectionConfig>),
     Sqlite(PathBuf),
 }
 
@@ -50,7 +50,7 @@ impl DatabaseUrl {
             None if text.contains('=') => {}
             _ => return Err(stop("a database's URL starts with postgres:// or sqlite:")),
         }
-        Ok(Self::Postgres(Box::new(SourceConfig::parse(given).map_err(stop)?)))
+        Ok(Self::Postgres(Box::new(ConnectionConfig::parse(given).map_err(stop)?)))
     }
 }
 

@@ -1,4 +1,4 @@
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use super::*;
 use crate::support::*;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use watchd_jepsen::{Cluster, Layout, Nats, eventually};
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use crate::sinks::{catch_up, database, refused, sqlite};
 use crate::support::{WATCHD, assert_refused, in_repository, select, shipped};

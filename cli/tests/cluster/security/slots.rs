@@ -45,4 +45,15 @@ async fn a_new_cluster_takes_an_idle_slot_only_when_told_to() {
     cluster.sql("UPDATE t SET v = 'its own'").await.unwrap();
     cluster.start_members().unwrap();
     assert_eq!(consumer.check_t(&cluster).await, NO_RESYNC);
+
+    // Having read the database gives it no right to a slot that another has made since.
+    cluster.succeed(&["source", "detach"]).await.unwrap();
+    cluster
+        .sql("SELECT pg_create_logical_replication_slot('watchd_postgres', 'pgoutput')")
+        .await
+        .unwrap();
+    cluster.sql("UPDATE t SET v = 'unread again'").await.unwrap();
+    let before = idle_slot().await;
+    assert_refused(cluster.run(&["source", "attach", "--timeout", "3s"]).await.unwrap(), &[FLAG]);
+    assert!(before.is_some() && idle_slot().await == before);
 }

@@ -1,7 +1,7 @@
 //! A second PostgreSQL server that subscribes to table `t` of the first.
 
 use tokio_postgres::Client;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use crate::bench::items::{self, Tally};
 use crate::bench::rig::{self, seconds_until};

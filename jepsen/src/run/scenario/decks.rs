@@ -57,6 +57,7 @@ pub fn script(plant: Plant, mixer: &mut Mixer) -> Step {
         Plant::EarlyProgress => reader_killed(),
         Plant::EarlyAck => all_nodes_killed(),
         Plant::SeamGap => slow_seed(mixer),
+        Plant::IgnoredRewrite => on_source(Upset::Alter(mixer.table(), Ddl::Rewrite)).into(),
         Plant::SlotGap => slot_advanced(),
         Plant::TrimmedDelete => stalled_past_retention(),
         Plant::NoDedup => long_replay(mixer),

@@ -165,7 +165,7 @@ impl Plant {
             }
             EarlyProgress => Scenario::Failover,
             EarlyAck | NoDedup => Scenario::Crashes,
-            SeamGap => Scenario::Schema,
+            SeamGap | IgnoredRewrite => Scenario::Schema,
             SlotGap => Scenario::History,
             TrimmedDelete => Scenario::Slow,
             SplitCommit | UnfencedSink => Scenario::Sink,

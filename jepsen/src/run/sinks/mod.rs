@@ -15,7 +15,7 @@ use anyhow::{Context, ensure};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use self::database::{Database, StoredCursor};
 use self::jetstream::JetStream;

@@ -17,8 +17,8 @@ use watchd_proto::{Epoch, GroupMap, History, Lsn, Moment, RangeId, SessionId, Ve
 use self::coordinator::Coordinator;
 use self::judge::Judge;
 use self::member::Member;
-use super::Broken;
 use super::agenda::{Agenda, Trace};
+use crate::sim::agenda::Broken;
 
 const GROUP: &str = "g";
 /// Each is one byte.

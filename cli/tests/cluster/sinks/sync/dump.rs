@@ -1,6 +1,6 @@
 //! The commonest target: the source's own schema, from `pg_dump -s`.
 
-use watchd_node::source::scratch::ScratchPostgres;
+use watchd_postgres::scratch::ScratchPostgres;
 
 use super::{Copy, catch_up, small_cluster};
 use crate::support::major;

@@ -1,0 +1,299 @@
+//! Performs a reader's effects as the node's own driver does, but with delays that the seed picks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use rand::RngExt;
+use watchd_node::feed::{Feed, ResumeCheck};
+use watchd_node::reader::{
+    ComparisonOutcome, Effect, Event as ReaderEvent, PendingComparison, Reader, ReaderSettings,
+    StreamingEffect, StreamingEvent,
+};
+use watchd_proto::pb::update_source_request::Update;
+use watchd_proto::{Epoch, History, Lease, Lsn, Moment, TableId, Topology, pb};
+use watchd_source::memory::{MemorySource, TableRows};
+use watchd_source::{
+    ChangeStream, Claim, Claimant, Connection, Result, Session, Source, TableDescription,
+};
+
+use super::event::{Call, Event};
+use super::follower::{Follower, rows_in};
+use crate::sim::agenda::Agenda;
+
+pub struct Driver {
+    reader: Reader,
+    source: MemorySource,
+    pub call: Call,
+    pub role: Option<(Epoch, Arc<Lease>)>,
+    connection: Option<Box<dyn Connection>>,
+    attachment: Option<Attachment>,
+    /// The answer to the last barrier, until the world has judged it.
+    pub barrier: Option<pb::BarrierResponse>,
+}
+
+struct Attachment {
+    stream: Box<dyn ChangeStream>,
+    session: Arc<dyn Session>,
+    feed: Arc<Feed>,
+    /// Once nodes may subscribe.
+    checkpoint: Option<pb::Checkpoint>,
+    /// For each table that is being compared, the source's side once it has been read.
+    comparisons: BTreeMap<TableId, Option<Scanned>>,
+}
+
+type Scanned = (Lsn, TableRows, Arc<dyn TableDescription>);
+
+struct HasLease(bool);
+
+impl Claimant for HasLease {
+    fn has_lease(&self) -> bool {
+        self.0
+    }
+
+    fn note_answer(&self) {}
+
+    fn note_wait(&self, _: String) {}
+}
+
+pub fn moment(agenda: &Agenda<Event>) -> Moment {
+    Moment(1 << 40).plus(agenda.now)
+}
+
+fn at_once<T>(call: impl Future<Output = T>) -> T {
+    call.now_or_never().expect("the source in memory does not wait")
+}
+
+fn delay(agenda: &mut Agenda<Event>, event: Event) {
+    let is_slow = agenda.random.random_bool(0.03);
+    agenda.within(if is_slow { 50..400 } else { 1..10 }, event);
+}
+
+impl Driver {
+    pub fn new(call: Call, settings: ReaderSettings, source: MemorySource) -> Self {
+        let reader = Reader::new(settings, source.fingerprint_decoder());
+        Self { reader, source, call, role: None, connection: None, attachment: None, barrier: None }
+    }
+
+    /// The feed and the checkpoint to compare it with, if nodes may subscribe.
+    pub fn feed(&self) -> Option<(&Arc<Feed>, pb::Checkpoint)> {
+        let attachment = self.attachment.as_ref()?;
+        Some((&attachment.feed, attachment.checkpoint?))
+    }
+
+    pub fn handle(&mut self, agenda: &mut Agenda<Event>, event: ReaderEvent) {
+        let effects = self.reader.handle(moment(agenda), event);
+        if let Err(error) = effects.into_iter().try_for_each(|effect| self.begin(agenda, effect)) {
+            self.handle(agenda, ReaderEvent::Failed(error));
+        }
+    }
+
+    pub fn poll(&mut self, agenda: &mut Agenda<Event>) {
+        if self.reader.deadline().is_some_and(|at| at <= moment(agenda)) {
+            self.handle(agenda, ReaderEvent::Timer);
+        }
+        let readable = self.attachment.as_mut().filter(|_| self.reader.wants_stream());
+        if let Some(read) = readable.and_then(|it| it.stream.next().now_or_never()) {
+            let streamed = |read| ReaderEvent::Streaming(StreamingEvent::Stream(read));
+            self.handle(agenda, read.map_or_else(ReaderEvent::Failed, streamed));
+        }
+    }
+
+    /// Says whether it could.
+    pub fn request_barrier(&mut self, agenda: &mut Agenda<Event>) -> bool {
+        let is_possible = self.feed().is_some() && self.reader.wants_barrier();
+        if is_possible {
+            let requested = StreamingEvent::BarrierRequested { callers: Arc::default() };
+            self.handle(agenda, ReaderEvent::Streaming(requested));
+        }
+        is_possible
+    }
+
+    fn attachment(&mut self) -> &mut Attachment {
+        self.attachment.as_mut().expect("the reader has attached")
+    }
+
+    /// Does what takes no time, and sends the rest on its way.
+    fn begin(&mut self, agenda: &mut Agenda<Event>, effect: Effect) -> Result<()> {
+        use StreamingEffect::*;
+        match effect {
+            Effect::TakeRole(epoch, lease) => self.role = Some((epoch, lease)),
+            Effect::Resign => self.role = None,
+            Effect::Disconnect => {
+                self.call.connection += 1;
+                self.connection = None;
+                self.attachment.take().inspect(|attachment| attachment.feed.close());
+            }
+            Effect::Report(_) => {}
+            Effect::BackOff => {
+                agenda.within(25..300, Event::Answer(self.call, ReaderEvent::BackedOff))
+            }
+            Effect::Update(history, update) => self.update(agenda, history, update),
+            Effect::Streaming(Track(tables)) => self.attachment().stream.track(&tables)?,
+            Effect::Streaming(SkipMisfit) => self.attachment().stream.skip_misfit(),
+            Effect::Streaming(Announce(tables)) => self.attachment().feed.announce(tables),
+            Effect::Streaming(Spill(frames)) => self.attachment().feed.spill(&frames)?,
+            Effect::Streaming(Append(append)) => self.attachment().feed.append(append)?,
+            Effect::Streaming(Acknowledge(positions)) => {
+                self.attachment().feed.trim(positions.acknowledged);
+                self.attachment().session.acknowledge(positions);
+            }
+            Effect::Streaming(AnswerBarrier(answer)) => self.barrier = Some(answer),
+            Effect::Streaming(CancelComparison(table)) => {
+                _ = self.attachment().comparisons.remove(&table)
+            }
+            Effect::Streaming(RegisterTables(plan)) => {
+                let changes = at_once(plan.into_changes(&self.source))?;
+                let history = self.attachment().feed.history;
+                self.update(agenda, history, Update::Tables(changes));
+            }
+            Effect::Streaming(SaveCheckpoint(checkpoint)) => {
+                let history = self.attachment().feed.history;
+                self.update(agenda, history, Update::Checkpoint(checkpoint));
+            }
+            effect => {
+                match &effect {
+                    Effect::Streaming(OpenFeed(checkpoint)) => {
+                        self.attachment().checkpoint = Some(*checkpoint)
+                    }
+                    Effect::Streaming(Compare(table, _)) => {
+                        _ = self.attachment().comparisons.insert(*table, None)
+                    }
+                    _ => {}
+                }
+                delay(agenda, Event::Perform(self.call, effect));
+            }
+        }
+        Ok(())
+    }
+
+    fn update(&self, agenda: &mut Agenda<Event>, history: History, update: Update) {
+        let (epoch, _) = self.role.as_ref().expect("the reader has its role");
+        let request = pb::UpdateSourceRequest {
+            reader_epoch: epoch.0,
+            history: history.0,
+            update: Some(update),
+        };
+        delay(agenda, Event::Update(self.call, request));
+    }
+
+    /// `followers` are all of the nodes' stores.
+    pub fn perform(
+        &mut self,
+        agenda: &mut Agenda<Event>,
+        effect: Effect,
+        topology: &Topology,
+        followers: &[&Follower],
+    ) {
+        let answer = self.try_perform(agenda, &effect, topology, followers);
+        let event = match answer.unwrap_or_else(|error| Some(ReaderEvent::Failed(error))) {
+            Some(answer) => Event::Answer(self.call, answer),
+            None if self.is_cancelled(&effect) => return,
+            None => return agenda.within(20..100, Event::Perform(self.call, effect)),
+        };
+        delay(agenda, event);
+    }
+
+    fn is_cancelled(&mut self, effect: &Effect) -> bool {
+        matches!(effect, Effect::Streaming(StreamingEffect::Compare(table, _))
+            if !self.attachment().comparisons.contains_key(table))
+    }
+
+    /// `None` if it must be tried again.
+    fn try_perform(
+        &mut self,
+        agenda: &mut Agenda<Event>,
+        effect: &Effect,
+        topology: &Topology,
+        followers: &[&Follower],
+    ) -> Result<Option<ReaderEvent>> {
+        let has_lease = self.role.as_ref().is_some_and(|(_, lease)| lease.is_valid(moment(agenda)));
+        let claim = |topology| Claim::new(topology, Arc::new(HasLease(has_lease)));
+        Ok(Some(match effect {
+            Effect::MeasureBacklog => {
+                ReaderEvent::Backlog(at_once(self.source.backlog(claim(topology)))?)
+            }
+            Effect::Connect(known) => {
+                let (continuity, connection) = at_once(self.source.connect(claim(known)))?;
+                self.connection = Some(connection);
+                ReaderEvent::Connected(continuity)
+            }
+            &Effect::Attach { history, reset_slot } => {
+                let mut connection = self.connection.take().expect("the reader has connected");
+                if reset_slot {
+                    at_once(connection.reset_slot())?;
+                }
+                let attached = at_once(connection.attach())?;
+                let id = agenda.random.random();
+                let feed =
+                    Feed::new(id, history, attached.floor, attached.end, &std::env::temp_dir());
+                self.attachment = Some(Attachment {
+                    stream: attached.stream,
+                    session: attached.session,
+                    feed: Arc::new(feed),
+                    checkpoint: None,
+                    comparisons: BTreeMap::new(),
+                });
+                ReaderEvent::Attached { floor: attached.floor }
+            }
+            Effect::Streaming(effect) => {
+                return Ok(self.perform_streaming(effect, followers)?.map(ReaderEvent::Streaming));
+            }
+            other => unreachable!("nothing here leads to {other:?}"),
+        }))
+    }
+
+    fn perform_streaming(
+        &mut self,
+        effect: &StreamingEffect,
+        followers: &[&Follower],
+    ) -> Result<Option<StreamingEvent>> {
+        let Attachment { session, feed, .. } = self.attachment();
+        Ok(match effect {
+            StreamingEffect::ReadCatalog => {
+                Some(StreamingEvent::CatalogRead(at_once(session.read_catalog())?))
+            }
+            StreamingEffect::WriteBarrier(id) => {
+                Some(StreamingEvent::BarrierWritten(at_once(session.write_barrier(*id))?))
+            }
+            StreamingEffect::OpenFeed(checkpoint) => {
+                let seen = checkpoint.last_commit.unwrap_or_default();
+                let check = feed.check_resume(Lsn(checkpoint.through), seen)?;
+                (check != ResumeCheck::Unproved).then_some(StreamingEvent::CheckpointAgrees)
+            }
+            StreamingEffect::Compare(table, pending) => self
+                .compare(*table, pending, followers)
+                .map(|outcome| StreamingEvent::Compared(*table, outcome)),
+            other => unreachable!("{other:?} takes no time"),
+        })
+    }
+
+    /// Reads the source, and at a later call compares that with every node that has got as far.
+    fn compare(
+        &mut self,
+        table: TableId,
+        pending: &PendingComparison,
+        followers: &[&Follower],
+    ) -> Option<ComparisonOutcome> {
+        let source = self.source.clone();
+        let scanned = self.attachment().comparisons.get_mut(&table)?;
+        let Some((position, rows, description)) = scanned.take() else {
+            let snapshot = at_once(source.snapshot(&Default::default(), &drop)).ok()?;
+            let mut rows = TableRows::new();
+            let mut visit = |batch| rows.extend(rows_in(&batch));
+            let description = at_once(snapshot.scan(&pending.name, &*pending.verified, &mut visit));
+            *scanned = Some((snapshot.position(), rows, description.ok()?));
+            return None;
+        };
+        let mut are_equal = true;
+        for follower in followers {
+            let replica =
+                follower.replicas.get(&table).filter(|_| follower.frontier >= position)?;
+            are_equal &= replica.rows(position)? == rows;
+        }
+        Some(match are_equal {
+            true => ComparisonOutcome::Equal(position, description),
+            false => ComparisonOutcome::Different,
+        })
+    }
+}

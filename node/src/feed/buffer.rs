@@ -1,0 +1,292 @@
+//! The changes that some node may still need, in memory and on disk.
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::watch;
+use tonic::Status;
+use watchd_proto::{BATCH_BYTES_TARGET, Batch, History, Lsn, pb};
+use watchd_source::{Positions, SourceError};
+
+use super::spill::{Spill, Spilled};
+
+/// What nodes still need beyond this goes to disk.
+pub(super) const MEMORY_BYTES_MAX: usize = 32 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum FeedError {
+    #[error("the feed has ended, or has moved on without this node")]
+    Ended,
+    /// The source no longer continues this history.
+    #[error("{}", .0.detail)]
+    Forked(pb::Cause),
+    #[error(transparent)]
+    Spill(#[from] io::Error),
+}
+
+impl From<FeedError> for Status {
+    fn from(error: FeedError) -> Self {
+        Self::unavailable(error.to_string())
+    }
+}
+
+impl From<FeedError> for SourceError {
+    fn from(error: FeedError) -> Self {
+        match error {
+            FeedError::Forked(cause) => Self::HistoryLost(cause),
+            other => Self::unavailable(other),
+        }
+    }
+}
+
+/// The rest of every transaction through a position.
+#[derive(Debug)]
+pub struct Append {
+    pub changes: Batch,
+    /// Inclusive.
+    pub through: Lsn,
+    pub last_commit: pb::Commit,
+    /// Where a barrier is among them, and who asked for it.
+    pub barrier: Option<(Lsn, Arc<[u64]>)>,
+}
+
+pub struct Feed {
+    /// Tells nodes that the reader has connected anew.
+    pub(super) id: u64,
+    pub history: History,
+    /// The end of the source's log when the feed began.
+    pub(super) source_end: Lsn,
+    state: Mutex<State>,
+    spill: Mutex<Spill>,
+    /// The start of a large transaction, until its commit comes.
+    uncommitted: Mutex<Vec<Spilled>>,
+    spill_failed: AtomicBool,
+    changed: watch::Sender<()>,
+}
+
+/// `floor <= acknowledged <= head`
+pub(super) struct State {
+    /// Exclusive: every change above it is in `chunks`.
+    pub floor: Lsn,
+    acknowledged: Lsn,
+    /// Inclusive: every change through it has been appended.
+    pub head: Lsn,
+    pub last_commit: pb::Commit,
+    pub chunks: VecDeque<Chunk>,
+    /// The number of the first chunk, and of the first that may be in memory.
+    first: u64,
+    first_in_memory: u64,
+    pub memory_bytes: usize,
+    pub tables: Arc<pb::FeedTables>,
+    /// The newest barrier, and who asked for it.
+    barrier: (Lsn, Arc<[u64]>),
+    pub is_closed: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Chunk {
+    pub data: Data,
+    /// Inclusive: with this chunk, every change through here is out.
+    pub through: Lsn,
+    /// Above `through` if the chunk is part of a transaction that goes on.
+    pub last_commit: pb::Commit,
+}
+
+#[derive(Clone)]
+pub(super) enum Data {
+    Memory(Batch),
+    Disk(Spilled),
+    /// Spilled before its commit came, so its frames lack their LSN.
+    Unstamped(Spilled),
+}
+
+impl Chunk {
+    pub fn end(&self) -> Lsn {
+        self.through.max(Lsn(self.last_commit.lsn))
+    }
+
+    pub fn size(&self) -> usize {
+        match &self.data {
+            Data::Memory(batch) => batch.bytes().len(),
+            Data::Disk(spilled) | Data::Unstamped(spilled) => spilled.length,
+        }
+    }
+
+    pub fn load(&self) -> io::Result<Batch> {
+        match &self.data {
+            Data::Memory(batch) => Ok(batch.clone()),
+            Data::Disk(spilled) => spilled.read(None),
+            Data::Unstamped(spilled) => spilled.read(Some(Lsn(self.last_commit.lsn))),
+        }
+    }
+}
+
+impl State {
+    /// The number of the first chunk with anything above `after`.
+    pub fn chunk_after(&self, after: Lsn) -> u64 {
+        self.first + self.chunks.partition_point(|chunk| chunk.end() <= after) as u64
+    }
+}
+
+/// What a subscriber gets next.
+pub(super) struct Slice {
+    pub chunks: Vec<Chunk>,
+    pub through: Lsn,
+    pub last_commit: pb::Commit,
+    pub tables: Arc<pb::FeedTables>,
+    /// Who asked for the newest barrier, if it is in here.
+    pub callers: Vec<u64>,
+}
+
+impl Feed {
+    pub fn new(id: u64, history: History, floor: Lsn, source_end: Lsn, spill_dir: &Path) -> Self {
+        let state = State {
+            floor,
+            acknowledged: floor,
+            head: floor,
+            last_commit: pb::Commit::unknown(floor),
+            chunks: VecDeque::new(),
+            first: 0,
+            first_in_memory: 0,
+            memory_bytes: 0,
+            tables: Arc::default(),
+            barrier: Default::default(),
+            is_closed: false,
+        };
+        Self {
+            id,
+            history,
+            source_end,
+            state: Mutex::new(state),
+            spill: Mutex::new(Spill::new(spill_dir)),
+            uncommitted: Mutex::default(),
+            spill_failed: AtomicBool::new(false),
+            changed: watch::Sender::default(),
+        }
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.lock());
+        self.changed.send_replace(());
+    }
+
+    pub fn close(&self) {
+        self.change(|state| state.is_closed = true);
+    }
+
+    pub fn announce(&self, tables: pb::FeedTables) {
+        if *self.state.lock().tables != tables {
+            self.change(|state| state.tables = Arc::new(tables));
+        }
+    }
+
+    pub fn head(&self) -> Lsn {
+        self.state.lock().head
+    }
+
+    pub fn positions(&self) -> Positions {
+        let state = self.state.lock();
+        Positions { received: state.head, acknowledged: state.acknowledged }
+    }
+
+    fn write_to_disk(&self, batch: &Batch) -> io::Result<Spilled> {
+        let spilled = self.spill.lock().write(batch);
+        spilled.inspect_err(|_| self.spill_failed.store(true, Ordering::Relaxed))
+    }
+
+    pub fn spill_failed(&self) -> bool {
+        self.spill_failed.load(Ordering::Relaxed)
+    }
+
+    /// Takes the next part of a large transaction, whose end must be the next to be appended.
+    pub fn spill(&self, frames: &Batch) -> Result<(), FeedError> {
+        self.uncommitted.lock().push(self.write_to_disk(frames)?);
+        Ok(())
+    }
+
+    pub fn append(&self, append: Append) -> Result<(), FeedError> {
+        let Append { changes, through, last_commit, barrier } = append;
+        self.change(|state| {
+            assert!(through > state.head, "the feed must not go back");
+            assert!(Lsn(last_commit.lsn) <= through, "a transaction is appended whole");
+            for spilled in self.uncommitted.lock().drain(..) {
+                let data = Data::Unstamped(spilled);
+                state.chunks.push_back(Chunk { data, through: state.head, last_commit });
+            }
+            state.head = through;
+            state.last_commit = last_commit;
+            if let Some(barrier) = barrier {
+                state.barrier = barrier;
+            }
+            if !changes.is_empty() {
+                state.memory_bytes += changes.bytes().len();
+                state.chunks.push_back(Chunk { data: Data::Memory(changes), through, last_commit });
+            }
+        });
+        let state = &mut *self.state.lock();
+        while state.memory_bytes > MEMORY_BYTES_MAX {
+            let number = state.first_in_memory.max(state.first);
+            let chunk = &mut state.chunks[(number - state.first) as usize];
+            if let Data::Memory(batch) = &chunk.data {
+                chunk.data = Data::Disk(self.write_to_disk(batch)?);
+                state.memory_bytes -= chunk.size();
+            }
+            state.first_in_memory = number + 1;
+        }
+        Ok(())
+    }
+
+    /// Forgets what has been acknowledged to the source.
+    pub fn trim(&self, acknowledged: Lsn) {
+        let state = &mut *self.state.lock();
+        assert!((state.acknowledged..=state.head).contains(&acknowledged));
+        state.acknowledged = acknowledged;
+        while let Some(chunk) = state.chunks.pop_front_if(|chunk| chunk.end() <= state.acknowledged)
+        {
+            state.floor = chunk.end();
+            state.first += 1;
+            if let Data::Memory(batch) = chunk.data {
+                state.memory_bytes -= batch.bytes().len();
+            }
+        }
+    }
+
+    /// About a batch of chunks from `number` on. It fails if the feed has closed, or trimmed past `after`.
+    pub(super) fn slice(&self, number: u64, after: Lsn) -> Result<Slice, FeedError> {
+        let state = self.state.lock();
+        let index = number
+            .checked_sub(state.first)
+            .filter(|_| !state.is_closed && after >= state.floor)
+            .ok_or(FeedError::Ended)? as usize;
+        let mut bytes = 0;
+        let mut chunks = Vec::new();
+        for chunk in state.chunks.range(index..) {
+            bytes += chunk.size();
+            if bytes > BATCH_BYTES_TARGET && !chunks.is_empty() {
+                break;
+            }
+            chunks.push(chunk.clone());
+        }
+        let caught_up = index + chunks.len() == state.chunks.len();
+        let (through, last_commit) = match chunks.last() {
+            Some(last) if !caught_up => (last.through, last.last_commit),
+            _ => (state.head, state.last_commit),
+        };
+        let (barrier, callers) = &state.barrier;
+        let callers =
+            if after < *barrier && *barrier <= through { callers.to_vec() } else { Vec::new() };
+        Ok(Slice { chunks, through, last_commit, tables: state.tables.clone(), callers })
+    }
+}

@@ -1,0 +1,147 @@
+//! Chooses where each waiting replica gets its rows, and when to try again.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+use watchd_net::Backoff;
+use watchd_net::cluster::Link;
+use watchd_proto::{Table, TableId, Topology};
+use watchd_source::Source;
+
+use super::copy::{Copier, CopyOutcome};
+use super::seed::Seeder;
+use super::status::LoadStatus;
+use super::target::Target;
+use crate::store::{Load, Store, StoreError};
+
+const PAUSE_MIN: Duration = Duration::from_millis(20);
+const PAUSE_MAX: Duration = Duration::from_millis(500);
+/// Between two seeds of one table, so that no workload keeps the source copying it.
+const SEED_INTERVAL_MIN: Duration = Duration::from_secs(1);
+/// How long a peer that may have a range is awaited, before a seed costs its cursors a resync.
+const PEER_GRACE: Duration = Duration::from_secs(10);
+/// What a table's loads may stash while they have nowhere to get their rows from.
+const IDLE_STASH_BYTES_MAX: usize = 16 << 20;
+
+pub struct Loaders {
+    node: String,
+    link: Arc<Link>,
+    copier: Copier,
+    seeder: Seeder,
+}
+
+impl Loaders {
+    pub fn new(node: String, link: Arc<Link>, source: Arc<dyn Source>) -> Self {
+        let copier = Copier::new(node.clone(), link.clone());
+        let seeder = Seeder::new(source, link.clone());
+        Self { node, link, copier, seeder }
+    }
+
+    /// Runs a task for each table that needs one. Returns only if the store fails.
+    pub async fn run(
+        self,
+        store: Arc<Store>,
+        status: Arc<LoadStatus>,
+    ) -> Result<Infallible, StoreError> {
+        let loaders = Arc::new(self);
+        let mut changes = store.replica_changes();
+        let mut tasks = JoinSet::new();
+        let mut running = BTreeSet::new();
+        loop {
+            let waiting = Vec::from_iter(changes.borrow_and_update().loading.tables());
+            for table in waiting.into_iter().filter(|table| running.insert(*table)) {
+                let target =
+                    Target { store: store.clone(), status: status.clone(), table, failed_seeds: 0 };
+                tasks.spawn(loaders.clone().load(target));
+            }
+            tokio::select! {
+                _ = changes.changed() => {}
+                Some(ended) = tasks.join_next() => {
+                    let table = ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()))?;
+                    running.remove(&table);
+                    status.activities.lock().remove(&table);
+                }
+            }
+        }
+    }
+
+    async fn load(self: Arc<Self>, mut target: Target) -> Result<TableId, StoreError> {
+        let mut unreachable_since = None;
+        let mut backoff = Backoff::new(PAUSE_MIN, PAUSE_MAX);
+        let mut next_seed = Instant::now();
+        while !target.loads().is_empty() || Instant::now() < next_seed {
+            let topology = self.link.topology();
+            if let Some((name, table)) = topology.table_by_id(target.table) {
+                let unseeded = self
+                    .copy_from_peers(
+                        &target,
+                        &topology,
+                        table,
+                        &mut unreachable_since,
+                        &mut backoff,
+                    )
+                    .await?;
+                if !unseeded.is_empty() && Instant::now() >= next_seed && topology.is_attached() {
+                    self.seeder.seed_or_restart(&mut target, &topology, name, unseeded).await?;
+                    backoff.reset();
+                    next_seed =
+                        Instant::now() + SEED_INTERVAL_MIN * (1 << target.failed_seeds.min(6));
+                }
+            }
+            bound_stash(&target)?;
+            backoff.pause().await;
+        }
+        Ok(target.table)
+    }
+
+    /// Returns the loads that this node must seed, since it owns them and no peer has them.
+    async fn copy_from_peers(
+        &self,
+        target: &Target,
+        topology: &Topology,
+        table: &Table,
+        unreachable_since: &mut Option<Instant>,
+        backoff: &mut Backoff,
+    ) -> Result<Vec<Load>, StoreError> {
+        let known_since = unreachable_since.take();
+        let mut unseeded = Vec::new();
+        for load in target.loads() {
+            let range = table.ranges.get(&load.replica.span.keys.start.0);
+            // The store is about to follow a topology in which the load's keys are cut or repaired.
+            if load.replica.is_retired() || target.store.revision() < range.id.0 {
+                continue;
+            }
+            let needs_seed = match self.copier.ask_peers(target, topology, range, &load).await? {
+                CopyOutcome::Copied => {
+                    backoff.reset();
+                    false
+                }
+                CopyOutcome::Later => false,
+                CopyOutcome::Unreachable => {
+                    let since = unreachable_since.insert(known_since.unwrap_or_else(Instant::now));
+                    since.elapsed() >= PEER_GRACE
+                }
+                CopyOutcome::NobodyHasIt => true,
+            };
+            unseeded
+                .extend((needs_seed && range.replicas.first() == Some(&self.node)).then_some(load));
+        }
+        Ok(unseeded)
+    }
+}
+
+/// Between attempts, the loads lose nothing by joining the feed anew: their rows will be newer.
+fn bound_stash(target: &Target) -> Result<(), StoreError> {
+    let loads = target.loads();
+    let bytes: usize = loads.iter().map(|load| load.stashed_bytes.load(Ordering::Relaxed)).sum();
+    if bytes > IDLE_STASH_BYTES_MAX {
+        tracing::info!(bytes, "dropping the changes that were kept for rows that have not come");
+        target.restart(&loads)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! What a seed and a copy both load into.
+
+use std::sync::Arc;
+
+use tokio::task::block_in_place;
+use watchd_proto::{Lsn, TableId};
+
+use super::status::{Activity, LoadStatus};
+use crate::store::{Load, Store, StoreError};
+
+pub const FAILED_SEEDS_MAX: u32 = 3;
+
+/// One table's replicas that wait for their rows.
+pub struct Target {
+    pub store: Arc<Store>,
+    pub status: Arc<LoadStatus>,
+    pub table: TableId,
+    /// Seeds in a row that were thrown away for a change that could not be applied to them.
+    pub failed_seeds: u32,
+}
+
+impl Target {
+    pub fn loads(&self) -> Vec<Load> {
+        let replicas = self.store.replicas();
+        replicas.loading.of_table(self.table).iter().map(|(_, load)| load.clone()).collect()
+    }
+
+    /// After too many failed seeds, the refusal stays until one succeeds.
+    pub fn set_activity(&self, activity: Activity) {
+        if self.failed_seeds < FAILED_SEEDS_MAX {
+            self.status.activities.lock().insert(self.table, activity);
+        }
+    }
+
+    /// They join the feed anew, with nothing stashed.
+    pub fn restart(&self, loads: &[Load]) -> Result<(), StoreError> {
+        block_in_place(|| loads.iter().try_for_each(|load| self.store.discard(&load.replica, None)))
+    }
+
+    /// Waits for the frontier to reach a copy's version, on the connection that was up before the
+    /// copy began. Otherwise the source might have been restored in between, unnoticed.
+    pub async fn reach(&self, lsn: Lsn, feed: u64) -> anyhow::Result<()> {
+        let mut frontiers = self.store.frontiers();
+        let reached = frontiers.wait_for(|now| now.through >= lsn || now.feed != feed).await?;
+        anyhow::ensure!(
+            reached.feed == feed,
+            "the reader reconnected before it had reached the copy's version"
+        );
+        Ok(())
+    }
+}
+
+/// Trying again on a full disk would keep the range from every other node, and the source busy.
+pub fn unless_of_store(error: anyhow::Error) -> Result<anyhow::Error, StoreError> {
+    error.downcast().map_or_else(Ok, Err)
+}

@@ -1,0 +1,162 @@
+//! What goes into the reader, and what comes out.
+
+use std::fmt;
+use std::sync::Arc;
+
+use watchd_proto::pb::update_source_request::Update;
+use watchd_proto::{
+    Batch, Epoch, History, Lease, Lsn, SessionId, TableId, TableName, Topology, pb,
+};
+use watchd_source::{
+    Backlog, Catalog, Continuity, Positions, SourceError, StreamEvent, TableDescription,
+    TrackedTable,
+};
+
+use super::plan::Plan;
+use crate::feed::Append;
+
+#[derive(Debug)]
+pub enum Event {
+    Topology(Arc<Topology>),
+    /// The node has joined the cluster under a new session.
+    Session(SessionId, Arc<Lease>),
+    /// [`super::Reader::deadline`] has come.
+    Timer,
+    /// An effect, or the stream, has failed.
+    Failed(SourceError),
+    BackedOff,
+    Backlog(Option<Backlog>),
+    Connected(Continuity),
+    /// The coordinators have logged an update, and this topology shows it.
+    Updated(Arc<Topology>),
+    Attached {
+        floor: Lsn,
+    },
+    Detached,
+    Streaming(StreamingEvent),
+}
+
+#[derive(Debug)]
+pub enum StreamingEvent {
+    /// Only while [`super::Reader::wants_stream`].
+    Stream(StreamEvent),
+    /// Only while [`super::Reader::wants_barrier`]. These clients wait for one.
+    BarrierRequested {
+        callers: Arc<[u64]>,
+    },
+    CatalogRead(Catalog),
+    BarrierWritten(Option<Catalog>),
+    CheckpointAgrees,
+    /// The feed continues what this node has, and the node has it on disk through `durable`.
+    NodeAgrees {
+        node: String,
+        durable: Lsn,
+    },
+    Compared(TableId, ComparisonOutcome),
+    /// With the revision that shows them, unless the coordinators could not be told.
+    TablesRegistered(Option<u64>),
+    CheckpointSaved {
+        is_saved: bool,
+    },
+}
+
+/// An effect that names an event is answered with that one, or with [`Event::Failed`].
+#[derive(Debug)]
+pub enum Effect {
+    TakeRole(Epoch, Arc<Lease>),
+    Resign,
+    /// Closes the feed and the source's connection, and abandons every effect that is under way.
+    Disconnect,
+    Report(Problem),
+    /// [`Event::BackedOff`]
+    BackOff,
+    /// [`Event::Backlog`], even if it fails.
+    MeasureBacklog,
+    /// [`Event::Backlog`] with `None`, even if it fails.
+    DiscardBacklog,
+    /// [`Event::Connected`], for the source that this topology knows.
+    Connect(Arc<Topology>),
+    /// [`Event::Updated`]
+    Update(History, Update),
+    /// [`Event::Attached`]. It also starts a feed.
+    Attach {
+        history: History,
+        reset_slot: bool,
+    },
+    /// [`Event::Detached`]
+    Detach,
+    Streaming(StreamingEffect),
+}
+
+/// If one fails at once, those that came with it must not be performed.
+#[derive(Debug)]
+pub enum StreamingEffect {
+    /// [`StreamingEvent::CatalogRead`]
+    ReadCatalog,
+    /// [`StreamingEvent::BarrierWritten`]
+    WriteBarrier(u64),
+    Track(Vec<TrackedTable>),
+    SkipMisfit,
+    /// Tells nodes which tables flow, and which of those have their progress held.
+    Announce(pb::FeedTables),
+    /// Lets nodes subscribe and clients ask for barriers.
+    /// [`StreamingEvent::CheckpointAgrees`], once the replay has shown that.
+    OpenFeed(pb::Checkpoint),
+    Spill(Batch),
+    Append(Append),
+    /// To the source, and the feed forgets as much.
+    Acknowledge(Positions),
+    AnswerBarrier(pb::BarrierResponse),
+    /// [`StreamingEvent::Compared`]. It is tried until it succeeds.
+    Compare(TableId, PendingComparison),
+    CancelComparison(TableId),
+    /// [`StreamingEvent::TablesRegistered`]
+    RegisterTables(Plan),
+    /// [`StreamingEvent::CheckpointSaved`]
+    SaveCheckpoint(pb::Checkpoint),
+}
+
+/// A table's progress is held until its rows have been compared with the source's.
+#[derive(Clone, Debug)]
+pub struct PendingComparison {
+    pub name: TableName,
+    pub why: String,
+    /// The table's copies were known to be right when the stream was here.
+    pub since: Lsn,
+    /// The last description under which they were.
+    pub verified: Arc<dyn TableDescription>,
+}
+
+#[derive(Debug)]
+pub enum ComparisonOutcome {
+    /// The rows are equal at this position, and under this description.
+    Equal(Lsn, Arc<dyn TableDescription>),
+    Different,
+    /// A change came that may or may not be the table's, which no later rows can show.
+    Disputed,
+}
+
+/// Why the reader is not streaming.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Problem {
+    Failed(String),
+    /// The history is lost, and only an operator may begin another.
+    Halted(pb::Cause),
+    Detaching,
+    Detached,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Failed(why) => f.write_str(why),
+            Self::Halted(cause) => write!(
+                f,
+                "halted, because the history is lost ({cause}). \
+                 Run `watchd source attach` to begin a new one, in which every consumer gets a resync"
+            ),
+            Self::Detaching => f.write_str("letting go of the source"),
+            Self::Detached => f.write_str(Topology::DETACHED),
+        }
+    }
+}

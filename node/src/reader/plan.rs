@@ -1,0 +1,101 @@
+//! What the coordinators must be told about the source's tables.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use prost::Message;
+use watchd_proto::pb::Reason;
+use watchd_proto::{TableName, Topology, pb};
+use watchd_source::{Listing, Source, SourceError, TableDescription};
+
+/// The coordinators keep every table's description in one Raft snapshot, and send it to everyone.
+const COLUMNS_MAX: usize = 40_000;
+/// What a table costs by itself, in columns.
+const TABLE_COLUMNS: usize = 4;
+const REFUSALS_MAX: usize = 2048;
+/// Keeps one command well within a message. The rest go with the next plan.
+const UPDATE_BYTES_TARGET: usize = 1 << 20;
+
+/// What the topology at `revision` lacks.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub revision: u64,
+    /// With a cause, the table needs a new seed.
+    pub put: Vec<(TableName, Arc<dyn TableDescription>, Option<pb::Cause>)>,
+    pub removed: Vec<TableName>,
+    pub refused: BTreeMap<TableName, String>,
+    pub is_needed: bool,
+}
+
+impl Plan {
+    /// Finishes the plan with the tables that the topology does not have: those that are new, or refused.
+    pub(super) fn add_unlisted(&mut self, topology: &Topology, tables: &Listing) {
+        let weight = |schema: &pb::Schema| schema.columns.len() + TABLE_COLUMNS;
+        let mut columns: usize = topology.tables.values().map(|table| weight(&table.schema)).sum();
+        for (name, table) in tables {
+            match table {
+                Err(problem) => _ = self.refused.insert(name.clone(), problem.clone()),
+                Ok(_) if topology.tables.contains_key(name) => {}
+                Ok(table) if columns + weight(&table.schema()) > COLUMNS_MAX => {
+                    let full = format!(
+                        "the cluster has its limit of {COLUMNS_MAX} columns. Publish fewer tables or columns, or run a second cluster"
+                    );
+                    self.refused.insert(name.clone(), full);
+                }
+                Ok(table) => {
+                    columns += weight(&table.schema());
+                    let cause = Reason::SchemaChanged
+                        .because("the table was out of the publication, or could not be watched");
+                    self.put.push((name.clone(), table.clone(), Some(cause)));
+                }
+            }
+        }
+        while self.refused.len() > REFUSALS_MAX {
+            self.refused.pop_last();
+        }
+        let is_listed = topology.source.as_ref().is_some_and(|source| source.listed);
+        self.is_needed = !is_listed
+            || !self.put.is_empty()
+            || !self.removed.is_empty()
+            || self.refused != topology.refused;
+    }
+
+    /// The command for the coordinators, in which the source has cut each table that needs a seed.
+    pub async fn into_changes(
+        mut self,
+        source: &dyn Source,
+    ) -> Result<pb::TableChanges, SourceError> {
+        // Once before sampling, so that few tables are sampled in vain.
+        let count = fitting(self.put.iter().map(|(_, table, _)| table.fingerprint().len()));
+        self.put.truncate(count);
+        let reseeded = self.put.iter().filter(|(_, _, cause)| cause.is_some());
+        let reseeded =
+            Vec::from_iter(reseeded.map(|(name, table, _)| (name.clone(), table.clone())));
+        let mut cuts = source.cuts(&reseeded).await?.into_iter();
+        let mut put = Vec::new();
+        for (name, table, reseed) in self.put {
+            let cuts = reseed.as_ref().and_then(|_| cuts.next()).unwrap_or_default();
+            put.push(pb::TableDefinition {
+                name: name.to_string(),
+                schema: Some(table.schema()),
+                fingerprint: table.fingerprint(),
+                reseed,
+                cuts: cuts.into_iter().map(|cut| cut.0).collect(),
+            });
+        }
+        put.truncate(fitting(put.iter().map(Message::encoded_len)));
+        let refuse =
+            |(name, problem): (TableName, _)| pb::RefusedTable { name: name.to_string(), problem };
+        Ok(pb::TableChanges {
+            put,
+            removed: self.removed.iter().map(ToString::to_string).collect(),
+            refused: self.refused.into_iter().map(refuse).collect(),
+        })
+    }
+}
+
+/// How many items of these sizes go in one command.
+fn fitting(sizes: impl Iterator<Item = usize>) -> usize {
+    let sizes_before = sizes.scan(0, |sum, size| Some(std::mem::replace(sum, *sum + size)));
+    sizes_before.take_while(|before| *before < UPDATE_BYTES_TARGET).count()
+}

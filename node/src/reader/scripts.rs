@@ -1,0 +1,272 @@
+//! Runs the scripts in `testdata/`. Each command gives the reader an event, and is followed by its effects.
+//!
+//! `REWRITE=1 cargo test` writes the effects into the scripts. Read the difference before you commit it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use datadriven::TestCase;
+use futures::FutureExt;
+use watchd_proto::pb::Reason;
+use watchd_proto::pb::update_source_request::Update;
+use watchd_proto::{
+    Assignment, Lease, Lsn, Moment, RangeMap, SessionId, Table, TableId, TableName, Topology, pb,
+};
+use watchd_source::memory::MemorySource;
+use watchd_source::{Backlog, Barrier, Continuity, Source, SourceError, StreamEvent, Transactions};
+
+use super::*;
+
+const SESSION: SessionId = SessionId(1);
+
+struct Script {
+    reader: Reader,
+    source: MemorySource,
+    topology: Topology,
+    lease: Arc<Lease>,
+    now: Moment,
+    /// What the reader last asked of the coordinators.
+    update: Option<Update>,
+}
+
+fn table() -> TableName {
+    TableName::new("public", "t")
+}
+
+impl Script {
+    fn new(halt_on_history_loss: bool) -> Self {
+        let source = MemorySource::default();
+        source.with(|database| database.alter(&table(), None));
+        let schema_check_interval = Duration::from_millis(250);
+        let settings = ReaderSettings { schema_check_interval, halt_on_history_loss };
+        let mut reader = Reader::new(settings, source.fingerprint_decoder());
+        let now = Moment(1 << 40);
+        let lease = Arc::new(Lease::default());
+        lease.extend(now, Duration::MAX);
+        reader.handle(now, Event::Session(SESSION, lease.clone()));
+        let live = |name: &str| (name.into(), pb::Node { session: 1, ..Default::default() });
+        let topology = Topology { nodes: [live("a"), live("b")].into(), ..Topology::default() };
+        Self { reader, source, topology, lease, now, update: None }
+    }
+
+    fn run(&mut self, case: &TestCase) -> String {
+        let has = |name: &str| case.args.contains_key(name);
+        let number = |name: &str| case.args[name][0].parse::<u64>().unwrap();
+        let streaming = Event::Streaming;
+        let catalog = || self.source.with(|database| database.catalog());
+        let event = match case.directive.as_str() {
+            "start" => {
+                *self = Self::new(has("halting"));
+                self.resume(has("new"))
+            }
+            "depose" => {
+                self.revise(|it| it.reader = Some(pb::Reader { epoch: 99, ..Default::default() }))
+            }
+            "detach" => self.revise(|it| it.attachment = pb::Attachment::Detaching),
+            "allow-new-history" => self.revise(|it| it.source.as_mut().unwrap().may_end = true),
+            "lease-lapses" => {
+                self.lease.end();
+                Event::Timer
+            }
+            "wait" => {
+                self.now = self.now.plus(Duration::from_millis(number("ms")));
+                Event::Timer
+            }
+            "connected" => Event::Connected(Continuity {
+                identity: pb::SourceIdentity::default(),
+                slot: String::new(),
+                loss: has("slot-lost").then(|| Reason::SlotLost.because("the slot is gone")),
+            }),
+            "logged" => self.log_update(),
+            "attached" => Event::Attached { floor: Lsn(number("floor")) },
+            "detached" => Event::Detached,
+            "fails" => Event::Failed(SourceError::unavailable("the connection has ended")),
+            "forked" => Event::Failed(SourceError::HistoryLost(
+                Reason::HistoryForked.because("it was restored"),
+            )),
+            "backed-off" => Event::BackedOff,
+            "backlog" => Event::Backlog(has("over-budget-at").then(|| Backlog {
+                end: Lsn(0),
+                retained_bytes: 0,
+                over_budget_at: Some(Lsn(number("over-budget-at"))),
+            })),
+            ddl @ ("alter" | "rewrite" | "ddl-ends") => {
+                self.source.with(|database| {
+                    match ddl {
+                        "alter" => database.alter(&table(), None),
+                        "rewrite" => database.rewrite(&table(), None),
+                        _ => database.show_ddl(),
+                    }
+                    has("unfinished").then(|| database.hide_ddl());
+                });
+                return String::new();
+            }
+            "catalog" => streaming(StreamingEvent::CatalogRead(catalog())),
+            "stream" => {
+                let through = Lsn(number("through"));
+                let barrier =
+                    |_| Barrier { id: number("barrier"), position: through, invisible: Vec::new() };
+                streaming(StreamingEvent::Stream(StreamEvent::Transactions(Transactions {
+                    through,
+                    last_commit: Some(pb::Commit { lsn: through.0, xid: 1, time_micros: 1 }),
+                    budget_floor: Lsn(if has("budget-floor") { number("budget-floor") } else { 0 }),
+                    disputed: has("disputed").then_some(self.table_id()).into_iter().collect(),
+                    barrier: case.args.get("barrier").map(barrier),
+                    ..Transactions::default()
+                })))
+            }
+            "misfit" => streaming(StreamingEvent::Stream(StreamEvent::Misfit {
+                repeats: number("repeats") as u32,
+            })),
+            "checkpoint-agrees" => streaming(StreamingEvent::CheckpointAgrees),
+            "node" => streaming(StreamingEvent::NodeAgrees {
+                node: case.args["name"][0].clone(),
+                durable: Lsn(number("durable")),
+            }),
+            "barrier-requested" => {
+                streaming(StreamingEvent::BarrierRequested { callers: Arc::default() })
+            }
+            "barrier-written" => {
+                streaming(StreamingEvent::BarrierWritten((!has("quiet")).then(catalog)))
+            }
+            "compared" if has("equal-at") => {
+                let description = catalog().tables[&table()].clone().unwrap();
+                let equal = ComparisonOutcome::Equal(Lsn(number("equal-at")), description);
+                streaming(StreamingEvent::Compared(self.table_id(), equal))
+            }
+            "compared" => {
+                streaming(StreamingEvent::Compared(self.table_id(), ComparisonOutcome::Different))
+            }
+            other => panic!("no command is named {other}"),
+        };
+        let effects = self.reader.handle(self.now, event);
+        effects
+            .into_iter()
+            .filter_map(|effect| self.describe(effect))
+            .map(|line| line + "\n")
+            .collect()
+    }
+
+    fn table_id(&self) -> TableId {
+        self.topology.tables[&table()].id
+    }
+
+    fn revise(&mut self, change: impl FnOnce(&mut Topology)) -> Event {
+        change(&mut self.topology);
+        self.topology.revision += 1;
+        Event::Topology(Arc::new(self.topology.clone()))
+    }
+
+    /// Elects this node. Unless the cluster `is_new`, it has history 1, with table 1 on nodes a and b.
+    fn resume(&mut self, is_new: bool) -> Event {
+        if !is_new {
+            let identity = Some(pb::SourceIdentity::default());
+            self.topology.source =
+                Some(pb::Source { history: 1, identity, listed: true, ..Default::default() });
+            let listed = self.source.with(|database| database.catalog()).tables[&table()].clone();
+            self.put_table(TableId(1), listed.unwrap().fingerprint());
+        }
+        self.revise(|it| {
+            it.reader = Some(pb::Reader { session: SESSION.0, epoch: 1, node: "a".into() })
+        })
+    }
+
+    fn put_table(&mut self, id: TableId, fingerprint: bytes::Bytes) {
+        let range =
+            || Assignment { replicas: vec!["a".into(), "b".into()], ..Assignment::default() };
+        let ranges = RangeMap::cut([], range);
+        let entry =
+            Table { id, schema: Arc::default(), fingerprint, cause: Default::default(), ranges };
+        self.topology.tables.insert(table(), entry);
+    }
+
+    /// As the coordinators would.
+    fn log_update(&mut self) -> Event {
+        self.topology.revision += 1;
+        match self.update.take().unwrap() {
+            Update::NewHistory(pb::NewHistory { identity, .. }) => {
+                let history = self.topology.history().0 + 1;
+                self.topology.source = Some(pb::Source { history, identity, ..Default::default() });
+                self.topology.tables.clear();
+            }
+            Update::Detached(_) => self.topology.attachment = pb::Attachment::Detached,
+            Update::Checkpoint(_) => {
+                return Event::Streaming(StreamingEvent::CheckpointSaved { is_saved: true });
+            }
+            Update::Tables(changes) => {
+                self.topology.source.as_mut().unwrap().listed = true;
+                for put in changes.put {
+                    let id = self.topology.tables.get(&table()).map_or(0, |known| known.id.0);
+                    self.put_table(TableId(id + u64::from(put.reseed.is_some())), put.fingerprint);
+                }
+                let registered = StreamingEvent::TablesRegistered(Some(self.topology.revision));
+                assert!(self.reader.handle(self.now, Event::Streaming(registered)).is_empty());
+                return Event::Topology(Arc::new(self.topology.clone()));
+            }
+        }
+        Event::Updated(Arc::new(self.topology.clone()))
+    }
+
+    fn describe(&mut self, effect: Effect) -> Option<String> {
+        use StreamingEffect::*;
+        Some(match effect {
+            Effect::TakeRole(..) => "take the role".into(),
+            Effect::Report(problem) => format!("report: {problem}"),
+            Effect::Connect(_) => "Connect".into(),
+            Effect::Update(history, update) => match self.update.insert(update) {
+                Update::NewHistory(new) => {
+                    format!("end history {}: {}", history.0, new.cause.clone()?)
+                }
+                other => format!("log {other:?}"),
+            },
+            Effect::Attach { history, reset_slot } => {
+                format!(
+                    "attach in history {}{}",
+                    history.0,
+                    if reset_slot { ", to a new slot" } else { "" }
+                )
+            }
+            Effect::Streaming(Track(_)) => return None,
+            Effect::Streaming(Announce(pb::FeedTables { tracked, held })) => {
+                let flowing = Vec::from_iter(tracked.iter().map(|tracked| tracked.table));
+                format!("announce tables {flowing:?}, held at {held:?}")
+            }
+            Effect::Streaming(OpenFeed(_)) => "open the feed".into(),
+            Effect::Streaming(Append(append)) => format!("append through {}", append.through.0),
+            Effect::Streaming(Acknowledge(positions)) => {
+                format!("acknowledge {}", positions.acknowledged.0)
+            }
+            Effect::Streaming(AnswerBarrier(answer)) => {
+                format!("answer the barrier with {}", answer.version?.lsn)
+            }
+            Effect::Streaming(Compare(table, pending)) => {
+                format!("compare table {}: {}", table.0, pending.why)
+            }
+            Effect::Streaming(RegisterTables(plan)) => {
+                let changes = plan.into_changes(&self.source).now_or_never()?.unwrap();
+                let reseed = changes.put[0].reseed.clone();
+                self.update = Some(Update::Tables(changes));
+                reseed.map_or("register its new description".into(), |it| {
+                    format!("register a seed: {}", it.detail)
+                })
+            }
+            Effect::Streaming(SaveCheckpoint(checkpoint)) => {
+                self.update = Some(Update::Checkpoint(checkpoint));
+                format!(
+                    "save a checkpoint at {}, judged through {}",
+                    checkpoint.through, checkpoint.judged_through
+                )
+            }
+            Effect::Streaming(other) => format!("{other:?}"),
+            other => format!("{other:?}"),
+        })
+    }
+}
+
+#[test]
+fn the_reader_does_as_its_scripts_say() {
+    datadriven::walk("src/reader/testdata", |file| {
+        let mut script = Script::new(false);
+        file.run(|case| script.run(case));
+    });
+}

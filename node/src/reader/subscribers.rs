@@ -1,0 +1,91 @@
+//! The reader's end of each node's feed.
+
+use futures::stream::{BoxStream, Stream, StreamExt, TryStreamExt};
+use tokio::time::Instant;
+use tonic::Status;
+use watchd_proto::pb::feed_request::Request;
+use watchd_proto::{Lsn, Version, pb};
+use watchd_source::SourceError;
+
+use super::events::{Event, StreamingEvent};
+use super::role::{CurrentRole, OpenFeed, Role};
+use crate::feed::{FeedError, HEARTBEAT_INTERVAL, Subscription};
+use crate::outbox::{Outbox, stream_from};
+
+/// The reader's feed, for a peer or for this node itself.
+pub async fn open(
+    role: &CurrentRole,
+    mut requests: impl Stream<Item = Result<pb::FeedRequest, Status>> + Send + Unpin + 'static,
+) -> Result<BoxStream<'static, Result<pb::FeedResponse, Status>>, Status> {
+    let first = requests.next().await.transpose()?.and_then(|request| request.request);
+    let Some(Request::Subscribe(subscribe)) = first else {
+        return Err(Status::invalid_argument("a feed starts with a subscription"));
+    };
+    let role = role.get()?;
+    if role.epoch.0 != subscribe.reader_epoch {
+        return Err(Status::unavailable("it is the reader under another epoch"));
+    }
+    let open = role.feed()?;
+    Ok(stream_from(|outbox| async move { serve(&role, &open, subscribe, requests, outbox).await }))
+}
+
+async fn serve(
+    role: &Role,
+    open: &OpenFeed,
+    subscribe: pb::Subscribe,
+    mut requests: impl Stream<Item = Result<pb::FeedRequest, Status>> + Unpin,
+    outbox: Outbox<pb::FeedResponse>,
+) -> Result<(), Status> {
+    let OpenFeed { feed, checkpoint, events, .. } = open;
+    let after = Version::from(subscribe.after.unwrap_or_default());
+    if after.history != feed.history {
+        return Err(Status::unavailable("the reader is in another history"));
+    }
+    role.repairs.admit(&subscribe)?;
+    let check = async {
+        feed.compare_checkpoint(*checkpoint).await?;
+        feed.await_resume(after.lsn, subscribe.last_commit.unwrap_or_default()).await
+    };
+    let continues = match check.await {
+        Err(FeedError::Forked(cause)) => {
+            _ = events.send(Event::Failed(SourceError::HistoryLost(cause))).await;
+            return Err(Status::unavailable("the source has forked"));
+        }
+        checked => checked?,
+    };
+    let note_durable = async |durable| {
+        let agrees = StreamingEvent::NodeAgrees { node: subscribe.node.clone(), durable };
+        events.send(Event::Streaming(agrees)).await.map_err(|_| FeedError::Ended)
+    };
+    let receive = async {
+        note_durable(Lsn(0)).await?;
+        while let Some(pb::FeedRequest { request: Some(Request::Durable(lsn)) }) =
+            requests.try_next().await?
+        {
+            note_durable(Lsn(lsn)).await?;
+        }
+        Ok(())
+    };
+    let send = async {
+        let mut changes = feed.changes();
+        let (mut subscription, first) = Subscription::start(feed, &subscribe, continues);
+        outbox.send(first).await?;
+        let mut heartbeat_at = Instant::now() + HEARTBEAT_INTERVAL;
+        loop {
+            changes.mark_unchanged();
+            let messages = subscription.poll(feed, Instant::now() >= heartbeat_at)?;
+            role.repairs.admit(&subscribe)?;
+            if messages.is_empty() {
+                _ = tokio::time::timeout_at(heartbeat_at, changes.changed()).await;
+            }
+            for message in messages {
+                outbox.send(message).await?;
+                heartbeat_at = Instant::now() + HEARTBEAT_INTERVAL;
+            }
+        }
+    };
+    tokio::select! {
+        ended = receive => ended,
+        ended = send => ended,
+    }
+}

@@ -1,0 +1,105 @@
+//! Finding and pinning the replicas that a request needs, or saying why it must wait.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+use tonic::Status;
+use watchd_net::cluster::Link;
+use watchd_proto::transport::HEADWAY_HEADER;
+use watchd_proto::{Lsn, Span, Version, pb};
+
+use crate::load::{Activity, LoadStatus};
+use crate::store::{Piece, Pinned, Store};
+
+/// After this the caller is told how far we are, and may try another replica.
+const WAIT_MAX: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Audience {
+    Consumer,
+    /// A peer holds a table's progress back by itself, and may be what the hold is waiting for.
+    Peer,
+}
+
+pub struct LocalReplicas {
+    pub store: Arc<Store>,
+    pub link: Arc<Link>,
+    pub loads: Arc<LoadStatus>,
+}
+
+pub fn with_headway(mut status: Status, headway: u64) -> Status {
+    status.metadata_mut().insert(HEADWAY_HEADER, headway.into());
+    status
+}
+
+pub fn discarded() -> Status {
+    Status::unavailable("its replica has been given up")
+}
+
+impl LocalReplicas {
+    /// The pieces that cover `span`, or what the node is doing about it.
+    /// A refusal from before `at_least` is not final, since its cause may have been mended.
+    pub fn pieces_of(&self, span: &Span, at_least: Lsn) -> Result<Vec<Piece>, Status> {
+        if let Some(pieces) = self.store.replicas().cover(span) {
+            return Ok(pieces);
+        }
+        let name = self.link.topology().table_by_id(span.table).map(|(name, _)| name.to_string());
+        let name = name.as_deref().unwrap_or("the table");
+        let status = match self.loads.activity(span.table) {
+            Some(Activity::Refused(problem, as_of)) if as_of.is_none_or(|at| at >= at_least) => {
+                Status::failed_precondition(format!("table {name} cannot be watched: {problem}"))
+            }
+            Some(Activity::Busy(activity) | Activity::Refused(activity, _)) => {
+                Status::unavailable(format!("{name}: {activity}"))
+            }
+            None => Status::unavailable(format!("{name}: it does not have these keys yet")),
+        };
+        Err(with_headway(status, self.loads.headway()))
+    }
+
+    /// Pins pieces of one table at or above `at_least`, and gives the schema of their rows.
+    pub async fn pin(
+        &self,
+        pieces: &[Piece],
+        at_least: Version,
+        audience: Audience,
+    ) -> Result<(Pinned<'_>, pb::Schema), Status> {
+        let table = pieces.first().ok_or_else(discarded)?.replica.span.table;
+        let mut frontiers = self.store.frontiers();
+        let deadline = Instant::now() + WAIT_MAX;
+        let mut waiting = None;
+        loop {
+            let frontier = frontiers.borrow_and_update().clone();
+            if frontier.history != at_least.history
+                || pieces.iter().any(|piece| !piece.replica.covers(&piece.keys))
+            {
+                return Err(discarded());
+            }
+            if waiting.is_none() && frontier.through >= at_least.lsn {
+                waiting = self.store.pin(pieces)?;
+            }
+            // The store can be a batch ahead of the frontier, and further ahead of a held table.
+            let shown = match audience {
+                Audience::Consumer => frontier.visible(table),
+                Audience::Peer => frontier.through,
+            };
+            if let Some(pinned) = waiting.take_if(|pinned| pinned.lsn <= shown) {
+                let schema = frontier.schemas.get(&table).ok_or_else(discarded)?;
+                return Ok((pinned, (**schema).clone()));
+            }
+            if timeout_at(deadline, frontiers.changed()).await.is_err() {
+                let visible = frontier.visible(table);
+                let why = match visible < frontier.through {
+                    true => {
+                        "it is waiting to learn what a schema change did to the table".to_owned()
+                    }
+                    false => format!("it is at {visible}, and catching up to {}", at_least.lsn),
+                };
+                let headway =
+                    visible.0.wrapping_add(frontier.ordinal).wrapping_add(self.loads.headway());
+                return Err(with_headway(Status::unavailable(why), headway));
+            }
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Checks each call, and hands it to the part that serves it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::{self, StreamExt};
+use tonic::service::Routes;
+use tonic::{Request, Response, Status, Streaming};
+use watchd_net::server::Grant;
+use watchd_proto::pb::cluster_service_server::{ClusterService, ClusterServiceServer};
+use watchd_proto::pb::data_service_server::{DataService, DataServiceServer};
+use watchd_proto::pb::peer_service_server::{PeerService, PeerServiceServer};
+use watchd_proto::{TableId, pb};
+
+use super::limits::ConcurrencyLimits;
+use super::replicas::{LocalReplicas, with_headway};
+use super::rows::RowSender;
+use super::watch::Watcher;
+use super::{checksum, seek, verify};
+use crate::comparison::Comparer;
+use crate::follower::FeedContact;
+use crate::lease::Leases;
+use crate::outbox::{Stream, stream_from};
+use crate::progress::ProgressNotifier;
+use crate::reader::role::CurrentRole;
+use crate::reader::subscribers;
+
+const SPANS_MAX: usize = 16_384;
+/// How often a topology stream looks at whether this node still hears from the coordinators.
+const LEASE_POLL: Duration = Duration::from_secs(1);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+/// Answers only once the stream has begun, so that a refusal is the call's own error.
+async fn begun<T: Send + 'static>(mut messages: Stream<T>) -> Reply<Stream<T>> {
+    let first = messages.next().await.transpose()?;
+    Ok(Response::new(stream::iter(first.map(Ok)).chain(messages).boxed()))
+}
+
+#[derive(Clone)]
+pub struct Service {
+    pub replicas: Arc<LocalReplicas>,
+    pub rows: Arc<RowSender>,
+    pub limits: Arc<ConcurrencyLimits>,
+    pub progress: Arc<ProgressNotifier>,
+    pub contact: Arc<FeedContact>,
+    pub role: Arc<CurrentRole>,
+    pub leases: Leases,
+    pub comparer: Comparer,
+}
+
+impl Service {
+    pub fn add_to(self, routes: Routes) -> Routes {
+        routes
+            .add_service(ClusterServiceServer::new(self.clone()))
+            .add_service(DataServiceServer::new(self.clone()))
+            .add_service(PeerServiceServer::new(self))
+    }
+
+    fn check_spans<'a, T>(
+        &self,
+        request: &Request<T>,
+        spans: impl ExactSizeIterator<Item = Option<&'a pb::Span>>,
+    ) -> Result<(), Status> {
+        if !(1..=SPANS_MAX).contains(&spans.len()) {
+            return Err(Status::invalid_argument(format!("name from 1 to {SPANS_MAX} spans")));
+        }
+        Grant::of(request)?.check_read(&self.replicas.link.topology(), spans)
+    }
+}
+
+#[tonic::async_trait]
+impl ClusterService for Service {
+    type WatchTopologyStream = Stream<pb::WatchTopologyResponse>;
+
+    async fn watch_topology(
+        &self,
+        request: Request<pb::WatchTopologyRequest>,
+    ) -> Reply<Self::WatchTopologyStream> {
+        let grant = Grant::of(&request)?;
+        let link = self.replicas.link.clone();
+        let leases = self.leases.clone();
+        if link.topology().revision == 0 {
+            return Err(Status::unavailable(
+                "the node has not heard from a leading coordinator yet",
+            ));
+        }
+        Ok(Response::new(stream_from(|outbox| async move {
+            let mut topologies = link.topologies();
+            loop {
+                let topology = topologies.borrow_and_update().clone();
+                for message in grant.visible(&topology).into_messages() {
+                    outbox.send(message).await?;
+                }
+                while tokio::time::timeout(LEASE_POLL, topologies.changed()).await.is_err() {
+                    // Cut off, we would never tell the client of a change. Let it try the others.
+                    if !leases.is_valid() {
+                        return Ok(());
+                    }
+                }
+            }
+        })))
+    }
+}
+
+#[tonic::async_trait]
+impl DataService for Service {
+    type SnapshotStream = Stream<pb::SnapshotResponse>;
+    type WatchStream = Stream<pb::WatchResponse>;
+    type VerifyStream = Stream<pb::VerifyResponse>;
+
+    async fn snapshot(&self, request: Request<pb::SnapshotRequest>) -> Reply<Self::SnapshotStream> {
+        self.check_spans(&request, request.get_ref().spans.iter().map(Some))?;
+        // A crowd waits at its own end, for as long as it sees us serving others.
+        let in_line = |full| with_headway(full, self.rows.batches_served());
+        let rows = self.rows.clone();
+        let permit = self.limits.snapshots.take().map_err(in_line)?;
+        begun(stream_from(|outbox| async move {
+            let _permit = permit;
+            rows.send_snapshot(request.into_inner(), outbox).await
+        }))
+        .await
+    }
+
+    async fn watch(&self, request: Request<pb::WatchRequest>) -> Reply<Self::WatchStream> {
+        self.check_spans(
+            &request,
+            request.get_ref().spans.iter().map(|watched| watched.span.as_ref()),
+        )?;
+        let permit = self.limits.watches.take()?;
+        let watcher =
+            Watcher::new(&self.replicas, self.progress.clone(), permit, request.into_inner())?;
+        // With no task or queue of its own, which would be most of what an idle watch takes.
+        let next = async |mut watcher: Box<Watcher>| {
+            Ok(watcher.next().await?.map(|message| (message, watcher)))
+        };
+        Ok(Response::new(stream::try_unfold(Box::new(watcher), next).boxed()))
+    }
+
+    async fn barrier(&self, request: Request<pb::BarrierRequest>) -> Reply<pb::BarrierResponse> {
+        self.role.get()?.barrier(request.get_ref().caller).await.map(Response::new)
+    }
+
+    async fn sample(&self, request: Request<pb::SampleRequest>) -> Reply<pb::SampleResponse> {
+        self.check_spans(&request, [request.get_ref().span.as_ref()].into_iter())?;
+        let _permit = self.limits.snapshots.take()?;
+        self.rows
+            .take_sample(&request.into_inner().span.unwrap_or_default().into())
+            .await
+            .map(Response::new)
+    }
+
+    async fn seek(&self, request: Request<pb::SeekRequest>) -> Reply<pb::SeekResponse> {
+        self.check_spans(&request, request.get_ref().spans.iter().map(Some))?;
+        let _permit = self.limits.snapshots.take()?;
+        seek::serve(&self.replicas, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn verify(&self, request: Request<pb::VerifyRequest>) -> Reply<Self::VerifyStream> {
+        let comparer = self.comparer.clone();
+        let permit = self.limits.comparisons.take()?;
+        Ok(Response::new(stream_from(|outbox| async move {
+            let _permit = permit;
+            verify::serve(&comparer, TableId(request.get_ref().table), outbox).await
+        })))
+    }
+}
+
+#[tonic::async_trait]
+impl PeerService for Service {
+    type FeedStream = Stream<pb::FeedResponse>;
+    type CopyStream = Stream<pb::CopyResponse>;
+    type ChecksumStream = Stream<pb::ChecksumResponse>;
+
+    async fn feed(&self, request: Request<Streaming<pb::FeedRequest>>) -> Reply<Self::FeedStream> {
+        subscribers::open(&self.role, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn copy(&self, request: Request<pb::CopyRequest>) -> Reply<Self::CopyStream> {
+        let rows = self.rows.clone();
+        begun(stream_from(
+            |outbox| async move { rows.send_copy(request.into_inner(), outbox).await },
+        ))
+        .await
+    }
+
+    async fn checksum(
+        &self,
+        request: Request<Streaming<pb::ChecksumRequest>>,
+    ) -> Reply<Self::ChecksumStream> {
+        let replicas = self.replicas.clone();
+        let contact = self.contact.clone();
+        Ok(Response::new(stream_from(|outbox| async move {
+            checksum::serve(&replicas, &contact, request.into_inner(), outbox).await
+        })))
+    }
+}

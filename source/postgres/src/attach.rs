@@ -1,0 +1,141 @@
+//! Taking the slot, and finding out whether it continues what the cluster has read.
+
+use std::sync::Arc;
+
+use tokio_postgres::Client;
+use watchd_proto::pb;
+use watchd_proto::pb::Reason;
+use watchd_source::{Attached, Claim, Connection, Continuity, Result, SourceError, async_trait};
+
+use crate::session::PostgresSession;
+use crate::settings::PostgresSource;
+use crate::slot::{self, Purpose, Slot};
+use crate::stream::{PostgresStream, StreamShare};
+use crate::wire::{Replication, quote_ident, quote_literal};
+
+pub struct PostgresConnection {
+    source: PostgresSource,
+    claim: Claim,
+    sql: Client,
+    replication: Replication,
+    slot: String,
+}
+
+impl PostgresConnection {
+    pub async fn open(source: &PostgresSource, claim: Claim) -> Result<(Continuity, Self)> {
+        let sql = source.connection.sql().await?;
+        claim.reader.note_answer();
+        let server = source.examine(&sql).await?;
+        let mut replication = source.connection.replication().await?;
+        let identity = slot::identify(&mut replication, source, server.database_oid).await?;
+        let name = server.slot;
+        let found = free_slot(&sql, &name, &claim).await?;
+
+        let was_read = claim.known.as_ref().is_some_and(|known| is_same_database(known, &identity));
+        let is_ours = was_read && claim.owns_slot(&name);
+        if found.is_some() && !is_ours {
+            source.check_takeover(&name, found.as_ref())?;
+            tracing::warn!(
+                "replication slot {name} is left from another cluster, and is made anew"
+            );
+        }
+        let loss = claim.known.as_ref().and_then(|known| match found {
+            _ if *known != identity => Some(replaced(known, &identity)),
+            None => Some(Reason::SlotLost.because(format!(
+                "replication slot {name} is gone: it was dropped or detached, or the source was restored without it"
+            ))),
+            Some(slot) if slot.unusable => Some(Reason::SlotLost.because(format!(
+                "PostgreSQL invalidated replication slot {name}: see its max_slot_wal_keep_size"
+            ))),
+            Some(_) if !is_ours => Some(Reason::SlotLost.because(format!("replication slot {name} is not the one that this cluster made"))),
+            Some(_) => None,
+        });
+        let own_name = quote_literal(&application_name(&claim));
+        replication.query(&format!("SET application_name = {own_name}")).await?;
+        let continuity = Continuity { identity, slot: name.clone(), loss };
+        let connection = Self { source: source.clone(), claim, sql, replication, slot: name };
+        Ok((continuity, connection))
+    }
+}
+
+#[async_trait]
+impl Connection for PostgresConnection {
+    async fn reset_slot(&mut self) -> Result<()> {
+        self.claim.require_lease("create the slot")?;
+        slot::remove(&self.sql, &self.slot).await?;
+        let waiting = |why| self.claim.reader.note_wait(why);
+        slot::create(&mut self.replication, &self.sql, (&self.slot, Purpose::Stream), waiting)
+            .await?;
+        Ok(())
+    }
+
+    async fn attach(self: Box<Self>) -> Result<Attached> {
+        let Self { source, sql, mut replication, slot: name, .. } = *self;
+        // Our own timeout for a silent server needs it to answer at least every half of this.
+        replication.query("SET wal_sender_timeout = '30s'").await?;
+        // A SQL_ASCII database would end the whole stream at one bad byte. Let it through instead.
+        replication
+            .query("SELECT set_config('client_encoding', 'SQL_ASCII', false) WHERE getdatabaseencoding() = 'SQL_ASCII'")
+            .await?;
+        let publication = quote_ident(&source.publication).replace('\'', "''");
+        let options =
+            format!("proto_version '1', messages 'true', publication_names '{publication}'");
+        let start =
+            format!("START_REPLICATION SLOT {} LOGICAL 0/0 ({options})", quote_ident(&name));
+        let (receiver, sender) = replication.start(&start).await?;
+        // Only now: until we had the slot, anyone could move it, and the server would not say so.
+        let found = slot::find(&sql, &name).await?;
+        let floor =
+            found.ok_or(SourceError::unavailable("the slot has just been dropped"))?.confirmed;
+        let end = slot::flushed_wal(&sql).await?;
+
+        let share = Arc::new(StreamShare::new());
+        let stream = PostgresStream::new(receiver, floor, source.wal_budget_bytes, share.clone());
+        let session = PostgresSession::open(source, sql, name, sender, floor, share).await?;
+        Ok(Attached { floor, end, stream: Box::new(stream), session: Arc::new(session) })
+    }
+}
+
+fn application_name(claim: &Claim) -> String {
+    format!("{}{:x}", slot::READER_PREFIX, claim.cluster)
+}
+
+/// Finds the slot, and ends the connection of an earlier reader that still has it.
+pub async fn free_slot(sql: &Client, name: &str, claim: &Claim) -> Result<Option<Slot>> {
+    let found = slot::find(sql, name).await?;
+    match found.as_ref().and_then(|slot| slot.holder.as_ref()) {
+        Some((pid, holder)) if *holder == application_name(claim) => {
+            claim.require_lease("end the previous reader's connection")?;
+            slot::evict(sql, *pid).await?;
+        }
+        Some((pid, holder)) => {
+            return Err(SourceError::unavailable(format!(
+                "replication slot {name} is in use by PostgreSQL pid {pid} ({holder:?}). \
+                 If that is another cluster, give this one its own with --slot"
+            )));
+        }
+        None => {}
+    }
+    Ok(found)
+}
+
+fn is_same_database(old: &pb::SourceIdentity, new: &pb::SourceIdentity) -> bool {
+    (&old.system_id, old.database_oid) == (&new.system_id, new.database_oid)
+}
+
+fn replaced(old: &pb::SourceIdentity, new: &pb::SourceIdentity) -> pb::Cause {
+    if !is_same_database(old, new) {
+        Reason::SourceReplaced
+            .because("the source is another PostgreSQL cluster or database than before")
+    } else if old.publication != new.publication {
+        Reason::SourceReplaced.because(format!(
+            "the publication is now {:?}, not {:?}",
+            new.publication, old.publication
+        ))
+    } else {
+        Reason::HistoryForked.because(format!(
+            "the source went from timeline {} to {}: a standby was promoted, or a backup restored",
+            old.timeline, new.timeline
+        ))
+    }
+}

@@ -1,0 +1,238 @@
+//! What we remember of a table's catalog entries, to notice DDL that changes rows with no event.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use watchd_proto::{Malformed, TableName, pb};
+use watchd_source::TableChange;
+
+use crate::wire::quote_ident;
+
+const FORMAT: u8 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub oid: u32,
+    pub partitioned: bool,
+    /// The catalog rows that put the table in the publication. They are new whenever it has been
+    /// out of it, or its filter or column list has changed.
+    pub membership: String,
+    pub filtered: bool,
+    /// The published columns.
+    pub columns: Vec<Column>,
+    /// Indexes into `columns`.
+    pub key: Vec<u32>,
+    /// What keeps the key unique. Under FULL, writes go on while there is nothing.
+    pub key_guard: u32,
+    /// For partitions that order their columns differently: the place of each of `columns`.
+    pub reordered: BTreeMap<u32, Vec<usize>>,
+    /// The highest column number ever used.
+    pub last_attribute: i16,
+    /// How many columns have been dropped that would have been published.
+    pub dropped: usize,
+    /// What the text of its enums and composites depends on, by oid.
+    pub spellings: BTreeMap<u32, String>,
+    /// These change when a name that its values may show was touched.
+    pub name_marks: BTreeMap<u32, String>,
+    /// The table and its partitions by oid, with what identifies their contents.
+    pub storage: BTreeMap<u32, String>,
+    /// The partitions, by oid, that were once outside the table.
+    pub adoptions: BTreeMap<u32, Adoption>,
+    /// The transaction that last changed the publication's options.
+    pub publication_changed_by: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub number: i16,
+    pub type_oid: u32,
+    pub backfilled: bool,
+    pub described: pb::Column,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Adoption {
+    /// The transactions that attached the partition, or one above it.
+    pub by: Vec<u32>,
+    /// Its changes were streamed before that too.
+    pub published_alone: bool,
+}
+
+impl Column {
+    fn name(&self) -> &str {
+        &self.described.name
+    }
+
+    fn type_change(&self, now: &Column) -> String {
+        format!(
+            "column {} changed its type from {} to {}",
+            self.name(),
+            self.described.type_name,
+            now.described.type_name
+        )
+    }
+}
+
+impl Fingerprint {
+    pub fn encode(&self) -> Bytes {
+        let mut bytes = vec![FORMAT];
+        serde_json::to_writer(&mut bytes, self).expect("a fingerprint is plain data");
+        bytes.into()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let json = bytes
+            .strip_prefix(&[FORMAT])
+            .ok_or(Malformed("fingerprint, or one of a newer release"))?;
+        serde_json::from_slice(json).map_err(|_| Malformed("fingerprint"))
+    }
+
+    pub fn schema(&self) -> pb::Schema {
+        pb::Schema {
+            columns: self.columns.iter().map(|column| column.described.clone()).collect(),
+            key: self.key.clone(),
+            column_numbers: self.columns.iter().map(|column| column.number.into()).collect(),
+        }
+    }
+
+    /// The published columns at `indexes`, for a SELECT.
+    pub fn column_list(&self, indexes: impl IntoIterator<Item = usize>) -> String {
+        let quoted =
+            indexes.into_iter().map(|index| quote_ident(&self.columns[index].described.name));
+        quoted.collect::<Vec<_>>().join(", ")
+    }
+
+    /// The table for a FROM clause: with its partitions, but without tables that inherit from it.
+    pub fn relation(&self, name: &TableName) -> String {
+        format!("{}{}", if self.partitioned { "" } else { "ONLY " }, name.quoted())
+    }
+
+    /// Where the table, or one of its partitions, has a published column.
+    pub fn place(&self, relation: u32, column: usize) -> usize {
+        self.reordered.get(&relation).map_or(column, |places| places[column])
+    }
+
+    pub fn classify(&self, now: &Fingerprint) -> TableChange {
+        if let Some(change) = self.certain_change(now) {
+            TableChange::Breaking(change)
+        } else if self.storage != now.storage {
+            TableChange::Unknown(self.storage_change(now))
+        } else if self.publication_changed_by != now.publication_changed_by {
+            TableChange::Unknown("the publication was altered".into())
+        } else if self.key_guard != now.key_guard {
+            TableChange::Unknown("its key's index was made again".into())
+        } else if self.name_marks.iter().any(|(oid, old)| now.name_marks.get(oid) != Some(old)) {
+            TableChange::Unknown("something that its values name may have been renamed".into())
+        } else if self != now {
+            TableChange::Harmless
+        } else {
+            TableChange::None
+        }
+    }
+
+    /// The partitions that have come or gone since, whose changes may be from a time outside the
+    /// table: the stream does not show when. With an xid, only those of older transactions may.
+    pub fn moved_partitions(&self, now: &Fingerprint) -> Vec<(u32, Option<u32>)> {
+        let gone = self.storage.keys().filter(|oid| !now.storage.contains_key(oid));
+        let mut moved: Vec<_> = gone.map(|oid| (*oid, None)).collect();
+        let known: BTreeSet<&u32> = self.adoptions.values().flat_map(|known| &known.by).collect();
+        for (oid, Adoption { by, published_alone }) in &now.adoptions {
+            let new = by.iter().filter(|xid| !known.contains(xid));
+            moved.extend(new.map(|xid| (*oid, (!published_alone).then_some(*xid))));
+        }
+        moved
+    }
+
+    fn certain_change(&self, now: &Fingerprint) -> Option<String> {
+        let altered = |(index, old): (usize, &Column)| {
+            let Some(new) = now.columns.iter().find(|new| new.number == old.number) else {
+                return Some(format!("column {} was dropped", old.name()));
+            };
+            if old.name() != new.name() {
+                Some(format!("column {} was renamed to {}", old.name(), new.name()))
+            } else if old.type_oid != new.type_oid {
+                Some(old.type_change(new))
+            } else {
+                let ahead = now.columns.get(index).filter(|ahead| ahead.number != old.number)?;
+                Some(format!("column {} is now published", ahead.name()))
+            }
+        };
+        let mut added = now.columns.iter().skip(self.columns.len());
+        let is_respelled = |&(oid, old): &(&u32, &String)| now.spellings.get(oid) != Some(old);
+        if self.oid != now.oid {
+            Some("another table has taken its name".into())
+        } else if self.membership != now.membership {
+            Some("the table was published again, or its filter or column list changed".into())
+        } else if let Some(change) = self.columns.iter().enumerate().find_map(altered) {
+            Some(change)
+        } else if let Some(column) =
+            added.find(|new| new.backfilled || new.number <= self.last_attribute)
+        {
+            Some(format!("column {} was added with values for existing rows", column.name()))
+        } else if self.dropped != now.dropped {
+            Some("a column was added and dropped again".into())
+        } else if self.key != now.key {
+            Some(format!("its key changed from ({}) to ({})", self.key_names(), now.key_names()))
+        } else {
+            let (oid, _) = self.spellings.iter().find(is_respelled)?;
+            Some(match self.columns.iter().find(|column| column.type_oid == *oid) {
+                Some(column) => format!(
+                    "a label or a field of {}, the type of column {}, changed",
+                    column.described.type_name,
+                    column.name()
+                ),
+                None => "an enum label or a composite type within its columns changed".into(),
+            })
+        }
+    }
+
+    /// Names the column whose change may have caused a rewrite, if there is one.
+    fn storage_change(&self, now: &Fingerprint) -> String {
+        let mut kept = self.columns.iter().zip(&now.columns);
+        let resized = kept.find(|(old, new)| old.described.type_name != new.described.type_name);
+        match (resized, now.columns.get(self.columns.len())) {
+            (Some((old, new)), _) => format!("{}, which rewrote the table", old.type_change(new)),
+            (None, Some(new)) => format!("column {} was added and the table rewritten", new.name()),
+            (None, None) => {
+                "the table was rewritten or truncated, or its partitions changed".into()
+            }
+        }
+    }
+
+    fn key_names(&self) -> String {
+        Vec::from_iter(self.key.iter().map(|index| self.columns[*index as usize].name())).join(", ")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn fingerprints_in(value: &Value) -> Vec<Vec<u8>> {
+        match value {
+            Value::Object(fields) => match fields.get("fingerprint") {
+                Some(bytes) => vec![Vec::deserialize(bytes).unwrap()],
+                None => fields.values().flat_map(fingerprints_in).collect(),
+            },
+            Value::Array(items) => items.iter().flat_map(fingerprints_in).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    #[test]
+    fn stored_fingerprints_are_read_whole_and_newer_ones_refused() {
+        let sample =
+            concat!(env!("CARGO_MANIFEST_DIR"), "/../../compatibility/format-1/raft-snapshot.json");
+        let stored =
+            fingerprints_in(&serde_json::from_slice(&std::fs::read(sample).unwrap()).unwrap());
+        assert_eq!(stored.len(), 2);
+        for mut bytes in stored {
+            assert_eq!(Fingerprint::decode(&bytes).unwrap().encode(), bytes);
+            bytes[0] = FORMAT + 1;
+            assert!(Fingerprint::decode(&bytes).is_err());
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Where to cut a table into ranges, from a sample of its keys.
+
+use std::sync::Arc;
+
+use tokio_postgres::{Client, SimpleQueryMessage};
+use watchd_proto::{Key, KeyCodec, TableName};
+use watchd_source::TableDescription;
+
+use crate::catalog::{Fingerprint, fingerprint_of};
+use crate::settings::PostgresSource;
+use crate::snapshot::FILTER;
+use crate::wire::PostgresError;
+
+const RANGE_BYTES_TARGET: i64 = 64 << 20;
+/// Even a small table is spread, if it has two rows for each range.
+const RANGES_MIN: usize = 4;
+const RANGES_MAX: usize = 1024;
+/// About this much of the table is read, and about this many keys are taken from it.
+const SAMPLE_BYTES: f64 = (16 << 20) as f64;
+const SAMPLE_KEYS: i64 = 16 * RANGES_MAX as i64;
+/// A table that is locked or slow is left in one range, rather than delay the others.
+const SAMPLE_LIMITS: &str = "SET lock_timeout = '1s'; SET statement_timeout = '10s'";
+
+pub async fn sample_each(
+    source: &PostgresSource,
+    tables: &[(TableName, Arc<dyn TableDescription>)],
+) -> Result<Vec<Vec<Key>>, PostgresError> {
+    let sql = source.connection.sql().await?;
+    sql.batch_execute(SAMPLE_LIMITS).await?;
+    let mut cuts = Vec::new();
+    for (name, table) in tables {
+        let sampled = sample(&sql, &source.publication, name, fingerprint_of(&**table)).await;
+        cuts.push(sampled.unwrap_or_else(|error| {
+            tracing::warn!(table = %name, "it could not be sampled, so it stays in one range: {error}");
+            Vec::new()
+        }));
+    }
+    Ok(cuts)
+}
+
+async fn sample(
+    sql: &Client,
+    publication: &str,
+    name: &TableName,
+    table: &Fingerprint,
+) -> Result<Vec<Key>, PostgresError> {
+    let relations: Vec<u32> = table.storage.keys().copied().collect();
+    let size = "SELECT coalesce(sum(pg_relation_size(oid)), 0)::int8 FROM unnest($1::oid[]) oid";
+    let bytes: i64 = sql.query_one(size, &[&relations]).await?.get(0);
+    let percent = (100.0 * SAMPLE_BYTES / bytes.max(1) as f64).min(100.0);
+    // Cuts are shown to clients, so they come from published rows only.
+    let filter: String = match table.filtered {
+        true => sql.query_one(FILTER, &[&publication, &table.oid]).await?.try_get(0)?,
+        false => "true".into(),
+    };
+    let query = format!(
+        "SELECT {} FROM {} TABLESAMPLE SYSTEM ({percent}) WHERE {filter} ORDER BY random() LIMIT {SAMPLE_KEYS}",
+        table.column_list(table.key.iter().map(|index| *index as usize)),
+        table.relation(name),
+    );
+    let codec = KeyCodec::new(&table.schema())?;
+    let mut keys = Vec::new();
+    for message in sql.simple_query(&query).await? {
+        if let SimpleQueryMessage::Row(row) = message {
+            let values: Vec<&str> = (0..row.len()).filter_map(|column| row.get(column)).collect();
+            keys.extend(codec.whole(&values).ok());
+        }
+    }
+    keys.sort();
+    let ranges = ((bytes / RANGE_BYTES_TARGET) as usize + 1)
+        .clamp(RANGES_MIN, RANGES_MAX)
+        .min(keys.len() / 2);
+    Ok((1..ranges).map(|cut| keys[cut * keys.len() / ranges].clone()).collect())
+}

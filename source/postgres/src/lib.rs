@@ -1,0 +1,19 @@
+//! PostgreSQL as a [`watchd_source::Source`]. This crate is internal to watchd.
+//!
+//! `source` has the implementation's front door. The sinks borrow [`wire`] to connect to their targets.
+
+mod attach;
+mod catalog;
+mod cuts;
+pub mod doctor;
+mod invisible_xids;
+pub mod scratch;
+mod session;
+mod settings;
+mod slot;
+mod snapshot;
+mod source;
+mod stream;
+pub mod wire;
+
+pub use settings::PostgresSource;

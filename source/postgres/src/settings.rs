@@ -1,0 +1,131 @@
+//! Which source to read, and whether it is set up to be read.
+
+use std::collections::BTreeMap;
+
+use tokio_postgres::Client;
+use watchd_proto::TableName;
+
+use super::doctor::{Finding, Severity};
+use super::wire::{ConnectionConfig, PostgresError, STANDBY, quote_ident};
+
+/// PostgreSQL's limit for a name.
+const SLOT_NAME_BYTES_MAX: usize = 63;
+
+#[derive(Clone, Debug)]
+pub struct PostgresSource {
+    pub connection: ConnectionConfig,
+    pub publication: String,
+    /// By default, `watchd_` and the database's name: slot names are shared by a whole server.
+    pub slot: Option<String>,
+    /// Marks the default name, for a cluster that must not take a lasting one's slot.
+    pub slot_tag: String,
+    /// Drop an idle slot of that name that this cluster did not make, instead of refusing it.
+    pub take_over_slot: bool,
+    /// The unique index by which to key a table, where REPLICA IDENTITY FULL leaves the choice.
+    pub keys: BTreeMap<TableName, String>,
+    /// The WAL that the slot may hold back for nodes that lag.
+    pub wal_budget_bytes: u64,
+}
+
+/// What a usable source says of itself.
+pub(super) struct Server {
+    pub database_oid: u32,
+    pub slot: String,
+}
+
+/// What any source says of itself.
+pub(super) struct Survey {
+    database_oid: u32,
+    standby: bool,
+    pub slot: Result<String, PostgresError>,
+    /// Each keeps watchd from reading anything.
+    pub obstacles: Vec<Finding>,
+}
+
+impl PostgresSource {
+    /// Connects once, to fail at start on whatever only an operator can mend.
+    pub async fn check(&self) -> Result<(), PostgresError> {
+        self.examine(&self.connection.sql().await?).await?;
+        self.connection.replication().await.map(drop)
+    }
+
+    /// Fails with the first obstacle.
+    pub(super) async fn examine(&self, sql: &Client) -> Result<Server, PostgresError> {
+        let Survey { database_oid, standby, slot, obstacles } = self.survey(sql).await?;
+        match obstacles.first().map(Finding::to_string) {
+            None => Ok(Server { database_oid, slot: slot? }),
+            // A failover may be under way.
+            Some(problem) if standby => Err(PostgresError::transient(problem)),
+            Some(problem) => Err(PostgresError::misconfigured(problem)),
+        }
+    }
+
+    pub(super) async fn survey(&self, sql: &Client) -> Result<Survey, PostgresError> {
+        let query = "SELECT current_setting('wal_level'), pg_is_in_recovery(), d.oid, d.datname,
+                            p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
+                     FROM pg_database d LEFT JOIN pg_publication p ON p.pubname = $1
+                     WHERE d.datname = current_database()";
+        let row = sql.query_one(query, &[&self.publication]).await?;
+        let (wal_level, standby, database): (&str, bool, &str) =
+            (row.get(0), row.get(1), row.get(3));
+        let mut obstacles = Vec::new();
+        if standby {
+            obstacles.push(Severity::Blocks.of(STANDBY));
+        }
+        if wal_level != "logical" {
+            let problem =
+                format!("PostgreSQL has wal_level = {wal_level}, and watchd needs logical. Run");
+            obstacles.push(Severity::Blocks.of(problem).after_restart("wal_level", "logical"));
+        }
+        match row.get::<_, Option<bool>>(4) {
+            None => {
+                let publication = quote_ident(&self.publication);
+                let problem = format!(
+                    "database {} has no publication {publication}. Name another with --publication, or \
+                     create it. Leave out a column list or a filter only to serve every column or row. Run:",
+                    quote_ident(database)
+                );
+                let create = format!(
+                    "CREATE PUBLICATION {publication} FOR TABLE ONLY your_table (columns_to_serve) WHERE (rows_to_serve)"
+                );
+                obstacles.push(Severity::Blocks.of(problem).sql([create]));
+            }
+            Some(false) => {
+                obstacles.push(Severity::Blocks.of_refusal(&partial_publication(&self.publication)))
+            }
+            Some(true) => {}
+        }
+        Ok(Survey { database_oid: row.get(2), standby, slot: self.slot_name(database), obstacles })
+    }
+
+    fn slot_name(&self, database: &str) -> Result<String, PostgresError> {
+        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
+        match &self.slot {
+            Some(slot)
+                if (1..=SLOT_NAME_BYTES_MAX).contains(&slot.len()) && slot.chars().all(allowed) =>
+            {
+                Ok(slot.clone())
+            }
+            Some(_) => Err(PostgresError::misconfigured(format!(
+                "--slot takes 1 to {SLOT_NAME_BYTES_MAX} lower-case letters, digits and underscores"
+            ))),
+            None => {
+                let name = format!("watchd_{}{}", self.slot_tag, database.to_ascii_lowercase());
+                Ok(name
+                    .chars()
+                    .map(|c| if allowed(c) { c } else { '_' })
+                    .take(SLOT_NAME_BYTES_MAX)
+                    .collect())
+            }
+        }
+    }
+}
+
+pub(super) fn partial_publication(name: &str) -> String {
+    let name = quote_ident(name);
+    format!(
+        "publication {name} leaves out some kinds of change, so no copy could stay equal. \
+         If it has other subscribers, give watchd a publication of its own, with the same column \
+         lists and filters. Run: ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate')"
+    )
+}

@@ -1,0 +1,178 @@
+//! Replication slots: the cluster's permanent one, and the temporary ones that give snapshots.
+
+use std::time::Duration;
+
+use tokio_postgres::Client;
+use watchd_proto::{Lsn, Malformed, pb};
+
+use super::wire::{PostgresError, Replication, quote_ident};
+use crate::settings::PostgresSource;
+
+const BLOCKER_POLL: Duration = Duration::from_secs(1);
+const EVICTION_POLL: Duration = Duration::from_millis(4);
+const EVICTION_POLLS: u32 = 500;
+
+/// The reader's `application_name` is this, then its cluster's id.
+pub const READER_PREFIX: &str = "watchd reader ";
+/// How the names of temporary slots begin.
+pub const SEED_PREFIX: &str = "watchd_seed_";
+
+pub struct Slot {
+    /// PostgreSQL has invalidated it.
+    pub unusable: bool,
+    /// The process that has it, and the name that it goes by.
+    pub holder: Option<(i32, String)>,
+    pub confirmed: Lsn,
+}
+
+pub async fn find(sql: &Client, name: &str) -> Result<Option<Slot>, PostgresError> {
+    // Through JSON, because the column that names an invalidation is missing before version 17.
+    let query = "SELECT coalesce(database = current_database() AND plugin = 'pgoutput', false),
+                        coalesce(wal_status = 'lost', false) OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL,
+                        active_pid, (SELECT application_name FROM pg_stat_activity WHERE pid = active_pid),
+                        coalesce(confirmed_flush_lsn, '0/0')::text
+                 FROM pg_replication_slots s WHERE slot_name = $1";
+    let Some(row) = sql.query_opt(query, &[&name]).await? else { return Ok(None) };
+    if !row.get::<_, bool>(0) {
+        return Err(PostgresError::misconfigured(format!(
+            "replication slot {name} belongs to another database or plugin: choose another name with --slot"
+        )));
+    }
+    let holder = row
+        .get::<_, Option<i32>>(2)
+        .map(|pid| (pid, row.get::<_, Option<String>>(3).unwrap_or_default()));
+    Ok(Some(Slot { unusable: row.get(1), holder, confirmed: row.get::<_, &str>(4).parse()? }))
+}
+
+/// Where the WAL ends, and how much of it the slot keeps.
+pub async fn retention(sql: &Client, name: &str) -> Result<(Lsn, u64), PostgresError> {
+    let query = "SELECT wal::text, coalesce((SELECT wal - restart_lsn FROM pg_replication_slots WHERE slot_name = $1), 0)::int8
+                 FROM pg_current_wal_lsn() wal";
+    let row = sql.query_one(query, &[&name]).await?;
+    Ok((row.get::<_, &str>(0).parse()?, row.get::<_, i64>(1).try_into().unwrap_or(0)))
+}
+
+pub async fn flushed_wal(sql: &Client) -> Result<Lsn, PostgresError> {
+    let row = sql.query_one("SELECT pg_current_wal_flush_lsn()::text", &[]).await?;
+    Ok(row.get::<_, &str>(0).parse()?)
+}
+
+pub async fn evict(sql: &Client, pid: i32) -> Result<(), PostgresError> {
+    sql.execute("SELECT pg_terminate_backend($1)", &[&pid]).await?;
+    // The server can wait for it too, but looks only every 100 ms, and every watch waits with us.
+    for _ in 0..EVICTION_POLLS {
+        if sql
+            .query("SELECT FROM pg_replication_slots WHERE active_pid = $1", &[&pid])
+            .await?
+            .is_empty()
+        {
+            break;
+        }
+        tokio::time::sleep(EVICTION_POLL).await;
+    }
+    Ok(())
+}
+
+pub async fn remove(sql: &Client, name: &str) -> Result<(), PostgresError> {
+    let query =
+        "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1";
+    sql.execute(query, &[&name]).await?;
+    Ok(())
+}
+
+pub async fn identify(
+    replication: &mut Replication,
+    source: &PostgresSource,
+    database_oid: u32,
+) -> Result<pb::SourceIdentity, PostgresError> {
+    let rows = replication.query("IDENTIFY_SYSTEM").await?;
+    Ok(pb::SourceIdentity {
+        system_id: field(&rows, 0)?.to_owned(),
+        timeline: field(&rows, 1)?.parse().map_err(|_| Malformed("timeline"))?,
+        database_oid,
+        publication: source.publication.clone(),
+    })
+}
+
+fn field(rows: &[Vec<Option<String>>], index: usize) -> Result<&str, Malformed> {
+    rows.first().and_then(|row| row.get(index)?.as_deref()).ok_or(Malformed("replication reply"))
+}
+
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Stream,
+    Snapshot,
+}
+
+/// Creates a slot, which waits for every open writer. `waiting` is told who they are.
+///
+/// Returns the slot's consistent point, and for a snapshot the name under which it is exported.
+pub async fn create(
+    replication: &mut Replication,
+    sql: &Client,
+    (name, purpose): (&str, Purpose),
+    waiting: impl Fn(String),
+) -> Result<(Lsn, String), PostgresError> {
+    // Without it the server would keep waiting, and keep the slot, after we have gone.
+    // Some platforms refuse the setting. Only a later SQL statement starts its timer.
+    _ = replication.query("SET client_connection_check_interval = 1000").await;
+    replication.query("SELECT").await?;
+    let options = match purpose {
+        Purpose::Stream => "LOGICAL pgoutput NOEXPORT_SNAPSHOT",
+        Purpose::Snapshot => "TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT",
+    };
+    let command = format!("CREATE_REPLICATION_SLOT {} {options}", quote_ident(name));
+    let pid = replication.backend_pid();
+    let mut created = std::pin::pin!(replication.query(&command));
+    let rows = loop {
+        if let Ok(rows) = tokio::time::timeout(BLOCKER_POLL, &mut created).await {
+            break rows?;
+        }
+        let blockers: Vec<i32> =
+            sql.query_one("SELECT pg_blocking_pids($1)", &[&pid]).await?.get(0);
+        if let Some(blocker) = blockers.first() {
+            waiting(format!("waiting for the open transaction of PostgreSQL pid {blocker} to end"));
+        }
+    };
+    Ok((field(&rows, 1)?.parse()?, field(&rows, 2).unwrap_or_default().to_owned()))
+}
+
+impl PostgresSource {
+    /// For a cluster that did not make the slot that it `found`.
+    pub(super) fn check_takeover(
+        &self,
+        name: &str,
+        found: Option<&Slot>,
+    ) -> Result<(), PostgresError> {
+        // One that PostgreSQL has invalidated has no changes left to lose.
+        if self.take_over_slot || found.is_none_or(|slot| slot.unusable) {
+            return Ok(());
+        }
+        Err(PostgresError::misconfigured(format!(
+            "replication slot {name} exists already, and another cluster may need its changes. \
+             Give this cluster its own with --slot. If the other is gone for good, start with \
+             --take-over-slot, which drops those changes"
+        )))
+    }
+
+    /// Fails if a new cluster would refuse its slot.
+    pub async fn check_new_cluster(&self) -> Result<(), PostgresError> {
+        let sql = self.connection.sql().await?;
+        let name = self.examine(&sql).await?.slot;
+        self.check_takeover(&name, find(&sql, &name).await?.as_ref())
+    }
+
+    /// Drops the cluster's slot once our reader has let go of it. It never queues for the slot:
+    /// if another cluster has that, the drop would strike whenever its reader next reconnects.
+    pub async fn drop_slot(&self) -> Result<(), PostgresError> {
+        let sql = self.connection.sql().await?;
+        let name = self.examine(&sql).await?.slot;
+        for _ in 0..EVICTION_POLLS {
+            if find(&sql, &name).await?.is_none_or(|slot| slot.holder.is_none()) {
+                break;
+            }
+            tokio::time::sleep(EVICTION_POLL).await;
+        }
+        remove(&sql, &name).await
+    }
+}

@@ -1,0 +1,112 @@
+//! Cuts the server's bytes into messages without copying them.
+
+use bytes::{Buf, Bytes, BytesMut};
+use futures::FutureExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
+use watchd_proto::Malformed;
+
+use super::PostgresError;
+use super::socket::Socket;
+
+const HEADER_BYTES: usize = 5;
+/// PostgreSQL cannot build a larger message.
+const MAX_BODY_BYTES: usize = 1 << 30;
+/// A walsender runs much faster when its reader takes large gulps.
+const BUFFER_BYTES: usize = 1 << 20;
+const MIN_READ_BYTES: usize = BUFFER_BYTES / 4;
+
+pub(super) struct Frame {
+    pub tag: u8,
+    pub body: Bytes,
+}
+
+pub(super) fn split(socket: Socket) -> (FrameReader, FrameWriter) {
+    let (read, write) = tokio::io::split(socket);
+    (
+        FrameReader { socket: read, buffer: BytesMut::new() },
+        FrameWriter { socket: write, buffer: BytesMut::new() },
+    )
+}
+
+pub(super) struct FrameReader {
+    socket: ReadHalf<Socket>,
+    buffer: BytesMut,
+}
+
+impl FrameReader {
+    /// Waits for bytes, then takes all that have arrived and fit. Cancel-safe.
+    pub async fn fill(&mut self) -> Result<usize, PostgresError> {
+        if self.spare_bytes() < MIN_READ_BYTES {
+            self.buffer.reserve(BUFFER_BYTES);
+        }
+        let mut total = self.socket.read_buf(&mut self.buffer).await?;
+        if total == 0 {
+            return Err(PostgresError::transient("PostgreSQL closed the connection"));
+        }
+        // TLS hands over a record at a time. After a failure here, the next call fails too.
+        while self.spare_bytes() > 0
+            && let Some(Ok(more @ 1..)) = self.socket.read_buf(&mut self.buffer).now_or_never()
+        {
+            total += more;
+        }
+        Ok(total)
+    }
+
+    fn spare_bytes(&self) -> usize {
+        self.buffer.capacity() - self.buffer.len()
+    }
+
+    /// The next whole message in the buffer, less those that the server may send at any time.
+    pub fn buffered(&mut self) -> Result<Option<Frame>, PostgresError> {
+        while let Some(&[tag, len @ ..]) = self.buffer.first_chunk::<HEADER_BYTES>() {
+            // The length counts its own four bytes.
+            let body_len = (u32::from_be_bytes(len) as usize)
+                .checked_sub(len.len())
+                .filter(|body_len| *body_len <= MAX_BODY_BYTES)
+                .ok_or(Malformed("message from PostgreSQL: impossible length"))?;
+            if self.buffer.len() < HEADER_BYTES + body_len {
+                break;
+            }
+            self.buffer.advance(HEADER_BYTES);
+            let body = self.buffer.split_to(body_len).freeze();
+            match tag {
+                b'E' => return Err(PostgresError::from_response(&body)),
+                // NoticeResponse, ParameterStatus and NotificationResponse.
+                b'N' | b'S' | b'A' => {}
+                _ => return Ok(Some(Frame { tag, body })),
+            }
+        }
+        Ok(None)
+    }
+
+    pub async fn receive(&mut self) -> Result<Frame, PostgresError> {
+        loop {
+            match self.buffered()? {
+                Some(frame) => return Ok(frame),
+                None => self.fill().await?,
+            };
+        }
+    }
+}
+
+pub(super) struct FrameWriter {
+    socket: WriteHalf<Socket>,
+    buffer: BytesMut,
+}
+
+impl FrameWriter {
+    /// If this is cancelled, the next call finishes the message first.
+    pub async fn send(
+        &mut self,
+        encode: impl FnOnce(&mut BytesMut) -> std::io::Result<()>,
+    ) -> Result<(), PostgresError> {
+        let len_before = self.buffer.len();
+        encode(&mut self.buffer).inspect_err(|_| self.buffer.truncate(len_before))?;
+        self.socket.write_all_buf(&mut self.buffer).await?;
+        Ok(self.socket.flush().await?)
+    }
+}
+
+pub(super) fn unexpected(tag: u8) -> PostgresError {
+    PostgresError::transient(format!("unexpected message {:?} from PostgreSQL", char::from(tag)))
+}

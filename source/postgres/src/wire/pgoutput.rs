@@ -1,0 +1,184 @@
+//! Messages of the `pgoutput` plugin: protocol version 1, values as text.
+
+use watchd_proto::{Cell, Lsn, Malformed};
+
+use super::POSTGRES_EPOCH_UNIX_MICROS;
+use super::reader::Reader;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Message<'a> {
+    Begin {
+        xid: u32,
+        /// The commit's time, since the Unix epoch.
+        time_micros: i64,
+    },
+    Commit {
+        end_lsn: Lsn,
+    },
+    Relation(Relation),
+    Insert {
+        relation: u32,
+        new: Tuple<'a>,
+    },
+    Update {
+        relation: u32,
+        old: Option<Old<'a>>,
+        new: Tuple<'a>,
+    },
+    Delete {
+        relation: u32,
+        old: Old<'a>,
+    },
+    Truncate {
+        relations: Vec<u32>,
+    },
+    /// Written by `pg_logical_emit_message`.
+    Logical {
+        transactional: bool,
+        prefix: &'a [u8],
+        content: &'a [u8],
+    },
+    /// Type and Origin.
+    Ignored,
+}
+
+/// A row as it was before an update or a delete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Old<'a> {
+    /// Whether every column is present. If not, those outside the replica identity read as NULL.
+    pub full: bool,
+    pub tuple: Tuple<'a>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Relation {
+    pub oid: u32,
+    pub columns: Vec<RelationColumn>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RelationColumn {
+    pub name: String,
+    pub type_oid: u32,
+    /// Part of the replica identity. Under FULL, every column is.
+    pub identity: bool,
+}
+
+/// A row's cells, borrowed from the message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuple<'a> {
+    len: u16,
+    /// Exactly `len` well-formed cells.
+    cells: &'a [u8],
+}
+
+impl<'a> Tuple<'a> {
+    pub fn len(&self) -> usize {
+        self.len.into()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn cells(&self) -> impl Iterator<Item = Cell<'a>> + Clone + use<'a> {
+        let mut input = Reader::new(self.cells);
+        (0..self.len).map(move |_| cell(&mut input).expect("parse checked every cell"))
+    }
+}
+
+/// Reads one whole message. Only Relation and Truncate allocate.
+pub fn parse(message: &[u8]) -> Result<Message<'_>, Malformed> {
+    let input = &mut Reader::new(message);
+    let message = match input.u8()? {
+        b'B' => {
+            let _commit_lsn = input.u64()?;
+            let time_micros = input.u64()?.cast_signed().saturating_add(POSTGRES_EPOCH_UNIX_MICROS);
+            Message::Begin { xid: input.u32()?, time_micros }
+        }
+        b'C' => {
+            let _flags = input.u8()?;
+            let _commit_lsn = input.u64()?;
+            let end_lsn = Lsn(input.u64()?);
+            let _time = input.u64()?;
+            Message::Commit { end_lsn }
+        }
+        b'R' => Message::Relation(relation(input)?),
+        b'I' => Message::Insert { relation: input.u32()?, new: new_tuple(input)? },
+        b'U' => {
+            let relation = input.u32()?;
+            let old = if input.rest.starts_with(b"N") { None } else { Some(old_tuple(input)?) };
+            Message::Update { relation, old, new: new_tuple(input)? }
+        }
+        b'D' => Message::Delete { relation: input.u32()?, old: old_tuple(input)? },
+        b'T' => {
+            let count = input.u32()?;
+            let _options = input.u8()?;
+            let relations = (0..count).map(|_| input.u32()).collect::<Result<_, _>>()?;
+            Message::Truncate { relations }
+        }
+        b'M' => {
+            let transactional = input.u8()? & 1 == 1;
+            let _lsn = input.u64()?;
+            let prefix = input.terminated()?;
+            let content = input.counted()?;
+            Message::Logical { transactional, prefix, content }
+        }
+        b'Y' | b'O' => return Ok(Message::Ignored),
+        _ => return Err(Malformed("pgoutput message: unknown kind")),
+    };
+    if !input.rest.is_empty() {
+        return Err(Malformed("pgoutput message: bytes follow its end"));
+    }
+    Ok(message)
+}
+
+fn relation(input: &mut Reader<'_>) -> Result<Relation, Malformed> {
+    let oid = input.u32()?;
+    let _schema = input.terminated()?;
+    let _name = input.terminated()?;
+    let _replica_identity = input.u8()?;
+    let columns = (0..input.u16()?).map(|_| column(input)).collect::<Result<_, _>>()?;
+    Ok(Relation { oid, columns })
+}
+
+fn column(input: &mut Reader<'_>) -> Result<RelationColumn, Malformed> {
+    let identity = input.u8()? & 1 == 1;
+    // A bad name in a SQL_ASCII database must cost only its own table.
+    let name = String::from_utf8_lossy(input.terminated()?).into_owned();
+    let type_oid = input.u32()?;
+    let _type_modifier = input.u32()?;
+    Ok(RelationColumn { name, type_oid, identity })
+}
+
+fn new_tuple<'a>(input: &mut Reader<'a>) -> Result<Tuple<'a>, Malformed> {
+    match input.u8()? {
+        b'N' => tuple(input),
+        _ => Err(Malformed("pgoutput change: no new row")),
+    }
+}
+
+fn old_tuple<'a>(input: &mut Reader<'a>) -> Result<Old<'a>, Malformed> {
+    match input.u8()? {
+        kind @ (b'O' | b'K') => Ok(Old { full: kind == b'O', tuple: tuple(input)? }),
+        _ => Err(Malformed("pgoutput change: no old row")),
+    }
+}
+
+fn tuple<'a>(input: &mut Reader<'a>) -> Result<Tuple<'a>, Malformed> {
+    let len = input.u16()?;
+    let start = input.rest;
+    for _ in 0..len {
+        cell(input)?;
+    }
+    Ok(Tuple { len, cells: &start[..start.len() - input.rest.len()] })
+}
+
+fn cell<'a>(input: &mut Reader<'a>) -> Result<Cell<'a>, Malformed> {
+    match input.u8()? {
+        b'n' => Ok(Cell::Null),
+        b'u' => Ok(Cell::Unchanged),
+        b't' => input.counted().map(Cell::Text),
+        _ => Err(Malformed("pgoutput row: a value is not text")),
+    }
+}

@@ -1,0 +1,111 @@
+//! A `replication=database` session up to the start of streaming. tokio-postgres has no such mode.
+
+use postgres_protocol::message::frontend;
+use watchd_proto::Malformed;
+
+use super::frames::{self, FrameReader, FrameWriter, unexpected};
+use super::reader::Reader;
+use super::socket::Channel;
+use super::{ConnectionConfig, PostgresError, WalReceiver, WalSender, auth};
+
+const BACKEND_KEY_DATA: u8 = b'K';
+const COMMAND_COMPLETE: u8 = b'C';
+const COPY_BOTH_RESPONSE: u8 = b'W';
+const DATA_ROW: u8 = b'D';
+const EMPTY_QUERY_RESPONSE: u8 = b'I';
+const READY_FOR_QUERY: u8 = b'Z';
+const ROW_DESCRIPTION: u8 = b'T';
+
+/// Dropping it ends the session, and with it any temporary slot or exported snapshot.
+pub struct Replication {
+    reader: FrameReader,
+    writer: FrameWriter,
+    backend_pid: i32,
+    /// False while the last command's replies are unread: it failed, or its future was dropped.
+    ready: bool,
+}
+
+impl Replication {
+    pub(super) async fn log_in(
+        channel: Channel,
+        config: &ConnectionConfig,
+    ) -> Result<Self, PostgresError> {
+        let (mut reader, mut writer) = frames::split(channel.socket);
+        let options = config.pinned_options();
+        let parameters = [
+            ("user", config.user.as_str()),
+            ("database", &config.dbname),
+            ("replication", "database"),
+            ("application_name", &config.application_name),
+            ("options", &options),
+        ];
+        writer.send(|out| frontend::startup_message(parameters, out)).await?;
+        auth::authenticate(&mut reader, &mut writer, config, channel.end_point).await?;
+        let mut backend_pid = 0;
+        loop {
+            let frame = reader.receive().await?;
+            match frame.tag {
+                BACKEND_KEY_DATA => backend_pid = Reader::new(&frame.body).u32()?.cast_signed(),
+                READY_FOR_QUERY => return Ok(Self { reader, writer, backend_pid, ready: true }),
+                tag => return Err(unexpected(tag)),
+            }
+        }
+    }
+
+    /// The walsender's process, as in `pg_replication_slots.active_pid`.
+    pub fn backend_pid(&self) -> i32 {
+        self.backend_pid
+    }
+
+    /// Runs a replication command or SQL, and returns its rows as text.
+    pub async fn query(
+        &mut self,
+        command: &str,
+    ) -> Result<Vec<Vec<Option<String>>>, PostgresError> {
+        self.send(command).await?;
+        let mut rows = Vec::new();
+        while !self.ready {
+            let frame = self.reader.receive().await?;
+            match frame.tag {
+                DATA_ROW => rows.push(data_row(&frame.body)?),
+                ROW_DESCRIPTION | COMMAND_COMPLETE | EMPTY_QUERY_RESPONSE => {}
+                READY_FOR_QUERY => self.ready = true,
+                tag => return Err(unexpected(tag)),
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Sends a START_REPLICATION command, and returns once the server is streaming.
+    pub async fn start(mut self, command: &str) -> Result<(WalReceiver, WalSender), PostgresError> {
+        self.send(command).await?;
+        match self.reader.receive().await?.tag {
+            COPY_BOTH_RESPONSE => Ok((WalReceiver(self.reader), WalSender(self.writer))),
+            tag => Err(unexpected(tag)),
+        }
+    }
+
+    async fn send(&mut self, command: &str) -> Result<(), PostgresError> {
+        if command.contains('\0') {
+            return Err(Malformed("command: it holds a NUL character").into());
+        }
+        while !self.ready {
+            self.ready = self.reader.receive().await?.tag == READY_FOR_QUERY;
+        }
+        self.ready = false;
+        self.writer.send(|out| frontend::query(command, out)).await
+    }
+}
+
+fn data_row(body: &[u8]) -> Result<Vec<Option<String>>, Malformed> {
+    const NULL_LEN: u32 = u32::MAX;
+    let mut input = Reader::new(body);
+    (0..input.u16()?)
+        .map(|_| match input.u32()? {
+            NULL_LEN => Ok(None),
+            len => str::from_utf8(input.bytes(len as usize)?)
+                .map(|text| Some(text.to_owned()))
+                .map_err(|_| Malformed("row from PostgreSQL: it is not UTF-8")),
+        })
+        .collect()
+}

@@ -1,0 +1,89 @@
+//! The two directions of a replication stream. The socket closes when both are dropped.
+
+use std::time::SystemTime;
+
+use bytes::{Buf, BufMut, Bytes};
+use postgres_protocol::message::frontend::CopyData;
+use watchd_proto::faults::wall_clock;
+use watchd_proto::{Lsn, Malformed};
+
+use super::frames::{FrameReader, FrameWriter, unexpected};
+use super::reader::Reader;
+use super::{POSTGRES_EPOCH_UNIX_MICROS, PostgresError};
+
+const COMMAND_COMPLETE: u8 = b'C';
+const COPY_DATA: u8 = b'd';
+const COPY_DONE: u8 = b'c';
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Wal {
+    /// One pgoutput message. It shares the receive buffer, so copy what is to be kept for long.
+    Data(Bytes),
+    /// The server has decoded the log up to `wal_end`.
+    Keepalive { wal_end: Lsn, reply_requested: bool },
+}
+
+/// Call [`Self::next`] until it returns `None`, then [`Self::fill`].
+pub struct WalReceiver(pub(super) FrameReader);
+
+impl WalReceiver {
+    /// Reads what has arrived, waiting for at least a byte, and returns how many. Cancel-safe.
+    pub async fn fill(&mut self) -> Result<usize, PostgresError> {
+        self.0.fill().await
+    }
+
+    /// The next whole message that was read. The end of the stream is an error.
+    #[allow(clippy::should_implement_trait, reason = "`None` is a pause, not the end")]
+    pub fn next(&mut self) -> Result<Option<Wal>, PostgresError> {
+        let Some(frame) = self.0.buffered()? else { return Ok(None) };
+        match frame.tag {
+            COPY_DATA => Ok(Some(parse(frame.body)?)),
+            COPY_DONE | COMMAND_COMPLETE => Err(PostgresError::transient(
+                "PostgreSQL ended the replication stream, as it does when it shuts down",
+            )),
+            tag => Err(unexpected(tag)),
+        }
+    }
+}
+
+fn parse(mut body: Bytes) -> Result<Wal, Malformed> {
+    let mut input = Reader::new(&body);
+    match input.u8()? {
+        b'w' => {
+            let _start = input.u64()?;
+            let _end = input.u64()?;
+            let _time = input.u64()?;
+            let header_len = body.len() - input.rest.len();
+            body.advance(header_len);
+            Ok(Wal::Data(body))
+        }
+        b'k' => {
+            let wal_end = Lsn(input.u64()?);
+            let _time = input.u64()?;
+            Ok(Wal::Keepalive { wal_end, reply_requested: input.u8()? != 0 })
+        }
+        _ => Err(Malformed("replication message: unknown kind")),
+    }
+}
+
+pub struct WalSender(pub(super) FrameWriter);
+
+impl WalSender {
+    /// Reports our position. The server may forget every commit that ends at or before `flushed`.
+    pub async fn status(
+        &mut self,
+        received: Lsn,
+        flushed: Lsn,
+        request_reply: bool,
+    ) -> Result<(), PostgresError> {
+        let now = wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let applied = flushed;
+        let mut update = vec![b'r'];
+        for position in [received, flushed, applied] {
+            update.put_u64(position.0);
+        }
+        update.put_i64(now.as_micros() as i64 - POSTGRES_EPOCH_UNIX_MICROS);
+        update.put_u8(request_reply.into());
+        self.0.send(|out| CopyData::new(&update[..]).map(|message| message.write(out))).await
+    }
+}

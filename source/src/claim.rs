@@ -1,0 +1,43 @@
+//! A reader's right to its cluster's slot: the place in the source's log from which it streams.
+
+use std::sync::Arc;
+
+use watchd_proto::{Topology, pb};
+
+use crate::error::{Result, SourceError};
+
+/// The reader, as a source sees it during a call.
+pub trait Claimant: Send + Sync {
+    fn has_lease(&self) -> bool;
+    /// The database has answered, if only with an error. So another node would do no better.
+    fn note_answer(&self);
+    /// The call is waiting for something that an operator may want to end.
+    fn note_wait(&self, why: String);
+}
+
+#[derive(Clone)]
+pub struct Claim {
+    pub cluster: u64,
+    /// The source that the cluster has read, unless the cluster is new.
+    pub known: Option<pb::SourceIdentity>,
+    /// The name of the slot that it made there, if that is on record. Empty if it has none.
+    pub slot: Option<String>,
+    pub reader: Arc<dyn Claimant>,
+}
+
+impl Claim {
+    pub fn new(topology: &Topology, reader: Arc<dyn Claimant>) -> Self {
+        let slot = topology.source.as_ref().and_then(|source| source.slot.clone());
+        Self { cluster: topology.cluster, known: topology.source_identity().cloned(), slot, reader }
+    }
+
+    /// Whether the known source's slot of this name is the cluster's own.
+    pub fn owns_slot(&self, name: &str) -> bool {
+        self.slot.as_ref().is_none_or(|slot| slot == name)
+    }
+
+    /// Call it just before whatever would harm another reader: ending its connection, or changing the slot.
+    pub fn require_lease(&self, action: &str) -> Result<()> {
+        if self.reader.has_lease() { Ok(()) } else { Err(SourceError::lease_lapsed(action)) }
+    }
+}

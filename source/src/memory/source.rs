@@ -1,0 +1,318 @@
+//! The contract, over a [`Database`].
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::watch;
+use watchd_proto::pb::Reason;
+use watchd_proto::{
+    Batch, BatchBuilder, Header, Key, KeyRange, Lsn, Op, Position, TableId, TableName, pb,
+};
+
+use super::database::{Database, Entry, Slot};
+use super::table::{self, Definition, push_row};
+use crate::catalog::{
+    Catalog, DecodeFingerprint, TableChange, TableDescription, TrackedTable, downcast,
+};
+use crate::claim::Claim;
+use crate::error::{Result, SourceError};
+use crate::snapshot::{Notice, Rows, Snapshot};
+use crate::source::{Backlog, Connection, Continuity, Source};
+use crate::stream::{
+    Attached, Barrier, ChangeStream, Positions, Session, SourceStatus, StreamEvent, Transactions,
+};
+
+/// Few, so that a backlog comes in several parts.
+const RECORDS_PER_EVENT: usize = 4;
+
+/// Its clones share one database.
+#[derive(Clone, Default)]
+pub struct MemorySource {
+    database: Arc<Mutex<Database>>,
+    changed: watch::Sender<()>,
+}
+
+impl MemorySource {
+    pub fn with<T>(&self, change: impl FnOnce(&mut Database) -> T) -> T {
+        let result = change(&mut self.database.lock());
+        self.changed.send_replace(());
+        result
+    }
+}
+
+#[async_trait]
+impl Source for MemorySource {
+    async fn connect(&self, claim: Claim) -> Result<(Continuity, Box<dyn Connection>)> {
+        claim.reader.note_answer();
+        self.with(|database| {
+            if let Some(slot) = database.slot.as_mut().filter(|slot| slot.holder.is_some()) {
+                claim.require_lease("end the previous reader's connection")?;
+                slot.holder = None;
+            }
+            let is_lost = claim.known.is_some() && database.slot.is_none();
+            let continuity = Continuity {
+                identity: pb::SourceIdentity { system_id: "memory".into(), ..Default::default() },
+                slot: "slot".into(),
+                loss: is_lost.then(|| Reason::SlotLost.because("the slot is gone")),
+            };
+            let connection = MemoryConnection { source: self.clone(), number: database.draw() };
+            Ok((continuity, Box::new(connection) as _))
+        })
+    }
+
+    async fn detach(&self, claim: Claim) -> Result<()> {
+        claim.require_lease("drop the slot")?;
+        self.with(Database::drop_slot);
+        Ok(())
+    }
+
+    async fn backlog(&self, _: Claim) -> Result<Option<Backlog>> {
+        Ok(Some(Backlog {
+            end: self.database.lock().end(),
+            retained_bytes: 0,
+            over_budget_at: None,
+        }))
+    }
+
+    async fn discard_backlog(&self, claim: Claim) -> Result<()> {
+        claim.require_lease("drop the slot")?;
+        self.with(|database| database.slot.take_if(|slot| slot.holder.is_none()));
+        Ok(())
+    }
+
+    async fn snapshot(&self, _: &pb::SourceIdentity, _: Notice<'_>) -> Result<Box<dyn Snapshot>> {
+        let database = self.database.lock();
+        match database.invisible_ddl {
+            Some(_) => Err(SourceError::unavailable("DDL is under way")),
+            None => Ok(Box::new(database.clone())),
+        }
+    }
+
+    async fn cuts(
+        &self,
+        tables: &[(TableName, Arc<dyn TableDescription>)],
+    ) -> Result<Vec<Vec<Key>>> {
+        Ok(vec![Vec::new(); tables.len()])
+    }
+
+    async fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn fingerprint_decoder(&self) -> DecodeFingerprint {
+        table::decode
+    }
+
+    fn budget_bytes(&self) -> u64 {
+        u64::MAX
+    }
+
+    /// In records.
+    fn lag(&self, position: Lsn, end: Lsn) -> u64 {
+        end.0.saturating_sub(position.0)
+    }
+}
+
+#[derive(Clone)]
+struct MemoryConnection {
+    source: MemorySource,
+    number: u64,
+}
+
+impl MemoryConnection {
+    /// The database, if the slot is held by `holder` and this connection is open.
+    fn database(&self, holder: Option<u64>) -> Result<MutexGuard<'_, Database>> {
+        let database = self.source.database.lock();
+        if self.number < database.first_open {
+            Err(SourceError::unavailable("the database has restarted"))
+        } else if database.slot.and_then(|slot| slot.holder) != holder {
+            Err(SourceError::unavailable("another reader has taken the slot"))
+        } else {
+            Ok(database)
+        }
+    }
+
+    fn attached(&self) -> Result<MutexGuard<'_, Database>> {
+        self.database(Some(self.number))
+    }
+}
+
+#[async_trait]
+impl Connection for MemoryConnection {
+    async fn reset_slot(&mut self) -> Result<()> {
+        let mut database = self.database(None)?;
+        database.slot = Some(Slot { acknowledged: database.end(), holder: None });
+        Ok(())
+    }
+
+    async fn attach(self: Box<Self>) -> Result<Attached> {
+        let mut database = self.database(None)?;
+        let slot = database.slot.as_mut().ok_or(SourceError::unavailable("there is no slot"))?;
+        slot.holder = Some(self.number);
+        let floor = slot.acknowledged;
+        let stream =
+            MemoryStream { connection: (*self).clone(), through: floor, tables: BTreeMap::new() };
+        let session = Arc::new((*self).clone());
+        Ok(Attached { floor, end: database.end(), stream: Box::new(stream), session })
+    }
+}
+
+#[async_trait]
+impl Session for MemoryConnection {
+    async fn read_catalog(&self) -> Result<Catalog> {
+        Ok(self.attached()?.catalog())
+    }
+
+    async fn write_barrier(&self, id: u64) -> Result<Option<Catalog>> {
+        self.attached()?.append(Entry::Barrier { connection: self.number, id });
+        self.source.changed.send_replace(());
+        self.read_catalog().await.map(Some)
+    }
+
+    async fn status(&self) -> Result<SourceStatus> {
+        Ok(SourceStatus { end: self.attached()?.end(), ..SourceStatus::default() })
+    }
+
+    fn acknowledge(&self, Positions { acknowledged, .. }: Positions) {
+        if let Ok(mut database) = self.attached() {
+            database.slot = Some(Slot { acknowledged, holder: Some(self.number) });
+        }
+    }
+
+    async fn keep_alive(&self) -> SourceError {
+        std::future::pending().await
+    }
+}
+
+struct MemoryStream {
+    connection: MemoryConnection,
+    /// Inclusive.
+    through: Lsn,
+    /// Each tracked table, by the DDL that gave it its columns.
+    tables: BTreeMap<u64, TableId>,
+}
+
+impl MemoryStream {
+    fn read(&mut self) -> Result<Option<Transactions>> {
+        let database = self.connection.attached()?;
+        let records = database.log.iter().skip(self.through.0 as usize).take(RECORDS_PER_EVENT);
+        let mut read = Transactions { through: self.through, ..Transactions::default() };
+        let mut frames = BatchBuilder::default();
+        for record in records {
+            read.through.0 += 1;
+            let mut header = Header {
+                op: Op::Insert,
+                position: Position { lsn: read.through, ordinal: 0 },
+                time_micros: record.number as i64,
+                ..Header::default()
+            };
+            match &record.entry {
+                Entry::Ddl { .. } => continue,
+                Entry::Put { table, id, value } => {
+                    let columns = database.definitions(read.through)[table].columns;
+                    match self.tables.get(&columns) {
+                        Some(&table) => {
+                            push_row(&mut frames, Header { table, ..header }, *id, *value)
+                        }
+                        None => read.suggest_ddl = true,
+                    }
+                }
+                Entry::Barrier { connection, id } if *connection == self.connection.number => {
+                    read.barrier =
+                        Some(Barrier { id: *id, position: read.through, invisible: Vec::new() });
+                }
+                Entry::Barrier { .. } => {}
+            }
+            header.position.ordinal = 1;
+            frames.push(Header { op: Op::Commit, ..header }, &[], &[]);
+            read.last_commit =
+                Some(pb::Commit { lsn: read.through.0, xid: 0, time_micros: header.time_micros });
+        }
+        read.changes = frames.finish();
+        Ok((std::mem::replace(&mut self.through, read.through) < read.through).then_some(read))
+    }
+}
+
+#[async_trait]
+impl ChangeStream for MemoryStream {
+    async fn next(&mut self) -> Result<StreamEvent> {
+        let mut changed = self.connection.source.changed.subscribe();
+        loop {
+            if let Some(transactions) = self.read()? {
+                return Ok(StreamEvent::Transactions(transactions));
+            }
+            _ = changed.changed().await;
+        }
+    }
+
+    fn track(&mut self, tables: &[TrackedTable]) -> Result<()> {
+        let columns = |table: &TrackedTable| downcast::<Definition>(&*table.current).columns;
+        self.tables = tables.iter().map(|table| (columns(table), table.id)).collect();
+        Ok(())
+    }
+
+    fn skip_misfit(&mut self) {}
+}
+
+impl Database {
+    fn copy_of(&self, name: &TableName, known: &dyn TableDescription) -> Result<MemoryRows> {
+        let definition = self.definitions(self.end()).remove(name);
+        let definition = definition
+            .filter(|now| !matches!(known.classify(now), TableChange::Breaking(_)))
+            .ok_or_else(|| SourceError::unavailable(format!("{name} has changed")))?;
+        let mut rows = BatchBuilder::default();
+        for (id, value) in self.rows(name, self.end()).unwrap_or_default() {
+            push_row(&mut rows, Header::default(), id, value);
+        }
+        Ok(MemoryRows { definition, rows: rows.finish() })
+    }
+}
+
+#[async_trait]
+impl Snapshot for Database {
+    fn position(&self) -> Lsn {
+        self.end()
+    }
+
+    async fn copy(
+        &self,
+        name: &TableName,
+        known: &dyn TableDescription,
+        _: &[KeyRange],
+    ) -> Result<Box<dyn Rows>> {
+        Ok(Box::new(self.copy_of(name, known)?))
+    }
+
+    async fn scan(
+        &self,
+        name: &TableName,
+        known: &dyn TableDescription,
+        visit: &mut (dyn FnMut(Batch) + Send),
+    ) -> Result<Arc<dyn TableDescription>> {
+        let MemoryRows { definition, rows } = self.copy_of(name, known)?;
+        visit(rows);
+        Ok(Arc::new(definition))
+    }
+}
+
+struct MemoryRows {
+    definition: Definition,
+    rows: Batch,
+}
+
+#[async_trait]
+impl Rows for MemoryRows {
+    fn schema(&self) -> pb::Schema {
+        self.definition.schema()
+    }
+
+    fn estimate(&self) -> u64 {
+        0
+    }
+
+    async fn next(&mut self) -> Result<Option<Batch>> {
+        Ok(Some(std::mem::take(&mut self.rows)).filter(|rows| !rows.is_empty()))
+    }
+}

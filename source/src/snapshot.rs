@@ -1,0 +1,49 @@
+//! A source's rows at one position of its stream.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use watchd_proto::{Batch, KeyRange, Lsn, TableName, pb};
+
+use crate::catalog::TableDescription;
+use crate::error::Result;
+
+/// How many tables a node seeds at once, each from a snapshot of its own.
+pub const SEEDS_MAX: usize = 3;
+
+/// Is told what a call is doing or waiting for.
+pub type Notice<'a> = &'a (dyn Fn(String) + Send + Sync);
+
+/// Both ways to read fail if the table has had a breaking change since `known`.
+#[async_trait]
+pub trait Snapshot: Send + Sync {
+    /// Inclusive: the rows show every commit through it and none after it, so the stream's changes
+    /// above it complete them. A database with no exact snapshot must lay its log over a loose one.
+    fn position(&self) -> Lsn;
+
+    /// For a seed: at least the rows in `ranges`.
+    async fn copy(
+        &self,
+        name: &TableName,
+        known: &dyn TableDescription,
+        ranges: &[KeyRange],
+    ) -> Result<Box<dyn Rows>>;
+
+    /// For a comparison: visits every row, and returns the table as the snapshot shows it.
+    /// It fails rather than keep the application's DDL waiting.
+    async fn scan(
+        &self,
+        name: &TableName,
+        known: &dyn TableDescription,
+        visit: &mut (dyn FnMut(Batch) + Send),
+    ) -> Result<Arc<dyn TableDescription>>;
+}
+
+#[async_trait]
+pub trait Rows: Send {
+    fn schema(&self) -> pb::Schema;
+    /// About how many rows the whole table has. Zero if that is unknown.
+    fn estimate(&self) -> u64;
+    /// The next rows, in no order, or `None` after the last.
+    async fn next(&mut self) -> Result<Option<Batch>>;
+}

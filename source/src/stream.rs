@@ -1,0 +1,102 @@
+//! What a reader has while it is attached to its slot.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use watchd_proto::{Batch, Lsn, TableId, pb};
+
+use crate::catalog::{Catalog, TrackedTable};
+use crate::error::{Result, SourceError};
+
+/// Dropping both the stream and the session frees the slot.
+pub struct Attached {
+    /// Exclusive: the stream starts after it. It is the last position that was acknowledged.
+    pub floor: Lsn,
+    /// Where the log ended once the slot was ours.
+    pub end: Lsn,
+    pub stream: Box<dyn ChangeStream>,
+    pub session: Arc<dyn Session>,
+}
+
+/// Every replay gives a change the same position and ordinal, whichever tables are tracked.
+#[async_trait]
+pub trait ChangeStream: Send {
+    /// Cancel-safe. It fails if the database stays silent for long.
+    async fn next(&mut self) -> Result<StreamEvent>;
+    /// Names the tables whose changes become frames from now on.
+    fn track(&mut self, tables: &[TrackedTable]) -> Result<()>;
+    /// Goes on past a [`StreamEvent::Misfit`]. Changes that do not fit then have their table seeded again.
+    fn skip_misfit(&mut self);
+}
+
+#[derive(Debug)]
+pub enum StreamEvent {
+    Transactions(Transactions),
+    /// The first frames of a transaction that is too large for memory, with no LSN yet.
+    /// The next `Transactions` has the rest of it, and nothing else.
+    Partial(Batch),
+    /// The log describes a table in a way that the tracked tables do not. The stream repeats this
+    /// until they do, or it is told to skip.
+    Misfit {
+        repeats: u32,
+    },
+    /// The database is alive, and has nothing new.
+    Heartbeat,
+}
+
+/// Whole transactions in the order of their commits. There may be none, if only `through` has moved.
+#[derive(Debug, Default)]
+pub struct Transactions {
+    /// Each transaction ends with a frame for its commit.
+    pub changes: Batch,
+    /// Inclusive: with these, every commit through here has been streamed.
+    pub through: Lsn,
+    pub last_commit: Option<pb::Commit>,
+    /// Keeping the log from below this would exceed the budget.
+    pub budget_floor: Lsn,
+    /// They may include DDL, so the catalog must be read before they are passed on.
+    pub suggest_ddl: bool,
+    /// Tables that a change may or may not belong to, because of DDL whose place in the log is unknown.
+    pub disputed: BTreeSet<TableId>,
+    pub barrier: Option<Barrier>,
+}
+
+#[derive(Debug)]
+pub struct Barrier {
+    pub id: u64,
+    /// Inclusive: it covers every commit that was visible before the barrier was written.
+    pub position: Lsn,
+    /// The transactions through `position` that a query may not see yet.
+    pub invisible: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Positions {
+    /// Inclusive.
+    pub received: Lsn,
+    /// Inclusive, and at most `received`: the source may forget its log through here.
+    pub acknowledged: Lsn,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct SourceStatus {
+    /// Where the log ends.
+    pub end: Lsn,
+    /// How much of the log is kept for the slot.
+    pub retained_bytes: u64,
+    pub conditions: pb::SourceConditions,
+}
+
+/// The reader makes one call at a time to `read_catalog` or `write_barrier`, and leaves the stream alone meanwhile.
+#[async_trait]
+pub trait Session: Send + Sync {
+    async fn read_catalog(&self) -> Result<Catalog>;
+    /// Has the stream report a [`Barrier`] with this id. It also reads the catalog, unless it can
+    /// prove that the last one is still right.
+    async fn write_barrier(&self, id: u64) -> Result<Option<Catalog>>;
+    async fn status(&self) -> Result<SourceStatus>;
+    fn acknowledge(&self, positions: Positions);
+    /// Sends the acknowledgements, and whatever else keeps the connection open, until that fails.
+    async fn keep_alive(&self) -> SourceError;
+}
