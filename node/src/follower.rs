@@ -186,7 +186,7 @@ impl Follower {
             let began = Instant::now();
             let update = Update { start, tables, events, through: Lsn(through), last_commit };
             // A small write only reaches the page cache, in less time than it takes to hand this
-            // thread's other tasks to another. That holds while nothing else keeps the disk busy.
+            // thread's other tasks to another. That is so while nothing else keeps the disk busy.
             if is_small
                 && has_spare_worker
                 && began >= cautious_until

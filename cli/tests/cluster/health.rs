@@ -153,7 +153,9 @@ async fn trouble_on_the_source_is_one_problem_whose_fix_works() {
     let failing = "CREATE FUNCTION pg_catalog.pg_current_xact_id() RETURNS xid8 LANGUAGE plpgsql
                    AS $$ BEGIN RAISE 'out of order'; END $$";
     cluster.sql(&format!("{}; {failing}", rename("pg_current_xact_id", "spare"))).await.unwrap();
-    assert!(!cluster.run(&["get", "t", "1", "--timeout", "1s"]).await.unwrap().status.success());
+    // The reader's prepared statement has the old function, so it must connect again.
+    cluster.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots").await.unwrap();
+    assert!(!cluster.run(&["get", "t", "1", "--timeout", "3s"]).await.unwrap().status.success());
     assert_has(&expect(&cluster, &["barriers_failing"]).await.1, &["out of order"]);
     let mend =
         format!("DROP FUNCTION pg_current_xact_id(); {}", rename("spare", "pg_current_xact_id"));

@@ -16,7 +16,7 @@ pub struct Changes<'a> {
     logs: BTreeMap<ReplicaId, (Arc<Replica>, Family, BatchBuilder)>,
     /// Replicas that met an event which they cannot apply exactly, and why.
     pub failed: BTreeMap<ReplicaId, (Arc<Replica>, pb::Cause)>,
-    /// What `write` holds, kept only if some event will have to read a row.
+    /// What `write` contains, kept only if some event will have to read a row.
     pending: Option<Pending>,
     /// A row that is moving to another key, and the position of the insert that needs it.
     moving: Option<(Position, Vec<u8>)>,

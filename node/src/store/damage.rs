@@ -1,4 +1,4 @@
-//! What becomes of a store whose disk has failed it. All that it held can be loaded again.
+//! What becomes of a store whose disk has failed it. All that it had can be loaded again.
 
 use std::path::Path;
 

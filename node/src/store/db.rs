@@ -105,7 +105,7 @@ pub struct ReplicaMeta {
     /// What it was loaded for.
     #[prost(message, required, tag = "2")]
     pub span: pb::Span,
-    /// What it still holds of that.
+    /// What it still has of that.
     #[prost(message, repeated, tag = "5")]
     pub parts: Vec<pb::Span>,
     /// Exclusive: the log has every event above it.

@@ -50,7 +50,7 @@ impl<'a> RowIngest<'a> {
         Self { db, loads, bytes: 0, highest: Vec::new(), file: None }
     }
 
-    /// Takes each row into the load whose span holds it, and counts those. `rows` name no table.
+    /// Takes each row into the load whose span has it, and counts those. `rows` name no table.
     pub fn put(&mut self, rows: &Batch) -> Result<u64, StoreError> {
         let Some(table) = self.loads.tables().next() else { return Ok(0) };
         let db = self.db;

@@ -1,7 +1,7 @@
 //! The seam between a replica's copied rows and the feed.
 //!
 //! A replica joins the feed first, at J, and from then on its events are stashed on disk. Its rows
-//! are then copied as they were at some S at or above J. The stash holds everything in (J, frontier],
+//! are then copied as they were at some S at or above J. The stash has everything in (J, frontier],
 //! so applying the part above S brings the rows to the frontier exactly. The last of that happens
 //! under the writer's lock, and the next batch finds the replica ready.
 

@@ -24,7 +24,7 @@ const SEGMENT_MICROS: i64 = 60_000_000;
 
 pub struct Replica {
     pub(super) id: ReplicaId,
-    /// What it was loaded for. Its log may hold any of these keys.
+    /// What it was loaded for. Its log may have any of these keys.
     pub span: Span,
     /// The revision of the topology under which it was loaded.
     pub(super) revision: u64,
@@ -43,7 +43,7 @@ pub struct Load {
     pub stashed_bytes: Arc<AtomicUsize>,
 }
 
-/// Some keys, and the replica that holds them.
+/// Some keys, and the replica that has them.
 #[derive(Clone)]
 pub struct Piece {
     pub replica: Arc<Replica>,
@@ -51,7 +51,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    /// What a batch of the replica's log holds for these keys.
+    /// What a batch of the replica's log has for these keys.
     pub fn select(&self, events: Batch) -> Batch {
         let wanted = |frame: Frame<'_>| frame.is_table_wide() || self.keys.contains(frame.key());
         if self.keys == self.replica.span.keys { events } else { events.filter(wanted) }

@@ -14,7 +14,7 @@ use watchd_proto::{
 use super::db::{Db, Family, REPLICAS, ReplicaId, ReplicaMeta, StoreError, meta_key};
 use super::replica::{Load, Piece, Replica};
 
-/// A range that the node must hold.
+/// A range that the node must have.
 #[derive(Clone, PartialEq)]
 pub struct Assigned {
     pub span: Span,
@@ -71,7 +71,7 @@ impl ReplicaIndex {
         })
     }
 
-    /// The pieces that hold `span`, if they hold all of it.
+    /// The pieces that have `span`, if they cover all of it.
     pub fn cover(&self, span: &Span) -> Option<Vec<Piece>> {
         let mut pieces: Vec<Piece> = Vec::new();
         for (keys, part) in self.parts_of(span) {

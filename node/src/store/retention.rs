@@ -23,7 +23,7 @@ pub struct Retention {
     pub age_min: Duration,
 }
 
-/// Pins hold only while the log is within this many times its limit.
+/// Pins count only while the log is within this many times its limit.
 const PINNED_BYTES_FACTOR: u64 = 2;
 
 /// The last segment that each replica loses, as it was when that was chosen.

@@ -29,7 +29,7 @@ pub struct Writer {
     feed: u64,
     frontier_unpublished: bool,
 
-    /// Whose tail holds each batch in memory, and its size, oldest first.
+    /// Whose tail has each batch in memory, and its size, oldest first.
     tails: VecDeque<(Weak<Replica>, usize)>,
     tail_bytes: usize,
 }

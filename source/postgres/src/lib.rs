@@ -1,6 +1,6 @@
 //! PostgreSQL as a [`watchd_source::Source`]. This crate is internal to watchd.
 //!
-//! `source` has the implementation's front door. The sinks borrow [`wire`] to connect to their targets.
+//! Start at `source.rs`. The sinks borrow [`wire`] to connect to their targets.
 
 mod attach;
 mod catalog;

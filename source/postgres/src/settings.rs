@@ -23,7 +23,7 @@ pub struct PostgresSource {
     pub take_over_slot: bool,
     /// The unique index by which to key a table, where REPLICA IDENTITY FULL leaves the choice.
     pub keys: BTreeMap<TableName, String>,
-    /// The WAL that the slot may hold back for nodes that lag.
+    /// The WAL that the slot may keep for nodes that lag.
     pub wal_budget_bytes: u64,
 }
 
@@ -66,8 +66,9 @@ impl PostgresSource {
                      FROM pg_database d LEFT JOIN pg_publication p ON p.pubname = $1
                      WHERE d.datname = current_database()";
         let row = sql.query_one(query, &[&self.publication]).await?;
-        let (wal_level, standby, database): (&str, bool, &str) =
-            (row.get(0), row.get(1), row.get(3));
+        let wal_level: &str = row.get(0);
+        let standby: bool = row.get(1);
+        let database: &str = row.get(3);
         let mut obstacles = Vec::new();
         if standby {
             obstacles.push(Severity::Blocks.of(STANDBY));
