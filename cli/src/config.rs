@@ -37,7 +37,8 @@ pub fn apply(command: Command, path: &Path) -> Result<Command, BadFile> {
     };
     let document = DeTable::parse(&file.text).map_err(syntax)?.into_inner();
     let reader = Reader { file: &file, flags: flags_by_section(&command) };
-    let (mut shared, mut sections) = (Settings::new(), BTreeMap::<&str, Settings>::new());
+    let mut shared = Settings::new();
+    let mut sections = BTreeMap::<&str, Settings>::new();
     for (key, value) in &document {
         let DeValue::Table(table) = value.get_ref() else {
             shared.extend([reader.setting(&SECTIONS, key, value)?]);

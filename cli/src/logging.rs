@@ -14,8 +14,11 @@ pub enum LogFormat {
 /// A command that is no member has no format, and only says what it waits for.
 pub fn start(format: Option<LogFormat>) {
     // openraft warns of every missed heartbeat, and we say what matters of that ourselves.
-    let default =
-        if format.is_some() { "info,openraft=off" } else { "watchd_sdk=info,watchd_sinks=info" };
+    let default = if format.is_some() {
+        "info,openraft=off"
+    } else {
+        "watchd_net::cluster=info,watchd_sdk=info,watchd_sinks=info"
+    };
     let filter = EnvFilter::try_from_env("WATCHD_LOG").unwrap_or_else(|_| default.into());
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
     let log = log

@@ -1,4 +1,4 @@
-//! Gathering the items of a stream that are ready, so that each write carries many.
+//! Collecting the items of a stream that are ready, so that each write carries many.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ pub struct Batches<T> {
 }
 
 #[derive(PartialEq)]
-pub enum Gathered {
+pub enum Collected {
     Items,
     /// Nothing came for a heartbeat's interval.
     Silence,
@@ -33,16 +33,16 @@ impl<T> Batches<T> {
     }
 
     /// Passes items to `add`, which gives the batch's size so far. An error never hides an item before it.
-    pub async fn gather(
+    pub async fn collect(
         &mut self,
         mut add: impl FnMut(T) -> Result<usize, Status>,
-    ) -> Result<Gathered, Status> {
+    ) -> Result<Collected, Status> {
         let first = match self.ahead.take() {
             Some(item) => item,
             None => match tokio::time::timeout(HEARTBEAT_INTERVAL, self.items.next()).await {
                 Ok(Some(item)) => item,
-                Ok(None) => return Ok(Gathered::End),
-                Err(_) => return Ok(Gathered::Silence),
+                Ok(None) => return Ok(Collected::End),
+                Err(_) => return Ok(Collected::Silence),
             },
         };
         let mut bytes = add(first?)?;
@@ -53,6 +53,6 @@ impl<T> Batches<T> {
                 failed => self.ahead = failed,
             }
         }
-        Ok(Gathered::Items)
+        Ok(Collected::Items)
     }
 }

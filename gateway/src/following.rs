@@ -3,7 +3,6 @@
 use std::time::SystemTime;
 
 use futures::stream::{self, BoxStream, StreamExt};
-use watchd_sdk::internal::outlast_refusal;
 use watchd_sdk::{Client, Cursor, Error, Selection, Signal, Version, Watch};
 
 use crate::arguments::Until;
@@ -25,14 +24,14 @@ struct Following {
     client: Client,
     selections: Vec<Selection>,
     watch: Watch,
-    /// The version to end at, and whether it stands for the present.
-    goal: Option<(Version, bool)>,
-    /// The past since this time is owed whole, up to this version of the present.
-    owed: Option<(SystemTime, Version)>,
-    /// That of the last signal, if it was a progress.
+    /// The version to end at, and the argument that it came from.
+    goal: Option<(Version, Until)>,
+    /// For `Start::Since`: its time, and the version up to which a resync would lose asked-for events.
+    replay: Option<(SystemTime, Version)>,
+    /// The version of the last signal, if it was a progress.
     reached: Option<Version>,
     on_refusal: OnRefusal,
-    /// It has had a cursor or a signal, so none of its tables is misspelt.
+    /// The watch has had a cursor or a signal, so none of its tables is misspelt.
     has_begun: bool,
 }
 
@@ -73,17 +72,17 @@ async fn open(
         Start::Snapshot | Start::Since(_) => false,
     };
     let goal = match until {
-        Some(Until::Now) => Some((client.barrier().await?, true)),
-        Some(Until::Version(version)) => Some((version, false)),
+        Some(Until::Now) => Some((client.barrier().await?, Until::Now)),
+        Some(until @ Until::Version(version)) => Some((version, until)),
         None => None,
     };
-    let (watch, owed) = match start {
+    let (watch, replay) = match start {
         Start::Snapshot => (client.watch(selections.clone())?, None),
         Start::After(cursor) => (client.resume(selections.clone(), &cursor)?, None),
         Start::Since(time) => {
             let cursor = client.cursor_at(selections.clone(), time).await?;
-            let owed = Some((time, client.barrier().await?));
-            (client.resume(selections.clone(), &cursor)?, owed)
+            let replay = Some((time, client.barrier().await?));
+            (client.resume(selections.clone(), &cursor)?, replay)
         }
     };
     let following = Box::new(Following {
@@ -91,7 +90,7 @@ async fn open(
         selections,
         watch,
         goal,
-        owed,
+        replay,
         reached: None,
         on_refusal,
         has_begun,
@@ -112,22 +111,23 @@ impl Following {
         let signal = match self.watch.next().await {
             Ok(signal) => signal,
             Err(error) if self.waits() => {
-                let Self { client, selections, watch, .. } = self;
-                Box::pin(outlast_refusal(client, selections, watch, error)).await?
+                Box::pin(self.watch.next_after_refusal(&self.client, &self.selections, error))
+                    .await?
             }
             Err(error) => return Err(error),
         };
         self.has_begun = true;
-        match (&signal, self.owed) {
+        match (&signal, self.replay) {
             (Signal::Resync(table, cause), Some((time, _))) => {
                 Box::pin(self.client.cursor_at(self.selections.clone(), time)).await?;
-                let (table, why) = (table.name(), &cause.detail);
+                let table = table.name();
+                let why = &cause.detail;
                 return Err(Error::Unavailable(format!(
                     "the replay of {table} was cut short: {why}"
                 )));
             }
             (Signal::Progress(cursor), _) => {
-                self.owed.take_if(|(_, now)| cursor.version() >= *now);
+                self.replay.take_if(|(_, now)| cursor.version() >= *now);
                 self.reached = self.goal.map(|_| cursor.version());
             }
             _ => {}
@@ -147,9 +147,9 @@ impl Following {
     }
 
     async fn ends_at(&mut self, reached: Version) -> Result<bool, Error> {
-        let Some((wanted, is_present)) = &mut self.goal else { return Ok(false) };
+        let Some((wanted, until)) = &mut self.goal else { return Ok(false) };
         if reached.history != wanted.history {
-            if !*is_present {
+            if let Until::Version(_) = until {
                 return Err(Error::Invalid(format!(
                     "version {wanted} is from another history, so it will never be reached: use --until now"
                 )));

@@ -13,7 +13,7 @@ use watchd_proto::{micros_of, pb};
 use watchd_sdk::{Change, Fresh, Row, Selection, Signal, Table};
 
 use crate::arguments::parse_fresh;
-use crate::batches::{Batches, Gathered};
+use crate::batches::{Batches, Collected};
 use crate::following::Start;
 use crate::lines::write_row;
 use crate::reads::{Reads, status_of};
@@ -113,9 +113,9 @@ fn pack<T: Send + 'static>(
 ) -> Messages<Vec<pb::Signal>> {
     let packed = stream::try_unfold((batches, convert), |(mut batches, convert)| async move {
         let mut packer = Packer::default();
-        let gathered = batches.gather(|item| Ok(packer.add(convert(item)?))).await?;
+        let collected = batches.collect(|item| Ok(packer.add(convert(item)?))).await?;
         let messages = stream::iter(packer.full.into_iter().chain([packer.open]).map(Ok));
-        Ok::<_, Status>((gathered != Gathered::End).then_some((messages, (batches, convert))))
+        Ok::<_, Status>((collected != Collected::End).then_some((messages, (batches, convert))))
     });
     stall::guard(packed.try_flatten())
 }

@@ -22,7 +22,7 @@ use watchd_sdk::Client;
 
 use self::reads::Reads;
 
-/// `client` has a member's rights. Each request is held to its own caller's.
+/// `client` has a member's rights. Each request is limited to its own caller's.
 pub fn routes(client: Client) -> Routes {
     let reads = Reads::new(client);
     let routes = Routes::new(GatewayServiceServer::new(reads.clone()));

@@ -10,10 +10,13 @@ use watchd_sdk::{Change, Event, Record, Row, Signal, Table, TableName, Version};
 pub struct Encoder {
     /// Each value as PostgreSQL's text, not as a typed JSON value.
     text: bool,
-    /// The last line's table, and its field.
-    table: (Option<TableName>, Vec<u8>),
-    /// The last event's version, and what comes before and after its ordinal.
-    commit: (Option<Version>, String, String),
+    /// The last line's table, and the field that names it.
+    table: Option<TableName>,
+    table_field: Vec<u8>,
+    /// The last event's version, and the fields around its ordinal.
+    version: Option<Version>,
+    before_ordinal: String,
+    after_ordinal: String,
 }
 
 pub fn write_row(row: &Row, text: bool, line: &mut Vec<u8>) {
@@ -61,11 +64,12 @@ impl Encoder {
     }
 
     fn begin(&mut self, line: &mut Vec<u8>, kind: &str, table: &Table) -> io::Result<()> {
-        if self.table.0.as_ref() != Some(table.name()) {
-            self.table = (Some(table.name().clone()), Vec::new());
-            field(&mut self.table.1, "table", table.name())?;
+        if self.table.as_ref() != Some(table.name()) {
+            self.table = Some(table.name().clone());
+            self.table_field.clear();
+            field(&mut self.table_field, "table", table.name())?;
         }
-        let parts = [b"{\"type\":\"", kind.as_bytes(), b"\"", &self.table.1];
+        let parts = [b"{\"type\":\"", kind.as_bytes(), b"\"", &self.table_field];
         parts.iter().for_each(|part| line.extend_from_slice(part));
         Ok(())
     }
@@ -89,17 +93,15 @@ impl Encoder {
             Change::Delete(record) => self.write_key(line, "delete", record)?,
             Change::Truncate(table) => self.begin(line, "truncate", table)?,
         }
-        if self.commit.0 != Some(event.version) {
+        if self.version != Some(event.version) {
             let time = humantime::format_rfc3339_micros(event.commit_time);
-            self.commit = (
-                Some(event.version),
-                format!(r#","version":"{}""#, event.version),
-                format!(r#","xid":{},"time":"{time}""#, event.xid),
-            );
+            self.version = Some(event.version);
+            self.before_ordinal = format!(r#","version":"{}""#, event.version);
+            self.after_ordinal = format!(r#","xid":{},"time":"{time}""#, event.xid);
         }
-        line.extend_from_slice(self.commit.1.as_bytes());
+        line.extend_from_slice(self.before_ordinal.as_bytes());
         field(line, "ordinal", event.ordinal)?;
-        line.extend_from_slice(self.commit.2.as_bytes());
+        line.extend_from_slice(self.after_ordinal.as_bytes());
         Ok(())
     }
 }

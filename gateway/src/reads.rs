@@ -11,20 +11,20 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 use watchd_net::server::Grant;
 use watchd_proto::KeyCodec;
-use watchd_sdk::{Client, Error, Fresh, Row, Selection, Signal, Table, Version, internal};
+use watchd_sdk::{Client, Error, Fresh, Row, Selection, Signal, Table, Version};
 
 use crate::arguments::Until;
 use crate::batches::Batches;
 use crate::following::{Start, follow};
 
-/// One whose client has stopped reading holds about 10 MiB, until `stall` ends it.
+/// A stream whose client has stopped reading holds about 10 MiB, until `stall` ends it.
 const STREAMS_MAX: usize = 10_000;
 const TABLES_MAX: usize = 1024;
 
 #[derive(Clone)]
 pub struct Reads {
     pub client: Client,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 /// By remedy, as docs/http.md lists them.
@@ -57,12 +57,12 @@ fn check(grant: &Grant, table: &Table) -> Result<(), Status> {
 
 impl Reads {
     pub fn new(client: Client) -> Self {
-        Self { client, places: Arc::new(Semaphore::new(STREAMS_MAX)) }
+        Self { client, permits: Arc::new(Semaphore::new(STREAMS_MAX)) }
     }
 
     /// For one request, which waits this long with no headway.
-    pub fn waiting(&self, timeout: Duration) -> Self {
-        Self { client: self.client.with_timeout(timeout), places: self.places.clone() }
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { client: self.client.with_timeout(timeout), permits: self.permits.clone() }
     }
 
     async fn admit(
@@ -78,7 +78,7 @@ impl Reads {
                 "this node's gateway is serving its limit of {STREAMS_MAX} streams: try another node"
             ))
         };
-        let place = self.places.clone().try_acquire_owned().map_err(full)?;
+        let permit = self.permits.clone().try_acquire_owned().map_err(full)?;
         for selection in selections {
             let name = selection.name().map_err(status_of)?;
             grant.check_table(&name)?;
@@ -87,7 +87,7 @@ impl Reads {
             let keys = selection.keys(&KeyCodec::new(&schema)?).map_err(status_of)?;
             grant.check_keys(&name, &schema, &keys)?;
         }
-        Ok(place)
+        Ok(permit)
     }
 
     pub async fn watch(
@@ -97,11 +97,12 @@ impl Reads {
         start: Start,
         until: Option<Until>,
     ) -> Result<Batches<Signal>, Status> {
-        let (place, client) = (self.admit(&grant, &selections).await?, self.client.clone());
+        let permit = self.admit(&grant, &selections).await?;
+        let client = self.client.clone();
         let signals = follow(client.clone(), selections, start, until).await;
         let signals = signals.map_err(|error| status_for(&client, &grant, error))?;
         let checked = signals.map(move |signal| {
-            let _held = &place;
+            let _permit = &permit;
             let signal = signal.map_err(|error| status_for(&client, &grant, error))?;
             if let Signal::Resync(table, _) | Signal::Schema(table) = &signal {
                 check(&grant, table)?;
@@ -117,13 +118,13 @@ impl Reads {
         selection: Selection,
         fresh: Fresh,
     ) -> Result<(Version, Batches<Row>), Status> {
-        let place = self.admit(grant, std::slice::from_ref(&selection)).await?;
-        let scan = internal::scan(&self.client, selection, fresh).await;
+        let permit = self.admit(grant, std::slice::from_ref(&selection)).await?;
+        let scan = self.client.scan_with(selection, fresh).await;
         let scan = Box::new(scan.map_err(|error| status_for(&self.client, grant, error))?);
         check(grant, scan.table())?;
         let version = scan.version();
-        let rows = stream::try_unfold((scan, place), |(mut scan, place)| async move {
-            Ok(scan.next().await?.map(|row| (row, (scan, place))))
+        let rows = stream::try_unfold((scan, permit), |(mut scan, permit)| async move {
+            Ok(scan.next().await?.map(|row| (row, (scan, permit))))
         });
         let client = self.client.clone();
         let grant = grant.clone();

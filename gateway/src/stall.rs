@@ -42,14 +42,14 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_stalled_stream_is_dropped_and_never_ends_cleanly() {
-        let held = Arc::new(());
+        let captured = Arc::new(());
         let mut slow = guard(stream::iter([Ok(1), Ok(2)]));
-        let mut stalled = guard(stream::repeat(held.clone()).map(|_| Ok(0)));
+        let mut stalled = guard(stream::repeat(captured.clone()).map(|_| Ok(0)));
         for expected in [Some(1), Some(2), None] {
             tokio::time::sleep(STALL_MAX / 2).await;
             assert_eq!(slow.next().await.transpose().unwrap(), expected);
         }
-        assert_eq!(Arc::strong_count(&held), 1);
+        assert_eq!(Arc::strong_count(&captured), 1);
         assert!(stalled.next().await.unwrap().is_ok() && stalled.next().await.unwrap().is_err());
     }
 }

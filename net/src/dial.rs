@@ -2,7 +2,6 @@
 
 use std::error::Error;
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
 use hyper_util::rt::TokioIo;
@@ -17,8 +16,8 @@ use tonic::transport::{Endpoint, Uri};
 use tonic::{Code, Request, Status};
 
 use crate::reload::Reloading;
-use crate::tls::Tls;
-use crate::{BadFile, MEMBER_SUFFIX, PROTOCOL_HEADER, PROTOCOLS, TlsFiles, TrustedStream};
+use crate::tls::{Tls, TrustedStream};
+use crate::{BadFile, MEMBER_SUFFIX, PROTOCOL_HEADER, PROTOCOLS, TlsFiles};
 
 pub type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -105,30 +104,6 @@ impl Dialer {
             }
         };
         Channel::new(channel, self.bearer.clone())
-    }
-}
-
-/// For servers that are not watchd's, and whose certificates all have one name.
-#[derive(Clone)]
-pub struct TlsClient {
-    files: Arc<Reloading<Tls>>,
-    name: ServerName<'static>,
-}
-
-impl TlsClient {
-    pub fn new(authority: &Path, name: &str) -> Result<Self, BadFile> {
-        let name = ServerName::try_from(name.to_owned()).map_err(|_| {
-            BadFile(format!("{name:?} is not a DNS name or IP address: leave out any port"))
-        })?;
-        Ok(Self { files: TlsFiles { authority: authority.into(), member: None }.load()?, name })
-    }
-
-    /// `protocol` is offered by ALPN.
-    pub async fn handshake(self, tcp: TcpStream, protocol: &str) -> io::Result<TrustedStream> {
-        let tls = self.files.current();
-        let connector = TlsConnector::from(tls.client.clone());
-        let stream = connector.with_alpn(vec![protocol.into()]).connect(self.name, tcp).await?;
-        Ok(TrustedStream::new(stream, self.files, tls))
     }
 }
 

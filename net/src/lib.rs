@@ -9,14 +9,12 @@ pub mod metrics;
 mod reload;
 #[cfg(feature = "server")]
 pub mod server;
-mod tls;
-mod trusted;
+pub mod tls;
 
 pub use backoff::Backoff;
-pub use dial::{Bearer, Channel, Dialer, TlsClient, denial, is_untrusted};
+pub use dial::{Bearer, Channel, Dialer, denial, is_untrusted};
 pub use file::{BadFile, TextFile};
 pub use tls::{MEMBER_SUFFIX, TlsFiles, member_name};
-pub use trusted::TrustedStream;
 
 /// On every call and every answer: the oldest and the newest protocol that its sender speaks.
 pub const PROTOCOL_HEADER: &str = "watchd-protocol";

@@ -9,7 +9,7 @@ use watchd_proto::faults::wall_clock;
 
 use crate::{BadFile, TextFile};
 
-pub const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Each file, or why it could not be read.
 pub type Files = [Result<TextFile, BadFile>];
@@ -30,8 +30,8 @@ pub struct Reloading<T> {
 struct State<T> {
     value: Arc<T>,
     made_from: Vec<Result<TextFile, BadFile>>,
-    looked_at: Instant,
-    /// The last look found a change, and left it for this one.
+    checked_at: Instant,
+    /// The last check found a change, and left it for this one.
     is_deferred: bool,
     problem: Option<BadFile>,
 }
@@ -47,7 +47,7 @@ fn all(files: &Files) -> Result<Vec<TextFile>, BadFile> {
 /// While it is being saved, a file can be missing, or half written and yet valid.
 fn may_be_mid_save(path: &PathBuf) -> bool {
     let modified = std::fs::metadata(path).and_then(|metadata| metadata.modified());
-    !modified.is_ok_and(|at| wall_clock().duration_since(at).is_ok_and(|age| age >= LOOK_INTERVAL))
+    !modified.is_ok_and(|at| wall_clock().duration_since(at).is_ok_and(|age| age >= CHECK_INTERVAL))
 }
 
 impl<T> Reloading<T> {
@@ -58,28 +58,28 @@ impl<T> Reloading<T> {
     ) -> Result<Arc<Self>, BadFile> {
         let made_from = read(&paths);
         let value = Arc::new(make(&all(&made_from)?, None)?);
-        let looked_at = Instant::now();
-        let state = State { value, made_from, looked_at, is_deferred: false, problem: None };
+        let checked_at = Instant::now();
+        let state = State { value, made_from, checked_at, is_deferred: false, problem: None };
         Ok(Arc::new(Self { paths, make, salvage, state: Mutex::new(state) }))
     }
 
     /// The same `Arc` for as long as nothing changes.
     pub fn current(&self) -> Arc<T> {
         let mut state = self.state.lock();
-        if state.looked_at.elapsed() >= LOOK_INTERVAL {
-            state.looked_at = Instant::now();
-            self.look(&mut state);
+        if state.checked_at.elapsed() >= CHECK_INTERVAL {
+            state.checked_at = Instant::now();
+            self.check(&mut state);
         }
         state.value.clone()
     }
 
-    fn look(&self, state: &mut State<T>) {
+    fn check(&self, state: &mut State<T>) {
         let files = read(&self.paths);
         let has_changed = files != state.made_from;
         // Only once, or a file that is written again and again would never revoke anything.
         state.is_deferred =
             has_changed && !state.is_deferred && self.paths.iter().any(may_be_mid_save);
-        // Time alone can mend a problem, such as a certificate that is not valid yet.
+        // Time alone can fix a problem, such as a certificate that is not valid yet.
         if state.is_deferred || !(has_changed || state.problem.is_some()) {
             return;
         }
@@ -117,7 +117,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_save_gets_one_look_to_finish_and_no_more() {
+    fn a_save_gets_one_check_to_finish_and_no_more() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("file");
         let write = |text: &str| std::fs::write(&path, text).unwrap();
@@ -129,21 +129,21 @@ mod tests {
             |_, _| Some("salvaged".into()),
         );
         let file = file.unwrap();
-        let look = || {
+        let check = || {
             let mut state = file.state.lock();
-            file.look(&mut state);
+            file.check(&mut state);
             state.value.to_string()
         };
 
         remove();
-        assert_eq!(look(), "whole");
+        assert_eq!(check(), "whole");
         write("whole");
-        assert_eq!(look(), "whole");
+        assert_eq!(check(), "whole");
         remove();
-        assert_eq!([look(), look()], ["whole", "salvaged"]);
+        assert_eq!([check(), check()], ["whole", "salvaged"]);
         write("first");
-        look();
+        check();
         write("second");
-        assert_ne!(look(), "salvaged");
+        assert_ne!(check(), "salvaged");
     }
 }

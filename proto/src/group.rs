@@ -14,7 +14,7 @@ pub struct GroupMap {
     pub members: BTreeMap<SessionId, pb::Member>,
     pub ranges: RangeMap<Ownership>,
     pub reshape: Option<Reshape>,
-    /// The latest, oldest first. Members are not sent them.
+    /// Recent handoffs, oldest first. They are not sent to members.
     pub handoffs: VecDeque<pb::Handoff>,
 }
 
@@ -34,7 +34,7 @@ pub struct Ownership {
     /// Rises whenever `owner` changes.
     pub epoch: Epoch,
     pub owner: Option<SessionId>,
-    /// Asked to load the range. The owner itself only while `releasing`.
+    /// The member that is asked to load the range. It can be the owner only while `releasing`.
     pub next: Option<SessionId>,
     /// `next` has loaded it.
     pub prepared: bool,
@@ -50,13 +50,6 @@ pub struct Reshape {
     pub parts: Vec<(KeyRange, Ownership)>,
 }
 
-impl Ownership {
-    /// Whether `member` may go on serving what it began to under `epoch`, while its lease holds.
-    pub fn admits(&self, member: SessionId, epoch: Epoch) -> bool {
-        self.owner == Some(member) && !self.releasing && self.epoch == epoch
-    }
-}
-
 impl Reshape {
     pub fn keys(&self) -> KeyRange {
         let start = self.parts.first().map(|(keys, _)| keys.start.clone()).unwrap_or_default();
@@ -69,6 +62,11 @@ impl GroupMap {
     pub fn holdings(&self) -> impl Iterator<Item = (KeyRange, &Ownership)> {
         let parts = self.reshape.iter().flat_map(|reshape| &reshape.parts);
         self.ranges.iter().chain(parts.map(|(keys, part)| (keys.clone(), part)))
+    }
+
+    /// The ranges and parts that `member` owns, or is asked to load.
+    pub fn assigned_to(&self, member: SessionId) -> impl Iterator<Item = (KeyRange, &Ownership)> {
+        self.holdings().filter(move |(_, range)| [range.owner, range.next].contains(&Some(member)))
     }
 
     pub fn is_reshaping(&self, keys: &KeyRange) -> bool {

@@ -24,7 +24,8 @@ counter_ids! {
     ///
     /// ```
     /// # use watchd_proto::Epoch;
-    /// let (highest_seen, of_this_write) = (Epoch(8), Epoch(7));
+    /// let highest_seen = Epoch(8);
+/// let of_this_write = Epoch(7);
     /// assert!(of_this_write < highest_seen); // so refuse it
     /// assert_eq!(highest_seen.0, 8); // the number to store
     /// ```

@@ -82,7 +82,8 @@ impl KeyRange {
 
     /// The stretches of this range that none of `others` has. `others` must be sorted and disjoint.
     pub fn without<'a>(&self, others: impl IntoIterator<Item = &'a KeyRange>) -> Vec<KeyRange> {
-        let (mut gaps, mut start) = (Vec::new(), Some(self.start.clone()));
+        let mut gaps = Vec::new();
+        let mut start = Some(self.start.clone());
         for other in others.into_iter().filter_map(|other| other.intersect(self)) {
             gaps.extend(start.map(|start| KeyRange { start, end: Some(other.start) }));
             start = other.end;

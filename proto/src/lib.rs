@@ -32,6 +32,7 @@ mod visibility;
 pub use cursor::{BadCursor, Cursor};
 pub use frame::{Assembler, BATCH_BYTES_TARGET, Batch, BatchBuilder, Frame, Header, Op};
 pub use group::{Floor, GroupMap, Ownership, Reshape};
+pub use handoff::{HandoffAction, HandoffState};
 pub use horizon::{micros_of, time_of};
 pub use ids::{Counter, Epoch, History, RangeId, SessionId, TableId};
 pub use key_codec::{KeyCodec, KeyError};

@@ -63,14 +63,15 @@ impl Merge {
     }
 
     pub fn pop(&mut self) -> Option<Step> {
-        let horizon = self.lanes.iter().map(|lane| lane.through).min()?;
+        let frontier = self.lanes.iter().map(|lane| lane.through).min()?;
+        assert!(self.released <= frontier, "no lane goes back below what was released");
         // Stop at the last whole transaction first, so that a busy stream still shows progress.
-        let boundary = Position { ordinal: 0, ..horizon }.previous();
-        let inside_transaction = horizon != Position::end_of(horizon.lsn);
+        let boundary = Position { ordinal: 0, ..frontier }.previous();
+        let inside_transaction = frontier != Position::end_of(frontier.lsn);
         let through = if inside_transaction && boundary > self.released {
-            boundary.min(horizon)
+            boundary.min(frontier)
         } else {
-            horizon
+            frontier
         };
         if through <= self.released {
             return None;
@@ -126,42 +127,44 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
-        /// Each event goes to one lane, or to all as a truncate does. Lanes deliver in any order,
-        /// and sometimes repeat themselves.
-        #[test]
-        fn events_come_once_in_order_and_never_after_their_progress(
-            transactions in vec(vec(0..=LANES, 1..5), 1..8),
-            deliveries in vec((0..LANES, 1..4usize, any::<bool>()), 0..40),
-        ) {
-            let mut all = Vec::new();
-            let mut lanes = vec![Vec::new(); LANES];
-            for (lsn, events) in (10..).step_by(10).zip(&transactions) {
-                for (ordinal, target) in (0..).zip(events) {
-                    let position = Position { lsn: Lsn(lsn), ordinal };
-                    all.push(position);
-                    (0..LANES).filter(|lane| [*lane, LANES].contains(target)).for_each(|lane| lanes[lane].push(position));
+            /// Each event goes to one lane, or to all as a truncate does. Lanes deliver in any order,
+            /// and sometimes repeat themselves.
+            #[test]
+            fn events_come_once_in_order_and_never_after_their_progress(
+                transactions in vec(vec(0..=LANES, 1..5), 1..8),
+                deliveries in vec((0..LANES, 1..4usize, any::<bool>()), 0..40),
+            ) {
+                let mut all = Vec::new();
+                let mut lanes = vec![Vec::new(); LANES];
+                for (lsn, events) in (10..).step_by(10).zip(&transactions) {
+                    for (ordinal, target) in (0..).zip(events) {
+                        let position = Position { lsn: Lsn(lsn), ordinal };
+                        all.push(position);
+                        (0..LANES).filter(|lane| [*lane, LANES].contains(target)).for_each(|lane| lanes[lane].push(position));
+                    }
                 }
-            }
 
-            let (mut merge, mut sent, mut seen) = (Merge::new(LANES), [0; LANES], Vec::new());
-            let mut progress = None;
-            for (lane, count, repeat) in deliveries.into_iter().chain((0..LANES).map(|lane| (lane, 99, false))) {
-                let from = if repeat { 0 } else { sent[lane] };
-                sent[lane] = (sent[lane] + count).min(lanes[lane].len());
-                merge.push(lane, batch(&lanes[lane][from..sent[lane]]));
-                if sent[lane] == lanes[lane].len() {
-                    merge.advance(lane, Position::end_of(Lsn(1000)));
+                let mut merge = Merge::new(LANES);
+    let mut sent = [0; LANES];
+    let mut seen = Vec::new();
+                let mut progress = None;
+                for (lane, count, repeat) in deliveries.into_iter().chain((0..LANES).map(|lane| (lane, 99, false))) {
+                    let from = if repeat { 0 } else { sent[lane] };
+                    sent[lane] = (sent[lane] + count).min(lanes[lane].len());
+                    merge.push(lane, batch(&lanes[lane][from..sent[lane]]));
+                    if sent[lane] == lanes[lane].len() {
+                        merge.advance(lane, Position::end_of(Lsn(1000)));
+                    }
+                    while let Some(step) = merge.pop() {
+                        seen.extend(step.events.frames().map(|frame| frame.position()));
+                        let due: Vec<_> = all.iter().copied().filter(|event| *event <= step.through).collect();
+                        prop_assert_eq!(&seen, &due);
+                        progress = step.progress();
+                    }
                 }
-                while let Some(step) = merge.pop() {
-                    seen.extend(step.events.frames().map(|frame| frame.position()));
-                    let due: Vec<_> = all.iter().copied().filter(|event| *event <= step.through).collect();
-                    prop_assert_eq!(&seen, &due);
-                    progress = step.progress();
-                }
+                prop_assert_eq!((seen, progress), (all, Some(Lsn(1000))));
             }
-            prop_assert_eq!((seen, progress), (all, Some(Lsn(1000))));
         }
-    }
 }

@@ -109,7 +109,8 @@ impl<T> RangeMap<T> {
     pub fn split(&mut self, at: Key, mut half: impl FnMut(&T) -> T) {
         let index = self.index_of(&at.0);
         if self.0[index].0 != at {
-            let (left, right) = (half(&self.0[index].1), half(&self.0[index].1));
+            let left = half(&self.0[index].1);
+            let right = half(&self.0[index].1);
             self.0[index].1 = left;
             self.0.insert(index + 1, (at, right));
         }
@@ -146,63 +147,65 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+            #![proptest_config(crate::seeded())]
 
-        #[test]
-        fn every_key_is_in_exactly_the_range_that_lookup_finds(cuts in vec(key(), 0..8), key in key()) {
-            let map = numbered(cuts);
-            let scanned: Vec<_> = map.iter().filter(|(range, _)| range.contains(&key.0)).map(|(_, n)| n).collect();
-            prop_assert_eq!(scanned, [map.get(&key.0)]);
-            let json = serde_json::to_string(&map).unwrap();
-            prop_assert_eq!(serde_json::from_str::<RangeMap<u32>>(&json).unwrap(), map);
-        }
+            #[test]
+            fn every_key_is_in_exactly_the_range_that_lookup_finds(cuts in vec(key(), 0..8), key in key()) {
+                let map = numbered(cuts);
+                let scanned: Vec<_> = map.iter().filter(|(range, _)| range.contains(&key.0)).map(|(_, n)| n).collect();
+                prop_assert_eq!(scanned, [map.get(&key.0)]);
+                let json = serde_json::to_string(&map).unwrap();
+                prop_assert_eq!(serde_json::from_str::<RangeMap<u32>>(&json).unwrap(), map);
+            }
 
-        #[test]
-        fn overlapping_parts_tile_the_range(
-            cuts in vec(key(), 0..8), start in key(), end in proptest::option::of(key()), key in key(),
-        ) {
-            let (map, range) = (numbered(cuts), KeyRange { start, end });
-            let holders: Vec<_> = map.overlapping(&range).filter(|(part, _)| part.contains(&key.0)).map(|(_, n)| n).collect();
-            let expected: Vec<_> = range.contains(&key.0).then(|| map.get(&key.0)).into_iter().collect();
-            prop_assert_eq!(holders, expected);
-        }
+            #[test]
+            fn overlapping_parts_tile_the_range(
+                cuts in vec(key(), 0..8), start in key(), end in proptest::option::of(key()), key in key(),
+            ) {
+                let map = numbered(cuts);
+    let range = KeyRange { start, end };
+                let holders: Vec<_> = map.overlapping(&range).filter(|(part, _)| part.contains(&key.0)).map(|(_, n)| n).collect();
+                let expected: Vec<_> = range.contains(&key.0).then(|| map.get(&key.0)).into_iter().collect();
+                prop_assert_eq!(holders, expected);
+            }
 
-        #[test]
-        fn a_split_keeps_every_keys_value(cuts in vec(key(), 0..8), at in key(), key in key()) {
-            let before = numbered(cuts);
-            let mut after = before.clone();
-            after.split(at.clone(), |value| *value);
-            prop_assert_eq!(after.get(&key.0), before.get(&key.0));
-            prop_assert!(after.iter().any(|(range, _)| range.start == at));
-            prop_assert!(RangeMap::try_from(after.0).is_ok());
-        }
+            #[test]
+            fn a_split_keeps_every_keys_value(cuts in vec(key(), 0..8), at in key(), key in key()) {
+                let before = numbered(cuts);
+                let mut after = before.clone();
+                after.split(at.clone(), |value| *value);
+                prop_assert_eq!(after.get(&key.0), before.get(&key.0));
+                prop_assert!(after.iter().any(|(range, _)| range.start == at));
+                prop_assert!(RangeMap::try_from(after.0).is_ok());
+            }
 
-        #[test]
-        fn a_merge_undoes_a_split(cuts in vec(key(), 0..8), at in key()) {
-            let before = numbered(cuts);
-            prop_assume!(before.iter().all(|(range, _)| range.start != at));
-            let mut after = before.clone();
-            after.split(at.clone(), |value| *value);
-            after.merge(&at, *before.get(&at.0));
-            prop_assert_eq!(after, before);
-        }
+            #[test]
+            fn a_merge_undoes_a_split(cuts in vec(key(), 0..8), at in key()) {
+                let before = numbered(cuts);
+                prop_assume!(before.iter().all(|(range, _)| range.start != at));
+                let mut after = before.clone();
+                after.split(at.clone(), |value| *value);
+                after.merge(&at, *before.get(&at.0));
+                prop_assert_eq!(after, before);
+            }
 
-        #[test]
-        fn what_is_left_without_some_ranges_is_the_other_keys(
-            cuts in vec(key(), 0..8), start in key(), end in proptest::option::of(key()), key in key(),
-        ) {
-            let (map, range) = (numbered(cuts), KeyRange { start, end });
-            let odd: Vec<_> = map.iter().filter(|(_, n)| *n % 2 == 1).map(|(keys, _)| keys).collect();
-            let reached = odd.iter().filter(|other| other.intersect(&range).is_some());
-            prop_assert!(range.is_empty() || reached.eq(range.among(&odd, |other| other)));
-            let holders = range.without(&odd).into_iter().filter(|gap| gap.contains(&key.0)).count();
-            prop_assert_eq!(holders, usize::from(range.contains(&key.0) && map.get(&key.0) % 2 == 0));
-        }
+            #[test]
+            fn what_is_left_without_some_ranges_is_the_other_keys(
+                cuts in vec(key(), 0..8), start in key(), end in proptest::option::of(key()), key in key(),
+            ) {
+                let map = numbered(cuts);
+    let range = KeyRange { start, end };
+                let odd: Vec<_> = map.iter().filter(|(_, n)| *n % 2 == 1).map(|(keys, _)| keys).collect();
+                let reached = odd.iter().filter(|other| other.intersect(&range).is_some());
+                prop_assert!(range.is_empty() || reached.eq(range.among(&odd, |other| other)));
+                let holders = range.without(&odd).into_iter().filter(|gap| gap.contains(&key.0)).count();
+                prop_assert_eq!(holders, usize::from(range.contains(&key.0) && map.get(&key.0).is_multiple_of(2)));
+            }
 
-        #[test]
-        fn a_prefix_range_holds_exactly_the_keys_with_that_prefix(prefix in key(), key in key()) {
-            let expected = key.0.starts_with(&prefix.0);
-            prop_assert_eq!(KeyRange::prefixed(prefix).contains(&key.0), expected);
+            #[test]
+            fn a_prefix_range_holds_exactly_the_keys_with_that_prefix(prefix in key(), key in key()) {
+                let expected = key.0.starts_with(&prefix.0);
+                prop_assert_eq!(KeyRange::prefixed(prefix).contains(&key.0), expected);
+            }
         }
-    }
 }

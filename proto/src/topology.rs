@@ -169,7 +169,8 @@ impl pb::Topology {
     pub fn into_messages(mut self) -> Vec<pb::WatchTopologyResponse> {
         let tables = std::mem::take(&mut self.tables);
         let mut bytes = self.encoded_len();
-        let (mut pieces, mut piece) = (Vec::new(), self);
+        let mut pieces = Vec::new();
+        let mut piece = self;
         for table in tables {
             if bytes + table.encoded_len() > MESSAGE_BYTES_TARGET {
                 pieces.push(pb::WatchTopologyResponse {

@@ -5,13 +5,12 @@ use std::time::{Duration, SystemTime};
 
 use serde::de::DeserializeOwned;
 use watchd_net::clock;
-use watchd_net::cluster::Link;
+use watchd_net::cluster::{Link, Retry};
 use watchd_proto::{Cursor, KeyCodec, Moment, Row, Span, TableName, Topology, Version};
 
-use crate::cluster::barrier::{Barrier, Barriers};
-use crate::cluster::patience::{Patience, Setback};
+use crate::barrier::{Barrier, Barriers};
+use crate::error::AttemptError;
 use crate::metrics::Metrics;
-use crate::scan::scan;
 use crate::sink::SinkBuilder;
 use crate::stream::seek::seek;
 use crate::{
@@ -51,6 +50,12 @@ impl Client {
             timeout: options.timeout,
             shared: Arc::new(Shared { link, options, barriers, metrics }),
         }
+    }
+
+    /// For the gateway on a node, which has a link already.
+    #[doc(hidden)]
+    pub fn from_link(link: Link) -> Self {
+        Self::new(Arc::new(link), Options::default())
     }
 
     #[doc(hidden)]
@@ -169,11 +174,11 @@ impl Client {
         time: SystemTime,
     ) -> Result<Cursor, Error> {
         let selections: Vec<Selection> = tables.into_iter().map(Into::into).collect();
-        let mut patience = self.patience();
+        let mut retry = self.retry();
         loop {
-            match seek(self, &selections, time, &patience).await {
+            match seek(self, &selections, time, &retry).await {
                 Ok(cursor) => return Ok(cursor),
-                Err(setback) => patience.endure(self.link(), setback).await?,
+                Err(failure) => retry.pause_after(self.link(), failure).await?,
             }
         }
     }
@@ -201,7 +206,24 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn scan(&self, table: impl Into<Selection>) -> Result<Scan, Error> {
-        scan(self, table.into(), Fresh::Linearizable).await
+        self.scan_with(table, Fresh::Linearizable).await
+    }
+
+    /// Like [`scan`](Self::scan), and only as fresh as asked. [`Fresh::Any`] and
+    /// [`Fresh::AtLeast`] take no barrier, so they cost the source nothing.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error, Fresh};
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let mut grants = watchd.scan_with("grants", Fresh::Any).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn scan_with(
+        &self,
+        table: impl Into<Selection>,
+        fresh: Fresh,
+    ) -> Result<Scan, Error> {
+        Scan::open(self, table.into(), fresh).await
     }
 
     /// Reads one row from its node, after a barrier.
@@ -238,7 +260,7 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub async fn barrier(&self) -> Result<Version, Error> {
-        Ok(self.new_barrier(&mut self.patience()).await?.version)
+        Ok(self.new_barrier(&mut self.retry()).await?.version)
     }
 
     /// This client's metrics, in Prometheus's text format. Serve them, or append them to your own.
@@ -257,16 +279,16 @@ impl Client {
         self.shared.metrics.text()
     }
 
-    pub(crate) fn measures(&self) -> &Metrics {
+    pub(crate) fn instruments(&self) -> &Metrics {
         &self.shared.metrics
     }
 
-    pub(crate) async fn new_barrier(&self, patience: &mut Patience) -> Result<Barrier, Error> {
+    pub(crate) async fn new_barrier(&self, retry: &mut Retry) -> Result<Barrier, Error> {
         let began = clock::now();
         loop {
             match self.barrier_since(began).await {
                 Ok(barrier) => return Ok(barrier),
-                Err(setback) => patience.endure(self.link(), setback).await?,
+                Err(failure) => retry.pause_after(self.link(), failure).await?,
             }
         }
     }
@@ -283,18 +305,19 @@ impl Client {
     /// The table as the topology has it, once it has.
     #[doc(hidden)]
     pub async fn table(&self, table: &str) -> Result<(TableName, watchd_proto::Table), Error> {
-        let (selection, mut patience) = (Selection::table(table), self.patience());
+        let selection = Selection::table(table);
+        let mut retry = self.retry();
         let name = selection.name()?;
         loop {
             match self.resolve(&[&selection]).await {
                 Ok((topology, _)) => return Ok((name.clone(), topology.tables[&name].clone())),
-                Err(setback) => patience.endure(self.link(), setback).await?,
+                Err(failure) => retry.pause_after(self.link(), failure).await?,
             }
         }
     }
 
-    pub(crate) fn patience(&self) -> Patience {
-        Patience::new(self.timeout)
+    pub(crate) fn retry(&self) -> Retry {
+        Retry::new(self.timeout)
     }
 
     pub(crate) fn timeout(&self) -> Duration {
@@ -305,9 +328,9 @@ impl Client {
         self.shared.options.read_timeout
     }
 
-    pub(crate) async fn barrier_since(&self, since: Moment) -> Result<Barrier, Setback> {
+    pub(crate) async fn barrier_since(&self, since: Moment) -> Result<Barrier, AttemptError> {
         let late = |_| {
-            Err(Setback::Wait(
+            Err(AttemptError::Wait(
                 "the reader has not seen the barrier come back from PostgreSQL".into(),
             ))
         };
@@ -320,7 +343,7 @@ impl Client {
     pub(crate) async fn resolve(
         &self,
         selections: &[&Selection],
-    ) -> Result<(Arc<Topology>, Vec<Span>), Setback> {
+    ) -> Result<(Arc<Topology>, Vec<Span>), AttemptError> {
         let names =
             selections.iter().map(|selection| selection.name()).collect::<Result<Vec<_>, _>>()?;
         let mut topology = self.link().topology();
@@ -331,12 +354,13 @@ impl Client {
             let barrier = self.barrier_since(clock::now()).await?;
             topology = self.link().topology();
             if barrier.listing && lacks(&topology) {
-                return Err(Setback::Wait("the reader is listing the tables".into()));
+                return Err(AttemptError::Wait("the reader is listing the tables".into()));
             }
         }
         let mut spans = Vec::new();
         for (name, selection) in names.into_iter().zip(selections) {
-            let table = topology.tables.get(&name).ok_or_else(|| absence(&topology, name))?;
+            let table =
+                topology.tables.get(&name).ok_or_else(|| missing_table_error(&topology, name))?;
             spans.push(Span {
                 table: table.id,
                 keys: selection.keys(&KeyCodec::new(&table.schema)?)?,
@@ -346,15 +370,10 @@ impl Client {
     }
 }
 
-/// For a node, which has a link already.
-pub fn client_on(link: Link) -> Client {
-    Client::new(Arc::new(link), Options::default())
-}
-
-fn absence(topology: &Topology, table: TableName) -> Setback {
+fn missing_table_error(topology: &Topology, table: TableName) -> AttemptError {
     const NAMES_SHOWN: usize = 8;
     let Some(source) = topology.source.as_ref().filter(|source| source.listed) else {
-        return Setback::Wait("the reader has not listed the tables yet".into());
+        return AttemptError::Wait("the reader has not listed the tables yet".into());
     };
     if topology.partial && !topology.refused.contains_key(&table) {
         return Error::Denied(format!("the token may not read {table}, or it is not published"))

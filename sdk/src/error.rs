@@ -2,10 +2,13 @@
 
 use std::time::SystemTime;
 
+use watchd_net::cluster::ClusterError;
 use watchd_proto::{BadCursor, BadTableName, BadVersion, KeyError, RowError, TableName};
 
 /// What an application's handler or loader may fail with.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+pub(crate) type AttemptError = watchd_net::cluster::AttemptError<Error>;
 
 /// Why a call could not give a proved answer. Match on the variant: the messages are for people,
 /// and may change.
@@ -14,9 +17,9 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// |---|---|
 /// | Ask another member | [`NotOwner`](Self::NotOwner) |
 /// | Deny for now, or try again | [`Stale`](Self::Stale), [`LeaseLapsed`](Self::LeaseLapsed), [`Unavailable`](Self::Unavailable) |
-/// | Mend the request | [`Invalid`](Self::Invalid), [`BeyondHorizon`](Self::BeyondHorizon) |
-/// | Mend the credentials | [`Denied`](Self::Denied) |
-/// | Mend the table, the row or your code | [`Table`](Self::Table), [`Row`](Self::Row), [`Application`](Self::Application) |
+/// | Fix the request | [`Invalid`](Self::Invalid), [`BeyondHorizon`](Self::BeyondHorizon) |
+/// | Fix the credentials | [`Denied`](Self::Denied) |
+/// | Fix the table, the row or your code | [`Table`](Self::Table), [`Row`](Self::Row), [`Application`](Self::Application) |
 ///
 /// ```
 /// # use watchd_sdk::Error;
@@ -56,7 +59,7 @@ pub enum Error {
     #[error("{0}")]
     Unavailable(String),
 
-    /// The request is wrong as it stands. Mend it as the message says.
+    /// The request is wrong as it stands. Fix it as the message says.
     #[error("{0}")]
     Invalid(String),
 
@@ -74,11 +77,11 @@ pub enum Error {
     },
 
     /// The token or the certificate authority is missing or wrong, or the token does not grant this.
-    /// Mend the client's [`Options`](crate::Options), or have an operator widen the token.
+    /// Fix the client's [`Options`](crate::Options), or have an operator widen the token.
     #[error("{0}")]
     Denied(String),
 
-    /// The table is not published, or cannot be watched as it is. Mend its name, or run the SQL in
+    /// The table is not published, or cannot be watched as it is. Fix its name, or run the SQL in
     /// `problem`.
     #[error("table {table} cannot be watched: {problem}")]
     #[non_exhaustive]
@@ -89,11 +92,11 @@ pub enum Error {
         problem: String,
     },
 
-    /// A row does not fit the Rust type. Mend either: until then, the reads that cover it fail.
+    /// A row does not fit the Rust type. Fix either: until then, the reads that cover it fail.
     #[error(transparent)]
     Row(RowError),
 
-    /// Your own handler or loader failed for this key, or your sink has stopped. Mend what the
+    /// Your own handler or loader failed for this key, or your sink has stopped. Fix what the
     /// message names.
     #[error("{0}")]
     Application(String),
@@ -102,6 +105,24 @@ pub enum Error {
 impl From<RowError> for Error {
     fn from(error: RowError) -> Self {
         Self::Row(error)
+    }
+}
+
+#[doc(hidden)]
+impl From<ClusterError> for Error {
+    fn from(error: ClusterError) -> Self {
+        match error {
+            ClusterError::Denied(why) => Self::Denied(why),
+            ClusterError::Invalid(why) => Self::Invalid(why),
+            ClusterError::Unavailable(why) => Self::Unavailable(why),
+        }
+    }
+}
+
+#[doc(hidden)]
+impl From<Error> for AttemptError {
+    fn from(error: Error) -> Self {
+        Self::Fatal(error)
     }
 }
 

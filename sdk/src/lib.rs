@@ -37,10 +37,9 @@
 #![warn(missing_docs)]
 
 mod answer;
+mod barrier;
 mod cache;
 mod client;
-#[allow(missing_docs, reason = "public only through `internal`")]
-mod cluster;
 mod debug;
 mod error;
 mod group;
@@ -72,17 +71,6 @@ pub use view::View;
 pub use watchd_proto::{
     BadCursor, BadTableName, BadVersion, Cursor, Epoch, Row, RowError, TableName, Version,
 };
-
-/// What watchd's own nodes and simulator share with the SDK. It may change in any release.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::client::client_on;
-    pub use crate::cluster::patience::{Patience, Setback};
-    pub use crate::group::tenure::{Duty, Tenure};
-    pub use crate::scan::scan;
-    pub use crate::sink::worker::replay;
-    pub use crate::stream::refusal::outlast_refusal;
-}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

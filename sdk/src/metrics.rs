@@ -18,19 +18,19 @@ pub struct Metrics {
     pub sessions_lost: IntCounterVec,
     event_delays: Histogram,
     read_failures: IntCounterVec,
-    groups: Mutex<Vec<(String, Weak<dyn Measured>)>>,
+    groups: Mutex<Vec<(String, Weak<dyn GaugeSource>)>>,
 }
 
 /// A member of a cache group, at one moment.
 #[derive(Default)]
-pub struct Holdings {
+pub struct MemberGauges {
     pub served_ranges: usize,
     pub bytes: u64,
     pub lease: Duration,
 }
 
-pub trait Measured: Send + Sync {
-    fn holdings(&self) -> Holdings;
+pub trait GaugeSource: Send + Sync {
+    fn gauges(&self) -> MemberGauges;
 }
 
 impl Default for Metrics {
@@ -86,7 +86,7 @@ impl Metrics {
         self.read_failures.with_label_values(&[cause]).inc();
     }
 
-    pub fn follow(&self, group: &str, member: Weak<dyn Measured>) {
+    pub fn register(&self, group: &str, member: Weak<dyn GaugeSource>) {
         drop(self.sessions_lost.with_label_values(&[group]));
         let mut groups = self.groups.lock();
         groups.retain(|(_, member)| member.strong_count() > 0);
@@ -102,12 +102,12 @@ impl Metrics {
             scrape.add(timer);
         }
         scrape.add(&self.retries);
-        let measure = |(name, member): (String, Weak<dyn Measured>)| {
-            member.upgrade().map(|member: Arc<dyn Measured>| (name, member.holdings()))
+        let measure = |(name, member): (String, Weak<dyn GaugeSource>)| {
+            member.upgrade().map(|member: Arc<dyn GaugeSource>| (name, member.gauges()))
         };
         let groups: Vec<_> = self.groups.lock().clone().into_iter().filter_map(measure).collect();
-        let by_group = |name, help, value: fn(&Holdings) -> f64| {
-            let values = groups.iter().map(|(group, holdings)| ([group.as_str()], value(holdings)));
+        let by_group = |name, help, value: fn(&MemberGauges) -> f64| {
+            let values = groups.iter().map(|(group, gauges)| ([group.as_str()], value(gauges)));
             scrape.gauges(name, help, ["group"], values);
         };
         by_group("watchd_sdk_served_ranges", "Ranges that it serves", |now| {

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use watchd_net::cluster::{Dial, Link, Upstream};
+use watchd_net::cluster::{Dial, Link, Retry, Upstream};
 use watchd_net::{Dialer, TlsFiles};
 use watchd_proto::transport::endpoint;
 
-use crate::cluster::patience::{Patience, Setback};
+use crate::error::AttemptError;
 use crate::{Client, Error};
 
 type Route = Arc<dyn Fn(&str) -> String + Send + Sync>;
@@ -107,7 +107,8 @@ impl Options {
 
     /// Waits until one of `endpoints` has described the cluster.
     pub async fn connect(self, endpoints: &str) -> Result<Client, Error> {
-        let (member, route) = (self.member.clone(), self.route.clone());
+        let member = self.member.clone();
+        let route = self.route.clone();
         let tls = self.authority.clone().map(|authority| TlsFiles { authority, member });
         let dialer =
             Dialer::new(tls, self.token.as_deref()).map_err(|bad| Error::Invalid(bad.0))?;
@@ -124,13 +125,13 @@ impl Options {
             Link::new(seeds, Upstream::Anyone, dial)
                 .map_err(|error| Error::Invalid(error.to_string()))?,
         );
-        let mut patience = Patience::new(self.timeout);
+        let mut retry = Retry::new(self.timeout);
         while link.topology().revision == 0 {
-            let setback = match link.refusal() {
+            let failure = match link.refusal() {
                 Some(why) => Error::Denied(why).into(),
-                None => Setback::Wait(link.problem()),
+                None => AttemptError::Wait(link.problem()),
             };
-            patience.endure(&link, setback).await?;
+            retry.pause_after(&link, failure).await?;
         }
         Ok(Client::new(link, self))
     }

@@ -5,7 +5,7 @@ use watchd_net::cluster::explain;
 use watchd_proto::pb::Reason;
 use watchd_proto::{Batch, Moment, Row, Version};
 
-use crate::cluster::patience::Setback;
+use crate::error::AttemptError;
 use crate::stream::signal::{Record, Table};
 use crate::stream::snapshot::Snapshot;
 use crate::{Client, Error, Fresh, Selection};
@@ -38,7 +38,11 @@ pub struct Scan {
 }
 
 /// The oldest version that a read may give. `None`: any.
-async fn oldest(client: &Client, fresh: Fresh, began: Moment) -> Result<Option<Version>, Setback> {
+async fn oldest(
+    client: &Client,
+    fresh: Fresh,
+    began: Moment,
+) -> Result<Option<Version>, AttemptError> {
     match (fresh, fresh.since(began)) {
         (Fresh::AtLeast(version), _) => Ok(Some(version)),
         (_, Some(since)) => Ok(Some(client.barrier_since(since).await?.version)),
@@ -46,42 +50,58 @@ async fn oldest(client: &Client, fresh: Fresh, began: Moment) -> Result<Option<V
     }
 }
 
-/// [`Client::scan`], as fresh as asked.
-pub async fn scan(client: &Client, selection: Selection, fresh: Fresh) -> Result<Scan, Error> {
-    let (name, began, mut patience) = (selection.name()?, clock::now(), client.patience());
-    loop {
-        let attempt = async {
-            let oldest = oldest(client, fresh, began).await?;
-            let (topology, mut spans) = client.resolve(&[&selection]).await?;
-            match oldest.filter(|oldest| oldest.history != topology.history()) {
-                Some(ended)
-                    if fresh == Fresh::AtLeast(ended) && ended.history < topology.history() =>
-                {
-                    let why = format!(
-                        "version {ended} is from an earlier history: read with a new barrier"
-                    );
-                    return Err(Error::Stale(why).into());
+impl Scan {
+    pub(crate) async fn open(
+        client: &Client,
+        selection: Selection,
+        fresh: Fresh,
+    ) -> Result<Scan, Error> {
+        let name = selection.name()?;
+        let began = clock::now();
+        let mut retry = client.retry();
+        loop {
+            let attempt = async {
+                let oldest = oldest(client, fresh, began).await?;
+                let (topology, mut spans) = client.resolve(&[&selection]).await?;
+                match oldest.filter(|oldest| oldest.history != topology.history()) {
+                    Some(ended)
+                        if fresh == Fresh::AtLeast(ended) && ended.history < topology.history() =>
+                    {
+                        let why = format!(
+                            "version {ended} is from an earlier history: read with a new barrier"
+                        );
+                        return Err(Error::Stale(why).into());
+                    }
+                    Some(_) => {
+                        return Err(AttemptError::Wait("the version is of another history".into()));
+                    }
+                    None => {}
                 }
-                Some(_) => return Err(Setback::Wait("the version is of another history".into())),
-                None => {}
+                let keys = spans.swap_remove(0).keys;
+                let wanted =
+                    (oldest.map(|oldest| oldest.lsn).unwrap_or_default(), Reason::Unspecified);
+                let selected = (&topology.tables[&name], &keys);
+                Ok((
+                    Snapshot::open(client.link(), &topology, selected, wanted, &retry).await?,
+                    keys,
+                ))
+            };
+            match attempt.await {
+                Ok((snapshot, keys)) => {
+                    let table = Table::new(name, 0, keys, snapshot.schema.clone());
+                    let version = snapshot.version;
+                    return Ok(Scan {
+                        table,
+                        version,
+                        snapshot: Ok(snapshot),
+                        rows: Batch::default(),
+                    });
+                }
+                Err(failure) => retry.pause_after(client.link(), failure).await?,
             }
-            let keys = spans.swap_remove(0).keys;
-            let wanted = (oldest.map(|oldest| oldest.lsn).unwrap_or_default(), Reason::Unspecified);
-            let selected = (&topology.tables[&name], &keys);
-            Ok((Snapshot::open(client.link(), &topology, selected, wanted, &patience).await?, keys))
-        };
-        match attempt.await {
-            Ok((snapshot, keys)) => {
-                let (table, version) =
-                    (Table::new(name, 0, keys, snapshot.schema.clone()), snapshot.version);
-                return Ok(Scan { table, version, snapshot: Ok(snapshot), rows: Batch::default() });
-            }
-            Err(setback) => patience.endure(client.link(), setback).await?,
         }
     }
-}
 
-impl Scan {
     #[doc(hidden)]
     pub fn table(&self) -> &Table {
         &self.table
@@ -96,7 +116,7 @@ impl Scan {
     pub async fn next(&mut self) -> Result<Option<Row>, Error> {
         loop {
             let snapshot = self.snapshot.as_mut().map_err(|error| error.clone())?;
-            let setback = match self.rows.pop_front().map(|frame| Record::new(&self.table, frame)) {
+            let failure = match self.rows.pop_front().map(|frame| Record::new(&self.table, frame)) {
                 Some(Ok(record)) => return Ok(Some(record.row)),
                 Some(Err(malformed)) => malformed.into(),
                 None => match snapshot.next().await {
@@ -105,17 +125,17 @@ impl Scan {
                         self.rows = rows;
                         continue;
                     }
-                    Err(setback) => setback,
+                    Err(failure) => failure,
                 },
             };
             let cut_short =
                 |why| Error::Unavailable(format!("the scan is incomplete, so run it again: {why}"));
-            self.snapshot = Err(match setback {
-                Setback::Node { name, status } => {
+            self.snapshot = Err(match failure {
+                AttemptError::Node { name, status } => {
                     cut_short(format!("node {name}: {}", explain(&status)))
                 }
-                Setback::Wait(why) => cut_short(why),
-                Setback::Failed(error) => error,
+                AttemptError::Wait(why) => cut_short(why),
+                AttemptError::Fatal(error) => error,
             });
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use watchd_proto::{Key, Version};
 
-use crate::cache::rows::{RowKeeper, Tables};
+use crate::cache::rows::{RowWriter, Tables};
 use crate::projection::{Meter, Projection};
 use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
 
@@ -33,10 +33,10 @@ impl<S> Clone for View<S> {
 
 impl<S: Tables> View<S> {
     pub(crate) async fn open(client: &Client, selections: Vec<Selection>) -> Result<Self, Error> {
-        let empty = RowKeeper::<S>::new(vec![false; selections.len()].into())?;
-        let keepers = Arc::new(move || Box::new(empty.clone()) as _);
+        let empty = RowWriter::<S>::new(vec![false; selections.len()].into())?;
+        let new_writer = Arc::new(move || Box::new(empty.clone()) as _);
         let view =
-            Self(Arc::new(Projection::start(client, selections, keepers, Meter::default())?));
+            Self(Arc::new(Projection::start(client, selections, new_writer, Meter::default())?));
         view.0.wait_for(|_| true).await?;
         view.read(Fresh::Any).await?;
         Ok(view)
@@ -63,7 +63,7 @@ impl<S: Tables> View<S> {
     pub async fn read(&self, fresh: Fresh) -> Result<Answer<S>, Error> {
         let answer = self.0.read(&Key::default(), fresh, self.0.deadline()).await;
         let answer =
-            answer.inspect_err(|error| self.0.client.measures().note_failed_read(error))?;
+            answer.inspect_err(|error| self.0.client.instruments().note_failed_read(error))?;
         Ok(answer.map(Arc::unwrap_or_clone))
     }
 
@@ -89,7 +89,7 @@ impl<S: Tables> View<S> {
     /// # Ok(()) }
     /// ```
     pub async fn changed(&self, version: Version) -> Result<Answer<S>, Error> {
-        self.0.wait_for(|held| held > version || held.history != version.history).await?;
+        self.0.wait_for(|current| current > version || current.history != version.history).await?;
         self.read(Fresh::Any).await
     }
 }

@@ -6,12 +6,11 @@ use anyhow::bail;
 use clap::{Args, Subcommand};
 use tonic::Code;
 use watchd_gateway::report::coordinators::Coordinator;
-use watchd_net::cluster::{CALL_TIMEOUT, Link};
+use watchd_net::cluster::{CALL_TIMEOUT, Link, Retry};
 use watchd_proto::pb::membership_service_client::MembershipServiceClient;
 use watchd_proto::pb::{self, CoordinatorRole};
-use watchd_sdk::internal::{Patience, Setback};
 
-use super::Connection;
+use super::{AttemptError, Connection};
 
 #[derive(Args)]
 pub struct Membership {
@@ -52,7 +51,7 @@ impl Membership {
         let client = self.connection.connect().await?;
         let request = pb::ChangeCoordinatorsRequest { add, remove };
         let members =
-            change(client.link(), &request, &mut Patience::new(self.connection.timeout)).await?;
+            change(client.link(), &request, &mut Retry::new(self.connection.timeout)).await?;
 
         let mut out = io::stdout().lock();
         let voters = members.iter().filter(|member| votes(member)).count();
@@ -76,29 +75,20 @@ fn is_done(request: &pb::ChangeCoordinatorsRequest, members: &[pb::Coordinator])
         && request.remove.iter().all(|old| members.iter().all(|m| m.address != *old))
 }
 
-async fn members(link: &Link, patience: &mut Patience) -> anyhow::Result<Vec<pb::Coordinator>> {
-    loop {
-        match link.status().await {
-            Ok(status) => return Ok(status.coordinators),
-            Err(status) => patience.endure(link, Setback::leader(&status)).await?,
-        }
-    }
-}
-
 /// Returns the members once the change is complete.
 async fn change(
     link: &Link,
     request: &pb::ChangeCoordinatorsRequest,
-    patience: &mut Patience,
+    retry: &mut Retry,
 ) -> anyhow::Result<Vec<pb::Coordinator>> {
-    let was_done = is_done(request, &members(link, patience).await?);
+    let was_done = is_done(request, &retry.status(link).await?.coordinators);
     let call = |leader| async move {
         MembershipServiceClient::new(leader).change_coordinators(request.clone()).await
     };
     while let Err(status) = link.call_leader_on(CALL_TIMEOUT, call).await {
         if !matches!(status.code(), Code::FailedPrecondition | Code::InvalidArgument) {
-            patience.endure(link, Setback::leader(&status)).await?;
-        } else if !was_done && is_done(request, &members(link, patience).await?) {
+            retry.pause_after(link, AttemptError::leader(&status)).await?;
+        } else if !was_done && is_done(request, &retry.status(link).await?.coordinators) {
             // An earlier attempt took effect, and its answer was lost.
             break;
         } else {
@@ -106,7 +96,7 @@ async fn change(
         }
     }
     loop {
-        let members = members(link, patience).await?;
+        let members = retry.status(link).await?.coordinators;
         let awaited = match &request.add {
             _ if is_done(request, &members) => return Ok(members),
             Some(new) if members.iter().all(|member| member.address != *new) => {
@@ -115,6 +105,6 @@ async fn change(
             Some(new) => format!("{new} is catching up, and gets its vote when it has"),
             None => "the removal is being committed".to_owned(),
         };
-        patience.endure(link, Setback::Wait(awaited)).await?;
+        retry.pause_after(link, AttemptError::Wait(awaited)).await?;
     }
 }

@@ -16,7 +16,10 @@ use std::time::Duration;
 use clap::Args;
 pub use watchd_gateway::arguments::parse_duration;
 use watchd_gateway::arguments::{self, Bounds};
+use watchd_net::cluster::ClusterError;
 use watchd_sdk::{Client, Options, Selection};
+
+type AttemptError = watchd_net::cluster::AttemptError<ClusterError>;
 
 pub const DEFAULT_ENDPOINT: &str = "127.0.0.1:7400";
 

@@ -5,13 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use clap::{Args, Subcommand};
 use tonic::Code;
-use watchd_net::cluster::operate;
+use watchd_net::cluster::{Retry, operate};
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{Key, KeyCodec, RangeMap, pb};
 use watchd_sdk::Client;
-use watchd_sdk::internal::{Patience, Setback};
 
-use super::{Connection, KeyArgument, parse_key};
+use super::{AttemptError, Connection, KeyArgument, parse_key};
 
 const POLL: Duration = Duration::from_millis(50);
 const NOTICE_INTERVAL: Duration = Duration::from_secs(2);
@@ -70,7 +69,8 @@ pub async fn complete(
     timeout: Duration,
     operation: Operation,
 ) -> anyhow::Result<()> {
-    let (mut patience, mut noticed_at) = (Patience::new(timeout), Instant::now());
+    let mut retry = Retry::new(timeout);
+    let mut noticed_at = Instant::now();
     let waits_for_source = matches!(operation, Operation::Attach(_) | Operation::Detach(_));
     let began = Instant::now();
     loop {
@@ -80,7 +80,7 @@ pub async fn complete(
                 bail!("after {timeout:?}, still waiting for {awaited}. The cluster goes on trying")
             }
             Ok(Some(awaited)) => {
-                patience.note_headway();
+                retry.note_headway();
                 if noticed_at.elapsed() >= NOTICE_INTERVAL {
                     eprintln!("waiting for {awaited}");
                     noticed_at = Instant::now();
@@ -90,7 +90,9 @@ pub async fn complete(
             Err(refusal) if refusal.code() == Code::FailedPrecondition => {
                 bail!("{}", refusal.message())
             }
-            Err(failure) => patience.endure(client.link(), Setback::leader(&failure)).await?,
+            Err(failure) => {
+                retry.pause_after(client.link(), AttemptError::leader(&failure)).await?
+            }
         }
     }
 }

@@ -56,7 +56,8 @@ impl Watch {
         let mut signals =
             follow_past_refusals(client, selections, start.unwrap_or(Start::Snapshot), self.until)
                 .await?;
-        let (mut lines, mut encoder) = (Lines::default(), self.format.encoder());
+        let mut lines = Lines::default();
+        let mut encoder = self.format.encoder();
         loop {
             let next = match signals.next().now_or_never() {
                 Some(signal @ Some(Ok(_))) => signal,

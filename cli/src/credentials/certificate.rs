@@ -140,7 +140,8 @@ fn member_name_in(dir: &Path) -> anyhow::Result<String> {
 }
 
 fn authority(dir: &Path) -> anyhow::Result<Issuer<'static, KeyPair>> {
-    let (certificate_path, key_path) = (dir.join("ca.crt"), dir.join("ca.key"));
+    let certificate_path = dir.join("ca.crt");
+    let key_path = dir.join("ca.key");
     let key = match certificate_path.exists() || key_path.exists() {
         true => KeyPair::from_pem(&TextFile::read(&key_path)?.text).context("cannot use ca.key")?,
         false => KeyPair::generate()?,
@@ -156,7 +157,7 @@ fn authority(dir: &Path) -> anyhow::Result<Issuer<'static, KeyPair>> {
         replace(&certificate_path, &params.self_signed(&key)?.pem(), 0o644)?;
     }
     ensure!(
-        holds_name(&TextFile::read(&certificate_path)?, &name),
+        contains_name(&TextFile::read(&certificate_path)?, &name),
         "{} was not made by this command, from this ca.key: issue certificates where it was made, \
          or choose another --dir",
         certificate_path.display()
@@ -164,7 +165,7 @@ fn authority(dir: &Path) -> anyhow::Result<Issuer<'static, KeyPair>> {
     Ok(Issuer::new(params, key))
 }
 
-fn holds_name(certificates: &TextFile, name: &str) -> bool {
+fn contains_name(certificates: &TextFile, name: &str) -> bool {
     let mut all = CertificateDer::pem_slice_iter(certificates.text.as_bytes()).flatten();
     all.any(|der| der.windows(name.len()).any(|part| part == name.as_bytes()))
 }

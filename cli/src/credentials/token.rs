@@ -77,7 +77,8 @@ impl Token {
             !grants.is_empty(),
             "say what it may do, with --read, --group, --monitor or --admin"
         );
-        let (name, sha256) = (Value::from(self.name.as_str()), hex::encode(digest(secret)));
+        let name = Value::from(self.name.as_str());
+        let sha256 = hex::encode(digest(secret));
         Ok(format!("[[token]]\nname = {name}\nsha256 = \"{sha256}\"\n{grants}"))
     }
 

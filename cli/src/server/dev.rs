@@ -52,7 +52,8 @@ fn node_name(number: u8) -> String {
 impl Dev {
     /// A temporary directory is left in `scratch_dir`, for the caller to remove once all has stopped.
     pub async fn run(self, scratch_dir: &mut Option<TempDir>) -> anyhow::Result<()> {
-        let (stop, (listener, security)) = (on_signal()?, self.member.listen(&self.listen).await?);
+        let stop = on_signal()?;
+        let (listener, security) = self.member.listen(&self.listen).await?;
         let Some(started) =
             stop.run_until_cancelled(self.start_source(listener.local_addr()?.port())).await
         else {
@@ -105,8 +106,8 @@ impl Dev {
         }
         let postgres =
             ScratchPostgres::start(&[]).await.context("cannot start a throwaway PostgreSQL")?;
-        let (schema, publication) =
-            (include_str!("permissions.sql"), quote_ident(&self.settings.reading.publication));
+        let schema = include_str!("permissions.sql");
+        let publication = quote_ident(&self.settings.reading.publication);
         postgres
             .client()
             .await?
@@ -123,8 +124,8 @@ impl Dev {
         (first, security): (TcpListener, Security),
         stop: CancellationToken,
     ) -> anyhow::Result<()> {
-        let (endpoint, beside) =
-            (first.local_addr()?, SocketAddr::new(first.local_addr()?.ip(), 0));
+        let endpoint = first.local_addr()?;
+        let beside = SocketAddr::new(first.local_addr()?.ip(), 0);
         let listener = TcpListener::bind(beside).await?;
         let address = advertised(&listener, None)?;
         let config = watchd_coordinator::Config {
@@ -138,7 +139,8 @@ impl Dev {
             },
             security: security.clone(),
         };
-        let (mut members, stop_coordinator) = (JoinSet::new(), CancellationToken::new());
+        let mut members = JoinSet::new();
+        let stop_coordinator = CancellationToken::new();
         members.spawn(watchd_coordinator::run(config, listener, stop_coordinator.clone()));
 
         let mut first = Some(first);

@@ -30,7 +30,8 @@ use crate::client::{DEFAULT_ENDPOINT, parse_duration};
 fn on_signal() -> anyhow::Result<CancellationToken> {
     let stop = CancellationToken::new();
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
-        let (mut signals, stop) = (signal(kind)?, stop.clone());
+        let mut signals = signal(kind)?;
+        let stop = stop.clone();
         tokio::spawn(async move {
             signals.recv().await;
             stop.cancel();
@@ -115,7 +116,8 @@ impl Coordinator {
         };
         policy.check()?;
         let Self { data_dir, listen, advertise, peers, member, .. } = self;
-        let (stop, (listener, security)) = (on_signal()?, member.listen(&listen).await?);
+        let stop = on_signal()?;
+        let (listener, security) = member.listen(&listen).await?;
         let advertise = advertised(&listener, advertise)?;
         tracing::info!("the coordinator is listening, as {advertise}");
         let config = watchd_coordinator::Config { data_dir, advertise, peers, policy, security };
@@ -200,7 +202,7 @@ fn link_and_gateway(
     security: &Security,
 ) -> anyhow::Result<(Link, Routes)> {
     let link = watchd_node::link_to(coordinators, security).context("--coordinators")?;
-    let gateway = watchd_gateway::routes(watchd_sdk::internal::client_on(link.apart()));
+    let gateway = watchd_gateway::routes(watchd_sdk::Client::from_link(link.apart()));
     Ok((link, gateway))
 }
 
@@ -276,7 +278,8 @@ impl Node {
             member,
         } = self;
         let source = settings.reading.source(&postgres)?;
-        let (stop, (listener, security)) = (on_signal()?, member.listen(&listen).await?);
+        let stop = on_signal()?;
+        let (listener, security) = member.listen(&listen).await?;
         // One that has joined before has rows to serve, and its cluster may have been detached.
         if !watchd_node::has_joined(&data_dir) {
             match tokio::time::timeout(CHECK_TIMEOUT, source.check()).await {

@@ -96,8 +96,8 @@ fn tenant_of(request: &Parts) -> Option<String> {
 async fn main() -> anyhow::Result<()> {
     tracing_subscriber::fmt().init();
     let flags = Flags::parse();
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let listener = TcpListener::bind(&flags.listen).await?;
     let watchd = watchd_sdk::connect(&flags.endpoint).await?;
     let access = access::join(&watchd, flags.advertise.as_ref().unwrap_or(&flags.listen)).await?;

@@ -71,15 +71,16 @@ async fn a_rolling_restart_under_load_fails_no_request_and_reads_no_table() {
     // As a load balancer does, it sends nothing to a replica that is about to stop.
     let in_service =
         RwLock::new(BTreeSet::from_iter(replicas.iter().map(|replica| replica.address.clone())));
-    let (done, answered) = (AtomicBool::new(false), AtomicUsize::new(0));
+    let done = AtomicBool::new(false);
+    let answered = AtomicUsize::new(0);
     let http = Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build_http::<Body>();
 
     let load = async |resource: &str, allowed: bool| {
         while !done.load(Ordering::Relaxed) {
-            let (turn, addresses) =
-                (answered.fetch_add(1, Ordering::Relaxed), in_service.read().await);
-            let (address, tenant) =
-                (addresses.iter().nth(turn % addresses.len()).unwrap(), 1 + turn * 7 % 100);
+            let turn = answered.fetch_add(1, Ordering::Relaxed);
+            let addresses = in_service.read().await;
+            let address = addresses.iter().nth(turn % addresses.len()).unwrap();
+            let tenant = 1 + turn * 7 % 100;
             let uri =
                 format!("http://{address}/tenants/{tenant}/check?user=ada&resource={resource}");
             let (head, body) = http.get(uri.parse().unwrap()).await.unwrap().into_parts();

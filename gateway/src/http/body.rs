@@ -8,12 +8,12 @@ use tonic::Status;
 use watchd_net::server::describe_error;
 use watchd_sdk::{Row, Signal};
 
-use crate::batches::{Batches, Gathered};
+use crate::batches::{Batches, Collected};
 use crate::lines::{Encoder, write_row};
 use crate::stall;
 
 /// Breaking off discards what has not been written, so the line that says why goes this much earlier.
-const LAST_WORDS_TIME: Duration = Duration::from_millis(100);
+const ERROR_LINE_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Framing {
@@ -63,7 +63,7 @@ impl Framing {
         let line =
             self.frame(&format!(r#"{{"type":"error","error":{}}}"#, describe_error(&status)));
         stream::iter([Ok(line)]).chain(stream::once(async {
-            tokio::time::sleep(LAST_WORDS_TIME).await;
+            tokio::time::sleep(ERROR_LINE_DELAY).await;
             Err(status)
         }))
     }
@@ -76,12 +76,12 @@ pub fn of_signals(signals: Batches<Signal>, framing: Framing, text: bool) -> Bod
             let mut chunk = Vec::new();
             let write =
                 |signal| framing.write(&mut encoder, &signal, &mut chunk).map(|()| chunk.len());
-            Ok(match signals.gather(write).await? {
-                Gathered::Items => Some((chunk, (signals, encoder))),
-                Gathered::Silence => {
+            Ok(match signals.collect(write).await? {
+                Collected::Items => Some((chunk, (signals, encoder))),
+                Collected::Silence => {
                     Some((framing.frame(r#"{"type":"heartbeat"}"#), (signals, encoder)))
                 }
-                Gathered::End => None,
+                Collected::End => None,
             })
         },
     );
@@ -100,10 +100,10 @@ pub async fn next_rows(rows: &mut Batches<Row>, text: bool) -> Result<Option<Vec
         Ok(chunk.len())
     };
     loop {
-        match rows.gather(&mut write).await? {
-            Gathered::Items => return Ok(Some(chunk)),
-            Gathered::Silence => {}
-            Gathered::End => return Ok(None),
+        match rows.collect(&mut write).await? {
+            Collected::Items => return Ok(Some(chunk)),
+            Collected::Silence => {}
+            Collected::End => return Ok(None),
         }
     }
 }

@@ -134,18 +134,21 @@ async fn watch(
     } else {
         Framing::Lines
     };
-    let (start, until, text) =
-        (start(&query, &headers)?, query.optional("until", parse_until)?, query.text()?);
-    let body =
-        match reads.waiting(query.timeout()?).watch(grant, query.selections()?, start, until).await
-        {
-            Ok(signals) => body::of_signals(signals, framing, text),
-            // An EventSource tries again after a broken stream, and never after a refusal.
-            Err(status) if framing == Framing::Events && status.code() == Code::Unavailable => {
-                Body::from_stream(framing.failure(status))
-            }
-            Err(status) => return Err(status.into()),
-        };
+    let start = start(&query, &headers)?;
+    let until = query.optional("until", parse_until)?;
+    let text = query.text()?;
+    let body = match reads
+        .with_timeout(query.timeout()?)
+        .watch(grant, query.selections()?, start, until)
+        .await
+    {
+        Ok(signals) => body::of_signals(signals, framing, text),
+        // An EventSource tries again after a broken stream, and never after a refusal.
+        Err(status) if framing == Framing::Events && status.code() == Code::Unavailable => {
+            Body::from_stream(framing.failure(status))
+        }
+        Err(status) => return Err(status.into()),
+    };
     Ok(answer(framing.content_type(), body))
 }
 
@@ -161,14 +164,16 @@ async fn scan(
 ) -> Answer {
     check_end_is_marked(protocol)?;
     let query = Query::of(&uri, &["table", "from", "to", "prefix", "text", "fresh", "timeout"])?;
-    let (reads, text) = (reads.waiting(query.timeout()?), query.text()?);
+    let reads = reads.with_timeout(query.timeout()?);
+    let text = query.text()?;
     let (version, rows) = reads.scan(&grant, query.selection()?, fresh(&query)?).await?;
     Ok(at(version, answer(Framing::Lines.content_type(), body::of_rows(rows, text))))
 }
 
 async fn get_row(State(reads): State<Reads>, Extension(grant): Caller, uri: Uri) -> Answer {
     let query = Query::of(&uri, &["table", "key", "text", "fresh", "timeout"])?;
-    let (reads, text) = (reads.waiting(query.timeout()?), query.text()?);
+    let reads = reads.with_timeout(query.timeout()?);
+    let text = query.text()?;
     let selection = query.selection()?.whole_key(query.required("key", parse_key)?.into());
     let (version, mut rows) = reads.scan(&grant, selection, fresh(&query)?).await?;
     Ok(at(
@@ -183,7 +188,7 @@ async fn get_row(State(reads): State<Reads>, Extension(grant): Caller, uri: Uri)
 }
 
 async fn barrier(State(reads): State<Reads>, uri: Uri) -> Answer {
-    let client = reads.waiting(Query::of(&uri, &["timeout"])?.timeout()?).client;
+    let client = reads.with_timeout(Query::of(&uri, &["timeout"])?.timeout()?).client;
     let version = client.barrier().await.map_err(status_of)?;
     Ok(at(version, answer(JSON, format!("{{\"version\":\"{version}\"}}\n"))))
 }

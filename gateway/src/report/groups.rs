@@ -39,11 +39,21 @@ pub struct Range {
     epoch: u64,
     owner: Option<String>,
     next: Option<String>,
-    /// `owned`, `moving`, `reshaping`, `loading` or `unowned`. The last two are read through the nodes.
-    state: &'static str,
+    state: RangeState,
     health: Option<Health>,
     pub(super) bytes: Option<u64>,
     pub(super) load: Option<u64>,
+}
+
+/// A range that is loading or unowned is read through the nodes.
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum RangeState {
+    Owned,
+    Moving,
+    Reshaping,
+    Loading,
+    Unowned,
 }
 
 #[derive(Serialize)]
@@ -122,11 +132,11 @@ impl Range {
             owner: map.address_of(range.owner).map(str::to_owned),
             next: map.address_of(range.next).map(str::to_owned),
             state: match (range.owner, range.next) {
-                _ if map.is_reshaping(keys) => "reshaping",
-                (Some(_), None) if !range.releasing => "owned",
-                (Some(_), _) => "moving",
-                (None, Some(_)) => "loading",
-                (None, None) => "unowned",
+                _ if map.is_reshaping(keys) => RangeState::Reshaping,
+                (Some(_), None) if !range.releasing => RangeState::Owned,
+                (Some(_), _) => RangeState::Moving,
+                (None, Some(_)) => RangeState::Loading,
+                (None, None) => RangeState::Unowned,
             },
             health: None,
             bytes: status.bytes.get(&range.id.0).copied(),
@@ -161,8 +171,11 @@ impl fmt::Display for Range {
         write!(f, "epoch {}  ", self.epoch)?;
         match (&self.owner, &self.next) {
             (Some(owner), Some(next)) => write!(f, "owner {owner}, moving to {next}"),
-            (Some(owner), None) if self.state == "owned" => write!(f, "owner {owner}"),
-            (Some(owner), None) => write!(f, "owner {owner}, {}", self.state),
+            (Some(owner), None) => match self.state {
+                RangeState::Moving => write!(f, "owner {owner}, moving"),
+                RangeState::Reshaping => write!(f, "owner {owner}, reshaping"),
+                _ => write!(f, "owner {owner}"),
+            },
             (None, Some(next)) => write!(f, "READ THROUGH THE NODES while {next} loads it"),
             (None, None) => write!(f, "READ THROUGH THE NODES: no member has room for it now"),
         }

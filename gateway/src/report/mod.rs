@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 use watchd_health::{Cluster, Problem, Verdict};
+use watchd_net::cluster::Retry;
 use watchd_proto::{Malformed, pb};
 use watchd_sdk::Client;
-use watchd_sdk::internal::{Patience, Setback};
 
 use self::coordinators::Coordinator;
 use self::groups::Group;
@@ -44,18 +44,12 @@ pub struct Report {
     resyncs: Vec<Resync>,
 }
 
-/// The leader's account, once there is one.
+/// The cluster's status, once a leader answers.
 pub async fn fetch(
     client: &Client,
     timeout: Duration,
 ) -> Result<pb::StatusResponse, watchd_sdk::Error> {
-    let mut patience = Patience::new(timeout);
-    loop {
-        match client.link().status().await {
-            Ok(status) => return Ok(status),
-            Err(refusal) => patience.endure(client.link(), Setback::leader(&refusal)).await?,
-        }
-    }
+    Ok(Retry::new(timeout).status(client.link()).await?)
 }
 
 impl Report {

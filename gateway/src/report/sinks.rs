@@ -1,4 +1,4 @@
-//! The replay horizon, and each sink's standing against it, as `status` shows them.
+//! The replay horizon, and how far each sink is from it, as `status` shows them.
 
 use std::fmt;
 

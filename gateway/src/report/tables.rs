@@ -39,19 +39,19 @@ impl Table {
         let mut tables = Vec::new();
         for (name, table) in &cluster.topology.tables {
             let name = name.to_string();
-            let judged = &verdict.tables[&name];
+            let verdict_on = &verdict.tables[&name];
             let codec = KeyCodec::new(&table.schema)?;
             let mut ranges = Vec::new();
-            for ((keys, range), judged) in table.ranges.iter().zip(&judged.ranges) {
+            for ((keys, range), verdict_on) in table.ranges.iter().zip(&verdict_on.ranges) {
                 ranges.push(Range::new(
                     codec.describe(&keys.start.0)?,
                     range,
-                    judged.health,
+                    verdict_on.health,
                     cluster,
                 ));
             }
             let horizon = Horizon::of(cluster, [table]);
-            tables.push(Self { name, health: judged.health, problem: None, horizon, ranges });
+            tables.push(Self { name, health: verdict_on.health, problem: None, horizon, ranges });
         }
         for (name, problem) in &cluster.topology.refused {
             let name = name.to_string();

@@ -17,7 +17,7 @@ enum Event {
     Commit,
     /// The node's store gets some way through the source's changes.
     Feed(usize),
-    /// It reads its logs for a connection, and sends what its merge releases.
+    /// The node reads its logs for a connection, and sends what its merge releases.
     Serve {
         node: usize,
         connection: u64,
@@ -57,10 +57,18 @@ struct World {
 pub fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
     let mut agenda = Agenda::new(seed);
     let nodes = agenda.random.random_range(1..=3);
-    let (changes, streams, cursor) = Default::default();
-    let (applied, merge) = (vec![Position::default(); nodes], Merge::new(nodes));
-    let mut world =
-        World { agenda, changes, applied, connection: 0, streams, merge, delivered: 0, cursor };
+    let applied = vec![Position::default(); nodes];
+    let merge = Merge::new(nodes);
+    let mut world = World {
+        agenda,
+        changes: Vec::new(),
+        applied,
+        connection: 0,
+        streams: Vec::new(),
+        merge,
+        delivered: 0,
+        cursor: Position::default(),
+    };
     for event in [Event::Commit, Event::Reconnect].into_iter().chain((0..nodes).map(Event::Feed)) {
         world.agenda.after(Duration::ZERO, event);
     }
@@ -102,7 +110,8 @@ impl World {
     }
 
     fn commit(&mut self) {
-        let (lsn, random) = (Lsn(self.head().lsn.0 + 10), &mut self.agenda.random);
+        let lsn = Lsn(self.head().lsn.0 + 10);
+        let random = &mut self.agenda.random;
         for ordinal in 0..random.random_range(1..8) {
             let range = random.random_bool(0.95).then(|| random.random_range(0..RANGES));
             self.changes.push((Position { lsn, ordinal }, range));
@@ -110,7 +119,7 @@ impl World {
         self.agenda.within(1..100, Event::Commit);
     }
 
-    /// It may stop inside a transaction.
+    /// The feed may stop inside a transaction.
     fn feed(&mut self, node: usize) {
         let next = self.changes.partition_point(|(position, _)| *position <= self.applied[node]);
         let last = self.changes.get(next + self.agenda.random.random_range(0..30));
@@ -145,8 +154,8 @@ impl World {
     }
 
     fn serve(&mut self, node: usize) {
-        let (Stream { merge, lanes, arrives_at }, applied) =
-            (&mut self.streams[node], self.applied[node]);
+        let Stream { merge, lanes, arrives_at } = &mut self.streams[node];
+        let applied = self.applied[node];
         for (lane, (range, read)) in
             lanes.iter_mut().enumerate().filter(|(_, (_, read))| *read <= applied)
         {
@@ -155,10 +164,8 @@ impl World {
             }
             // A log is read in whole batches, so the first may begin below the cursor.
             let next = self.changes.partition_point(|(position, _)| position <= read);
-            let (first, end) = (
-                next.saturating_sub(self.agenda.random.random_range(0..4)),
-                next + self.agenda.random.random_range(1..40),
-            );
+            let first = next.saturating_sub(self.agenda.random.random_range(0..4));
+            let end = next + self.agenda.random.random_range(1..40);
             let reach =
                 self.changes.get(end).map_or(applied, |(position, _)| applied.min(*position));
             let mut batch = BatchBuilder::default();

@@ -64,7 +64,7 @@ struct Shared {
     refusal: Mutex<Option<String>>,
 }
 
-/// The words of a failed call, with the root cause of a transport error.
+/// The message of a failed call, with the root cause of a transport error.
 pub fn explain(status: &Status) -> String {
     let root = std::iter::successors(status.source(), |error| (*error).source()).last();
     // The TLS library's own words for this are a paragraph with a link.
@@ -258,7 +258,8 @@ impl Shared {
         let (members, mut fallback) = self.coordinators();
         let mut candidates: Vec<String> = self.leader.lock().iter().cloned().collect();
         candidates.extend(members);
-        let (mut tried, mut denied) = (Vec::new(), None);
+        let mut tried = Vec::new();
+        let mut denied = None;
         let mut outdated = None;
         let mut failure = Status::unavailable("no coordinator is known yet");
         while let Some(address) =

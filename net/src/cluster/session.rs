@@ -49,8 +49,8 @@ impl Session {
         self.lease.used_percent(clock::now(), self.length)
     }
 
-    /// Renews the lease, early when `hurry` is notified. Returns when the session has ended.
-    pub async fn keep_alive(&self, link: &Link, hurry: &Notify, report: impl Fn() -> Report) {
+    /// Renews the lease, early when `renew_now` is notified. Returns when the session has ended.
+    pub async fn keep_alive(&self, link: &Link, renew_now: &Notify, report: impl Fn() -> Report) {
         loop {
             let request = &pb::RenewRequest { session: self.id.0, report: Some(report()) };
             let sent = clock::now();
@@ -60,7 +60,7 @@ impl Session {
             match renew.await {
                 Ok(_) => {
                     self.lease.extend(sent, self.length);
-                    _ = tokio::time::timeout(self.renewal, hurry.notified()).await;
+                    _ = tokio::time::timeout(self.renewal, renew_now.notified()).await;
                 }
                 Err(status) if status.code() == Code::NotFound => return,
                 Err(status) if crate::denial(&status).is_some() => {

@@ -1,4 +1,4 @@
-//! Connections: how many, who is at the other end, and for how long a stranger may stay.
+//! Connections: how many, who is at the other end, and how long one may stay unauthenticated.
 
 use std::convert::Infallible;
 use std::io;
@@ -19,42 +19,42 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
-use super::gate::{Gate, Peer};
-use crate::TrustedStream;
-use crate::tls::member_name;
+use super::authorizer::{Authorizer, Peer};
+use crate::tls::{TrustedStream, member_name};
 
 const CONNECTIONS_MAX: u64 = 100_000;
 const STREAMS_PER_CONNECTION_MAX: u32 = 65_536;
 /// Over HTTP/2. It holds the longest URL, or the longest cursor that any release has written.
 const HEADERS_BYTES_MAX: u32 = 256 << 10;
 /// A connection on which no credentials have been accepted by now is closed.
-const STRANGER_TIMEOUT: Duration = Duration::from_secs(30);
-/// Patient, because a paused client costs little and a dropped one must reconnect.
+const AUTHENTICATION_TIMEOUT: Duration = Duration::from_secs(30);
+/// Long, because a paused client costs little and a dropped one must reconnect.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// The first byte of every TLS connection.
 const TLS_HANDSHAKE: u8 = 22;
 
-pub async fn run(listener: TcpListener, gate: Arc<Gate>, router: Router) -> Infallible {
+pub async fn run(listener: TcpListener, authorizer: Arc<Authorizer>, router: Router) -> Infallible {
     // The rest of the descriptors are the store's, which cannot go on without them.
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX.min(descriptors / 4 * 3) as usize));
+    let permits = Arc::new(Semaphore::new(CONNECTIONS_MAX.min(descriptors / 4 * 3) as usize));
     loop {
         let Ok((tcp, from)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let Ok(place) = places.clone().try_acquire_owned() else {
-            gate.count_refusal(tonic::Code::ResourceExhausted);
+        let Ok(permit) = permits.clone().try_acquire_owned() else {
+            authorizer.count_refusal(tonic::Code::ResourceExhausted);
             continue;
         };
-        let is_known = Arc::new(AtomicBool::new(!gate.security.authenticates()));
-        let connection = Connection { gate: gate.clone(), router: router.clone(), is_known };
+        let is_authenticated = Arc::new(AtomicBool::new(!authorizer.security.authenticates()));
+        let connection =
+            Connection { authorizer: authorizer.clone(), router: router.clone(), is_authenticated };
         tokio::spawn(async move {
-            let _place = place;
+            let _permit = permit;
             tokio::select! {
                 ended = connection.open(tcp) => tracing::trace!(%from, ?ended, "a connection has ended"),
-                () = connection.overstayed() => {}
+                () = connection.authentication_deadline() => {}
             }
         });
     }
@@ -62,22 +62,22 @@ pub async fn run(listener: TcpListener, gate: Arc<Gate>, router: Router) -> Infa
 
 #[derive(Clone)]
 struct Connection {
-    gate: Arc<Gate>,
+    authorizer: Arc<Authorizer>,
     router: Router,
-    is_known: Arc<AtomicBool>,
+    is_authenticated: Arc<AtomicBool>,
 }
 
 impl Connection {
-    async fn overstayed(&self) {
-        tokio::time::sleep(STRANGER_TIMEOUT).await;
-        if self.is_known.load(Ordering::Relaxed) {
+    async fn authentication_deadline(&self) {
+        tokio::time::sleep(AUTHENTICATION_TIMEOUT).await;
+        if self.is_authenticated.load(Ordering::Relaxed) {
             std::future::pending().await
         }
     }
 
     async fn open(&self, tcp: TcpStream) -> io::Result<()> {
         tcp.set_nodelay(true)?;
-        let Some(files) = &self.gate.security.tls else {
+        let Some(files) = &self.authorizer.security.tls else {
             return self.serve(tcp, Peer::Member).await;
         };
         let mut first = [0];
@@ -100,16 +100,21 @@ impl Connection {
     ) -> io::Result<()> {
         let this = self.clone();
         let service = hyper::service::service_fn(move |request: Request<Incoming>| {
-            let (mut request, router) = (request.map(Body::new), this.router.clone());
-            let pass = this.gate.admit(peer, &mut request);
-            this.is_known
-                .fetch_or(pass.as_ref().is_ok_and(|pass| pass.is_known), Ordering::Relaxed);
+            let mut request = request.map(Body::new);
+            let router = this.router.clone();
+            let admission = this.authorizer.admit(peer, &mut request);
+            this.is_authenticated.fetch_or(
+                admission.as_ref().is_ok_and(|admission| admission.is_authenticated),
+                Ordering::Relaxed,
+            );
             async move {
-                let answer = match pass {
-                    Ok(pass) => router.oneshot(request).await.map(|answer| pass.attend(answer)),
+                let answer = match admission {
+                    Ok(admission) => {
+                        router.oneshot(request).await.map(|answer| admission.finish(answer))
+                    }
                     Err(refusal) => Ok(*refusal),
                 };
-                answer.map(super::protocol::state_own)
+                answer.map(super::protocol::add_own_header)
             }
         });
         let mut http = Builder::new(TokioExecutor::new());

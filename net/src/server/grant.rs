@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tonic::{Code, Request, Status};
 use watchd_proto::{KeyCodec, KeyRange, Span, Table, TableName, Topology, pb};
 
-use super::policy::Need;
+use super::policy::Permission;
 
 /// Values for the leading key columns, by name. Empty: the whole table.
 ///
@@ -41,25 +41,25 @@ impl Grant {
 
     pub fn of<T>(request: &Request<T>) -> Result<Arc<Self>, Status> {
         let grant = request.extensions().get::<Arc<Self>>().cloned();
-        grant.ok_or_else(|| Status::internal("the request has not passed the gate"))
+        grant.ok_or_else(|| Status::internal("the request has not passed the authorizer"))
     }
 
-    fn require(&self, is_granted: bool, deed: impl FnOnce() -> String) -> Result<(), Status> {
+    fn require(&self, is_granted: bool, action: impl FnOnce() -> String) -> Result<(), Status> {
         let refusal =
-            || Status::permission_denied(format!("token {:?} may not {}", self.name, deed()));
+            || Status::permission_denied(format!("token {:?} may not {}", self.name, action()));
         (is_granted || self.is_admin).then_some(()).ok_or_else(refusal)
     }
 
-    pub(super) fn check(&self, need: Need) -> Result<(), Status> {
-        let (is_granted, deed) = match need {
-            Need::Nothing | Need::Token => return Ok(()),
-            Need::Member => return self.check_member(),
-            Need::Read => (self.reads_all || !self.reads.is_empty(), "read: it needs `read`"),
-            Need::Group => (!self.groups.is_empty(), "use cache groups: it needs `groups`"),
-            Need::Monitor => (self.monitors, "see the status or metrics: it needs `monitor`"),
-            Need::Admin => (false, "administer the cluster: it needs `admin`"),
+    pub(super) fn check(&self, permission: Permission) -> Result<(), Status> {
+        let (is_granted, action) = match permission {
+            Permission::Nothing | Permission::Token => return Ok(()),
+            Permission::Member => return self.check_member(),
+            Permission::Read => (self.reads_all || !self.reads.is_empty(), "read: it needs `read`"),
+            Permission::Group => (!self.groups.is_empty(), "use cache groups: it needs `groups`"),
+            Permission::Monitor => (self.monitors, "see the status or metrics: it needs `monitor`"),
+            Permission::Admin => (false, "administer the cluster: it needs `admin`"),
         };
-        self.require(is_granted, || deed.into())
+        self.require(is_granted, || action.into())
     }
 
     pub fn check_member(&self) -> Result<(), Status> {
@@ -133,10 +133,10 @@ impl Grant {
         let mut readable = BTreeMap::new();
         for span in spans {
             let span = Span::from(span.cloned().unwrap_or_default());
-            if let std::collections::btree_map::Entry::Vacant(place) = readable.entry(span.table) {
+            if let std::collections::btree_map::Entry::Vacant(entry) = readable.entry(span.table) {
                 let unknown = || Status::unavailable("it does not know the table");
                 let (name, table) = topology.table_by_id(span.table).ok_or_else(unknown)?;
-                place
+                entry
                     .insert(self.readable(name, &table.schema).map_err(Status::permission_denied)?);
             }
             self.require_among(&readable[&span.table], &span.keys)?;

@@ -1,10 +1,10 @@
 //! A member's one port, for gRPC and HTTP. A connection comes through `accept`, and each of its
-//! requests through `gate`, which leaves a [`Grant`] in it for the handler's finer checks.
+//! requests through `authorizer`, which leaves a [`Grant`] in it for the handler's finer checks.
 
 mod accept;
+mod authorizer;
 mod data_dir;
 mod error;
-mod gate;
 mod grant;
 mod host;
 mod observe;
@@ -22,9 +22,9 @@ use tokio::net::TcpListener;
 use tonic::service::Routes;
 use watchd_proto::planted;
 
+use self::authorizer::Authorizer;
 pub use self::data_dir::claim_data_dir;
 pub use self::error::{describe_error, error_response};
-use self::gate::Gate;
 pub use self::grant::Grant;
 use self::observe::Observer;
 pub use self::tokens::{Tokens, digest};
@@ -34,7 +34,7 @@ use crate::tls::Tls;
 use crate::{BadFile, Bearer, Dialer, TlsFiles};
 
 /// How often revocations, certificates and readiness are looked for.
-const UPKEEP_INTERVAL: Duration = Duration::from_millis(500);
+const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A member's credentials, and those that it accepts. The default lets anyone do anything.
 #[derive(Clone, Default)]
@@ -106,19 +106,19 @@ pub async fn serve(
     (role, data_dir): (Arc<impl Role>, &Path),
     routes: Routes,
 ) -> Infallible {
-    let gate = Arc::new(Gate::new(security));
-    let observer = Arc::new(Observer::new(role, gate.clone(), data_dir.to_owned()));
+    let authorizer = Arc::new(Authorizer::new(security));
+    let observer = Arc::new(Observer::new(role, authorizer.clone(), data_dir.to_owned()));
     let router = observer.add_routes(routes).prepare().into_axum_router();
-    let upkeep = async {
+    let refresh = async {
         loop {
-            gate.follow_files();
+            authorizer.reload_files();
             observer.report_health().await;
-            tokio::time::sleep(UPKEEP_INTERVAL).await;
+            tokio::time::sleep(REFRESH_INTERVAL).await;
         }
     };
     tokio::select! {
         biased;
-        never = upkeep => never,
-        never = accept::run(listener, gate.clone(), router) => never,
+        never = refresh => never,
+        never = accept::run(listener, authorizer.clone(), router) => never,
     }
 }

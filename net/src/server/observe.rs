@@ -13,25 +13,32 @@ use tonic_health::ServingStatus;
 use tonic_health::pb::health_server::{self, HealthServer};
 use tonic_health::server::{HealthReporter, HealthService};
 
-use super::gate::Gate;
+use super::authorizer::Authorizer;
 use super::{Role, error_response};
 use crate::metrics::Scrape;
 
 pub struct Observer<R> {
     role: Arc<R>,
-    gate: Arc<Gate>,
+    authorizer: Arc<Authorizer>,
     data_dir: PathBuf,
     health: HealthReporter,
     reported: Mutex<Option<ServingStatus>>,
 }
 
 impl<R: Role> Observer<R> {
-    pub fn new(role: Arc<R>, gate: Arc<Gate>, data_dir: PathBuf) -> Self {
-        Self { role, gate, data_dir, health: HealthReporter::new(), reported: Mutex::default() }
+    pub fn new(role: Arc<R>, authorizer: Arc<Authorizer>, data_dir: PathBuf) -> Self {
+        Self {
+            role,
+            authorizer,
+            data_dir,
+            health: HealthReporter::new(),
+            reported: Mutex::default(),
+        }
     }
 
     pub fn add_routes(self: &Arc<Self>, routes: Routes) -> Routes {
-        let (role, this) = (self.role.clone(), self.clone());
+        let role = self.role.clone();
+        let this = self.clone();
         let ready = move || async move {
             match role.unreadiness() {
                 None => (StatusCode::OK, "ok\n".to_owned()),
@@ -102,7 +109,7 @@ impl<R: Role> Observer<R> {
                 bytes(disk.f_blocks),
             );
         }
-        self.gate.measure(&scrape);
+        self.authorizer.measure(&scrape);
         self.role.measure(&scrape);
         scrape.text()
     }

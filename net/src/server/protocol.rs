@@ -20,7 +20,7 @@ pub fn check(stated: Option<&HeaderValue>) -> Result<(), Status> {
     compare(stated.map_or(UNSTATED, |stated| stated.to_str().unwrap_or_default()), PROTOCOLS)
 }
 
-pub fn state_own(mut answer: Response) -> Response {
+pub fn add_own_header(mut answer: Response) -> Response {
     answer.headers_mut().insert(PROTOCOL_HEADER, HeaderValue::from_static(PROTOCOLS));
     answer
 }

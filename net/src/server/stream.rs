@@ -19,34 +19,39 @@ pub struct Account {
     pub grant: Arc<Grant>,
     pub open: Arc<AtomicUsize>,
     why_closed: OnceLock<Status>,
-    /// By their addresses. Nothing polls one whose client has stopped reading.
-    flows: Mutex<HashMap<usize, Arc<Mutex<Flow>>>>,
+    /// By address. `close` drops their bodies itself, since nothing polls a stream whose client has
+    /// stopped reading.
+    streams: Mutex<HashMap<usize, Arc<Mutex<OpenStream>>>>,
 }
 
 #[derive(Default)]
-struct Flow {
+struct OpenStream {
     body: Option<Body>,
     waker: Option<Waker>,
 }
 
 /// One of the streams that an account may have.
-pub struct Place(Arc<Account>);
+pub struct StreamPermit(Arc<Account>);
 
 impl Account {
     pub fn new(grant: Grant, open: Arc<AtomicUsize>) -> Arc<Self> {
-        let (why_closed, flows) = Default::default();
-        Arc::new(Self { grant: Arc::new(grant), open, why_closed, flows })
+        Arc::new(Self {
+            grant: Arc::new(grant),
+            open,
+            why_closed: OnceLock::new(),
+            streams: Mutex::default(),
+        })
     }
 
     pub fn open_streams(&self) -> usize {
         self.open.load(Ordering::Relaxed)
     }
 
-    pub fn open_stream(self: &Arc<Self>) -> Result<Place, Status> {
+    pub fn open_stream(self: &Arc<Self>) -> Result<StreamPermit, Status> {
         let Grant { name, streams_max, .. } = &*self.grant;
         let one_more = |open: usize| (open < *streams_max).then_some(open + 1);
         match self.open.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more) {
-            Ok(_) => Ok(Place(self.clone())),
+            Ok(_) => Ok(StreamPermit(self.clone())),
             Err(_) => Err(Status::resource_exhausted(format!(
                 "token {name:?} has its limit of {streams_max} streams open here: \
                  close some, or raise its `streams`"
@@ -54,39 +59,39 @@ impl Account {
         }
     }
 
-    /// Its streams end with `why`, and at once let go of what they hold.
+    /// Ends the account's streams with `why`, and frees their resources at once.
     pub fn close(&self, why: Status) {
         _ = self.why_closed.set(why);
-        for flow in std::mem::take(&mut *self.flows.lock()).into_values() {
-            std::mem::take(&mut *flow.lock()).waker.into_iter().for_each(Waker::wake);
+        for stream in std::mem::take(&mut *self.streams.lock()).into_values() {
+            std::mem::take(&mut *stream.lock()).waker.into_iter().for_each(Waker::wake);
         }
     }
 }
 
-impl Drop for Place {
+impl Drop for StreamPermit {
     fn drop(&mut self) {
         self.0.open.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
-impl Place {
-    pub fn hold(self, body: Body, is_grpc: bool) -> Body {
-        let flow = Arc::new(Mutex::new(Flow { body: Some(body), waker: None }));
-        self.0.flows.lock().insert(Arc::as_ptr(&flow).addr(), flow.clone());
-        Body::new(Revocable { flow, place: self, is_grpc, has_ended: false })
+impl StreamPermit {
+    pub fn wrap(self, body: Body, is_grpc: bool) -> Body {
+        let stream = Arc::new(Mutex::new(OpenStream { body: Some(body), waker: None }));
+        self.0.streams.lock().insert(Arc::as_ptr(&stream).addr(), stream.clone());
+        Body::new(Revocable { stream, permit: self, is_grpc, has_ended: false })
     }
 }
 
 struct Revocable {
-    flow: Arc<Mutex<Flow>>,
-    place: Place,
+    stream: Arc<Mutex<OpenStream>>,
+    permit: StreamPermit,
     is_grpc: bool,
     has_ended: bool,
 }
 
 impl Drop for Revocable {
     fn drop(&mut self) {
-        self.place.0.flows.lock().remove(&Arc::as_ptr(&self.flow).addr());
+        self.permit.0.streams.lock().remove(&Arc::as_ptr(&self.stream).addr());
     }
 }
 
@@ -99,9 +104,9 @@ impl http_body::Body for Revocable {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let this = &mut *self;
-        let mut flow = this.flow.lock();
-        let why = match (this.place.0.why_closed.get(), &mut *flow) {
-            (None, Flow { body: Some(body), waker }) => {
+        let mut stream = this.stream.lock();
+        let why = match (this.permit.0.why_closed.get(), &mut *stream) {
+            (None, OpenStream { body: Some(body), waker }) => {
                 *waker = Some(context.waker().clone());
                 return Pin::new(body).poll_frame(context);
             }

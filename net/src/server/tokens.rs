@@ -63,7 +63,8 @@ impl Tokens {
         }
         let mut tokens = HashMap::new();
         for entry in entries {
-            let (at, mut hash) = (entry.sha256.span().start, Digest::default());
+            let at = entry.sha256.span().start;
+            let mut hash = Digest::default();
             let is_hex = hex::decode_to_slice(entry.sha256.get_ref(), &mut hash).is_ok();
             if !is_hex || hash == digest("") {
                 return Err(

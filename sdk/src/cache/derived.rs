@@ -7,8 +7,8 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use watchd_proto::{Key, Version};
 
-use super::tables::Sharded;
-use super::{Contents, Flow, Found, Keeper};
+use super::tables::ShardedTables;
+use super::{CacheWriter, Contents, Flow, Found};
 use crate::{BoxError, Change, Error, Event, Record, Signal};
 
 /// State that is computed from the rows under one shard key: see
@@ -67,25 +67,25 @@ pub trait Derive: Clone + Default + Send + Sync + 'static {
 struct Entry<D> {
     state: Result<Arc<D>, Error>,
     rows: u64,
-    /// Those of its rows, since the handler's own memory cannot be seen.
+    /// The size of its rows, since the handler's own memory cannot be seen.
     bytes: u64,
 }
 
-pub struct DerivedKeeper<D> {
-    tables: Arc<Sharded>,
+pub struct DerivedWriter<D> {
+    tables: Arc<ShardedTables>,
     entries: OrdMap<Key, Entry<D>>,
     changed: BTreeSet<Key>,
     /// The tables whose snapshot has begun.
     begun: BTreeSet<usize>,
     bytes: u64,
     published: bool,
-    mendable: bool,
+    rebuild_may_help: bool,
 }
 
 impl<D: Derive> Entry<D> {
     fn call(
         &mut self,
-        tables: &Sharded,
+        tables: &ShardedTables,
         key: &Key,
         handler: impl FnOnce(&mut D) -> Result<(), BoxError>,
     ) {
@@ -99,16 +99,23 @@ impl<D: Derive> Entry<D> {
     }
 }
 
-impl<D: Derive> DerivedKeeper<D> {
-    pub fn new(tables: Arc<Sharded>) -> Self {
-        let (entries, changed, begun) = Default::default();
-        Self { tables, entries, changed, begun, bytes: 0, published: false, mendable: false }
+impl<D: Derive> DerivedWriter<D> {
+    pub fn new(tables: Arc<ShardedTables>) -> Self {
+        Self {
+            tables,
+            entries: OrdMap::new(),
+            changed: BTreeSet::new(),
+            begun: BTreeSet::new(),
+            bytes: 0,
+            published: false,
+            rebuild_may_help: false,
+        }
     }
 
-    fn take(&mut self, key: Key, record: &Record, event: Option<&Event>) {
+    fn apply_record(&mut self, key: Key, record: &Record, event: Option<&Event>) {
         let empty = || Entry { state: Ok(Arc::default()), rows: 0, bytes: 0 };
         let entry = self.entries.entry(key.clone()).or_insert_with(empty);
-        self.mendable |= entry.state.is_err() && event.is_some();
+        self.rebuild_may_help |= entry.state.is_err() && event.is_some();
         entry.call(&self.tables, &key, |state| match event {
             Some(event) => state.event(event),
             None => state.row(record),
@@ -120,12 +127,13 @@ impl<D: Derive> DerivedKeeper<D> {
             _ => (entry.rows + 1, entry.bytes + record.bytes()),
         };
         self.bytes = self.bytes - entry.bytes + bytes;
-        (entry.rows, entry.bytes) = (rows, bytes);
+        entry.rows = rows;
+        entry.bytes = bytes;
         self.changed.insert(key);
     }
 }
 
-impl<D: Derive> Keeper<D> for DerivedKeeper<D> {
+impl<D: Derive> CacheWriter<D> for DerivedWriter<D> {
     fn apply(&mut self, signal: &Signal) -> Flow {
         let event = match signal {
             Signal::Resync(table, _) if self.published || !self.begun.insert(table.index()) => {
@@ -138,7 +146,7 @@ impl<D: Derive> Keeper<D> for DerivedKeeper<D> {
         if let Some(record) = signal.record()
             && let Some(key) = self.tables.shard_key_of(record)
         {
-            self.take(key, record, event);
+            self.apply_record(key, record, event);
         }
         Flow::Continue
     }
@@ -160,13 +168,13 @@ impl<D: Derive> Keeper<D> for DerivedKeeper<D> {
         self.bytes
     }
 
-    fn is_mendable(&self) -> bool {
-        self.mendable
+    fn rebuild_may_help(&self) -> bool {
+        self.rebuild_may_help
     }
 }
 
 impl<D: Derive> Contents<D> for OrdMap<Key, Entry<D>> {
-    fn under(&self, key: &Key) -> Result<Option<Found<D>>, Error> {
+    fn lookup(&self, key: &Key) -> Result<Option<Found<D>>, Error> {
         let value =
             self.get(key).map_or_else(|| Ok(Arc::default()), |entry| entry.state.clone())?;
         Ok(Some(Found { value, since: None }))

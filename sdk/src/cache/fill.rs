@@ -11,10 +11,11 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::time::Instant;
+use watchd_net::cluster::Retry;
 use watchd_proto::{Key, Lsn, SqlSnapshot, Version};
 
-use super::tables::Sharded;
-use crate::cluster::patience::{Patience, Setback};
+use super::tables::ShardedTables;
+use crate::error::AttemptError;
 use crate::{Answer, BoxError, Error, Fresh};
 
 /// What a SQL loader returns: see [`GroupBuilder::look_aside_sql`](crate::GroupBuilder::look_aside_sql).
@@ -22,7 +23,8 @@ use crate::{Answer, BoxError, Error, Fresh};
 /// ```
 /// # use watchd_sdk::Loaded;
 /// // From: SELECT name, pg_current_snapshot()::text FROM tenants WHERE id = $1
-/// let (name, snapshot) = ("Acme".to_owned(), "771:771:".to_owned());
+/// let name = "Acme".to_owned();
+/// let snapshot = "771:771:".to_owned();
 /// let loaded = Loaded { bytes: name.len(), value: name, snapshot };
 /// ```
 #[derive(Clone, Debug)]
@@ -51,7 +53,7 @@ pub struct Commit {
 }
 
 /// A value, and what its loader saw.
-pub struct Sighted<V> {
+pub struct LoadOutcome<V> {
     pub value: Arc<V>,
     pub bytes: u64,
     /// Inclusive: it saw nothing above this.
@@ -64,19 +66,19 @@ impl<V> Loader<V> {
     /// The value sees at least every commit through `reached`.
     pub async fn load(
         &self,
-        tables: &Sharded,
+        tables: &ShardedTables,
         key: &Key,
         reached: Version,
-        patience: &mut Patience,
-    ) -> Result<Sighted<V>, Error> {
+        retry: &mut Retry,
+    ) -> Result<LoadOutcome<V>, Error> {
         let load = async {
             match self {
                 Loader::Nodes(read) => {
-                    *patience.obstacle.lock() = Some("the nodes have not answered".into());
+                    *retry.wait_reason.lock() = Some("the nodes have not answered".into());
                     let deadline = Instant::now() + tables.client.read_timeout();
                     let (answer, bytes) =
                         read(key.clone(), Fresh::AtLeast(reached), deadline).await?;
-                    Ok(Sighted {
+                    Ok(LoadOutcome {
                         value: Arc::new(answer.value),
                         bytes,
                         through: answer.version,
@@ -84,7 +86,7 @@ impl<V> Loader<V> {
                     })
                 }
                 Loader::Sql(query) => {
-                    between_barriers(tables, || query(tables.describe(key)), patience).await
+                    between_barriers(tables, || query(tables.describe(key)), retry).await
                 }
             }
         };
@@ -94,14 +96,14 @@ impl<V> Loader<V> {
 }
 
 async fn between_barriers<V>(
-    tables: &Sharded,
+    tables: &ShardedTables,
     query: impl Fn() -> Query<V>,
-    patience: &mut Patience,
-) -> Result<Sighted<V>, Error> {
+    retry: &mut Retry,
+) -> Result<LoadOutcome<V>, Error> {
     let client = &tables.client;
-    let before = client.new_barrier(patience).await?;
+    let before = client.new_barrier(retry).await?;
     loop {
-        patience.obstacle.lock().get_or_insert_with(|| "the loader has not returned".into());
+        retry.wait_reason.lock().get_or_insert_with(|| "the loader has not returned".into());
         let failed = |error| Error::Application(format!("the loader failed: {error}"));
         let Loaded { value, bytes, snapshot } = query().await.map_err(failed)?;
         let snapshot: SqlSnapshot = snapshot.parse().map_err(|_| {
@@ -109,20 +111,22 @@ async fn between_barriers<V>(
                 "the loader's snapshot is not the text of pg_current_snapshot()".into(),
             )
         })?;
-        if let Some(missed) = before.unseen.iter().find(|xid| snapshot.sees(**xid) != Some(true)) {
+        if let Some(missed) =
+            before.invisible_xids.iter().find(|xid| snapshot.sees(**xid) != Some(true))
+        {
             let why = format!(
                 "the loader's query does not see transaction {missed}: it may be waiting for a \
                  synchronous standby, or the query ran on a replica or in an old transaction"
             );
-            patience.endure(client.link(), Setback::Wait(why)).await?;
+            retry.pause_after(client.link(), AttemptError::Wait(why)).await?;
             continue;
         }
-        patience.note_headway();
-        let through = client.new_barrier(patience).await?.version;
+        retry.note_headway();
+        let through = client.new_barrier(retry).await?.version;
         if through.history != before.version.history {
             return Err(Error::Stale("a new history began while the miss was being filled".into()));
         }
-        return Ok(Sighted {
+        return Ok(LoadOutcome {
             value: Arc::new(value),
             bytes: bytes as u64,
             through,
@@ -131,10 +135,10 @@ async fn between_barriers<V>(
     }
 }
 
-impl<V> Sighted<V> {
+impl<V> LoadOutcome<V> {
     /// Given the key's commits since the fill began, in order: the version that the value equals,
     /// and whether it still does. `None` if it saw a later commit and not an earlier one.
-    pub fn judge(&self, commits: &[Commit]) -> Option<(Version, bool)> {
+    pub fn resolve_version(&self, commits: &[Commit]) -> Option<(Version, bool)> {
         let sees = |commit: &Commit| match &self.snapshot {
             _ if commit.version > self.through => Some(false),
             Some(snapshot) => snapshot.sees(commit.xid),
@@ -160,17 +164,18 @@ mod tests {
 
     #[test]
     fn a_value_equals_the_source_just_before_the_first_commit_that_it_missed() {
-        let judge = |snapshot: Option<&str>, commits: &[(u64, u32)]| {
+        let resolve_version = |snapshot: Option<&str>, commits: &[(u64, u32)]| {
             let snapshot = snapshot.map(|text| text.parse().unwrap());
             let commits: Vec<_> =
                 commits.iter().map(|&(lsn, xid)| Commit { version: at(lsn), xid }).collect();
-            Sighted { value: Arc::new(()), bytes: 0, through: at(100), snapshot }.judge(&commits)
+            LoadOutcome { value: Arc::new(()), bytes: 0, through: at(100), snapshot }
+                .resolve_version(&commits)
         };
-        assert_eq!(judge(None, &[(100, 7)]), Some((at(100), true)));
-        assert_eq!(judge(None, &[(90, 7), (110, 8)]), Some((at(100), false)));
-        assert_eq!(judge(Some("8:10:8"), &[(80, 7), (90, 9)]), Some((at(100), true)));
-        assert_eq!(judge(Some("8:10:8"), &[(80, 9), (90, 8)]), Some((at(89), false)));
-        assert_eq!(judge(Some("8:10:8"), &[(80, 8), (90, 9)]), None);
-        assert_eq!(judge(Some("8:10:"), &[(90, 9)]), None);
+        assert_eq!(resolve_version(None, &[(100, 7)]), Some((at(100), true)));
+        assert_eq!(resolve_version(None, &[(90, 7), (110, 8)]), Some((at(100), false)));
+        assert_eq!(resolve_version(Some("8:10:8"), &[(80, 7), (90, 9)]), Some((at(100), true)));
+        assert_eq!(resolve_version(Some("8:10:8"), &[(80, 9), (90, 8)]), Some((at(89), false)));
+        assert_eq!(resolve_version(Some("8:10:8"), &[(80, 8), (90, 9)]), None);
+        assert_eq!(resolve_version(Some("8:10:"), &[(90, 9)]), None);
     }
 }

@@ -1,6 +1,6 @@
 //! Values that are loaded on a miss, and dropped when the watch says that their rows changed.
 //!
-//! A fill is entered before its loader starts, and from then on is told of each commit to its key.
+//! A fill is registered before its loader starts, and from then on is told of each commit to its key.
 //! It is kept only once the watch has passed all that the loader can have seen, and only if the
 //! loader saw each of those commits. Both steps and every invalidation hold one lock, so a commit
 //! either stops the fill or finds its entry.
@@ -20,12 +20,12 @@ use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
+use watchd_net::cluster::{Retry, WaitReason};
 use watchd_proto::{Key, Version, planted};
 
-use super::fill::{Commit, Loader, Sighted};
-use super::tables::{Recipe, Sharded};
-use super::{Contents, Flow, Found, Keeper, Keepers};
-use crate::cluster::patience::{Obstacle, Patience};
+use super::fill::{Commit, LoadOutcome, Loader};
+use super::tables::{ProjectionFactory, ShardedTables};
+use super::{CacheWriter, Contents, Flow, Found, NewWriter};
 use crate::{Answer, Error, Event, Signal};
 
 const FILLS_MAX: usize = 1024;
@@ -36,18 +36,18 @@ const ENTRY_BYTES: u64 = 128;
 /// Only a hint, by which the cache sizes its memory of evicted keys.
 const TYPICAL_BYTES: u64 = 1024;
 
-/// `None`: it reflects no one version, so try again.
+/// `None`: the value reflects no single version, so try again.
 type Filled<V> = Result<Option<Answer<Arc<V>>>, Error>;
 
 /// A load under way, for all who miss its key.
 pub struct Fill<V> {
     pub result: Shared<BoxFuture<'static, Filled<V>>>,
-    pub obstacle: Obstacle,
+    pub wait_reason: WaitReason,
 }
 
 impl<V> Clone for Fill<V> {
     fn clone(&self) -> Self {
-        Self { result: self.result.clone(), obstacle: self.obstacle.clone() }
+        Self { result: self.result.clone(), wait_reason: self.wait_reason.clone() }
     }
 }
 
@@ -69,7 +69,7 @@ impl<V> Weighter<(u64, Key), Arc<Entry<V>>> for ByBytes {
 
 /// What all of a member's ranges share, so that one bound holds for them together.
 struct Store<V> {
-    tables: Arc<Sharded>,
+    tables: Arc<ShardedTables>,
     loader: Loader<V>,
     entries: Cache<(u64, Key), Arc<Entry<V>>, ByBytes>,
     generations: AtomicU64,
@@ -77,7 +77,7 @@ struct Store<V> {
 }
 
 struct Generation<V> {
-    /// Under which its entries are stored. A change to a shared table drops them all by drawing another.
+    /// Part of the key of each entry. A change to a shared table drops them all by drawing another.
     id: AtomicU64,
     store: Arc<Store<V>>,
     keeps_fills: bool,
@@ -107,13 +107,13 @@ impl<V> Running<V> {
     }
 }
 
-struct LookAsideKeeper<V>(Arc<Generation<V>>);
+struct LookAsideWriter<V>(Arc<Generation<V>>);
 
-pub fn recipe<V: Send + Sync + 'static>(
-    tables: Arc<Sharded>,
+pub fn factory<V: Send + Sync + 'static>(
+    tables: Arc<ShardedTables>,
     loader: Loader<V>,
     capacity_bytes: u64,
-) -> Result<Recipe<V>, Error> {
+) -> Result<ProjectionFactory<V>, Error> {
     let options = OptionsBuilder::new()
         .shards(1)
         .weight_capacity(capacity_bytes)
@@ -132,19 +132,19 @@ pub fn recipe<V: Send + Sync + 'static>(
         generations: AtomicU64::new(0),
         fills: Arc::new(Semaphore::new(FILLS_MAX)),
     });
-    let keepers = |keeps_fills| -> Keepers<V> {
+    let new_writer = |keeps_fills| -> NewWriter<V> {
         let store = store.clone();
-        Arc::new(move || Box::new(LookAsideKeeper::new(&store, keeps_fills)))
+        Arc::new(move || Box::new(LookAsideWriter::new(&store, keeps_fills)))
     };
-    Ok(Recipe {
+    Ok(ProjectionFactory {
         tables,
-        keepers: keepers(true),
-        passing_keepers: keepers(false),
+        new_writer: new_writer(true),
+        new_transient_writer: new_writer(false),
         changes_only: true,
     })
 }
 
-impl<V> LookAsideKeeper<V> {
+impl<V> LookAsideWriter<V> {
     fn new(store: &Arc<Store<V>>, keeps_fills: bool) -> Self {
         Self(Arc::new(Generation {
             id: store.generations.fetch_add(1, Ordering::Relaxed).into(),
@@ -157,13 +157,13 @@ impl<V> LookAsideKeeper<V> {
     }
 }
 
-impl<V> Drop for LookAsideKeeper<V> {
+impl<V> Drop for LookAsideWriter<V> {
     fn drop(&mut self) {
         self.0.ended.cancel();
     }
 }
 
-impl<V: Send + Sync + 'static> Keeper<V> for LookAsideKeeper<V> {
+impl<V: Send + Sync + 'static> CacheWriter<V> for LookAsideWriter<V> {
     fn apply(&mut self, signal: &Signal) -> Flow {
         let Generation { id, store, keeps_fills, fills, .. } = &*self.0;
         match (signal, signal.record()) {
@@ -172,7 +172,7 @@ impl<V: Send + Sync + 'static> Keeper<V> for LookAsideKeeper<V> {
                 fills.reached = Some(event.version);
                 if let Some(key) = store.tables.shard_key_of(record) {
                     fills.running.get_mut(&key).into_iter().for_each(|fill| fill.note(event));
-                    store.entries.remove(&self.0.slot(&key));
+                    store.entries.remove(&self.0.entry_key(&key));
                 } else {
                     fills.running.values_mut().for_each(|fill| fill.note(event));
                     id.store(store.generations.fetch_add(1, Ordering::Relaxed), Ordering::SeqCst);
@@ -197,8 +197,8 @@ impl<V: Send + Sync + 'static> Keeper<V> for LookAsideKeeper<V> {
 }
 
 impl<V: Send + Sync + 'static> Contents<V> for Generation<V> {
-    fn under(&self, key: &Key) -> Result<Option<Found<V>>, Error> {
-        let entry = self.store.entries.get(&self.slot(key));
+    fn lookup(&self, key: &Key) -> Result<Option<Found<V>>, Error> {
+        let entry = self.store.entries.get(&self.entry_key(key));
         Ok(entry.map(|entry| Found { value: entry.value.clone(), since: Some(entry.since) }))
     }
 
@@ -207,45 +207,45 @@ impl<V: Send + Sync + 'static> Contents<V> for Generation<V> {
         let Some(reached) = fills.reached.filter(|_| !self.ended.is_cancelled()) else {
             return Ok(None);
         };
-        // A task that is still entered when it has ended was stopped with its runtime.
+        // A task that is still registered when it has ended was stopped with its runtime.
         if let Some(running) = fills.running.get(key).filter(|running| !running.task.is_finished())
         {
             return Ok(Some(running.fill.clone()));
         }
         // A fill may have ended since the miss.
-        if self.store.entries.peek(&self.slot(key)).is_some() {
+        if self.store.entries.peek(&self.entry_key(key)).is_some() {
             let result = std::future::ready(Ok(None)).boxed().shared();
-            return Ok(Some(Fill { result, obstacle: Obstacle::default() }));
+            return Ok(Some(Fill { result, wait_reason: WaitReason::default() }));
         }
-        let place = self.store.fills.clone().try_acquire_owned().map_err(|_| {
+        let permit = self.store.fills.clone().try_acquire_owned().map_err(|_| {
             Error::Unavailable(format!("{FILLS_MAX} misses are being filled already"))
         })?;
-        let patience = Patience::new(self.store.tables.client.read_timeout());
-        let (obstacle, run) =
-            (patience.obstacle.clone(), self.clone().run(key.clone(), reached, patience));
+        let retry = Retry::new(self.store.tables.client.read_timeout());
+        let wait_reason = retry.wait_reason.clone();
+        let run = self.clone().run(key.clone(), reached, retry);
         // A task, so that it does not depend on the reader that began it.
-        let task = tokio::spawn(run.inspect(move |_| drop(place)));
+        let task = tokio::spawn(run.inspect(move |_| drop(permit)));
         let stopped = |_| Err(Error::Unavailable("the runtime of the fill has stopped".into()));
-        let (task, result) =
-            (task.abort_handle(), task.map(move |ran| ran.unwrap_or_else(stopped)));
-        let fill = Fill { result: result.boxed().shared(), obstacle };
+        let abort = task.abort_handle();
+        let result = task.map(move |ran| ran.unwrap_or_else(stopped));
+        let fill = Fill { result: result.boxed().shared(), wait_reason };
         fills
             .running
-            .insert(key.clone(), Running { fill: fill.clone(), commits: Vec::new(), task });
+            .insert(key.clone(), Running { fill: fill.clone(), commits: Vec::new(), task: abort });
         Ok(Some(fill))
     }
 }
 
 impl<V: Send + Sync + 'static> Generation<V> {
-    fn slot(&self, key: &Key) -> (u64, Key) {
+    fn entry_key(&self, key: &Key) -> (u64, Key) {
         (self.id.load(Ordering::SeqCst), key.clone())
     }
 
-    async fn run(self: Arc<Self>, key: Key, reached: Version, mut patience: Patience) -> Filled<V> {
+    async fn run(self: Arc<Self>, key: Key, reached: Version, mut retry: Retry) -> Filled<V> {
         let load = async {
             let loaded =
-                self.store.loader.load(&self.store.tables, &key, reached, &mut patience).await?;
-            *patience.obstacle.lock() = Some("the watch has not caught up with the loader".into());
+                self.store.loader.load(&self.store.tables, &key, reached, &mut retry).await?;
+            *retry.wait_reason.lock() = Some("the watch has not caught up with the loader".into());
             _ = self
                 .progress
                 .subscribe()
@@ -263,11 +263,11 @@ impl<V: Send + Sync + 'static> Generation<V> {
             return Ok(None);
         };
         let late = |_| Err(Error::Stale(format!("the miss was not filled within {limit:?}")));
-        let loaded: Sighted<V> = loaded.unwrap_or_else(late)?;
-        let Some((version, is_current)) = loaded.judge(&commits) else { return Ok(None) };
+        let loaded: LoadOutcome<V> = loaded.unwrap_or_else(late)?;
+        let Some((version, is_current)) = loaded.resolve_version(&commits) else { return Ok(None) };
         if (is_current || planted!(StaleFill)) && self.keeps_fills {
             let entry = Entry { value: loaded.value.clone(), since: version, bytes: loaded.bytes };
-            self.store.entries.insert(self.slot(&key), Arc::new(entry));
+            self.store.entries.insert(self.entry_key(&key), Arc::new(entry));
         }
         Ok(Some(Answer::new(loaded.value, version)))
     }

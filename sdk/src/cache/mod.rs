@@ -1,4 +1,4 @@
-//! The kinds of cache. Each is a [`Keeper`] that a watch feeds, and the [`Contents`] that it
+//! The kinds of cache. Each is a [`CacheWriter`] that a watch feeds, and the [`Contents`] that it
 //! publishes at each progress. Freshness, ownership and handoff are the same for all of them.
 
 pub mod derived;
@@ -14,24 +14,24 @@ use watchd_proto::{Key, Version};
 use self::look_aside::Fill;
 use crate::{Error, Signal};
 
-/// Makes an empty keeper.
-pub type Keepers<V> = Arc<dyn Fn() -> Box<dyn Keeper<V>> + Send + Sync>;
+/// Makes an empty writer.
+pub type NewWriter<V> = Arc<dyn Fn() -> Box<dyn CacheWriter<V>> + Send + Sync>;
 
 pub enum Flow {
     Continue,
-    /// Start over with a new keeper and a new watch. What was published stays until then.
+    /// Start over with a new writer and a new watch. What was published stays until then.
     Rebuild,
 }
 
 /// The working state of one copy, which gives a `V` for each shard key.
-pub trait Keeper<V>: Send {
+pub trait CacheWriter<V>: Send {
     /// Takes every signal but progress.
     fn apply(&mut self, signal: &Signal) -> Flow;
 
-    /// What it holds now, which is the source's state at `version`.
+    /// Its contents now, which are the source's state at `version`.
     fn publish(&mut self, version: Version) -> Arc<dyn Contents<V>>;
 
-    /// What it takes of the member's capacity.
+    /// What the copy takes of the member's capacity.
     fn bytes(&self) -> u64;
 
     /// The part of that in shared tables.
@@ -39,15 +39,15 @@ pub trait Keeper<V>: Send {
         0
     }
 
-    /// Whether a rebuild might mend a key whose reads fail.
-    fn is_mendable(&self) -> bool {
+    /// Whether a rebuild might repair a key whose reads fail.
+    fn rebuild_may_help(&self) -> bool {
         false
     }
 }
 
 pub trait Contents<V>: Send + Sync {
     /// `None` is a miss.
-    fn under(&self, key: &Key) -> Result<Option<Found<V>>, Error>;
+    fn lookup(&self, key: &Key) -> Result<Option<Found<V>>, Error>;
 
     /// Fills a miss. `None` if only later contents can.
     fn fill(self: Arc<Self>, _key: &Key) -> Result<Option<Fill<V>>, Error> {

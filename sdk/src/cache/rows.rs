@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use smallvec::SmallVec;
 use watchd_proto::{Key, KeyCodec, KeyRange, RowError, Version};
 
-use super::{Contents, Flow, Found, Keeper};
+use super::{CacheWriter, Contents, Flow, Found};
 use crate::{Change, Error, KeyValues, Record, Signal};
 
 /// Most keys fit in the map's own nodes, where a search finds them with no pointer to follow.
@@ -40,34 +40,34 @@ type RowKey = SmallVec<[u8; 16]>;
 /// # Ok(()) }
 /// ```
 pub struct Rows<T> {
-    held: Arc<Held<T>>,
+    data: Arc<TableData<T>>,
     /// Only the keys that start with it are shown.
     shard_key: RowKey,
 }
 
-struct Held<T> {
+struct TableData<T> {
     /// Each with its share of `bytes`.
     rows: OrdMap<RowKey, Arc<(T, u64)>>,
     bytes: u64,
     /// Rows that do not fit `T`. They fail the reads that cover them, so none is ever skipped.
-    unfit: OrdMap<RowKey, RowError>,
+    undecodable: OrdMap<RowKey, RowError>,
     codec: Option<KeyCodec>,
     selected: KeyRange,
 }
 
-impl<T> Held<T> {
+impl<T> TableData<T> {
     fn empty(codec: Option<KeyCodec>, selected: KeyRange) -> Self {
-        Self { rows: OrdMap::new(), bytes: 0, unfit: OrdMap::new(), codec, selected }
+        Self { rows: OrdMap::new(), bytes: 0, undecodable: OrdMap::new(), codec, selected }
     }
 }
 
-impl<T> Clone for Held<T> {
+impl<T> Clone for TableData<T> {
     fn clone(&self) -> Self {
-        let Self { rows, bytes, unfit, codec, selected } = self;
+        let Self { rows, bytes, undecodable, codec, selected } = self;
         Self {
             rows: rows.clone(),
             bytes: *bytes,
-            unfit: unfit.clone(),
+            undecodable: undecodable.clone(),
             codec: codec.clone(),
             selected: selected.clone(),
         }
@@ -76,13 +76,16 @@ impl<T> Clone for Held<T> {
 
 impl<T> Default for Rows<T> {
     fn default() -> Self {
-        Self { held: Arc::new(Held::empty(None, KeyRange::default())), shard_key: RowKey::new() }
+        Self {
+            data: Arc::new(TableData::empty(None, KeyRange::default())),
+            shard_key: RowKey::new(),
+        }
     }
 }
 
 impl<T> Clone for Rows<T> {
     fn clone(&self) -> Self {
-        Self { held: self.held.clone(), shard_key: RowKey::from_slice(&self.shard_key) }
+        Self { data: self.data.clone(), shard_key: RowKey::from_slice(&self.shard_key) }
     }
 }
 
@@ -97,8 +100,8 @@ impl<T> Rows<T> {
     /// the selection or shard key that is being read.
     pub fn get(&self, key: impl Into<KeyValues>) -> Result<Option<&T>, Error> {
         let Key(key) = self.codec()?.whole(&key.into().0)?;
-        check_scope(key.starts_with(&self.shard_key) && self.held.selected.contains(&key))?;
-        Ok(self.held.rows.get(&*key).map(|row| &row.0))
+        check_scope(key.starts_with(&self.shard_key) && self.data.selected.contains(&key))?;
+        Ok(self.data.rows.get(&*key).map(|row| &row.0))
     }
 
     /// Every row.
@@ -112,48 +115,48 @@ impl<T> Rows<T> {
         prefix: impl Into<KeyValues>,
     ) -> Result<impl Iterator<Item = &T>, Error> {
         let keys = KeyRange::prefixed(self.codec()?.prefix(&prefix.into().0)?);
-        check_scope(keys.start.0.starts_with(&self.shard_key) && self.held.selected.covers(&keys))?;
+        check_scope(keys.start.0.starts_with(&self.shard_key) && self.data.selected.covers(&keys))?;
         Ok(self.starting_with(RowKey::from_slice(&keys.start.0)))
     }
 
     fn starting_with(&self, prefix: RowKey) -> impl Iterator<Item = &T> {
         let onwards =
-            self.held.rows.range::<_, [u8]>((Bound::Included(&*prefix), Bound::Unbounded));
+            self.data.rows.range::<_, [u8]>((Bound::Included(&*prefix), Bound::Unbounded));
         onwards.take_while(move |(key, _)| key.starts_with(&prefix)).map(|(_, row)| &row.0)
     }
 
     fn codec(&self) -> Result<&KeyCodec, Error> {
-        self.held.codec.as_ref().ok_or_else(|| Error::Invalid("the table is not loaded".into()))
+        self.data.codec.as_ref().ok_or_else(|| Error::Invalid("the table is not loaded".into()))
     }
 }
 
 /// "No such row" would be a guess for a key that is not held.
-fn check_scope(is_held: bool) -> Result<(), Error> {
+fn check_scope(is_selected: bool) -> Result<(), Error> {
     let outside =
         || Error::Invalid("the key is outside the selection or shard that is being read".into());
-    is_held.then_some(()).ok_or_else(outside)
+    is_selected.then_some(()).ok_or_else(outside)
 }
 
-impl<T: DeserializeOwned> Held<T> {
+impl<T: DeserializeOwned> TableData<T> {
     fn put(&mut self, record: &Record) {
         let key = RowKey::from_slice(record.encoded_key());
         match record.row.decode() {
             Ok(row) => {
                 let bytes = record.bytes() + size_of::<T>() as u64;
-                self.unfit.remove(&key);
+                self.undecodable.remove(&key);
                 self.bytes += bytes;
                 self.bytes -= self.rows.insert(key, Arc::new((row, bytes))).map_or(0, |old| old.1);
             }
             Err(error) => {
                 self.remove(&key);
-                self.unfit.insert(key, error);
+                self.undecodable.insert(key, error);
             }
         }
     }
 
     fn remove(&mut self, key: &[u8]) {
         self.bytes -= self.rows.remove(key).map_or(0, |old| old.1);
-        self.unfit.remove(key);
+        self.undecodable.remove(key);
     }
 }
 
@@ -174,42 +177,49 @@ impl<T: DeserializeOwned + Send + Sync + 'static> Tables for Rows<T> {
     const COUNT: usize = 1;
 
     fn apply(&mut self, _: usize, signal: &Signal) {
-        let held = Arc::make_mut(&mut self.held);
+        let data = Arc::make_mut(&mut self.data);
         match signal {
             Signal::Resync(table, _) => {
-                *held = Held::empty(KeyCodec::new(table.schema()).ok(), table.keys().clone());
+                *data = TableData::empty(KeyCodec::new(table.schema()).ok(), table.keys().clone());
             }
-            Signal::Row(record) => held.put(record),
+            Signal::Row(record) => data.put(record),
             Signal::Event(event) => match &event.change {
-                Change::Insert(record) | Change::Update(record) => held.put(record),
-                Change::Delete(record) => held.remove(record.encoded_key()),
-                Change::Truncate(_) => (held.rows, held.unfit, held.bytes) = Default::default(),
+                Change::Insert(record) | Change::Update(record) => data.put(record),
+                Change::Delete(record) => data.remove(record.encoded_key()),
+                Change::Truncate(_) => {
+                    *data = TableData::empty(data.codec.clone(), data.selected.clone())
+                }
             },
             _ => {}
         }
     }
 
     fn bytes(&self, _: usize) -> u64 {
-        self.held.bytes
+        self.data.bytes
     }
 
     fn narrow(&self, shard_key: &[u8], shared: &[bool]) -> Result<Self, Error> {
         let shard_key = if shared[0] { &[] } else { shard_key };
-        match self.held.unfit.get_next(shard_key).filter(|(key, _)| key.starts_with(shard_key)) {
+        match self
+            .data
+            .undecodable
+            .get_next(shard_key)
+            .filter(|(key, _)| key.starts_with(shard_key))
+        {
             Some((_, error)) => Err(Error::Row(error.clone())),
-            None => Ok(Self { held: self.held.clone(), shard_key: RowKey::from_slice(shard_key) }),
+            None => Ok(Self { data: self.data.clone(), shard_key: RowKey::from_slice(shard_key) }),
         }
     }
 }
 
 /// Keeps [`Tables`], and is what it publishes: a clone shares all rows that have not changed.
 #[derive(Clone)]
-pub struct RowKeeper<S> {
+pub struct RowWriter<S> {
     tables: S,
     shared: Arc<[bool]>,
 }
 
-impl<S: Tables> RowKeeper<S> {
+impl<S: Tables> RowWriter<S> {
     /// `shared` has an entry for each table that was named.
     pub fn new(shared: Arc<[bool]>) -> Result<Self, Error> {
         match shared.len() {
@@ -221,7 +231,7 @@ impl<S: Tables> RowKeeper<S> {
     }
 }
 
-impl<S: Tables> Keeper<S> for RowKeeper<S> {
+impl<S: Tables> CacheWriter<S> for RowWriter<S> {
     fn apply(&mut self, signal: &Signal) -> Flow {
         self.tables.apply(signal.table().map_or(0, |table| table.index()), signal);
         Flow::Continue
@@ -243,8 +253,8 @@ impl<S: Tables> Keeper<S> for RowKeeper<S> {
     }
 }
 
-impl<S: Tables> Contents<S> for RowKeeper<S> {
-    fn under(&self, key: &Key) -> Result<Option<Found<S>>, Error> {
+impl<S: Tables> Contents<S> for RowWriter<S> {
+    fn lookup(&self, key: &Key) -> Result<Option<Found<S>>, Error> {
         let tables = self.tables.narrow(&key.0, &self.shared)?;
         Ok(Some(Found { value: Arc::new(tables), since: None }))
     }

@@ -7,14 +7,14 @@ use tokio::time::Instant;
 use watchd_proto::pb::Kind;
 use watchd_proto::{Key, KeyCodec, KeyRange, TableName, pb};
 
-use super::Keepers;
+use super::NewWriter;
 use crate::projection::{Meter, Projection};
 use crate::stream::selection::key_kinds;
 use crate::{Answer, Client, Error, Fresh, Record, Selection};
 
 const READS_THROUGH_MAX: usize = 1024;
 
-pub struct Sharded {
+pub struct ShardedTables {
     pub client: Client,
     pub names: Vec<String>,
     /// For each table, whether every copy holds all of it.
@@ -23,7 +23,7 @@ pub struct Sharded {
     reads_through: Semaphore,
 }
 
-impl Sharded {
+impl ShardedTables {
     pub fn new(
         client: Client,
         names: Vec<String>,
@@ -72,34 +72,34 @@ impl Sharded {
     }
 }
 
-/// All that it takes to make a copy of some keys.
-pub struct Recipe<V> {
-    pub tables: Arc<Sharded>,
-    pub keepers: Keepers<V>,
+/// Starts a [`Projection`] of any of a group's keys.
+pub struct ProjectionFactory<V> {
+    pub tables: Arc<ShardedTables>,
+    pub new_writer: NewWriter<V>,
     /// For a read through the nodes, which must leave nothing behind.
-    pub passing_keepers: Keepers<V>,
+    pub new_transient_writer: NewWriter<V>,
     pub changes_only: bool,
 }
 
-impl<V: Send + Sync + 'static> Recipe<V> {
+impl<V: Send + Sync + 'static> ProjectionFactory<V> {
     /// For a kind that holds all of its rows.
-    pub fn whole(tables: Arc<Sharded>, keepers: Keepers<V>) -> Self {
-        Self { tables, passing_keepers: keepers.clone(), keepers, changes_only: false }
+    pub fn whole(tables: Arc<ShardedTables>, new_writer: NewWriter<V>) -> Self {
+        Self { tables, new_transient_writer: new_writer.clone(), new_writer, changes_only: false }
     }
 
     pub fn copy(&self, keys: &KeyRange, meter: Meter) -> Result<Projection<V>, Error> {
-        self.start(keys, &self.keepers, meter)
+        self.start(keys, &self.new_writer, meter)
     }
 
     fn start(
         &self,
         keys: &KeyRange,
-        keepers: &Keepers<V>,
+        new_writer: &NewWriter<V>,
         meter: Meter,
     ) -> Result<Projection<V>, Error> {
         let mut selections = self.tables.selections(keys);
         selections.iter_mut().for_each(|selection| selection.changes_only = self.changes_only);
-        Projection::start(&self.tables.client, selections, keepers.clone(), meter)
+        Projection::start(&self.tables.client, selections, new_writer.clone(), meter)
     }
 
     /// Reads from a copy of that one key, which lasts for this read. Also gives its rows' size.
@@ -109,13 +109,13 @@ impl<V: Send + Sync + 'static> Recipe<V> {
         fresh: Fresh,
         deadline: Instant,
     ) -> Result<(Answer<Arc<V>>, u64), Error> {
-        let _place = self.tables.reads_through.try_acquire().map_err(|_| {
+        let _permit = self.tables.reads_through.try_acquire().map_err(|_| {
             Error::Unavailable(format!(
                 "{READS_THROUGH_MAX} reads through the nodes are under way already"
             ))
         })?;
         let keys = KeyRange::prefixed(key.clone());
-        let copy = self.start(&keys, &self.passing_keepers, Meter::default())?;
+        let copy = self.start(&keys, &self.new_transient_writer, Meter::default())?;
         Ok((
             copy.read(key, fresh, deadline).await?,
             copy.meter.bytes().saturating_sub(copy.meter.shared_bytes()),

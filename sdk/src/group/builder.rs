@@ -6,26 +6,28 @@ use futures::FutureExt;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use watchd_net::cluster::Retry;
 use watchd_proto::{KeyCodec, KeyRange, TableName, pb};
 
+use super::member_view::Phase;
 use super::membership::Membership;
 use super::shards::Shards;
-use super::standing::Phase;
 use super::{Group, Router, cuts};
-use crate::cache::derived::DerivedKeeper;
+use crate::cache::derived::DerivedWriter;
 use crate::cache::fill::Loader;
 use crate::cache::look_aside;
-use crate::cache::rows::{RowKeeper, Tables};
-use crate::cache::tables::{Recipe, Sharded};
-use crate::cluster::patience::{Patience, Setback};
+use crate::cache::rows::{RowWriter, Tables};
+use crate::cache::tables::{ProjectionFactory, ShardedTables};
+use crate::error::AttemptError;
 use crate::projection::Budget;
 use crate::stream::selection::key_kinds;
 use crate::{BoxError, Client, Derive, Error, Loaded, RowTypes, Rows, Selection};
 
 const LOOK_ASIDE_BYTES_DEFAULT: u64 = 64 << 20;
 
-/// Given the tables and the capacity.
-type Kind<V> = Box<dyn FnOnce(Arc<Sharded>, Option<u64>) -> Result<Recipe<V>, Error> + Send>;
+/// The kind of cache: it makes the factory, given the tables and the capacity.
+type Kind<V> =
+    Box<dyn FnOnce(Arc<ShardedTables>, Option<u64>) -> Result<ProjectionFactory<V>, Error> + Send>;
 
 /// A cache group to join, from [`Client::group`]. First choose the kind of cache:
 ///
@@ -66,15 +68,14 @@ struct Settings {
 
 impl GroupBuilder {
     pub(crate) fn new(client: Client, name: &str) -> Self {
-        let (tables, shared, capacity, address) = Default::default();
         let settings = Settings {
             client,
             name: name.to_owned(),
-            tables,
-            shared,
+            tables: Vec::new(),
+            shared: Vec::new(),
             shard_columns: 1,
-            capacity,
-            address,
+            capacity: None,
+            address: None,
         };
         Self { settings, kind: Box::new(|_, _| Err(Error::Invalid(NO_TABLE.into()))) }
     }
@@ -93,7 +94,7 @@ impl GroupBuilder {
         self,
         table: &str,
     ) -> GroupBuilder<Rows<T>> {
-        self.holding([table], Box::new(rows))
+        self.with_kind([table], Box::new(rows))
     }
 
     /// Holds tables whose keys start alike. `R` is a tuple of their row types.
@@ -112,7 +113,7 @@ impl GroupBuilder {
         self,
         tables: impl IntoIterator<Item: Into<String>>,
     ) -> GroupBuilder<R::Tables> {
-        self.holding(tables, Box::new(rows))
+        self.with_kind(tables, Box::new(rows))
     }
 
     /// Holds a `D` for each shard key, which its handlers keep from the rows of `tables`.
@@ -129,18 +130,18 @@ impl GroupBuilder {
         self,
         tables: impl IntoIterator<Item: Into<String>>,
     ) -> GroupBuilder<D> {
-        let kind = |tables: Arc<Sharded>, _| {
+        let kind = |tables: Arc<ShardedTables>, _| {
             if tables.shared.contains(&true) {
                 return Err(Error::Invalid(
                     "derived state has no shared tables: hold rows, or keep those in a view".into(),
                 ));
             }
-            Ok(Recipe::whole(
+            Ok(ProjectionFactory::whole(
                 tables.clone(),
-                Arc::new(move || Box::new(DerivedKeeper::<D>::new(tables.clone()))),
+                Arc::new(move || Box::new(DerivedWriter::<D>::new(tables.clone()))),
             ))
         };
-        self.holding(tables, Box::new(kind))
+        self.with_kind(tables, Box::new(kind))
     }
 
     /// Caches what your own query returns for a shard key, which `loader` is given as text.
@@ -170,7 +171,7 @@ impl GroupBuilder {
         F: Future<Output = Result<Loaded<V>, BoxError>> + Send + 'static,
     {
         let loader = Loader::Sql(Box::new(move |key| loader(key).boxed()));
-        let kind = |tables: Arc<Sharded>, capacity: Option<u64>| {
+        let kind = |tables: Arc<ShardedTables>, capacity: Option<u64>| {
             // A value that was loaded under one spelling would miss the invalidations of another.
             if let Some((table, column)) = tables.loose_column() {
                 return Err(Error::Invalid(format!(
@@ -179,12 +180,12 @@ impl GroupBuilder {
                     column.name, column.type_name
                 )));
             }
-            look_aside::recipe(tables, loader, capacity.unwrap_or(LOOK_ASIDE_BYTES_DEFAULT))
+            look_aside::factory(tables, loader, capacity.unwrap_or(LOOK_ASIDE_BYTES_DEFAULT))
         };
-        self.holding(tables, Box::new(kind))
+        self.with_kind(tables, Box::new(kind))
     }
 
-    fn holding<V>(
+    fn with_kind<V>(
         self,
         tables: impl IntoIterator<Item: Into<String>>,
         kind: Kind<V>,
@@ -196,9 +197,12 @@ impl GroupBuilder {
 
 const NO_TABLE: &str = "name at least one table that is not shared, as with table::<Row>(\"name\")";
 
-fn rows<S: Tables>(tables: Arc<Sharded>, _: Option<u64>) -> Result<Recipe<S>, Error> {
-    let empty = RowKeeper::<S>::new(tables.shared.clone())?;
-    Ok(Recipe::whole(tables, Arc::new(move || Box::new(empty.clone()))))
+fn rows<S: Tables>(
+    tables: Arc<ShardedTables>,
+    _: Option<u64>,
+) -> Result<ProjectionFactory<S>, Error> {
+    let empty = RowWriter::<S>::new(tables.shared.clone())?;
+    Ok(ProjectionFactory::whole(tables, Arc::new(move || Box::new(empty.clone()))))
 }
 
 impl<V: Send + Sync + 'static> GroupBuilder<V> {
@@ -217,18 +221,18 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
         self,
         loader: impl Fn(&V) -> W + Send + Sync + 'static,
     ) -> GroupBuilder<W> {
-        let kind = move |tables: Arc<Sharded>, capacity: Option<u64>| {
+        let kind = move |tables: Arc<ShardedTables>, capacity: Option<u64>| {
             let source = Arc::new(((self.kind)(tables.clone(), capacity)?, loader));
             let read = move |key, fresh, deadline| {
                 let source = source.clone();
                 let read = async move {
-                    let (recipe, loader) = &*source;
-                    let (answer, bytes) = recipe.read_through(&key, fresh, deadline).await?;
+                    let (factory, loader) = &*source;
+                    let (answer, bytes) = factory.read_through(&key, fresh, deadline).await?;
                     Ok((answer.map(|rows| loader(&rows)), bytes))
                 };
                 read.boxed()
             };
-            look_aside::recipe(
+            look_aside::factory(
                 tables,
                 Loader::Nodes(Box::new(read)),
                 capacity.unwrap_or(LOOK_ASIDE_BYTES_DEFAULT),
@@ -277,12 +281,13 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
     /// Joins the group. Ranges are loaded and granted in the background: see [`Group::ready`].
     pub async fn join(self) -> Result<Group<V>, Error> {
         let Self { settings, kind } = self;
-        let (client, (address, shared)) = (&settings.client, settings.check()?);
-        let mut patience = client.patience();
+        let client = &settings.client;
+        let (address, shared) = settings.check()?;
+        let mut retry = client.retry();
         let (tables, role) = loop {
-            match settings.describe(&shared, &patience).await {
+            match settings.describe(&shared, &retry).await {
                 Ok(described) => break described,
-                Err(setback) => patience.endure(client.link(), setback).await?,
+                Err(failure) => retry.pause_after(client.link(), failure).await?,
             }
         };
         let membership = Membership {
@@ -290,8 +295,8 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
             address,
             role,
             router: Router::start(client, &settings.name),
-            holder: Shards {
-                recipe: Arc::new(kind(Arc::new(tables), settings.capacity)?),
+            handler: Shards {
+                factory: Arc::new(kind(Arc::new(tables), settings.capacity)?),
                 budget: Arc::new(Budget::new(settings.capacity.unwrap_or(u64::MAX))),
                 phase: watch::Sender::new(Phase::Joining),
             },
@@ -301,7 +306,7 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
         loop {
             match membership.open_session().await {
                 Ok(session) => return Ok(Group::start(membership, session)),
-                Err(setback) => patience.endure(client.link(), setback).await?,
+                Err(failure) => retry.pause_after(client.link(), failure).await?,
             }
         }
     }
@@ -314,7 +319,8 @@ fn parse_names(tables: &[String]) -> Result<Vec<TableName>, Error> {
 impl Settings {
     /// The address, and for each table whether it is shared.
     fn check(&self) -> Result<(String, Arc<[bool]>), Error> {
-        let (names, shared) = (parse_names(&self.tables)?, parse_names(&self.shared)?);
+        let names = parse_names(&self.tables)?;
+        let shared = parse_names(&self.shared)?;
         let problem = if let Some(stray) = shared.iter().find(|name| !names.contains(name)) {
             format!("shared table {stray} must also be named among the group's tables")
         } else if names.iter().all(|name| shared.contains(name)) {
@@ -335,12 +341,13 @@ impl Settings {
     async fn describe(
         &self,
         shared: &Arc<[bool]>,
-        patience: &Patience,
-    ) -> Result<(Sharded, pb::MemberRole), Setback> {
+        retry: &Retry,
+    ) -> Result<(ShardedTables, pb::MemberRole), AttemptError> {
         let names = parse_names(&self.tables)?.into_iter().zip(&**shared);
         let sharded: Vec<TableName> =
             names.filter(|(_, shared)| !**shared).map(|(name, _)| name).collect();
-        let (name, columns) = (&sharded[0], self.shard_columns);
+        let name = &sharded[0];
+        let columns = self.shard_columns;
         let (topology, _) = self.client.resolve(&[&name.to_string().into()]).await?;
         let table = &topology.tables[name];
         let mut schema = (*table.schema).clone();
@@ -352,7 +359,7 @@ impl Settings {
             .into());
         }
         schema.key.truncate(columns);
-        let tables = Sharded::new(
+        let tables = ShardedTables::new(
             self.client.clone(),
             self.tables.clone(),
             shared.clone(),
@@ -362,8 +369,7 @@ impl Settings {
             .resolve(&tables.selections(&KeyRange::default()).iter().collect::<Vec<_>>())
             .await?;
 
-        let cuts =
-            cuts::sample(&self.client, (&topology, table), &tables.shard_key, patience).await?;
+        let cuts = cuts::sample(&self.client, (&topology, table), &tables.shard_key, retry).await?;
         let role = pb::MemberRole {
             group: self.name.clone(),
             shard_key: key_kinds(&tables.shard_key).into_iter().map(Into::into).collect(),

@@ -8,7 +8,7 @@ use watchd_net::clock;
 use watchd_proto::{Epoch, KeyCodec};
 
 use super::GroupRange;
-use super::standing::Phase;
+use super::member_view::Phase;
 
 /// How soon a lease that has lapsed is looked at again: a renewal wakes nobody.
 const LAPSED_POLL: Duration = Duration::from_millis(50);
@@ -26,7 +26,7 @@ pub enum RangeChange {
 /// A member's gains and losses, from [`Group::changes`](super::Group::changes).
 ///
 /// A loss comes before the gain that replaces it. Nothing queues up: a range that comes and goes
-/// between two calls is passed over. It is news, not a lock, so guard effects with the epoch.
+/// between two calls is passed over. It is a notification, not a lock, so guard effects with the epoch.
 ///
 /// ```no_run
 /// # use watchd_sdk::{Error, Group, RangeChange, Rows};
@@ -45,12 +45,12 @@ pub enum RangeChange {
 pub struct RangeChanges<V> {
     phases: watch::Receiver<Phase<V>>,
     shard_key: KeyCodec,
-    told: BTreeMap<Epoch, GroupRange>,
+    reported: BTreeMap<Epoch, GroupRange>,
 }
 
 impl<V: Send + Sync + 'static> RangeChanges<V> {
     pub(super) fn new(phases: watch::Receiver<Phase<V>>, shard_key: KeyCodec) -> Self {
-        Self { phases, shard_key, told: BTreeMap::new() }
+        Self { phases, shard_key, reported: BTreeMap::new() }
     }
 
     /// Waits for the next change. `None` once the member has left. Safe to cancel.
@@ -59,27 +59,27 @@ impl<V: Send + Sync + 'static> RangeChanges<V> {
             let is_dropped = self.phases.has_changed().is_err();
             let (served, lease, has_left) = {
                 let phase = self.phases.borrow_and_update();
-                let standing = phase.standing().filter(|_| !is_dropped);
-                let ranges =
-                    standing.into_iter().flat_map(|standing| standing.ranges(&self.shard_key));
+                let view = phase.view().filter(|_| !is_dropped);
+                let ranges = view.into_iter().flat_map(|view| view.ranges(&self.shard_key));
                 let served: BTreeMap<_, _> = ranges
                     .filter(|range| range.version.is_some())
                     .map(|range| (range.epoch, range))
                     .collect();
                 (
                     served,
-                    standing.map(|standing| standing.lease.remaining(clock::now())),
+                    view.map(|view| view.lease.remaining(clock::now())),
                     matches!(*phase, Phase::Left),
                 )
             };
-            if let Some(epoch) = self.told.keys().find(|epoch| !served.contains_key(epoch)).copied()
+            if let Some(epoch) =
+                self.reported.keys().find(|epoch| !served.contains_key(epoch)).copied()
             {
-                return self.told.remove(&epoch).map(RangeChange::Lost);
+                return self.reported.remove(&epoch).map(RangeChange::Lost);
             }
             if let Some((epoch, range)) =
-                served.into_iter().find(|(epoch, _)| !self.told.contains_key(epoch))
+                served.into_iter().find(|(epoch, _)| !self.reported.contains_key(epoch))
             {
-                self.told.insert(epoch, range.clone());
+                self.reported.insert(epoch, range.clone());
                 return Some(RangeChange::Gained(range));
             }
             if has_left || is_dropped {

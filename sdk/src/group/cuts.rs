@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use watchd_net::cluster::within;
+use watchd_net::cluster::{Retry, within};
 use watchd_proto::{Key, KeyCodec, KeyRange, Span, Table, Topology, pb};
 
 use crate::Client;
-use crate::cluster::patience::{Patience, Setback};
+use crate::error::AttemptError;
 use crate::stream::route;
 
 /// The ranges into which a new group is cut, if the table has that many shard keys.
@@ -18,15 +18,15 @@ pub async fn sample(
     client: &Client,
     (topology, table): (&Topology, &Table),
     shard_key: &KeyCodec,
-    patience: &Patience,
-) -> Result<Vec<Key>, Setback> {
+    retry: &Retry,
+) -> Result<Vec<Key>, AttemptError> {
     let mut samples = Vec::new();
-    for (node, keys) in route(topology, table, &KeyRange::default(), patience)? {
+    for (node, keys) in route(topology, table, &KeyRange::default(), retry)? {
         let request = pb::SampleRequest { span: Some(Span { table: table.id, keys }.into()) };
         let call = async { client.link().data(topology, &node)?.sample(request).await };
         let sample = within(SAMPLE_TIMEOUT, call)
             .await
-            .map_err(|status| Setback::node(&node, status))?
+            .map_err(|status| AttemptError::node(&node, status))?
             .into_inner();
         for key in sample.keys {
             samples.push((shard_key.truncate(&key, shard_key.columns().len())?, sample.stride));
@@ -38,7 +38,9 @@ pub async fn sample(
 /// Cuts that share the rows about evenly, given sorted keys and how many rows each stands for.
 fn quantiles(samples: Vec<(Key, u64)>) -> Vec<Key> {
     let total: u64 = samples.iter().map(|(_, rows)| rows).sum();
-    let (mut cuts, mut before, mut last_share) = (Vec::new(), 0, 0);
+    let mut cuts = Vec::new();
+    let mut before = 0;
+    let mut last_share = 0;
     for rows_of_key in samples.chunk_by(|left, right| left.0 == right.0) {
         let share = before * RANGES / total.max(1);
         if share > last_share {

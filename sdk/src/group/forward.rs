@@ -16,7 +16,8 @@ use axum::response::{IntoResponse, Response};
 use futures::future::BoxFuture;
 use tokio::time::{Instant, timeout, timeout_at};
 use tower::{Layer, Service, ServiceExt};
-use watchd_net::TlsClient;
+use watchd_net::Backoff;
+use watchd_net::tls::TlsClient;
 use watchd_proto::Key;
 
 use self::hop::Hop;
@@ -88,7 +89,7 @@ impl<V: Send + Sync + 'static> Group<V> {
         &self,
         shard_key: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static,
     ) -> ForwardLayer {
-        let codec = self.0.recipe.tables.shard_key.clone();
+        let codec = self.0.factory.tables.shard_key.clone();
         ForwardLayer {
             router: self.0.router.clone(),
             address: self.address().into(),
@@ -134,7 +135,7 @@ impl ForwardLayer {
         Self { allows_cleartext_credentials: true, ..self }
     }
 
-    /// `Err`: it is worth another try, for this reason.
+    /// Sends the request to `owner`. `Err` gives the reason for a failure that is worth another try.
     async fn ask(
         &self,
         owner: &str,
@@ -213,8 +214,9 @@ where
 {
     async fn deliver(mut self, key: Key, head: Parts, body: Bytes) -> Result<Response, Infallible> {
         let layer = &self.layer;
-        let (deadline, mut pause, mut maps) =
-            (Instant::now() + layer.timeout, PAUSE_MIN, layer.router.maps.clone());
+        let deadline = Instant::now() + layer.timeout;
+        let mut backoff = Backoff::new(PAUSE_MIN, PAUSE_MAX);
+        let mut maps = layer.router.maps.clone();
         loop {
             maps.mark_unchanged();
             let request = Request::from_parts(head.clone(), Body::from(body.clone()));
@@ -239,8 +241,7 @@ where
                 );
                 return Ok((StatusCode::SERVICE_UNAVAILABLE, why).into_response());
             }
-            _ = timeout(pause, maps.changed()).await;
-            pause = (pause * 2).min(PAUSE_MAX);
+            _ = timeout(backoff.next_pause(), maps.changed()).await;
         }
     }
 }
@@ -262,7 +263,8 @@ where
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let (this, (head, body)) = (self.clone(), request.into_parts());
+        let this = self.clone();
+        let (head, body) = request.into_parts();
         Box::pin(async move {
             let Some(key) =
                 (this.layer.key_of)(&head).filter(|_| !head.headers.contains_key(FORWARDED))

@@ -13,32 +13,33 @@ use watchd_proto::pb::renew_request::Report;
 use watchd_proto::{GroupMap, SessionId, pb};
 
 use super::Router;
-use crate::cluster::patience::Setback;
+use crate::error::AttemptError;
 use crate::{Client, Error};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What a member does with the ranges that it is given.
-pub trait Holder: Send + Sync {
-    /// What it has for one session, and drops when that ends.
-    type Held: Default + Send;
-    /// Whether it must keep its ranges until their heirs have loaded them, when it leaves.
-    const HANDS_OFF_WARM: bool;
+pub trait RangeHandler: Send + Sync {
+    /// What the handler keeps for one session, and drops when that ends.
+    type SessionState: Default + Send;
+    /// Whether a member that leaves must keep its ranges until their next owners have loaded them.
+    const WAITS_FOR_HANDOFF: bool;
 
-    fn adopt(
+    fn apply_map(
         &self,
         session: &Session,
         map: &Arc<GroupMap>,
-        held: &mut Self::Held,
+        state: &mut Self::SessionState,
     ) -> Result<(), Error>;
 
     fn report(&self) -> pb::MemberReport;
 
-    fn note(&self, absence: Absence);
+    /// Called when the member has no session, or no map for a new one.
+    fn deactivate(&self, why: Inactive);
 }
 
-/// Why a member holds nothing.
-pub enum Absence {
+/// Why a member has no ranges.
+pub enum Inactive {
     Joining,
     Lapsed,
     Left,
@@ -49,10 +50,10 @@ pub struct Membership<H> {
     pub address: String,
     pub role: pb::MemberRole,
     pub router: Router,
-    pub holder: H,
-    /// An epoch that the member knows of from elsewhere. Its own will be higher.
+    pub handler: H,
+    /// An epoch that the member knows of from elsewhere. The epochs that it is granted will be higher.
     pub highest_seen: u64,
-    /// By the application, or by an operator.
+    /// Cancelled when the application leaves, or an operator evicts the member.
     pub leaving: CancellationToken,
 }
 
@@ -65,8 +66,8 @@ pub async fn report(client: &Client, session: SessionId, step: Step) -> Result<(
     Ok(())
 }
 
-impl<H: Holder> Membership<H> {
-    pub async fn open_session(&self) -> Result<Session, Setback> {
+impl<H: RangeHandler> Membership<H> {
+    pub async fn open_session(&self) -> Result<Session, AttemptError> {
         let link = self.client.link();
         let revision = self.router.maps.borrow().as_ref().map_or(0, |map| map.revision);
         let role = Role::Member(self.role.clone());
@@ -76,23 +77,24 @@ impl<H: Holder> Membership<H> {
             Code::FailedPrecondition | Code::InvalidArgument => {
                 Error::Invalid(status.message().into()).into()
             }
-            _ => Setback::leader(&status),
+            _ => AttemptError::leader(&status),
         })
     }
 
     /// Returns once the member has left.
     pub async fn run(self, mut session: Session) -> Result<(), Error> {
-        let (link, never) = (self.client.link(), Notify::new());
+        let link = self.client.link();
+        let never = Notify::new();
         loop {
             let left = tokio::select! {
                 () = session.keep_alive(link, &never, || self.report(&session)) => None,
                 () = self.follow_group(&session) => None,
                 handed_off = self.hand_off(session.id) => Some(handed_off),
             };
-            self.holder.note(if self.leaving.is_cancelled() {
-                Absence::Left
+            self.handler.deactivate(if self.leaving.is_cancelled() {
+                Inactive::Left
             } else {
-                Absence::Lapsed
+                Inactive::Lapsed
             });
             // Also after a refused renewal: the others need not wait for the lease to run out.
             let closed = session.close(link).await;
@@ -101,30 +103,30 @@ impl<H: Holder> Membership<H> {
                     .and(closed.map_err(|status| Error::Unavailable(status.message().into())));
             }
             let Some(next) = self.leaving.run_until_cancelled(self.rejoin()).await else {
-                self.holder.note(Absence::Left);
+                self.handler.deactivate(Inactive::Left);
                 return Err(Error::Unavailable(
                     "left with no handoff: the session had ended".into(),
                 ));
             };
             session = next;
-            self.holder.note(Absence::Joining);
+            self.handler.deactivate(Inactive::Joining);
         }
     }
 
     fn report(&self, session: &Session) -> Report {
         let lease_used_percent = session.lease_used_percent();
-        Report::Member(pb::MemberReport { lease_used_percent, ..self.holder.report() })
+        Report::Member(pb::MemberReport { lease_used_percent, ..self.handler.report() })
     }
 
     async fn rejoin(&self) -> Session {
         tracing::warn!(group = self.role.group, "the session has ended: joining again");
-        self.client.measures().sessions_lost.with_label_values(&[&self.role.group]).inc();
-        let mut patience = self.client.patience();
+        self.client.instruments().sessions_lost.with_label_values(&[&self.role.group]).inc();
+        let mut retry = self.client.retry();
         loop {
             match self.open_session().await {
                 Ok(session) => return session,
-                Err(setback) => {
-                    if let Err(error) = patience.endure(self.client.link(), setback).await {
+                Err(failure) => {
+                    if let Err(error) = retry.pause_after(self.client.link(), failure).await {
                         tracing::warn!(group = self.role.group, "cannot join: {error}");
                         tokio::time::sleep(CALL_TIMEOUT).await;
                     }
@@ -136,7 +138,7 @@ impl<H: Holder> Membership<H> {
     /// Once asked to leave, returns when we own nothing more.
     async fn hand_off(&self, me: SessionId) -> Result<(), Error> {
         self.leaving.cancelled().await;
-        if !H::HANDS_OFF_WARM {
+        if !H::WAITS_FOR_HANDOFF {
             return Ok(());
         }
         let limit = self.client.timeout();
@@ -153,7 +155,8 @@ impl<H: Holder> Membership<H> {
             let count = map.ranges.values().filter(|range| range.owner == Some(me)).count();
             map.members.get(&me)?.leaving.then_some(count)
         };
-        let (mut maps, mut left) = (self.router.maps.clone(), usize::MAX);
+        let mut maps = self.router.maps.clone();
+        let mut left = usize::MAX;
         while left > 0 {
             let fewer = maps.wait_for(|map| owned(map).is_some_and(|count| count < left));
             left = tokio::time::timeout(limit, fewer)
@@ -168,7 +171,8 @@ impl<H: Holder> Membership<H> {
 
     /// Returns when the map shows that the session has ended.
     async fn follow_group(&self, session: &Session) {
-        let (mut held, mut maps) = (H::Held::default(), self.router.maps.clone());
+        let mut state = H::SessionState::default();
+        let mut maps = self.router.maps.clone();
         maps.mark_changed();
         while maps.changed().await.is_ok() {
             let Some(map) =
@@ -184,7 +188,7 @@ impl<H: Holder> Membership<H> {
                 }
                 Some(_) => {}
             }
-            if let Err(error) = self.holder.adopt(session, &map, &mut held) {
+            if let Err(error) = self.handler.apply_map(session, &map, &mut state) {
                 return tracing::warn!(group = self.role.group, "cannot load a range: {error}");
             }
         }

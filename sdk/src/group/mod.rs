@@ -5,16 +5,13 @@ mod changes;
 pub mod cuts;
 #[cfg(feature = "tower")]
 pub mod forward;
+mod handoff_driver;
+mod member_view;
 pub mod membership;
-#[cfg(test)]
-mod model;
 mod read;
 mod router;
 mod shard;
 mod shards;
-mod standing;
-#[allow(missing_docs, reason = "public only through `internal`")]
-pub mod tenure;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -30,13 +27,13 @@ use watchd_proto::{Epoch, Version};
 
 pub use self::builder::GroupBuilder;
 pub use self::changes::{RangeChange, RangeChanges};
+use self::member_view::{MemberView, Phase};
 use self::membership::Membership;
 pub use self::router::Router;
 use self::shards::Shards;
-use self::standing::{Phase, Standing};
 use crate::Error;
-use crate::cache::tables::Recipe;
-use crate::metrics::{Holdings, Measured};
+use crate::cache::tables::ProjectionFactory;
+use crate::metrics::{GaugeSource, MemberGauges};
 
 /// This process as a member of a cache group, from [`Client::group`](crate::Client::group).
 /// `V` is what a read sees under one shard key.
@@ -63,7 +60,7 @@ pub struct Group<V>(Arc<Member<V>>);
 
 struct Member<V> {
     address: String,
-    recipe: Arc<Recipe<V>>,
+    factory: Arc<ProjectionFactory<V>>,
     router: Router,
     phase: watch::Receiver<Phase<V>>,
     was_ready: AtomicBool,
@@ -71,17 +68,12 @@ struct Member<V> {
     left: Shared<BoxFuture<'static, Result<(), Error>>>,
 }
 
-impl<V: Send + Sync + 'static> Measured for Member<V> {
-    fn holdings(&self) -> Holdings {
-        self.phase.borrow().standing().map_or_else(Holdings::default, |standing| Holdings {
-            served_ranges: standing
-                .map
-                .ranges
-                .values()
-                .filter_map(|range| standing.serving(range))
-                .count(),
-            bytes: standing.shards.values().map(|shard| shard.copy.meter.bytes()).sum(),
-            lease: standing.lease.remaining(clock::now()),
+impl<V: Send + Sync + 'static> GaugeSource for Member<V> {
+    fn gauges(&self) -> MemberGauges {
+        self.phase.borrow().view().map_or_else(MemberGauges::default, |view| MemberGauges {
+            served_ranges: view.map.ranges.values().filter_map(|range| view.serving(range)).count(),
+            bytes: view.shards.values().map(|shard| shard.copy.meter.bytes()).sum(),
+            lease: view.lease.remaining(clock::now()),
         })
     }
 }
@@ -122,12 +114,13 @@ pub struct GroupRange {
 impl<V: Send + Sync + 'static> Group<V> {
     fn start(membership: Membership<Shards<V>>, session: Session) -> Self {
         let stopped = |error: tokio::task::JoinError| Err(Error::Unavailable(error.to_string()));
-        let (client, name) = (membership.client.clone(), membership.role.group.clone());
+        let client = membership.client.clone();
+        let name = membership.role.group.clone();
         let member = Arc::new(Member {
             address: membership.address.clone(),
-            recipe: membership.holder.recipe.clone(),
+            factory: membership.handler.factory.clone(),
             router: membership.router.clone(),
-            phase: membership.holder.phase.subscribe(),
+            phase: membership.handler.phase.subscribe(),
             was_ready: AtomicBool::new(false),
             leaving: membership.leaving.clone(),
             left: AbortOnDropHandle::new(tokio::spawn(membership.run(session)))
@@ -135,7 +128,7 @@ impl<V: Send + Sync + 'static> Group<V> {
                 .boxed()
                 .shared(),
         });
-        client.measures().follow(&name, Arc::<Member<V>>::downgrade(&member));
+        client.instruments().register(&name, Arc::<Member<V>>::downgrade(&member));
         Self(member)
     }
 
@@ -147,7 +140,7 @@ impl<V: Send + Sync + 'static> Group<V> {
     /// For a readiness probe: true from when this member first serves its share of the ranges,
     /// until it leaves or is evicted. Later handoffs and outages do not make it false.
     pub fn is_ready(&self) -> bool {
-        let ready_now = self.0.phase.borrow().standing().is_some_and(Standing::is_ready);
+        let ready_now = self.0.phase.borrow().view().is_some_and(MemberView::is_ready);
         (self.0.was_ready.fetch_or(ready_now, Ordering::Relaxed) || ready_now)
             && !self.0.leaving.is_cancelled()
     }
@@ -171,11 +164,10 @@ impl<V: Send + Sync + 'static> Group<V> {
     /// # Ok(()) }
     /// ```
     pub async fn ready(&self) -> Result<(), Error> {
-        let (mut phases, limit) = (self.0.phase.clone(), self.0.recipe.tables.client.timeout());
+        let mut phases = self.0.phase.clone();
+        let limit = self.0.factory.tables.client.timeout();
         let shards = |phase: &Phase<V>| {
-            Vec::from_iter(
-                phase.standing().into_iter().flat_map(|standing| standing.shards.values().cloned()),
-            )
+            Vec::from_iter(phase.view().into_iter().flat_map(|view| view.shards.values().cloned()))
         };
         let loaded = || {
             shards(&self.0.phase.borrow())
@@ -183,7 +175,8 @@ impl<V: Send + Sync + 'static> Group<V> {
                 .map(|shard| shard.copy.meter.bytes() + 1)
                 .sum::<u64>()
         };
-        let (mut loaded_before, mut deadline) = (0, tokio::time::Instant::now() + limit);
+        let mut loaded_before = 0;
+        let mut deadline = tokio::time::Instant::now() + limit;
         while !self.is_ready() {
             if self.0.leaving.is_cancelled() {
                 return Err(Error::Invalid(
@@ -209,19 +202,19 @@ impl<V: Send + Sync + 'static> Group<V> {
     pub fn ranges(&self) -> Vec<GroupRange> {
         let phase = self.0.phase.borrow();
         phase
-            .standing()
+            .view()
             .into_iter()
-            .flat_map(|standing| standing.ranges(&self.0.recipe.tables.shard_key))
+            .flat_map(|view| view.ranges(&self.0.factory.tables.shard_key))
             .collect()
     }
 
     /// Tells of each range that this member begins or ceases to serve, starting with those it has.
     /// [`RangeChanges`] has an example.
     pub fn changes(&self) -> RangeChanges<V> {
-        RangeChanges::new(self.0.phase.clone(), self.0.recipe.tables.shard_key.clone())
+        RangeChanges::new(self.0.phase.clone(), self.0.factory.tables.shard_key.clone())
     }
 
-    /// Hands this member's ranges to the others, serving each until its heir is loaded, and leaves.
+    /// Hands this member's ranges to the others, serving each until its next owner has loaded it, and leaves.
     ///
     /// If none is handed off for [`Options::timeout`](crate::Options::timeout), it leaves with an error.
     ///

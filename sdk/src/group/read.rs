@@ -5,7 +5,7 @@ use watchd_net::clock;
 use watchd_proto::{Key, planted};
 
 use super::Group;
-use super::standing::Place;
+use super::member_view::KeyRoute;
 use crate::{Answer, Degraded, Error, Fresh, KeyValues};
 
 impl<V: Send + Sync + 'static> Group<V> {
@@ -70,10 +70,12 @@ impl<V: Send + Sync + 'static> Group<V> {
             Ok(answer) => return Ok(Degraded::Proved(answer)),
             Err(why) => why,
         };
-        let shard =
-            self.0.phase.borrow().standing().and_then(|standing| {
-                standing.shards.get(&standing.map.ranges.get(&key.0).id).cloned()
-            });
+        let shard = self
+            .0
+            .phase
+            .borrow()
+            .view()
+            .and_then(|view| view.shards.get(&view.map.ranges.get(&key.0).id).cloned());
         match shard {
             Some(shard) => shard.copy.degrade(&key, why, read),
             None => Err(why),
@@ -109,16 +111,16 @@ impl<V: Send + Sync + 'static> Group<V> {
         read: impl FnOnce(&V) -> T,
     ) -> Result<Answer<T>, Error> {
         let key = self.key(shard_key)?;
-        let (answer, _) = self.0.recipe.read_through(&key, fresh, self.deadline()).await?;
+        let (answer, _) = self.0.factory.read_through(&key, fresh, self.deadline()).await?;
         Ok(answer.map(|value| read(&value)))
     }
 
     pub(super) fn key(&self, shard_key: impl Into<KeyValues>) -> Result<Key, Error> {
-        Ok(self.0.recipe.tables.shard_key.whole(&shard_key.into().0)?)
+        Ok(self.0.factory.tables.shard_key.whole(&shard_key.into().0)?)
     }
 
     fn deadline(&self) -> Instant {
-        Instant::now() + self.0.recipe.tables.client.read_timeout()
+        Instant::now() + self.0.factory.tables.client.read_timeout()
     }
 
     async fn read_key<T>(
@@ -127,13 +129,13 @@ impl<V: Send + Sync + 'static> Group<V> {
         fresh: Fresh,
         read: &impl Fn(&V) -> T,
     ) -> Result<Answer<T>, Error> {
-        let metrics = self.0.recipe.tables.client.measures();
-        self.read_where_it_is(key, fresh, read)
+        let metrics = self.0.factory.tables.client.instruments();
+        self.route_and_read(key, fresh, read)
             .await
             .inspect_err(|error| metrics.note_failed_read(error))
     }
 
-    async fn read_where_it_is<T>(
+    async fn route_and_read<T>(
         &self,
         key: &Key,
         fresh: Fresh,
@@ -144,13 +146,13 @@ impl<V: Send + Sync + 'static> Group<V> {
         let mut deadline = || *first_deadline.get_or_insert_with(|| self.deadline());
         loop {
             let now = clock::now();
-            let place = self.0.phase.borrow().place(key, now);
-            match place {
-                Place::Here(shard, epoch) => {
+            let route = self.0.phase.borrow().route(key, now);
+            match route {
+                KeyRoute::Local(shard, epoch) => {
                     let lost = async {
                         _ = self.0.phase.clone().wait_for(|phase| !phase.serves(key, epoch)).await
                     };
-                    let answer = match shard.copy.read_at_once(key, fresh, now).transpose() {
+                    let answer = match shard.copy.try_read(key, fresh, now).transpose() {
                         Some(answer) => answer,
                         None => tokio::select! {
                             biased;
@@ -163,23 +165,24 @@ impl<V: Send + Sync + 'static> Group<V> {
                         return answer.map(|answer| Answer { epoch: Some(epoch), ..answer });
                     }
                 }
-                Place::Coming => {
+                KeyRoute::Incoming => {
                     let mut phases = self.0.phase.clone();
-                    let arrived = phases
-                        .wait_for(|phase| !matches!(phase.place(key, clock::now()), Place::Coming));
+                    let arrived = phases.wait_for(|phase| {
+                        !matches!(phase.route(key, clock::now()), KeyRoute::Incoming)
+                    });
                     if !timeout_at(deadline(), arrived).await.is_ok_and(|arrived| arrived.is_ok()) {
-                        return Err(Error::Stale(self.why_still_coming(key)));
+                        return Err(Error::Stale(self.why_still_incoming(key)));
                     }
                 }
-                Place::Nowhere => {
+                KeyRoute::Unowned => {
                     return Box::pin(self.read_unowned(key, fresh, deadline()))
                         .await
                         .map(|answer| answer.map(|value| read(&value)));
                 }
-                Place::Elsewhere => {
+                KeyRoute::Remote => {
                     return Err(Error::NotOwner { owner: self.0.router.owner_of(key) });
                 }
-                Place::Unknown => return Err(Error::LeaseLapsed),
+                KeyRoute::Unknown => return Err(Error::LeaseLapsed),
             }
         }
     }
@@ -191,7 +194,7 @@ impl<V: Send + Sync + 'static> Group<V> {
         fresh: Fresh,
         deadline: Instant,
     ) -> Result<Answer<std::sync::Arc<V>>, Error> {
-        let (answer, _) = self.0.recipe.read_through(key, Fresh::Linearizable, deadline).await?;
+        let (answer, _) = self.0.factory.read_through(key, Fresh::Linearizable, deadline).await?;
         match fresh {
             Fresh::AtLeast(version)
                 if version.partial_cmp(&answer.version).is_none_or(|order| order.is_gt()) =>
@@ -205,11 +208,11 @@ impl<V: Send + Sync + 'static> Group<V> {
         }
     }
 
-    fn why_still_coming(&self, key: &Key) -> String {
+    fn why_still_incoming(&self, key: &Key) -> String {
         let phase = self.0.phase.borrow();
-        let problem = phase.standing().and_then(|standing| {
-            standing.shards.get(&standing.map.ranges.get(&key.0).id)?.copy.problem()
-        });
+        let problem = phase
+            .view()
+            .and_then(|view| view.shards.get(&view.map.ranges.get(&key.0).id)?.copy.problem());
         let problem = problem
             .as_deref()
             .unwrap_or("it waits for the last owner's release and version, or for a barrier");

@@ -48,7 +48,8 @@ impl Router {
     }
 
     pub(crate) async fn open(client: &Client, group: &str) -> Result<Self, Error> {
-        let (mut router, limit) = (Self::start(client, group), client.timeout());
+        let mut router = Self::start(client, group);
+        let limit = client.timeout();
         let request = &pb::WatchGroupRequest { group: group.to_owned() };
         if let Err(status) = watch_group(client, request).await
             && let Some(why) = watchd_net::denial(&status)

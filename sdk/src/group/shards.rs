@@ -1,4 +1,4 @@
-//! What a cache holds as a member: a shard for each range that it is given.
+//! What a cache runs as a member: a shard for each range that it is given.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,57 +8,62 @@ use tokio_util::task::AbortOnDropHandle;
 use watchd_net::cluster::Session;
 use watchd_proto::{GroupMap, Ownership, RangeId, SessionId, pb};
 
-use super::membership::{Absence, Holder};
-use super::shard::{Shard, Steward};
-use super::standing::{Phase, Standing};
+use super::handoff_driver::HandoffDriver;
+use super::member_view::{MemberView, Phase};
+use super::membership::{Inactive, RangeHandler};
+use super::shard::Shard;
 use crate::Error;
-use crate::cache::tables::Recipe;
+use crate::cache::tables::ProjectionFactory;
 use crate::projection::{Budget, Meter};
 
 pub struct Shards<V> {
-    pub recipe: Arc<Recipe<V>>,
+    pub factory: Arc<ProjectionFactory<V>>,
     pub budget: Arc<Budget>,
     pub phase: watch::Sender<Phase<V>>,
 }
 
-pub struct Held<V> {
+pub struct RunningShard<V> {
     shard: Arc<Shard<V>>,
     ownership: watch::Sender<Ownership>,
-    _steward: AbortOnDropHandle<()>,
+    _driver: AbortOnDropHandle<()>,
 }
 
-impl<V: Send + Sync + 'static> Holder for Shards<V> {
-    type Held = BTreeMap<RangeId, Held<V>>;
-    const HANDS_OFF_WARM: bool = true;
+impl<V: Send + Sync + 'static> RangeHandler for Shards<V> {
+    type SessionState = BTreeMap<RangeId, RunningShard<V>>;
+    const WAITS_FOR_HANDOFF: bool = true;
 
-    fn adopt(
+    fn apply_map(
         &self,
         session: &Session,
         map: &Arc<GroupMap>,
-        held: &mut BTreeMap<RangeId, Held<V>>,
+        running: &mut BTreeMap<RangeId, RunningShard<V>>,
     ) -> Result<(), Error> {
         let me = session.id;
-        let ours =
-            || map.holdings().filter(|(_, range)| [range.owner, range.next].contains(&Some(me)));
         let mut shards = BTreeMap::new();
-        for (keys, range) in ours() {
-            let meter = || Meter::of_member(self.budget.clone(), self.recipe.tables.clone());
-            let shard = match held.get(&range.id) {
-                Some(held) => held.shard.clone(),
-                None => Arc::new(Shard::new(self.recipe.copy(&keys, meter())?)),
+        for (keys, range) in map.assigned_to(me) {
+            let meter = || Meter::of_member(self.budget.clone(), self.factory.tables.clone());
+            let shard = match running.get(&range.id) {
+                Some(started) => started.shard.clone(),
+                None => Arc::new(Shard::new(self.factory.copy(&keys, meter())?)),
             };
             shards.insert(range.id, shard);
         }
-        // Reads must have stopped going to the old shards before any steward acts on this map.
-        let standing =
-            Standing { me, lease: session.lease.clone(), map: map.clone(), shards: shards.clone() };
-        self.phase.send_replace(Phase::Member(standing));
+        // Reads must have stopped going to the old shards before any handoff driver acts on this map.
+        let view = MemberView {
+            me,
+            lease: session.lease.clone(),
+            map: map.clone(),
+            shards: shards.clone(),
+        };
+        self.phase.send_replace(Phase::Member(view));
 
-        held.retain(|id, _| shards.contains_key(id));
-        for (_, range) in ours() {
-            let held =
-                held.entry(range.id).or_insert_with(|| self.hold(me, &shards[&range.id], range));
-            held.ownership
+        running.retain(|id, _| shards.contains_key(id));
+        for (_, range) in map.assigned_to(me) {
+            let started = running
+                .entry(range.id)
+                .or_insert_with(|| self.start(me, &shards[&range.id], range));
+            started
+                .ownership
                 .send_if_modified(|known| std::mem::replace(known, range.clone()) != *range);
         }
         Ok(())
@@ -66,34 +71,34 @@ impl<V: Send + Sync + 'static> Holder for Shards<V> {
 
     fn report(&self) -> pb::MemberReport {
         let phase = self.phase.borrow();
-        let shards = phase.standing().into_iter().flat_map(|standing| &standing.shards);
+        let shards = phase.view().into_iter().flat_map(|view| &view.shards);
         let copies = shards.map(|(id, shard)| (id.0, shard.report())).collect();
         pb::MemberReport { copies, ..Default::default() }
     }
 
-    fn note(&self, absence: Absence) {
-        self.phase.send_replace(match absence {
-            Absence::Joining => Phase::Joining,
-            Absence::Lapsed => Phase::Lapsed,
-            Absence::Left => Phase::Left,
+    fn deactivate(&self, why: Inactive) {
+        self.phase.send_replace(match why {
+            Inactive::Joining => Phase::Joining,
+            Inactive::Lapsed => Phase::Lapsed,
+            Inactive::Left => Phase::Left,
         });
     }
 }
 
 impl<V: Send + Sync + 'static> Shards<V> {
-    fn hold(&self, me: SessionId, shard: &Arc<Shard<V>>, range: &Ownership) -> Held<V> {
+    fn start(&self, me: SessionId, shard: &Arc<Shard<V>>, range: &Ownership) -> RunningShard<V> {
         let (sender, ownership) = watch::channel(range.clone());
-        let steward = Steward {
-            client: self.recipe.tables.client.clone(),
+        let driver = HandoffDriver {
+            client: self.factory.tables.client.clone(),
             me,
             shard: shard.clone(),
             ownership,
             phase: self.phase.clone(),
         };
-        Held {
+        RunningShard {
             shard: shard.clone(),
             ownership: sender,
-            _steward: AbortOnDropHandle::new(tokio::spawn(steward.run())),
+            _driver: AbortOnDropHandle::new(tokio::spawn(driver.run())),
         }
     }
 }

@@ -12,7 +12,7 @@ use watchd_proto::Key;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Record;
-use crate::cache::tables::Sharded;
+use crate::cache::tables::ShardedTables;
 
 const SAMPLE_KEYS: usize = 64;
 const LOAD_WINDOW: Duration = Duration::from_secs(2);
@@ -32,11 +32,11 @@ impl Budget {
 /// The default one only counts, as for a view.
 #[derive(Default)]
 pub struct Meter {
-    member: Option<(Arc<Budget>, Arc<Sharded>)>,
+    member: Option<(Arc<Budget>, Arc<ShardedTables>)>,
     bytes: AtomicU64,
     /// The part of `bytes` that every other copy has too.
     shared_bytes: AtomicU64,
-    /// What it had when it last ran out of room, and so at least needs.
+    /// The size at which the copy last ran out of room, and so the least that it needs.
     needs: AtomicU64,
     work: AtomicU64,
     /// When the present window began, and the load before it.
@@ -46,7 +46,7 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn of_member(budget: Arc<Budget>, tables: Arc<Sharded>) -> Self {
+    pub fn of_member(budget: Arc<Budget>, tables: Arc<ShardedTables>) -> Self {
         let mut meter = Self::default();
         meter.member = Some((budget, tables));
         meter
@@ -101,7 +101,8 @@ impl Meter {
     }
 
     fn offer(&self, row_key: &[u8], shard_key: impl FnOnce() -> Option<Key>) {
-        let (hash, mut sample) = (xxh3_64(row_key), self.sample.lock());
+        let hash = xxh3_64(row_key);
+        let mut sample = self.sample.lock();
         if sample.len() < SAMPLE_KEYS
             || sample.last_key_value().is_some_and(|(highest, _)| hash < *highest)
         {

@@ -1,7 +1,7 @@
 //! A copy that a watch keeps, and the proof that a read of it is fresh.
 
-mod keep;
 mod meter;
+mod updater;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,12 +11,12 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use watchd_net::clock;
+use watchd_net::cluster::{Retry, WaitReason};
 use watchd_proto::{Key, Moment, Version, planted};
 
-use self::keep::{Held, Keeping, Published};
 pub use self::meter::{Budget, Meter};
-use crate::cache::{Found, Keepers};
-use crate::cluster::patience::{Obstacle, Patience};
+use self::updater::{Published, Updater, VersionedContents};
+use crate::cache::{Found, NewWriter};
 use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
 
 pub struct Projection<V> {
@@ -33,23 +33,27 @@ impl<V: Send + Sync + 'static> Projection<V> {
     pub fn start(
         client: &Client,
         mut selections: Vec<Selection>,
-        keepers: Keepers<V>,
+        new_writer: NewWriter<V>,
         meter: Meter,
     ) -> Result<Self, Error> {
         selections.iter_mut().for_each(|selection| selection.proves_reads = true);
         let names = selections.iter().map(|selection| Ok(selection.name()?.to_string()));
         let names = names.collect::<Result<Vec<_>, Error>>()?.join(", ");
-        let (watch, meter) = (client.watch(selections.clone())?, Arc::new(meter));
-        let (publisher, published) =
-            watch::channel(Published { held: None, error: None, obstacle: Obstacle::default() });
-        let keeping = Keeping {
+        let watch = client.watch(selections.clone())?;
+        let meter = Arc::new(meter);
+        let (publisher, published) = watch::channel(Published {
+            contents: None,
+            error: None,
+            wait_reason: WaitReason::default(),
+        });
+        let updater = Updater {
             client: client.clone(),
             selections,
-            keepers,
+            new_writer,
             meter: meter.clone(),
             publisher,
         };
-        let task = AbortOnDropHandle::new(tokio::spawn(keeping.run(watch)));
+        let task = AbortOnDropHandle::new(tokio::spawn(updater.run(watch)));
         Ok(Self {
             client: client.clone(),
             published,
@@ -73,33 +77,37 @@ impl<V: Send + Sync + 'static> Projection<V> {
         self.proved() > if planted!(StaleBarrier) { Moment(0) } else { since }
     }
 
-    fn current(&self) -> Option<Held<V>> {
-        self.published.borrow().held.clone()
+    fn current(&self) -> Option<VersionedContents<V>> {
+        self.published.borrow().contents.clone()
     }
 
     /// At or above every version that a read has given.
     pub fn version(&self) -> Option<Version> {
-        self.published.borrow().held.as_ref().map(|held| held.version)
+        self.published.borrow().contents.as_ref().map(|contents| contents.version)
     }
 
-    /// What keeps it from being up to date, as far as is known.
+    /// What keeps the copy from being up to date, as far as is known.
     pub fn problem(&self) -> Option<String> {
         let published = self.published.borrow();
-        published.obstacle.lock().clone().or_else(|| published.error.as_ref().map(Error::to_string))
+        published
+            .wait_reason
+            .lock()
+            .clone()
+            .or_else(|| published.error.as_ref().map(Error::to_string))
     }
 
     /// Waits for contents that `wanted` accepts, or for an error that `ends` the wait.
     async fn wait(
         &self,
-        wanted: impl Fn(&Held<V>) -> bool,
+        wanted: impl Fn(&VersionedContents<V>) -> bool,
         ends: fn(&Error) -> bool,
-    ) -> Result<Held<V>, Error> {
+    ) -> Result<VersionedContents<V>, Error> {
         let mut published = self.published.clone();
         loop {
             {
                 let now = published.borrow_and_update();
-                if let Some(held) = now.held.as_ref().filter(|held| wanted(held)) {
-                    return Ok(held.clone());
+                if let Some(contents) = now.contents.as_ref().filter(|contents| wanted(contents)) {
+                    return Ok(contents.clone());
                 }
                 if let Some(error) = now.error.as_ref().filter(|error| ends(error)) {
                     return Err(error.clone());
@@ -114,11 +122,14 @@ impl<V: Send + Sync + 'static> Projection<V> {
 
     /// Fails when the watch does, which includes making no headway.
     pub async fn wait_for(&self, wanted: impl Fn(Version) -> bool) -> Result<(), Error> {
-        self.wait(|held| wanted(held.version), |_| true).await.map(drop)
+        self.wait(|contents| wanted(contents.version), |_| true).await.map(drop)
     }
 
     /// For a read, which has a deadline: an outage that the watch has reported may be over.
-    async fn wait_until(&self, wanted: impl Fn(&Held<V>) -> bool) -> Result<Held<V>, Error> {
+    async fn wait_until(
+        &self,
+        wanted: impl Fn(&VersionedContents<V>) -> bool,
+    ) -> Result<VersionedContents<V>, Error> {
         self.wait(wanted, |error| !matches!(error, Error::Unavailable(_))).await
     }
 
@@ -127,7 +138,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
         let barriers = self.client.barriers();
         let latest = barriers.latest();
         if let Some(barrier) = &latest
-            && self.version().is_some_and(|held| held >= barrier.version)
+            && self.version().is_some_and(|version| version >= barrier.version)
         {
             self.proved.fetch_max(barrier.asked.0, Ordering::AcqRel);
         }
@@ -136,8 +147,8 @@ impl<V: Send + Sync + 'static> Projection<V> {
         }
     }
 
-    /// What it holds under `key`, if a read that began at `began` can have that with no wait.
-    pub fn read_at_once(
+    /// The value under `key`, if a read that began at `began` can have that with no wait.
+    pub fn try_read(
         &self,
         key: &Key,
         fresh: Fresh,
@@ -151,17 +162,17 @@ impl<V: Send + Sync + 'static> Projection<V> {
         }
         // The proof is read first: the contents that it vouches for were published before it.
         if fresh.since(began).is_none_or(|since| self.is_proved_after(since))
-            && let Some(held) = &self.published.borrow().held
-            && !matches!(fresh, Fresh::AtLeast(version) if version.partial_cmp(&held.version).is_none_or(|order| order.is_gt()))
-            && let Some(found) = held.value.under(key)?
-            && found.since.is_none_or(|since| since <= held.version)
+            && let Some(contents) = &self.published.borrow().contents
+            && !matches!(fresh, Fresh::AtLeast(version) if version.partial_cmp(&contents.version).is_none_or(|order| order.is_gt()))
+            && let Some(found) = contents.value.lookup(key)?
+            && found.since.is_none_or(|since| since <= contents.version)
         {
-            return Ok(Some(Answer::new(found.value, held.version)));
+            return Ok(Some(Answer::new(found.value, contents.version)));
         }
         Ok(None)
     }
 
-    /// What it holds under `key`, as fresh as asked.
+    /// The value under `key`, as fresh as asked.
     pub async fn read(
         &self,
         key: &Key,
@@ -169,13 +180,13 @@ impl<V: Send + Sync + 'static> Projection<V> {
         deadline: Instant,
     ) -> Result<Answer<Arc<V>>, Error> {
         let began = clock::now();
-        match self.read_at_once(key, fresh, began)? {
+        match self.try_read(key, fresh, began)? {
             Some(answer) => Ok(answer),
             None => self.read_once_proved(key, fresh, began, deadline).await,
         }
     }
 
-    /// For a read that [`Self::read_at_once`] could not answer.
+    /// For a read that [`Self::try_read`] could not answer.
     pub async fn read_once_proved(
         &self,
         key: &Key,
@@ -184,11 +195,11 @@ impl<V: Send + Sync + 'static> Projection<V> {
         deadline: Instant,
     ) -> Result<Answer<Arc<V>>, Error> {
         let since = fresh.since(began);
-        let mut patience = Patience::new(Duration::MAX);
+        let mut retry = Retry::new(Duration::MAX);
         let proof = async {
             loop {
-                let held = self.prove(fresh, since, &mut patience).await?;
-                if let Some(answer) = self.find(&held, key, &mut patience).await? {
+                let contents = self.prove(fresh, since, &mut retry).await?;
+                if let Some(answer) = self.find(&contents, key, &mut retry).await? {
                     return Ok(answer);
                 }
             }
@@ -198,30 +209,33 @@ impl<V: Send + Sync + 'static> Projection<V> {
             Ok(Err(Error::Unavailable(why))) => Err(Error::Stale(why)),
             Ok(answer) => answer,
             Err(_) => {
-                let held =
+                let state =
                     self.version().map_or("not loaded".into(), |version| format!("at {version}"));
-                let why = self.problem().or_else(|| patience.obstacle.lock().clone());
+                let why = self.problem().or_else(|| retry.wait_reason.lock().clone());
                 let why = why.as_deref().unwrap_or("newer changes have not arrived");
-                let (limit, names) = (self.client.read_timeout(), &self.names);
-                Err(Error::Stale(format!("after {limit:?}, the copy of {names} is {held}: {why}")))
+                let limit = self.client.read_timeout();
+                let names = &self.names;
+                Err(Error::Stale(format!("after {limit:?}, the copy of {names} is {state}: {why}")))
             }
         }
     }
 
     /// Waits for `version`. `None` if its history has ended, so that it will never come.
-    async fn reach(&self, version: Version) -> Result<Option<Held<V>>, Error> {
-        let held = self
-            .wait_until(|held| held.version >= version || held.version.history > version.history)
+    async fn reach(&self, version: Version) -> Result<Option<VersionedContents<V>>, Error> {
+        let contents = self
+            .wait_until(|contents| {
+                contents.version >= version || contents.version.history > version.history
+            })
             .await?;
-        Ok((held.version >= version).then_some(held))
+        Ok((contents.version >= version).then_some(contents))
     }
 
     async fn prove(
         &self,
         fresh: Fresh,
         since: Option<Moment>,
-        patience: &mut Patience,
-    ) -> Result<Held<V>, Error> {
+        retry: &mut Retry,
+    ) -> Result<VersionedContents<V>, Error> {
         if let Fresh::AtLeast(version) = fresh {
             let ended = || {
                 Error::Stale(format!(
@@ -231,49 +245,49 @@ impl<V: Send + Sync + 'static> Projection<V> {
             return self.reach(version).await?.ok_or_else(ended);
         }
         while let Some(since) = since.filter(|since| !self.is_proved_after(*since)) {
-            patience
-                .obstacle
+            retry
+                .wait_reason
                 .lock()
                 .get_or_insert_with(|| "no barrier has come back from PostgreSQL".into());
             match self.client.barrier_since(since).await {
                 Ok(barrier) => {
-                    patience.note_headway();
+                    retry.note_headway();
                     if self.reach(barrier.version).await?.is_some() {
                         self.proved.fetch_max(barrier.asked.0, Ordering::AcqRel);
                     }
                 }
-                Err(setback) => patience.endure(self.client.link(), setback).await?,
+                Err(failure) => retry.pause_after(self.client.link(), failure).await?,
             }
         }
         self.wait_until(|_| true).await
     }
 
-    /// The value at the version of `held` or later, filling a miss. `None` once newer contents are due.
+    /// The value at the version of `contents` or later, filling a miss. `None` once newer contents are due.
     async fn find(
         &self,
-        held: &Held<V>,
+        contents: &VersionedContents<V>,
         key: &Key,
-        patience: &mut Patience,
+        retry: &mut Retry,
     ) -> Result<Option<Answer<Arc<V>>>, Error> {
         let answer = loop {
-            if let Some(Found { value, since }) = held.value.under(key)? {
+            if let Some(Found { value, since }) = contents.value.lookup(key)? {
                 break Answer::new(
                     value,
-                    since.filter(|since| *since > held.version).unwrap_or(held.version),
+                    since.filter(|since| *since > contents.version).unwrap_or(contents.version),
                 );
             }
             self.meter.note_miss(key);
-            let Some(fill) = held.value.clone().fill(key)? else {
+            let Some(fill) = contents.value.clone().fill(key)? else {
                 return self
-                    .wait_until(|newer| !Arc::ptr_eq(&newer.value, &held.value))
+                    .wait_until(|newer| !Arc::ptr_eq(&newer.value, &contents.value))
                     .await
                     .map(|_| None);
             };
-            patience.obstacle = fill.obstacle;
+            retry.wait_reason = fill.wait_reason;
             // A fill that began before this read may be too old for it. The next one is not.
             let filled = fill.result.await?;
-            patience.obstacle = Obstacle::default();
-            if let Some(filled) = filled.filter(|filled| filled.version >= held.version) {
+            retry.wait_reason = WaitReason::default();
+            if let Some(filled) = filled.filter(|filled| filled.version >= contents.version) {
                 break filled;
             }
         };
@@ -291,13 +305,13 @@ impl<V: Send + Sync + 'static> Projection<V> {
         let lacks_proof =
             matches!(why, Error::Stale(_) | Error::Unavailable(_) | Error::LeaseLapsed);
         let proved = self.proved();
-        let Some(held) = self.current().filter(|_| lacks_proof) else { return Err(why) };
-        let Some(Found { value, since }) = held.value.under(key)? else { return Err(why) };
+        let Some(contents) = self.current().filter(|_| lacks_proof) else { return Err(why) };
+        let Some(Found { value, since }) = contents.value.lookup(key)? else { return Err(why) };
         let reached =
-            self.client.barriers().latest().filter(|barrier| barrier.version <= held.version);
+            self.client.barriers().latest().filter(|barrier| barrier.version <= contents.version);
         let proved = proved.max(reached.map_or(Moment(0), |barrier| barrier.asked));
         let age = (proved > Moment(0)).then(|| clock::now().since(proved));
-        let version = since.filter(|since| *since > held.version).unwrap_or(held.version);
+        let version = since.filter(|since| *since > contents.version).unwrap_or(contents.version);
         Ok(Degraded::Unproved { last: Answer::new(read(&value), version), age, why })
     }
 }

@@ -151,7 +151,8 @@ mod tests {
     }
 
     fn event(lsn: u64) -> Signal {
-        let (change, version) = (Change::Truncate(table()), at(lsn).version());
+        let change = Change::Truncate(table());
+        let version = at(lsn).version();
         let commit_time = std::time::UNIX_EPOCH;
         Signal::Event(Event { change, version, ordinal: 0, xid: 0, commit_time })
     }
@@ -159,7 +160,8 @@ mod tests {
     /// Each batch's size and commit, from LSN 10 on and three signals at a time.
     fn cut(limit: Option<u64>, signals: Vec<Signal>) -> Vec<(usize, Option<u64>)> {
         let limit = limit.map(|lsn| at(lsn).version());
-        let (mut batches, mut taken) = (Batches::new(&[name()], Some(&at(10)), limit, 3), vec![]);
+        let mut batches = Batches::new(&[name()], Some(&at(10)), limit, 3);
+        let mut taken = vec![];
         let mut signals = signals.into_iter();
         while !batches.is_exhausted() {
             if batches.has_room() {

@@ -6,7 +6,7 @@ use watchd_proto::KeyRange;
 
 use super::goal::Goal;
 use super::instance::{Exit, Instance};
-use super::waiting::Waiting;
+use super::table_wait::TableWait;
 use super::{Sink, SinkRecord};
 use crate::{Client, Error, Table, Version};
 
@@ -25,7 +25,7 @@ use crate::{Client, Error, Table, Version};
 pub struct SinkBuilder {
     instance: Instance,
     shutdown: BoxFuture<'static, ()>,
-    waiting: Waiting,
+    waiting: TableWait,
 }
 
 impl SinkBuilder {
@@ -38,7 +38,7 @@ impl SinkBuilder {
                 launched: Default::default(),
             }),
             shutdown: future::pending().boxed(),
-            waiting: Waiting::default(),
+            waiting: TableWait::default(),
         }
     }
 

@@ -19,14 +19,14 @@ pub enum Goal {
     Version(Version),
 }
 
-pub async fn read_ledger(reader: &mut impl Sink, patience: Duration) -> Result<Ledger, Error> {
+pub async fn read_ledger(reader: &mut impl Sink, time_limit: Duration) -> Result<Ledger, Error> {
     let began = Instant::now();
     loop {
         match reader.ledger().await {
             Ok(ledger) => return Ok(ledger),
-            Err(SinkError::Retry(_)) if began.elapsed() < patience => sleep(LEDGER_POLL).await,
+            Err(SinkError::Retry(_)) if began.elapsed() < time_limit => sleep(LEDGER_POLL).await,
             Err(SinkError::Retry(why)) => {
-                return Err(Error::Unavailable(format!("no headway for {patience:?}: {why}")));
+                return Err(Error::Unavailable(format!("no headway for {time_limit:?}: {why}")));
             }
             Err(stop) => return Err(Error::Application(stop.to_string())),
         }
@@ -34,31 +34,33 @@ pub async fn read_ledger(reader: &mut impl Sink, patience: Duration) -> Result<L
 }
 
 /// Returns once the target's own ledger shows every key of every table at the goal.
-pub async fn arrive(
+pub async fn await_goal(
     client: &Client,
     job: &Job,
     goal: Option<Goal>,
     reader: &mut impl Sink,
 ) -> Result<Ledger, Error> {
-    let mut arrivals = job.arrivals.subscribe();
+    let mut goal_commits = job.goal_commits.subscribe();
     let mut wanted = match goal {
         None => return future::pending().await,
         Some(Goal::Now) => client.barrier().await?,
         Some(Goal::Version(version)) => version,
     };
-    let (mut seen, mut headway_at) = (Ledger::default(), Instant::now());
+    let mut seen = Ledger::default();
+    let mut headway_at = Instant::now();
     loop {
         job.goal.send_replace(Some(wanted));
         let ledger = read_ledger(reader, client.timeout()).await?;
-        let has_arrived = |cursor: Cursor| cursor.version() >= wanted;
+        let is_at_goal = |cursor: Cursor| cursor.version() >= wanted;
         let mut cursors =
             ledger.entries().iter().map(|entry| entry.cursor.as_ref()?.of_whole(&job.tables));
-        if cursors.all(|cursor| cursor.is_some_and(has_arrived)) {
+        if cursors.all(|cursor| cursor.is_some_and(is_at_goal)) {
             return Ok(ledger);
         }
-        // A worker of our own keeps its own time.
+        // This instance's own workers apply the time limit themselves.
         if ledger != seen || Arc::strong_count(&job.workers) > 1 {
-            (seen, headway_at) = (ledger, Instant::now());
+            seen = ledger;
+            headway_at = Instant::now();
         } else if headway_at.elapsed() > client.timeout() {
             return Err(Error::Unavailable(format!(
                 "no headway for {:?}: this instance stands by, and the active one has not brought \
@@ -76,6 +78,6 @@ pub async fn arrive(
                 )));
             }
         }
-        _ = timeout(LEDGER_POLL, arrivals.changed()).await;
+        _ = timeout(LEDGER_POLL, goal_commits.changed()).await;
     }
 }

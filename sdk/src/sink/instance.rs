@@ -9,17 +9,18 @@ use futures::future::BoxFuture;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
+use watchd_net::cluster::Retry;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::SinkState;
 use watchd_proto::{KeyCodec, KeyRange, TableName, Topology, micros_of, pb};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::goal::{Goal, arrive, read_ledger};
-use super::posts::{Office, Posts};
-use super::waiting::Waiting;
+use super::goal::{Goal, await_goal, read_ledger};
+use super::range_workers::{InstanceContext, RangeWorkers};
+use super::table_wait::TableWait;
 use super::worker::{Commit, Job, Signals};
 use super::{Claim, Sink, SinkRecord, predecessor, shared_target};
-use crate::cluster::patience::{Patience, Setback};
+use crate::error::AttemptError;
 use crate::group::cuts;
 use crate::group::membership::Membership;
 use crate::stream::selection::key_kinds;
@@ -60,18 +61,18 @@ impl Instance {
         self,
         new_sink: Box<dyn Fn() -> S + Send + Sync>,
         mut shutdown: BoxFuture<'static, ()>,
-        mut waiting: Waiting,
+        mut waiting: TableWait,
     ) -> Result<(), Error> {
         let client = &self.record.client;
         let mut reader = new_sink();
         let (failures, mut failed) = mpsc::channel(1);
         let join = async {
             let membership = self.membership(&mut waiting, &mut reader, new_sink, failures).await?;
-            let mut patience = client.patience();
+            let mut retry = client.retry();
             loop {
                 match membership.open_session().await {
                     Ok(session) => return Ok::<_, Error>((membership, session)),
-                    Err(setback) => patience.endure(client.link(), setback).await?,
+                    Err(failure) => retry.pause_after(client.link(), failure).await?,
                 }
             }
         };
@@ -85,30 +86,30 @@ impl Instance {
         };
         waiting.close().await;
 
-        let office = membership.holder.office.clone();
+        let context = membership.handler.context.clone();
         let router = membership.router.clone();
         let leaving = membership.leaving.clone();
         let mut member = pin!(membership.run(session));
-        let mut arrival = None;
+        let mut final_commit = None;
         let exit = tokio::select! {
             left = &mut member => {
                 return self.exit(left.map_or_else(Exit::Failed, |()| Exit::Stopped), None).await;
             }
             Some(error) = failed.recv() => Exit::Failed(error),
-            error = shared_target::mismatch(&self.record, &router, &office.new_sink) => {
+            error = shared_target::mismatch(&self.record, &router, &context.new_sink) => {
                 Exit::Failed(error)
             }
-            arrived = arrive(client, &office.job, self.goal, &mut reader) => match arrived {
+            arrived = await_goal(client, &context.job, self.goal, &mut reader) => match arrived {
                 Ok(ledger) => {
                     let micros = micros_of(wall_clock());
-                    arrival = ledger.oldest_version().map(|version| Commit { version, micros });
+                    final_commit = ledger.oldest_version().map(|version| Commit { version, micros });
                     Exit::Finished
                 }
                 Err(error) => Exit::Failed(error),
             },
             () = shutdown => Exit::Stopped,
         };
-        let commit = arrival.or(*office.job.last_commit.lock());
+        let commit = final_commit.or(*context.job.last_commit.lock());
         let outcome = self.exit(exit, commit).await;
         leaving.cancel();
         // If the coordinators do not hear of it, the session expires.
@@ -116,13 +117,13 @@ impl Instance {
         outcome
     }
 
-    pub async fn await_tables(&self, waiting: &mut Waiting) -> Result<Arc<Topology>, Error> {
+    pub async fn await_tables(&self, waiting: &mut TableWait) -> Result<Arc<Topology>, Error> {
         // The same check as each range's watch will make, but before anything is claimed.
         drop(self.record.client.watch(&self.record.tables)?);
         waiting.for_tables(&self.record, &self.role()?, self.time_limit()).await
     }
 
-    pub async fn exit_unjoined(&self, exit: Exit, waiting: &mut Waiting) -> Result<(), Error> {
+    pub async fn exit_unjoined(&self, exit: Exit, waiting: &mut TableWait) -> Result<(), Error> {
         // The cluster never saw this instance, so its record stays as the last one left it.
         if matches!(exit, Exit::Stopped) && !waiting.has_begun() {
             return self.outcome(exit);
@@ -162,7 +163,7 @@ impl Instance {
         }
     }
 
-    /// How long it bears making no headway. With no goal, for ever.
+    /// How long the instance retries with no headway. With no goal, for ever.
     fn time_limit(&self) -> Option<Duration> {
         self.goal.map(|_| self.record.client.timeout())
     }
@@ -193,19 +194,19 @@ impl Instance {
 
     async fn membership<S: Sink>(
         &self,
-        waiting: &mut Waiting,
+        waiting: &mut TableWait,
         reader: &mut S,
         new_sink: Box<dyn Fn() -> S + Send + Sync>,
         failures: mpsc::Sender<Error>,
-    ) -> Result<Membership<Posts<S>>, Error> {
+    ) -> Result<Membership<RangeWorkers<S>>, Error> {
         let client = self.record.client.clone();
         let tables = self.record.table_names()?;
-        let mut patience = client.patience();
+        let mut retry = client.retry();
         let (kind, mut role) = loop {
             let topology = self.await_tables(waiting).await?;
-            match self.describe(&topology, &tables[0], &patience).await {
+            match self.describe(&topology, &tables[0], &retry).await {
                 Ok(described) => break described,
-                Err(setback) => patience.endure(client.link(), setback).await?,
+                Err(failure) => retry.pause_after(client.link(), failure).await?,
             }
         };
         if self.keeps_history && !self.record.has_position().await? {
@@ -229,30 +230,31 @@ impl Instance {
         self.record.recall().await?;
         let group = router.maps.borrow().clone();
         if let Some(group) = group {
-            predecessor::dismiss(&client, &group).await;
+            predecessor::close_dead_sessions(&client, &group).await;
         }
-        let patience = self.time_limit();
+        let time_limit = self.time_limit();
         let record = self.record.clone();
         let job = Job {
             tables: tables.clone(),
-            patience,
+            time_limit,
             open: Box::new(move |claim, after| {
-                watch(&record.client, &tables, claim, after, patience.is_none())
+                watch(&record.client, &tables, claim, after, time_limit.is_none())
             }),
             record: Some(self.record.clone()),
             keeps_history: self.keeps_history,
             last_commit: Default::default(),
             goal: watch::Sender::default(),
-            arrivals: watch::Sender::default(),
+            goal_commits: watch::Sender::default(),
             workers: Arc::default(),
         };
-        let office = Arc::new(Office { client: client.clone(), job, kind, new_sink, failures });
+        let context =
+            Arc::new(InstanceContext { client: client.clone(), job, kind, new_sink, failures });
         Ok(Membership {
             client,
             address: predecessor::own_address(),
             role,
             router,
-            holder: Posts { office, reports: Default::default() },
+            handler: RangeWorkers { context, reports: Default::default() },
             highest_seen: ledger.highest_epoch().0,
             leaving: CancellationToken::new(),
         })
@@ -263,8 +265,8 @@ impl Instance {
         &self,
         topology: &Topology,
         first: &TableName,
-        patience: &Patience,
-    ) -> Result<(pb::Kind, pb::MemberRole), Setback> {
+        retry: &Retry,
+    ) -> Result<(pb::Kind, pb::MemberRole), AttemptError> {
         let client = &self.record.client;
         let first = &topology.tables[first];
         let kind = key_kinds(&KeyCodec::new(&first.schema)?)[0];
@@ -274,7 +276,7 @@ impl Instance {
             let selections = Vec::from_iter(self.record.tables.iter().map(shard));
             client.resolve(&Vec::from_iter(&selections)).await?;
             let shard_key = KeyCodec::of_kinds(&[kind]);
-            let cuts = cuts::sample(client, (topology, first), &shard_key, patience).await?;
+            let cuts = cuts::sample(client, (topology, first), &shard_key, retry).await?;
             role.cuts = cuts.into_iter().map(|cut| cut.0).collect();
             role.shard_key = vec![kind.into()];
         }
@@ -287,16 +289,16 @@ fn watch(
     tables: &[TableName],
     claim: &Claim,
     after: Option<&Cursor>,
-    outlasts_outages: bool,
+    retries_outages: bool,
 ) -> Result<Signals, Error> {
     let selections = claim.selections(tables);
     let watch = match after {
         Some(cursor) => client.resume(selections, cursor)?,
         None => client.watch(selections)?,
     };
-    let news = move |signal| async move {
+    let without_outages = move |signal| async move {
         match signal {
-            Err(Error::Unavailable(why)) if outlasts_outages => {
+            Err(Error::Unavailable(why)) if retries_outages => {
                 tracing::warn!("{why}");
                 sleep(OUTAGE_PAUSE).await;
                 None
@@ -304,5 +306,5 @@ fn watch(
             signal => Some(signal),
         }
     };
-    Ok(watch.filter_map(news).boxed())
+    Ok(watch.filter_map(without_outages).boxed())
 }

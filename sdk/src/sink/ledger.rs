@@ -18,7 +18,7 @@ use crate::{Cursor, Epoch, Selection, Version};
 pub struct Claim {
     pub(super) keys: KeyRange,
     pub(super) epoch: Epoch,
-    /// That of the tables' first key column, by which ranges are cut.
+    /// The kind of the tables' first key column, by which ranges are cut.
     pub(super) kind: pb::Kind,
 }
 
@@ -135,7 +135,7 @@ impl Ledger {
     /// Raises the fence over the claim's keys, and keeps their cursors.
     /// [`SinkError::Fenced`] if it is higher already over any of them.
     pub fn claim(&mut self, claim: &Claim) -> Result<(), SinkError> {
-        self.stamp(claim, |entry| entry.cursor.clone())
+        self.raise_fence(claim, |entry| entry.cursor.clone())
     }
 
     /// The same, and sets their cursor.
@@ -151,7 +151,7 @@ impl Ledger {
     /// }
     /// ```
     pub fn advance(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
-        self.stamp(claim, |_| Some(cursor.clone()))
+        self.raise_fence(claim, |_| Some(cursor.clone()))
     }
 
     /// Keeps the fences and drops the cursors, so that every key starts from a snapshot.
@@ -169,7 +169,7 @@ impl Ledger {
         self.0.iter().map(|entry| entry.epoch).max().unwrap_or_default()
     }
 
-    fn stamp(
+    fn raise_fence(
         &mut self,
         claim: &Claim,
         cursor: impl Fn(&LedgerEntry) -> Option<Cursor>,
@@ -178,7 +178,8 @@ impl Ledger {
         {
             return Err(SinkError::Fenced);
         }
-        let (mut inside, mut outside) = (Vec::<LedgerEntry>::new(), Vec::new());
+        let mut inside = Vec::<LedgerEntry>::new();
+        let mut outside = Vec::new();
         for entry in &self.0 {
             let keys = entry.keys();
             outside
@@ -195,6 +196,10 @@ impl Ledger {
             }
         }
         *self = Self::new([inside, outside].concat())?;
+        assert!(
+            self.entries_of(claim).all(|entry| entry.epoch == claim.epoch),
+            "every claimed key is fenced"
+        );
         Ok(())
     }
 }
@@ -211,35 +216,37 @@ mod tests {
     const KEYS: u8 = 6;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
-        #[test]
-        fn it_agrees_with_a_fence_and_a_cursor_for_each_key(
-            steps in vec((0..KEYS, 1..=KEYS, 1..8u64, proptest::option::of(0..3u64)), 0..24),
-        ) {
-            let (mut ledger, mut twin) = (Ledger::default(), vec![(Epoch(0), None); KEYS.into()]);
-            for (start, length, epoch, lsn) in steps {
-                let (end, epoch) = (KEYS.min(start + length), Epoch(epoch));
-                let keys = KeyRange { start: vec![start].into(), end: Some(vec![end].into()) };
-                let claim = Claim { keys, epoch, kind: pb::Kind::Bool };
-                let version = |lsn| Version { history: History(1), lsn: Lsn(lsn) };
-                let cursor = lsn.map(|lsn| Cursor::new(1, version(lsn), [].into()));
-                let taken = match &cursor {
-                    Some(cursor) => ledger.advance(&claim, cursor),
-                    None => ledger.claim(&claim),
-                };
-                let claimed = &mut twin[start.into()..end.into()];
-                prop_assert_eq!(taken.is_ok(), claimed.iter().all(|(fence, _)| *fence <= epoch));
-                for key in claimed.iter_mut().filter(|_| taken.is_ok()) {
-                    *key = (epoch, cursor.clone().or(key.1.take()));
-                }
-                for (key, expected) in (0..).zip(&twin) {
-                    let entry = ledger.0.iter().find(|entry| entry.keys().contains(&[key])).unwrap();
-                    prop_assert_eq!(&(entry.epoch, entry.cursor.clone()), expected);
+            #[test]
+            fn it_agrees_with_a_fence_and_a_cursor_for_each_key(
+                steps in vec((0..KEYS, 1..=KEYS, 1..8u64, proptest::option::of(0..3u64)), 0..24),
+            ) {
+                let mut ledger = Ledger::default();
+    let mut twin = vec![(Epoch(0), None); KEYS.into()];
+                for (start, length, epoch, lsn) in steps {
+                    let end = KEYS.min(start + length);
+    let epoch = Epoch(epoch);
+                    let keys = KeyRange { start: vec![start].into(), end: Some(vec![end].into()) };
+                    let claim = Claim { keys, epoch, kind: pb::Kind::Bool };
+                    let version = |lsn| Version { history: History(1), lsn: Lsn(lsn) };
+                    let cursor = lsn.map(|lsn| Cursor::new(1, version(lsn), [].into()));
+                    let taken = match &cursor {
+                        Some(cursor) => ledger.advance(&claim, cursor),
+                        None => ledger.claim(&claim),
+                    };
+                    let claimed = &mut twin[start.into()..end.into()];
+                    prop_assert_eq!(taken.is_ok(), claimed.iter().all(|(fence, _)| *fence <= epoch));
+                    for key in claimed.iter_mut().filter(|_| taken.is_ok()) {
+                        *key = (epoch, cursor.clone().or(key.1.take()));
+                    }
+                    for (key, expected) in (0..).zip(&twin) {
+                        let entry = ledger.0.iter().find(|entry| entry.keys().contains(&[key])).unwrap();
+                        prop_assert_eq!(&(entry.epoch, entry.cursor.clone()), expected);
+                    }
                 }
             }
         }
-    }
 
     #[test]
     fn entries_with_a_hole_are_refused() {

@@ -55,16 +55,19 @@ mod builder;
 mod goal;
 mod instance;
 mod ledger;
-mod posts;
 mod predecessor;
+mod range_workers;
 mod record;
+mod replay;
 mod shared_target;
-mod waiting;
-pub(crate) mod worker;
+mod table_wait;
+mod worker;
 
 pub use self::builder::SinkBuilder;
 pub use self::ledger::{Claim, Ledger, LedgerEntry};
 pub use self::record::{SinkRecord, Start};
+#[doc(hidden)]
+pub use self::replay::replay;
 use crate::{Cursor, Signal, Version};
 
 /// One session with a target. Each range that an instance owns gets one of its own.
@@ -135,7 +138,7 @@ pub enum SinkError {
         why: String,
     },
 
-    /// Only an operator can mend it. The sink stops.
+    /// Only an operator can fix it. The sink stops.
     #[error("{0}")]
     Stop(String),
 }

@@ -24,13 +24,13 @@ fn is_gone(address: &str) -> bool {
 }
 
 /// To be called before this instance joins.
-pub async fn dismiss(client: &Client, group: &GroupMap) {
+pub async fn close_dead_sessions(client: &Client, group: &GroupMap) {
     for member in group.members.values().filter(|member| is_gone(&member.address)) {
         let request = pb::CloseSessionRequest { session: member.session };
         let close = client.link().call_leader(CALL_TIMEOUT, |mut leader| async move {
             leader.close_session(request).await
         });
-        // Otherwise it expires.
+        // If this fails, the session expires.
         _ = close.await;
     }
 }

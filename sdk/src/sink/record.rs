@@ -9,7 +9,7 @@ use watchd_net::cluster::CALL_TIMEOUT;
 use watchd_proto::pb::sink_service_client::SinkServiceClient;
 use watchd_proto::{TableName, pb, time_of};
 
-use crate::cluster::patience::Setback;
+use crate::error::AttemptError;
 use crate::{Client, Cursor, Error, Selection, Version};
 
 /// The cluster's record of a sink, from [`SinkBuilder::record`](super::SinkBuilder::record).
@@ -119,14 +119,14 @@ impl SinkRecord {
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let link = self.client.link();
-        let mut patience = self.client.patience();
+        let mut retry = self.client.retry();
         loop {
             let on_channel = |channel| call(SinkServiceClient::new(channel));
             let status = match link.call_leader_on(CALL_TIMEOUT, on_channel).await {
                 Ok(answer) => return Ok(answer),
                 Err(status) => status,
             };
-            patience.endure(link, Setback::leader(&status)).await?;
+            retry.pause_after(link, AttemptError::leader(&status)).await?;
         }
     }
 }

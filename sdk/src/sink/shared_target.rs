@@ -14,16 +14,16 @@ use crate::{Error, Router};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Lets an owner write its fence again in a target that has just been restored.
-const NEWCOMER_GRACE: Duration = Duration::from_secs(4);
+const JOINED_LATER_GRACE: Duration = Duration::from_secs(4);
 /// Longer, so that of two instances that disagree the one that was there first goes on.
-const INCUMBENT_GRACE: Duration = Duration::from_secs(15);
+const JOINED_FIRST_GRACE: Duration = Duration::from_secs(15);
 
 enum Fence {
     Found,
     MissingSince(Instant),
 }
 
-fn shows(ledger: &Ledger, keys: &KeyRange, epoch: Epoch) -> bool {
+fn has_fence(ledger: &Ledger, keys: &KeyRange, epoch: Epoch) -> bool {
     let mut entries =
         ledger.entries().iter().filter(|entry| entry.keys().intersect(keys).is_some());
     entries.all(|entry| entry.epoch >= epoch)
@@ -31,7 +31,11 @@ fn shows(ledger: &Ledger, keys: &KeyRange, epoch: Epoch) -> bool {
 
 fn grace(map: &GroupMap, range: &Ownership, me: &str) -> Duration {
     let mut earlier = map.members.iter().take_while(|(id, _)| Some(**id) != range.owner);
-    if earlier.any(|(_, member)| member.address == me) { INCUMBENT_GRACE } else { NEWCOMER_GRACE }
+    if earlier.any(|(_, member)| member.address == me) {
+        JOINED_FIRST_GRACE
+    } else {
+        JOINED_LATER_GRACE
+    }
 }
 
 /// Returns once another instance is found to write to another target.
@@ -58,7 +62,7 @@ pub async fn mismatch<S: Sink>(
         let Ok(recalled) = record.recall().await else { continue };
         let Ok(ledger) = new_sink().ledger().await else { continue };
         for (keys, range) in unchecked {
-            if shows(&ledger, &keys, range.epoch) {
+            if has_fence(&ledger, &keys, range.epoch) {
                 fences.insert(range.epoch, Fence::Found);
             } else if recalled.claimed_epochs.contains(&range.epoch.0)
                 && let Fence::MissingSince(since) =

@@ -9,14 +9,15 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
+use watchd_net::Backoff;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{KeyRange, Lsn, TableName, micros_of, pb};
 
 use super::batches::{Batch, Batches};
-use super::waiting::REFUSAL_PAUSE;
+use super::table_wait::REFUSAL_PAUSE;
 use super::{Claim, LedgerEntry, Sink, SinkError, SinkRecord};
 use crate::stream::refusal::{is_refusal, probe};
-use crate::{Cursor, Epoch, Error, Signal, Version};
+use crate::{Cursor, Error, Signal, Version};
 
 /// How often a cursor is committed with no change. Each commit may itself be WAL of the source.
 const IDLE_COMMIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -30,18 +31,18 @@ type Open = dyn Fn(&Claim, Option<&Cursor>) -> Result<Signals, Error> + Send + S
 pub struct Job {
     pub tables: Vec<TableName>,
     pub open: Box<Open>,
-    /// How long to bear a target that takes nothing. `None`: for ever.
-    pub patience: Option<Duration>,
+    /// How long to retry while the target takes nothing. `None`: for ever.
+    pub time_limit: Option<Duration>,
     /// `None` in a replay, which has no cluster.
     pub record: Option<SinkRecord>,
     pub keeps_history: bool,
-    /// By a worker that had all of the keys.
+    /// The last commit of a worker that had all of the keys.
     pub last_commit: Mutex<Option<Commit>>,
     /// A version that somebody waits for.
     pub goal: watch::Sender<Option<Version>>,
-    /// Told of each commit at or past it.
-    pub arrivals: watch::Sender<()>,
-    /// Each that is running holds a clone.
+    /// Told of each commit at or past the goal.
+    pub goal_commits: watch::Sender<()>,
+    /// Counts the running workers: each has a clone.
     pub workers: Arc<()>,
 }
 
@@ -64,25 +65,25 @@ pub enum Ending {
     Failed(Error),
 }
 
-enum Setback {
+enum WorkerError {
     Sink(SinkError),
     Source(Error),
 }
 
-impl From<SinkError> for Setback {
+impl From<SinkError> for WorkerError {
     fn from(error: SinkError) -> Self {
         Self::Sink(error)
     }
 }
 
-/// Where an entry stands. Histories are numbered in the order in which they began.
-fn rank(entry: &LedgerEntry) -> Option<(u64, Lsn)> {
+/// Orders entries by their cursors. Histories are numbered in the order in which they began.
+fn cursor_order(entry: &LedgerEntry) -> Option<(u64, Lsn)> {
     entry.cursor.as_ref().map(|cursor| (cursor.version().history.0, cursor.version().lsn))
 }
 
 impl Job {
-    fn check_patience(&self, failing_since: Instant, why: &str) -> Result<(), Error> {
-        match self.patience.filter(|limit| failing_since.elapsed() > *limit) {
+    fn check_time_limit(&self, failing_since: Instant, why: &str) -> Result<(), Error> {
+        match self.time_limit.filter(|limit| failing_since.elapsed() > *limit) {
             Some(limit) => Err(Error::Unavailable(format!("no headway for {limit:?}: {why}"))),
             None => Ok(()),
         }
@@ -115,17 +116,18 @@ impl Job {
 impl<S: Sink> Worker<'_, S> {
     pub async fn run(mut self, claim: &Claim) -> Ending {
         let _running = self.job.workers.clone();
-        let (mut pause, mut failing_since) = (PAUSE_MIN, Instant::now());
+        let mut backoff = Backoff::new(PAUSE_MIN, PAUSE_MAX);
+        let mut failing_since = Instant::now();
         loop {
             let mut is_refused = false;
             let why = match self.attempt(claim).await {
                 Ok(()) => return Ending::Drained,
-                Err(Setback::Sink(SinkError::Fenced)) => return Ending::Fenced,
-                Err(Setback::Sink(SinkError::Retry(why))) => why,
-                Err(Setback::Sink(stop)) => {
+                Err(WorkerError::Sink(SinkError::Fenced)) => return Ending::Fenced,
+                Err(WorkerError::Sink(SinkError::Retry(why))) => why,
+                Err(WorkerError::Sink(stop)) => {
                     return Ending::Failed(Error::Application(stop.to_string()));
                 }
-                Err(Setback::Source(error)) => {
+                Err(WorkerError::Source(error)) => {
                     is_refused = self.job.is_refusal(claim, &error).await;
                     if !is_refused {
                         return Ending::Failed(error);
@@ -133,20 +135,21 @@ impl<S: Sink> Worker<'_, S> {
                     error.to_string()
                 }
             };
-            // Headway clears the problem.
+            // A write or a commit clears the problem, so an empty one means that there was headway.
             if std::mem::replace(&mut self.report.lock().problem, why.clone()).is_empty() {
-                (pause, failing_since) = (PAUSE_MIN, Instant::now());
+                backoff.reset();
+                failing_since = Instant::now();
             }
-            if let Err(error) = self.job.check_patience(failing_since, &why) {
+            if let Err(error) = self.job.check_time_limit(failing_since, &why) {
                 return Ending::Failed(error);
             }
+            let pause = backoff.next_pause();
             if !is_refused {
-                tracing::warn!("{why}; trying again in {pause:?}");
+                tracing::warn!("{why}; trying again in {pause:.1?}");
             } else if let Err(error) = self.await_tables(claim, why, failing_since).await {
                 return Ending::Failed(error);
             }
             sleep(pause).await;
-            pause = PAUSE_MAX.min(pause * 2);
         }
     }
 
@@ -165,7 +168,7 @@ impl<S: Sink> Worker<'_, S> {
         while let Err(error) = probe(client, &selections).await {
             let is_outage = matches!(error, Error::Unavailable(_));
             let ends_the_sink = match is_outage {
-                true => self.job.patience.is_some(),
+                true => self.job.time_limit.is_some(),
                 false => !is_refusal(client, &selections, &error).await,
             };
             if ends_the_sink {
@@ -176,7 +179,7 @@ impl<S: Sink> Worker<'_, S> {
                 tracing::warn!("{why}; waiting until that is mended");
                 self.report.lock().problem.clone_from(&why);
             }
-            self.job.check_patience(since, &why)?;
+            self.job.check_time_limit(since, &why)?;
             sleep(REFUSAL_PAUSE).await;
         }
         tracing::info!("the tables are served again");
@@ -184,12 +187,13 @@ impl<S: Sink> Worker<'_, S> {
     }
 
     /// A merged range starts with several cursors. Those behind are first brought level, each alone.
-    async fn attempt(&mut self, claim: &Claim) -> Result<(), Setback> {
+    async fn attempt(&mut self, claim: &Claim) -> Result<(), WorkerError> {
         loop {
             let ledger = self.sink.claim(claim).await?;
             let mut entries: Vec<_> = ledger.entries_of(claim).collect();
-            entries.sort_by_key(|entry| rank(entry));
-            let (behind, ahead) = (entries[0], entries[entries.len() - 1]);
+            entries.sort_by_key(|entry| cursor_order(entry));
+            let behind = entries[0];
+            let ahead = entries[entries.len() - 1];
             let after = behind.cursor.as_ref();
             if after.is_none() {
                 self.job.check_first_start().await?;
@@ -232,40 +236,41 @@ impl<S: Sink> Worker<'_, S> {
         claim: &Claim,
         after: Option<&Cursor>,
         limit: Option<Version>,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), WorkerError> {
         let mut committed = after.cloned();
-        let pumped = self.pump(claim, &mut committed, limit).await;
-        if let Err(Setback::Sink(SinkError::Rejected { version, .. })) = &pumped {
+        let applied = self.apply_stream(claim, &mut committed, limit).await;
+        if let Err(WorkerError::Sink(SinkError::Rejected { version, .. })) = &applied {
             let before = Version { lsn: Lsn(version.lsn.0.saturating_sub(1)), ..*version };
             if committed.as_ref().is_some_and(|cursor| cursor.version() < before)
                 && let Ok(ledger) = self.sink.claim(claim).await
                 && ledger.entries_of(claim).all(|entry| entry.cursor == committed)
             {
-                // Whatever comes of this, the rejection is the news.
-                _ = self.pump(claim, &mut committed, Some(before)).await;
+                // Commits what came before the rejected transaction. The rejection is reported either way.
+                _ = self.apply_stream(claim, &mut committed, Some(before)).await;
             }
         }
-        pumped
+        applied
     }
 
-    async fn pump(
+    async fn apply_stream(
         &mut self,
         claim: &Claim,
         committed: &mut Option<Cursor>,
         limit: Option<Version>,
-    ) -> Result<(), Setback> {
-        let (job, after) = (self.job, committed.as_ref());
-        let signals = (job.open)(claim, after).map_err(Setback::Source)?;
+    ) -> Result<(), WorkerError> {
+        let job = self.job;
+        let after = committed.as_ref();
+        let signals = (job.open)(claim, after).map_err(WorkerError::Source)?;
         let batches = Batches::new(&job.tables, after, limit, self.sink.batch_size().max(1));
-        // The next batch is gathered while this one is written.
-        let (sender, mut gathered) = mpsc::channel(1);
-        let gathering = AbortOnDropHandle::new(tokio::spawn(gather(
+        // The next batch is collected while this one is written.
+        let (sender, mut collected) = mpsc::channel(1);
+        let collector = AbortOnDropHandle::new(tokio::spawn(collect_batches(
             signals,
             batches,
             job.goal.subscribe(),
             sender,
         )));
-        while let Some(Batch { signals, commit }) = gathered.recv().await {
+        while let Some(Batch { signals, commit }) = collected.recv().await {
             if let Some(Signal::Event(event)) =
                 signals.iter().find(|signal| matches!(signal, Signal::Event(_)))
             {
@@ -283,21 +288,23 @@ impl<S: Sink> Worker<'_, S> {
             self.report_commit(claim, version);
             *committed = Some(cursor);
             if job.goal.borrow().is_some_and(|goal| !version.lt(&goal)) {
-                job.arrivals.send_replace(());
+                job.goal_commits.send_replace(());
             }
         }
         let stopped = |error: tokio::task::JoinError| Err(Error::Unavailable(error.to_string()));
-        gathering.await.unwrap_or_else(stopped).map_err(Setback::Source)
+        collector.await.unwrap_or_else(stopped).map_err(WorkerError::Source)
     }
 }
 
-async fn gather(
+async fn collect_batches(
     mut signals: Signals,
     mut batches: Batches,
     goal: watch::Receiver<Option<Version>>,
     sender: mpsc::Sender<Batch>,
 ) -> Result<(), Error> {
-    let (mut idle_until, mut outcome, mut arrived) = (Instant::now(), Ok(()), None);
+    let mut idle_until = Instant::now();
+    let mut outcome = Ok(());
+    let mut arrived = None;
     while !batches.is_exhausted() {
         let ready = batches.has_room().then(|| signals.next().now_or_never()).flatten();
         let next = match ready {
@@ -312,9 +319,9 @@ async fn gather(
                 };
                 tokio::select! {
                     next = signals.next(), if batches.has_room() => next,
-                    place = room, if batches.has_any() => {
-                        let Ok(place) = place else { break };
-                        place.send(batches.take());
+                    permit = room, if batches.has_any() => {
+                        let Ok(permit) = permit else { break };
+                        permit.send(batches.take());
                         idle_until = Instant::now() + IDLE_COMMIT_INTERVAL;
                         continue;
                     }
@@ -328,7 +335,8 @@ async fn gather(
                     && goal != arrived
                     && cursor.version() >= wanted
                 {
-                    (arrived, idle_until) = (goal, Instant::now());
+                    arrived = goal;
+                    idle_until = Instant::now();
                 }
                 batches.push(signal);
             }
@@ -339,41 +347,4 @@ async fn gather(
         }
     }
     outcome
-}
-
-/// Runs a sink with no cluster, on signals that `open` gives from after a cursor, until they end.
-pub async fn replay<S: Sink>(
-    mut sink: S,
-    tables: Vec<TableName>,
-    patience: Duration,
-    open: impl Fn(Option<&Cursor>) -> Signals + Send + Sync + 'static,
-) -> Result<(), Error> {
-    let ledger = sink.ledger().await.map_err(|error| Error::Application(error.to_string()))?;
-    let cursor = &ledger.entries()[0].cursor;
-    if ledger.entries().iter().any(|entry| entry.cursor != *cursor) {
-        let problem = "the target's ranges are at different versions: rebuild it";
-        return Err(Error::Invalid(problem.into()));
-    }
-    // A claim would fence a running sink, also for a replay that cannot even begin.
-    open(cursor.as_ref()).next().await.transpose()?;
-    let epoch = Epoch(ledger.highest_epoch().0 + 1);
-    let claim = Claim { keys: KeyRange::default(), epoch, kind: pb::Kind::Unspecified };
-    let job = Job {
-        tables,
-        open: Box::new(move |_, after| Ok(open(after))),
-        patience: Some(patience),
-        record: None,
-        keeps_history: false,
-        last_commit: Mutex::default(),
-        goal: watch::Sender::default(),
-        arrivals: watch::Sender::default(),
-        workers: Arc::default(),
-    };
-    match (Worker { sink: &mut sink, job: &job, report: &Mutex::default() }).run(&claim).await {
-        Ending::Drained => Ok(()),
-        Ending::Fenced => Err(Error::Application(
-            "a running sink has taken the target back: stop it before a replay".into(),
-        )),
-        Ending::Failed(error) => Err(error),
-    }
 }

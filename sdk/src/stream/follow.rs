@@ -12,12 +12,12 @@ use watchd_net::cluster::{Link, within};
 use watchd_proto::{Assembler, Lsn, Merge, Position, Span, Step, Topology, pb};
 
 use super::by_node;
-use crate::cluster::patience::Setback;
+use crate::error::AttemptError;
 
 /// A node that hears from the source repeats its progress every second.
 pub const SILENCE_MAX: Duration = Duration::from_secs(3);
 
-pub enum Followed {
+pub enum FollowEvent {
     Step(Step),
     Schemas(Vec<pb::TableSchema>),
     /// The streams are of no further use.
@@ -41,19 +41,20 @@ struct Lane {
 
 impl Follower {
     /// Each piece is a node, a span that it holds, and the position after which to start.
-    /// Progress comes at once after the barriers of `caller`, unless that is zero.
+    /// Progress comes at once after the barriers of `caller`, if there is one.
     pub async fn open(
         link: &Link,
         topology: &Topology,
-        caller: u64,
+        caller: Option<u64>,
         pieces: impl IntoIterator<Item = (String, Span, Position)>,
-    ) -> Result<Self, Setback> {
+    ) -> Result<Self, AttemptError> {
         let watched = |span: Span, after: Position| pb::WatchedSpan {
             span: Some(span.into()),
             after: Some(after.into()),
         };
         let nodes =
             by_node(pieces.into_iter().map(|(node, span, after)| (node, watched(span, after))));
+        let caller = caller.unwrap_or(0);
         let eager_progress = nodes.len() > 1;
         let lanes = try_join_all(nodes.into_iter().map(|(node, spans)| async move {
             let request =
@@ -67,7 +68,7 @@ impl Follower {
                     assembler: Assembler::default(),
                     silent_for: Duration::ZERO,
                 }),
-                Err(status) => Err(Setback::node(&node, status)),
+                Err(status) => Err(AttemptError::node(&node, status)),
             }
         }))
         .await?;
@@ -75,38 +76,40 @@ impl Follower {
     }
 
     /// Safe to cancel.
-    pub async fn next(&mut self) -> Result<Followed, Setback> {
+    pub async fn next(&mut self) -> Result<FollowEvent, AttemptError> {
         if let Some(step) = self.merge.pop() {
-            return Ok(Followed::Step(step));
+            return Ok(FollowEvent::Step(step));
         }
         let (index, message) = self.receive().await;
         let lane = &mut self.lanes[index];
-        let message = message.map_err(|status| Setback::node(&lane.node, status))?;
+        let message = message.map_err(|status| AttemptError::node(&lane.node, status))?;
         if !message.resyncs.is_empty() {
-            return Ok(Followed::Resyncs(message.resyncs));
+            return Ok(FollowEvent::Resyncs(message.resyncs));
         }
         let events = lane.assembler.push(message.events.unwrap_or_default());
-        self.merge.push(index, events.map_err(|malformed| Setback::node(&lane.node, malformed))?);
+        self.merge
+            .push(index, events.map_err(|malformed| AttemptError::node(&lane.node, malformed))?);
         if message.progress != 0 {
             self.merge.advance(index, Position::end_of(Lsn(message.progress)));
         }
         Ok(if message.schemas.is_empty() {
-            self.merge.pop().map_or(Followed::Heartbeat, Followed::Step)
+            self.merge.pop().map_or(FollowEvent::Heartbeat, FollowEvent::Step)
         } else {
-            Followed::Schemas(message.schemas)
+            FollowEvent::Schemas(message.schemas)
         })
     }
 
-    /// The next message of any hungry lane. There is always one: the lane that lags.
+    /// The next message of any lane whose queue is empty. There is always one: the lane that lags.
     async fn receive(&mut self) -> (usize, Result<pb::WatchResponse, Status>) {
-        let mut hungry: Vec<usize> =
+        let mut empty: Vec<usize> =
             (0..self.lanes.len()).filter(|lane| self.merge.is_hungry(*lane)).collect();
         // Longest silent first, so that a busy lane cannot starve the others.
-        hungry.sort_by_key(|lane| std::cmp::Reverse(self.lanes[*lane].silent_for));
-        let (quietest, began) = (hungry[0], Instant::now());
-        let patience = SILENCE_MAX.saturating_sub(self.lanes[quietest].silent_for);
+        empty.sort_by_key(|lane| std::cmp::Reverse(self.lanes[*lane].silent_for));
+        let quietest = empty[0];
+        let began = Instant::now();
+        let time_left = SILENCE_MAX.saturating_sub(self.lanes[quietest].silent_for);
         let any = poll_fn(|context| {
-            for &index in &hungry {
+            for &index in &empty {
                 if let Poll::Ready(message) = self.lanes[index].stream.poll_next_unpin(context) {
                     let ended = || Err(Status::unavailable("it ended the stream"));
                     return Poll::Ready((index, message.unwrap_or_else(ended)));
@@ -115,8 +118,8 @@ impl Follower {
             Poll::Pending
         });
         let silent = |_| (quietest, Err(Status::unavailable("it hears nothing from the source")));
-        let (index, message) = tokio::time::timeout(patience, any).await.unwrap_or_else(silent);
-        hungry.into_iter().for_each(|lane| self.lanes[lane].silent_for += began.elapsed());
+        let (index, message) = tokio::time::timeout(time_left, any).await.unwrap_or_else(silent);
+        empty.into_iter().for_each(|lane| self.lanes[lane].silent_for += began.elapsed());
         self.lanes[index].silent_for = Duration::ZERO;
         (index, message)
     }

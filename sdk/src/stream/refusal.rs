@@ -1,9 +1,9 @@
-//! Tells a table that is refused, which an operator can mend under a running consumer, from a
+//! Tells a table that is refused, which an operator can fix under a running consumer, from a
 //! request that is wrong.
 
 use watchd_proto::time_of;
 
-use crate::cluster::patience::Setback;
+use crate::error::AttemptError;
 use crate::{Client, Error, Selection, Signal, Watch};
 
 /// Whether `error`, from resolving `selections`, says that the topology lacks one of them.
@@ -31,7 +31,7 @@ pub async fn is_refusal(client: &Client, selections: &[Selection], error: &Error
         return matches!(error, Error::Table { .. });
     }
     match (client.resolve(&Vec::from_iter(selections)).await, error) {
-        (Err(Setback::Failed(again)), _) => is_absence(client, selections, &again),
+        (Err(AttemptError::Fatal(again)), _) => is_absence(client, selections, &again),
         // The request is sound, so it was a node that could not seed the table.
         (_, Error::Invalid(_)) => true,
         // The table may have come back since.
@@ -39,23 +39,27 @@ pub async fn is_refusal(client: &Client, selections: &[Selection], error: &Error
     }
 }
 
-/// The signal that follows `error`, if that and any errors after it are refusals.
-pub async fn outlast_refusal(
-    client: &Client,
-    selections: &[Selection],
-    watch: &mut Watch,
-    mut error: Error,
-) -> Result<Signal, Error> {
-    let mut logged = String::new();
-    while is_refusal(client, selections, &error).await {
-        if error.to_string() != logged {
-            logged = error.to_string();
-            tracing::warn!("{logged}; waiting until that is mended");
+impl Watch {
+    /// The signal that follows `error`, if that and any errors after it are refusals.
+    /// `client` and `selections` are those that the watch was started with.
+    #[doc(hidden)]
+    pub async fn next_after_refusal(
+        &mut self,
+        client: &Client,
+        selections: &[Selection],
+        mut error: Error,
+    ) -> Result<Signal, Error> {
+        let mut logged = String::new();
+        while is_refusal(client, selections, &error).await {
+            if error.to_string() != logged {
+                logged = error.to_string();
+                tracing::warn!("{logged}; waiting until that is mended");
+            }
+            match self.next().await {
+                Ok(signal) => return Ok(signal),
+                Err(again) => error = again,
+            }
         }
-        match watch.next().await {
-            Ok(signal) => return Ok(signal),
-            Err(again) => error = again,
-        }
+        Err(error)
     }
-    Err(error)
 }

@@ -4,11 +4,11 @@ use std::time::{Duration, SystemTime};
 
 use futures::future::try_join_all;
 use watchd_net::clock;
-use watchd_net::cluster::within;
+use watchd_net::cluster::{Retry, within};
 use watchd_proto::{Cursor, Lsn, Span, TableName, micros_of, pb, time_of};
 
 use super::{by_node, route};
-use crate::cluster::patience::{Patience, Setback};
+use crate::error::AttemptError;
 use crate::{Client, Error, Selection};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -17,28 +17,29 @@ pub async fn seek(
     client: &Client,
     selections: &[Selection],
     time: SystemTime,
-    patience: &Patience,
-) -> Result<Cursor, Setback> {
+    retry: &Retry,
+) -> Result<Cursor, AttemptError> {
     let now = client.barrier_since(clock::now()).await?.version;
     let (topology, spans) = client.resolve(&Vec::from_iter(selections)).await?;
     if now.history != topology.history() {
-        return Err(Setback::Wait("a new history has begun".into()));
+        return Err(AttemptError::Wait("a new history has begun".into()));
     }
     let names = selections.iter().map(Selection::name).collect::<Result<Vec<_>, _>>()?;
     let tables: Vec<(TableName, Span)> = names.into_iter().zip(spans).collect();
     let mut pieces = Vec::new();
     for (name, span) in &tables {
-        for (node, keys) in route(&topology, &topology.tables[name], &span.keys, patience)? {
+        for (node, keys) in route(&topology, &topology.tables[name], &span.keys, retry)? {
             pieces.push((node, Span { table: span.table, keys }.into()));
         }
     }
-    let (topology, since_micros) = (&topology, micros_of(time));
+    let topology = &topology;
+    let since_micros = micros_of(time);
     let answers = try_join_all(by_node(pieces).into_iter().map(|(node, spans)| async move {
         let request = pb::SeekRequest { spans, since_micros, at_least: Some(now.into()) };
         let call = async { client.link().data(topology, &node)?.seek(request).await };
         match within(ANSWER_TIMEOUT, call).await {
             Ok(answer) => Ok(answer.into_inner()),
-            Err(status) => Err(Setback::node(&node, status)),
+            Err(status) => Err(AttemptError::node(&node, status)),
         }
     }))
     .await?;
@@ -54,7 +55,7 @@ pub async fn seek(
         }
     }
     if horizons().any(|(_, horizon)| horizon.lsn > now.lsn.0) {
-        return Err(Setback::Wait("a table has only just been seeded".into()));
+        return Err(AttemptError::Wait("a table has only just been seeded".into()));
     }
     let before = answers.iter().map(|answer| Lsn(answer.before_lsn)).min().unwrap_or(now.lsn);
     Ok(Cursor::issued(topology, now, tables.into()).at(before))

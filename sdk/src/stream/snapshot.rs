@@ -9,16 +9,16 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use tonic::{Status, Streaming};
-use watchd_net::cluster::{Link, within};
+use watchd_net::cluster::{Link, Retry, within};
 use watchd_proto::pb::snapshot_response::Part;
 use watchd_proto::{
     Assembler, Batch, BatchBuilder, Key, KeyRange, Lsn, Malformed, Op, Position, Span, Table,
     Topology, Version, pb,
 };
 
-use super::follow::{Followed, Follower};
+use super::follow::{FollowEvent, Follower};
 use super::{by_node, route, widen};
-use crate::cluster::patience::{Patience, Setback};
+use crate::error::AttemptError;
 
 /// Past this, the nodes are asked again, for snapshots that hold those changes.
 const OVERLAY_BYTES_MAX: usize = 32 << 20;
@@ -27,14 +27,14 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Snapshot {
     pub version: Version,
     pub schema: Arc<pb::Schema>,
-    sources: BTreeMap<String, Source>,
+    nodes: BTreeMap<String, NodeSnapshot>,
     /// Which node's span comes next.
     order: VecDeque<String>,
     /// The last event for each key that changed between its node's version and ours.
     overlay: BTreeMap<Key, Batch>,
 }
 
-struct Source {
+struct NodeSnapshot {
     lsn: Lsn,
     stream: Streaming<pb::SnapshotResponse>,
     assembler: Assembler,
@@ -53,9 +53,9 @@ impl Snapshot {
         topology: &Topology,
         (table, keys): (&Table, &KeyRange),
         (mut at_least, mut reason): (Lsn, pb::Reason),
-        patience: &Patience,
-    ) -> Result<Self, Setback> {
-        let pieces = route(topology, table, keys, patience)?.into_iter();
+        retry: &Retry,
+    ) -> Result<Self, AttemptError> {
+        let pieces = route(topology, table, keys, retry)?.into_iter();
         let pieces: Vec<_> =
             pieces.map(|(node, keys)| (node, Span { table: table.id, keys })).collect();
         loop {
@@ -63,7 +63,8 @@ impl Snapshot {
             if snapshot.align(link, topology, &pieces).await? {
                 return Ok(snapshot);
             }
-            (at_least, reason) = (snapshot.version.lsn, pb::Reason::Unspecified);
+            at_least = snapshot.version.lsn;
+            reason = pb::Reason::Unspecified;
         }
     }
 
@@ -73,7 +74,7 @@ impl Snapshot {
         pieces: &[(String, Span)],
         lsn: Lsn,
         reason: pb::Reason,
-    ) -> Result<Self, Setback> {
+    ) -> Result<Self, AttemptError> {
         let at_least = Version { history: topology.history(), lsn };
         let nodes = by_node(pieces.iter().map(|(node, span)| (node.clone(), span.clone().into())));
         let opened = try_join_all(nodes.into_iter().map(|(node, spans)| async move {
@@ -91,20 +92,26 @@ impl Snapshot {
             };
             match within(ANSWER_TIMEOUT, open).await {
                 Ok((start, stream)) => Ok((node, start, stream)),
-                Err(status) => Err(Setback::node(&node, status)),
+                Err(status) => Err(AttemptError::node(&node, status)),
             }
         }))
         .await?;
 
         let order = pieces.iter().map(|(node, _)| node.clone()).collect();
-        let (sources, overlay) = Default::default();
-        let mut snapshot =
-            Self { version: at_least, schema: Arc::default(), sources, order, overlay };
+        let mut snapshot = Self {
+            version: at_least,
+            schema: Arc::default(),
+            nodes: BTreeMap::new(),
+            order,
+            overlay: BTreeMap::new(),
+        };
         for (node, start, stream) in opened {
             let lsn = Lsn(start.lsn);
             snapshot.version.lsn = snapshot.version.lsn.max(lsn);
             widen(&mut snapshot.schema, start.schema.unwrap_or_default());
-            snapshot.sources.insert(node, Source { lsn, stream, assembler: Assembler::default() });
+            snapshot
+                .nodes
+                .insert(node, NodeSnapshot { lsn, stream, assembler: Assembler::default() });
         }
         Ok(snapshot)
     }
@@ -115,22 +122,22 @@ impl Snapshot {
         link: &Link,
         topology: &Topology,
         pieces: &[(String, Span)],
-    ) -> Result<bool, Setback> {
+    ) -> Result<bool, AttemptError> {
         let target = Position::end_of(self.version.lsn);
         let behind: Vec<_> = (pieces.iter())
             .map(|(node, span)| {
-                (node.clone(), span.clone(), Position::end_of(self.sources[node].lsn))
+                (node.clone(), span.clone(), Position::end_of(self.nodes[node].lsn))
             })
             .filter(|(_, _, after)| *after < target)
             .collect();
         if behind.is_empty() {
             return Ok(true);
         }
-        let mut follower = Follower::open(link, topology, 0, behind).await?;
+        let mut follower = Follower::open(link, topology, None, behind).await?;
         let mut bytes = 0;
         loop {
             match follower.next().await? {
-                Followed::Step(mut step) => {
+                FollowEvent::Step(mut step) => {
                     let mut events = step.events.split_through(target);
                     bytes += events.bytes().len();
                     if bytes > OVERLAY_BYTES_MAX
@@ -146,27 +153,27 @@ impl Snapshot {
                         return Ok(true);
                     }
                 }
-                Followed::Schemas(schemas) => {
+                FollowEvent::Schemas(schemas) => {
                     for schema in schemas.into_iter().filter_map(|table| table.schema) {
                         widen(&mut self.schema, schema);
                     }
                 }
-                Followed::Resyncs(_) => return Ok(false),
-                Followed::Heartbeat => {}
+                FollowEvent::Resyncs(_) => return Ok(false),
+                FollowEvent::Heartbeat => {}
             }
         }
     }
 
     /// The next rows, or `None` after the last. A batch may be empty.
-    pub async fn next(&mut self) -> Result<Option<Batch>, Setback> {
+    pub async fn next(&mut self) -> Result<Option<Batch>, AttemptError> {
         while let Some(node) = self.order.front() {
-            let source = self.sources.get_mut(node).ok_or(Malformed("snapshot"))?;
-            match next_part(&mut source.stream)
+            let pinned = self.nodes.get_mut(node).ok_or(Malformed("snapshot"))?;
+            match next_part(&mut pinned.stream)
                 .await
-                .map_err(|status| Setback::node(node, status))?
+                .map_err(|status| AttemptError::node(node, status))?
             {
                 Part::Rows(piece) => {
-                    return Ok(Some(patch(source.assembler.push(piece)?, &mut self.overlay)));
+                    return Ok(Some(patch(pinned.assembler.push(piece)?, &mut self.overlay)));
                 }
                 Part::SpanEnd(_) => _ = self.order.pop_front(),
                 Part::Start(_) => return Err(Malformed("snapshot").into()),

@@ -6,12 +6,12 @@ use std::task::{Context, Poll, ready};
 use futures::Stream;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
+use watchd_net::cluster::WaitReason;
 use watchd_proto::{Cursor, Malformed};
 
-use super::run::{Run, Update};
 use super::selection::Selection;
 use super::signal::{Event, Record, Signal};
-use crate::cluster::patience::Obstacle;
+use super::task::{Update, WatchTask};
 use crate::{Client, Error};
 
 /// Batches read ahead of the consumer. Beyond them, the nodes wait for it.
@@ -41,7 +41,7 @@ pub struct Watch {
     updates: mpsc::Receiver<Update>,
     /// The update being taken apart.
     current: Option<Update>,
-    pub(crate) obstacle: Obstacle,
+    pub(crate) wait_reason: WaitReason,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -52,13 +52,13 @@ impl Watch {
         cursor: Option<&Cursor>,
     ) -> Result<Self, Error> {
         let (sender, updates) = mpsc::channel(UPDATES_MAX);
-        let run = Run::new(client, selections, cursor, sender)?;
-        let obstacle = run.patience.obstacle.clone();
+        let task = WatchTask::new(client, selections, cursor, sender)?;
+        let wait_reason = task.retry.wait_reason.clone();
         Ok(Self {
             updates,
             current: None,
-            obstacle,
-            _task: AbortOnDropHandle::new(tokio::spawn(run.run())),
+            wait_reason,
+            _task: AbortOnDropHandle::new(tokio::spawn(task.run())),
         })
     }
 

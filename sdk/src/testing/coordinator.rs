@@ -63,7 +63,8 @@ impl CoordinatorService for Service {
             return not_simulated();
         };
         self.change(|world| {
-            let (name, session) = (role.group.clone(), SessionId(world.ids.draw()));
+            let name = role.group.clone();
+            let session = SessionId(world.ids.draw());
             let map = world
                 .groups
                 .entry(name.clone())
@@ -111,7 +112,8 @@ impl CoordinatorService for Service {
     }
 
     async fn handoff(&self, request: Request<pb::HandoffRequest>) -> Reply<pb::HandoffResponse> {
-        let (session, step) = (SessionId(request.get_ref().session), request.get_ref().step);
+        let session = SessionId(request.get_ref().session);
+        let step = request.get_ref().step;
         self.change(|world| {
             let (group, _) = world.sessions.get(&session).cloned().ok_or_else(session_ended)?;
             world.change_group(&group, |map, ids| {

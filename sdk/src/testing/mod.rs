@@ -85,8 +85,8 @@ impl Source {
     pub fn new() -> Self {
         let flavor = Handle::current().runtime_flavor();
         assert_eq!(flavor, RuntimeFlavor::CurrentThread, "use #[tokio::test(start_paused = true)]");
-        let (world, (connections, mut accepted)) =
-            (watch::Sender::new(World::new()), mpsc::unbounded_channel());
+        let world = watch::Sender::new(World::new());
+        let (connections, mut accepted) = mpsc::unbounded_channel();
         let service = Service(world.clone());
         let incoming = futures::stream::poll_fn(move |context| {
             accepted.poll_recv(context).map(|pipe| pipe.map(std::io::Result::Ok))
@@ -248,13 +248,14 @@ impl Source {
     /// # Ok(()) }
     /// ```
     pub async fn move_range(&self, group: &str, shard_key: impl Into<KeyValues>, address: &str) {
-        let (key, heir) = (self.key(group, shard_key), self.member(group, address));
+        let key = self.key(group, shard_key);
+        let next_owner = self.member(group, address);
         self.change(|world| {
             world.change_group(group, |map, ids| {
-                map.direct(&[(map.ranges.get(&key.0).id, Some(heir))], ids)
+                map.direct(&[(map.ranges.get(&key.0).id, Some(next_owner))], ids)
             })
         });
-        self.wait_for(group, |map| map.ranges.get(&key.0).owner == Some(heir)).await;
+        self.wait_for(group, |map| map.ranges.get(&key.0).owner == Some(next_owner)).await;
     }
 
     /// Starts a range at `shard_key`. Both halves stay with their owner.

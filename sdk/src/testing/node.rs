@@ -26,7 +26,8 @@ impl World {
         &self,
         spans: &mut [(Span, Position)],
     ) -> Result<Vec<pb::WatchResponse>, Status> {
-        let (end, mut events) = (Position::end_of(self.visible()), BatchBuilder::default());
+        let end = Position::end_of(self.visible());
+        let mut events = BatchBuilder::default();
         let tables =
             spans.iter().map(|(span, _)| self.table_of(span)).collect::<Result<Vec<_>, _>>()?;
         for change in self.database.log.iter().take_while(|change| change.position <= end) {
@@ -36,7 +37,8 @@ impl World {
                 change.position > *after && span.keys.contains(&change.key.0)
             };
             if let Some(((span, _), _)) = watched.find(|(watched, _)| concerns(watched)) {
-                let (op, position) = (change.op, change.position);
+                let op = change.op;
+                let position = change.position;
                 let header = Header {
                     op,
                     table: span.table,
@@ -70,14 +72,15 @@ impl DataService for Service {
     type VerifyStream = Updates<pb::VerifyResponse>;
 
     async fn snapshot(&self, request: Request<pb::SnapshotRequest>) -> Reply<Self::SnapshotStream> {
-        let (pb::SnapshotRequest { spans, at_least, .. }, world) =
-            (request.into_inner(), self.0.borrow());
+        let pb::SnapshotRequest { spans, at_least, .. } = request.into_inner();
+        let world = self.0.borrow();
         if at_least.unwrap_or_default().lsn > world.visible().0 {
             return Err(Status::unavailable("the test has stalled it"));
         }
         let mut parts = Vec::new();
         for (index, span) in (0..).zip(spans.into_iter().map(Span::from)) {
-            let ((name, schema), mut rows) = (world.table_of(&span)?, BatchBuilder::default());
+            let (name, schema) = world.table_of(&span)?;
+            let mut rows = BatchBuilder::default();
             parts.extend((index == 0).then(|| {
                 Part::Start(pb::SnapshotStart { lsn: world.visible().0, schema: Some(schema) })
             }));

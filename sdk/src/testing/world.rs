@@ -29,7 +29,7 @@ pub struct World {
     pub database: Database,
     pub stalled_at: Option<Lsn>,
     pub groups: BTreeMap<String, GroupMap>,
-    /// Each one's group, and when it was last renewed.
+    /// Each session's group, and when it was last renewed.
     pub sessions: BTreeMap<SessionId, (String, Instant)>,
     pub cut_off: BTreeSet<SessionId>,
 }
@@ -80,8 +80,15 @@ impl World {
             source: Some(pb::Source { history: HISTORY.0, listed: true, ..Default::default() }),
             ..Topology::default()
         };
-        let (database, groups, sessions, cut_off) = Default::default();
-        Self { ids: Counter(1), topology, database, stalled_at: None, groups, sessions, cut_off }
+        Self {
+            ids: Counter(1),
+            topology,
+            database: Database::default(),
+            stalled_at: None,
+            groups: BTreeMap::new(),
+            sessions: BTreeMap::new(),
+            cut_off: BTreeSet::new(),
+        }
     }
 
     /// How far the node has come.
@@ -95,7 +102,8 @@ impl World {
             replicas: vec![NODE.into()],
             ..Assignment::default()
         });
-        let (id, schema) = (TableId(self.ids.draw()), schema_of(key, others).into());
+        let id = TableId(self.ids.draw());
+        let schema = schema_of(key, others).into();
         let created = Table {
             id,
             schema,
@@ -117,8 +125,8 @@ impl World {
             .tables
             .get_mut(&table_name(table))
             .unwrap_or_else(|| panic!("there is no table {table}"));
-        (seeded.id, seeded.cause) =
-            (TableId(self.ids.draw()), Reason::Reseeded.because("the test asked for it"));
+        seeded.id = TableId(self.ids.draw());
+        seeded.cause = Reason::Reseeded.because("the test asked for it");
         self.topology.revision = self.ids.draw();
     }
 
@@ -137,10 +145,10 @@ impl World {
         change(map, &mut self.ids);
         let stays =
             |member: &SessionId| map.members.get(member).is_some_and(|member| !member.leaving);
-        let heir = map.members.keys().copied().find(stays);
-        let homeless =
+        let next_owner = map.members.keys().copied().find(stays);
+        let unassigned =
             map.ranges.values().filter(|range| range.next.or(range.owner.filter(stays)).is_none());
-        let moves: Vec<_> = homeless.map(|range| (range.id, heir)).collect();
+        let moves: Vec<_> = unassigned.map(|range| (range.id, next_owner)).collect();
         map.direct(&moves, &mut self.ids);
         let is_loading = |member| map.ranges.values().any(|range| range.next == Some(member));
         let settled: Vec<_> =

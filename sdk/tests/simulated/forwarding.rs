@@ -39,7 +39,8 @@ async fn send(app: &axum::Router, uri: &str, body: &'static str) -> (StatusCode,
 #[tokio::test]
 async fn a_request_reaches_the_owner_with_its_body_wherever_it_arrives_and_while_the_key_moves() {
     let source = source();
-    let ((a, to_a), (b, to_b)) = (server(&source).await, server(&source).await);
+    let (a, to_a) = server(&source).await;
+    let (b, to_b) = server(&source).await;
     assert_eq!(
         send(&to_b, "/?1", "hello").await,
         (StatusCode::OK, format!("{} hello", a.address()))

@@ -5,7 +5,8 @@ use super::*;
 #[tokio::test(start_paused = true)]
 async fn a_member_is_told_of_each_range_and_one_regained_is_a_new_ownership() {
     let source = source();
-    let (a, _b) = (member(&source, "a").await, member(&source, "b").await);
+    let a = member(&source, "a").await;
+    let _b = member(&source, "b").await;
     let mut changes = a.changes();
     let mut next = async || match changes.next().await? {
         RangeChange::Gained(range) => Some(("gained", range.start.concat(), range.epoch)),
@@ -41,7 +42,8 @@ async fn a_member_is_told_of_each_range_and_one_regained_is_a_new_ownership() {
 #[tokio::test(start_paused = true)]
 async fn a_lapsed_lease_is_told_and_refuses_reads_before_anyone_else_has_the_range() {
     let source = source();
-    let (a, b) = (member(&source, "a").await, member(&source, "b").await);
+    let a = member(&source, "a").await;
+    let b = member(&source, "b").await;
     let before = read(&a, 1, Fresh::Linearizable).await.unwrap();
     let mut changes = a.changes();
     changes.next().await.unwrap();
@@ -66,7 +68,8 @@ async fn a_lapsed_lease_is_told_and_refuses_reads_before_anyone_else_has_the_ran
 #[tokio::test(start_paused = true)]
 async fn after_an_expiry_the_heir_serves_nothing_until_it_has_reached_a_barrier() {
     let source = source();
-    let (_a, b) = (member(&source, "a").await, member(&source, "b").await);
+    let _a = member(&source, "a").await;
+    let b = member(&source, "b").await;
     source.stall();
     set(&source, 1, 200);
     source.expire_lease("g", "a").await;
@@ -102,7 +105,8 @@ async fn a_router_follows_the_owners_and_a_non_owner_reads_through() {
     let source = source();
     let router = source.connect().await.router("g").await.unwrap();
     assert_eq!(router.owner(1).unwrap(), None);
-    let (a, _b) = (member(&source, "a").await, member(&source, "b").await);
+    let a = member(&source, "a").await;
+    let _b = member(&source, "b").await;
     source.split_range("g", 5).await;
     source.move_range("g", 9, "b").await;
     source.advance(SECOND).await;

@@ -32,7 +32,8 @@ struct Queries(mpsc::UnboundedReceiver<oneshot::Sender<Loaded<u32>>>);
 impl Queries {
     /// Takes a snapshot now, and sends the result when the returned closure is called.
     async fn run(&mut self, source: &Source, value: u32) -> impl FnOnce() + use<> {
-        let (reply, snapshot) = (self.0.recv().await.unwrap(), source.sql_snapshot());
+        let reply = self.0.recv().await.unwrap();
+        let snapshot = source.sql_snapshot();
         move || _ = reply.send(Loaded { value, bytes: 4, snapshot })
     }
 }
@@ -121,7 +122,8 @@ async fn a_query_that_is_ahead_of_the_watch_is_not_served_until_the_watch_has_ca
 #[tokio::test(start_paused = true)]
 async fn a_fill_that_raced_a_handoff_is_dropped() {
     let source = source();
-    let ((a, mut queries), _b) = (by_sql(&source, "a").await, by_sql(&source, "b").await);
+    let (a, mut queries) = by_sql(&source, "a").await;
+    let _b = by_sql(&source, "b").await;
     let race = async {
         let stale = queries.run(&source, 100).await;
         source.move_range("g", 1, "b").await;

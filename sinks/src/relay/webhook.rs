@@ -68,9 +68,7 @@ fn explain(error: reqwest::Error) -> String {
 }
 
 fn client_for(url: &Url) -> Result<Client, SinkError> {
-    // It fails only if a provider is installed already.
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    watchd_net::tls::install_default_provider();
     let builder =
         || Client::builder().user_agent("watchd").referer(false).redirect(Policy::custom(redirect));
     match builder().build() {
@@ -155,7 +153,7 @@ impl Endpoint {
         request.body(body)
     }
 
-    fn judge(&self, status: StatusCode) -> Result<(), Refusal> {
+    fn classify(&self, status: StatusCode) -> Result<(), Refusal> {
         let answer = || format!("{} answers {status}", self.shown());
         let of_all = |advice: &str| Refusal::OfAll(format!("{}: {advice}", answer()));
         Err(match status.as_u16() {
@@ -192,7 +190,7 @@ impl Webhook {
             .await
             .map_err(|_| failed(format!("it has not answered in {ANSWER_TIMEOUT:?}")))?
             .map_err(|error| failed(explain(error)))?;
-        let outcome = endpoint.judge(response.status());
+        let outcome = endpoint.classify(response.status());
         if let Err(Refusal::ForNow(_)) = outcome {
             let pause = retry_after(response.headers(), wall_clock());
             self.not_before = pause.map(|pause| Instant::now() + pause);

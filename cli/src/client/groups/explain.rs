@@ -96,7 +96,8 @@ fn replicas(
         .or(range.next)
         .and_then(|id| map.members.get(&id))
         .or(map.members.values().next());
-    let (rows, mut replicas) = (KeyRange::prefixed(key.clone()), Vec::new());
+    let rows = KeyRange::prefixed(key.clone());
+    let mut replicas = Vec::new();
     for name in member.iter().flat_map(|member| &member.tables) {
         let table = name.parse().ok().and_then(|name| topology.tables.get(&name));
         for (_, range) in table.iter().flat_map(|table| table.ranges.overlapping(&rows)) {

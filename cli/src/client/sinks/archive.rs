@@ -6,7 +6,7 @@ use clap::Args;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::archive::ArchiveSink;
 
-use super::{Instance, Prepared, Work, names};
+use super::{Instance, Prepared, SinkIdentity, names};
 
 #[derive(Args)]
 pub struct Archive {
@@ -30,14 +30,14 @@ impl Archive {
             }
             _ => url.to_string(),
         };
-        let work = Work {
+        let identity = SinkIdentity {
             command: "archive",
             variant: "",
             place: &target,
             target: &target,
             keeps_history: true,
         };
-        let prepared = self.instance.prepare(work, &self.tables).await?;
+        let prepared = self.instance.prepare(identity, &self.tables).await?;
         let Some(Prepared { name, tables, sink, .. }) = prepared else { return Ok(()) };
         let is_named = self.instance.name.is_some();
         Ok(sink.run(move || ArchiveSink::new(&url, &name, is_named, names(&tables))).await?)

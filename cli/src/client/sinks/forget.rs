@@ -3,12 +3,11 @@
 use anyhow::bail;
 use clap::Subcommand;
 use tonic::Code;
-use watchd_net::cluster::CALL_TIMEOUT;
+use watchd_net::cluster::{CALL_TIMEOUT, Retry};
 use watchd_proto::pb;
 use watchd_proto::pb::sink_service_client::SinkServiceClient;
-use watchd_sdk::internal::{Patience, Setback};
 
-use crate::client::Connection;
+use crate::client::{AttemptError, Connection};
 
 #[derive(Subcommand)]
 pub enum Sink {
@@ -29,12 +28,12 @@ impl Sink {
         let forget = |leader| async move {
             SinkServiceClient::new(leader).forget_sink(request.clone()).await
         };
-        let mut patience = Patience::new(connection.timeout);
+        let mut retry = Retry::new(connection.timeout);
         while let Err(status) = client.link().call_leader_on(CALL_TIMEOUT, forget).await {
             if status.code() == Code::NotFound {
                 bail!("{}", status.message());
             }
-            patience.endure(client.link(), Setback::leader(&status)).await?;
+            retry.pause_after(client.link(), AttemptError::leader(&status)).await?;
         }
         Ok(())
     }

@@ -28,7 +28,7 @@ pub struct Instance {
 }
 
 /// What tells one sink from another of the same tables.
-struct Work<'a> {
+struct SinkIdentity<'a> {
     command: &'a str,
     /// Of the command's options, those on which all instances must agree.
     variant: &'a str,
@@ -66,7 +66,7 @@ impl Instance {
     /// Waits while a table is refused. `None` if it was told to stop meanwhile.
     async fn prepare(
         &self,
-        Work { command, variant, place, target, keeps_history }: Work<'_>,
+        SinkIdentity { command, variant, place, target, keeps_history }: SinkIdentity<'_>,
         tables: &[String],
     ) -> anyhow::Result<Option<Prepared>> {
         let client = self.connection.connect().await?;

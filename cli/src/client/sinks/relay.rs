@@ -8,7 +8,7 @@ use watchd_sdk::Table;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::relay::{Columns, DeadLetterTable, Destination, Origin, RelaySink, Settings};
 
-use super::{Instance, Prepared, Work};
+use super::{Instance, Prepared, SinkIdentity};
 
 #[derive(Args)]
 pub struct Relay {
@@ -136,14 +136,14 @@ impl Relay {
             .transpose()
             .context("--cursor-store")?;
         let columns = self.messages.columns().id_suffix();
-        let work = Work {
+        let identity = SinkIdentity {
             command: "relay",
             variant: &columns,
             place: &destination.place,
             target: &format!("{} {}", destination.digest, destination.user()),
             keeps_history: true,
         };
-        let prepared = self.instance.prepare(work, &[self.table]).await?;
+        let prepared = self.instance.prepare(identity, &[self.table]).await?;
         let Some(Prepared { client, name, mut tables, sink }) = prepared else { return Ok(()) };
         let is_named = self.instance.name.is_some();
         let origin = Origin::Cluster { client, record: sink.record(), cursor, is_named };

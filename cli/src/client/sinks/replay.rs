@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use futures::StreamExt;
 use watchd_gateway::arguments::parse_since;
-use watchd_sdk::internal::replay;
+use watchd_sdk::sink::replay;
 use watchd_sdk::{Cursor, TableName, Version};
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::archive::{Archive, Start};
@@ -15,7 +15,7 @@ use watchd_sinks::relay::{Origin, RelaySink};
 use watchd_sinks::sync::SyncSink;
 
 use super::relay::Messages;
-use super::sync::Shape;
+use super::sync::TableOptions;
 use super::{default_name, names};
 use crate::client::output::{Format, Lines};
 use crate::client::parse_duration;
@@ -58,7 +58,7 @@ pub struct Replay {
     )]
     sync_name: Option<String>,
     #[command(flatten, next_help_heading = "Into a database")]
-    shape: Shape,
+    table_options: TableOptions,
     #[command(flatten, next_help_heading = "Into NATS or a webhook")]
     messages: Messages,
 }
@@ -72,7 +72,8 @@ impl Replay {
         let url = DatabaseUrl::parse(&self.archive).context("--archive")?;
         let archive = Archive::open(url, self.name, self.tables).await?;
         let start = self.after.map(Start::After).or(self.since.map(Start::Since));
-        let (tables, until) = (archive.tables.clone(), self.until);
+        let tables = archive.tables.clone();
+        let until = self.until;
         let origin = Origin::Archive { end: archive.end().clone() };
         let open = move |cursor: Option<&Cursor>| {
             archive.signals(start.unwrap_or(Start::Beginning), cursor.cloned(), until)
@@ -80,11 +81,12 @@ impl Replay {
         let destination =
             self.into.as_ref().map(|into| self.messages.destination(into)).transpose()?;
         ensure!(
-            !self.shape.is_given() || matches!(destination, Some(None)),
+            !self.table_options.is_given() || matches!(destination, Some(None)),
             "--mapping, --rebuild and --overwrite need --into with a database's URL"
         );
         let Some(into) = &self.into else {
-            let (mut signals, mut lines) = (open(None), Lines::default());
+            let mut signals = open(None);
+            let mut lines = Lines::default();
             let mut encoder = self.format.encoder();
             while let Some(signal) = signals.next().await {
                 let signal = signal.inspect_err(|_| _ = lines.flush())?;
@@ -105,8 +107,11 @@ impl Replay {
              snapshot: leave out --after and --since"
         );
         let name = self.sync_name.unwrap_or_else(|| default_name("sync", &tables[0]));
-        let settings =
-            self.shape.settings(DatabaseUrl::parse(into).context("--into")?, name, tables)?;
+        let settings = self.table_options.settings(
+            DatabaseUrl::parse(into).context("--into")?,
+            name,
+            tables,
+        )?;
         settings.check(None).await?;
         Ok(replay(SyncSink::new(Arc::new(settings)), names, self.timeout, open).await?)
     }

@@ -10,7 +10,7 @@ use watchd_sdk::Table;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::sync::{Mapping, Settings, SyncSink};
 
-use super::{Instance, Prepared, Work, names};
+use super::{Instance, Prepared, SinkIdentity, names};
 
 #[derive(Args)]
 pub struct SyncTables {
@@ -21,7 +21,7 @@ pub struct SyncTables {
     #[arg(long, env = "WATCHD_INTO", hide_env_values = true, value_name = "URL")]
     into: String,
     #[command(flatten)]
-    shape: Shape,
+    table_options: TableOptions,
     /// Share the keys among all instances. Each range then commits alone, at a version of its own
     #[arg(long, env = "WATCHD_SHARDED", conflicts_with = "rebuild", value_parser = BoolishValueParser::new())]
     sharded: bool,
@@ -31,7 +31,7 @@ pub struct SyncTables {
 
 /// How tables are filled.
 #[derive(Args)]
-pub struct Shape {
+pub struct TableOptions {
     /// A TOML file that chooses, renames and computes columns
     #[arg(long, env = "WATCHD_MAPPING", value_name = "FILE")]
     mapping: Option<PathBuf>,
@@ -43,7 +43,7 @@ pub struct Shape {
     overwrite: bool,
 }
 
-impl Shape {
+impl TableOptions {
     pub fn is_given(&self) -> bool {
         self.mapping.is_some() || self.rebuild || self.overwrite
     }
@@ -55,8 +55,9 @@ impl Shape {
         tables: Vec<Table>,
     ) -> anyhow::Result<Settings> {
         let mapping = self.mapping.as_ref().map(|path| Mapping::read(path, &names(&tables)));
-        let (mapping, overwrite, rebuild) =
-            (mapping.transpose()?.unwrap_or_default(), self.overwrite, self.rebuild.into());
+        let mapping = mapping.transpose()?.unwrap_or_default();
+        let overwrite = self.overwrite;
+        let rebuild = self.rebuild.into();
         Ok(Settings {
             url,
             name,
@@ -74,15 +75,20 @@ impl SyncTables {
     pub async fn run(self) -> anyhow::Result<()> {
         let url = DatabaseUrl::parse(&self.into)?;
         let target = &url.to_string();
-        let work =
-            Work { command: "sync", variant: "", place: target, target, keeps_history: false };
-        let prepared = self.instance.prepare(work, &self.tables).await?;
+        let identity = SinkIdentity {
+            command: "sync",
+            variant: "",
+            place: target,
+            target,
+            keeps_history: false,
+        };
+        let prepared = self.instance.prepare(identity, &self.tables).await?;
         let Some(Prepared { client, name, tables, sink }) = prepared else { return Ok(()) };
         let has_fixed_goal = matches!(self.instance.until, Some(Until::Version(_)));
         let settings = Arc::new(Settings {
             sharded: self.sharded,
             has_fixed_goal,
-            ..self.shape.settings(url, name, tables)?
+            ..self.table_options.settings(url, name, tables)?
         });
         let topology = client.link().topology();
         settings

@@ -9,16 +9,15 @@ use std::time::Duration;
 use anyhow::bail;
 use clap::Args;
 use tonic::Status;
-use watchd_net::cluster::within;
+use watchd_net::cluster::{Retry, within};
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::pb::verify_response::Part;
 use watchd_proto::{KeyCodec, Table, TableName, Version, pb};
 use watchd_sdk::Client;
-use watchd_sdk::internal::{Patience, Setback};
 
 use self::target::Target;
-use super::Connection;
 use super::operate::complete;
+use super::{AttemptError, Connection};
 
 const ATTEMPTS_MIN: u32 = 3;
 /// The node says what it is doing every second.
@@ -67,7 +66,7 @@ impl Verify {
             differing.extend((!ranges.is_empty()).then_some(table.as_str()));
         }
         match (&differing[..], self.repair) {
-            ([], _) => target::judge(&reports),
+            ([], _) => target::check_equal(&reports),
             (tables, false) => bail!(
                 "the cluster differs from the source in {}: run again with --repair",
                 tables.join(", ")
@@ -80,28 +79,29 @@ impl Verify {
 
     /// Prints what it finds, and returns the ids of the ranges that differ.
     async fn verify(&self, client: &Client, table: &str) -> anyhow::Result<Vec<u64>> {
-        let (mut patience, mut attempts) = (Patience::new(self.connection.timeout), 0);
+        let mut retry = Retry::new(self.connection.timeout);
+        let mut attempts = 0;
         loop {
             // It waits through a seed, and through the check of a schema change.
             client.scan(table).await?;
             let (name, entry) = client.table(table).await?;
             let topology = client.link().topology();
-            let setback = match patience.choose(&topology, entry.ranges.get(&[])) {
-                None => Setback::Wait("a range has no node yet".into()),
+            let failure = match retry.choose_replica(&topology, entry.ranges.get(&[])) {
+                None => AttemptError::Wait("a range has no node yet".into()),
                 Some(node) => match ask(client, node, &name, &entry).await {
                     Ok(verdict) => {
                         print(&name, &entry, &verdict)?;
                         return Ok(verdict.ranges);
                     }
-                    Err(status) => Setback::node(node, status),
+                    Err(status) => AttemptError::node(node, status),
                 },
             };
             // One attempt on a large table outlasts the timeout, and a moving range can spoil it.
             attempts += 1;
             if attempts < ATTEMPTS_MIN {
-                patience.note_headway();
+                retry.note_headway();
             }
-            patience.endure(client.link(), setback).await?;
+            retry.pause_after(client.link(), failure).await?;
         }
     }
 }
@@ -126,12 +126,11 @@ async fn ask(
 }
 
 fn print(name: &TableName, table: &Table, verdict: &pb::Verdict) -> anyhow::Result<()> {
-    let (mut out, codec) = (io::stdout().lock(), KeyCodec::new(&table.schema)?);
-    let (version, rows, replicas) = (
-        Version::from(verdict.version.unwrap_or_default()),
-        verdict.rows,
-        verdict.replicas_compared,
-    );
+    let mut out = io::stdout().lock();
+    let codec = KeyCodec::new(&table.schema)?;
+    let version = Version::from(verdict.version.unwrap_or_default());
+    let rows = verdict.rows;
+    let replicas = verdict.replicas_compared;
     let outcome = match verdict.ranges.len() {
         0 => "equal".to_owned(),
         count => format!("DIFFERENT in {count} of {} ranges", table.ranges.values().len()),

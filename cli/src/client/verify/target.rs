@@ -82,7 +82,7 @@ fn print(report: &Report, table: &TableReport) -> io::Result<()> {
 }
 
 /// Fails, with what to do, if a table differs.
-pub fn judge(reports: &[Report]) -> anyhow::Result<()> {
+pub fn check_equal(reports: &[Report]) -> anyhow::Result<()> {
     for Report { sink, is_behind, tables, .. } in reports {
         let differing = tables.iter().filter(|table| table.comparison.differing > 0);
         let names = Vec::from_iter(differing.map(|table| table.target.to_string())).join(", ");

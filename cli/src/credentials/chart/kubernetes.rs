@@ -90,8 +90,7 @@ impl Secrets {
         let port = variable("KUBERNETES_SERVICE_PORT")?;
         let read = |name| TextFile::read(&service_account.join(name)).map(|file| file.text);
         let namespace = read("namespace")?;
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        watchd_net::tls::install_default_provider();
         let client = Client::builder()
             .tls_certs_only(Certificate::from_pem_bundle(read("ca.crt")?.as_bytes())?)
             .no_proxy()

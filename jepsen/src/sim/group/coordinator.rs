@@ -10,7 +10,7 @@ use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{Moment, SessionId, pb};
 
-use super::{Event, GROUP, LEASE, Link, Map, Outside, Process, Reply, Request};
+use super::{Channel, Environment, Event, GROUP, LEASE, Map, Process, Reply, Request};
 
 /// How often the group's map is sent though it has not changed, as on a new stream.
 const MAP_REPEATS: f64 = 0.2;
@@ -27,9 +27,9 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn start(outside: &mut Outside) -> Self {
-        outside.agenda.after(Duration::ZERO, Event::Elected { term: 0 });
-        outside.agenda.after(Duration::ZERO, Event::LeaderTimer);
+    pub fn start(environment: &mut Environment) -> Self {
+        environment.agenda.after(Duration::ZERO, Event::Elected { term: 0 });
+        environment.agenda.after(Duration::ZERO, Event::LeaderTimer);
         Self {
             state: State::default(),
             term: 0,
@@ -39,60 +39,70 @@ impl Coordinator {
         }
     }
 
-    pub fn depose(&mut self, outside: &mut Outside, election: Duration, loses_disks: bool) {
-        (self.term, self.leader) = (self.term + 1, None);
+    pub fn start_election(
+        &mut self,
+        environment: &mut Environment,
+        election: Duration,
+        loses_disks: bool,
+    ) {
+        self.term += 1;
+        self.leader = None;
         if loses_disks {
             self.state = State::default();
         }
-        outside.agenda.after(election, Event::Elected { term: self.term });
+        environment.agenda.after(election, Event::Elected { term: self.term });
     }
 
-    pub fn operate(&mut self, outside: &mut Outside, operation: Operation) {
-        let now = self.origin + outside.agenda.now;
+    pub fn operate(&mut self, environment: &mut Environment, operation: Operation) {
+        let now = self.origin + environment.agenda.now;
         if let Some(Step::Begin(command)) =
             self.leader.as_mut().map(|leader| leader.operate(&self.state, operation, now))
         {
-            self.propose(outside, command, None);
+            self.propose(environment, command, None);
         }
     }
 
     pub fn handle(
         &mut self,
         event: Event,
-        outside: &mut Outside,
+        environment: &mut Environment,
         processes: impl Iterator<Item = Process>,
     ) {
         let revision = |state: &State| state.groups.get(GROUP).map(|group| group.revision);
-        let (before, mut repeats_map) = (revision(&self.state), false);
+        let before = revision(&self.state);
+        let mut repeats_map = false;
         match event {
             Event::Elected { term } if term == self.term => {
                 self.leader = Some(Leader::new(term, Policy { lease: LEASE, ..Policy::default() }));
                 self.state.apply(
-                    Command::Found { unix_micros: 1 + outside.agenda.now.as_micros() as u64 },
+                    Command::Found { unix_micros: 1 + environment.agenda.now.as_micros() as u64 },
                     term,
                 );
             }
             Event::LeaderTimer => {
-                self.lead(outside);
-                repeats_map = outside.agenda.random.random_bool(MAP_REPEATS);
-                outside.agenda.within(10..200, Event::LeaderTimer);
+                self.lead(environment);
+                repeats_map = environment.agenda.random.random_bool(MAP_REPEATS);
+                environment.agenda.within(10..200, Event::LeaderTimer);
             }
-            Event::ToLeader(process, request) => self.serve(outside, process, request),
-            Event::Commit { term, command, asker } => self.commit(outside, term, *command, asker),
+            Event::ToLeader(process, request) => self.serve(environment, process, request),
+            Event::Commit { term, command, requester } => {
+                self.commit(environment, term, *command, requester)
+            }
             _ => {}
         }
         let is_due = self.leader.is_some() && (repeats_map || revision(&self.state) != before);
         if let Some(map) = self.state.groups.get(GROUP).filter(|_| is_due).cloned().map(Arc::new) {
             processes.for_each(|process| {
-                outside.reply(process, Link::FromLeader, Reply::Map(Map(map.clone())))
+                environment.reply(process, Channel::FromLeader, Reply::Map(Map(map.clone())))
             });
         }
     }
 
-    fn lead(&mut self, outside: &mut Outside) {
-        let now = self.origin + outside.agenda.now;
+    fn lead(&mut self, environment: &mut Environment) {
+        let now = self.origin + environment.agenda.now;
         // The real loop waits for its proposals too.
-        let Some(leader) = self.leader.as_mut().filter(|_| outside.agenda.now >= self.busy_until)
+        let Some(leader) =
+            self.leader.as_mut().filter(|_| environment.agenda.now >= self.busy_until)
         else {
             return;
         };
@@ -100,18 +110,19 @@ impl Coordinator {
         if commands.is_empty() {
             commands = leader.plan(&self.state, now);
         }
-        commands.into_iter().for_each(|command| self.propose(outside, command, None));
+        commands.into_iter().for_each(|command| self.propose(environment, command, None));
     }
 
-    fn serve(&mut self, outside: &mut Outside, process: Process, request: Request) {
+    fn serve(&mut self, environment: &mut Environment, process: Process, request: Request) {
         let Some(leader) = &mut self.leader else { return };
         match request {
             Request::Renew { request, sent } => {
                 let session = SessionId(request.session);
-                let renewed = leader.renew(&self.state, *request, self.origin + outside.agenda.now);
-                outside.reply(
+                let renewed =
+                    leader.renew(&self.state, *request, self.origin + environment.agenda.now);
+                environment.reply(
                     process,
-                    Link::FromLeader,
+                    Channel::FromLeader,
                     if renewed { Reply::Renewed { session, sent } } else { Reply::Ended(session) },
                 );
             }
@@ -125,46 +136,49 @@ impl Coordinator {
                 let request =
                     pb::OpenSessionRequest { address: process.to_string(), highest_seen, role };
                 self.propose(
-                    outside,
+                    environment,
                     Command::OpenSession { request, lease_millis: LEASE.as_millis() as u32 },
                     Some((process, sent)),
                 );
             }
-            Request::Handoff(request) => self.propose(outside, Command::Handoff(request), None),
-            Request::Close(session) => self.propose(outside, Command::CloseSession(session), None),
+            Request::Handoff(request) => self.propose(environment, Command::Handoff(request), None),
+            Request::Close(session) => {
+                self.propose(environment, Command::CloseSession(session), None)
+            }
         }
     }
 
     fn propose(
         &mut self,
-        outside: &mut Outside,
+        environment: &mut Environment,
         command: Command,
-        asker: Option<(Process, Moment)>,
+        requester: Option<(Process, Moment)>,
     ) {
-        let is_slow = !outside.is_healed() && outside.agenda.random.random_bool(outside.mishaps);
-        let takes = outside.agenda.millis(if is_slow { 100..1500 } else { 1..10 });
-        self.busy_until = self.busy_until.max(outside.agenda.now + takes);
-        let commit = Event::Commit { term: self.term, command: Box::new(command), asker };
-        outside.agenda.after(self.busy_until - outside.agenda.now, commit);
+        let is_slow = !environment.faults_have_ended()
+            && environment.agenda.random.random_bool(environment.fault_rate);
+        let takes = environment.agenda.millis(if is_slow { 100..1500 } else { 1..10 });
+        self.busy_until = self.busy_until.max(environment.agenda.now + takes);
+        let commit = Event::Commit { term: self.term, command: Box::new(command), requester };
+        environment.agenda.after(self.busy_until - environment.agenda.now, commit);
     }
 
     fn commit(
         &mut self,
-        outside: &mut Outside,
+        environment: &mut Environment,
         proposed_in: u64,
         command: Command,
-        asker: Option<(Process, Moment)>,
+        requester: Option<(Process, Moment)>,
     ) {
         // An entry of an ended term may still commit, before the next leader serves. And what a
         // member decided may be logged only when it leads again, under that later term.
-        if proposed_in != self.term && outside.agenda.random.random() {
+        if proposed_in != self.term && environment.agenda.random.random() {
             return;
         }
         let term = if self.leader.is_some() { self.term } else { proposed_in };
         if let (Outcome::Opened(session), Some((process, sent))) =
-            (self.state.apply(command, term), asker)
+            (self.state.apply(command, term), requester)
         {
-            outside.reply(process, Link::FromLeader, Reply::Opened { session, sent });
+            environment.reply(process, Channel::FromLeader, Reply::Opened { session, sent });
         }
     }
 }

@@ -1,8 +1,8 @@
 //! A cache group and its coordinator. Messages are lost, late, repeated and reordered, members
 //! crash, pause and drift, and the leader changes or loses its disks.
 
+mod checker;
 mod coordinator;
-mod judge;
 mod member;
 
 use std::fmt;
@@ -14,8 +14,8 @@ use watchd_coordinator::pure::Command;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{Epoch, GroupMap, History, Lsn, Moment, RangeId, SessionId, Version, pb};
 
+use self::checker::Checker;
 use self::coordinator::Coordinator;
-use self::judge::Judge;
 use self::member::Member;
 use super::agenda::{Agenda, Trace};
 use crate::sim::agenda::Broken;
@@ -76,7 +76,7 @@ enum Event {
     Commit {
         term: u64,
         command: Box<Command>,
-        asker: Option<(Process, Moment)>,
+        requester: Option<(Process, Moment)>,
     },
     Elected {
         term: u64,
@@ -91,8 +91,8 @@ enum Fault {
     Pause(usize, Duration),
     Cut {
         member: usize,
-        link: Link,
-        hold: Duration,
+        channel: Channel,
+        duration: Duration,
     },
     Election {
         takes: Duration,
@@ -102,36 +102,36 @@ enum Fault {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Link {
+enum Channel {
     ToLeader,
     FromLeader,
     FromNodes,
 }
 
 /// The clock, the network and the source.
-struct Outside {
+struct Environment {
     agenda: Agenda<Event>,
     /// How likely a message is to be lost, and as likely to be repeated or very late.
-    mishaps: f64,
-    /// For each process and [`Link`], until when it is cut.
+    fault_rate: f64,
+    /// For each process and [`Channel`], until when it is cut.
     cuts: Vec<[Duration; 3]>,
 }
 
-impl Outside {
-    fn is_healed(&self) -> bool {
+impl Environment {
+    fn faults_have_ended(&self) -> bool {
         self.agenda.now >= FAULTS_END
     }
 
-    /// It commits all the time, so that any lag is a difference in version.
+    /// The source's version. It commits all the time, so that any lag is a difference in version.
     fn source(&self) -> Version {
         Version { history: History::default(), lsn: Lsn(self.agenda.now.as_millis() as u64) }
     }
 
-    fn send(&mut self, process: Process, link: Link, event: Event) {
-        let mishaps = if self.is_healed() { 0.0 } else { self.mishaps };
+    fn send(&mut self, process: Process, channel: Channel, event: Event) {
+        let fault_rate = if self.faults_have_ended() { 0.0 } else { self.fault_rate };
         let [is_lost, is_repeated, is_late] =
-            [(); 3].map(|()| self.agenda.random.random_bool(mishaps));
-        if is_lost || self.agenda.now < self.cuts[process][link as usize] {
+            [(); 3].map(|()| self.agenda.random.random_bool(fault_rate));
+        if is_lost || self.agenda.now < self.cuts[process][channel as usize] {
             return;
         }
         if is_repeated {
@@ -141,39 +141,39 @@ impl Outside {
     }
 
     fn ask(&mut self, process: Process, request: Request) {
-        self.send(process, Link::ToLeader, Event::ToLeader(process, request));
+        self.send(process, Channel::ToLeader, Event::ToLeader(process, request));
     }
 
-    fn reply(&mut self, process: Process, link: Link, reply: Reply) {
-        self.send(process, link, Event::ToMember(process, reply));
+    fn reply(&mut self, process: Process, channel: Channel, reply: Reply) {
+        self.send(process, channel, Event::ToMember(process, reply));
     }
 }
 
 struct World {
-    outside: Outside,
+    environment: Environment,
     coordinator: Coordinator,
-    /// The current life of each.
+    /// Each member's current process.
     members: Vec<Member>,
-    judge: Judge,
+    checker: Checker,
 }
 
 pub fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
     let mut agenda = Agenda::new(seed);
-    let (members, mishaps) =
-        (agenda.random.random_range(2..=4), agenda.random.random_range(0.0..0.3f64).powi(2));
-    let mut outside = Outside { agenda, mishaps, cuts: Vec::new() };
-    plan_faults(&mut outside.agenda, members);
-    let members = (0..members).map(|_| Member::start(&mut outside, Duration::ZERO)).collect();
+    let members = agenda.random.random_range(2..=4);
+    let fault_rate = agenda.random.random_range(0.0..0.3f64).powi(2);
+    let mut environment = Environment { agenda, fault_rate, cuts: Vec::new() };
+    plan_faults(&mut environment.agenda, members);
+    let members = (0..members).map(|_| Member::start(&mut environment, Duration::ZERO)).collect();
     let mut world = World {
-        coordinator: Coordinator::start(&mut outside),
-        outside,
+        coordinator: Coordinator::start(&mut environment),
+        environment,
         members,
-        judge: Judge::default(),
+        checker: Checker::default(),
     };
-    while let Some(event) = world.outside.agenda.next(trace) {
+    while let Some(event) = world.environment.agenda.next(trace) {
         world.handle(event);
-        let now = world.outside.agenda.now;
-        let unserved = world.judge.look(&world.members, now)?;
+        let now = world.environment.agenda.now;
+        let unserved = world.checker.check(&world.members, now)?;
         match unserved {
             // Later than anything that was sent under faults can arrive.
             None if now > FAULTS_END + LEASE * 2 => break,
@@ -191,22 +191,24 @@ pub fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
 
 fn plan_faults(agenda: &mut Agenda<Event>, members: usize) {
     for _ in 0..agenda.random.random_range(2..16) {
-        let (at, hold) = (agenda.millis(0..FAULTS_END.as_millis() as u64), agenda.millis(0..7000));
-        let (member, hold) = (agenda.random.random_range(0..members), hold.min(FAULTS_END - at));
+        let at = agenda.millis(0..FAULTS_END.as_millis() as u64);
+        let duration = agenda.millis(0..7000);
+        let member = agenda.random.random_range(0..members);
+        let duration = duration.min(FAULTS_END - at);
         let key = pb::GroupKey {
             group: GROUP.into(),
             key: vec![agenda.random.random_range(1..KEYS)].into(),
         };
         let fault = match agenda.random.random_range(0..20) {
-            0..2 => Fault::Crash(member, hold),
+            0..2 => Fault::Crash(member, duration),
             2..4 => Fault::Leave(member),
-            4..6 => Fault::Pause(member, hold),
+            4..6 => Fault::Pause(member, duration),
             choice @ 6..12 => Fault::Cut {
                 member,
-                link: [Link::ToLeader, Link::FromLeader, Link::FromNodes][choice % 3],
-                hold,
+                channel: [Channel::ToLeader, Channel::FromLeader, Channel::FromNodes][choice % 3],
+                duration,
             },
-            choice @ 12..16 => Fault::Election { takes: hold / 3, loses_disks: choice == 12 },
+            choice @ 12..16 => Fault::Election { takes: duration / 3, loses_disks: choice == 12 },
             16..18 => Fault::Operate(Operation::SplitGroup(key)),
             _ => Fault::Operate(Operation::MergeGroup(key)),
         };
@@ -216,34 +218,36 @@ fn plan_faults(agenda: &mut Agenda<Event>, members: usize) {
 
 impl World {
     fn handle(&mut self, event: Event) {
-        let Self { outside, coordinator, members, .. } = self;
+        let Self { environment, coordinator, members, .. } = self;
         match event {
-            Event::Fault(fault) => self.suffer(fault),
+            Event::Fault(fault) => self.inject(fault),
             Event::MemberTimer(process) | Event::ToMember(process, _) => {
                 if let Some(member) = members.iter_mut().find(|member| member.process == process) {
-                    member.handle(event, outside);
+                    member.handle(event, environment);
                 }
             }
             event => {
-                coordinator.handle(event, outside, members.iter().map(|member| member.process))
+                coordinator.handle(event, environment, members.iter().map(|member| member.process))
             }
         }
     }
 
-    fn suffer(&mut self, fault: Fault) {
-        let Self { outside, coordinator, members, .. } = self;
-        let now = outside.agenda.now;
+    fn inject(&mut self, fault: Fault) {
+        let Self { environment, coordinator, members, .. } = self;
+        let now = environment.agenda.now;
         match fault {
-            Fault::Crash(member, hold) => members[member] = Member::start(outside, hold),
+            Fault::Crash(member, duration) => {
+                members[member] = Member::start(environment, duration)
+            }
             Fault::Leave(member) => members[member].is_leaving = true,
-            Fault::Pause(member, hold) => members[member].paused_until = now + hold,
-            Fault::Cut { member, link, hold } => {
-                outside.cuts[members[member].process][link as usize] = now + hold
+            Fault::Pause(member, duration) => members[member].paused_until = now + duration,
+            Fault::Cut { member, channel, duration } => {
+                environment.cuts[members[member].process][channel as usize] = now + duration
             }
             Fault::Election { takes, loses_disks } => {
-                coordinator.depose(outside, takes, loses_disks)
+                coordinator.start_election(environment, takes, loses_disks)
             }
-            Fault::Operate(operation) => coordinator.operate(outside, operation),
+            Fault::Operate(operation) => coordinator.operate(environment, operation),
         }
     }
 }

@@ -12,7 +12,7 @@ use hyper_util::client::legacy::{Client, ResponseFuture};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
-use watchd_net::{TlsClient, TrustedStream};
+use watchd_net::tls::{TlsClient, TrustedStream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A header or query parameter is a credential if its name, in letters alone, has one of these.

@@ -13,11 +13,11 @@ use std::sync::Arc;
 use rustls::Error::{AlertReceived, InvalidCertificate, PeerIncompatible};
 use rustls::pki_types::ServerName;
 use rustls::pki_types::pem::PemObject;
-use rustls::version::{TLS12, TLS13};
 use rustls::{CertificateError, ClientConfig};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+use watchd_net::tls::{MINOR_VERSIONS, client_builder, provider};
 
 use self::identity::{Identity, IdentityFiles};
 use self::verify::{Trust, Verifier};
@@ -68,7 +68,7 @@ enum Roots {
     File(PathBuf),
 }
 
-/// Holds paths and reads them at each connection, so renewed certificates need no restart.
+/// Keeps paths, and reads the files at each connection, so renewed certificates need no restart.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct TlsConfig {
     pub mode: SslMode,
@@ -128,8 +128,10 @@ impl TlsConfig {
         if direct == Some(true) && mode < SslMode::Require {
             return Err(invalid("`sslnegotiation=direct` needs `sslmode=require` or stronger"));
         }
-        let oldest = given.choice("ssl_min_protocol_version", VERSIONS)?.unwrap_or(0).max(2);
-        let versions = oldest..=given.choice("ssl_max_protocol_version", VERSIONS)?.unwrap_or(3);
+        let oldest = given.choice("ssl_min_protocol_version", VERSIONS)?.unwrap_or(0);
+        let oldest = oldest.max(*MINOR_VERSIONS.start());
+        let newest = given.choice("ssl_max_protocol_version", VERSIONS)?;
+        let versions = oldest..=newest.unwrap_or(*MINOR_VERSIONS.end());
         if versions.is_empty() {
             let newest = describe("ssl_max_protocol_version");
             return Err(invalid(format!("{newest} must be TLSv1.{oldest} or later")));
@@ -183,8 +185,7 @@ impl TlsConfig {
                  its authority, or to `system` for a public one",
             ));
         }
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
-        let provider = rustls::crypto::ring::default_provider();
+        let provider = provider();
         let verifier = Verifier {
             trust: self.roots.as_ref().map(|roots| Trust::load(roots, self)).transpose()?,
             check_name: self.mode == SslMode::VerifyFull,
@@ -192,12 +193,7 @@ impl TlsConfig {
         };
         let identity = self.identity.as_ref().map(|files| files.load(&provider).map(Arc::new));
         let identity = identity.transpose()?;
-        let versions = [(2, &TLS12), (3, &TLS13)].into_iter();
-        let versions =
-            versions.filter_map(|(number, it)| self.versions.contains(&number).then_some(it));
-        let builder = ClientConfig::builder_with_provider(Arc::new(provider))
-            .with_protocol_versions(&Vec::from_iter(versions))
-            .expect("ring supports both versions")
+        let builder = client_builder(self.versions.clone())
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
         let mut config = match &identity {
@@ -210,7 +206,7 @@ impl TlsConfig {
     }
 }
 
-/// At least one.
+/// The PEM objects in a file: at least one.
 fn read_pem<T: PemObject>(
     parameter: &str,
     what: &str,

@@ -1,4 +1,4 @@
-//! After every event, every member that may answer for a key does.
+//! Checks Exclusive, Fenced and Monotonic. After every event, each member that may serve a key answers.
 
 use std::time::Duration;
 
@@ -10,15 +10,16 @@ use crate::sim::agenda::Broken;
 
 /// The last answer for each key.
 #[derive(Default)]
-pub struct Judge([Option<(SessionId, Epoch, Version)>; KEYS as usize]);
+pub struct Checker([Option<(SessionId, Epoch, Version)>; KEYS as usize]);
 
-impl Judge {
-    /// Returns a key that nobody serves with all that was committed under faults.
-    pub fn look(&mut self, members: &[Member], now: Duration) -> Result<Option<u8>, Broken> {
+impl Checker {
+    /// Returns a key that no member serves at a version from after the faults, if there is one.
+    pub fn check(&mut self, members: &[Member], now: Duration) -> Result<Option<u8>, Broken> {
         let mut unserved = None;
         for (key, last) in (0..).zip(&mut self.0) {
             let mut answers = members.iter().filter_map(|member| member.serves(key, now));
-            let (answer, other) = (answers.next(), answers.next());
+            let answer = answers.next();
+            let other = answers.next();
             let broken = match (*last, answer) {
                 _ if other.is_some() => Some(("Exclusive", other)),
                 (Some((owner, before, _)), Some((session, epoch, _)))

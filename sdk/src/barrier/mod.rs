@@ -1,5 +1,7 @@
 //! Asking the reader for barriers, one at a time on behalf of every caller.
 
+mod batcher;
+
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,12 +16,12 @@ use watchd_net::cluster::{Link, within};
 use watchd_net::metrics::Histogram;
 use watchd_proto::{Malformed, Moment, Topology, Version, pb};
 
-use super::gathering::Gathering;
-use super::patience::Setback;
+use self::batcher::BarrierBatcher;
+use crate::error::AttemptError;
 
 /// The reader may have a backlog to read first. Asking again would only go to the back of it.
 const BARRIER_TIMEOUT: Duration = Duration::from_secs(30);
-/// Each barrier is a commit on the source, so those that nobody waits for yet are rationed.
+/// Each barrier is a commit on the source, so those that nobody waits for yet are rate-limited.
 const REFRESH_INTERVAL_MIN: Duration = Duration::from_millis(100);
 
 /// `version` covers every commit that was visible at `asked`.
@@ -29,11 +31,11 @@ pub struct Barrier {
     pub version: Version,
     /// The topology may still lack tables that the barrier covers.
     pub listing: bool,
-    /// A later query sees all that it covers, if it sees these transactions.
-    pub unseen: Arc<[u32]>,
+    /// Commits that may not be visible yet. A query that sees these sees all that the barrier covers.
+    pub invisible_xids: Arc<[u32]>,
 }
 
-type Outcome = Shared<BoxFuture<'static, Result<Barrier, Setback>>>;
+type Outcome = Shared<BoxFuture<'static, Result<Barrier, AttemptError>>>;
 
 pub struct Barriers {
     /// Names this client's barriers and watches to the nodes. Never zero.
@@ -43,22 +45,21 @@ pub struct Barriers {
     latest: Arc<Mutex<Option<Barrier>>>,
     /// A task, so that callers who give up do not cancel it for those behind them.
     request: Mutex<Option<(Outcome, AbortHandle)>>,
-    /// When one was last asked for ahead of need.
+    /// When a barrier was last asked for ahead of need.
     refreshed: AtomicU64,
-    gathering: Arc<Gathering>,
+    batcher: Arc<BarrierBatcher>,
 }
 
 impl Barriers {
     pub fn new(link: Arc<Link>, timer: Histogram) -> Self {
-        let (latest, request, refreshed, gathering) = Default::default();
         Self {
             caller: RandomState::new().hash_one(()) | 1,
             link,
             timer,
-            latest,
-            request,
-            refreshed,
-            gathering,
+            latest: Arc::default(),
+            request: Mutex::default(),
+            refreshed: AtomicU64::new(0),
+            batcher: Arc::default(),
         }
     }
 
@@ -67,7 +68,7 @@ impl Barriers {
     }
 
     /// A barrier asked for after `since`. The link's topology is as new as it is.
-    pub async fn since(&self, since: Moment) -> Result<Barrier, Setback> {
+    pub async fn since(&self, since: Moment) -> Result<Barrier, AttemptError> {
         let usable = |barrier: &Barrier| {
             barrier.asked > since && barrier.version.history == self.link.topology().history()
         };
@@ -75,7 +76,7 @@ impl Barriers {
             if let Some(barrier) = self.latest().filter(usable) {
                 return Ok(barrier);
             }
-            let _present = self.gathering.enter();
+            let _waiter = self.batcher.join();
             let barrier = self.join_or_ask().await?;
             if barrier.asked > since {
                 return Ok(barrier);
@@ -83,7 +84,7 @@ impl Barriers {
         }
     }
 
-    /// Asks for one in the background, unless that was done a moment ago.
+    /// Asks for a barrier in the background, unless that was done a moment ago.
     pub fn refresh(&self, now: Moment) {
         let is_due = |last| (now.since(Moment(last)) >= REFRESH_INTERVAL_MIN).then_some(now.0);
         if self.refreshed.fetch_update(Ordering::Relaxed, Ordering::Relaxed, is_due).is_ok() {
@@ -95,32 +96,35 @@ impl Barriers {
         let mut request = self.request.lock();
         request.take_if(|(outcome, task)| task.is_finished() || outcome.peek().is_some());
         let (outcome, _) = request.get_or_insert_with(|| {
-            let (link, latest, timer) =
-                (self.link.clone(), self.latest.clone(), self.timer.clone());
-            let (caller, gathering) = (self.caller, self.gathering.clone());
+            let link = self.link.clone();
+            let latest = self.latest.clone();
+            let timer = self.timer.clone();
+            let caller = self.caller;
+            let batcher = self.batcher.clone();
             let task = tokio::spawn(async move {
-                gathering.wait().await;
+                batcher.wait().await;
                 let asked = clock::now();
                 let barrier = ask(&link, caller, asked).await?;
                 timer.observe(clock::now().since(asked).as_secs_f64());
-                gathering.note_barrier();
+                batcher.note_barrier();
                 Ok(latest.lock().insert(barrier).clone())
             });
-            let (handle, stopped) =
-                (task.abort_handle(), |_| Err(Setback::Wait("a runtime has stopped".into())));
+            let handle = task.abort_handle();
+            let stopped = |_| Err(AttemptError::Wait("a runtime has stopped".into()));
             (task.map(move |joined| joined.unwrap_or_else(stopped)).boxed().shared(), handle)
         });
         outcome.clone()
     }
 }
 
-async fn ask(link: &Link, caller: u64, asked: Moment) -> Result<Barrier, Setback> {
-    let (mut topologies, topology) = (link.topologies(), link.topology());
+async fn ask(link: &Link, caller: u64, asked: Moment) -> Result<Barrier, AttemptError> {
+    let mut topologies = link.topologies();
+    let topology = link.topology();
     if !topology.is_attached() {
-        return Err(Setback::Wait(Topology::DETACHED.into()));
+        return Err(AttemptError::Wait(Topology::DETACHED.into()));
     }
     let reader =
-        topology.reader.as_ref().ok_or_else(|| Setback::Wait("no node is running".into()))?;
+        topology.reader.as_ref().ok_or_else(|| AttemptError::Wait("no node is running".into()))?;
     let call = async {
         let answer = link
             .data(&topology, &reader.node)?
@@ -132,13 +136,13 @@ async fn ask(link: &Link, caller: u64, asked: Moment) -> Result<Barrier, Setback
             asked,
             version: answer.version.ok_or(Malformed("barrier"))?.into(),
             listing: answer.listing,
-            unseen: answer.unseen.into(),
+            invisible_xids: answer.unseen.into(),
         })
     };
     tokio::select! {
-        answer = within(BARRIER_TIMEOUT, call) => answer.map_err(|status| Setback::node(&reader.node, status)),
+        answer = within(BARRIER_TIMEOUT, call) => answer.map_err(|status| AttemptError::node(&reader.node, status)),
         _ = topologies.wait_for(|newer| newer.reader != topology.reader) => {
-            Err(Setback::Wait("the reader is moving to another node".into()))
+            Err(AttemptError::Wait("the reader is moving to another node".into()))
         }
     }
 }

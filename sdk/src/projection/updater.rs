@@ -6,56 +6,62 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
+use watchd_net::Backoff;
+use watchd_net::cluster::WaitReason;
 use watchd_proto::Version;
 
 use super::Meter;
-use crate::cache::{Contents, Flow, Keepers};
-use crate::cluster::patience::Obstacle;
+use crate::cache::{Contents, Flow, NewWriter};
 use crate::{Answer, Client, Error, Selection, Signal, Watch};
 
 /// After an error or a rebuild, and while waiting for room.
 const PAUSE: Duration = Duration::from_millis(100);
-/// A rebuild for the sake of keys whose reads fail holds back all the others. So a copy first
-/// serves this long, doubled for each such rebuild in a row, and many times as long as it loaded.
-const MEND_REST_MIN: Duration = Duration::from_secs(5);
-const MEND_DOUBLINGS_MAX: u32 = 7;
-const MEND_REST_PER_LOAD: u32 = 20;
+/// A rebuild that retries failed keys delays all other keys. So the copy serves for a while first:
+/// for a pause that grows with each such rebuild in a row, and many times as long as it took to load.
+const RETRY_PAUSE_MIN: Duration = Duration::from_secs(5);
+const RETRY_PAUSE_MAX: Duration = Duration::from_secs(640);
+const RETRY_PAUSE_PER_LOAD: u32 = 20;
 
-pub type Held<V> = Answer<Arc<dyn Contents<V>>>;
+pub type VersionedContents<V> = Answer<Arc<dyn Contents<V>>>;
 
 pub struct Published<V> {
-    pub held: Option<Held<V>>,
+    pub contents: Option<VersionedContents<V>>,
     /// The watch's last error, until it makes progress again.
     pub error: Option<Error>,
-    pub obstacle: Obstacle,
+    pub wait_reason: WaitReason,
 }
 
-pub struct Keeping<V> {
+pub struct Updater<V> {
     pub client: Client,
     pub selections: Vec<Selection>,
-    pub keepers: Keepers<V>,
+    pub new_writer: NewWriter<V>,
     pub meter: Arc<Meter>,
     pub publisher: watch::Sender<Published<V>>,
 }
 
 enum Ending {
     Rebuild,
-    Mend,
+    RetryFailedKeys,
     OutOfRoom,
 }
 
-impl<V> Keeping<V> {
+impl<V> Updater<V> {
     pub async fn run(self, mut watch: Watch) {
-        let mut mends = 0;
+        let mut backoff = Backoff::new(RETRY_PAUSE_MIN, RETRY_PAUSE_MAX);
         loop {
-            self.publisher.send_modify(|published| published.obstacle = watch.obstacle.clone());
-            let (began, rest) = (Instant::now(), MEND_REST_MIN * (1 << mends));
-            let ending = self.follow(watch, rest).await;
-            let is_in_a_row = matches!(ending, Ending::Mend) && began.elapsed() < rest * 4;
-            mends = if is_in_a_row { MEND_DOUBLINGS_MAX.min(mends + 1) } else { 0 };
+            self.publisher
+                .send_modify(|published| published.wait_reason = watch.wait_reason.clone());
+            let began = Instant::now();
+            let retry_pause = backoff.next_pause();
+            let ending = self.follow(watch, retry_pause).await;
+            let is_in_a_row =
+                matches!(ending, Ending::RetryFailedKeys) && began.elapsed() < retry_pause * 4;
+            if !is_in_a_row {
+                backoff.reset();
+            }
             if let Ending::OutOfRoom = ending {
                 self.meter.note_overflow();
-                *self.publisher.borrow().obstacle.lock() =
+                *self.publisher.borrow().wait_reason.lock() =
                     Some("the member's capacity is used up".into());
                 while !self.meter.has_room(self.meter.bytes()) {
                     sleep(PAUSE).await;
@@ -68,18 +74,20 @@ impl<V> Keeping<V> {
         }
     }
 
-    async fn follow(&self, mut watch: Watch, mend_rest: Duration) -> Ending {
-        let (mut keeper, began) = ((self.keepers)(), Instant::now());
+    async fn follow(&self, mut watch: Watch, retry_pause: Duration) -> Ending {
+        let mut writer = (self.new_writer)();
+        let began = Instant::now();
         let mut version: Option<Version> =
-            self.publisher.borrow().held.as_ref().map(|held| held.version);
+            self.publisher.borrow().contents.as_ref().map(|contents| contents.version);
         // Until the next progress, what was published stays in memory.
-        let (mut mend_at, mut published_bytes) = (None, version.map_or(0, |_| self.meter.bytes()));
+        let mut retry_at = None;
+        let mut published_bytes = version.map_or(0, |_| self.meter.bytes());
         loop {
-            let signal = match mend_at.filter(|_| keeper.is_mendable()) {
+            let signal = match retry_at.filter(|_| writer.rebuild_may_help()) {
                 None => watch.next().await,
-                Some(mend_at) => match timeout_at(mend_at, watch.next()).await {
-                    Ok(signal) if Instant::now() < mend_at => signal,
-                    _ => return Ending::Mend,
+                Some(retry_at) => match timeout_at(retry_at, watch.next()).await {
+                    Ok(signal) if Instant::now() < retry_at => signal,
+                    _ => return Ending::RetryFailedKeys,
                 },
             };
             match signal {
@@ -87,23 +95,25 @@ impl<V> Keeping<V> {
                 Ok(Signal::Progress(cursor)) if version.is_some_and(|at| cursor.version() < at) => {
                 }
                 Ok(Signal::Progress(cursor)) => {
-                    (version, published_bytes) = (Some(cursor.version()), keeper.bytes());
-                    mend_at.get_or_insert_with(|| {
-                        Instant::now() + mend_rest.max(began.elapsed() * MEND_REST_PER_LOAD)
+                    version = Some(cursor.version());
+                    published_bytes = writer.bytes();
+                    retry_at.get_or_insert_with(|| {
+                        Instant::now() + retry_pause.max(began.elapsed() * RETRY_PAUSE_PER_LOAD)
                     });
-                    let held = Answer::new(keeper.publish(cursor.version()), cursor.version());
-                    self.meter.note_whole(published_bytes, keeper.shared_bytes());
+                    let contents = Answer::new(writer.publish(cursor.version()), cursor.version());
+                    self.meter.note_whole(published_bytes, writer.shared_bytes());
                     self.publisher.send_modify(|published| {
-                        (published.held, published.error) = (Some(held), None)
+                        published.contents = Some(contents);
+                        published.error = None;
                     });
                 }
                 Ok(signal) => {
-                    if let Flow::Rebuild = keeper.apply(&signal) {
+                    if let Flow::Rebuild = writer.apply(&signal) {
                         return Ending::Rebuild;
                     }
-                    self.note(&signal, keeper.bytes().max(published_bytes));
+                    self.note(&signal, writer.bytes().max(published_bytes));
                     // A copy that may be served is never dropped: the coordinator moves a range instead.
-                    if version.is_none() && keeper.bytes() > 0 && !self.meter.has_room(0) {
+                    if version.is_none() && writer.bytes() > 0 && !self.meter.has_room(0) {
                         return Ending::OutOfRoom;
                     }
                     // Loading a large table must not keep the lease's renewal from running.

@@ -1,4 +1,4 @@
-//! A sink that cannot start until one of its tables is mended.
+//! A sink that cannot start until one of its tables is fixed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use watchd_proto::pb::renew_request::Report;
 use watchd_proto::{Topology, pb};
 
 use super::{SinkRecord, predecessor};
-use crate::cluster::patience::Setback;
+use crate::error::AttemptError;
 use crate::stream::refusal::is_absence;
 use crate::{Client, Error, Selection};
 
@@ -22,12 +22,13 @@ pub const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
 
 /// Shows operators why the sink waits, until it is closed or dropped.
 #[derive(Default)]
-pub struct Waiting {
-    reason: String,
+pub struct TableWait {
+    /// `None` until the sink has had to wait.
+    reason: Option<String>,
     session: Option<(DropGuard, JoinHandle<()>)>,
 }
 
-impl Waiting {
+impl TableWait {
     /// Returns a topology that has all of the sink's tables. `limit` bounds the wait for a refused one.
     pub async fn for_tables(
         &mut self,
@@ -37,26 +38,26 @@ impl Waiting {
     ) -> Result<Arc<Topology>, Error> {
         let client = &record.client;
         let selections = Vec::from_iter(record.tables.iter().map(Selection::from));
-        let mut patience = client.patience();
+        let mut retry = client.retry();
         let began = Instant::now();
         loop {
             let mut topologies = client.link().topologies();
             let refusal = match client.resolve(&Vec::from_iter(&selections)).await {
                 Ok((topology, _)) => return Ok(topology),
-                Err(Setback::Failed(error)) if is_absence(client, &selections, &error) => error,
-                Err(setback) => {
-                    match patience.endure(client.link(), setback).await {
+                Err(AttemptError::Fatal(error)) if is_absence(client, &selections, &error) => error,
+                Err(failure) => {
+                    match retry.pause_after(client.link(), failure).await {
                         // Like a sink that has started, one that waits outlasts outages.
                         Err(Error::Unavailable(why)) if self.has_begun() && limit.is_none() => {
                             tracing::warn!("{why}");
                         }
-                        endured => endured?,
+                        paused => paused?,
                     }
                     continue;
                 }
             };
             check_names(record, role).await?;
-            // It has no position yet, so it could never tell what it had missed while it waited.
+            // The sink has no position yet, so it could never tell what it had missed while it waited.
             let keeps_history = role.sink.as_ref().is_some_and(|sink| sink.keeps_history);
             if keeps_history && !record.has_position().await? {
                 return Err(refusal);
@@ -66,12 +67,12 @@ impl Waiting {
             }
             self.announce(client, role, refusal.to_string()).await;
             _ = timeout(REFUSAL_PAUSE, topologies.changed()).await;
-            patience.note_headway();
+            retry.note_headway();
         }
     }
 
     pub fn has_begun(&self) -> bool {
-        !self.reason.is_empty()
+        self.reason.is_some()
     }
 
     pub async fn close(&mut self) {
@@ -82,14 +83,14 @@ impl Waiting {
     }
 
     async fn announce(&mut self, client: &Client, role: &pb::MemberRole, reason: String) {
-        if reason != self.reason {
+        if self.reason.as_ref() != Some(&reason) {
             tracing::warn!("{reason}; waiting until that is mended");
         } else if self.session.as_ref().is_some_and(|(_, task)| !task.is_finished()) {
             return;
         }
         let sink = role.sink.clone().map(|sink| pb::SinkRole { refusal: reason.clone(), ..sink });
         let role = Role::Member(pb::MemberRole { sink, ..role.clone() });
-        self.reason = reason;
+        self.reason = Some(reason);
         // The next round tries again.
         let opened = Session::open(client.link(), &predecessor::own_address(), role, 0).await;
         self.session = opened.ok().map(|session| {
@@ -121,6 +122,6 @@ async fn keep_open(client: Client, session: Session, closing: CancellationToken)
     let never = Notify::new();
     let report = || Report::Member(pb::MemberReport::default());
     closing.run_until_cancelled(session.keep_alive(client.link(), &never, report)).await;
-    // Otherwise it expires.
+    // If this fails, the session expires.
     _ = session.close(client.link()).await;
 }

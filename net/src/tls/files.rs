@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use rustls::client::danger::ServerCertVerifier;
 use rustls::client::{WebPkiServerVerifier, verify_server_cert_signed_by_trust_anchor};
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::WebPkiClientVerifier;
@@ -18,6 +17,7 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
 
+use super::{MINOR_VERSIONS, client_builder, provider, server_builder};
 use crate::reload::{Files, Reloading};
 use crate::{BadFile, TextFile};
 
@@ -37,11 +37,11 @@ pub struct TlsFiles {
 pub struct Tls {
     pub authorities: Authorities,
     pub client: Arc<ClientConfig>,
-    pub member: Option<Membership>,
+    pub member: Option<MemberIdentity>,
 }
 
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
-pub struct Membership {
+pub struct MemberIdentity {
     /// It ends in [`MEMBER_SUFFIX`].
     pub name: ServerName<'static>,
     pub server: Arc<ServerConfig>,
@@ -49,7 +49,7 @@ pub struct Membership {
     key: Arc<CertifiedKey>,
 }
 
-/// Those whose certificates are trusted: one at least.
+/// The trusted certificate authorities: one at least.
 pub struct Authorities {
     roots: Arc<RootCertStore>,
     servers: Arc<WebPkiServerVerifier>,
@@ -74,11 +74,6 @@ pub fn member_name(certificate: &CertificateDer<'_>) -> Option<ServerName<'stati
 fn certificates(file: &TextFile) -> Result<Vec<CertificateDer<'static>>, BadFile> {
     let all = CertificateDer::pem_slice_iter(file.text.as_bytes()).collect::<Result<Vec<_>, _>>();
     all.ok().filter(|all| !all.is_empty()).ok_or_else(|| file.problem("has no PEM certificate"))
-}
-
-fn provider() -> Arc<CryptoProvider> {
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
-    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 impl Authorities {
@@ -106,7 +101,7 @@ impl Authorities {
             .or_else(|_| self.clients.verify_client_cert(leaf, rest, now).map(drop))
     }
 
-    /// The one that `chain` comes from.
+    /// The authority that `chain` comes from.
     fn issuer_of(&self, chain: &[CertificateDer<'_>]) -> Option<Self> {
         let roots = self.roots.roots.iter().cloned();
         let mut each = roots.filter_map(|root| Self::new(RootCertStore::from_iter([root])));
@@ -115,11 +110,9 @@ impl Authorities {
 }
 
 impl Tls {
-    fn new(authorities: Authorities, member: Option<Membership>) -> Self {
-        let client = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()
-            .expect("ring has them")
-            .with_webpki_verifier(authorities.servers.clone());
+    fn new(authorities: Authorities, member: Option<MemberIdentity>) -> Self {
+        let client =
+            client_builder(MINOR_VERSIONS).with_webpki_verifier(authorities.servers.clone());
         let mut client = match &member {
             Some(member) => client
                 .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(member.key.clone()))),
@@ -130,16 +123,14 @@ impl Tls {
     }
 }
 
-impl Membership {
+impl MemberIdentity {
     fn new(
         authorities: &Authorities,
         name: ServerName<'static>,
         key: Arc<CertifiedKey>,
         expires: UnixTime,
     ) -> Self {
-        let mut server = ServerConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()
-            .expect("ring has them")
+        let mut server = server_builder()
             .with_client_cert_verifier(authorities.clients.clone())
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(key.clone())));
         server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
@@ -165,7 +156,8 @@ fn make(files: &[TextFile], before: Option<&Tls>) -> Result<Tls, BadFile> {
     if let Some(before) =
         before.and_then(|before| before.member.as_ref()).filter(|before| before.name != name)
     {
-        let (new, old) = (name.to_str(), before.name.to_str());
+        let new = name.to_str();
+        let old = before.name.to_str();
         return Err(certificate.problem(format!("it names {new}, but this is a member of {old}")));
     }
 
@@ -193,7 +185,7 @@ fn make(files: &[TextFile], before: Option<&Tls>) -> Result<Tls, BadFile> {
     let key = CertifiedKey::from_der(chain, key, &provider()).map_err(|error| {
         key_file.problem(format!("is no usable key for {}: {error}", certificate.path.display()))
     })?;
-    let member = Membership::new(&authorities, name, Arc::new(key), expires);
+    let member = MemberIdentity::new(&authorities, name, Arc::new(key), expires);
     Ok(Tls::new(authorities, Some(member)))
 }
 
@@ -205,7 +197,7 @@ fn salvage(files: &Files, before: &Tls) -> Option<Tls> {
     let own = || before.authorities.issuer_of(&before.member.as_ref()?.key.cert);
     let authorities = Authorities::parse(intact).or_else(own)?;
     let member = before.member.as_ref().map(|member| {
-        Membership::new(&authorities, member.name.clone(), member.key.clone(), member.expires)
+        MemberIdentity::new(&authorities, member.name.clone(), member.key.clone(), member.expires)
     });
     Some(Tls::new(authorities, member))
 }

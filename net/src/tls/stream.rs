@@ -11,8 +11,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
-use crate::reload::{LOOK_INTERVAL, Reloading};
-use crate::tls::Tls;
+use super::Tls;
+use crate::reload::{CHECK_INTERVAL, Reloading};
 
 /// It checks when it is read or written, so it needs no timer.
 pub struct TrustedStream {
@@ -20,7 +20,7 @@ pub struct TrustedStream {
     files: Arc<Reloading<Tls>>,
     /// What the peer's certificate last passed.
     passed: Arc<Tls>,
-    looked_at: Instant,
+    checked_at: Instant,
 }
 
 impl TrustedStream {
@@ -30,11 +30,11 @@ impl TrustedStream {
         files: Arc<Reloading<Tls>>,
         passed: Arc<Tls>,
     ) -> Self {
-        Self { stream: stream.into(), files, passed, looked_at: Instant::now() }
+        Self { stream: stream.into(), files, passed, checked_at: Instant::now() }
     }
 
     fn checked(&mut self) -> io::Result<Pin<&mut TlsStream<TcpStream>>> {
-        if self.looked_at.elapsed() >= LOOK_INTERVAL {
+        if self.checked_at.elapsed() >= CHECK_INTERVAL {
             let tls = self.files.current();
             if !Arc::ptr_eq(&tls, &self.passed) {
                 // A client with a token has shown none.
@@ -45,7 +45,7 @@ impl TrustedStream {
                 }
                 self.passed = tls;
             }
-            self.looked_at = Instant::now();
+            self.checked_at = Instant::now();
         }
         Ok(Pin::new(&mut self.stream))
     }

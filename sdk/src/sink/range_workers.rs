@@ -1,6 +1,6 @@
-//! What a sink holds as a member: a post for each range, which works while the range is its own.
+//! What a sink runs as a member: a worker for each range, which writes while the range is its own.
 //!
-//! It has nothing to load and no floor to reach, since the cursor is in the target. Nor does it
+//! A sink has nothing to load and no floor to reach, since the cursor is in the target. Nor does it
 //! stop when its lease lapses: the target's fence decides, so it flows while the coordinators are away.
 
 use std::collections::BTreeMap;
@@ -18,66 +18,71 @@ use watchd_proto::{GroupMap, KeyRange, Lease, Ownership, RangeId, SessionId, pb}
 
 use super::worker::{Ending, Job, Worker};
 use super::{Claim, Sink};
-use crate::group::membership::{Absence, Holder, report};
+use crate::group::membership::{Inactive, RangeHandler, report};
 use crate::{Client, Epoch, Error};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Long enough for the group's map to show that a range has moved.
-const DEPOSAL_NOTICE: Duration = Duration::from_secs(5);
+const MAP_DELAY_MAX: Duration = Duration::from_secs(5);
 
 type Report = Arc<Mutex<pb::CopyReport>>;
 
-pub struct Office<S> {
+/// What the range workers of one instance share.
+pub struct InstanceContext<S> {
     pub client: Client,
     pub job: Job,
     pub kind: pb::Kind,
     pub new_sink: Box<dyn Fn() -> S + Send + Sync>,
-    /// The first ends the instance.
+    /// The first error that is sent here ends the instance.
     pub failures: mpsc::Sender<Error>,
 }
 
-pub struct Posts<S> {
-    pub office: Arc<Office<S>>,
+pub struct RangeWorkers<S> {
+    pub context: Arc<InstanceContext<S>>,
     pub reports: Mutex<BTreeMap<RangeId, Report>>,
 }
 
 #[derive(Default)]
-pub struct Held {
-    posts: BTreeMap<RangeId, (watch::Sender<Ownership>, AbortOnDropHandle<()>)>,
-    /// Whether it was, when that was last logged.
+pub struct Running {
+    workers: BTreeMap<RangeId, (watch::Sender<Ownership>, AbortOnDropHandle<()>)>,
+    /// As last logged.
     standing_by: bool,
 }
 
-impl<S: Sink> Holder for Posts<S> {
-    type Held = Held;
-    const HANDS_OFF_WARM: bool = false;
+impl<S: Sink> RangeHandler for RangeWorkers<S> {
+    type SessionState = Running;
+    const WAITS_FOR_HANDOFF: bool = false;
 
-    fn adopt(&self, session: &Session, map: &Arc<GroupMap>, held: &mut Held) -> Result<(), Error> {
-        let me = Some(session.id);
-        let ours = map.holdings().filter(|(_, range)| [range.owner, range.next].contains(&me));
-        let (mut before, mut reports) = (std::mem::take(&mut held.posts), self.reports.lock());
-        for (keys, range) in ours {
-            let post = before.remove(&range.id).unwrap_or_else(|| {
+    fn apply_map(
+        &self,
+        session: &Session,
+        map: &Arc<GroupMap>,
+        running: &mut Running,
+    ) -> Result<(), Error> {
+        let mut before = std::mem::take(&mut running.workers);
+        let mut reports = self.reports.lock();
+        for (keys, range) in map.assigned_to(session.id) {
+            let worker = before.remove(&range.id).unwrap_or_else(|| {
                 let (sender, ownership) = watch::channel(range.clone());
-                let post = Post {
-                    office: self.office.clone(),
+                let worker = RangeWorker {
+                    context: self.context.clone(),
                     me: session.id,
                     lease: session.lease.clone(),
                     keys,
                     report: reports.entry(range.id).or_default().clone(),
                 };
-                (sender, AbortOnDropHandle::new(tokio::spawn(post.run(ownership))))
+                (sender, AbortOnDropHandle::new(tokio::spawn(worker.run(ownership))))
             });
-            post.0.send_if_modified(|known| std::mem::replace(known, range.clone()) != *range);
-            held.posts.insert(range.id, post);
+            worker.0.send_if_modified(|known| std::mem::replace(known, range.clone()) != *range);
+            running.workers.insert(range.id, worker);
         }
-        reports.retain(|id, _| held.posts.contains_key(id));
+        reports.retain(|id, _| running.workers.contains_key(id));
         let active = map.ranges.values().find_map(|range| map.address_of(range.owner));
-        let active = active.filter(|_| held.posts.is_empty());
-        if let Some(active) = active.filter(|_| !held.standing_by) {
+        let active = active.filter(|_| running.workers.is_empty());
+        if let Some(active) = active.filter(|_| !running.standing_by) {
             tracing::info!("standing by: {active} is active in group {}", map.name);
         }
-        held.standing_by = active.is_some();
+        running.standing_by = active.is_some();
         Ok(())
     }
 
@@ -91,28 +96,29 @@ impl<S: Sink> Holder for Posts<S> {
         pb::MemberReport { copies, sink: true, ..Default::default() }
     }
 
-    fn note(&self, _: Absence) {
+    fn deactivate(&self, _: Inactive) {
         self.reports.lock().clear();
     }
 }
 
-struct Post<S> {
-    office: Arc<Office<S>>,
+struct RangeWorker<S> {
+    context: Arc<InstanceContext<S>>,
     me: SessionId,
     lease: Arc<Lease>,
     keys: KeyRange,
     report: Report,
 }
 
-impl<S: Sink> Post<S> {
+impl<S: Sink> RangeWorker<S> {
     async fn run(self, mut ownership: watch::Receiver<Ownership>) {
         loop {
             let range = ownership.borrow_and_update().clone();
-            let (id, epoch) = (range.id.0, range.epoch);
-            let is_working = range.admits(self.me, epoch);
-            let duty = async {
+            let id = range.id.0;
+            let epoch = range.epoch;
+            let is_working = range.is_granted_to(self.me, epoch);
+            let action = async {
                 let step = if is_working {
-                    _ = self.office.failures.try_send(self.work(epoch).await);
+                    _ = self.context.failures.try_send(self.work(epoch).await);
                     None
                 } else if range.owner == Some(self.me) {
                     Some(Step::Released(pb::Released { range: id, epoch: epoch.0, served: None }))
@@ -121,22 +127,22 @@ impl<S: Sink> Post<S> {
                 };
                 let Some(step) = step else { return std::future::pending().await };
                 loop {
-                    _ = report(&self.office.client, self.me, step).await;
+                    _ = report(&self.context.client, self.me, step).await;
                     sleep(RETRY_PAUSE).await;
                 }
             };
-            let is_news = |now: &Ownership| {
-                if is_working { !now.admits(self.me, epoch) } else { *now != range }
+            let has_changed = |now: &Ownership| {
+                if is_working { !now.is_granted_to(self.me, epoch) } else { *now != range }
             };
             tokio::select! {
-                () = duty => {}
-                news = ownership.wait_for(is_news) => if news.is_err() { return },
+                () = action => {}
+                changed = ownership.wait_for(has_changed) => if changed.is_err() { return },
             }
         }
     }
 
     async fn work(&self, epoch: Epoch) -> Error {
-        let Office { job, kind, new_sink, .. } = &*self.office;
+        let InstanceContext { job, kind, new_sink, .. } = &*self.context;
         let claim = Claim { keys: self.keys.clone(), epoch, kind: *kind };
         tracing::debug!("active under epoch {epoch}");
         match (Worker { sink: &mut new_sink(), job, report: &self.report }).run(&claim).await {
@@ -147,7 +153,7 @@ impl<S: Sink> Post<S> {
         self.report.lock().problem = super::SinkError::Fenced.to_string();
         loop {
             let was_leased = self.lease.is_valid(clock::now());
-            sleep(DEPOSAL_NOTICE).await;
+            sleep(MAP_DELAY_MAX).await;
             if was_leased && self.lease.is_valid(clock::now()) {
                 return Error::Application(
                     "a sink of another group, or a replay, has taken over this one's cursor in the \

@@ -8,18 +8,19 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::time::Instant;
+use watchd_net::cluster::Retry;
 use watchd_proto::pb::Reason;
 use watchd_proto::{
     Batch, Cursor, History, KeyRange, Lsn, Position, Span, Step, TableId, TableName, Topology,
     Version, pb,
 };
 
-use super::follow::{Followed, Follower, SILENCE_MAX};
+use super::follow::{FollowEvent, Follower, SILENCE_MAX};
 use super::selection::Selection;
 use super::signal::{Cause, Signal, Table};
 use super::snapshot::Snapshot;
 use super::{route, widen};
-use crate::cluster::patience::{Patience, Setback};
+use crate::error::AttemptError;
 use crate::{Client, Error};
 
 /// How often an error that the consumer has seen is checked again, if the topology stays as it is.
@@ -32,11 +33,11 @@ pub enum Update {
     Error(Error),
 }
 
-pub struct Run {
+pub struct WatchTask {
     client: Client,
-    pub patience: Patience,
+    pub retry: Retry,
     updates: mpsc::Sender<Update>,
-    wanted: Vec<Wanted>,
+    watched: Vec<WatchedTable>,
     /// The cluster and history that the consumer's copies come from. Zero while it has none.
     origin: (u64, History),
     /// The newest version of which the consumer has seen anything. No snapshot may be older.
@@ -45,32 +46,33 @@ pub struct Run {
     announced: Option<Cursor>,
 }
 
-struct Wanted {
+struct WatchedTable {
     name: TableName,
     selection: Selection,
-    copy: Result<Copy, pb::Cause>,
+    /// `Err`: the table needs a resync, for this cause.
+    copy: Result<ConsumerCopy, pb::Cause>,
 }
 
 /// The consumer holds `span` exactly as it was at `after`.
 #[derive(Clone)]
-struct Copy {
+struct ConsumerCopy {
     span: Span,
     after: Position,
     /// As last announced. Empty if it has not been.
     schema: Arc<pb::Schema>,
 }
 
-impl Run {
+impl WatchTask {
     pub fn new(
         client: Client,
         selections: Vec<Selection>,
         cursor: Option<&Cursor>,
         updates: mpsc::Sender<Update>,
     ) -> Result<Self, Error> {
-        let mut wanted: Vec<Wanted> = Vec::new();
+        let mut watched: Vec<WatchedTable> = Vec::new();
         for selection in selections {
             let name = selection.name()?;
-            if wanted.iter().any(|other| other.name == name) {
+            if watched.iter().any(|other| other.name == name) {
                 return Err(Error::Invalid(format!(
                     "{name} is named twice: watch each table once"
                 )));
@@ -80,25 +82,25 @@ impl Run {
                 Some((None, _)) => {
                     Err(Reason::SelectionWidened.because("the cursor does not cover this table"))
                 }
-                Some((Some(span), lsn)) => Ok(Copy {
+                Some((Some(span), lsn)) => Ok(ConsumerCopy {
                     span: span.clone(),
                     after: Position::end_of(lsn),
                     schema: Arc::default(),
                 }),
             };
-            wanted.push(Wanted { name, selection, copy });
+            watched.push(WatchedTable { name, selection, copy });
         }
-        if wanted.is_empty() {
+        if watched.is_empty() {
             return Err(Error::Invalid("name at least one table to watch".into()));
         }
         let origin =
             cursor.map(|cursor| (cursor.cluster(), cursor.version().history)).unwrap_or_default();
         let reached = cursor.map(|cursor| cursor.version().lsn).unwrap_or_default();
         Ok(Self {
-            patience: client.patience(),
+            retry: client.retry(),
             client,
             updates,
-            wanted,
+            watched,
             origin,
             reached,
             announced: None,
@@ -109,9 +111,9 @@ impl Run {
     pub async fn run(mut self) {
         loop {
             let mut topologies = self.client.link().topologies();
-            let Err(setback) = self.attempt().await;
-            self.client.measures().retries.inc();
-            if let Err(error) = self.patience.endure(self.client.link(), setback).await {
+            let Err(failure) = self.attempt().await;
+            self.client.instruments().retries.inc();
+            if let Err(error) = self.retry.pause_after(self.client.link(), failure).await {
                 let lasting = !matches!(error, Error::Unavailable(_));
                 _ = self.updates.send(Update::Error(error)).await;
                 if lasting {
@@ -124,42 +126,41 @@ impl Run {
     async fn send(&mut self, update: Update) {
         _ = self.updates.send(update).await;
         // Also after a long wait for the consumer, which is not the cluster's fault.
-        self.patience.note_headway();
+        self.retry.note_headway();
     }
 
-    async fn attempt(&mut self) -> Result<Infallible, Setback> {
-        let selections: Vec<_> = self.wanted.iter().map(|wanted| &wanted.selection).collect();
+    async fn attempt(&mut self) -> Result<Infallible, AttemptError> {
+        let selections: Vec<_> = self.watched.iter().map(|watched| &watched.selection).collect();
         let (topology, spans) = self.client.resolve(&selections).await?;
-        self.void_what_cannot_continue(&topology, &spans)?;
+        self.mark_resyncs(&topology, &spans)?;
 
         let mut copies = Vec::new();
         for (index, span) in spans.into_iter().enumerate() {
-            let copy = match self.wanted[index].copy.clone() {
-                Ok(copy) => Copy { span, ..copy },
+            let copy = match self.watched[index].copy.clone() {
+                Ok(copy) => ConsumerCopy { span, ..copy },
                 Err(cause) => self.resync(&topology, index, span, cause).await?,
             };
-            self.wanted[index].copy = Ok(copy.clone());
+            self.watched[index].copy = Ok(copy.clone());
             copies.push(copy);
         }
 
-        let Err(setback) = self.follow(&topology, &mut copies).await;
-        for (wanted, copy) in self.wanted.iter_mut().zip(copies) {
-            if let Ok(held) = &mut wanted.copy {
-                *held = copy;
+        let Err(failure) = self.follow(&topology, &mut copies).await;
+        for (watched, copy) in self.watched.iter_mut().zip(copies) {
+            if let Ok(kept) = &mut watched.copy {
+                *kept = copy;
             }
         }
-        Err(setback)
+        Err(failure)
     }
 
-    fn void_what_cannot_continue(
-        &mut self,
-        topology: &Topology,
-        spans: &[Span],
-    ) -> Result<(), Setback> {
+    fn mark_resyncs(&mut self, topology: &Topology, spans: &[Span]) -> Result<(), AttemptError> {
         let (cluster, history) = self.origin;
-        let ids = self.wanted.iter().flat_map(|wanted| &wanted.copy).map(|copy| copy.span.table.0);
+        let ids =
+            self.watched.iter().flat_map(|watched| &watched.copy).map(|copy| copy.span.table.0);
         if cluster == topology.cluster && ids.chain([history.0]).any(|id| id > topology.revision) {
-            return Err(Setback::Wait("the cursor is newer than this endpoint's topology".into()));
+            return Err(AttemptError::Wait(
+                "the cursor is newer than this endpoint's topology".into(),
+            ));
         }
         let ended = if cluster != topology.cluster {
             Some(Reason::OtherCluster.because(
@@ -170,16 +171,18 @@ impl Run {
             source.map(|source| source.cause.clone().unwrap_or_default())
         };
         if ended.is_some() {
-            (self.origin, self.reached) = ((topology.cluster, topology.history()), Lsn(0));
+            self.origin = (topology.cluster, topology.history());
+            self.reached = Lsn(0);
         }
-        for (wanted, span) in self.wanted.iter_mut().zip(spans) {
-            let Ok(copy) = &wanted.copy else { continue };
+        for (watched, span) in self.watched.iter_mut().zip(spans) {
+            let Ok(copy) = &watched.copy else { continue };
             if let Some(cause) = &ended {
-                wanted.copy = Err(cause.clone());
+                watched.copy = Err(cause.clone());
             } else if copy.span.table != span.table {
-                wanted.copy = Err(topology.tables[&wanted.name].cause.clone());
+                watched.copy = Err(topology.tables[&watched.name].cause.clone());
             } else if !copy.span.keys.covers(&span.keys) {
-                wanted.copy = Err(Reason::SelectionWidened.because("the cursor covers fewer keys"));
+                watched.copy =
+                    Err(Reason::SelectionWidened.because("the cursor covers fewer keys"));
             }
         }
         Ok(())
@@ -191,20 +194,20 @@ impl Run {
         index: usize,
         span: Span,
         cause: pb::Cause,
-    ) -> Result<Copy, Setback> {
-        let name = self.wanted[index].name.clone();
+    ) -> Result<ConsumerCopy, AttemptError> {
+        let name = self.watched[index].name.clone();
         let nothing = KeyRange { end: Some(span.keys.start.clone()), ..span.keys.clone() };
-        let keys = if self.wanted[index].selection.changes_only { &nothing } else { &span.keys };
+        let keys = if self.watched[index].selection.changes_only { &nothing } else { &span.keys };
         let selected = (&topology.tables[&name], keys);
         let mut snapshot = Snapshot::open(
             self.client.link(),
             topology,
             selected,
             (self.reached, cause.reason()),
-            &self.patience,
+            &self.retry,
         )
         .await?;
-        self.client.measures().resyncs.with_label_values(&[cause.reason().word()]).inc();
+        self.client.instruments().resyncs.with_label_values(&[cause.reason().word()]).inc();
         self.announced = None;
         let table = Table::new(name, index, span.keys.clone(), snapshot.schema.clone());
         self.send(Update::Signal(Signal::Resync(table.clone(), Cause::new(cause)))).await;
@@ -213,16 +216,20 @@ impl Run {
             self.send(Update::Rows(table.clone(), rows)).await;
         }
         self.send(Update::Signal(Signal::SnapshotEnd(table))).await;
+        assert!(
+            snapshot.version.lsn >= self.reached,
+            "a snapshot is no older than what was emitted"
+        );
         self.reached = snapshot.version.lsn;
-        Ok(Copy { span, after: Position::end_of(self.reached), schema: snapshot.schema })
+        Ok(ConsumerCopy { span, after: Position::end_of(self.reached), schema: snapshot.schema })
     }
 
-    fn tables(&self, copies: &[Copy]) -> Arc<[(TableId, Table)]> {
-        let table = |(index, copy): (usize, &Copy)| {
+    fn tables(&self, copies: &[ConsumerCopy]) -> Arc<[(TableId, Table)]> {
+        let table = |(index, copy): (usize, &ConsumerCopy)| {
             (
                 copy.span.table,
                 Table::new(
-                    self.wanted[index].name.clone(),
+                    self.watched[index].name.clone(),
                     index,
                     copy.span.keys.clone(),
                     copy.schema.clone(),
@@ -235,22 +242,22 @@ impl Run {
     async fn follow(
         &mut self,
         topology: &Topology,
-        copies: &mut [Copy],
-    ) -> Result<Infallible, Setback> {
+        copies: &mut [ConsumerCopy],
+    ) -> Result<Infallible, AttemptError> {
         let mut pieces = Vec::new();
-        for (wanted, copy) in self.wanted.iter().zip(&*copies) {
+        for (watched, copy) in self.watched.iter().zip(&*copies) {
             let routed =
-                route(topology, &topology.tables[&wanted.name], &copy.span.keys, &self.patience)?;
+                route(topology, &topology.tables[&watched.name], &copy.span.keys, &self.retry)?;
             let table = copy.span.table;
             pieces.extend(
                 routed.into_iter().map(|(node, keys)| (node, Span { table, keys }, copy.after)),
             );
         }
         let spans: Arc<[(TableName, Span)]> = self
-            .wanted
+            .watched
             .iter()
             .zip(&*copies)
-            .map(|(wanted, copy)| (wanted.name.clone(), copy.span.clone()))
+            .map(|(watched, copy)| (watched.name.clone(), copy.span.clone()))
             .collect();
         let mut topologies = self.client.link().topologies();
         let outdated = |newer: &Arc<Topology>| {
@@ -260,19 +267,20 @@ impl Run {
         };
         let mut outdated = std::pin::pin!(async { _ = topologies.wait_for(outdated).await });
 
-        let proves = self.wanted.iter().any(|wanted| wanted.selection.proves_reads);
-        let caller = if proves { self.client.barriers().caller } else { 0 };
+        let proves = self.watched.iter().any(|watched| watched.selection.proves_reads);
+        let caller = proves.then(|| self.client.barriers().caller);
         let mut follower = Follower::open(self.client.link(), topology, caller, pieces).await?;
-        let (opened, mut tables) = (Instant::now(), self.tables(copies));
+        let opened = Instant::now();
+        let mut tables = self.tables(copies);
         loop {
-            let followed = tokio::select! {
+            let event = tokio::select! {
                 biased;
-                () = &mut outdated => return Err(Setback::Wait("a table is being seeded again".into())),
-                followed = follower.next() => followed?,
+                () = &mut outdated => return Err(AttemptError::Wait("a table is being seeded again".into())),
+                event = follower.next() => event?,
             };
-            match followed {
-                Followed::Step(step) => self.pass_on(topology, step, copies, &tables, &spans).await,
-                Followed::Schemas(schemas) => {
+            match event {
+                FollowEvent::Step(step) => self.emit(topology, step, copies, &tables, &spans).await,
+                FollowEvent::Schemas(schemas) => {
                     for pb::TableSchema { table, schema } in schemas {
                         let Some(index) = copies.iter().position(|copy| copy.span.table.0 == table)
                         else {
@@ -285,35 +293,35 @@ impl Run {
                         }
                     }
                 }
-                Followed::Resyncs(resyncs) => {
+                FollowEvent::Resyncs(resyncs) => {
                     for pb::Resync { span, cause } in resyncs {
                         let table = span.unwrap_or_default().table;
                         if let Some(index) =
                             copies.iter().position(|copy| copy.span.table.0 == table)
                         {
-                            self.wanted[index].copy = Err(cause.unwrap_or_default());
+                            self.watched[index].copy = Err(cause.unwrap_or_default());
                         }
                     }
-                    return Err(Setback::Wait("a table needs a resync".into()));
+                    return Err(AttemptError::Wait("a table needs a resync".into()));
                 }
                 // Only by now would a silent node have ended the attempt.
-                Followed::Heartbeat if opened.elapsed() > SILENCE_MAX * 2 => {
-                    self.patience.note_headway()
+                FollowEvent::Heartbeat if opened.elapsed() > SILENCE_MAX * 2 => {
+                    self.retry.note_headway()
                 }
                 // Each node has answered at once, and one has since heard from the source.
-                Followed::Heartbeat if opened.elapsed() > SILENCE_MAX / 4 => {
-                    *self.patience.obstacle.lock() = None
+                FollowEvent::Heartbeat if opened.elapsed() > SILENCE_MAX / 4 => {
+                    *self.retry.wait_reason.lock() = None
                 }
-                Followed::Heartbeat => {}
+                FollowEvent::Heartbeat => {}
             }
         }
     }
 
-    async fn pass_on(
+    async fn emit(
         &mut self,
         topology: &Topology,
         step: Step,
-        copies: &mut [Copy],
+        copies: &mut [ConsumerCopy],
         tables: &Arc<[(TableId, Table)]>,
         spans: &Arc<[(TableName, Span)]>,
     ) {
@@ -323,7 +331,7 @@ impl Run {
         copies.iter_mut().for_each(|copy| copy.after = copy.after.max(step.through));
         self.reached = self.reached.max(step.through.lsn);
         if !step.events.is_empty() {
-            self.client.measures().note_events(&step.events);
+            self.client.instruments().note_events(&step.events);
             self.send(Update::Events(history, tables.clone(), step.events)).await;
         }
         if let Some(lsn) = progress {

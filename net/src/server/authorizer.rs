@@ -12,8 +12,8 @@ use hyper::{Method, Request};
 use parking_lot::RwLock;
 use tonic::{Code, Status};
 
-use super::policy::{self, Need, Shape};
-use super::stream::{Account, Place};
+use super::policy::{self, Permission, RpcKind};
+use super::stream::{Account, StreamPermit};
 use super::tokens::{Digest, Tokens};
 use super::{Grant, Security, digest, error_response, host, protocol};
 use crate::PROTOCOL_HEADER;
@@ -31,7 +31,7 @@ pub enum Peer {
 
 type Accounts = HashMap<Digest, Arc<Account>>;
 
-pub struct Gate {
+pub struct Authorizer {
     pub security: Security,
     member: Arc<Account>,
     anyone: Arc<Account>,
@@ -39,10 +39,10 @@ pub struct Gate {
     refusals: IntCounterVec,
 }
 
-pub struct Pass {
+pub struct Admission {
     /// Whether credentials were accepted for it.
-    pub is_known: bool,
-    stream: Option<Place>,
+    pub is_authenticated: bool,
+    stream: Option<StreamPermit>,
     /// Who asks, if the request is for rows.
     reader: Option<Arc<Grant>>,
     is_grpc: bool,
@@ -62,7 +62,7 @@ fn count(refusals: &IntCounterVec, code: Code) {
     cause(code).into_iter().for_each(|cause| refusals.with_label_values(&[cause]).inc());
 }
 
-impl Gate {
+impl Authorizer {
     pub fn new(security: Security) -> Self {
         let causes = [Code::Unauthenticated, Code::PermissionDenied, Code::ResourceExhausted];
         Self {
@@ -80,7 +80,7 @@ impl Gate {
     }
 
     /// Takes up new files, and ends the streams of each token that is not as it was.
-    pub fn follow_files(&self) {
+    pub fn reload_files(&self) {
         drop(self.security.tls.as_ref().map(|tls| tls.current()));
         let Some(tokens) = self.security.tokens.as_ref().map(|tokens| tokens.current()) else {
             return;
@@ -109,38 +109,43 @@ impl Gate {
         *known = tokens;
     }
 
-    pub fn admit(&self, peer: Peer, request: &mut Request<Body>) -> Result<Pass, Box<Response>> {
+    pub fn admit(
+        &self,
+        peer: Peer,
+        request: &mut Request<Body>,
+    ) -> Result<Admission, Box<Response>> {
         let content = request.headers().get(CONTENT_TYPE);
         let is_grpc = content.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
-        let mut pass = Pass {
-            is_known: false,
+        let mut admission = Admission {
+            is_authenticated: false,
             stream: None,
             reader: None,
             is_grpc,
             refusals: self.refusals.clone(),
         };
         let mut check = || {
-            let (need, shape) = policy::of(request.uri().path());
+            let (permission, rpc_kind) = policy::of(request.uri().path());
             if peer == Peer::Unencrypted {
                 return Err(Status::unauthenticated(
                     "this port speaks only TLS: name the cluster's certificate authority \
                      (--tls-ca, or WATCHD_TLS_CA), or use https",
                 ));
-            } else if need == Need::Nothing {
+            } else if permission == Permission::Nothing {
                 return Ok(());
             } else if self.security.is_local {
                 host::check(request)?;
             }
             let account = self.identify(peer, request)?;
-            account.grant.check(need)?;
+            account.grant.check(permission)?;
             protocol::check(request.headers().get(PROTOCOL_HEADER))?;
-            pass.stream = (shape == Shape::Stream).then(|| account.open_stream()).transpose()?;
-            pass.is_known = true;
-            pass.reader = (need == Need::Read).then(|| account.grant.clone());
+            admission.stream =
+                (rpc_kind == RpcKind::Stream).then(|| account.open_stream()).transpose()?;
+            admission.is_authenticated = true;
+            admission.reader = (permission == Permission::Read).then(|| account.grant.clone());
             request.extensions_mut().insert(account.grant.clone());
             Ok(())
         };
-        check().map(|()| pass).map_err(|refusal| {
+        check().map(|()| admission).map_err(|refusal| {
             self.count_refusal(refusal.code());
             Box::new(if is_grpc { refusal.into_http() } else { over_http(&refusal, request) })
         })
@@ -190,9 +195,9 @@ impl Gate {
     }
 }
 
-impl Pass {
+impl Admission {
     /// Ties a stream to its token, and counts and redacts what the handler has refused.
-    pub fn attend(self, mut response: Response) -> Response {
+    pub fn finish(self, mut response: Response) -> Response {
         let of_grpc = response
             .headers()
             .get(Status::GRPC_STATUS)
@@ -210,7 +215,7 @@ impl Pass {
             };
         }
         match self.stream {
-            Some(place) => response.map(|body| place.hold(body, self.is_grpc)),
+            Some(permit) => response.map(|body| permit.wrap(body, self.is_grpc)),
             None => response,
         }
     }

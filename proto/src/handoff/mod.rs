@@ -1,5 +1,5 @@
 //! How a cache group's ranges change hands. The coordinators log these steps, and the SDK's
-//! in-memory source takes the same ones.
+//! in-memory source takes the same ones. A member's side of them is in `member.rs`.
 //!
 //! Exclusive: keys are granted only while they have no owner, and they lose their owner only when
 //! that member says that it has stopped serving, or when its lease is over on its own clock.
@@ -9,6 +9,13 @@
 //!
 //! A split or a merge is a handoff to ranges with other bounds, so the same two arguments cover it.
 
+mod member;
+#[cfg(test)]
+mod model;
+#[cfg(test)]
+mod scripts;
+
+pub use self::member::{HandoffAction, HandoffState};
 use crate::pb::handoff::Cause;
 use crate::pb::handoff_request::Step;
 use crate::{
@@ -61,7 +68,8 @@ impl GroupMap {
                 self.name, self.shard_key
             ));
         }
-        let (capacity_bytes, tables) = (role.capacity_bytes, role.tables);
+        let capacity_bytes = role.capacity_bytes;
+        let tables = role.tables;
         let member = pb::Member {
             session: session.0,
             address,
@@ -76,9 +84,9 @@ impl GroupMap {
 
     /// Call only once the member has stopped serving, or its lease is over.
     pub fn remove(&mut self, session: SessionId, ids: &mut Counter) {
-        self.withdraw(session);
+        self.cancel_moves_to(session);
         for (keys, _) in self.ranges_where(|range| range.owner == Some(session)) {
-            self.pass_on(&keys, Floor::NeedsBarrier, Cause::Expired, ids);
+            self.transfer(&keys, Floor::NeedsBarrier, Cause::Expired, ids);
         }
         self.members.remove(&session);
         self.advance(ids);
@@ -123,12 +131,12 @@ impl GroupMap {
         let reshape = Reshape { parts: bounded.map(part).collect() };
         let keys = reshape.keys();
         let is_bound = |key: &Key| self.ranges.locate(&key.0).0.start == *key;
-        let is_sound = |(keys, part): &(KeyRange, Ownership)| {
+        let is_valid = |(keys, part): &(KeyRange, Ownership)| {
             !keys.is_empty() && part.next.is_none_or(|next| self.is_staying(next))
         };
         if self.reshape.is_none()
             && !reshape.parts.is_empty()
-            && reshape.parts.iter().all(is_sound)
+            && reshape.parts.iter().all(is_valid)
             && keys.end.iter().chain([&keys.start]).all(is_bound)
             && self.ranges.overlapping(&keys).all(|(_, old)| old.next.is_none() && !old.releasing)
         {
@@ -147,7 +155,7 @@ impl GroupMap {
         self.advance(ids);
     }
 
-    /// A member's step. One that no longer applies is ignored. `history` is the present one.
+    /// Applies a member's report, unless it is out of date. `history` is the source's present one.
     pub fn step(&mut self, session: SessionId, step: Step, history: History, ids: &mut Counter) {
         match step {
             Step::Prepared(id) => {
@@ -157,21 +165,22 @@ impl GroupMap {
                 }
             }
             Step::Released(pb::Released { range: id, epoch, served }) => {
-                let held = (id, epoch, Some(session));
-                for (keys, range) in self.ranges_where(|r| (r.id.0, r.epoch.0, r.owner) == held) {
+                let released = (id, epoch, Some(session));
+                for (keys, range) in self.ranges_where(|r| (r.id.0, r.epoch.0, r.owner) == released)
+                {
                     let floor = match (served.map(Version::from), range.floor) {
                         (Some(served), _) if served.history != history => Floor::NeedsBarrier,
-                        // It served only after a barrier, which is above all that came before.
+                        // The owner served only after a barrier, which is above all that came before.
                         (Some(served), Floor::NeedsBarrier) => Floor::Version(served),
                         (Some(served), floor) => floor.max(Floor::Version(served)),
                         (None, floor) => floor,
                     };
-                    self.pass_on(&keys, floor, Cause::Released, ids);
+                    self.transfer(&keys, floor, Cause::Released, ids);
                 }
             }
             Step::Leave(_) => {
                 self.members.entry(session).and_modify(|member| member.leaving = true);
-                self.withdraw(session);
+                self.cancel_moves_to(session);
             }
         }
         self.advance(ids);
@@ -186,24 +195,25 @@ impl GroupMap {
         found.map(|(keys, range)| (keys, range.clone())).collect()
     }
 
-    fn withdraw(&mut self, heir: SessionId) {
-        for range in self.ranges.values_mut().filter(|range| range.next == Some(heir)) {
-            (range.next, range.prepared) = (None, false);
+    fn cancel_moves_to(&mut self, member: SessionId) {
+        for range in self.ranges.values_mut().filter(|range| range.next == Some(member)) {
+            range.next = None;
+            range.prepared = false;
         }
         self.reshape
-            .take_if(|reshape| reshape.parts.iter().any(|(_, part)| part.next == Some(heir)));
+            .take_if(|reshape| reshape.parts.iter().any(|(_, part)| part.next == Some(member)));
     }
 
-    /// Takes every step that waits for nobody. Each change ends with it.
+    /// Takes every step that waits for nobody. Every change to the map ends with this.
     fn advance(&mut self, ids: &mut Counter) {
         for (keys, range) in self.ranges_where(|range| range.prepared) {
             match range.owner {
                 Some(_) => self.ranges.get_mut(&keys.start.0).releasing = true,
-                None => self.pass_on(&keys, range.floor, Cause::Granted, ids),
+                None => self.transfer(&keys, range.floor, Cause::Granted, ids),
             }
         }
         self.advance_reshape(ids);
-        // These are read through the nodes, at versions that nobody reports.
+        // Ranges with no owner are read through the nodes, at versions that nobody reports.
         for (keys, _) in self.ranges_where(|range| range.owner.is_none()) {
             if self.server_of(&keys.start.0).is_none() {
                 self.ranges.get_mut(&keys.start.0).floor = Floor::NeedsBarrier;
@@ -227,14 +237,15 @@ impl GroupMap {
         self.ranges
             .replace(&keys, parts.iter().map(|(keys, part)| (keys.start.clone(), part.clone())));
         for (keys, _) in parts {
-            self.pass_on(&keys, floor, cause, ids);
+            self.transfer(&keys, floor, cause, ids);
         }
     }
 
     /// Ends the current ownership, and grants the range if its next owner is prepared.
-    fn pass_on(&mut self, keys: &KeyRange, floor: Floor, cause: Cause, ids: &mut Counter) {
+    fn transfer(&mut self, keys: &KeyRange, floor: Floor, cause: Cause, ids: &mut Counter) {
         let range = self.ranges.get_mut(&keys.start.0);
-        let (from, to) = (range.owner, range.next.take_if(|_| range.prepared));
+        let from = range.owner;
+        let to = range.next.take_if(|_| range.prepared);
         let epoch = if planted!(NoFencing) { range.epoch } else { Epoch(ids.draw()) };
         *range = Ownership { epoch, owner: to, prepared: false, releasing: false, floor, ..*range };
 

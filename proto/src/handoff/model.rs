@@ -5,16 +5,28 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::LazyLock;
+use std::time::Duration;
 
-use watchd_proto::pb::handoff_request::Step;
-use watchd_proto::{Counter, Floor, GroupMap, History, Key, Lsn, RangeId, SessionId, Version, pb};
-
-use super::tenure::{Duty, Tenure};
+use super::{HandoffAction, HandoffState};
+use crate::pb::handoff_request::Step;
+use crate::{
+    Counter, Floor, GroupMap, History, Key, Lease, Lsn, Moment, RangeId, SessionId, Version, pb,
+};
 
 const KEYS: [&[u8]; 2] = [&[], &[1]];
 const MEMBERS: [SessionId; 2] = [SessionId(1), SessionId(2)];
 const HISTORY: History = History(1);
 const LEADER_STEPS: u8 = 2;
+
+/// A member's clock shows one of two times: `START`, or `LEASE_END`.
+const START: Moment = Moment(0);
+const LEASE_END: Moment = Moment(1);
+static LEASE: LazyLock<Lease> = LazyLock::new(|| {
+    let lease = Lease::default();
+    lease.extend(START, Duration::from_nanos(LEASE_END.0));
+    lease
+});
 
 /// A safeguard to take away, to show that the search can fail.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,15 +39,16 @@ enum Without {
 #[derive(Clone)]
 struct Member {
     id: SessionId,
-    /// `None` once its lease is over.
-    map: Option<GroupMap>,
+    now: Moment,
+    /// The last map that it has received.
+    map: GroupMap,
     shards: BTreeMap<RangeId, Shard>,
 }
 
 #[derive(Clone, Default)]
 struct Shard {
-    tenure: Tenure,
-    held: Option<u64>,
+    handoff: HandoffState,
+    loaded: Option<u64>,
     in_flight: Option<Step>,
 }
 
@@ -56,37 +69,43 @@ fn at(lsn: u64) -> Version {
 }
 
 impl Member {
-    fn hear(&mut self, map: &GroupMap, without: Without) {
-        let mine =
-            map.holdings().filter(|(_, range)| [range.owner, range.next].contains(&Some(self.id)));
-        self.shards = mine
+    /// `None` once its lease is over. From then on it does nothing but try to serve.
+    fn live_map(&self) -> Option<&GroupMap> {
+        (self.now < LEASE_END).then_some(&self.map)
+    }
+
+    fn receive(&mut self, map: &GroupMap, without: Without) {
+        self.shards = map
+            .assigned_to(self.id)
             .map(|(_, range)| (range.id, self.shards.remove(&range.id).unwrap_or_default()))
             .collect();
-        let heard = self.map.insert(map.clone());
+        self.map = map.clone();
         if without == Without::Floors {
-            heard.ranges.values_mut().for_each(|range| range.floor = Floor::Version(at(0)));
+            self.map.ranges.values_mut().for_each(|range| range.floor = Floor::Version(at(0)));
         }
     }
 
     /// A report is sent again for as long as it is due.
     fn decide(&mut self, source: u64) {
-        for (_, range) in self.map.iter().flat_map(GroupMap::holdings) {
-            let Some(Shard { tenure, held, in_flight }) = self.shards.get_mut(&range.id) else {
+        for (_, range) in self.map.holdings().filter(|_| self.now < LEASE_END) {
+            let Some(Shard { handoff, loaded, in_flight }) = self.shards.get_mut(&range.id) else {
                 continue;
             };
-            match tenure.decide(self.id, range, held.map(at)) {
-                Some(Duty::Prepare) => *in_flight = Some(Step::Prepared(range.id.0)),
-                Some(Duty::Release(released)) => *in_flight = Some(Step::Released(released)),
-                Some(Duty::Barrier(epoch)) => tenure.learn_barrier(epoch, at(source)),
+            match handoff.decide(self.id, range, loaded.map(at)) {
+                Some(HandoffAction::Prepare) => *in_flight = Some(Step::Prepared(range.id.0)),
+                Some(HandoffAction::Release(released)) => {
+                    *in_flight = Some(Step::Released(released))
+                }
+                Some(HandoffAction::Barrier(epoch)) => handoff.record_barrier(epoch, at(source)),
                 None => {}
             }
         }
     }
 
     fn serves(&self, key: &[u8]) -> Option<u64> {
-        let range = self.map.as_ref()?.ranges.get(key);
-        let Shard { tenure, held, .. } = self.shards.get(&range.id)?;
-        held.filter(|_| tenure.serving.is_some_and(|epoch| range.admits(self.id, epoch)))
+        let range = self.map.ranges.get(key);
+        let Shard { handoff, loaded, .. } = self.shards.get(&range.id)?;
+        loaded.filter(|_| range.may_serve(self.id, handoff.serving(), &LEASE, self.now))
     }
 }
 
@@ -103,11 +122,13 @@ impl World {
             .into_iter()
             .for_each(|id| map.join(id, String::new(), role.clone(), &mut ids).unwrap());
         for range in map.ranges.values_mut() {
-            (range.owner, range.floor) = (Some(MEMBERS[0]), Floor::Version(at(0)));
+            range.owner = Some(MEMBERS[0]);
+            range.floor = Floor::Version(at(0));
         }
-        let mut members = MEMBERS.map(|id| Member { id, map: None, shards: BTreeMap::new() });
-        members.iter_mut().for_each(|member| member.hear(&map, Without::Nothing));
-        members[0].shards.values_mut().for_each(|shard| shard.held = Some(0));
+        let mut members =
+            MEMBERS.map(|id| Member { id, now: START, map: map.clone(), shards: BTreeMap::new() });
+        members.iter_mut().for_each(|member| member.receive(&map, Without::Nothing));
+        members[0].shards.values_mut().for_each(|shard| shard.loaded = Some(0));
         members[0].decide(0);
         Self { map, ids, source: 0, served: [0; 2], members, leader_steps: LEADER_STEPS }
     }
@@ -120,13 +141,13 @@ impl World {
         };
         after(&|world| world.source = 1);
         for (index, member) in self.members.iter().enumerate() {
-            if member.map.is_some() {
-                after(&|world| world.members[index].hear(&world.map, without));
+            if member.live_map().is_some() {
+                after(&|world| world.members[index].receive(&world.map, without));
             }
             for (id, shard) in &member.shards {
-                if member.map.is_some() && shard.held != Some(self.source) {
+                if member.live_map().is_some() && shard.loaded != Some(self.source) {
                     after(&|world| {
-                        world.members[index].shards.get_mut(id).unwrap().held = Some(world.source)
+                        world.members[index].shards.get_mut(id).unwrap().loaded = Some(world.source)
                     });
                 }
                 if let Some(step) = shard.in_flight {
@@ -157,7 +178,9 @@ impl World {
         after(&|world| world.map.abandon_reshape(&mut world.ids));
         for (index, id) in MEMBERS.into_iter().enumerate() {
             after(&|world| {
-                world.members[index].map.take_if(|_| without != Without::Leases);
+                if without != Without::Leases {
+                    world.members[index].now = LEASE_END;
+                }
                 world.map.remove(id, &mut world.ids);
             });
         }
@@ -178,13 +201,14 @@ impl World {
 
     /// Ids and epochs are only ever compared for equality, so they count by first appearance.
     fn fingerprint(&self) -> u64 {
-        let (mut hasher, mut seen) = (DefaultHasher::new(), Vec::new());
+        let mut hasher = DefaultHasher::new();
+        let mut seen = Vec::new();
         let mut name = |id: u64| {
             seen.extend((!seen.contains(&id)).then_some(id));
             seen.iter().position(|known| *known == id)
         };
         (self.source, self.served, self.leader_steps).hash(&mut hasher);
-        for map in [Some(&self.map), self.members[0].map.as_ref(), self.members[1].map.as_ref()] {
+        for map in [Some(&self.map), self.members[0].live_map(), self.members[1].live_map()] {
             map.map(|map| {
                 (
                     map.members.keys().collect::<Vec<_>>(),
@@ -208,15 +232,16 @@ impl World {
                     .hash(&mut hasher);
             }
         }
-        for (id, Shard { tenure, held, in_flight }) in
+        for (id, Shard { handoff, loaded, in_flight }) in
             self.members.iter().flat_map(|member| &member.shards)
         {
-            let epochs = [tenure.serving, tenure.served, tenure.barrier.map(|(epoch, _)| epoch)];
+            let epochs =
+                [handoff.serving(), handoff.served, handoff.barrier.map(|(epoch, _)| epoch)];
             (
                 name(id.0),
-                held,
+                loaded,
                 epochs.map(|epoch| name(epoch?.0)),
-                tenure.barrier.map(|(_, version)| version),
+                handoff.barrier.map(|(_, version)| version),
             )
                 .hash(&mut hasher);
             let released = match in_flight {
@@ -231,7 +256,8 @@ impl World {
 
 /// How many states there are, or the guarantee that one of them breaks.
 fn explore(without: Without) -> Result<usize, &'static str> {
-    let (mut pending, mut seen) = (vec![World::new(&[]), World::new(&KEYS[1..])], HashSet::new());
+    let mut pending = vec![World::new(&[]), World::new(&KEYS[1..])];
+    let mut seen = HashSet::new();
     while let Some(world) = pending.pop() {
         for mut next in world.successors(without) {
             next.members.iter_mut().for_each(|member| member.decide(next.source));
