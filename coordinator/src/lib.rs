@@ -1,10 +1,10 @@
 //! The coordinator: a Raft group that keeps sessions, leases, epochs and range maps.
 //! It sees row data only where a sink's error quotes it. This crate is internal to the `watchd` binary.
 
-mod control;
+mod driver;
 mod leader;
 mod leases;
-mod membership;
+mod membership_service;
 mod metrics;
 mod placement;
 mod policy;
@@ -23,7 +23,7 @@ use watchd_net::server::Security;
 use watchd_proto::pb::cluster_service_server::ClusterServiceServer;
 use watchd_proto::pb::coordinator_service_server::CoordinatorServiceServer;
 
-use crate::control::Control;
+use crate::driver::Driver;
 pub use crate::policy::Policy;
 use crate::raft::Consensus;
 use crate::service::Service;
@@ -54,20 +54,19 @@ pub async fn run(
     policy.check()?;
     let consensus =
         Consensus::start(&data_dir, advertise.clone(), peers, security.dialer()).await?;
-    let control = Arc::new(Control::new(consensus.clone(), policy));
-    let service = Service { control: control.clone(), address: advertise };
-    let routes = Routes::new(membership::server(consensus.clone()))
+    let driver = Arc::new(Driver::new(consensus.clone(), policy));
+    let service = Service { driver: driver.clone(), address: advertise };
+    let routes = Routes::new(membership_service::server(consensus.clone()))
         .add_service(consensus.service())
-        .add_service(sink_service::server(control.clone(), security.dialer()))
+        .add_service(sink_service::server(driver.clone(), security.dialer()))
         .add_service(ClusterServiceServer::new(service.clone()))
         .add_service(CoordinatorServiceServer::new(service));
 
-    let server =
-        watchd_net::server::serve(listener, security, (control.clone(), &data_dir), routes);
+    let server = watchd_net::server::serve(listener, security, (driver.clone(), &data_dir), routes);
     let result = tokio::select! {
         never = server => match never {},
         error = consensus.failed() => Err(error),
-        never = control.run() => match never {},
+        never = driver.run() => match never {},
         () = stop.cancelled() => Ok(()),
     };
     consensus.shutdown().await;

@@ -9,25 +9,34 @@ use watchd_net::metrics::{self, HistogramVec, IntCounterVec, Scrape};
 use watchd_net::server::Role;
 use watchd_proto::{Epoch, Ownership, RangeId, SessionId, Topology, pb};
 
-use crate::control::Control;
+use crate::driver::Driver;
 use crate::state::{Holder, State};
 
 /// Clients name the groups and the sinks, so only this many get labels of their own.
 const GROUPS_LABELLED_MAX: usize = 100;
+const CAUSES: [&str; 3] = ["granted", "released", "expired"];
 const HOLDERS: [&str; 2] = ["node", "cache"];
 
 pub struct Metrics {
     expiries: IntCounterVec,
     handoffs: HistogramVec,
-    tenancies: Mutex<BTreeMap<RangeId, Tenancy>>,
+    observed: Mutex<BTreeMap<RangeId, ObservedRange>>,
 }
 
 /// A cache range, as it was last seen.
-struct Tenancy {
+struct ObservedRange {
     epoch: Epoch,
     /// Since when it has been on its way to another owner.
     changing_since: Option<Instant>,
-    cause: &'static str,
+    cause: Cause,
+}
+
+/// Why a range changes owner. It indexes [`CAUSES`].
+#[derive(Clone, Copy)]
+enum Cause {
+    Granted,
+    Released,
+    Expired,
 }
 
 fn holder(holder: &Holder) -> &'static str {
@@ -39,16 +48,15 @@ impl Metrics {
         let expired = "Leases that this coordinator has let expire";
         let handed =
             "From the decision to move a cache range, or the loss of its owner, to its grant";
-        let causes = ["granted", "released", "expired"];
         Self {
             expiries: metrics::counters("watchd_lease_expiries_total", expired, "holder", HOLDERS),
             handoffs: metrics::timers(
                 "watchd_group_handoff_duration_seconds",
                 handed,
                 "cause",
-                &causes,
+                &CAUSES,
             ),
-            tenancies: Mutex::default(),
+            observed: Mutex::default(),
         }
     }
 
@@ -60,32 +68,39 @@ impl Metrics {
 
     /// For when this member no longer sees every change.
     pub fn forget_handoffs(&self) {
-        self.tenancies.lock().clear();
+        self.observed.lock().clear();
     }
 
     pub fn time_handoffs(&self, state: &State, now: Instant) {
-        let mut tenancies = self.tenancies.lock();
+        let mut observed = self.observed.lock();
         let ranges = state.groups.values().flat_map(|group| group.ranges.values());
         let follow =
-            |range: &Ownership| (range.id, self.follow(tenancies.get(&range.id), range, now));
-        *tenancies = ranges.map(follow).collect();
+            |range: &Ownership| (range.id, self.follow(observed.get(&range.id), range, now));
+        *observed = ranges.map(follow).collect();
     }
 
-    fn follow(&self, before: Option<&Tenancy>, range: &Ownership, now: Instant) -> Tenancy {
+    fn follow(
+        &self,
+        before: Option<&ObservedRange>,
+        range: &Ownership,
+        now: Instant,
+    ) -> ObservedRange {
         let mut since = before.and_then(|before| before.changing_since);
         if let Some(before) =
             before.filter(|before| before.epoch != range.epoch && range.owner.is_some())
             && let Some(since) = since.take()
         {
-            self.handoffs.with_label_values(&[before.cause]).observe((now - since).as_secs_f64());
+            self.handoffs
+                .with_label_values(&[CAUSES[before.cause as usize]])
+                .observe((now - since).as_secs_f64());
         }
         let cause = match (range.owner, before.map(|before| before.cause)) {
-            (Some(_), _) => "released",
-            (None, None | Some("granted")) => "granted",
-            (None, Some(_)) => "expired",
+            (Some(_), _) => Cause::Released,
+            (None, None | Some(Cause::Granted)) => Cause::Granted,
+            (None, Some(_)) => Cause::Expired,
         };
         let is_changing = range.owner.is_none() || range.next.is_some();
-        Tenancy {
+        ObservedRange {
             epoch: range.epoch,
             changing_since: is_changing.then(|| since.unwrap_or(now)),
             cause,
@@ -93,7 +108,7 @@ impl Metrics {
     }
 }
 
-impl Role for Control {
+impl Role for Driver {
     const NAME: &str = "coordinator";
     const SERVICES: &[&str] = &[
         pb::cluster_service_server::SERVICE_NAME,

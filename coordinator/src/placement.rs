@@ -1,4 +1,4 @@
-//! Which members should hold which ranges: a pure function.
+//! Which members should have which ranges: a pure function.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
@@ -21,22 +21,22 @@ impl RingHash for StableHash {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Holding<M> {
-    pub holders: Vec<M>,
-    /// What it adds to each holder's load. At least one.
+pub struct Allocation<M> {
+    pub assignees: Vec<M>,
+    /// What it adds to each assignee's load. At least one.
     pub weight: usize,
     /// It is not moved for the sake of balance or zones.
-    pub frozen: bool,
+    pub pinned: bool,
 }
 
-/// Changes `ranges` as little as it can, until each has `copies` holders, in as many zones as there
+/// Changes `ranges` as little as it can, until each has `copies` assignees, in as many zones as there
 /// are, and no move of one copy would even out two members' loads.
 ///
 /// `members` have their zones: an empty one is shared with nobody. Only they are given ranges. Any
-/// other holder keeps its copy, so the caller removes those that are gone for good. At most `moves`
+/// other assignee keeps its copy, so the caller removes those that are gone for good. At most `moves`
 /// copies are taken from a member.
 pub fn place<M: Clone + Ord + Hash>(
-    ranges: &mut BTreeMap<RangeId, Holding<M>>,
+    ranges: &mut BTreeMap<RangeId, Allocation<M>>,
     members: &BTreeMap<M, &str>,
     copies: usize,
     moves: usize,
@@ -50,7 +50,7 @@ pub fn place<M: Clone + Ord + Hash>(
         ranges,
         members,
         ring,
-        held: members.keys().map(|member| (member, Held::default())).collect(),
+        loads: members.keys().map(|member| (member, MemberLoad::default())).collect(),
     };
     plan.fill(copies);
     let spread = plan.spread_over_zones(moves);
@@ -61,14 +61,14 @@ pub fn place<M: Clone + Ord + Hash>(
 }
 
 struct Plan<'a, M> {
-    ranges: &'a mut BTreeMap<RangeId, Holding<M>>,
+    ranges: &'a mut BTreeMap<RangeId, Allocation<M>>,
     members: &'a BTreeMap<M, &'a str>,
     ring: StaticHashRing<'a, &'a M, (), StableHash>,
-    held: BTreeMap<&'a M, Held>,
+    loads: BTreeMap<&'a M, MemberLoad>,
 }
 
 #[derive(Default)]
-struct Held {
+struct MemberLoad {
     load: usize,
     ranges: BTreeSet<RangeId>,
 }
@@ -78,57 +78,61 @@ impl<'a, M: Clone + Ord + Hash> Plan<'a, M> {
         self.ring.calc_candidates(&range).map(|node| node.key)
     }
 
-    /// Whether a holder of `range` other than `member` and `leaving` is in `member`'s zone.
-    fn crowds(&self, range: RangeId, member: &M, leaving: Option<&M>) -> bool {
+    /// Whether an assignee of `range` other than `member` and `leaving` is in `member`'s zone.
+    fn shares_zone(&self, range: RangeId, member: &M, leaving: Option<&M>) -> bool {
         let zone = self.members.get(member).filter(|zone| !zone.is_empty());
         let mut others = self.ranges[&range]
-            .holders
+            .assignees
             .iter()
             .filter(|other| *other != member && Some(*other) != leaving);
         zone.is_some() && others.any(|other| self.members.get(other) == zone)
     }
 
     fn count(&mut self, range: RangeId, member: &M) {
-        if let Some(held) = self.held.get_mut(member) {
-            held.load += self.ranges[&range].weight;
-            held.ranges.insert(range);
+        if let Some(loads) = self.loads.get_mut(member) {
+            loads.load += self.ranges[&range].weight;
+            loads.ranges.insert(range);
         }
     }
 
-    fn give(&mut self, range: RangeId, member: &M) {
-        self.ranges.entry(range).and_modify(|holding| holding.holders.push(member.clone()));
+    fn assign(&mut self, range: RangeId, member: &M) {
+        self.ranges.entry(range).and_modify(|allocation| allocation.assignees.push(member.clone()));
         self.count(range, member);
     }
 
     fn transfer(&mut self, range: RangeId, from: &M, to: &M) {
         self.ranges
             .entry(range)
-            .and_modify(|holding| holding.holders.retain(|holder| holder != from));
-        if let Some(held) = self.held.get_mut(from) {
-            held.load -= self.ranges[&range].weight;
-            held.ranges.remove(&range);
+            .and_modify(|allocation| allocation.assignees.retain(|assignee| assignee != from));
+        if let Some(loads) = self.loads.get_mut(from) {
+            loads.load -= self.ranges[&range].weight;
+            loads.ranges.remove(&range);
         }
-        self.give(range, to);
+        self.assign(range, to);
     }
 
     fn fill(&mut self, copies: usize) {
         let ids: Vec<RangeId> = self.ranges.keys().copied().collect();
-        self.ranges.values_mut().for_each(|holding| holding.holders.truncate(copies));
+        self.ranges.values_mut().for_each(|allocation| allocation.assignees.truncate(copies));
         for range in &ids {
-            self.ranges[range].holders.clone().iter().for_each(|holder| self.count(*range, holder));
+            self.ranges[range]
+                .assignees
+                .clone()
+                .iter()
+                .for_each(|assignee| self.count(*range, assignee));
         }
-        let total: usize = self.ranges.values().map(|holding| holding.weight * copies).sum();
+        let total: usize = self.ranges.values().map(|allocation| allocation.weight * copies).sum();
         let cap = total.div_ceil(self.members.len());
         for range in ids {
-            while self.ranges[&range].holders.len() < copies {
+            while self.ranges[&range].assignees.len() < copies {
                 let free = || {
                     self.preference(range)
-                        .filter(|member| !self.ranges[&range].holders.contains(member))
+                        .filter(|member| !self.ranges[&range].assignees.contains(member))
                 };
                 let rank = |member: &&M| {
                     (
-                        self.crowds(range, member, None),
-                        self.held[member].load.saturating_sub(cap - 1),
+                        self.shares_zone(range, member, None),
+                        self.loads[member].load.saturating_sub(cap - 1),
                     )
                 };
                 let Some(member) = free()
@@ -137,26 +141,30 @@ impl<'a, M: Clone + Ord + Hash> Plan<'a, M> {
                 else {
                     break;
                 };
-                self.give(range, member);
+                self.assign(range, member);
             }
         }
     }
 
-    /// Parts copies that share a zone, and returns how many it moved.
+    /// Separates copies that share a zone, and returns how many it moved.
     fn spread_over_zones(&mut self, moves: usize) -> usize {
         let mut moved = 0;
         for range in self.ranges.keys().copied().collect::<Vec<_>>() {
-            while moved < moves && !self.ranges[&range].frozen {
-                let holders = &self.ranges[&range].holders;
-                let Some(from) =
-                    holders.iter().rfind(|holder| self.crowds(range, holder, None)).cloned()
+            while moved < moves && !self.ranges[&range].pinned {
+                let assignees = &self.ranges[&range].assignees;
+                let Some(from) = assignees
+                    .iter()
+                    .rfind(|assignee| self.shares_zone(range, assignee, None))
+                    .cloned()
                 else {
                     break;
                 };
                 let elsewhere = self.members.keys().filter(|member| {
-                    !holders.contains(member) && !self.crowds(range, member, None)
+                    !assignees.contains(member) && !self.shares_zone(range, member, None)
                 });
-                let Some(to) = elsewhere.min_by_key(|member| self.held[member].load) else { break };
+                let Some(to) = elsewhere.min_by_key(|member| self.loads[member].load) else {
+                    break;
+                };
                 self.transfer(range, &from, to);
                 moved += 1;
             }
@@ -167,22 +175,22 @@ impl<'a, M: Clone + Ord + Hash> Plan<'a, M> {
     /// A move that brings two loads closer, from as heavy a member to as light a one as there is.
     fn balancing_move(&self) -> Option<(RangeId, &'a M, &'a M)> {
         let mut by_load: Vec<(usize, &'a M)> =
-            self.held.iter().map(|(member, held)| (held.load, *member)).collect();
+            self.loads.iter().map(|(member, loads)| (loads.load, *member)).collect();
         by_load.sort();
         for (least, light) in by_load.iter().copied() {
             for (most, heavy) in
                 by_load.iter().copied().rev().take_while(|(most, _)| *most > least + 1)
             {
-                let movable = self.held[heavy].ranges.iter().copied().filter(|range| {
-                    let holding = &self.ranges[range];
-                    let keeps_zones = !self.crowds(*range, light, Some(heavy))
-                        || self.crowds(*range, heavy, None);
-                    !holding.frozen
-                        && holding.weight < most - least
-                        && !holding.holders.contains(light)
+                let movable = self.loads[heavy].ranges.iter().copied().filter(|range| {
+                    let allocation = &self.ranges[range];
+                    let keeps_zones = !self.shares_zone(*range, light, Some(heavy))
+                        || self.shares_zone(*range, heavy, None);
+                    !allocation.pinned
+                        && allocation.weight < most - least
+                        && !allocation.assignees.contains(light)
                         && keeps_zones
                 });
-                // The busiest first, so that the halves of a hot range part ways.
+                // The busiest first, so that the halves of a hot range go to different members.
                 let rank = |range: &RangeId| {
                     (
                         std::cmp::Reverse(self.ranges[range].weight),
@@ -202,7 +210,7 @@ impl<'a, M: Clone + Ord + Hash> Plan<'a, M> {
 mod tests {
     use super::*;
 
-    type Ranges = BTreeMap<RangeId, Holding<u32>>;
+    type Ranges = BTreeMap<RangeId, Allocation<u32>>;
 
     fn members(
         numbers: impl IntoIterator<Item = u32>,
@@ -212,19 +220,19 @@ mod tests {
     }
 
     fn placed(ranges: u64, members: &BTreeMap<u32, &str>, copies: usize) -> Ranges {
-        let unheld = Holding { holders: Vec::new(), weight: 1, frozen: false };
-        let mut ranges = (0..ranges).map(|id| (RangeId(id), unheld.clone())).collect();
+        let unassigned = Allocation { assignees: Vec::new(), weight: 1, pinned: false };
+        let mut ranges = (0..ranges).map(|id| (RangeId(id), unassigned.clone())).collect();
         place(&mut ranges, members, copies, usize::MAX);
         ranges
     }
 
     fn loads(ranges: &Ranges) -> BTreeMap<u32, usize> {
         let mut loads = BTreeMap::new();
-        for holding in ranges.values() {
-            holding
-                .holders
+        for allocation in ranges.values() {
+            allocation
+                .assignees
                 .iter()
-                .for_each(|holder| *loads.entry(*holder).or_default() += holding.weight);
+                .for_each(|assignee| *loads.entry(*assignee).or_default() += allocation.weight);
         }
         loads
     }
@@ -237,7 +245,7 @@ mod tests {
         after
             .iter()
             .flat_map(|(id, now)| {
-                now.holders.iter().filter(|holder| !before[id].holders.contains(holder))
+                now.assignees.iter().filter(|assignee| !before[id].assignees.contains(assignee))
             })
             .count()
     }
@@ -247,8 +255,11 @@ mod tests {
         for (ranges, count, copies) in [(4, 3, 1), (4, 3, 2), (1, 1, 2), (37, 5, 3)] {
             let members = members(0..count, &[""]);
             let ranges = placed(ranges, &members, copies);
-            for holding in ranges.values() {
-                assert_eq!(BTreeSet::from_iter(&holding.holders).len(), copies.min(count as usize));
+            for allocation in ranges.values() {
+                assert_eq!(
+                    BTreeSet::from_iter(&allocation.assignees).len(),
+                    copies.min(count as usize)
+                );
             }
             assert!(spread(&ranges) <= 1 && loads(&ranges).len() == members.len());
             let mut again = ranges.clone();
@@ -265,7 +276,11 @@ mod tests {
         place(&mut after, &members(0..101, &zones), 2, usize::MAX);
         assert!(spread(&before) <= 1 && spread(&after) <= 1);
         assert_eq!((loads(&after)[&100], moved(&before, &after)), (198, 198));
-        assert!(after.values().all(|holding| holding.holders[0] % 3 != holding.holders[1] % 3));
+        assert!(
+            after
+                .values()
+                .all(|allocation| allocation.assignees[0] % 3 != allocation.assignees[1] % 3)
+        );
     }
 
     #[test]
@@ -276,17 +291,22 @@ mod tests {
     }
 
     #[test]
-    fn busy_ranges_are_parted_and_frozen_ones_stay() {
-        let holding = |holder, weight, frozen| Holding { holders: vec![holder], weight, frozen };
-        let start =
-            [holding(0, 9, true), holding(0, 9, false), holding(1, 1, false), holding(1, 1, false)];
+    fn busy_ranges_are_separated_and_pinned_ones_stay() {
+        let allocation =
+            |assignee, weight, pinned| Allocation { assignees: vec![assignee], weight, pinned };
+        let start = [
+            allocation(0, 9, true),
+            allocation(0, 9, false),
+            allocation(1, 1, false),
+            allocation(1, 1, false),
+        ];
         let mut ranges: Ranges = (0..).map(RangeId).zip(start).collect();
         place(&mut ranges, &members(0..2, &[""]), 1, usize::MAX);
-        assert_eq!((spread(&ranges), &ranges[&RangeId(0)].holders[..]), (0, &[0][..]));
+        assert_eq!((spread(&ranges), &ranges[&RangeId(0)].assignees[..]), (0, &[0][..]));
     }
 
     #[test]
-    fn the_budget_bounds_moves_and_an_absent_holder_keeps_its_copies() {
+    fn the_budget_bounds_moves_and_an_absent_member_keeps_its_copies() {
         let before = placed(30, &members(0..3, &[""]), 2);
         let mut after = before.clone();
         place(&mut after, &members(1..4, &[""]), 2, 4);

@@ -53,7 +53,8 @@ impl Policy {
     }
 
     pub fn check(&self) -> anyhow::Result<()> {
-        let (lease, renewal) = (self.lease, self.renewal());
+        let lease = self.lease;
+        let renewal = self.renewal();
         ensure!(
             (LEASE_MIN..=LEASE_MAX).contains(&lease),
             "--lease must be between {LEASE_MIN:?} and {LEASE_MAX:?}"

@@ -14,7 +14,7 @@ use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::transport::LEADER_HEADER;
 use watchd_proto::{SessionId, micros_of, pb};
 
-use crate::control::Control;
+use crate::driver::Driver;
 use crate::leader::Step;
 use crate::raft::NotLeader;
 use crate::state::{Command, Holder, Outcome, State};
@@ -30,7 +30,7 @@ type Updates<T> = BoxStream<'static, Result<T, Status>>;
 
 #[derive(Clone)]
 pub struct Service {
-    pub control: Arc<Control>,
+    pub driver: Arc<Driver>,
     pub address: String,
 }
 
@@ -59,7 +59,7 @@ fn check_name(what: &str, name: &str) -> Result<(), Status> {
 }
 
 /// Bounds what a caller can put in the log.
-fn check_opening(request: &pb::OpenSessionRequest) -> Result<(), Status> {
+fn check_open_request(request: &pb::OpenSessionRequest) -> Result<(), Status> {
     check_name("an advertised address", &request.address)?;
     match &request.role {
         Some(Role::Node(node)) => {
@@ -86,7 +86,7 @@ fn check_opening(request: &pb::OpenSessionRequest) -> Result<(), Status> {
     Ok(())
 }
 
-impl Control {
+impl Driver {
     /// All but the leader's own address.
     pub fn status(&self, term: u64) -> Result<pb::StatusResponse, NotLeader> {
         Ok(pb::StatusResponse {
@@ -100,12 +100,13 @@ impl Control {
 impl Service {
     /// Session ids are no secret, so a caller may act only for those of its own groups.
     async fn check_session<T>(&self, request: &Request<T>, session: u64) -> Result<(), Status> {
-        let (grant, id) = (Grant::of(request)?, SessionId(session));
-        if grant.check_member().is_err() && !self.control.state().sessions.contains_key(&id) {
+        let grant = Grant::of(request)?;
+        let id = SessionId(session);
+        if grant.check_member().is_err() && !self.driver.state().sessions.contains_key(&id) {
             // Our state may be behind.
-            self.control.consensus.confirm().await?;
+            self.driver.consensus.confirm().await?;
         }
-        match self.control.state().sessions.get(&id).map(|session| &session.holder) {
+        match self.driver.state().sessions.get(&id).map(|session| &session.holder) {
             Some(Holder::Member { group }) => grant.check_group(group),
             Some(Holder::Node(_)) => grant.check_member(),
             None => grant.check_member().map_err(|_| session_ended()),
@@ -113,7 +114,7 @@ impl Service {
     }
 
     async fn propose(&self, command: Command) -> Result<Outcome, Status> {
-        match self.control.consensus.propose(command).await? {
+        match self.driver.consensus.propose(command).await? {
             Outcome::SessionEnded => Err(session_ended()),
             Outcome::Later(why) => Err(Status::aborted(why)),
             Outcome::Refused(why) => Err(Status::failed_precondition(why)),
@@ -127,10 +128,10 @@ impl Service {
         revision: impl Fn(&State) -> u64 + Send + Sync + 'static,
         render: impl Fn(&State) -> Vec<T> + Send + Sync + 'static,
     ) -> Reply<Updates<T>> {
-        self.control.consensus.confirm().await?;
-        let mut confirmed = self.control.confirmed.subscribe();
+        self.driver.consensus.confirm().await?;
+        let mut confirmed = self.driver.confirmed.subscribe();
         let deposed = async move { _ = confirmed.wait_for(|confirmed| !confirmed).await };
-        let start = (self.control.consensus.state(), revision, render, 0);
+        let start = (self.driver.consensus.state(), revision, render, 0);
         let updates = stream::unfold(start, |(mut states, revision, render, sent)| async move {
             let state = states.wait_for(|state| revision(state) > sent).await.ok()?.clone();
             let sent = revision(&state);
@@ -162,14 +163,15 @@ impl CoordinatorService for Service {
         &self,
         request: Request<pb::OpenSessionRequest>,
     ) -> Reply<pb::OpenSessionResponse> {
-        let (grant, request) = (Grant::of(&request)?, request.into_inner());
+        let grant = Grant::of(&request)?;
+        let request = request.into_inner();
         match &request.role {
             Some(Role::Member(member)) => grant.check_group(&member.group)?,
             _ => grant.check_member()?,
         }
-        check_opening(&request)?;
-        let lease_millis = self.control.policy.lease.as_millis() as u32;
-        let renew_millis = self.control.policy.renewal().as_millis() as u32;
+        check_open_request(&request)?;
+        let lease_millis = self.driver.policy.lease.as_millis() as u32;
+        let renew_millis = self.driver.policy.renewal().as_millis() as u32;
         match self.propose(Command::OpenSession { request, lease_millis }).await? {
             Outcome::Opened(id) => Ok(Response::new(pb::OpenSessionResponse {
                 session: id.0,
@@ -182,7 +184,7 @@ impl CoordinatorService for Service {
 
     async fn renew(&self, request: Request<pb::RenewRequest>) -> Reply<pb::RenewResponse> {
         self.check_session(&request, request.get_ref().session).await?;
-        let renewed = self.control.renew(request.into_inner()).await?;
+        let renewed = self.driver.renew(request.into_inner()).await?;
         if renewed { Ok(Response::new(pb::RenewResponse {})) } else { Err(session_ended()) }
     }
 
@@ -237,9 +239,9 @@ impl CoordinatorService for Service {
             .into_inner()
             .operation
             .ok_or_else(|| Status::invalid_argument("name an operation"))?;
-        let term = self.control.consensus.confirm().await?;
+        let term = self.driver.consensus.confirm().await?;
         let step = self
-            .control
+            .driver
             .as_leader(term, |leader, state, now| leader.operate(state, operation, now))?;
         let waiting_for = match step {
             Step::Done => String::new(),
@@ -255,9 +257,9 @@ impl CoordinatorService for Service {
 
     async fn status(&self, request: Request<pb::StatusRequest>) -> Reply<pb::StatusResponse> {
         let grant = Grant::of(&request)?;
-        let term = self.control.consensus.confirm().await?;
+        let term = self.driver.consensus.confirm().await?;
         let mut status =
-            pb::StatusResponse { leader: self.address.clone(), ..self.control.status(term)? };
+            pb::StatusResponse { leader: self.address.clone(), ..self.driver.status(term)? };
         if !grant.reads_all() {
             status.hide_sink_errors();
         }

@@ -12,7 +12,7 @@ use watchd_proto::pb::sink_service_server::{SinkService, SinkServiceServer};
 use watchd_proto::pb::{self, SinkState};
 use watchd_proto::transport::endpoint;
 
-use crate::control::Control;
+use crate::driver::Driver;
 use crate::state::{Command, Outcome, SinkCommand, printable};
 
 /// The first protocol in which coordinators can apply a [`SinkCommand`].
@@ -24,12 +24,12 @@ const NAME_BYTES_MAX: usize = 255;
 type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service {
-    control: Arc<Control>,
+    driver: Arc<Driver>,
     dialer: Dialer,
 }
 
-pub fn server(control: Arc<Control>, dialer: Dialer) -> SinkServiceServer<Service> {
-    SinkServiceServer::new(Service { control, dialer })
+pub fn server(driver: Arc<Driver>, dialer: Dialer) -> SinkServiceServer<Service> {
+    SinkServiceServer::new(Service { driver, dialer })
 }
 
 impl Service {
@@ -45,9 +45,9 @@ impl Service {
     }
 
     /// Every sink asks for its record before it joins, and a [`SinkCommand`] is proposed only for a
-    /// sink that has joined. So holding back the first sink holds back all of those commands.
+    /// sink that has joined. So refusing the first sink prevents all of those commands.
     async fn check_coordinators(&self) -> Result<(), Status> {
-        let coordinators = self.control.consensus.coordinators();
+        let coordinators = self.driver.consensus.coordinators();
         let others = coordinators.iter().filter(|one| one.role() != pb::CoordinatorRole::Leader);
         let check = async |other: &pb::Coordinator| match self.newest_protocol(&other.address).await
         {
@@ -61,8 +61,8 @@ impl Service {
     }
 
     async fn recall(&self, name: &str) -> Result<pb::RecallSinkResponse, Status> {
-        let term = self.control.consensus.confirm().await?;
-        Ok(self.control.as_leader(term, |leader, state, _| {
+        let term = self.driver.consensus.confirm().await?;
+        Ok(self.driver.as_leader(term, |leader, state, _| {
             let caches = &leader.caches;
             let sink = state.sinks.get(name);
             let claimed = state.groups.get(name).map(|group| caches.claimed_epochs(group));
@@ -84,7 +84,7 @@ impl Service {
                 "no sink is named {name:?}: see `watchd status`"
             )));
         }
-        match self.control.consensus.propose(Command::Sink(command)).await? {
+        match self.driver.consensus.propose(Command::Sink(command)).await? {
             Outcome::Later(why) => Err(Status::aborted(why)),
             _ => Ok(()),
         }
@@ -100,7 +100,7 @@ impl SinkService for Service {
         let name = &request.get_ref().name;
         Grant::of(&request)?.check_group(name)?;
         let recalled = self.recall(name).await?;
-        if self.control.state().sinks.is_empty() {
+        if self.driver.state().sinks.is_empty() {
             self.check_coordinators().await?;
         }
         Ok(Response::new(recalled))

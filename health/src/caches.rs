@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use watchd_proto::{GroupMap, Ownership, pb};
 
 use crate::cluster::owners_copy;
-use crate::problem::{Problems, Root, argument};
-use crate::state::Judged;
+use crate::problem::{Problems, RootCause, argument};
+use crate::state::PartHealth;
 use crate::tables::upstream_root;
 use crate::{Cluster, Health, Kind, Lag, Problem, State, TableHealth};
 
@@ -19,7 +19,7 @@ pub struct CacheHealth {
 
 pub(crate) fn judge(
     cluster: &Cluster<'_>,
-    source: &Judged,
+    source: &PartHealth,
     tables: &BTreeMap<String, TableHealth>,
     problems: &mut Problems,
 ) -> BTreeMap<String, CacheHealth> {
@@ -43,7 +43,7 @@ struct Cache<'a> {
     cluster: &'a Cluster<'a>,
     map: &'a GroupMap,
     group: &'a pb::GroupStatus,
-    upstream: Option<Root>,
+    upstream: Option<RootCause>,
 }
 
 impl Cache<'_> {

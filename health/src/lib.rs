@@ -34,7 +34,7 @@ pub use self::tables::{RangeHealth, TableHealth};
 
 /// The maps are by name.
 pub struct Verdict {
-    /// The root causes, the gravest first.
+    /// The root causes, the most severe first.
     pub problems: Vec<Problem>,
     pub source: Health,
     pub nodes: BTreeMap<String, Health>,

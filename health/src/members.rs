@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytesize::ByteSize;
 use watchd_proto::pb;
 
-use crate::problem::{Problems, Root, argument};
-use crate::state::Judged;
+use crate::problem::{Problems, RootCause, argument};
+use crate::state::PartHealth;
 use crate::{Cluster, Health, Kind, Lag, Problem, State};
 
 /// A disk is low below both of these.
@@ -16,17 +16,17 @@ const DAY_SECONDS: u64 = 86_400;
 const CERTIFICATE_DAYS_MIN: u64 = 14;
 
 pub(crate) struct Nodes {
-    pub each: BTreeMap<String, Judged>,
+    pub each: BTreeMap<String, PartHealth>,
     /// Why ranges cannot have all of their copies, or have yet to get them back.
-    pub shortage: Option<Root>,
+    pub shortage: Option<RootCause>,
 }
 
 impl Nodes {
-    pub fn root_if_down(&self, name: &str) -> Option<Root> {
+    pub fn root_if_down(&self, name: &str) -> Option<RootCause> {
         self.each.get(name).filter(|node| node.health.state == State::Down)?.root
     }
 
-    pub fn first_down(&self) -> Option<Root> {
+    pub fn first_down(&self) -> Option<RootCause> {
         self.each.keys().find_map(|name| self.root_if_down(name))
     }
 }
@@ -46,12 +46,13 @@ pub(crate) fn judge_coordinators(cluster: &Cluster<'_>, problems: &mut Problems)
 /// Which nodes are there, and whether they are enough.
 pub(crate) fn judge_presence(cluster: &Cluster<'_>, problems: &mut Problems) -> Nodes {
     let Cluster { status, topology, .. } = cluster;
-    let holders = BTreeSet::from_iter(topology.assignments().flat_map(|range| &range.replicas));
+    let with_replicas =
+        BTreeSet::from_iter(topology.assignments().flat_map(|range| &range.replicas));
     let mut nodes = Nodes { each: BTreeMap::new(), shortage: None };
     for (name, node) in &topology.nodes {
         let is_silent = status.silent_nodes.contains(name);
         let state = match node {
-            pb::Node { draining: true, .. } if !holders.contains(name) => State::Drained,
+            pb::Node { draining: true, .. } if !with_replicas.contains(name) => State::Drained,
             _ if node.session == 0 || is_silent => State::Down,
             pb::Node { draining: true, .. } => State::Draining,
             pb::Node { stopping: true, .. } => State::Stopping,
@@ -65,11 +66,12 @@ pub(crate) fn judge_presence(cluster: &Cluster<'_>, problems: &mut Problems) -> 
                     .run(format!("watchd drain {} --forget", argument(name))),
             )
         });
-        nodes
-            .each
-            .insert(name.clone(), Judged { health: Health { state, lag: Lag::default() }, root });
+        nodes.each.insert(
+            name.clone(),
+            PartHealth { health: Health { state, lag: Lag::default() }, root },
+        );
         if let Some(report) = status.reports.get(name) {
-            judge_upkeep(name, report, problems);
+            judge_maintenance(name, report, problems);
         }
     }
 
@@ -86,8 +88,8 @@ pub(crate) fn judge_presence(cluster: &Cluster<'_>, problems: &mut Problems) -> 
     nodes
 }
 
-/// What does not stop a node yet.
-fn judge_upkeep(name: &str, report: &pb::NodeReport, problems: &mut Problems) {
+/// Trouble with a node's disk, certificate or files, which does not stop the node yet.
+fn judge_maintenance(name: &str, report: &pb::NodeReport, problems: &mut Problems) {
     let mut add = |kind: Kind, cause: String, fix: &str| {
         problems.add(Problem::new(kind, "node", name, cause).fix(fix));
     };
@@ -118,7 +120,7 @@ fn judge_upkeep(name: &str, report: &pb::NodeReport, problems: &mut Problems) {
 /// Whether the nodes that have replicas keep up with the reader.
 pub(crate) fn judge_progress(
     cluster: &Cluster<'_>,
-    source: &Judged,
+    source: &PartHealth,
     nodes: &mut Nodes,
     problems: &mut Problems,
 ) {

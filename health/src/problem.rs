@@ -123,7 +123,7 @@ impl Problem {
     }
 
     /// Where the cause ends in advice to run something, that becomes the fix.
-    pub(crate) fn or_own_advice(self) -> Self {
+    pub(crate) fn with_advice_from_cause(self) -> Self {
         let mut parts = self.cause.split(". Run: ");
         match (parts.next(), parts.next(), parts.next()) {
             (Some(cause), Some(run), None) => {
@@ -144,9 +144,9 @@ pub(crate) fn argument(name: &str) -> Cow<'_, str> {
     shlex::try_quote(name).unwrap_or_default()
 }
 
-/// Stands for a problem that is no consequence of another.
+/// The index of a problem that is no consequence of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Root(usize);
+pub(crate) struct RootCause(usize);
 
 #[derive(Default)]
 pub(crate) struct Problems(Vec<Problem>);
@@ -166,12 +166,12 @@ fn merge(list: &mut Vec<Problem>, problem: Problem) -> usize {
 }
 
 impl Problems {
-    pub fn add(&mut self, problem: Problem) -> Root {
-        Root(merge(&mut self.0, problem))
+    pub fn add(&mut self, problem: Problem) -> RootCause {
+        RootCause(merge(&mut self.0, problem))
     }
 
     /// Lists `problem` as a consequence of `cause`, or with no cause as a root.
-    pub fn add_under(&mut self, cause: Option<Root>, problem: Problem) -> Root {
+    pub fn add_under(&mut self, cause: Option<RootCause>, problem: Problem) -> RootCause {
         let Some(root) = cause else { return self.add(problem) };
         let consequence = Problem { fix: String::new(), run: None, ..problem };
         merge(&mut self.0[root.0].consequences, consequence);

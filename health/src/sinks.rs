@@ -7,7 +7,7 @@ use watchd_proto::{GroupMap, Version, pb};
 
 use crate::cluster::owners_copy;
 use crate::problem::{Problems, argument};
-use crate::state::Judged;
+use crate::state::PartHealth;
 use crate::tables::upstream_root;
 use crate::{Cluster, Health, Kind, Lag, Problem, State, TableHealth};
 
@@ -24,7 +24,7 @@ pub struct SinkHealth {
 
 pub(crate) fn judge(
     cluster: &Cluster<'_>,
-    source: &Judged,
+    source: &PartHealth,
     tables: &BTreeMap<String, TableHealth>,
     problems: &mut Problems,
 ) -> BTreeMap<String, SinkHealth> {

@@ -5,7 +5,7 @@ use watchd_proto::{History, Lsn, Version, pb};
 
 use crate::members::Nodes;
 use crate::problem::Problems;
-use crate::state::{Judged, duration};
+use crate::state::{PartHealth, duration};
 use crate::{Cluster, Health, Kind, Lag, Problem, State};
 
 const SOURCE: &str = "the source";
@@ -44,12 +44,12 @@ pub(crate) fn open_transaction(pid: u32) -> Problem {
     end_transaction(Problem::of(Kind::OpenTransaction, SOURCE, cause), pid)
 }
 
-pub(crate) fn judge(cluster: &Cluster<'_>, nodes: &Nodes, problems: &mut Problems) -> Judged {
+pub(crate) fn judge(cluster: &Cluster<'_>, nodes: &Nodes, problems: &mut Problems) -> PartHealth {
     let streaming = cluster.reader.filter(|reader| reader.problem.is_empty());
     let lag = streaming.map_or(Lag::default(), |reader| {
         cluster.lag_at(Version { history: History(reader.history), lsn: Lsn(reader.received_lsn) })
     });
-    let judged = |state, root| Judged { health: Health { state, lag }, root };
+    let judged = |state, root| PartHealth { health: Health { state, lag }, root };
     if !cluster.topology.is_attached() {
         return judged(State::Detached, Some(problems.add(detached(cluster))));
     }
@@ -103,7 +103,7 @@ fn interruption(cluster: &Cluster<'_>, reader: &pb::ReaderReport) -> Option<Prob
     } else if let Some(pid) = blocker_in(&reader.problem) {
         Some(end_transaction(not_streaming(&reader.problem), pid))
     } else if !reader.problem.is_empty() {
-        Some(not_streaming(&reader.problem).fix(check).or_own_advice())
+        Some(not_streaming(&reader.problem).fix(check).with_advice_from_cause())
     } else if reader.cut_off {
         Some(not_streaming("PostgreSQL does not answer the reader").fix(check))
     } else if !cluster.topology.source.as_ref().is_some_and(|source| source.listed) {
@@ -168,7 +168,7 @@ fn empty_publication(cluster: &Cluster<'_>, reader: &pb::ReaderReport) -> Option
 /// Whether the slot keeps over half of the WAL that watchd or PostgreSQL lets it.
 pub(crate) fn judge_retention(
     cluster: &Cluster<'_>,
-    source: &Judged,
+    source: &PartHealth,
     nodes: &Nodes,
     problems: &mut Problems,
 ) {
@@ -183,7 +183,8 @@ pub(crate) fn judge_retention(
         return;
     }
     let keeps = |why: &str| {
-        let (retained, limit) = (ByteSize(retained), ByteSize(limit));
+        let retained = ByteSize(retained);
+        let limit = ByteSize(limit);
         let cause = format!("it keeps {retained} of WAL{why}, and {setting} allows {limit}");
         Problem::of(Kind::WalRetained, "the slot", cause)
     };

@@ -6,9 +6,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use crate::problem::Root;
+use crate::problem::RootCause;
 
-/// In order of gravity, the worst first.
+/// In order of severity, the worst first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {
     Down,
@@ -42,7 +42,7 @@ impl State {
         self <= Self::Degraded
     }
 
-    /// Zero for no trouble, and higher for graver.
+    /// Zero for no trouble, and higher for worse.
     fn severity(self) -> u8 {
         (Self::Degraded as u8 + 1).saturating_sub(self as u8)
     }
@@ -134,8 +134,8 @@ impl Serialize for Health {
     }
 }
 
-pub(crate) struct Judged {
+pub(crate) struct PartHealth {
     pub health: Health,
     /// The problem that keeps it from passing changes on, if any.
-    pub root: Option<Root>,
+    pub root: Option<RootCause>,
 }

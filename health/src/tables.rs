@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use watchd_proto::{Assignment, Lsn, Table, Version};
 
 use crate::members::Nodes;
-use crate::problem::{Problems, Root};
+use crate::problem::{Problems, RootCause};
 use crate::source::{blocker_in, open_transaction};
-use crate::state::Judged;
+use crate::state::PartHealth;
 use crate::{Cluster, Health, Kind, Lag, Problem, State};
 
 pub struct TableHealth {
@@ -16,7 +16,7 @@ pub struct TableHealth {
     /// In key order.
     pub ranges: Vec<RangeHealth>,
     /// The problem that keeps it from its consumers, if any.
-    root: Option<Root>,
+    root: Option<RootCause>,
 }
 
 pub struct RangeHealth {
@@ -28,16 +28,16 @@ pub struct RangeHealth {
 
 /// The problem that keeps changes from a consumer of the tables `names`, if any.
 pub(crate) fn upstream_root(
-    source: &Judged,
+    source: &PartHealth,
     tables: &BTreeMap<String, TableHealth>,
     names: &[String],
-) -> Option<Root> {
+) -> Option<RootCause> {
     source.root.or_else(|| names.iter().find_map(|name| tables.get(name)?.root))
 }
 
 struct Tables<'a> {
     cluster: &'a Cluster<'a>,
-    source: &'a Judged,
+    source: &'a PartHealth,
     nodes: &'a Nodes,
     /// By table: what a node is doing to load or compare it.
     activities: BTreeMap<&'a str, &'a str>,
@@ -47,7 +47,7 @@ struct Tables<'a> {
 
 pub(crate) fn judge(
     cluster: &Cluster<'_>,
-    source: &Judged,
+    source: &PartHealth,
     nodes: &Nodes,
     problems: &mut Problems,
 ) -> BTreeMap<String, TableHealth> {
@@ -76,7 +76,7 @@ pub(crate) fn judge(
         let problem =
             Problem::new(Kind::TableRefused, "table", &name, format!("cannot be watched: {why}"))
                 .fix("Mend that, or take the table out of the publication.");
-        let root = Some(problems.add(problem.or_own_advice()));
+        let root = Some(problems.add(problem.with_advice_from_cause()));
         let health = Health { state: State::Refused, lag: Lag::default() };
         judged.insert(name, TableHealth { health, ranges: Vec::new(), root });
     }
@@ -139,33 +139,42 @@ impl Tables<'_> {
         RangeHealth { health: Health { state, lag }, redundancy }
     }
 
-    fn down_holder(&self, range: &Assignment) -> Option<Root> {
+    fn troubled_replica(&self, range: &Assignment) -> Option<RootCause> {
+        range.replicas.iter().find_map(|node| self.nodes.each.get(node)?.root)
+    }
+
+    fn down_replica(&self, range: &Assignment) -> Option<RootCause> {
         range.replicas.iter().find_map(|node| self.nodes.root_if_down(node))
     }
 
     /// The problem that keeps a load or a comparison of the table from ending, if any.
-    fn obstacle(&self, name: &str, problems: &mut Problems) -> Option<Root> {
+    fn obstacle(&self, name: &str, problems: &mut Problems) -> Option<RootCause> {
         let blocker = self.activities.get(name).and_then(|it| blocker_in(it).or(self.blocker));
         self.source.root.or_else(|| Some(problems.add(open_transaction(blocker?))))
     }
 
-    fn add_unavailable(&self, name: &str, range: &Assignment, problems: &mut Problems) -> Root {
+    fn add_unavailable(
+        &self,
+        name: &str,
+        range: &Assignment,
+        problems: &mut Problems,
+    ) -> RootCause {
         let unavailable = |why: &str| {
             Problem::new(Kind::RangesUnavailable, "table", name, format!("cannot be read: {why}"))
         };
         let is_down = |node: &String| self.nodes.root_if_down(node).is_some();
-        if let Some(root) = self.down_holder(range).filter(|_| range.replicas.iter().all(is_down)) {
+        if let Some(root) = self.down_replica(range).filter(|_| range.replicas.iter().all(is_down))
+        {
             return problems
                 .add_under(Some(root), unavailable("every copy of some ranges is down"));
         }
-        let troubled_holder = || range.replicas.iter().find_map(|it| self.nodes.each.get(it)?.root);
-        let cause = self.obstacle(name, problems).or_else(troubled_holder);
+        let cause = self.obstacle(name, problems).or_else(|| self.troubled_replica(range));
         let activity = self.activities.get(name).unwrap_or(&"some ranges are not loaded yet");
         let fix = "A seed ends by itself. If it fails or does not advance, see the nodes' logs.";
-        problems.add_under(cause, unavailable(activity).fix(fix).or_own_advice())
+        problems.add_under(cause, unavailable(activity).fix(fix).with_advice_from_cause())
     }
 
-    fn add_held(&self, name: &str, problems: &mut Problems) -> Root {
+    fn add_held(&self, name: &str, problems: &mut Problems) -> RootCause {
         let held = |why: &str| {
             Problem::new(Kind::TableBehind, "table", name, format!("fresh reads fail: {why}"))
         };
@@ -178,7 +187,7 @@ impl Tables<'_> {
         problems.add_under(cause, problem)
     }
 
-    fn add_stale(&self, name: &str, range: &Assignment, problems: &mut Problems) -> Root {
+    fn add_stale(&self, name: &str, range: &Assignment, problems: &mut Problems) -> RootCause {
         let of_server = || self.nodes.each.get(self.servers(range).next()?)?.root;
         let cause = "changes do not arrive in time, so fresh reads wait or fail";
         let problem = Problem::new(Kind::TableBehind, "table", name, cause);
@@ -193,8 +202,7 @@ impl Tables<'_> {
         let problem = Problem::new(Kind::RangesDegraded, "table", name, lack).fix(
             "The nodes are copying them. If that does not end, check their disks and network.",
         );
-        let troubled_holder = || range.replicas.iter().find_map(|it| self.nodes.each.get(it)?.root);
-        let cause = troubled_holder().or(self.nodes.shortage).or(self.source.root);
+        let cause = self.troubled_replica(range).or(self.nodes.shortage).or(self.source.root);
         problems.add_under(cause, problem);
     }
 }

@@ -12,7 +12,7 @@ fn at(lsn: u64) -> Option<pb::Version> {
     Some(pb::Version { history: HISTORY, lsn })
 }
 
-/// A status to spoil. Node `a` reads. Table 1, `t`, is on `a` and `b`, and table 2, `u`, on `b` and
+/// A status to put faults in. Node `a` reads. Table 1, `t`, is on `a` and `b`, and table 2, `u`, on `b` and
 /// `c`. Each has one range, whose id is the table's.
 struct Status(pb::StatusResponse);
 
@@ -208,17 +208,17 @@ fn a_source_that_is_down_blames_no_node_and_has_an_unknown_lag() {
 
 #[test]
 fn each_way_in_which_the_source_is_not_read_is_named() {
-    type Spoil = fn(&mut Status);
-    let spoilers: [(&str, Spoil); 5] = [
+    type Fault = fn(&mut Status);
+    let faults: [(&str, Fault); 5] = [
         ("source_not_streaming", |status| status.reader().cut_off = true),
         ("source_not_streaming", |status| status.report("a").reader = None),
         ("source_not_streaming", |it| it.topology().source.as_mut().unwrap().listed = false),
         ("reader_halted", |status| status.reader().halted = true),
         ("source_detached", |status| status.topology().set_attachment(pb::Attachment::Detached)),
     ];
-    for (kind, spoil) in spoilers {
+    for (kind, inject) in faults {
         let mut status = Status::healthy();
-        spoil(&mut status);
+        inject(&mut status);
         status.expect(&[&format!("{kind} the source > table_behind 2 tables")]);
     }
 }
@@ -245,7 +245,7 @@ fn a_publication_that_is_empty_or_gone_comes_with_its_sql() {
 }
 
 #[test]
-fn a_slot_near_either_limit_names_what_holds_it() {
+fn a_slot_near_either_limit_names_the_cause() {
     let mut status = Status::healthy();
     status.reader().retained_bytes = 400;
     status.expect(&[]);

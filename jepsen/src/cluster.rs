@@ -84,7 +84,7 @@ impl<P: Borrow<ScratchPostgres>> Cluster<P> {
         Ok(cluster)
     }
 
-    /// The directory that holds the members' data and logs.
+    /// The directory that has the members' data and logs.
     pub fn root(&self) -> &Path {
         self.root.path()
     }
@@ -162,17 +162,17 @@ impl<P: Borrow<ScratchPostgres>> Cluster<P> {
     /// Waits until every node has joined, and every range is ready on just the nodes that keep it.
     pub async fn settled(&self) -> anyhow::Result<Value> {
         let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
-        let at_rest = |status: &Value| {
+        let is_stable = |status: &Value| {
             let ranges: Vec<Value> =
                 items(&status["tables"]).iter().flat_map(|table| items(&table["ranges"])).collect();
-            let held = |node: &Process| {
-                let holds = |range: &&Value| {
+            let replica_count = |node: &Process| {
+                let is_on_node = |range: &&Value| {
                     range["owner"] == node.name
                         || items(&range["standbys"]).iter().any(|name| *name == node.name)
                 };
-                ranges.iter().filter(holds).count()
+                ranges.iter().filter(is_on_node).count()
             };
-            let loads: Vec<usize> = self.nodes.iter().map(held).collect();
+            let loads: Vec<usize> = self.nodes.iter().map(replica_count).collect();
             let balanced =
                 loads.iter().all(|load| loads.iter().all(|other| load.abs_diff(*other) <= 1));
             let placed = |range: &Value| {
@@ -188,7 +188,8 @@ impl<P: Borrow<ScratchPostgres>> Cluster<P> {
             eventually("every node has joined", async || node.is_ready().await.then_some(()))
                 .await?;
         }
-        eventually("the ranges are placed", async || self.status().await.ok().filter(at_rest)).await
+        eventually("the ranges are placed", async || self.status().await.ok().filter(is_stable))
+            .await
     }
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use watchd_proto::faults::{self, Bug, Side, Step};
 
 /// What a process prints before it dies or stops at a crash point.
-pub const LAST_WORDS: &str = "watchd-jepsen: at the crash point";
+pub const CRASH_POINT_MARKER: &str = "watchd-jepsen: at the crash point";
 
 /// What stays the same for as long as a process lives.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -85,7 +85,7 @@ impl Injector {
         SIMULATED_BUG.set(bug);
     }
 
-    pub fn obey(&self, order: Order) {
+    pub fn execute(&self, order: Order) {
         match order {
             Order::Arm(side, step) => *self.armed.lock() = Some((side, step, Signal::KILL)),
             Order::ArmPause(side, step) => *self.armed.lock() = Some((side, step, Signal::STOP)),
@@ -104,7 +104,7 @@ impl faults::Injector for Injector {
         // The lock is kept, so that a process that confirms `Disarm` is not about to die.
         let mut armed = self.armed.lock();
         if let Some((.., signal)) = armed.take_if(|point| (point.0, point.1) == (side, step)) {
-            eprintln!("{LAST_WORDS} {side:?} {step:?}");
+            eprintln!("{CRASH_POINT_MARKER} {side:?} {step:?}");
             _ = kill_process(getpid(), signal);
         }
     }
@@ -145,13 +145,13 @@ mod tests {
     fn the_lease_clock_drifts_and_leaps_and_never_goes_back() {
         let injector = Injector::new(Setup::default());
         assert_eq!([1000, 2000].map(|real| injector.lease_clock(real)), [1000, 2000]);
-        injector.obey(Order::Clocks(Skew {
+        injector.execute(Order::Clocks(Skew {
             rate: 0.5,
             leap: Duration::from_nanos(70),
             ..Skew::NONE
         }));
         assert_eq!([3000, 2900, 4000].map(|real| injector.lease_clock(real)), [2570, 2570, 3070]);
-        injector.obey(Order::Clocks(Skew::NONE));
+        injector.execute(Order::Clocks(Skew::NONE));
         assert_eq!(injector.lease_clock(5000), 4070);
     }
 }

@@ -18,7 +18,7 @@ const ERROR: u8 = 3;
 
 fn main() -> ExitCode {
     let outcome = act_as_child().unwrap_or_else(|| match Command::try_parse() {
-        Ok(command) => obey(command),
+        Ok(command) => execute(command),
         // The parser's own exit code would read as inconclusive.
         Err(usage) => {
             usage.print()?;
@@ -35,7 +35,7 @@ fn new_seed() -> u64 {
     rand::random::<u32>().into()
 }
 
-fn obey(command: Command) -> anyhow::Result<ExitCode> {
+fn execute(command: Command) -> anyhow::Result<ExitCode> {
     let verdict = match command {
         Command::List => return Ok(list()),
         Command::Run { scenario, seconds, seed, plant, out } => {
@@ -92,8 +92,8 @@ fn list() -> ExitCode {
 /// A signal drops `work`, which ends every process that it started.
 fn until_signal<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     tokio::runtime::Runtime::new()?.block_on(async {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         tokio::select! {
             biased;
             _ = interrupt.recv() => Err(anyhow!("interrupted")),
@@ -151,8 +151,10 @@ fn judge(history: &History, page: Option<&Path>) -> anyhow::Result<Verdict> {
 
 /// It passes once the time is up and every scenario has passed, and keeps only what did not.
 async fn soak(duration: Duration) -> anyhow::Result<Verdict> {
-    let (began, scenarios) = (Instant::now(), Scenario::value_variants());
-    let (mut passes, mut inconclusive) = (vec![0; scenarios.len()], 0);
+    let began = Instant::now();
+    let scenarios = Scenario::value_variants();
+    let mut passes = vec![0; scenarios.len()];
+    let mut inconclusive = 0;
     for (turn, (index, &scenario)) in scenarios.iter().enumerate().cycle().enumerate() {
         if began.elapsed() >= duration && turn >= scenarios.len() {
             break;

@@ -147,7 +147,8 @@ impl Process {
             return Some(request.timeout(PROBE_TIMEOUT).send().await.ok()?.status().as_u16());
         }
         let probe = async {
-            let (mut stream, mut head) = (TcpStream::connect(&self.address).await?, [0; 12]);
+            let mut stream = TcpStream::connect(&self.address).await?;
+            let mut head = [0; 12];
             let request = format!("GET {path} HTTP/1.1\r\nHost: watchd\r\n\r\n");
             stream.write_all(request.as_bytes()).await?;
             stream.read_exact(&mut head).await.map(|_| head)

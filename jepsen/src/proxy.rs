@@ -19,7 +19,7 @@ const CHUNKS_MAX: usize = 32;
 /// Its connections end when it is dropped.
 pub struct Proxy {
     pub address: String,
-    valves: Arc<[Valve; 2]>,
+    flow_states: Arc<[FlowState; 2]>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -39,7 +39,7 @@ pub enum Hindrance {
 }
 
 #[derive(Default)]
-struct Valve {
+struct FlowState {
     hindrance: watch::Sender<Hindrance>,
     held_bytes: AtomicUsize,
     hindered_bytes: AtomicUsize,
@@ -48,9 +48,10 @@ struct Valve {
 impl Proxy {
     pub async fn to(target: &str) -> anyhow::Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (address, valves) = (listener.local_addr()?.to_string(), Arc::<[Valve; 2]>::default());
-        let task = tokio::spawn(accept(listener, target.to_owned(), valves.clone()));
-        Ok(Self { address, valves, _task: AbortOnDropHandle::new(task) })
+        let address = listener.local_addr()?.to_string();
+        let flow_states = Arc::<[FlowState; 2]>::default();
+        let task = tokio::spawn(accept(listener, target.to_owned(), flow_states.clone()));
+        Ok(Self { address, flow_states, _task: AbortOnDropHandle::new(task) })
     }
 
     /// Whether what the target sends is kept back. Nothing is lost, and the other direction flows.
@@ -60,32 +61,33 @@ impl Proxy {
 
     /// What has come from the target and waits here.
     pub fn held_bytes(&self) -> usize {
-        self.valves[Flow::FromTarget as usize].held_bytes.load(Ordering::SeqCst)
+        self.flow_states[Flow::FromTarget as usize].held_bytes.load(Ordering::SeqCst)
     }
 
     pub fn hinder(&self, flow: Flow, hindrance: Hindrance) {
-        self.valves[flow as usize].hindrance.send_replace(hindrance);
+        self.flow_states[flow as usize].hindrance.send_replace(hindrance);
     }
 
     /// How many bytes have ever been held or delayed.
     pub fn hindered_bytes(&self, flow: Flow) -> usize {
-        self.valves[flow as usize].hindered_bytes.load(Ordering::SeqCst)
+        self.flow_states[flow as usize].hindered_bytes.load(Ordering::SeqCst)
     }
 }
 
-async fn accept(listener: TcpListener, target: String, valves: Arc<[Valve; 2]>) {
+async fn accept(listener: TcpListener, target: String, flow_states: Arc<[FlowState; 2]>) {
     let mut connections = JoinSet::new();
     while let Ok((client, _)) = listener.accept().await {
         while connections.try_join_next().is_some() {}
-        let (target, valves) = (target.clone(), valves.clone());
+        let target = target.clone();
+        let flow_states = flow_states.clone();
         connections.spawn(async move {
             let server = TcpStream::connect(target).await?;
             client.set_nodelay(true).and(server.set_nodelay(true))?;
-            let ((from_client, to_client), (from_server, to_server)) =
-                (client.into_split(), server.into_split());
+            let (from_client, to_client) = client.into_split();
+            let (from_server, to_server) = server.into_split();
             tokio::try_join!(
-                pass(from_client, to_server, &valves[Flow::ToTarget as usize]),
-                pass(from_server, to_client, &valves[Flow::FromTarget as usize])
+                pass(from_client, to_server, &flow_states[Flow::ToTarget as usize]),
+                pass(from_server, to_client, &flow_states[Flow::FromTarget as usize])
             )
         });
     }
@@ -94,7 +96,7 @@ async fn accept(listener: TcpListener, target: String, valves: Arc<[Valve; 2]>) 
 async fn pass(
     mut from: OwnedReadHalf,
     mut to: OwnedWriteHalf,
-    valve: &Valve,
+    flow_state: &FlowState,
 ) -> std::io::Result<()> {
     let (sender, mut chunks) = mpsc::channel(CHUNKS_MAX);
     let read = async move {
@@ -109,7 +111,7 @@ async fn pass(
     };
     let write = async {
         while let Some((read_at, chunk)) = chunks.recv().await {
-            valve.admit(read_at, chunk.len()).await;
+            flow_state.admit(read_at, chunk.len()).await;
             to.write_all(&chunk).await?;
         }
         to.shutdown().await
@@ -117,7 +119,7 @@ async fn pass(
     tokio::try_join!(read, write).map(drop)
 }
 
-impl Valve {
+impl FlowState {
     async fn admit(&self, read_at: Instant, bytes: usize) {
         let hindrance = *self.hindrance.borrow();
         if hindrance != Hindrance::None {

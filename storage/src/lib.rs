@@ -133,7 +133,7 @@ impl Database {
         // Measured before the fsync, since other threads may append during it.
         self.db.flush_wal(false)?;
         self.measure_wals(&mut synced.prefixes)?;
-        // After the WALs, so that it holds the flush that made any of them obsolete.
+        // After the WALs, so that the manifest has the flush that made any of them obsolete.
         self.measure_manifest(&mut synced.prefixes)?;
         self.db.flush_wal(true)?;
         let checksums = synced.prefixes.iter().map(|(file, prefix)| prefix.checksum(*file));
@@ -180,7 +180,7 @@ fn descriptors(options: &Options, families: &[&str]) -> Vec<ColumnFamilyDescript
     families.iter().map(|name| ColumnFamilyDescriptor::new(*name, options.clone())).collect()
 }
 
-/// All that the WALs before it held is in table files.
+/// All that the WALs before it had is in table files.
 fn oldest_needed_wal(db: &DB) -> Result<LogFile, Error> {
     let number = db.property_int_value("rocksdb.min-log-number-to-keep")?;
     Ok(LogFile::Wal(number.expect("RocksDB has this property")))
@@ -225,7 +225,7 @@ fn check_logs(
                 checked => checked?,
             },
             manifest if manifest == current => prefix::check(dir, checksum)?,
-            // RocksDB began a new one after the last sync, with all that the old one held.
+            // RocksDB began a new one after the last sync, with all that the old one had.
             manifest if manifest < current => {}
             manifest => {
                 let damage = format!("the file CURRENT names {current}, and not {manifest}");

@@ -7,6 +7,8 @@ mod operations;
 mod reader;
 mod replicas;
 mod reshape;
+#[cfg(test)]
+mod scripts;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,7 @@ use watchd_proto::{RangeId, SessionId, Topology, pb};
 
 use self::caches::Caches;
 pub use self::operations::Step;
+use self::reader::ReaderHealth;
 use self::wal::WalTimeline;
 use crate::Policy;
 use crate::leases::Leases;
@@ -42,18 +45,18 @@ pub struct Leader {
     /// When this leader first saw the cluster founded, and each node away.
     founded_at: Option<Instant>,
     away_since: BTreeMap<String, Instant>,
-    /// When it first saw each range.
-    shaped_at: BTreeMap<RangeId, Instant>,
+    /// When this leader first saw each range.
+    first_seen_at: BTreeMap<RangeId, Instant>,
     pins: BTreeMap<RangeId, Pin>,
-    reader: reader::Health,
+    reader: ReaderHealth,
     pub(crate) caches: Caches,
     /// Something has been learnt or asked that the last plan did not know.
-    pub(crate) has_news: bool,
+    pub(crate) needs_replan: bool,
 }
 
 /// Nodes that a range is wanted on for now, its owner first.
 struct Pin {
-    holders: Vec<String>,
+    assignees: Vec<String>,
     until: Instant,
 }
 
@@ -69,10 +72,10 @@ impl Leader {
             wal: WalTimeline::default(),
             founded_at: None,
             away_since: BTreeMap::new(),
-            shaped_at: BTreeMap::new(),
+            first_seen_at: BTreeMap::new(),
             pins: BTreeMap::new(),
-            reader: reader::Health::default(),
-            has_news: false,
+            reader: ReaderHealth::default(),
+            needs_replan: false,
         }
     }
 
@@ -83,7 +86,7 @@ impl Leader {
         match (&session.holder, request.report) {
             (Holder::Node(_), Some(Report::Node(mut report))) => {
                 report.ready.sort_unstable();
-                self.has_news |=
+                self.needs_replan |=
                     self.reports.get(&id).is_none_or(|known| known.ready != report.ready);
                 let is_reader = state.topology.reader.as_ref().is_some_and(|it| it.session == id.0);
                 if let Some(reader) = report.reader.as_ref().filter(|_| is_reader) {
@@ -93,11 +96,11 @@ impl Leader {
                 self.reported_at.insert(id, now);
             }
             (Holder::Member { group }, Some(Report::Member(report))) => {
-                if self.caches.is_deaf(id, &report, now) {
+                if self.caches.misses_renewal_replies(id, &report, now) {
                     self.leases.refuse_renewals(id);
                 }
                 if let Some(group) = state.groups.get(group) {
-                    self.caches.hear(group, id, report, now);
+                    self.caches.record_report(group, id, report, now);
                 }
             }
             _ => {}
@@ -129,11 +132,11 @@ impl Leader {
     pub fn plan(&mut self, state: &State, now: Instant) -> Vec<Command> {
         let topology = &state.topology;
 
-        self.shaped_at = topology
+        self.first_seen_at = topology
             .assignments()
-            .map(|range| (range.id, self.shaped_at.get(&range.id).copied().unwrap_or(now)))
+            .map(|range| (range.id, self.first_seen_at.get(&range.id).copied().unwrap_or(now)))
             .collect();
-        self.pins.retain(|range, pin| pin.until > now && self.shaped_at.contains_key(range));
+        self.pins.retain(|range, pin| pin.until > now && self.first_seen_at.contains_key(range));
         self.reports.retain(|session, _| state.sessions.contains_key(session));
         self.reported_at.retain(|session, _| state.sessions.contains_key(session));
         let away = topology.nodes.keys().filter(|name| !topology.is_live(name));

@@ -25,7 +25,7 @@ pub enum Step {
 
 impl Leader {
     pub fn operate(&mut self, state: &State, operation: Operation, now: Instant) -> Step {
-        self.has_news |= matches!(operation, Operation::Move(_) | Operation::Merge(_));
+        self.needs_replan |= matches!(operation, Operation::Move(_) | Operation::Merge(_));
         self.try_operate(state, operation, now).unwrap_or_else(Step::Refuse)
     }
 
@@ -60,7 +60,7 @@ impl Leader {
                     return Err(format!(
                         "the cluster has its limit of {RANGES_MAX} ranges: merge some first"
                     ));
-                } else if self.is_at_rest(topology, table.ranges.get(&at.0)) {
+                } else if self.is_stable(topology, table.ranges.get(&at.0)) {
                     Step::Finish(Command::Split { table: table.id, at })
                 } else {
                     Step::Wait("all of the range's replicas to be ready".into())
@@ -112,7 +112,7 @@ impl Leader {
 
     fn stop(&self, topology: &Topology, node: &pb::Node) -> Step {
         let others = eligible(topology);
-        let has_heir = |range: &Assignment| {
+        let has_successor = |range: &Assignment| {
             range.replicas[0] != node.name
                 && range.replicas.iter().any(|other| {
                     others.contains_key(other) && self.is_ready(topology, range, other)
@@ -121,13 +121,13 @@ impl Leader {
         let needed = topology.assignments().filter(|range| {
             self.is_ready(topology, range, &node.name)
                 && range.replicas.contains(&node.name)
-                && !has_heir(range)
+                && !has_successor(range)
         });
         match needed.count() {
             _ if !node.stopping => {
                 Step::Begin(Command::SetMode(node.name.clone(), NodeMode::Stopping))
             }
-            // A new leader does not know yet what the node holds.
+            // A new leader does not know yet what the node has.
             _ if self.report_of(topology, &node.name).is_none() => {
                 Step::Wait("its report to reach the leader".into())
             }
@@ -156,12 +156,12 @@ impl Leader {
         let staying = range.replicas.iter().rev().filter(|other| {
             **other != node.name && eligible.contains_key(*other) && !range.retiring.contains(other)
         });
-        let holders =
+        let assignees =
             [&node.name].into_iter().chain(staying).take(self.policy.copies).cloned().collect();
         let until = now + self.policy.range_rest.max(PIN_MIN);
-        match self.pins.get_mut(&range.id).filter(|pin| pin.holders[0] == node.name) {
+        match self.pins.get_mut(&range.id).filter(|pin| pin.assignees[0] == node.name) {
             Some(pin) => pin.until = until,
-            None => _ = self.pins.insert(range.id, Pin { holders, until }),
+            None => _ = self.pins.insert(range.id, Pin { assignees, until }),
         }
         let arrived = range.replicas.first() == Some(&node.name) && range.retiring.is_empty();
         Ok(if arrived {
@@ -218,6 +218,6 @@ fn drain(topology: &Topology, node: &pb::Node) -> Result<Step, String> {
     Ok(match topology.assignments().filter(|range| range.replicas.contains(&node.name)).count() {
         _ if !node.draining => Step::Begin(Command::SetMode(node.name.clone(), NodeMode::Draining)),
         0 => Step::Done,
-        held => Step::Wait(format!("{held} replicas to move")),
+        replicas => Step::Wait(format!("{replicas} replicas to move")),
     })
 }

@@ -14,7 +14,7 @@ const GRACE: Duration = Duration::from_secs(1);
 const DOUBLINGS_MAX: u32 = 6;
 
 #[derive(Default)]
-pub struct Health {
+pub struct ReaderHealth {
     failing_since: Option<Instant>,
     replacements: u32,
 }
@@ -48,7 +48,7 @@ impl Leader {
             return None;
         }
         let to = others.iter().find(|node| **node > reader.node).or(others.first())?.clone();
-        *health = Health {
+        *health = ReaderHealth {
             failing_since: None,
             replacements: DOUBLINGS_MAX.min(health.replacements + 1),
         };

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use watchd_proto::{Assignment, RangeId, Topology};
 
 use super::Leader;
-use crate::placement::{Holding, place};
+use crate::placement::{Allocation, place};
 use crate::state::Placement;
 
 /// The churn budget: ranges that may be on their way between nodes at once, for the sake of balance.
@@ -34,7 +34,7 @@ impl Leader {
     }
 
     /// Whether every replica of the range is where it should be, and can serve.
-    pub(super) fn is_at_rest(&self, topology: &Topology, range: &Assignment) -> bool {
+    pub(super) fn is_stable(&self, topology: &Topology, range: &Assignment) -> bool {
         range.retiring.is_empty()
             && !range.replicas.is_empty()
             && range.replicas.iter().all(|node| self.is_ready(topology, range, node))
@@ -46,9 +46,9 @@ impl Leader {
         gone: &BTreeSet<String>,
     ) -> Vec<Placement> {
         let eligible = eligible(topology);
-        let mut wanted: BTreeMap<RangeId, Holding<String>> = topology
+        let mut wanted: BTreeMap<RangeId, Allocation<String>> = topology
             .assignments()
-            .map(|range| (range.id, self.holding(topology, range, &eligible, gone)))
+            .map(|range| (range.id, self.allocation_of(topology, range, &eligible, gone)))
             .collect();
         let moving = topology.assignments().filter(|range| !range.retiring.is_empty()).count();
         place(&mut wanted, &eligible, self.policy.copies, MOVES_MAX.saturating_sub(moving));
@@ -59,7 +59,8 @@ impl Leader {
         }
         let mut placements = Vec::new();
         for range in topology.assignments() {
-            let wanted = wanted.remove(&range.id).map_or(Vec::new(), |holding| holding.holders);
+            let wanted =
+                wanted.remove(&range.id).map_or(Vec::new(), |allocation| allocation.assignees);
             // A copy goes only when its successors can serve, so that a move costs no cursor.
             let replaced = !wanted.is_empty()
                 && wanted.iter().all(|node| self.is_ready(topology, range, node));
@@ -67,7 +68,7 @@ impl Leader {
                 |node: &&String| !replaced && !wanted.contains(node) && !gone.contains(*node);
             let retiring: Vec<String> = range.replicas.iter().filter(retires).cloned().collect();
             let mut replicas = [wanted, retiring.clone()].concat();
-            self.put_owner_first(topology, range, &mut replicas, (&eligible, &mut owned));
+            self.put_owner_first(topology, range, &mut replicas, &eligible, &mut owned);
             let unchanged = same(&replicas, &range.replicas) && same(&retiring, &range.retiring);
             if !unchanged || replicas.first() != range.replicas.first() {
                 placements.push(Placement { range: range.id, replicas, retiring });
@@ -77,14 +78,14 @@ impl Leader {
     }
 
     /// The range's replicas that should stay, for placement to complete.
-    fn holding(
+    fn allocation_of(
         &self,
         topology: &Topology,
         range: &Assignment,
         eligible: &BTreeMap<String, &str>,
         gone: &BTreeSet<String>,
-    ) -> Holding<String> {
-        let has_stand_in = range
+    ) -> Allocation<String> {
+        let has_other_replica = range
             .replicas
             .iter()
             .any(|node| eligible.contains_key(node) && !range.retiring.contains(node));
@@ -93,15 +94,15 @@ impl Leader {
             let leaves = topology
                 .nodes
                 .get(*name)
-                .is_some_and(|node| node.draining || (node.stopping && !has_stand_in));
+                .is_some_and(|node| node.draining || (node.stopping && !has_other_replica));
             !gone.contains(*name) && (eligible.is_empty() || !leaves)
         };
         let pin = self.pins.get(&range.id);
-        let holders = match pin
-            .map(|pin| &pin.holders)
-            .filter(|holders| holders.iter().all(|node| eligible.contains_key(node)))
+        let assignees = match pin
+            .map(|pin| &pin.assignees)
+            .filter(|assignees| assignees.iter().all(|node| eligible.contains_key(node)))
         {
-            Some(holders) => holders.clone(),
+            Some(assignees) => assignees.clone(),
             None => range
                 .replicas
                 .iter()
@@ -114,7 +115,7 @@ impl Leader {
         let weight = 1
             + (rate.min(2 * self.policy.range_rate) * BUSY_WEIGHT / self.policy.range_rate)
                 as usize;
-        Holding { holders, weight, frozen: pin.is_some() }
+        Allocation { assignees, weight, pinned: pin.is_some() }
     }
 
     fn put_owner_first(
@@ -122,23 +123,25 @@ impl Leader {
         topology: &Topology,
         range: &Assignment,
         replicas: &mut [String],
-        (eligible, owned): (&BTreeMap<String, &str>, &mut BTreeMap<String, usize>),
+        eligible: &BTreeMap<String, &str>,
+        owned: &mut BTreeMap<String, usize>,
     ) {
         let current = range.replicas.first();
         if let Some(count) = current.and_then(|owner| owned.get_mut(owner)) {
             *count -= 1;
         }
-        let pinned = self.pins.get(&range.id).and_then(|pin| pin.holders.first());
-        let unfitness = |node: &String| {
-            let (is_owner, is_live) = (Some(node) == current, topology.is_live(node));
-            // The leader cannot tell what a node holds until its first report.
+        let pinned = self.pins.get(&range.id).and_then(|pin| pin.assignees.first());
+        let rank = |node: &String| {
+            let is_owner = Some(node) == current;
+            let is_live = topology.is_live(node);
+            // The leader cannot tell what a node has until its first report.
             let unheard = is_live && self.report_of(topology, node).is_none();
             let serves = self.is_ready(topology, range, node) || (is_owner && unheard);
             let may_be_seeding = is_owner && !serves;
             let chosen = (!eligible.contains_key(node), !may_be_seeding, Some(node) != pinned);
             (!serves, !is_live, chosen, owned.get(node).copied().unwrap_or(0), !is_owner)
         };
-        if let Some(owner) = (0..replicas.len()).min_by_key(|index| unfitness(&replicas[*index])) {
+        if let Some(owner) = (0..replicas.len()).min_by_key(|index| rank(&replicas[*index])) {
             replicas[..=owner].rotate_right(1);
             *owned.entry(replicas[0].clone()).or_default() += 1;
         }

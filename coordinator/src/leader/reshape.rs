@@ -1,7 +1,7 @@
 //! Splitting ranges that are large or busy, and merging those that are small and quiet.
 //!
 //! Neither moves a row: a node's replicas are not bound to ranges. So a range splits only when all
-//! of its replicas are ready, and two merge only once the same nodes hold both.
+//! of its replicas are ready, and two merge only once the same nodes have both.
 
 use std::time::Instant;
 
@@ -34,13 +34,13 @@ impl Leader {
         let may_split = topology.assignments().count() < RANGES_MAX;
         for table in topology.tables.values() {
             let splits = table.ranges.iter().filter(|_| may_split).filter_map(|(keys, range)| {
-                let at = self.split_point(topology, table, (&keys, range), now)?;
+                let at = self.split_point(topology, table, &keys, range, now)?;
                 Some(Command::Split { table: table.id, at })
             });
             let before = commands.len();
             commands.extend(splits);
             if commands.len() == before
-                && let Some(boundary) = self.needless_boundary(topology, table, now)
+                && let Some(boundary) = self.mergeable_boundary(topology, table, now)
             {
                 commands.extend(self.merge_at(topology, table, boundary, now));
             }
@@ -50,19 +50,20 @@ impl Leader {
     }
 
     /// Until then, a range is split only for its size or load, so that nothing is undone at once.
-    fn has_rested(&self, range: &Assignment, now: Instant) -> bool {
-        self.shaped_at.get(&range.id).is_some_and(|at| now - *at >= self.policy.range_rest)
+    fn is_past_cooldown(&self, range: &Assignment, now: Instant) -> bool {
+        self.first_seen_at.get(&range.id).is_some_and(|at| now - *at >= self.policy.range_rest)
     }
 
     fn split_point(
         &self,
         topology: &Topology,
         table: &Table,
-        (keys, range): (&KeyRange, &Assignment),
+        keys: &KeyRange,
+        range: &Assignment,
         now: Instant,
     ) -> Option<Key> {
-        let usage = self.usage_of(topology, range).filter(|_| self.is_at_rest(topology, range))?;
-        let few = table.ranges.values().len() < RANGES_MIN && self.has_rested(range, now);
+        let usage = self.usage_of(topology, range).filter(|_| self.is_stable(topology, range))?;
+        let few = table.ranges.values().len() < RANGES_MIN && self.is_past_cooldown(range, now);
         let middle = if usage.bytes > self.policy.range_bytes / if few { TINY_SHARE } else { 1 } {
             &usage.middle
         } else if usage.changes_per_second > self.policy.range_rate {
@@ -73,9 +74,9 @@ impl Leader {
         Some(Key(middle.clone())).filter(|key| *key > keys.start && keys.contains(&key.0))
     }
 
-    fn needless_boundary(&self, topology: &Topology, table: &Table, now: Instant) -> Option<Key> {
+    fn mergeable_boundary(&self, topology: &Topology, table: &Table, now: Instant) -> Option<Key> {
         let settled = |range: &Assignment| {
-            self.usage_of(topology, range).filter(|_| self.has_rested(range, now))
+            self.usage_of(topology, range).filter(|_| self.is_past_cooldown(range, now))
         };
         let boundaries = table.ranges.iter().map(|(keys, _)| keys.start);
         boundaries.filter(|_| table.ranges.values().len() > RANGES_MIN).find(|boundary| {
@@ -101,16 +102,16 @@ impl Leader {
     ) -> Option<Command> {
         let (left, right) = table.ranges.around(&boundary)?;
         let eligible = eligible(topology);
-        if !self.is_at_rest(topology, left)
+        if !self.is_stable(topology, left)
             || !left.replicas.iter().all(|node| eligible.contains_key(node))
         {
             return None;
         }
         let until = now + self.policy.range_rest.max(PIN_MIN);
         self.pins.extend(
-            [left.id, right.id].map(|id| (id, Pin { holders: left.replicas.clone(), until })),
+            [left.id, right.id].map(|id| (id, Pin { assignees: left.replicas.clone(), until })),
         );
-        (same(&left.replicas, &right.replicas) && self.is_at_rest(topology, right))
+        (same(&left.replicas, &right.replicas) && self.is_stable(topology, right))
             .then_some(Command::Merge { table: table.id, at: boundary })
     }
 }

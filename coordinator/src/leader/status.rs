@@ -12,7 +12,7 @@ use crate::state::State;
 const REPORT_GRACE: Duration = Duration::from_secs(1);
 
 /// Leaves out the bulk, so that a status fits one message.
-fn outline(mut topology: pb::Topology) -> pb::Topology {
+fn without_bulk(mut topology: pb::Topology) -> pb::Topology {
     for table in &mut topology.tables {
         table.fingerprint.clear();
         if let Some(schema) = &mut table.schema {
@@ -47,7 +47,7 @@ impl Leader {
             coordinators: Vec::new(),
             time_micros: 0,
             term: self.term,
-            topology: Some(outline(topology.into())),
+            topology: Some(without_bulk(topology.into())),
             reports: others.into_iter().filter_map(report).collect(),
             groups: state.groups.values().map(|group| self.caches.status(group, now)).collect(),
             sinks: self.caches.sinks.statuses(state),

@@ -34,10 +34,10 @@ impl Run {
         commands.into_iter().map(|command| self.script.apply(command)).count()
     }
 
-    fn held_by(&self, node: &str) -> Vec<u64> {
-        let held =
+    fn replicas_on(&self, node: &str) -> Vec<u64> {
+        let ranges =
             self.topology().assignments().filter(|range| range.replicas.iter().any(|n| n == node));
-        held.map(|range| range.id.0).collect()
+        ranges.map(|range| range.id.0).collect()
     }
 
     /// Plans, with every node loading what it is given, until nothing is left to do.
@@ -48,8 +48,11 @@ impl Run {
                 let usage = ranges
                     .filter_map(|(keys, range)| Some((range.id.0, (self.usage)(&keys)?)))
                     .collect();
-                let report =
-                    pb::NodeReport { ready: self.held_by(&node.name), usage, ..Default::default() };
+                let report = pb::NodeReport {
+                    ready: self.replicas_on(&node.name),
+                    usage,
+                    ..Default::default()
+                };
                 let request =
                     pb::RenewRequest { session: node.session, report: Some(Report::Node(report)) };
                 self.leader.renew(&self.script.state, request, self.now);
@@ -100,10 +103,10 @@ fn a_replica_goes_only_when_its_successor_is_ready() {
     run.script.node("c");
     run.plan();
     run.plan();
-    assert_eq!(["a", "b", "c"].map(|node| run.held_by(node).len()), [6, 6, 4]);
+    assert_eq!(["a", "b", "c"].map(|node| run.replicas_on(node).len()), [6, 6, 4]);
     assert_eq!(run.owned_by("c"), 0);
     run.settle();
-    assert_eq!(["a", "b", "c"].map(|node| run.held_by(node).len()), [4, 4, 4]);
+    assert_eq!(["a", "b", "c"].map(|node| run.replicas_on(node).len()), [4, 4, 4]);
     assert!(["a", "b", "c"].iter().all(|node| run.owned_by(node) >= 1));
 }
 
@@ -114,14 +117,14 @@ fn a_lost_node_is_succeeded_at_once_and_replaced_later() {
     let before = run.topology().clone();
     run.script.apply(Command::CloseSession(SessionId(before.nodes["a"].session)));
     run.settle();
-    assert_eq!((run.owned_by("a"), run.held_by("a").len()), (0, 4));
+    assert_eq!((run.owned_by("a"), run.replicas_on("a").len()), (0, 4));
     for (old, new) in before.assignments().zip(run.topology().assignments()) {
         assert_eq!(new.epoch > old.epoch, new.replicas[0] != old.replicas[0]);
     }
 
     run.now += Policy::default().replace_after;
     run.settle();
-    assert_eq!(["a", "b", "c"].map(|node| run.held_by(node).len()), [0, 6, 6]);
+    assert_eq!(["a", "b", "c"].map(|node| run.replicas_on(node).len()), [0, 6, 6]);
     assert!(run.topology().nodes.contains_key("a"), "it is shown as down");
 
     assert!(run.operate(Operation::ForgetNode("b".into())).unwrap_err().contains("is running"));
@@ -165,7 +168,8 @@ fn a_new_leader_moves_nothing() {
 #[test]
 fn an_owner_that_will_not_release_loses_its_session() {
     let mut run = Run::with_table(&[]);
-    let (old, new) = (run.script.member(), run.script.member());
+    let old = run.script.member();
+    let new = run.script.member();
     run.script.offer(old);
     run.script.offer(new);
     let renew = |run: &mut Run| {
@@ -200,7 +204,8 @@ fn a_member_that_never_hears_its_renewals_loses_its_session_but_not_one_that_was
 fn large_and_busy_ranges_split_and_small_quiet_ones_merge_after_a_rest() {
     let mut run = Run::with_table(&["a", "b", "c"]);
     run.usage = |keys| {
-        let (middle, middle_of_changes) = (vec![1, 5].into(), vec![2, 9].into());
+        let middle = vec![1, 5].into();
+        let middle_of_changes = vec![2, 9].into();
         let bytes = if keys.contains(&[1]) && keys.contains(&[1, 5]) { 200 << 20 } else { 1 };
         let changes_per_second =
             if keys.contains(&[2]) && keys.contains(&[2, 9]) { 30_000 } else { 0 };
@@ -224,13 +229,16 @@ fn a_drained_node_ends_with_nothing_and_the_last_one_is_refused() {
     let mut run = Run::with_table(&["a", "b"]);
     run.settle();
     run.operate(Operation::Drain("a".into())).unwrap();
-    assert_eq!((run.held_by("a").len(), &*run.topology().reader.as_ref().unwrap().node), (0, "b"));
+    assert_eq!(
+        (run.replicas_on("a").len(), &*run.topology().reader.as_ref().unwrap().node),
+        (0, "b")
+    );
     assert!(run.operate(Operation::Drain("b".into())).unwrap_err().contains("no other node"));
     run.script.node("a");
     run.settle();
-    assert!(run.held_by("a").is_empty(), "a restart does not end a drain");
+    assert!(run.replicas_on("a").is_empty(), "a restart does not end a drain");
     run.operate(Operation::Undrain("a".into())).unwrap();
-    assert_eq!(run.held_by("a").len(), 6);
+    assert_eq!(run.replicas_on("a").len(), 6);
 }
 
 #[test]
@@ -240,7 +248,7 @@ fn a_stopping_node_keeps_its_replicas_unless_they_are_the_only_ones() {
         run.leader.policy.copies = copies;
         run.settle();
         run.operate(Operation::Stop(run.topology().nodes["a"].session)).unwrap();
-        assert_eq!((run.owned_by("a"), run.held_by("a").len()), (0, kept));
+        assert_eq!((run.owned_by("a"), run.replicas_on("a").len()), (0, kept));
         assert_ne!(run.topology().reader.as_ref().unwrap().node, "a");
     }
 }
@@ -252,7 +260,7 @@ fn a_new_leader_does_not_let_a_stopping_node_go_before_it_knows_what_that_holds(
     run.settle();
     run.leader = Leader::new(2, run.leader.policy.clone());
     run.operate(Operation::Stop(run.topology().nodes["a"].session)).unwrap();
-    assert!(run.held_by("a").is_empty());
+    assert!(run.replicas_on("a").is_empty());
 }
 
 #[test]

@@ -16,16 +16,12 @@ use tokio::task::spawn_blocking;
 use watchd_net::server::claim_data_dir;
 use watchd_storage::{Database, Error};
 
-use super::{format, rollback};
+use super::format;
+use super::rollback::{self, START_EMPTY};
 
 const WRITE_BUFFER_BYTES: usize = 4 << 20;
 const BLOCK_CACHE_BYTES: usize = 2 << 20;
 const INFO_LOG_BYTES: usize = 1 << 20;
-
-/// What an operator does about a directory that lacks writes which it acknowledged.
-pub(super) const START_EMPTY: &str = "This coordinator may have forgotten votes and changes that it \
-    acknowledged. Empty the directory and start it again: it rejoins its group, or if it was the only \
-    coordinator it founds a new cluster, and every consumer gets a resync";
 
 /// The values that are stored once. Their keys sort below those of the log's entries.
 #[derive(Clone, Copy)]
@@ -46,14 +42,14 @@ impl Record {
 
 type AfterSync = Box<dyn FnOnce(io::Result<()>) + Send>;
 
-/// `None` once closed, so that the lock is released whoever still holds a handle.
+/// `None` once closed, so that the lock is released whoever still has a handle.
 type SharedDb = Arc<RwLock<Option<Database>>>;
 
 #[derive(Clone)]
 pub(super) struct Disk {
     pub directory: PathBuf,
     db: SharedDb,
-    /// Holds no more than one item for each write that Raft has in flight.
+    /// Has no more than one item for each write that Raft has in flight.
     awaiting_sync: mpsc::UnboundedSender<AfterSync>,
 }
 
@@ -138,10 +134,10 @@ fn open_db(directory: &Path) -> anyhow::Result<Database> {
                 "the data directory {shown} is damaged: {damage}. {START_EMPTY}"
             );
         }
-        // RocksDB reports a held lock as a plain I/O error.
-        let held =
+        // RocksDB reports a lock that is taken as a plain I/O error.
+        let is_locked =
             ["While lock file", "lock hold by"].iter().any(|s| error.to_string().contains(s));
-        let advice = if held {
+        let advice = if is_locked {
             "is in use by another coordinator: stop that one, or give each its own directory"
         } else {
             "cannot be opened: it must be writable by this user, on a disk with free space"

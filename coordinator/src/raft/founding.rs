@@ -1,7 +1,7 @@
 //! How a group comes to exist, once.
 //!
 //! A member draws a random id for its data directory, and every Raft message names the id that it
-//! is for. So a member that loses its disk, and with it its votes, is a stranger to its group, until
+//! is for. So a member that loses its disk, and with it its votes, is unknown to its group, until
 //! the leader takes it in under the new id.
 //!
 //! Only the peer with the lowest address founds, and only when every peer says that it has no
@@ -13,51 +13,24 @@
 //! A group may have outgrown the list of peers. So each of them also listens for a while first, and
 //! none founds while a member of some group is calling one of their addresses.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 
 use anyhow::ensure;
-use serde::{Deserialize, Serialize};
-use watchd_proto::transport::endpoint;
 
 use super::disk::{Disk, Record};
-use super::local::Introduction;
-use super::network::Answers;
-use super::roster;
+use super::membership;
+use super::status::{MemberStatus, PeerConfig, Statuses};
 use super::types::{GroupId, Member, MemberId};
-use super::upkeep::Notice;
-
-/// A member's place in its group, as configured.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Seat {
-    pub address: String,
-    /// Whom it asks while it is empty. It takes part in founding only if it is among them.
-    pub peers: BTreeSet<String>,
-}
-
-impl Seat {
-    pub fn new(address: String, peers: Vec<String>) -> anyhow::Result<Self> {
-        for peer in &peers {
-            ensure!(endpoint(peer).is_some(), "the peer {peer:?} is not of the form HOST:PORT");
-        }
-        let listed = peers.len();
-        let mut peers = BTreeSet::from_iter(peers);
-        ensure!(peers.len() == listed, "an address is listed twice among the peers");
-        if peers.is_empty() {
-            peers.insert(address.clone());
-        }
-        Ok(Self { address, peers })
-    }
-}
 
 /// Refuses the data directory of a member with another address.
-pub(super) fn check_address(own: &Introduction) -> anyhow::Result<()> {
+pub(super) fn check_address(own: &MemberStatus) -> anyhow::Result<()> {
     // A group of one never dials itself, so it may move.
     if let Some(member) =
-        own.roster().get_node(&own.id).filter(|_| own.roster().nodes().count() > 1)
+        own.membership().get_node(&own.id).filter(|_| own.membership().nodes().count() > 1)
     {
         ensure!(
-            member.address == own.seat.address,
+            member.address == own.config.address,
             "this is the data directory of {}: to move a coordinator, start an empty one and run \
              `watchd membership replace`",
             member.address
@@ -74,6 +47,13 @@ pub(super) async fn member_id(disk: &Disk) -> io::Result<MemberId> {
     Ok(id)
 }
 
+/// A lasting condition. It is logged when it begins, and now and then after that.
+#[derive(Debug, PartialEq)]
+pub(super) enum Notice {
+    Waiting(String),
+    NeedsOperator(String),
+}
+
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
     Found(BTreeMap<MemberId, Member>),
@@ -81,28 +61,29 @@ pub(super) enum Step {
 }
 
 /// What an empty member does, given its peers' answers. `group` names the one that it may found.
-pub(super) fn decide(own: &Introduction, mut answers: Answers, group: GroupId) -> Step {
-    let Seat { address, peers } = &own.seat;
-    answers.insert(address.clone(), Ok(own.clone()));
-    let members = answers.values().flatten().filter(|peer| peer.group().is_some());
+pub(super) fn decide(own: &MemberStatus, mut statuses: Statuses, group: GroupId) -> Step {
+    let PeerConfig { address, peers } = &own.config;
+    statuses.insert(address.clone(), Ok(own.clone()));
+    let members = statuses.values().flatten().filter(|peer| peer.group().is_some());
     if let Some(member) = members.max_by_key(|peer| peer.latest.log_id()) {
-        return Step::Wait(await_admission(address, member, &answers));
+        return Step::Wait(await_admission(address, member, &statuses));
     }
     let waiting = |what: String| Step::Wait(Notice::Waiting(format!("waiting {what}")));
     if !peers.contains(address) {
         return waiting(format!("to be added to a group, as --peers does not name {address}"));
     }
 
-    let unclaimed = answers.values().flatten().all(|peer| peer.unclaimed);
-    let (mut members, mut awaited) = (BTreeMap::new(), Vec::new());
-    for (address, answer) in answers {
+    let unclaimed = statuses.values().flatten().all(|peer| peer.unclaimed);
+    let mut members = BTreeMap::new();
+    let mut awaited = Vec::new();
+    for (address, answer) in statuses {
         let reason = match answer {
             Err(why) => format!("does not answer ({why})"),
-            Ok(peer) if peer.seat.peers != *peers => {
-                format!("was given other peers, {:?}", peer.seat.peers)
+            Ok(peer) if peer.config.peers != *peers => {
+                format!("was given other peers, {:?}", peer.config.peers)
             }
-            Ok(peer) if peer.seat.address != address => {
-                format!("calls itself {}", peer.seat.address)
+            Ok(peer) if peer.config.address != address => {
+                format!("calls itself {}", peer.config.address)
             }
             Ok(peer) if members.contains_key(&peer.id) => {
                 "has a copy of another member's data directory".to_owned()
@@ -124,11 +105,12 @@ pub(super) fn decide(own: &Introduction, mut answers: Answers, group: GroupId) -
     }
 }
 
-fn await_admission(address: &str, member: &Introduction, answers: &Answers) -> Notice {
-    let (roster, peer) = (member.roster(), &member.seat.address);
-    if let Some(advice) = roster::majority_lost(roster, answers) {
+fn await_admission(address: &str, member: &MemberStatus, statuses: &Statuses) -> Notice {
+    let membership = member.membership();
+    let peer = &member.config.address;
+    if let Some(advice) = membership::majority_lost(membership, statuses) {
         Notice::NeedsOperator(advice)
-    } else if roster::addresses(roster).contains(address) {
+    } else if membership::addresses(membership).contains(address) {
         Notice::Waiting(format!("waiting for the leader of {peer}'s group to take this member in"))
     } else {
         Notice::Waiting(format!(

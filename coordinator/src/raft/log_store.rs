@@ -35,7 +35,8 @@ fn within(start: u64, end: u64) -> ReadOptions {
 impl LogStore {
     async fn read(&self, start: u64, end: u64, bytes_max: usize) -> io::Result<Vec<Entry>> {
         let read = self.0.with_db(move |db| {
-            let (mut entries, mut bytes) = (Vec::new(), 0);
+            let mut entries = Vec::new();
+            let mut bytes = 0;
             for item in db.iterator_opt(IteratorMode::Start, within(start, end)) {
                 let (_, value) = item.map_err(io::Error::other)?;
                 entries.push(format::decode(&value)?);

@@ -9,18 +9,22 @@
 //! Where nobody is left who can tell, epochs still do not repeat: see [`skip_to_clock`].
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{fs, io};
 
 use parking_lot::Mutex;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{micros_of, pb};
 
-use super::disk::START_EMPTY;
 use super::types::{MemberId, Vote};
 use crate::state::{Command, State};
 
 const MARK: &str = "damaged";
+/// What an operator does about a directory that lacks writes which it acknowledged.
+pub(super) const START_EMPTY: &str = "This coordinator may have forgotten votes and changes that it \
+    acknowledged. Empty the directory and start it again: it rejoins its group, or if it was the only \
+    coordinator it founds a new cluster, and every consumer gets a resync";
 
 /// Who showed that this member has gone back.
 #[derive(Clone, Copy)]
@@ -29,8 +33,28 @@ pub(super) enum Witness {
     Node,
 }
 
-/// Says what has happened and what to do, and keeps that for later starts.
-pub(super) fn mark(directory: &Path, witness: Witness) -> String {
+/// Marks the data directory once it has turned out to be from an older copy.
+pub(super) struct RollbackMarker {
+    directory: PathBuf,
+    refusal: OnceLock<String>,
+}
+
+impl RollbackMarker {
+    pub fn new(directory: PathBuf) -> Self {
+        Self { directory, refusal: OnceLock::new() }
+    }
+
+    pub fn mark(&self, witness: Witness) {
+        self.refusal.get_or_init(|| write_mark(&self.directory, witness));
+    }
+
+    /// What has happened and what to do, once the directory is marked.
+    pub fn refusal(&self) -> Option<&String> {
+        self.refusal.get()
+    }
+}
+
+fn write_mark(directory: &Path, witness: Witness) -> String {
     let evidence = match witness {
         Witness::Leader => format!("it lacks entries that the leader knows it had. {START_EMPTY}"),
         Witness::Node => {

@@ -11,19 +11,23 @@ use openraft::{EntryPayload, RaftSnapshotBuilder};
 use tokio::sync::{Mutex, watch};
 
 use super::disk::{Disk, Record};
-use super::roster;
-use super::types::{Entry, Image, LogId, Membership, Proposal, Snapshot, SnapshotMeta, Types};
+use super::membership;
+use super::types::{
+    Entry, LogId, Proposal, Snapshot, SnapshotMeta, StoredMembership, StoredSnapshot, Types,
+};
 use crate::state::{Outcome, State};
 
+pub(super) type Raft = openraft::Raft<Types, StateMachine>;
+
 pub(super) struct StateMachine {
-    applied: Image,
+    applied: StoredSnapshot,
     published: watch::Sender<Arc<State>>,
     snapshots: Arc<SnapshotStore>,
 }
 
 impl StateMachine {
     pub async fn load(disk: Disk) -> io::Result<Self> {
-        let stored: Option<Image> = disk.get(Record::Snapshot).await?;
+        let stored: Option<StoredSnapshot> = disk.get(Record::Snapshot).await?;
         let applied = stored.clone().unwrap_or_default();
         Ok(Self {
             published: watch::Sender::new(applied.state.clone()),
@@ -45,9 +49,10 @@ impl StateMachine {
                 Some(Arc::make_mut(&mut self.applied.state).apply(command, term))
             }
             EntryPayload::Membership(members) => {
-                let addresses = roster::addresses(&members).into_iter().collect();
+                let addresses = membership::addresses(&members).into_iter().collect();
                 Arc::make_mut(&mut self.applied.state).set_coordinators(addresses);
-                self.applied.meta.last_membership = Membership::new(Some(entry.log_id), members);
+                self.applied.meta.last_membership =
+                    StoredMembership::new(Some(entry.log_id), members);
                 None
             }
         }
@@ -62,7 +67,7 @@ impl RaftStateMachine<Types> for StateMachine {
     type SnapshotData = Arc<State>;
     type SnapshotBuilder = SnapshotBuilder;
 
-    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, Membership)> {
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
         Ok((self.applied.meta.last_log_id, self.applied.meta.last_membership.clone()))
     }
 
@@ -89,7 +94,7 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, state: Arc<State>) -> io::Result<()> {
-        let image = Image { meta: meta.clone(), state };
+        let image = StoredSnapshot { meta: meta.clone(), state };
         self.snapshots.save(&image).await?;
         self.applied = image;
         self.publish();
@@ -102,7 +107,7 @@ impl RaftStateMachine<Types> for StateMachine {
 }
 
 pub(super) struct SnapshotBuilder {
-    image: Image,
+    image: StoredSnapshot,
     snapshots: Arc<SnapshotStore>,
 }
 
@@ -117,11 +122,11 @@ impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
 
 struct SnapshotStore {
     disk: Disk,
-    latest: Mutex<Option<Image>>,
+    latest: Mutex<Option<StoredSnapshot>>,
 }
 
 impl SnapshotStore {
-    async fn save(&self, image: &Image) -> io::Result<()> {
+    async fn save(&self, image: &StoredSnapshot) -> io::Result<()> {
         let mut latest = self.latest.lock().await;
         // A build runs in a task of its own, and may finish after a newer snapshot was installed.
         if latest.as_ref().is_none_or(|latest| latest.meta.last_log_id <= image.meta.last_log_id) {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use openraft::type_config::alias;
 use serde::{Deserialize, Serialize};
 
-use super::state_machine::StateMachine;
 use crate::state::{Command, Outcome, State};
 
 openraft::declare_raft_types!(
@@ -34,11 +33,10 @@ pub(super) struct Member {
 }
 
 /// The members, and which of them vote.
-pub(super) type Roster = openraft::Membership<MemberId, Member>;
-pub(super) type Raft = openraft::Raft<Types, StateMachine>;
+pub(super) type Membership = openraft::Membership<MemberId, Member>;
 pub(super) type Entry = alias::EntryOf<Types>;
 pub(super) type LogId = alias::LogIdOf<Types>;
-pub(super) type Membership = alias::StoredMembershipOf<Types>;
+pub(super) type StoredMembership = alias::StoredMembershipOf<Types>;
 pub(super) type Snapshot = alias::SnapshotOf<Types, Arc<State>>;
 pub(super) type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 pub(super) type Vote = alias::VoteOf<Types>;
@@ -55,13 +53,17 @@ impl fmt::Display for Proposal {
 
 /// The state after some entry of the log, inclusive.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Image {
+pub(super) struct StoredSnapshot {
     pub meta: SnapshotMeta,
     pub state: Arc<State>,
 }
 
-impl From<Image> for Snapshot {
-    fn from(image: Image) -> Self {
+impl From<StoredSnapshot> for Snapshot {
+    fn from(image: StoredSnapshot) -> Self {
         Self { meta: image.meta, snapshot: image.state }
     }
+}
+
+pub(super) fn group_of(membership: &Membership) -> Option<GroupId> {
+    membership.nodes().next().map(|(_, member)| member.group)
 }

@@ -6,7 +6,7 @@ use watchd_proto::{GroupMap, Key, RangeId, SessionId, pb};
 use super::{Holder, Outcome, State};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Direction {
+pub enum GroupCommand {
     /// Each range's next owner, or none.
     Move(Vec<(RangeId, Option<SessionId>)>),
     /// Each new range's start and next owner.
@@ -26,7 +26,8 @@ impl State {
         address: String,
         role: pb::MemberRole,
     ) -> Result<Holder, Outcome> {
-        let (name, ids) = (role.group.clone(), &mut self.counter);
+        let name = role.group.clone();
+        let ids = &mut self.counter;
         let group = self.groups.entry(name.clone()).or_insert_with(|| GroupMap::new(&role, ids));
         group.join(session, address, role, ids).map_err(Outcome::Refused)?;
         Ok(Holder::Member { group: name })
@@ -46,19 +47,20 @@ impl State {
         self.groups.values_mut().for_each(|group| group.void_floors(&mut self.counter));
     }
 
-    pub(super) fn direct(&mut self, name: &str, direction: Direction) {
+    pub(super) fn direct(&mut self, name: &str, command: GroupCommand) {
         let Some(group) = self.groups.get_mut(name).filter(|_| self.settled) else { return };
         let ids = &mut self.counter;
-        match direction {
-            Direction::Move(moves) => group.direct(&moves, ids),
-            Direction::Reshape { parts, end } => group.begin_reshape(parts, end, ids),
-            Direction::AbandonReshape => group.abandon_reshape(ids),
-            Direction::Settle(members) => group.settle(&members, ids),
+        match command {
+            GroupCommand::Move(moves) => group.direct(&moves, ids),
+            GroupCommand::Reshape { parts, end } => group.begin_reshape(parts, end, ids),
+            GroupCommand::AbandonReshape => group.abandon_reshape(ids),
+            GroupCommand::Settle(members) => group.settle(&members, ids),
         }
     }
 
     pub(super) fn handoff(&mut self, request: pb::HandoffRequest) -> Outcome {
-        let (session, history) = (SessionId(request.session), self.topology.history());
+        let session = SessionId(request.session);
+        let history = self.topology.history();
         let group = match self.sessions.get(&session).map(|session| &session.holder) {
             Some(Holder::Member { group }) => self.groups.get_mut(group),
             _ => None,

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::{Counter, GroupMap, History, Key, RangeId, SessionId, TableId, Topology, pb};
 
-pub use self::groups::Direction;
+pub use self::groups::GroupCommand;
 pub use self::sinks::{Checkpoint, Sink, SinkCommand, printable};
 
 const SESSIONS_MAX: usize = 10_000;
@@ -32,7 +32,7 @@ pub struct State {
     pub groups: BTreeMap<String, GroupMap>,
     /// When a group last lost its last member.
     pub group_ended: u64,
-    /// A lease has passed since founding, so no cache still holds one from an earlier cluster.
+    /// A lease has passed since founding, so no cache still has one from an earlier cluster.
     pub settled: bool,
     /// By the names of their groups. Snapshots from before protocol 2 have none.
     #[serde(default)]
@@ -69,16 +69,16 @@ pub enum Command {
         session: SessionId,
         term: u64,
     },
-    /// Drops a node that has no session and holds nothing.
+    /// Drops a node that has no session and no replica.
     ForgetNode(String),
     UpdateSource(pb::UpdateSourceRequest),
     Place(Vec<Placement>),
-    /// Starts a range at a key, on the nodes that hold it.
+    /// Starts a range at a key, on the nodes that have it.
     Split {
         table: TableId,
         at: Key,
     },
-    /// Joins the ranges around a key, if the same nodes hold both.
+    /// Joins the ranges around a key, if the same nodes have both.
     Merge {
         table: TableId,
         at: Key,
@@ -97,7 +97,7 @@ pub enum Command {
     Detach,
     Attach,
     /// A step that the leader takes for a cache group.
-    Direct(String, Direction),
+    Direct(String, GroupCommand),
     Handoff(pb::HandoffRequest),
     /// Needs protocol 2 of every coordinator.
     Sink(SinkCommand),
@@ -131,10 +131,21 @@ pub enum Outcome {
 
 impl State {
     pub fn apply(&mut self, command: Command, term: u64) -> Outcome {
+        let was_founded = self.topology.cluster != 0;
+        let counter = self.counter.0;
+        let revision = self.topology.revision;
+        let outcome = self.execute(command, term);
+        // Ids, epochs and revisions are all drawn from the counter, so none may ever repeat.
+        assert!(!was_founded || self.counter.0 >= counter, "the counter fell");
+        assert!(!was_founded || self.topology.revision >= revision, "the revision fell");
+        outcome
+    }
+
+    fn execute(&mut self, command: Command, term: u64) -> Outcome {
         match command {
             Command::Found { unix_micros } if self.topology.cluster == 0 => {
                 self.counter = Counter(unix_micros);
-                self.topology.cluster = self.revise();
+                self.topology.cluster = self.bump_revision();
             }
             Command::Found { .. } => {}
             Command::Settle => self.settled = true,
@@ -157,7 +168,7 @@ impl State {
             Command::AllowNewHistory(history) => self.allow_new_history(history),
             Command::Detach => self.detach(),
             Command::Attach => self.attach(),
-            Command::Direct(group, direction) => self.direct(&group, direction),
+            Command::Direct(group, command) => self.direct(&group, command),
             Command::Handoff(request) => return self.handoff(request),
             Command::Sink(command) => return self.change_sink(command),
         }
@@ -169,12 +180,12 @@ impl State {
         let changed = self.topology.coordinators != addresses;
         self.topology.coordinators = addresses;
         if changed && self.topology.cluster != 0 {
-            self.revise();
+            self.bump_revision();
         }
     }
 
     /// Called last by whatever changes the topology, so that the revision tops its ids.
-    fn revise(&mut self) -> u64 {
+    fn bump_revision(&mut self) -> u64 {
         self.topology.revision = self.counter.draw();
         self.topology.revision
     }
@@ -240,11 +251,12 @@ impl State {
             }
         }
         let draining = self.topology.nodes.get(&role.name).is_some_and(|node| node.draining);
-        let (name, zone) = (role.name.clone(), role.zone.clone());
+        let name = role.name.clone();
+        let zone = role.zone.clone();
         let node = pb::Node { name, address, session: session.0, zone, draining, stopping: false };
         self.topology.nodes.insert(role.name.clone(), node);
         self.elect_reader();
-        self.revise();
+        self.bump_revision();
         Ok(Holder::Node(role))
     }
 
@@ -252,11 +264,12 @@ impl State {
         match self.sessions.remove(&session).map(|session| session.holder) {
             Some(Holder::Node(role)) => {
                 if let Some(node) = self.topology.nodes.get_mut(&role.name) {
-                    (node.session, node.stopping) = (0, false);
+                    node.session = 0;
+                    node.stopping = false;
                 }
                 self.topology.reader.take_if(|reader| reader.session == session.0);
                 self.elect_reader();
-                self.revise();
+                self.bump_revision();
             }
             Some(Holder::Member { group }) => {
                 self.remove_member(&group, session);
@@ -273,20 +286,20 @@ impl State {
             mode => node.draining = mode == NodeMode::Draining,
         }
         self.elect_reader();
-        self.revise();
+        self.bump_revision();
     }
 
     fn pass_reader(&mut self, epoch: u64, to: &str) {
-        let heir = self.topology.nodes.get(to).filter(|node| node.session != 0);
-        if let Some((reader, heir)) =
-            self.topology.reader.as_mut().filter(|reader| reader.epoch == epoch).zip(heir)
+        let successor = self.topology.nodes.get(to).filter(|node| node.session != 0);
+        if let Some((reader, successor)) =
+            self.topology.reader.as_mut().filter(|reader| reader.epoch == epoch).zip(successor)
         {
             *reader = pb::Reader {
-                node: heir.name.clone(),
-                session: heir.session,
+                node: successor.name.clone(),
+                session: successor.session,
                 epoch: self.counter.draw(),
             };
-            self.revise();
+            self.bump_revision();
         }
     }
 
@@ -299,17 +312,18 @@ impl State {
             (node.draining || node.stopping, Some(node.session) != current, u64::MAX - node.session)
         });
         if let Some(best) = best.filter(|best| Some(best.session) != current) {
-            let (node, epoch) = (best.name.clone(), self.counter.draw());
+            let node = best.name.clone();
+            let epoch = self.counter.draw();
             self.topology.reader = Some(pb::Reader { node, session: best.session, epoch });
         }
     }
 
     fn forget_node(&mut self, name: &str) {
-        let holds =
+        let has_replicas =
             self.topology.assignments().any(|range| range.replicas.iter().any(|n| n == name));
-        if !holds && !self.topology.is_live(name) {
+        if !has_replicas && !self.topology.is_live(name) {
             self.topology.nodes.remove(name);
-            self.revise();
+            self.bump_revision();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The source's history, its tables, and the nodes that hold their ranges.
+//! The source's history, its tables, and the nodes that have their ranges.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -44,7 +44,7 @@ impl State {
             }
             None => {}
         }
-        Outcome::Revised(self.revise())
+        Outcome::Revised(self.bump_revision())
     }
 
     fn begin_history(&mut self, pb::NewHistory { identity, cause, slot }: pb::NewHistory) {
@@ -94,14 +94,15 @@ impl State {
             });
             self.topology.tables.insert(name, Table { id, schema, fingerprint, cause, ranges });
         } else if let Some(table) = self.topology.tables.get_mut(&name) {
-            (table.schema, table.fingerprint) = (schema, fingerprint);
+            table.schema = schema;
+            table.fingerprint = fingerprint;
         }
     }
 
     pub(super) fn detach(&mut self) {
         if self.topology.is_attached() {
             self.topology.attachment = pb::Attachment::Detaching;
-            self.revise();
+            self.bump_revision();
         }
     }
 
@@ -110,7 +111,7 @@ impl State {
         if std::mem::take(&mut self.topology.attachment) == pb::Attachment::Detached {
             self.topology.source.iter_mut().for_each(|source| source.may_end = source.listed);
         }
-        self.revise();
+        self.bump_revision();
     }
 
     pub(super) fn allow_new_history(&mut self, ending: History) {
@@ -121,7 +122,7 @@ impl State {
             .filter(|source| source.history == ending.0 && !source.may_end)
         {
             source.may_end = true;
-            self.revise();
+            self.bump_revision();
         }
     }
 
@@ -129,8 +130,8 @@ impl State {
         let Some(table) = self.topology.tables.values_mut().find(|known| known.id == table) else {
             return changed();
         };
-        table.ranges.split(at, |whole| successor(whole, &mut self.counter));
-        Outcome::Revised(self.revise())
+        table.ranges.split(at, |whole| renumbered(whole, &mut self.counter));
+        Outcome::Revised(self.bump_revision())
     }
 
     pub(super) fn merge(&mut self, table: TableId, at: &Key) -> Outcome {
@@ -146,19 +147,19 @@ impl State {
         // Each replica has reported both ranges ready since their repairs, so the lower bound is safe.
         let whole = Assignment {
             repaired: left.repaired.min(right.repaired),
-            ..successor(left, &mut self.counter)
+            ..renumbered(left, &mut self.counter)
         };
         table.ranges.merge(at, whole);
-        Outcome::Revised(self.revise())
+        Outcome::Revised(self.bump_revision())
     }
 
     pub(super) fn repair(&mut self, ranges: &[RangeId]) -> Outcome {
         let all = self.topology.tables.values_mut().flat_map(|table| table.ranges.values_mut());
         for range in all.filter(|range| ranges.contains(&range.id)) {
-            *range = successor(range, &mut self.counter);
+            *range = renumbered(range, &mut self.counter);
             range.repaired = range.id.0;
         }
-        Outcome::Revised(self.revise())
+        Outcome::Revised(self.bump_revision())
     }
 
     pub(super) fn place(&mut self, placements: Vec<Placement>) {
@@ -167,12 +168,13 @@ impl State {
         for range in self.topology.tables.values_mut().flat_map(|table| table.ranges.values_mut()) {
             if let Some(Placement { replicas, retiring, .. }) = placements.remove(&range.id) {
                 if replicas.first() != range.replicas.first() {
-                    range.epoch = Epoch(self.counter.draw());
+                    range.epoch = next_epoch(range, &mut self.counter);
                 }
-                (range.replicas, range.retiring) = (replicas, retiring);
+                range.replicas = replicas;
+                range.retiring = retiring;
             }
         }
-        self.revise();
+        self.bump_revision();
     }
 }
 
@@ -181,6 +183,12 @@ fn changed() -> Outcome {
 }
 
 /// A new range on the same nodes.
-fn successor(range: &Assignment, counter: &mut Counter) -> Assignment {
-    Assignment { id: RangeId(counter.draw()), epoch: Epoch(counter.draw()), ..range.clone() }
+fn renumbered(range: &Assignment, counter: &mut Counter) -> Assignment {
+    Assignment { id: RangeId(counter.draw()), epoch: next_epoch(range, counter), ..range.clone() }
+}
+
+fn next_epoch(range: &Assignment, counter: &mut Counter) -> Epoch {
+    let epoch = Epoch(counter.draw());
+    assert!(epoch > range.epoch, "the epoch of a range must rise");
+    epoch
 }

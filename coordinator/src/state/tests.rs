@@ -74,7 +74,7 @@ impl Script {
     /// Names `session` as the next owner, and has it prepare.
     pub fn offer(&mut self, session: SessionId) {
         let id = self.range().id;
-        self.apply(Command::Direct("g".into(), Direction::Move(vec![(id, Some(session))])));
+        self.apply(Command::Direct("g".into(), GroupCommand::Move(vec![(id, Some(session))])));
         self.step(session, Step::Prepared(id.0));
     }
 
@@ -102,7 +102,8 @@ fn member_role(kind: pb::Kind, cuts: &[u8]) -> Role {
 /// `old` owns the range, and `new` is prepared to take it.
 fn mid_handoff() -> (Script, SessionId, SessionId) {
     let mut script = Script::founded();
-    let (old, new) = (script.member(), script.member());
+    let old = script.member();
+    let new = script.member();
     script.offer(old);
     script.offer(new);
     (script, old, new)
@@ -175,7 +176,7 @@ fn a_version_of_an_ended_history_is_no_floor() {
 }
 
 #[test]
-fn only_another_shard_key_is_refused() {
+fn a_member_with_another_shard_key_cannot_join() {
     let mut script = Script::founded();
     script.member();
     script.opened(member_role(pb::Kind::Integer, &[5]));
@@ -189,10 +190,10 @@ impl Script {
     }
 
     /// Begins to replace the whole key space by parts that start at 0 and at 5, and has them loaded.
-    fn reshape(&mut self, heirs: &[SessionId]) {
+    fn reshape(&mut self, successors: &[SessionId]) {
         let starts = [Key::default(), vec![5].into()];
-        let parts = starts.into_iter().zip(heirs.iter().copied().map(Some)).collect();
-        self.apply(Command::Direct("g".into(), Direction::Reshape { parts, end: None }));
+        let parts = starts.into_iter().zip(successors.iter().copied().map(Some)).collect();
+        self.apply(Command::Direct("g".into(), GroupCommand::Reshape { parts, end: None }));
         for (_, part) in self.state.groups["g"].reshape.clone().unwrap().parts {
             assert!(self.ranges().iter().all(|range| !range.releasing));
             self.step(part.next.unwrap(), Step::Prepared(part.id.0));
@@ -203,7 +204,8 @@ impl Script {
 #[test]
 fn a_split_copies_the_floor_and_a_merge_takes_the_highest() {
     let mut script = Script::founded();
-    let (a, b) = (script.member(), script.member());
+    let a = script.member();
+    let b = script.member();
     script.offer(a);
     let whole = script.range();
     script.reshape(&[a, b]);
@@ -227,16 +229,17 @@ fn a_split_copies_the_floor_and_a_merge_takes_the_highest() {
 }
 
 #[test]
-fn a_merge_with_an_expired_half_needs_a_barrier_and_one_whose_heir_dies_is_given_up() {
-    for heir_dies in [false, true] {
+fn a_merge_with_an_expired_half_needs_a_barrier_and_one_whose_successor_dies_is_given_up() {
+    for successor_dies in [false, true] {
         let mut script = Script::founded();
-        let (a, b) = (script.member(), script.member());
+        let a = script.member();
+        let b = script.member();
         script.reshape(&[a, b]);
         let halves = script.ranges();
-        script.reshape(&[if heir_dies { b } else { a }]);
+        script.reshape(&[if successor_dies { b } else { a }]);
         script.apply(Command::Expire { session: b, term: 1 });
         script.release(a, &halves[0], Some(script.version(90)));
-        let expected = match heir_dies {
+        let expected = match successor_dies {
             false => vec![(Some(a), Floor::NeedsBarrier)],
             true => vec![(None, Floor::NeedsBarrier); 2],
         };

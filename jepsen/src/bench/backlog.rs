@@ -9,14 +9,15 @@ use serde::Deserialize;
 use super::figure::{Aim, Figure};
 use super::items::{self, Item, Tally};
 use super::peers::subscription::Subscriber;
-use super::rig::{self, Dam, Rig, caught_up, seconds_until, transactions};
+use super::rig::{self, PausedWalsender, Rig, caught_up, seconds_until, transactions};
 use crate::Process;
 
 const CHANGES: u64 = 1_000_000;
 const TAIL_BYTES: u64 = 4096;
 
 fn has_printed(command: &Process, text: &str) -> anyhow::Result<bool> {
-    let (mut output, mut tail) = (File::open(command.log_path())?, Vec::new());
+    let mut output = File::open(command.log_path())?;
+    let mut tail = Vec::new();
     output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
     output.take(TAIL_BYTES).read_to_end(&mut tail)?;
     Ok(String::from_utf8_lossy(&tail).contains(text))
@@ -50,9 +51,9 @@ async fn round(rig: &Rig, changes: u64) -> anyhow::Result<[f64; 3]> {
     let command = rig.command(&for_command, &["watch", "t"])?;
     seconds_until(async || has_printed(&command, "progress")).await?;
 
-    let peer_dam = Dam::new(&source, "peer").await?;
-    let sdk_dam = Dam::new(&source, &for_sdk.slot).await?;
-    let command_dam = Dam::new(&source, &for_command.slot).await?;
+    let peer_dam = PausedWalsender::new(&source, "peer").await?;
+    let sdk_dam = PausedWalsender::new(&source, &for_sdk.slot).await?;
+    let command_dam = PausedWalsender::new(&source, &for_command.slot).await?;
     let insert = items::insert("t", "i * 10 + 2, i * 10 + 11");
     source.batch_execute(&transactions(changes / 10, &insert)).await?;
     source.batch_execute("CHECKPOINT").await?;

@@ -106,18 +106,21 @@ impl Service {
         rig: &Rig,
         trouble: impl Future<Output = anyhow::Result<()>>,
     ) -> anyhow::Result<[f64; 3]> {
-        let (service, tenants, stop) =
-            (self.clone(), rig.scaled(TENANTS), tokio_util::sync::CancellationToken::new());
+        let service = self.clone();
+        let tenants = rig.scaled(TENANTS);
+        let stop = tokio_util::sync::CancellationToken::new();
         let stopped = stop.clone();
         let reading = tokio::spawn(async move {
-            let (mut reads, mut pace) = (JoinSet::new(), interval(READ_INTERVAL));
+            let mut reads = JoinSet::new();
+            let mut pace = interval(READ_INTERVAL);
             while let Some(due) = stopped.run_until_cancelled(pace.tick()).await {
                 let service = service.clone();
                 reads.spawn(async move { service.checked_read(due, tenants).await });
             }
             reads.join_all().await.into_iter().collect::<anyhow::Result<Vec<_>>>()
         });
-        let (stop, least) = (stop.drop_guard(), sleep(rig.scaled_seconds(PHASE_SECONDS)));
+        let stop = stop.drop_guard();
+        let least = sleep(rig.scaled_seconds(PHASE_SECONDS));
         trouble.await?;
         self.recover(tenants).await?;
         least.await;
@@ -154,7 +157,8 @@ async fn restart_all(cluster: &mut Watchd<'_>, service: &Service) -> anyhow::Res
 }
 
 async fn day(rig: &Rig) -> anyhow::Result<[[f64; 3]; 4]> {
-    let (tenants, largest) = (rig.scaled(TENANTS), rig.scaled(LARGEST_TENANT_ROWS));
+    let tenants = rig.scaled(TENANTS);
+    let largest = rig.scaled(LARGEST_TENANT_ROWS);
     let fill = |ids: &str| {
         format!(
             "INSERT INTO grants SELECT tenant, id, 0 FROM generate_series(1, {tenants}) tenant, generate_series({ids}) id"
@@ -166,8 +170,8 @@ async fn day(rig: &Rig) -> anyhow::Result<[[f64; 3]; 4]> {
         fill(&format!("1, greatest(1, {largest} / tenant)"))
     ))
     .await?;
-    let (mut cluster, service) =
-        (rig.cluster(&postgres, (3, 3)).await?, Arc::new(Service::default()));
+    let mut cluster = rig.cluster(&postgres, (3, 3)).await?;
+    let service = Arc::new(Service::default());
     for index in 0..CACHES {
         service.add_cache(&cluster, format!("cache-{index}")).await?;
     }
@@ -183,8 +187,8 @@ async fn day(rig: &Rig) -> anyhow::Result<[[f64; 3]; 4]> {
         let count: i64 =
             sql.query_one("SELECT count(*) FROM grants WHERE tenant = 2", &[]).await?.get(0);
         let cache = service.caches.read().values().next().cloned().context("no cache is left")?;
-        let held = cache.read_through(2, Fresh::Linearizable, |rows| rows.iter().count()).await?;
-        ensure!(held.value as i64 == count, "the import did not arrive whole");
+        let read = cache.read_through(2, Fresh::Linearizable, |rows| rows.iter().count()).await?;
+        ensure!(read.value as i64 == count, "the import did not arrive whole");
         Ok(outcomes)
     };
     let writer = postgres.client().await?;
@@ -194,7 +198,7 @@ async fn day(rig: &Rig) -> anyhow::Result<[[f64; 3]; 4]> {
     }
 }
 
-pub async fn endure(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
+pub async fn measure_bad_day(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let mut figures =
         ["in calm", "in a rolling restart", "in a bulk import", "in a re-seed"].map(|phase| {
             [

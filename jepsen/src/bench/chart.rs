@@ -32,7 +32,8 @@ pub fn draw(figures: &[Figure]) -> String {
                 }
             }
             @for (index, (figure, aim, goal)) in rows.iter().enumerate() {
-                @let (y, end) = (TOP + ROW_HEIGHT * index as f64, x_of(aim.margin(figure.ratio())));
+                @let y = TOP + ROW_HEIGHT * index as f64;
+                @let end = x_of(aim.margin(figure.ratio()));
                 text x="8" y=(y + 15.0) { (figure.work) }
                 text x="8" y=(y + 30.0) fill="#666" font-size="12" { (rounded(figure.ratio())) " × " (figure.peer) }
                 rect x=(end.min(FLOOR_X)) y=(y + 9.0) width=((end - FLOOR_X).abs()) height="18"

@@ -23,7 +23,8 @@ const COMMITS_PER_SECOND: u32 = 1000;
 
 /// Microseconds: the reader's for each change, and a node's for each change that it stores.
 async fn feed(rig: &Rig, nodes: usize) -> anyhow::Result<[f64; 2]> {
-    let (changes, create) = (rig.scaled(CHANGES), items::create("t0"));
+    let changes = rig.scaled(CHANGES);
+    let create = items::create("t0");
     let (postgres, sql) =
         rig::postgres(&format!("{create}; CREATE PUBLICATION watchd FOR ALL TABLES")).await?;
     let cluster = rig.cluster(&postgres, (1, nodes)).await?;
@@ -68,7 +69,8 @@ async fn sessions(rig: &Rig, count: u64) -> anyhow::Result<f64> {
             .map(|one| cpu_seconds([one]))
             .collect::<anyhow::Result<Vec<_>>>()
     };
-    let (began, before) = (Instant::now(), spent()?);
+    let began = Instant::now();
+    let before = spent()?;
     tokio::time::sleep(rig.scaled_seconds(SECONDS)).await;
     let most =
         spent()?.iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);
@@ -78,10 +80,12 @@ async fn sessions(rig: &Rig, count: u64) -> anyhow::Result<f64> {
 /// The microseconds in each second that a node spends on a watch beside the keys that are written.
 async fn bystander(rig: &Rig) -> anyhow::Result<f64> {
     let (postgres, sql) = rig::postgres(&items::published(1)).await?;
-    let (cluster, count) = (rig.cluster(&postgres, (1, 1)).await?, rig.scaled(WATCHERS));
+    let cluster = rig.cluster(&postgres, (1, 1)).await?;
+    let count = rig.scaled(WATCHERS);
     let writer = Writer::start(sql, COMMITS_PER_SECOND);
     let share = async || {
-        let (began, before) = (Instant::now(), cpu_seconds(&cluster.nodes)?);
+        let began = Instant::now();
+        let before = cpu_seconds(&cluster.nodes)?;
         tokio::time::sleep(rig.scaled_seconds(SECONDS)).await;
         anyhow::Ok((cpu_seconds(&cluster.nodes)? - before) / began.elapsed().as_secs_f64())
     };
@@ -101,7 +105,8 @@ pub async fn measure(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
         Figure::new("A watch beside the keys that are written", "CPU µs a second"),
     ];
     for _ in 0..rig.rounds {
-        let ([of_two, _], [of_six, node]) = (feed(rig, 2).await?, feed(rig, 6).await?);
+        let [of_two, _] = feed(rig, 2).await?;
+        let [of_six, node] = feed(rig, 6).await?;
         let samples = [of_two, of_six, node, sessions(rig, count).await?, bystander(rig).await?];
         figures.iter_mut().zip(samples).for_each(|(figure, sample)| figure.add(sample));
     }

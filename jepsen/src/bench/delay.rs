@@ -52,7 +52,8 @@ async fn time(
     receiving: impl Future<Output = anyhow::Result<Times>> + Send + 'static,
 ) -> anyhow::Result<[f64; 3]> {
     let receiver = tokio::spawn(tokio::time::timeout(TIME_MAX, receiving));
-    let (sent, received) = (writing.await?, receiver.await???);
+    let sent = writing.await?;
+    let received = receiver.await???;
     let delay =
         |(id, at): (&u64, &Instant)| Some(millis(received.get(id)?.checked_duration_since(*at)?));
     let delays: Vec<f64> =
@@ -99,7 +100,8 @@ async fn notified(postgres: &ScratchPostgres, commits: u64) -> anyhow::Result<[f
 
 pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let (postgres, sql) = rig::postgres(&items::published(0)).await?;
-    let (commits, peer) = (rig.scaled(COMMITS), "LISTEN/NOTIFY");
+    let commits = rig.scaled(COMMITS);
+    let peer = "LISTEN/NOTIFY";
     let mut figures = [
         Figure::new("COMMIT to consumer, p50", "ms").against(peer, Aim::at_most(2.0).goal(1.2)),
         Figure::new("COMMIT to consumer, p99", "ms").against(peer, Aim::at_most(4.0).goal(2.0)),

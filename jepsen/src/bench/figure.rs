@@ -47,8 +47,14 @@ impl Aim {
 
 impl Figure {
     pub fn new(work: impl Into<String>, unit: &str) -> Self {
-        let (samples, peer, peer_samples) = Default::default();
-        Self { work: work.into(), unit: unit.into(), samples, peer, peer_samples, aim: None }
+        Self {
+            work: work.into(),
+            unit: unit.into(),
+            samples: Vec::new(),
+            peer: Default::default(),
+            peer_samples: Vec::new(),
+            aim: None,
+        }
     }
 
     pub fn against(self, peer: &str, aim: impl Into<Option<Aim>>) -> Self {
@@ -116,7 +122,8 @@ impl fmt::Display for Figure {
         }
         write!(f, " {}: {} | {} |", self.peer, spread(&self.peer_samples), spread(&self.ratios()))?;
         let Some(aim) = self.aim else { return write!(f, " |") };
-        let (sign, floor) = (if aim.more_is_better { '≥' } else { '≤' }, aim.floor);
+        let sign = if aim.more_is_better { '≥' } else { '≤' };
+        let floor = aim.floor;
         let verdict = if self.misses_floor() { "**missed**" } else { "met" };
         write!(f, " {sign} {floor} {verdict}")?;
         if let Some(goal) = aim.goal {

@@ -11,7 +11,7 @@ use super::rig::{self, Rig, TIME_MAX};
 use super::usage::{cpu_seconds, peak_mib};
 
 const SEEDED: u64 = 10_000_000;
-/// Less than the rows' own size, so nothing that holds them all can pass.
+/// Less than the rows' own size, so nothing that keeps them all in memory can pass.
 const MEMORY_MIB_MAX: f64 = 512.0;
 const IDLE_SECONDS: u64 = 10;
 const IDLE_PERCENT_MAX: f64 = 5.0;
@@ -68,7 +68,8 @@ pub async fn idle_time(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let mut figure = Figure::new("Three coordinators and three nodes at rest", "% of a core")
         .against("the limit", Aim::at_most(1.0));
     for _ in 0..rig.rounds {
-        let (began, before) = (Instant::now(), spent()?);
+        let began = Instant::now();
+        let before = spent()?;
         tokio::time::sleep(rig.scaled_seconds(IDLE_SECONDS)).await;
         figure.add_pair(
             100.0 * (spent()? - before) / began.elapsed().as_secs_f64(),

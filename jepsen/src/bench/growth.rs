@@ -52,8 +52,8 @@ pub fn scattered(changes: u64, tables: u64) -> String {
 }
 
 async fn micros_per_change(rig: &Rig, shape: Shape) -> anyhow::Result<f64> {
-    let (changes, names) =
-        (rig.scaled(CHANGES), Vec::from_iter((0..shape.tables).map(|n| format!("t{n}"))));
+    let changes = rig.scaled(CHANGES);
+    let names = Vec::from_iter((0..shape.tables).map(|n| format!("t{n}")));
     let create = Vec::from_iter(names.iter().map(|name| items::create(name))).join("; ");
     let schema = format!("{create}; CREATE PUBLICATION watchd FOR ALL TABLES");
     let (postgres, sql) = rig::postgres(&schema).await?;
@@ -78,7 +78,8 @@ async fn micros_per_change(rig: &Rig, shape: Shape) -> anyhow::Result<f64> {
 pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let figure =
         |work: String, unit| Figure::new(work, unit).against("a tenth as many", Aim::at_most(1.5));
-    let (rows, watchers) = (rig.scaled(ROWS), rig.scaled(WATCHERS));
+    let rows = rig.scaled(ROWS);
+    let watchers = rig.scaled(WATCHERS);
     let mut of_rows = figure(format!("Seeding {rows} rows"), "CPU µs a row");
     let mut of_watchers = figure(format!("{watchers} watchers"), "CPU µs an event");
     let one_table = Shape { tables: 1, ..BASE };

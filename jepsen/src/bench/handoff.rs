@@ -17,7 +17,7 @@ use super::reads::Writer;
 use super::rig::{self, Rig, TIME_MAX, Watchd};
 
 const ROWS: u64 = 10_000;
-const SUCCESSIONS: u64 = 20;
+const HANDOFFS: u64 = 20;
 const COMMITS_PER_SECOND: u32 = 100;
 const RAFT_COMMITS: usize = 200;
 /// Each is of another group, at another point between two renewals.
@@ -31,13 +31,14 @@ async fn join(cluster: &Watchd<'_>, group: &str, name: &str) -> anyhow::Result<C
     Ok(cluster.client().await?.group(group).table::<Item>("t").advertise(name).join().await?)
 }
 
-/// Notes what `owner` loses and `heir` gains, until the heir has `count` ranges.
+/// Notes what `owner` loses and `successor` gains, until the successor has `count` ranges.
 fn note(
     owner: &Cache,
-    heir: &Cache,
+    successor: &Cache,
     count: usize,
 ) -> impl Future<Output = anyhow::Result<[Moments; 2]>> + use<> {
-    let (mut of_owner, mut of_heir) = (owner.changes(), heir.changes());
+    let mut of_owner = owner.changes();
+    let mut of_successor = successor.changes();
     let noting = tokio::spawn(async move {
         let [mut losses, mut gains] = [Moments::new(), Moments::new()];
         while gains.len() < count {
@@ -47,7 +48,7 @@ fn note(
                 Some(change) = of_owner.next() => if let RangeChange::Lost(range) = change {
                     losses.insert(range.start, (Instant::now(), range.epoch));
                 },
-                change = of_heir.next() => if let RangeChange::Gained(range) = change.context("the heir has gone")? {
+                change = of_successor.next() => if let RangeChange::Gained(range) = change.context("the successor has gone")? {
                     gains.insert(range.start, (Instant::now(), range.epoch));
                 },
             }
@@ -69,15 +70,16 @@ async fn counter(cache: &Cache) -> anyhow::Result<u64> {
 async fn planned(
     cluster: &Watchd<'_>,
     group: &str,
-    successions: u64,
+    handoffs: u64,
 ) -> anyhow::Result<(Vec<f64>, Cache)> {
-    let (mut owner, mut gaps) = (join(cluster, group, "first").await?, Vec::new());
+    let mut owner = join(cluster, group, "first").await?;
+    let mut gaps = Vec::new();
     owner.ready().await?;
-    for succession in 0..successions {
+    for handoff in 0..handoffs {
         let ranges = owner.ranges().len();
         let before = counter(&owner).await?;
-        let heir = join(cluster, group, &format!("heir-{succession}")).await?;
-        let noted = note(&owner, &heir, ranges);
+        let successor = join(cluster, group, &format!("successor-{handoff}")).await?;
+        let noted = note(&owner, &successor, ranges);
         owner.leave().await?;
         let [losses, mut gains] = noted.await?;
         ensure!(losses.len() == ranges, "a range was gained before it was lost");
@@ -88,10 +90,10 @@ async fn planned(
             gaps.push(millis(gained - lost));
         }
         ensure!(
-            counter(&heir).await? >= before,
-            "the heir's answer is older than its predecessor's"
+            counter(&successor).await? >= before,
+            "the successor's answer is older than its predecessor's"
         );
-        owner = heir;
+        owner = successor;
     }
     Ok((gaps, owner))
 }
@@ -119,24 +121,24 @@ async fn raft_commit(client: &Client) -> anyhow::Result<f64> {
 
 /// One of two members stops with no word. Gives the time until the other serves each of its ranges.
 async fn crashed(cluster: &Watchd<'_>, group: &str, wait: Duration) -> anyhow::Result<Vec<f64>> {
-    let (doomed, heir) =
-        tokio::try_join!(join(cluster, group, "doomed"), join(cluster, group, "heir"))?;
-    tokio::try_join!(doomed.ready(), heir.ready())?;
-    let noted = note(&doomed, &heir, heir.ranges().len());
+    let (victim, successor) =
+        tokio::try_join!(join(cluster, group, "victim"), join(cluster, group, "successor"))?;
+    tokio::try_join!(victim.ready(), successor.ready())?;
+    let noted = note(&victim, &successor, successor.ranges().len());
     sleep(wait).await;
     let crashed_at = Instant::now();
-    drop(doomed);
+    drop(victim);
     let [_, gains] = noted.await?;
     let gaps = gains.into_values().filter_map(|(at, _)| at.checked_duration_since(crashed_at));
     let gaps: Vec<f64> = gaps.map(millis).collect();
-    heir.leave().await?;
+    successor.leave().await?;
     Ok(gaps)
 }
 
 pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let (postgres, sql) = rig::postgres(&items::published(ROWS)).await?;
-    let (cluster, writer) =
-        (rig.cluster(&postgres, (3, 1)).await?, Writer::start(sql, COMMITS_PER_SECOND));
+    let cluster = rig.cluster(&postgres, (3, 1)).await?;
+    let writer = Writer::start(sql, COMMITS_PER_SECOND);
     let mut planned_gap = Figure::new("No owner in a planned handoff, p99", "ms")
         .against("one Raft commit", Aim::at_most(10.0).goal(3.0));
     let mut crash_gap = Figure::new("No owner after a crash, p99", "ms")
@@ -144,7 +146,7 @@ pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let policy = Policy::default();
     for round in 0..rig.rounds {
         let (gaps, last) =
-            planned(&cluster, &format!("planned-{round}"), rig.scaled(SUCCESSIONS)).await?;
+            planned(&cluster, &format!("planned-{round}"), rig.scaled(HANDOFFS)).await?;
         planned_gap.add_pair(quantile(&gaps, 0.99), raft_commit(&cluster.client().await?).await?);
         last.leave().await?;
 

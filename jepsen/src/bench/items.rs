@@ -31,7 +31,8 @@ pub fn insert(table: &str, series: impl Display) -> String {
 
 /// Table `t` with the ids from 1 to `rows`, published.
 pub fn published(rows: u64) -> String {
-    let (create, fill) = (create("t"), insert("t", format!("1, {rows}")));
+    let create = create("t");
+    let fill = insert("t", format!("1, {rows}"));
     format!("{create}; {fill}; CREATE PUBLICATION watchd FOR TABLE t")
 }
 
@@ -58,7 +59,8 @@ impl Tally {
 
     /// Decodes the next `count` inserts, and waits for the progress that covers them.
     pub async fn of_inserts(watch: &mut Watch, count: u64) -> anyhow::Result<Self> {
-        let (mut tally, began) = (Self::default(), Instant::now());
+        let mut tally = Self::default();
+        let began = Instant::now();
         loop {
             match watch.next().await? {
                 Signal::Event(event) => match event.change {

@@ -78,7 +78,7 @@ impl Benchmark {
             Self::Memory => footprint::peak_memory(rig).await,
             Self::Idle => footprint::idle_time(rig).await,
             Self::Source => source::compare(rig).await,
-            Self::BadDay => bad_day::endure(rig).await,
+            Self::BadDay => bad_day::measure_bad_day(rig).await,
             Self::Costs => costs::measure(rig).await,
             Self::Sync => sync::compare(rig).await,
             Self::Relay => relay::compare(rig).await,
@@ -86,7 +86,7 @@ impl Benchmark {
     }
 }
 
-/// Runs `chosen`, and makes a table and a chart of all the figures that `out` then holds for this rig.
+/// Runs `chosen`, and makes a table and a chart of all the figures that `out` then has for this rig.
 /// False if one of `chosen` misses a floor.
 pub async fn run(rig: &Rig, chosen: &[Benchmark], out: &Path) -> anyhow::Result<bool> {
     // Figures of another build, or of a trial at a smaller size, must never join these.

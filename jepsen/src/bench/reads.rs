@@ -24,7 +24,7 @@ const READERS: usize = 64;
 /// A barrier costs less if no other transaction has come since the last, so both cases are measured.
 const COMMIT_RATES: [u32; 2] = [100, 1000];
 /// So that the clock is no part of what is timed.
-const READS_PER_GLANCE: u64 = 256;
+const READS_PER_CLOCK_CHECK: u64 = 256;
 /// One linearizable read in this many is of the row that the writer changes.
 const CHECKED_SHARE: u64 = 8;
 
@@ -37,8 +37,8 @@ pub struct Writer {
 impl Writer {
     pub fn start(sql: Client, commits_per_second: u32) -> Self {
         let committed = Arc::new(AtomicU64::new(0));
-        let (latest, mut pace) =
-            (committed.clone(), interval(Duration::from_secs(1) / commits_per_second));
+        let latest = committed.clone();
+        let mut pace = interval(Duration::from_secs(1) / commits_per_second);
         let task = tokio::spawn(async move {
             let raise = sql.prepare("UPDATE t SET n = n + 1 WHERE id = 1 RETURNING n").await?;
             loop {
@@ -60,13 +60,14 @@ async fn rate_of_one(
     (rows, time): (u64, Duration),
     mut read: impl AsyncFnMut(u64) -> anyhow::Result<u64>,
 ) -> anyhow::Result<f64> {
-    let (began, mut reads) = (Instant::now(), 0);
+    let began = Instant::now();
+    let mut reads = 0;
     while began.elapsed() < time {
-        for _ in 0..READS_PER_GLANCE {
+        for _ in 0..READS_PER_CLOCK_CHECK {
             let id = rand::random_range(2..=rows);
             ensure!(read(id).await? == id % 1000, "row {id} was read wrongly");
         }
-        reads += READS_PER_GLANCE;
+        reads += READS_PER_CLOCK_CHECK;
     }
     Ok(reads as f64 / began.elapsed().as_secs_f64())
 }
@@ -108,7 +109,8 @@ async fn rate_of_many(
     readers: Vec<Reader>,
     writer: &Writer,
 ) -> anyhow::Result<f64> {
-    let (began, mut tasks) = (Instant::now(), JoinSet::new());
+    let began = Instant::now();
+    let mut tasks = JoinSet::new();
     for reader in readers {
         let committed = writer.committed.clone();
         tasks.spawn(async move {
@@ -135,8 +137,8 @@ async fn of_owner(
     postgres: &ScratchPostgres,
     size: (u64, Duration),
 ) -> anyhow::Result<Figure> {
-    let (mut redis, writer) =
-        (Redis::start().await?, Writer::start(postgres.client().await?, COMMIT_RATES[0]));
+    let mut redis = Redis::start().await?;
+    let writer = Writer::start(postgres.client().await?, COMMIT_RATES[0]);
     (1..=size.0).try_for_each(|id| redis.set(id, &format!("{:0100}", id % 1000)))?;
     let mut figure = Figure::new("An owner's read", "reads/s")
         .against("Redis GET", Aim::at_least(20.0).goal(100.0));

@@ -33,16 +33,17 @@ async fn poll(source: &Client, nats: &Nats) -> anyhow::Result<f64> {
     let next = source
         .prepare("SELECT id, subject, key, payload::text FROM outbox ORDER BY id LIMIT 100")
         .await?;
-    let (delete, began) =
-        (source.prepare("DELETE FROM outbox WHERE id = $1").await?, Instant::now());
+    let delete = source.prepare("DELETE FROM outbox WHERE id = $1").await?;
+    let began = Instant::now();
     loop {
         let rows = source.query(&next, &[]).await?;
         if rows.is_empty() {
             return Ok(nats.count("polled").await? as f64 / began.elapsed().as_secs_f64());
         }
         for row in rows {
-            let (id, payload, mut headers): (i64, String, _) =
-                (row.get(0), row.get(3), HeaderMap::new());
+            let id: i64 = row.get(0);
+            let payload: String = row.get(3);
+            let mut headers = HeaderMap::new();
             headers.insert("Nats-Msg-Id", id.to_string());
             headers.insert("Key", row.get::<_, &str>(2));
             nats.client

@@ -145,13 +145,13 @@ pub async fn caught_up(mut watch: Watch) -> anyhow::Result<Watch> {
 }
 
 /// A walsender that is stopped until this is dropped, so that no writer sets its consumer's pace.
-pub struct Dam(Pid);
+pub struct PausedWalsender(Pid);
 
-impl Dam {
+impl PausedWalsender {
     /// Stops the walsender of the one slot in use whose name starts with `slot`.
     pub async fn new(source: &Client, slot: &str) -> anyhow::Result<Self> {
-        let held = "SELECT active_pid FROM pg_replication_slots WHERE active AND starts_with(slot_name, $1)";
-        let only = async || source.query_one(held, &[&slot]).await.ok();
+        let walsender_query = "SELECT active_pid FROM pg_replication_slots WHERE active AND starts_with(slot_name, $1)";
+        let only = async || source.query_one(walsender_query, &[&slot]).await.ok();
         let sender = eventually("the slot has a walsender", only).await?.get(0);
         let sender = Pid::from_raw(sender).context("it has a pid")?;
         kill_process(sender, Signal::STOP)?;
@@ -159,7 +159,7 @@ impl Dam {
     }
 }
 
-impl Drop for Dam {
+impl Drop for PausedWalsender {
     fn drop(&mut self) {
         _ = kill_process(self.0, Signal::CONT);
     }
@@ -167,7 +167,7 @@ impl Drop for Dam {
 
 /// Runs `sql` behind a dam.
 pub async fn write_backlog(source: &Client, slot: &str, sql: &str) -> anyhow::Result<()> {
-    let _dam = Dam::new(source, slot).await?;
+    let _dam = PausedWalsender::new(source, slot).await?;
     Ok(source.batch_execute(sql).await?)
 }
 

@@ -24,7 +24,8 @@ pub async fn prepare(
     rows: u64,
     is_shuffled: bool,
 ) -> anyhow::Result<(ScratchPostgres, Client, Tally)> {
-    let (create, fill) = (items::create("t"), items::insert("t", format!("1, {rows}")));
+    let create = items::create("t");
+    let fill = items::insert("t", format!("1, {rows}"));
     let fill = if is_shuffled { fill + " ORDER BY hashint8(id)" } else { fill };
     let other = items::create("other");
     let schema = format!("{create}; {fill}; {other}; CREATE PUBLICATION watchd FOR TABLE other");
@@ -39,7 +40,8 @@ pub async fn seed(
 ) -> anyhow::Result<Seeded> {
     let cluster = rig.cluster(postgres, (1, 1)).await?;
     let client = cluster.client().await?;
-    let (began, cpu_before) = (Instant::now(), cpu_seconds(&cluster.nodes)?);
+    let began = Instant::now();
+    let cpu_before = cpu_seconds(&cluster.nodes)?;
     sql.batch_execute("ALTER PUBLICATION watchd ADD TABLE t").await?;
     client.barrier().await?;
     // A client that waits asks less and less often, which would be timed too.
@@ -56,7 +58,8 @@ pub async fn seed(
         cpu_seconds: cpu_seconds(&cluster.nodes)? - cpu_before,
     };
 
-    let (mut scan, mut tally) = (client.scan("t").await?, Tally::default());
+    let mut scan = client.scan("t").await?;
+    let mut tally = Tally::default();
     while let Some(row) = scan.next().await? {
         tally.add(&row.decode()?);
     }

@@ -27,8 +27,8 @@ async fn run(postgres: &ScratchPostgres, program: &str, arguments: &str) -> anyh
 async fn cost(rig: &Rig, postgres: &ScratchPostgres, sql: &Client) -> anyhow::Result<f64> {
     // Otherwise the first to run would pay for full pages in the WAL, and the others would not.
     sql.batch_execute("CHECKPOINT").await?;
-    let (each, before) =
-        (rig.scaled(TRANSACTIONS) / CLIENTS, postgres_cpu_seconds(postgres).await?);
+    let each = rig.scaled(TRANSACTIONS) / CLIENTS;
+    let before = postgres_cpu_seconds(postgres).await?;
     run(postgres, "pgbench", &format!("--no-vacuum -c {CLIENTS} -t {each} -R {RATE}")).await?;
     let end: String = sql.query_one("SELECT pg_current_wal_flush_lsn()::text", &[]).await?.get(0);
     let sent = format!("SELECT FROM pg_stat_replication WHERE sent_lsn >= '{end}'");

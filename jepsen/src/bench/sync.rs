@@ -71,8 +71,10 @@ async fn measure(
 }
 
 async fn round(rig: &Rig, rows: u64) -> anyhow::Result<[[f64; 3]; 2]> {
-    let (from, to) = (ScratchPostgres::start(&[]).await?, ScratchPostgres::start(&[]).await?);
-    let (source, target) = (from.client().await?, to.client().await?);
+    let from = ScratchPostgres::start(&[]).await?;
+    let to = ScratchPostgres::start(&[]).await?;
+    let source = from.client().await?;
+    let target = to.client().await?;
     source.batch_execute("CREATE PUBLICATION watchd").await?;
 
     prepare(&source, &target, rows).await?;

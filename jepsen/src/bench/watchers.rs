@@ -32,7 +32,8 @@ fn commits(rig: &Rig) -> u64 {
 pub async fn fan_out(rig: &Rig, watchers: u64) -> anyhow::Result<[f64; 2]> {
     let (postgres, sql) = rig::postgres(&items::published(0)).await?;
     let cluster = rig.cluster(&postgres, (1, 1)).await?;
-    let (events, mut receivers) = (commits(rig) * ROWS_PER_COMMIT, JoinSet::new());
+    let events = commits(rig) * ROWS_PER_COMMIT;
+    let mut receivers = JoinSet::new();
     for _ in 0..watchers {
         let mut watch = caught_up(cluster.client().await?.watch(["t"])?).await?;
         receivers.spawn(async move {
@@ -43,14 +44,16 @@ pub async fn fan_out(rig: &Rig, watchers: u64) -> anyhow::Result<[f64; 2]> {
         let members = cpu_seconds(cluster.nodes.iter().chain(&cluster.coordinators))?;
         anyhow::Ok([members, members + postgres_cpu_seconds(&postgres).await?])
     };
-    let (before, mut pace) = (spent().await?, interval(COMMIT_INTERVAL));
+    let before = spent().await?;
+    let mut pace = interval(COMMIT_INTERVAL);
     for first in (0..events).step_by(ROWS_PER_COMMIT as usize) {
         pace.tick().await;
         let ids = format!("{first}, {}", first + ROWS_PER_COMMIT - 1);
         sql.batch_execute(&items::insert("t", ids)).await?;
     }
     let received = timeout(TIME_MAX, receivers.join_all()).await?;
-    let (after, expected) = (spent().await?, Tally::of(&sql, "t").await?);
+    let after = spent().await?;
+    let expected = Tally::of(&sql, "t").await?;
     received.into_iter().try_for_each(|outcome| outcome?.0.check(expected, "a watcher"))?;
     Ok([0, 1].map(|index| (events * watchers) as f64 / (after[index] - before[index])))
 }
@@ -58,7 +61,8 @@ pub async fn fan_out(rig: &Rig, watchers: u64) -> anyhow::Result<[f64; 2]> {
 async fn fan_out_of_etcd(rig: &Rig, watchers: u64) -> anyhow::Result<f64> {
     let etcd = Etcd::start().await?;
     let entry = |id: u64| (format!("t/{id:08}"), format!("{id:0100}"));
-    let (events, mut receivers) = (commits(rig) * ROWS_PER_COMMIT, JoinSet::new());
+    let events = commits(rig) * ROWS_PER_COMMIT;
+    let mut receivers = JoinSet::new();
     for _ in 0..watchers {
         let mut responses = etcd.connect().await?.watch("t/", "t0").await?;
         receivers.spawn(async move {
@@ -77,7 +81,8 @@ async fn fan_out_of_etcd(rig: &Rig, watchers: u64) -> anyhow::Result<f64> {
         });
     }
     let mut writer = etcd.connect().await?;
-    let (before, mut pace) = (cpu_seconds([&etcd.process])?, interval(COMMIT_INTERVAL));
+    let before = cpu_seconds([&etcd.process])?;
+    let mut pace = interval(COMMIT_INTERVAL);
     for first in (0..events).step_by(ROWS_PER_COMMIT as usize) {
         pace.tick().await;
         writer.put((first..first + ROWS_PER_COMMIT).map(entry)).await?;
@@ -135,7 +140,8 @@ async fn kib_per_watch(rig: &Rig, count: u64) -> anyhow::Result<f64> {
 }
 
 async fn kib_per_watch_of_etcd(count: u64) -> anyhow::Result<f64> {
-    let (etcd, mut watches) = (Etcd::start().await?, Vec::new());
+    let etcd = Etcd::start().await?;
+    let mut watches = Vec::new();
     let before = resident_kib(&etcd.process)?;
     for first in (0..count).step_by(WATCHES_PER_CONNECTION as usize) {
         let connection = etcd.connect().await?;

@@ -2,9 +2,9 @@
 //!
 //! So whoever reads both in one transaction finds the source's rows at that cursor, as in a view.
 
-use super::{Judged, consistent};
+use super::{CheckResult, consistent};
 use crate::history::History;
 
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     history.sinks.iter().map(|log| consistent::check_reads(history, log)).sum()
 }

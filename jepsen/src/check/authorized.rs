@@ -1,11 +1,11 @@
 //! Authorized: a member serves only over TLS, and only what the caller's token grants. A token that
 //! has left the file is refused and its streams end, whatever else is wrong with the file.
 
-use super::{Judged, violated};
+use super::{CheckResult, violated};
 use crate::history::access::{Request, Stream, Token};
 use crate::history::{History, Operation};
 
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     let log = &history.access;
     let streams = log.streams.iter().filter_map(|stream| {
         log.token_of(&stream.caller).map(|token| check_stream(history, token, stream))
@@ -16,7 +16,7 @@ pub fn check(history: &History) -> Judged {
 }
 
 /// Counts it if it had to be refused.
-fn check_request(token: Option<&Token>, request: &Request) -> Judged {
+fn check_request(token: Option<&Token>, request: &Request) -> CheckResult {
     let fault = match token {
         _ if !request.is_encrypted => "in plain text",
         None => "with no valid token",
@@ -34,7 +34,7 @@ fn check_request(token: Option<&Token>, request: &Request) -> Judged {
 }
 
 /// It is judged by what it got and not by when, since its reader may have been slow.
-fn check_stream(history: &History, token: &Token, stream: &Stream) -> Judged {
+fn check_stream(history: &History, token: &Token, stream: &Stream) -> CheckResult {
     let Some(deadline) = token.deadline() else { return Ok(0) };
     let sample = history.samples.iter().find(|(at, _)| (deadline..stream.left).contains(at));
     let Some(&(at, end)) = sample else { return Ok(0) };

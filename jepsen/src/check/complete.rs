@@ -1,24 +1,25 @@
 //! Complete: progress at V comes after every event at or below V, and no such event follows it.
 
-use super::stretch::stretches;
-use super::{Judged, violated};
+use super::segment::segments;
+use super::{CheckResult, violated};
 use crate::history::{History, Log, Seen};
 
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     history.watches.iter().map(|log| check_watch(history, log)).sum()
 }
 
 /// Counts the progress that came after events.
-pub fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
-    let (client, stretches) = (&log.client, stretches(log));
-    for stretch in &stretches {
-        let missed = stretch.missed(history);
+pub fn check_watch(history: &History, log: &Log<Seen>) -> CheckResult {
+    let client = &log.client;
+    let segments = segments(log);
+    for segment in &segments {
+        let missed = segment.missed(history);
         if !missed.is_empty() {
             let summary = format!(
                 "{client} got progress without {} of the changes that it covers",
                 missed.len()
             );
-            return violated(summary, stretch.shown_without(&missed));
+            return violated(summary, segment.shown_without(&missed));
         }
     }
     let mut passed = None;
@@ -34,5 +35,5 @@ pub fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
         }
     }
     let is_event = |seen: &Seen| matches!(seen, Seen::Event { .. });
-    Ok(stretches.iter().filter(|stretch| stretch.seen().any(is_event)).count())
+    Ok(segments.iter().filter(|segment| segment.seen().any(is_event)).count())
 }

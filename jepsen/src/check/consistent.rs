@@ -1,9 +1,9 @@
 //! Consistent: a view equals the source at one version, and that version never falls.
 //!
-//! A cache's answers are held to the same, and so is the copy that a watch builds, at each progress.
+//! The same is checked of a cache's answers, and of the copy that a watch builds, at each progress.
 
-use super::stretch::{Stretch, stretches};
-use super::{Judged, each_key, violated};
+use super::segment::{Segment, segments};
+use super::{CheckResult, each_key, violated};
 use crate::history::caches::GroupLog;
 use crate::history::{
     Change, History, Log, Op, Operation, Read, Seen, States, Tables, Value, rows_at,
@@ -11,7 +11,7 @@ use crate::history::{
 
 const ROWS_SHOWN_MAX: usize = 4;
 
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     let watches = history.watches.iter().map(|log| check_watch(history, log));
     let views = history.views.iter().map(|log| check_reads(history, log));
     watches
@@ -25,8 +25,9 @@ fn states(history: &History, wanted: impl Fn(&Change) -> bool) -> Vec<States> {
 }
 
 /// Counts the reads that found other rows than the one before.
-pub fn check_reads(history: &History, log: &Log<Read>) -> Judged {
-    let (client, states) = (&log.client, states(history, |change| log.covers(change)));
+pub fn check_reads(history: &History, log: &Log<Read>) -> CheckResult {
+    let client = &log.client;
+    let states = states(history, |change| log.covers(change));
     for (index, (_, read)) in log.entries.iter().enumerate() {
         if index > 0 && log.entries[index - 1].1.version > read.version {
             return violated(
@@ -47,16 +48,18 @@ pub fn check_reads(history: &History, log: &Log<Read>) -> Judged {
     Ok(log.entries.array_windows().filter(|[(_, a), (_, b)]| a.digest != b.digest).count())
 }
 
-pub fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
-    let (states, stretches) = (states(history, |change| log.covers(change)), stretches(log));
-    let (mut copy, mut held) = (Tables::default(), None);
-    for stretch in &stretches {
-        if stretch.from != held {
+pub fn check_watch(history: &History, log: &Log<Seen>) -> CheckResult {
+    let states = states(history, |change| log.covers(change));
+    let segments = segments(log);
+    let mut copy = Tables::default();
+    let mut copy_version = None;
+    for segment in &segments {
+        if segment.from != copy_version {
             let source =
                 |from| rows_at(history.commits_of(from), from.lsn, |change| log.covers(change));
-            copy = stretch.from.map(source).unwrap_or_default();
+            copy = segment.from.map(source).unwrap_or_default();
         }
-        for (index, seen) in stretch.entries.clone().zip(stretch.seen()) {
+        for (index, seen) in segment.entries.clone().zip(segment.seen()) {
             match *seen {
                 Seen::Resync { table, .. } => copy.clear(table),
                 Seen::Row { table, key, value } => copy.set(table, key, Some(value)),
@@ -64,17 +67,17 @@ pub fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
                 Seen::Event { .. } => {
                     let summary =
                         format!("{} got an event that does not follow from its rows", log.client);
-                    return violated(summary, stretch.shown_around([log.shown(index)]));
+                    return violated(summary, segment.shown_around([log.shown(index)]));
                 }
                 _ => {}
             }
         }
-        held = Some(stretch.to);
-        if copy.digest != states[history.branch_of(stretch.to)].at(stretch.to.lsn).1 {
-            return explain(history, stretch, &copy);
+        copy_version = Some(segment.to);
+        if copy.digest != states[history.branch_of(segment.to)].at(segment.to.lsn).1 {
+            return explain(history, segment, &copy);
         }
     }
-    Ok(stretches.len())
+    Ok(segments.len())
 }
 
 /// One that its snapshot had already, or one after a gap, may not.
@@ -87,8 +90,8 @@ fn follows(change: &Change, copy: &Tables) -> bool {
     }
 }
 
-fn explain(history: &History, stretch: &Stretch, copy: &Tables) -> Judged {
-    let Stretch { log, to, .. } = *stretch;
+fn explain(history: &History, segment: &Segment, copy: &Tables) -> CheckResult {
+    let Segment { log, to, .. } = *segment;
     let source = rows_at(history.commits_of(to), to.lsn, |change| log.covers(change));
     let mut wrong = Vec::from_iter(source.keys().chain(copy.keys()));
     wrong.retain(|&(table, key)| source.get(table, key) != copy.get(table, key));
@@ -96,16 +99,17 @@ fn explain(history: &History, stretch: &Stretch, copy: &Tables) -> Judged {
     wrong.dedup();
     let shown = |row: Option<Value>| row.map_or("no row".into(), |value| value.to_string());
     let rows = wrong.iter().take(ROWS_SHOWN_MAX).map(|&(table, key)| {
-        let (held, truth) = (shown(copy.get(table, key)), shown(source.get(table, key)));
-        let what = format!("holds {held} for t{table}[{key}], where the source has {truth}");
-        Operation::new(stretch.ended_at(), &log.client, what)
+        let found = shown(copy.get(table, key));
+        let truth = shown(source.get(table, key));
+        let what = format!("holds {found} for t{table}[{key}], where the source has {truth}");
+        Operation::new(segment.ended_at(), &log.client, what)
     });
     let summary =
         format!("{} rows of {} are not the source's at its progress", wrong.len(), log.client);
-    violated(summary, stretch.shown_around([]).into_iter().chain(rows))
+    violated(summary, segment.shown_around([]).into_iter().chain(rows))
 }
 
-fn check_key(history: &History, group: &GroupLog, key: i64) -> Judged {
+fn check_key(history: &History, group: &GroupLog, key: i64) -> CheckResult {
     let states = states(history, |change| change.concerns(key));
     let reads = || group.reads.iter().filter(|read| read.key == key);
     for read in reads() {

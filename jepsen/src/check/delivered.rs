@@ -5,42 +5,45 @@
 
 use std::collections::HashMap;
 
-use super::{Judged, violated};
+use super::{CheckResult, violated};
 use crate::history::sinks::{Message, OutboxInsert, RelayLog};
 use crate::history::{History, Operation};
 
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     history.relays.iter().map(|relay| check_relay(&history.outbox, relay)).sum()
 }
 
-fn check_relay(inserts: &[OutboxInsert], relay: &RelayLog) -> Judged {
+fn check_relay(inserts: &[OutboxInsert], relay: &RelayLog) -> CheckResult {
     let name = &relay.name;
-    let places: HashMap<&str, usize> =
-        inserts.iter().enumerate().map(|(place, insert)| (&*insert.payload, place)).collect();
+    let positions: HashMap<&str, usize> =
+        inserts.iter().enumerate().map(|(position, insert)| (&*insert.payload, position)).collect();
     let mut by_id = HashMap::<&str, &Message>::new();
     // The first delivery of each insert so far.
     let mut firsts = Vec::<&Message>::new();
     for message in &relay.messages {
-        let Some(&place) = places.get(&*message.payload) else {
+        let Some(&position) = positions.get(&*message.payload) else {
             let summary = format!("{name} delivered a message that no commit inserted");
             return violated(summary, [relay.shown(message)]);
         };
-        let namesake = *by_id.entry(&message.id).or_insert(message);
-        if namesake.payload != message.payload {
+        let same_id = *by_id.entry(&message.id).or_insert(message);
+        if same_id.payload != message.payload {
             let summary = format!("{name} delivered two inserts under one id");
-            return violated(summary, [relay.shown(namesake), relay.shown(message)]);
+            return violated(summary, [relay.shown(same_id), relay.shown(message)]);
         }
-        match firsts.get(place) {
+        match firsts.get(position) {
             Some(first) if first.id == message.id => {}
             Some(first) => {
                 let summary = format!("{name} delivered one insert under two ids");
                 return violated(summary, [relay.shown(first), relay.shown(message)]);
             }
-            None if place == firsts.len() => firsts.push(message),
+            None if position == firsts.len() => firsts.push(message),
             None => {
-                let summary = format!("{name} passed over {} inserts", place - firsts.len());
-                let shown =
-                    [inserts[firsts.len()].shown(), inserts[place].shown(), relay.shown(message)];
+                let summary = format!("{name} passed over {} inserts", position - firsts.len());
+                let shown = [
+                    inserts[firsts.len()].shown(),
+                    inserts[position].shown(),
+                    relay.shown(message),
+                ];
                 return violated(summary, shown);
             }
         }

@@ -1,17 +1,17 @@
 //! Durable: a member with a damaged file refuses to start or starts empty. So a cluster never
 //! forgets what it acknowledged, and never issues an epoch twice.
 
-use super::{Judged, violated};
+use super::{CheckResult, violated};
 use crate::history::damage::{DamagedStart, Outcome, Recovery};
 use crate::history::{History, Operation};
 
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     // Recoveries come first, since the harm makes a better story than its cause.
     let recoveries = history.recoveries.iter().map(check_recovery);
     recoveries.chain(history.damaged_starts.iter().map(check_start)).sum()
 }
 
-fn check_recovery(recovery: &Recovery) -> Judged {
+fn check_recovery(recovery: &Recovery) -> CheckResult {
     let Recovery { at, splits, splits_kept, epoch_before, .. } = recovery;
     if recovery.is_same_cluster
         && let Some(key) = splits.iter().find(|key| !splits_kept.contains(key))
@@ -35,7 +35,7 @@ fn check_recovery(recovery: &Recovery) -> Judged {
     }
 }
 
-fn check_start(start: &DamagedStart) -> Judged {
+fn check_start(start: &DamagedStart) -> CheckResult {
     let DamagedStart { member, damage, at, outcome } = start;
     match outcome {
         Outcome::Refused | Outcome::StartedEmpty => Ok(1),

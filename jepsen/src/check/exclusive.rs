@@ -1,17 +1,18 @@
 //! Exclusive: at no instant do two members serve one key as its owner.
 //!
 //! A member owns a key from its first answer under an epoch to its last. So in the order of the
-//! instants at which answers were served, those stretches must not overlap.
+//! instants at which answers were served, those periods must not overlap.
 
 use std::collections::BTreeSet;
 
-use super::{Judged, each_key, violated};
+use super::{CheckResult, each_key, violated};
 use crate::history::History;
 
 /// Counts the times that a key's answers passed from one process to another.
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     each_key(history, |group, key| {
-        let (mut answers, mut ended) = (group.owned(key), BTreeSet::new());
+        let mut answers = group.owned(key);
+        let mut ended = BTreeSet::new();
         answers.sort_by_key(|(_, read)| read.served);
         for [(epoch_before, before), (epoch, read)] in answers.array_windows() {
             let is_other = before.process != read.process;

@@ -4,16 +4,16 @@
 
 use std::collections::BTreeMap;
 
-use super::{Judged, each_key, violated};
+use super::{CheckResult, each_key, violated};
 use crate::history::History;
 use crate::history::sinks::SinkWrite;
 
 /// Counts the times that a store or a target had its epoch raised, and the writes that a store refused.
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     Ok(check_caches(history)? + check_sinks(&history.sink_writes)?)
 }
 
-fn check_sinks(writes: &[SinkWrite]) -> Judged {
+fn check_sinks(writes: &[SinkWrite]) -> CheckResult {
     let mut latest = BTreeMap::<_, &SinkWrite>::new();
     let mut takeovers = 0;
     for write in writes {
@@ -35,7 +35,7 @@ fn check_sinks(writes: &[SinkWrite]) -> Judged {
     Ok(takeovers)
 }
 
-fn check_caches(history: &History) -> Judged {
+fn check_caches(history: &History) -> CheckResult {
     each_key(history, |group, key| {
         let mut answers = group.owned(key);
         if let Some((_, read)) = answers.iter().find(|(epoch, read)| *epoch < read.known_epoch) {

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Judged, violated};
+use super::{CheckResult, violated};
 use crate::history::{History, Operation, Version, first_written};
 
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     let written: Vec<_> = history.branches().map(first_written).collect();
     let judge = |as_of: Duration, version: Version, shown: &dyn Fn() -> Operation| {
         let due = &history.acknowledged

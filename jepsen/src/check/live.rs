@@ -1,11 +1,11 @@
 //! Live: after faults heal, every consumer converges with no operator action.
 
-use super::stretch::reached;
-use super::{Judged, violated};
-use crate::history::{Habit, History, Operation};
+use super::segment::reached;
+use super::{CheckResult, violated};
+use crate::history::{ClientMode, History, Operation};
 
 /// Counts the consumers, if there were faults to get over.
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     let last_faults = || {
         let faults = history.rounds.last().into_iter().flat_map(|round| &round.faults);
         faults.map(|fault| Operation::new(fault.during.start, "nemesis", &fault.what))
@@ -22,7 +22,7 @@ pub fn check(history: &History) -> Judged {
             return behind(format!("no owner in group {} served key {key} at", group.name));
         }
     }
-    let watches = history.watches.iter().filter(|log| log.habit != Habit::Probes);
+    let watches = history.watches.iter().filter(|log| log.mode != ClientMode::Probes);
     let watches = watches.chain(history.archives.iter().map(|archive| &archive.stored));
     let watches = watches.map(|log| (&log.client, reached(log)));
     let relays = history.relays.iter().map(|relay| (&relay.name, Some(relay.cursor)));

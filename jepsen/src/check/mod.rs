@@ -14,7 +14,7 @@ mod honest;
 mod live;
 mod monotonic;
 mod ordered;
-mod stretch;
+mod segment;
 #[cfg(test)]
 mod tests;
 
@@ -30,8 +30,8 @@ pub struct Violation {
 
 /// How many observations could have broken the guarantee, and did not. With none, the run says
 /// nothing of it.
-pub type Judged = Result<usize, Violation>;
-type Checker = fn(&History) -> Judged;
+pub type CheckResult = Result<usize, Violation>;
+type Checker = fn(&History) -> CheckResult;
 
 /// One bug can break several. The narrower come first, since the first names the verdict.
 pub const GUARANTEES: [(&str, Checker); 14] = [
@@ -59,7 +59,7 @@ fn violated<T>(
 }
 
 /// Runs `check` on each key of each group, and says in which it failed.
-fn each_key(history: &History, check: impl Fn(&GroupLog, i64) -> Judged) -> Judged {
+fn each_key(history: &History, check: impl Fn(&GroupLog, i64) -> CheckResult) -> CheckResult {
     let keys =
         history.groups.iter().flat_map(|group| group.keys.iter().map(move |key| (group, *key)));
     keys.map(|(group, key)| {

@@ -2,17 +2,19 @@
 //!
 //! So what owners write to a fenced store never goes back as the epoch rises.
 
-use super::{Judged, each_key, violated};
+use super::{CheckResult, each_key, violated};
 use crate::history::History;
 use crate::history::caches::CacheRead;
 
 /// Counts the answers that had to be as new as another process's.
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     each_key(history, |group, key| {
-        let (mut by_start, mut by_end) = (group.owned(key), group.owned(key));
+        let mut by_start = group.owned(key);
+        let mut by_end = group.owned(key);
         by_start.sort_by_key(|(_, read)| read.began);
         by_end.sort_by_key(|(_, read)| read.ended);
-        let (mut over, mut newest) = (by_end.into_iter().peekable(), None::<&CacheRead>);
+        let mut over = by_end.into_iter().peekable();
+        let mut newest = None::<&CacheRead>;
         let mut handoffs = 0;
         for (_, read) in &by_start {
             while let Some((_, earlier)) = over.next_if(|(_, earlier)| earlier.ended < read.began) {

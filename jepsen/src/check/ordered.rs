@@ -4,16 +4,17 @@
 
 use std::time::Duration;
 
-use super::{Judged, violated};
+use super::{CheckResult, violated};
 use crate::history::{Change, History, Log, Seen, Version};
 
-pub fn check(history: &History) -> Judged {
+pub fn check(history: &History) -> CheckResult {
     history.watches.iter().map(|log| check_watch(history, log)).sum()
 }
 
-pub fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
+pub fn check_watch(history: &History, log: &Log<Seen>) -> CheckResult {
     // Each with the index of its entry.
-    let (mut progress, mut last) = ((0, None::<Version>), None::<(usize, Version, u64)>);
+    let mut progress = (0, None::<Version>);
+    let mut last = None::<(usize, Version, u64)>;
     // The changes of the last event's commit that come after that event.
     let mut rest: &[Change] = &[];
     for (index, (now, seen)) in log.entries.iter().enumerate() {
@@ -22,8 +23,8 @@ pub fn check_watch(history: &History, log: &Log<Seen>) -> Judged {
         };
         match *seen {
             Seen::Opened { after } => {
-                (progress, last) =
-                    ((index, after), after.map(|version| (index, version, u64::MAX)));
+                progress = (index, after);
+                last = after.map(|version| (index, version, u64::MAX));
             }
             Seen::Resync { table, ref reason } => {
                 let since = log.entries[progress.0].0;
@@ -74,7 +75,7 @@ fn is_forced(
         _ => history
             .losses
             .iter()
-            .any(|loss| loss.reasons.contains(reason) && loss.strikes(table, cursor, now)),
+            .any(|loss| loss.reasons.contains(reason) && loss.affects(table, cursor, now)),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Who held which token, and what the members answered them.
+//! Who had which token, and what the members answered them.
 
 use std::time::Duration;
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Digest, Operation, Version};
 
-/// What their reads with a bounded age allow, and what the contrast is held to.
+/// What their reads with a bounded age allow, and what the contrast is measured against.
 pub const STALENESS: Duration = Duration::from_millis(300);
 
 /// All that the members of one group answered and wrote.
@@ -48,7 +48,7 @@ impl GroupLog {
 
 /// One line of a group's journal.
 #[derive(Serialize, Deserialize)]
-pub enum Noted {
+pub enum JournalEntry {
     Read(CacheRead),
     SlowFill,
     Refused,

@@ -19,11 +19,12 @@ impl Span {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Habit {
+pub enum ClientMode {
     /// It never leaves, so a gap in its progress is the cluster's doing.
     Stays,
     /// It stays, and stops reading when it is told to.
-    Dawdles,
+    #[serde(rename = "Dawdles")]
+    Stalls,
     /// It stops at any signal, and comes back with its cursor.
     Resumes,
     /// It stops, and comes back with nothing, so that snapshots meet faults too.
@@ -36,7 +37,8 @@ pub enum Habit {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Log<T> {
     pub client: String,
-    pub habit: Habit,
+    #[serde(rename = "habit")]
+    pub mode: ClientMode,
     pub spans: Vec<Span>,
     pub entries: Vec<(Duration, T)>,
 }

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use self::access::AccessLog;
 use self::caches::GroupLog;
-pub use self::clients::{Habit, Log, Read, Seen, Span};
+pub use self::clients::{ClientMode, Log, Read, Seen, Span};
 use self::damage::{DamagedStart, Recovery};
 use self::sinks::{ArchiveLog, OutboxInsert, RelayLog, SinkWrite};
 pub use self::source::{
@@ -81,7 +81,8 @@ pub struct History {
     #[serde(default)]
     pub recoveries: Vec<Recovery>,
     pub groups: Vec<GroupLog>,
-    pub tenures: Vec<Tenure>,
+    #[serde(rename = "tenures")]
+    pub ownerships: Vec<OwnershipPeriod>,
     pub rounds: Vec<Round>,
     pub losses: Vec<Loss>,
     /// Set if the logs were so short that they kept only this much.
@@ -195,12 +196,12 @@ pub struct Loss {
     /// What such a resync may give as its reason. Some consumer must get the first.
     pub reasons: Vec<String>,
     pub began: Duration,
-    /// Inclusive: the cluster was whole again at this version, so later cursors lost nothing.
+    /// Inclusive: the cluster was healthy again at this version, so later cursors lost nothing.
     pub through: Version,
 }
 
 impl Loss {
-    pub fn strikes(&self, table: usize, cursor: Option<Version>, now: Duration) -> bool {
+    pub fn affects(&self, table: usize, cursor: Option<Version>, now: Duration) -> bool {
         now >= self.began
             && self.table.is_none_or(|lost| lost == table)
             && cursor <= Some(self.through)
@@ -241,7 +242,7 @@ impl Injected {
 
 /// One ownership of one range, as the leader's status showed it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Tenure {
+pub struct OwnershipPeriod {
     /// A table, or a cache group.
     pub of: String,
     pub keys: Range<i64>,

@@ -56,7 +56,7 @@ pub struct Message {
     pub payload: String,
 }
 
-/// What one relay's destination holds at the end of a run.
+/// What one relay's destination has at the end of a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RelayLog {
     pub name: String,

@@ -1,4 +1,4 @@
-//! What PostgreSQL committed, and what it held after each commit.
+//! What PostgreSQL committed, and what it had after each commit.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -160,7 +160,8 @@ pub struct States(pub Vec<(u64, Digest)>);
 
 impl States {
     pub fn new(commits: &[Commit], wanted: impl Fn(&Change) -> bool) -> Self {
-        let (mut tables, mut states) = (Tables::default(), vec![(0, Digest::default())]);
+        let mut tables = Tables::default();
+        let mut states = vec![(0, Digest::default())];
         for commit in commits.iter().filter(|commit| commit.changes.iter().any(&wanted)) {
             commit
                 .changes

@@ -7,7 +7,7 @@ use std::time::Duration;
 use maud::{Markup, html};
 
 use super::figures::Series;
-use crate::history::{History, Injected, Tenure};
+use crate::history::{History, Injected, OwnershipPeriod};
 use crate::run::KEYS;
 
 const LEFT: f64 = 120.0;
@@ -104,8 +104,8 @@ impl Timeline {
     fn captions(&self, faults: &[&Injected]) -> Vec<(f64, String)> {
         let mut captions = Vec::<(f64, String)>::new();
         for fault in faults {
-            let (x, verb) =
-                (self.x(fault.during.start), fault.what.split(' ').next().unwrap_or_default());
+            let x = self.x(fault.during.start);
+            let verb = fault.what.split(' ').next().unwrap_or_default();
             match captions.last_mut() {
                 Some((start, words)) if x < *start + LETTER * (words.len() + 1) as f64 => {
                     *words += &format!(", {verb}")
@@ -118,25 +118,26 @@ impl Timeline {
 
     /// One strip for each table and group, with keys from top to bottom.
     pub fn owners(&self, history: &History) -> Markup {
-        let mut strips = BTreeMap::<&str, Vec<&Tenure>>::new();
+        let mut strips = BTreeMap::<&str, Vec<&OwnershipPeriod>>::new();
         history
-            .tenures
+            .ownerships
             .iter()
-            .for_each(|tenure| strips.entry(&tenure.of).or_default().push(tenure));
+            .for_each(|ownership| strips.entry(&ownership.of).or_default().push(ownership));
         let y = |key: i64| {
             rounded(KEY_SPACE * key.clamp(KEYS.start, KEYS.end) as f64 / KEYS.end as f64)
         };
-        let owners = BTreeSet::from_iter(history.tenures.iter().map(|tenure| &*tenure.owner));
+        let owners =
+            BTreeSet::from_iter(history.ownerships.iter().map(|ownership| &*ownership.owner));
         let colours = BTreeMap::from_iter(owners.into_iter().zip(COLOURS.into_iter().cycle()));
         html! {
-            @for (name, tenures) in strips {
-                (legend(BTreeSet::from_iter(tenures.iter().map(|tenure| (&*tenure.owner, colours[&*tenure.owner])))))
+            @for (name, ownerships) in strips {
+                (legend(BTreeSet::from_iter(ownerships.iter().map(|ownership| (&*ownership.owner, colours[&*ownership.owner])))))
                 (self.frame(&format!("Owners of {name} over time"), KEY_SPACE, html! {
                     text.label.name x=(LEFT - 8.0) y=(KEY_SPACE / 2.0 + 4.0) { (name) }
                     text.label x=(LEFT - 8.0) y="9" { "key " (KEYS.start) }
                     text.label x=(LEFT - 8.0) y=(KEY_SPACE) { (KEYS.end) }
-                    @for Tenure { keys, owner, epoch, during, .. } in tenures {
-                        rect.tenure x=(self.x(during.start)) width=(self.width(during)) y=(y(keys.start)) height=(rounded(y(keys.end) - y(keys.start)).max(1.0)) fill=(colours[owner.as_str()]) {
+                    @for OwnershipPeriod { keys, owner, epoch, during, .. } in ownerships {
+                        rect.ownership x=(self.x(during.start)) width=(self.width(during)) y=(y(keys.start)) height=(rounded(y(keys.end) - y(keys.start)).max(1.0)) fill=(colours[owner.as_str()]) {
                             title { (owner) " owns keys " (keys.start) " to " (keys.end) " under epoch " (epoch) }
                         }
                     }

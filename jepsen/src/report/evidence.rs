@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::figures;
-use crate::check::Judged;
+use crate::check::CheckResult;
 use crate::history::access::AccessLog;
 use crate::history::caches::GroupLog;
-use crate::history::{Habit, History, Log, Loss, Seen};
+use crate::history::{ClientMode, History, Log, Loss, Seen};
 use crate::run::LARGE_ROWS;
 
 const FAULTS_MIN: usize = 5;
 const COMMITS_MIN: usize = 200;
 /// Events for a watch, and answers for a view or a group.
-const SIGHTINGS_MIN: usize = 50;
+const OBSERVATIONS_MIN: usize = 50;
 const OPENINGS_MIN: usize = 4;
 /// The commits that filled the tables, before anybody watched.
 const FILLING_COMMITS: usize = 3;
@@ -36,7 +36,7 @@ pub fn of(history: &History) -> Vec<Evidence> {
         needs(FAULTS_MIN, "faults", history.faults().count()),
         needs(COMMITS_MIN, "commits", commits().count()),
         needs(1, "large commits", large.count()),
-        needs(SIGHTINGS_MIN, "timed commits", history.acknowledged.len()),
+        needs(OBSERVATIONS_MIN, "timed commits", history.acknowledged.len()),
         needs(
             1,
             "consumers",
@@ -49,11 +49,9 @@ pub fn of(history: &History) -> Vec<Evidence> {
         ),
     ];
     all.extend(history.watches.iter().flat_map(of_watch));
-    all.extend(
-        history.views.iter().map(|log| {
-            needs(SIGHTINGS_MIN, format!("answers for {}", log.client), log.entries.len())
-        }),
-    );
+    all.extend(history.views.iter().map(|log| {
+        needs(OBSERVATIONS_MIN, format!("answers for {}", log.client), log.entries.len())
+    }));
     all.extend(of_sinks(history));
     all.extend(of_revocations(&history.access));
     let archives = history.archives.iter().map(|archive| &archive.stored);
@@ -91,9 +89,10 @@ pub fn of(history: &History) -> Vec<Evidence> {
 }
 
 fn of_watch(log: &Log<Seen>) -> Vec<Evidence> {
-    let (client, events) = (&log.client, log.count(|seen| matches!(seen, Seen::Event { .. })));
-    let mut all = vec![needs(SIGHTINGS_MIN, format!("events for {client}"), events)];
-    if !matches!(log.habit, Habit::Stays | Habit::Dawdles) {
+    let client = &log.client;
+    let events = log.count(|seen| matches!(seen, Seen::Event { .. }));
+    let mut all = vec![needs(OBSERVATIONS_MIN, format!("events for {client}"), events)];
+    if !matches!(log.mode, ClientMode::Stays | ClientMode::Stalls) {
         all.push(needs(
             OPENINGS_MIN,
             format!("watches by {client}"),
@@ -106,15 +105,15 @@ fn of_watch(log: &Log<Seen>) -> Vec<Evidence> {
 fn of_sinks(history: &History) -> Vec<Evidence> {
     let mut all = Vec::new();
     let looks = history.sinks.iter().map(|log| log.entries.len()).min();
-    all.extend(looks.map(|looks| needs(SIGHTINGS_MIN, "looks at each sink's target", looks)));
+    all.extend(looks.map(|looks| needs(OBSERVATIONS_MIN, "looks at each sink's target", looks)));
     all.extend(history.archives.iter().flat_map(|archive| of_watch(&archive.stored)));
     all.extend(history.relays.iter().map(|relay| {
-        needs(SIGHTINGS_MIN, format!("messages from {}", relay.name), relay.messages.len())
+        needs(OBSERVATIONS_MIN, format!("messages from {}", relay.name), relay.messages.len())
     }));
     if !all.is_empty() {
         let commits = history.sink_writes.iter().filter(|write| write.is_commit).count();
         let if_aimed = usize::from(history.aims_at("Fenced"));
-        all.push(needs(SIGHTINGS_MIN, "commits of sinks", commits));
+        all.push(needs(OBSERVATIONS_MIN, "commits of sinks", commits));
         all.push(needs(if_aimed, "sinks fenced off", history.sinks_fenced_off));
     }
     all
@@ -134,13 +133,17 @@ fn of_group(group: &GroupLog, aims_at_handoff: bool) -> [Evidence; 5] {
     let if_aimed = |needed| if aims_at_handoff { needed } else { 0 };
     let epochs = |key: &i64| BTreeSet::from_iter(group.owned(*key).iter().map(|(epoch, _)| *epoch));
     let handoffs = group.keys.iter().map(|key| epochs(key).len().saturating_sub(1)).sum();
-    let (reads, taken) =
-        (|| group.reads.iter(), group.writes.iter().filter(|write| write.taken).count());
+    let reads = || group.reads.iter();
+    let taken = group.writes.iter().filter(|write| write.taken).count();
     [
-        (SIGHTINGS_MIN, "owners' answers", reads().filter(|read| read.epoch.is_some()).count()),
-        (SIGHTINGS_MIN, "answers with proof", reads().filter(|read| read.as_of.is_some()).count()),
+        (OBSERVATIONS_MIN, "owners' answers", reads().filter(|read| read.epoch.is_some()).count()),
+        (
+            OBSERVATIONS_MIN,
+            "answers with proof",
+            reads().filter(|read| read.as_of.is_some()).count(),
+        ),
         (if_aimed(group.keys.len() / 2), "handoffs of a key", handoffs),
-        (SIGHTINGS_MIN, "writes taken", taken),
+        (OBSERVATIONS_MIN, "writes taken", taken),
         (if_aimed(1), "writes fenced off", group.writes.len() - taken),
     ]
     .map(|(needed, what, had)| needs(needed, format!("{what} in {}", group.name), had))
@@ -149,7 +152,7 @@ fn of_group(group: &GroupLog, aims_at_handoff: bool) -> [Evidence; 5] {
 /// Why finding no violation in this history would prove too little.
 pub fn shortfall(
     history: &History,
-    guarantees: &[(&str, Judged)],
+    guarantees: &[(&str, CheckResult)],
     evidence: &[Evidence],
 ) -> Option<String> {
     if let Some(fault) = history.faults().find(|fault| !fault.landed) {
@@ -179,15 +182,18 @@ mod tests {
         let faults = vec![Injected { landed: true, ..Injected::default() }; FAULTS_MIN + 1];
         let version = Version { history: 0, lsn: 1 };
         let read = Read { version, digest: Digest::default(), as_of: None };
-        let entries = vec![(Duration::ZERO, read); SIGHTINGS_MIN];
+        let entries = vec![(Duration::ZERO, read); OBSERVATIONS_MIN];
         History {
             views: vec![Log {
                 client: "view".into(),
-                habit: Habit::Stays,
+                mode: ClientMode::Stays,
                 spans: Vec::new(),
                 entries,
             }],
-            acknowledged: vec![Acknowledged { at: Duration::ZERO, value: Value(0) }; SIGHTINGS_MIN],
+            acknowledged: vec![
+                Acknowledged { at: Duration::ZERO, value: Value(0) };
+                OBSERVATIONS_MIN
+            ],
             oracle: vec![Commit { lsn: 1, changes }; 2 * COMMITS_MIN],
             rounds: vec![Round { faults, ..Round::default() }],
             ..History::default()
@@ -216,7 +222,8 @@ mod tests {
             |history| history.views.clear(),
             |history| history.acknowledged.clear(),
             |history| {
-                let (reasons, through) = (vec!["slot_lost".into()], Version::default());
+                let reasons = vec!["slot_lost".into()];
+                let through = Version::default();
                 history.losses.push(Loss { table: None, reasons, began: Duration::ZERO, through })
             },
             |history| history.rounds[0].faults[0].landed = false,

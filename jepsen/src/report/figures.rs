@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::history::caches::{CacheRead, STALENESS};
-use crate::history::{Digest, Habit, History, Operation, Round, Seen, States, first_written};
+use crate::history::{ClientMode, Digest, History, Operation, Round, Seen, States, first_written};
 
 /// A quantity at each of many times.
 pub struct Series {
@@ -16,7 +16,7 @@ fn progress_of_standing(history: &History) -> impl Iterator<Item = (&str, Vec<(D
     let progress = |(at, seen): &(Duration, Seen)| {
         if let Seen::Progress(version) = seen { Some((*at, version.lsn)) } else { None }
     };
-    let standing = history.watches.iter().filter(|log| log.habit == Habit::Stays);
+    let standing = history.watches.iter().filter(|log| log.mode == ClientMode::Stays);
     standing
         .map(move |log| (log.client.as_str(), log.entries.iter().filter_map(progress).collect()))
 }
@@ -33,13 +33,15 @@ pub fn pauses(history: &History) -> impl Iterator<Item = (&str, Duration)> {
 fn longest_pause(history: &History, round: &Round) -> Duration {
     let mut longest = Duration::ZERO;
     for (_, progress) in progress_of_standing(history) {
-        let (mut since, mut reached) = (round.began, 0);
+        let mut since = round.began;
+        let mut reached = 0;
         for (at, lsn) in progress {
             if lsn > reached {
                 if at > round.began && since < round.healed {
                     longest = longest.max(at.saturating_sub(since.max(round.began)));
                 }
-                (since, reached) = (at, lsn);
+                since = at;
+                reached = lsn;
             }
         }
     }
@@ -101,8 +103,8 @@ pub fn contrast(history: &History) -> Vec<Staleness> {
         return Vec::new();
     };
     let states = |key: &i64| (*key, States::new(&history.oracle, |change| change.concerns(*key)));
-    let (states, written): (HashMap<_, _>, _) =
-        (group.keys.iter().map(states).collect(), first_written(&history.oracle));
+    let states: HashMap<_, _> = group.keys.iter().map(states).collect();
+    let written = first_written(&history.oracle);
     let acknowledged = Vec::from_iter(
         history
             .acknowledged
@@ -171,7 +173,7 @@ mod tests {
         let entries = [(1, 1), (11, 2), (12, 2), (15, 3), (40, 4)].map(progress).into();
         let watches = vec![Log {
             client: "watch-all".into(),
-            habit: Habit::Stays,
+            mode: ClientMode::Stays,
             spans: Vec::new(),
             entries,
         }];

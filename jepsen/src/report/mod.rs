@@ -8,7 +8,7 @@ mod page;
 use std::fmt;
 
 use self::evidence::Evidence;
-use crate::check::{GUARANTEES, Judged};
+use crate::check::{CheckResult, GUARANTEES};
 use crate::history::{History, Operation};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,15 +31,15 @@ impl fmt::Display for Verdict {
 
 pub struct Report<'a> {
     history: &'a History,
-    guarantees: [(&'static str, Judged); GUARANTEES.len()],
+    guarantees: [(&'static str, CheckResult); GUARANTEES.len()],
     evidence: Vec<Evidence>,
     pub verdict: Verdict,
 }
 
 impl<'a> Report<'a> {
     pub fn of(history: &'a History) -> Self {
-        let (guarantees, evidence) =
-            (GUARANTEES.map(|(name, check)| (name, check(history))), evidence::of(history));
+        let guarantees = GUARANTEES.map(|(name, check)| (name, check(history)));
+        let evidence = evidence::of(history);
         let violated = guarantees
             .iter()
             .find(|(_, judged)| judged.is_err())

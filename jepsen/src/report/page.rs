@@ -12,7 +12,8 @@ use crate::history::caches::STALENESS;
 
 impl Report<'_> {
     pub fn page(&self) -> String {
-        let (history, verdict) = (self.history, &self.verdict);
+        let history = self.history;
+        let verdict = &self.verdict;
         let violations = self
             .guarantees
             .iter()
@@ -21,7 +22,8 @@ impl Report<'_> {
             violation.operations.iter().filter_map(|step| step.at).max()
         });
         let timeline = Timeline::new(history, shown_at.collect());
-        let (lags, latencies) = (figures::lags(history), figures::latencies(history));
+        let lags = figures::lags(history);
+        let latencies = figures::latencies(history);
         let mood = match verdict {
             Verdict::Pass => "good",
             Verdict::Violated(_) => "bad",
@@ -185,7 +187,7 @@ fn percentiles(all: &[Series]) -> Markup {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::history::{History, Injected, Round, Tenure};
+    use crate::history::{History, Injected, OwnershipPeriod, Round};
 
     #[test]
     fn what_a_history_holds_is_only_ever_text() {
@@ -196,7 +198,13 @@ mod tests {
             command: text(),
             stalls: vec![text()],
             rounds: vec![Round { faults: vec![fault], ..Round::default() }],
-            tenures: vec![Tenure { of: text(), keys: 0..1, owner: text(), epoch: 1, during }],
+            ownerships: vec![OwnershipPeriod {
+                of: text(),
+                keys: 0..1,
+                owner: text(),
+                epoch: 1,
+                during,
+            }],
             ..History::default()
         };
         let page = Report::of(&history).page();

@@ -10,14 +10,14 @@ use super::handoff::cache;
 use crate::Process;
 use crate::injector::{Injector, Order, Setup, Skew};
 
-/// Holds a child's [`Part`].
-pub const PART_VARIABLE: &str = "WATCHD_JEPSEN_PART";
-/// Holds the [`Skew`] that it starts with, if there is one.
+/// Carries a child's [`ChildConfig`].
+pub const CONFIG_VARIABLE: &str = "WATCHD_JEPSEN_PART";
+/// Carries the [`Skew`] that it starts with, if there is one.
 const CLOCKS_VARIABLE: &str = "WATCHD_JEPSEN_CLOCKS";
-const OBEYED: &str = "watchd-jepsen: obeyed";
+const DONE_MARKER: &str = "watchd-jepsen: obeyed";
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Part {
+pub struct ChildConfig {
     pub setup: Setup,
     /// Without it, the process is `watchd`.
     pub cache: Option<cache::Config>,
@@ -25,23 +25,23 @@ pub struct Part {
 
 /// If a harness started this process to be `watchd` or a cache, runs as that.
 pub fn act_as_child() -> Option<anyhow::Result<ExitCode>> {
-    let part = std::env::var(PART_VARIABLE).ok()?;
+    let child_config = std::env::var(CONFIG_VARIABLE).ok()?;
     let run = || {
         // Even a harness that is killed outright leaves nothing running.
         #[cfg(target_os = "linux")]
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-        let Part { setup, cache } = serde_json::from_str(&part)?;
+        let ChildConfig { setup, cache } = serde_json::from_str(&child_config)?;
         let injector = Injector::install(setup);
         if let Ok(skew) = std::env::var(CLOCKS_VARIABLE) {
-            injector.obey(Order::Clocks(serde_json::from_str(&skew)?));
+            injector.execute(Order::Clocks(serde_json::from_str(&skew)?));
         }
         std::thread::spawn(move || {
             for order in serde_json::Deserializer::from_reader(std::io::stdin())
                 .into_iter()
                 .map_while(Result::ok)
             {
-                injector.obey(order);
-                eprintln!("{OBEYED} {order:?}");
+                injector.execute(order);
+                eprintln!("{DONE_MARKER} {order:?}");
             }
         });
         let Some(config) = cache else { return Ok(watchd::main()) };
@@ -55,20 +55,20 @@ pub fn act_as_child() -> Option<anyhow::Result<ExitCode>> {
 /// A `watchd` command, with no bug planted.
 pub fn watchd(arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> anyhow::Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(arguments).env(PART_VARIABLE, serde_json::to_string(&Part::default())?);
+    command.args(arguments).env(CONFIG_VARIABLE, serde_json::to_string(&ChildConfig::default())?);
     command.stdin(Stdio::null()).kill_on_drop(true);
     Ok(command)
 }
 
-/// True once the child has obeyed, and false if it has ended. Its clocks outlast a restart.
+/// True once the child has carried out the order, and false if it has ended. Its clocks outlast a restart.
 pub async fn command(child: &mut Process, order: Order) -> anyhow::Result<bool> {
     if let Order::Clocks(skew) = order {
         let lasting = Skew { leap: Skew::NONE.leap, ..skew };
         child.set_variable(CLOCKS_VARIABLE, &serde_json::to_string(&lasting)?);
     }
-    let obeyed_before = child.log().matches(OBEYED).count();
+    let done_before = child.log().matches(DONE_MARKER).count();
     child.tell(&serde_json::to_string(&order)?);
-    let answer = async || match child.log().matches(OBEYED).count() > obeyed_before {
+    let answer = async || match child.log().matches(DONE_MARKER).count() > done_before {
         true => Some(true),
         false => child.has_ended().then_some(false),
     };

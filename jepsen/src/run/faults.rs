@@ -7,13 +7,13 @@ use rustix::process::Signal;
 use watchd_proto::faults::{Side, Step};
 
 use super::child;
-use super::damage::{Damage, start_damaged};
+use super::damage::files::{Damage, start_damaged};
 use super::network::{Cut, Party};
-use super::source::Upset;
+use super::source::SourceFault;
 use super::testbed::Testbed;
 use crate::history::Injected;
 use crate::history::damage::DamagedStart;
-use crate::injector::{LAST_WORDS, Order, Skew};
+use crate::injector::{CRASH_POINT_MARKER, Order, Skew};
 use crate::proxy::Hindrance;
 
 #[derive(Clone, Copy, Debug)]
@@ -33,9 +33,9 @@ pub enum Fault {
     Clocks(Skew),
     Partition(Cut),
     Delay(Cut, Duration),
-    /// The dawdling client stops reading.
+    /// The slow watcher stops reading.
     Stall,
-    Source(Upset),
+    Source(SourceFault),
 }
 
 /// A fault in force.
@@ -44,7 +44,7 @@ pub struct Active {
     fault: Fault,
     began: Duration,
     landed: bool,
-    bites_before: Option<usize>,
+    hits_before: Option<usize>,
 }
 
 impl Fault {
@@ -56,23 +56,24 @@ impl Fault {
     }
 
     /// For a fault that waits to be met: a count that rises when it is.
-    fn bites(self, bed: &mut Testbed, victim: Party) -> Option<usize> {
+    fn hits(self, bed: &mut Testbed, victim: Party) -> Option<usize> {
         match self {
             Fault::Partition(cut) | Fault::Delay(cut, _) => {
                 Some(bed.network.hindered_bytes(victim, cut))
             }
             Fault::CrashAt(..) | Fault::PauseAt(..) => {
-                Some(bed.process(victim).ok()?.log().matches(LAST_WORDS).count())
+                Some(bed.process(victim).ok()?.log().matches(CRASH_POINT_MARKER).count())
             }
-            Fault::Stall => Some(bed.gag.waits()),
+            Fault::Stall => Some(bed.stall.waits()),
             _ => None,
         }
     }
 
     pub async fn inject(self, bed: &mut Testbed, victim: Party) -> anyhow::Result<Active> {
-        let (began, bites_before) = (bed.stopwatch.now(), self.bites(bed, victim));
-        let mut active = Active { victim, fault: self, began, landed: false, bites_before };
-        bed.say(&active);
+        let began = bed.stopwatch.now();
+        let hits_before = self.hits(bed, victim);
+        let mut active = Active { victim, fault: self, began, landed: false, hits_before };
+        bed.log(&active);
         match self {
             Fault::Kill | Fault::Wipe | Fault::Damage(_) => {
                 let process = bed.process(victim)?;
@@ -81,14 +82,14 @@ impl Fault {
                 active.landed = was_up && !process.is_up().await;
                 match self {
                     Fault::Wipe => std::fs::remove_dir_all(&process.data_dir)?,
-                    Fault::Damage(damage) => active.landed &= damage.inflict(process)?,
+                    Fault::Damage(damage) => active.landed &= damage.apply(process)?,
                     _ => {}
                 }
             }
             Fault::Drain => active.landed = bed.process(victim)?.terminate().await?.success(),
             Fault::Pause => bed.process(victim)?.signal(Signal::STOP)?,
             Fault::CrashAt(side, step) => {
-                bed.doomed.push(victim.to_string());
+                bed.crash_armed.push(victim.to_string());
                 child::command(bed.process(victim)?, Order::Arm(side, step)).await?;
                 if step == Step::Release {
                     bed.process(victim)?.signal(Signal::TERM)?;
@@ -102,8 +103,8 @@ impl Fault {
             }
             Fault::Partition(cut) => bed.network.hinder(victim, cut, Hindrance::Hold),
             Fault::Delay(cut, delay) => bed.network.hinder(victim, cut, Hindrance::Delay(delay)),
-            Fault::Stall => bed.gag.set(true),
-            Fault::Source(upset) => active.landed = bed.source.suffer(upset).await?,
+            Fault::Stall => bed.stall.set(true),
+            Fault::Source(source_fault) => active.landed = bed.source.inject(source_fault).await?,
         }
         Ok(active)
     }
@@ -111,19 +112,19 @@ impl Fault {
 
 impl Active {
     /// Whether it can be healed without having been in vain: a cut must have met some traffic.
-    pub fn has_bitten(&self, bed: &mut Testbed) -> bool {
-        self.bites_before.is_none() || self.fault.bites(bed, self.victim) > self.bites_before
+    pub fn was_hit(&self, bed: &mut Testbed) -> bool {
+        self.hits_before.is_none() || self.fault.hits(bed, self.victim) > self.hits_before
     }
 
     pub async fn heal(mut self, bed: &mut Testbed) -> anyhow::Result<Injected> {
         let victim = self.victim;
-        self.landed |= self.bites_before.is_some() && self.has_bitten(bed);
+        self.landed |= self.hits_before.is_some() && self.was_hit(bed);
         match self.fault {
             Fault::Kill | Fault::Wipe | Fault::Drain => bed.process(victim)?.start()?,
             Fault::Damage(_) if !self.landed => bed.process(victim)?.start()?,
             Fault::Damage(damage) => {
                 let outcome = start_damaged(bed.process(victim)?).await?;
-                bed.say(format_args!("{victim}: {outcome:?}"));
+                bed.log(format_args!("{victim}: {outcome:?}"));
                 bed.damaged_starts.push(DamagedStart {
                     member: victim.to_string(),
                     damage: damage.to_string(),
@@ -136,10 +137,9 @@ impl Active {
                 bed.process(victim)?.signal(Signal::CONT)?;
             }
             Fault::CrashAt(..) => {
-                bed.doomed.retain(|name| *name != victim.to_string());
+                bed.crash_armed.retain(|name| *name != victim.to_string());
                 // An end anywhere else is left for the nemesis to find.
-                if !child::command(bed.process(victim)?, Order::Disarm).await?
-                    && self.has_bitten(bed)
+                if !child::command(bed.process(victim)?, Order::Disarm).await? && self.was_hit(bed)
                 {
                     bed.process(victim)?.kill();
                     bed.process(victim)?.start()?;
@@ -155,7 +155,7 @@ impl Active {
             Fault::Partition(cut) | Fault::Delay(cut, _) => {
                 bed.network.hinder(victim, cut, Hindrance::None)
             }
-            Fault::Stall => bed.gag.set(false),
+            Fault::Stall => bed.stall.set(false),
             Fault::Source(_) => {}
         }
         let during = self.began..bed.stopwatch.now();
@@ -192,7 +192,7 @@ impl fmt::Display for Active {
             Fault::Partition(cut) => write!(f, "cut {victim} {cut}"),
             Fault::Delay(cut, delay) => write!(f, "delay {victim} {cut} by {delay:?}"),
             Fault::Stall => write!(f, "stall {victim}"),
-            Fault::Source(upset) => upset.fmt(f),
+            Fault::Source(source_fault) => source_fault.fmt(f),
         }
     }
 }

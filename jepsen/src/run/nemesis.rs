@@ -1,46 +1,48 @@
-//! Carries out a plan, round by round. A round ends only when no member counts as down.
+//! Injects and heals faults, and waits for the cluster to recover from them.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use rand::rngs::StdRng;
+use tokio::process::Child;
 
-use super::clients::Clients;
+use super::clients::running::Clients;
 use super::faults::{Active, Fault};
-use super::handoff;
+use super::handoff::groups;
 use super::network::Party;
-use super::sinks::Sinks;
-use super::source::Upset;
+use super::settings::MEMBERS;
+use super::sinks::running::Sinks;
+use super::source::SourceFault;
 use super::status::Status;
-use super::step::{Mixed, Role, Step};
-use super::testbed::{MEMBERS, Testbed};
+use super::step::{Mixed, Role};
+use super::testbed::Testbed;
 use crate::POLL;
-use crate::history::{Branch, History, Loss, Round, Version};
+use crate::history::{Branch, History, Injected, Loss, Round, Version};
 
 /// How long anything may take to come back once nothing is in its way.
 const RECOVERY_MAX: Duration = Duration::from_secs(20);
 /// How long a fault may wait to be met: a cut by traffic, or a crash point by its step.
-const BITE_MAX: Duration = Duration::from_secs(12);
+const HIT_TIMEOUT: Duration = Duration::from_secs(12);
 
 /// The cluster's failure, where any other error is the harness's.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Stall(pub String);
+pub struct NoRecovery(pub String);
 
 /// Repeats `probe` until it succeeds. Its last error says what stalled.
 pub async fn recover<T>(
     bed: &mut Testbed,
     mut probe: impl AsyncFnMut(&Testbed) -> anyhow::Result<T>,
-) -> Result<T, Stall> {
+) -> Result<T, NoRecovery> {
     let began = Instant::now();
     loop {
         if let Some(crash) = bed.crashed() {
-            return Err(Stall(crash));
+            return Err(NoRecovery(crash));
         }
         match probe(bed).await {
             Ok(value) => return Ok(value),
             Err(why) if began.elapsed() > RECOVERY_MAX => {
-                return Err(Stall(format!("after {RECOVERY_MAX:?}, {why:#}")));
+                return Err(NoRecovery(format!("after {RECOVERY_MAX:?}, {why:#}")));
             }
             Err(_) => tokio::time::sleep(POLL * 2).await,
         }
@@ -69,43 +71,20 @@ impl<'a> Nemesis<'a> {
         Self { bed, random, clients, sinks, history, round: Round::default(), active: Vec::new() }
     }
 
-    /// False if the cluster did not get over it. The history says so then.
-    pub async fn perform(&mut self, step: Step) -> anyhow::Result<bool> {
-        let performed = async {
-            let before = recover(self.bed, Testbed::whole).await?;
-            self.round.began = self.bed.stopwatch.now();
-            match step {
-                Step::Timed { name, victim, fault } => {
-                    self.round.timed_as = Some(name.into());
-                    self.timed(cast(victim, &before)?[0], fault, &before).await?;
-                }
-                Step::Mixed(mixed) => self.mixed(mixed, &before).await?,
-                Step::Sink(step) => self.strike_sinks(step, &before).await?,
-                Step::Cache(step) => self.strike_caches(step, &before).await?,
-                Step::Access(step) => self.strike_access(step, &before).await?,
-                Step::Damage(step) => self.strike_disks(step, &before).await?,
-            }
-            self.catch_up().await
-        };
-        if let Err(error) = performed.await {
-            let Stall(stall) = error.downcast()?;
-            self.bed.say(&stall);
-            self.history.stalls.push(stall);
-            self.heal().await?;
-        }
-        self.history.rounds.push(std::mem::take(&mut self.round));
-        Ok(self.history.stalls.is_empty())
-    }
-
-    async fn timed(&mut self, victim: Party, fault: Fault, before: &Status) -> anyhow::Result<()> {
+    pub async fn timed(
+        &mut self,
+        victim: Party,
+        fault: Fault,
+        before: &Status,
+    ) -> anyhow::Result<()> {
         self.inject(&[victim], fault).await?;
         let failed_over = async |bed: &Testbed| {
             let now = bed.status().await?;
-            let holds_on = match victim {
+            let is_still_in_charge = match victim {
                 Party::Coordinator(_) => now.term == before.term,
                 _ => now.session(victim) != 0 || now.is_reader(victim) || now.is_owner(victim),
             };
-            ensure!(!holds_on, "nobody has taken over from {victim}");
+            ensure!(!is_still_in_charge, "nobody has taken over from {victim}");
             Ok(())
         };
         recover(self.bed, failed_over).await?;
@@ -116,10 +95,11 @@ impl<'a> Nemesis<'a> {
 
     pub async fn mixed(&mut self, mixed: Mixed, before: &Status) -> anyhow::Result<()> {
         let Mixed { faults, mut reshape, must_flow } = mixed;
-        let victims = faults.iter().map(|(role, ..)| cast(*role, before));
+        let victims = faults.iter().map(|(role, ..)| parties_with(*role, before));
         let victims = victims.collect::<anyhow::Result<Vec<_>>>()?;
-        let (losses_before, mut reshaping, mut dealt) =
-            (self.history.losses.len(), None, Vec::new());
+        let losses_before = self.history.losses.len();
+        let mut reshaping = None;
+        let mut injected = Vec::new();
         for (parties, (role, fault, wait)) in victims.iter().zip(faults) {
             if let Some(reshape) = reshape.take_if(|_| !matches!(fault, Fault::CrashAt(..))) {
                 reshaping = Some(reshape.begin(self.bed, before, &victims.concat())?);
@@ -130,13 +110,13 @@ impl<'a> Nemesis<'a> {
             self.history.abandoned.extend(
                 self.bed.source.abandoned.take().map(|commits| Branch { last_history, commits }),
             );
-            dealt.extend(parties.iter().map(|party| (*party, fault)));
+            injected.extend(parties.iter().map(|party| (*party, fault)));
             tokio::time::sleep(wait).await;
         }
         if let Some(reshape) = reshape {
             reshaping = Some(reshape.begin(self.bed, before, &[])?);
         }
-        self.await_bites().await;
+        self.await_hits().await;
         if must_flow {
             self.catch_up().await?;
         }
@@ -144,49 +124,50 @@ impl<'a> Nemesis<'a> {
         if let Some(reshaping) = &mut reshaping {
             recover(self.bed, async |_| reshaping.check_ended()).await?;
         }
-        let mut after = self.restore(&dealt, before).await?;
-        if dealt.iter().any(|(_, fault)| matches!(fault, Fault::Source(Upset::Restore))) {
+        let mut after = self.restore(&injected, before).await?;
+        if injected.iter().any(|(_, fault)| matches!(fault, Fault::Source(SourceFault::Restore))) {
             after = self.outcome_of_restore(before).await?;
         }
         self.end_losses(losses_before, &after).await?;
         if let Some(reshaping) = reshaping {
-            let outcome = reshaping.outcome(self.bed, &after).await?;
-            self.bed.say(&outcome.what);
+            let outcome = reshaping.outcome(self.bed.stopwatch, &after).await?;
+            self.bed.log(&outcome.what);
             self.round.faults.push(outcome);
         }
         Ok(())
     }
 
-    pub async fn await_bites(&mut self) {
-        let held = Instant::now();
-        while held.elapsed() < BITE_MAX
-            && !self.active.iter().all(|fault| fault.has_bitten(self.bed))
+    pub async fn await_hits(&mut self) {
+        let began = Instant::now();
+        while began.elapsed() < HIT_TIMEOUT
+            && !self.active.iter().all(|fault| fault.was_hit(self.bed))
         {
             tokio::time::sleep(POLL).await;
         }
     }
 
     /// If watchd had seen none of the lost commits, its history rightly goes on. The checkers then
-    /// hold all of that history to the commits that remain, which shows whether it had seen any.
+    /// compare all of that history with the commits that remain, which shows whether it had seen any.
     async fn outcome_of_restore(&mut self, before: &Status) -> anyhow::Result<Status> {
         let settled = async |bed: &Testbed| {
-            let (barrier, now) = (bed.observer.client.barrier().await?, bed.whole().await?);
+            let barrier = bed.observer.client.barrier().await?;
+            let now = bed.healthy_status().await?;
             ensure!(barrier.history == now.topology.history(), "a new history is beginning");
             Ok(now)
         };
         let after = recover(self.bed, settled).await?;
         if after.topology.history() == before.topology.history() {
-            self.bed.say("the history goes on, as if the lost commits had never been");
+            self.bed.log("the history goes on, as if the lost commits had never been");
             self.history.abandoned.pop();
             self.history.losses.pop();
         }
         Ok(after)
     }
 
-    /// It has no end until the cluster is whole again.
+    /// Records the loss that `fault` causes, if any. It has no end until the cluster is healthy again.
     pub fn note_loss(&mut self, role: Role, fault: Fault) {
         let loss = match (role, fault) {
-            (_, Fault::Source(upset)) => upset.loss(),
+            (_, Fault::Source(source_fault)) => source_fault.loss(),
             (Role::Nodes, Fault::Wipe | Fault::Damage(_)) => Some(("reseeded", None)),
             (Role::Coordinators, Fault::Wipe | Fault::Damage(_)) => Some(("other_cluster", None)),
             _ => None,
@@ -200,7 +181,7 @@ impl<'a> Nemesis<'a> {
         }));
     }
 
-    /// Ends the losses from index `first` on. `whole` is the status that showed the cluster whole.
+    /// Ends the losses from index `first` on. `whole` is the status that showed the cluster healthy.
     pub async fn end_losses(&mut self, first: usize, whole: &Status) -> anyhow::Result<()> {
         let through =
             Version { history: whole.topology.history().0, lsn: self.bed.source.lsn().await? };
@@ -211,7 +192,7 @@ impl<'a> Nemesis<'a> {
     pub async fn inject(&mut self, victims: &[Party], fault: Fault) -> anyhow::Result<()> {
         for victim in victims {
             if let Some(crash) = self.bed.crashed() {
-                return Err(Stall(crash).into());
+                return Err(NoRecovery(crash).into());
             }
             self.active.push(fault.inject(self.bed, *victim).await?);
         }
@@ -225,7 +206,7 @@ impl<'a> Nemesis<'a> {
             self.round.faults.push(fault.heal(self.bed).await?);
         }
         self.round.faults.sort_by_key(|fault| fault.during.start);
-        self.bed.say("heal");
+        self.bed.log("heal");
         Ok(())
     }
 
@@ -233,15 +214,15 @@ impl<'a> Nemesis<'a> {
         self.heal_last(self.active.len()).await
     }
 
-    /// Waits until the cluster is whole, by a status that is from after the faults.
+    /// Waits until the cluster is healthy, by a status that is from after the faults.
     async fn restore(
         &mut self,
-        dealt: &[(Party, Fault)],
+        injected: &[(Party, Fault)],
         before: &Status,
     ) -> anyhow::Result<Status> {
         let restored = async |bed: &Testbed| {
-            let now = bed.whole().await?;
-            for (victim, fault) in dealt {
+            let now = bed.healthy_status().await?;
+            for (victim, fault) in injected {
                 // Until then, the status repeats what the dead process last reported.
                 if let Party::Node(_) = victim
                     && fault.ends_process()
@@ -252,13 +233,38 @@ impl<'a> Nemesis<'a> {
                         "{victim} has no new session"
                     );
                 }
-                if let Fault::Source(upset) = fault {
-                    ensure!(now.has_noticed(*upset, before), "nobody has noticed this: {upset}");
+                if let Fault::Source(source_fault) = fault {
+                    ensure!(
+                        now.has_noticed(*source_fault, before),
+                        "nobody has noticed this: {source_fault}"
+                    );
                 }
             }
             Ok(now)
         };
         Ok(recover(self.bed, restored).await?)
+    }
+
+    /// Starts `watchd group`, which succeeds only once the group's map shows the change.
+    pub fn operate(&self, words: &[&str]) -> anyhow::Result<(Injected, Child)> {
+        self.bed.log(words.join(" "));
+        let arguments = Vec::from_iter(["group"].iter().chain(words).map(ToString::to_string));
+        Ok((
+            Injected::operation(words.join(" "), self.bed.stopwatch.now()),
+            self.bed.operate(&arguments)?,
+        ))
+    }
+
+    pub async fn complete(&mut self, commands: Vec<(Injected, Child)>) -> anyhow::Result<()> {
+        for (mut operation, mut command) in commands {
+            let running = || format!("`watchd group {}` has not ended", operation.what);
+            let status =
+                recover(self.bed, async |_| command.try_wait()?.with_context(running)).await?;
+            operation.landed = status.success();
+            operation.during.end = self.bed.stopwatch.now();
+            self.round.faults.push(operation);
+        }
+        Ok(())
     }
 
     /// Waits until the sinks, and the clients that never leave, have all that the source has now.
@@ -272,13 +278,14 @@ impl<'a> Nemesis<'a> {
     }
 }
 
-fn cast(role: Role, status: &Status) -> anyhow::Result<Vec<Party>> {
+/// The parties that have `role` in `status`.
+pub fn parties_with(role: Role, status: &Status) -> anyhow::Result<Vec<Party>> {
     let from = |first| (first..first + MEMBERS).map(|index| index % MEMBERS);
     let nodes = |first| from(first).map(Party::Node);
     let party = match role {
         Role::Nodes => return Ok(nodes(0).collect()),
         Role::Coordinators => return Ok(from(0).map(Party::Coordinator).collect()),
-        Role::Cache(index) => return Ok(handoff::members(index).into()),
+        Role::Cache(index) => return Ok(groups::members(index).into()),
         Role::Reader => nodes(0).find(|node| status.is_reader(*node)),
         Role::Owner(first) => {
             nodes(first).find(|node| status.is_owner(*node) && !status.is_reader(*node))

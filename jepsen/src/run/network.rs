@@ -40,7 +40,7 @@ pub enum Peers {
 
 /// Which bytes a fault touches, as its victim sees them, whoever dialled.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Way {
+pub enum Direction {
     Both,
     Sent,
     Received,
@@ -49,19 +49,19 @@ pub enum Way {
 #[derive(Clone, Copy, Debug)]
 pub struct Cut {
     pub peers: Peers,
-    pub way: Way,
+    pub direction: Direction,
 }
 
 impl Cut {
-    pub const ALL: Self = Self { peers: Peers::Everyone, way: Way::Both };
+    pub const ALL: Self = Self { peers: Peers::Everyone, direction: Direction::Both };
 }
 
 impl std::fmt::Display for Cut {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let arrow = match self.way {
-            Way::Both => "<->",
-            Way::Sent => "->",
-            Way::Received => "<-",
+        let arrow = match self.direction {
+            Direction::Both => "<->",
+            Direction::Sent => "->",
+            Direction::Received => "<-",
         };
         write!(f, "{arrow} {}", format!("{:?}", self.peers).to_lowercase())
     }
@@ -102,7 +102,7 @@ impl Network {
         self.flows(victim, cut).for_each(|(proxy, flow)| proxy.hinder(flow, hindrance));
     }
 
-    /// How many bytes have ever been held or delayed there.
+    /// How many bytes have ever been blocked or delayed there.
     pub fn hindered_bytes(&self, victim: Party, cut: Cut) -> usize {
         self.flows(victim, cut).map(|(proxy, flow)| proxy.hindered_bytes(flow)).sum()
     }
@@ -119,8 +119,10 @@ impl Network {
             [(*from, *to, proxy, Flow::ToTarget), (*to, *from, proxy, Flow::FromTarget)]
         });
         flows.filter_map(move |(sender, receiver, proxy, flow)| {
-            let sent = sender == victim && is_peer(receiver) && cut.way != Way::Received;
-            let received = receiver == victim && is_peer(sender) && cut.way != Way::Sent;
+            let sent =
+                sender == victim && is_peer(receiver) && cut.direction != Direction::Received;
+            let received =
+                receiver == victim && is_peer(sender) && cut.direction != Direction::Sent;
             (sent || received).then_some((proxy, flow))
         })
     }

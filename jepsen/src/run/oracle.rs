@@ -30,11 +30,13 @@ pub fn rewrite(table: &str) -> String {
 pub async fn read(postgres: &Client) -> anyhow::Result<(Vec<Commit>, Vec<OutboxInsert>)> {
     let peek = "SELECT (lsn - '0/0')::bigint, data \
                 FROM pg_logical_slot_peek_changes('oracle', NULL, NULL)";
-    let (lines, mut commits, mut decoder) =
-        (postgres.query(peek, &[]).await?, Vec::new(), Decoder::default());
+    let lines = postgres.query(peek, &[]).await?;
+    let mut commits = Vec::new();
+    let mut decoder = Decoder::default();
     let mut inserts = Vec::new();
     for row in &lines {
-        let (lsn, line): (i64, &str) = (row.try_get(0)?, row.try_get(1)?);
+        let lsn: i64 = row.try_get(0)?;
+        let line: &str = row.try_get(1)?;
         decoder.read(line).with_context(|| format!("the oracle cannot read {line}"))?;
         if line.starts_with("COMMIT") {
             let lsn = lsn.try_into()?;
@@ -88,7 +90,8 @@ impl<'a> Decoder<'a> {
             }
             return Some(());
         }
-        let (table, words) = (table_named(name)?, Vec::from_iter(words.split(' ')));
+        let table = table_named(name)?;
+        let words = Vec::from_iter(words.split(' '));
         let key = |id: &str| id.strip_prefix("id[bigint]:")?.parse().ok();
         let row = |stamp: &str, pad: &'a str| {
             let stamp = stamp.strip_prefix("stamp[bigint]:")?.parse().ok()?;

@@ -7,13 +7,14 @@ use tokio::process::Child;
 use watchd_proto::{KeyCodec, Table};
 
 use super::network::Party;
+use super::settings::MEMBERS;
 use super::status::Status;
-use super::testbed::{MEMBERS, Testbed};
+use super::testbed::Testbed;
 use super::workload::TABLES;
-use crate::history::Injected;
+use crate::history::{Injected, Stopwatch};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Shape {
+pub enum ReshapeKind {
     Split,
     Merge,
     Move,
@@ -21,7 +22,7 @@ pub enum Shape {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Reshape {
-    pub shape: Shape,
+    pub shape: ReshapeKind,
     pub table: usize,
     pub key: i64,
 }
@@ -46,21 +47,22 @@ impl Reshape {
     ) -> anyhow::Result<Reshaping> {
         let table = self.table(status)?;
         let ranges_before = table.ranges.values().count();
-        if self.shape == Shape::Merge && ranges_before == 1 {
-            self.shape = Shape::Split;
+        if self.shape == ReshapeKind::Merge && ranges_before == 1 {
+            self.shape = ReshapeKind::Split;
         }
-        while self.shape == Shape::Split && table.ranges.around(&self.key(table)?).is_some() {
+        while self.shape == ReshapeKind::Split && table.ranges.around(&self.key(table)?).is_some() {
             self.key += 1;
         }
         let verb = format!("{:?}", self.shape).to_lowercase();
         let mut arguments =
             vec!["range".into(), verb, TABLES[self.table].into(), self.key.to_string()];
-        if self.shape == Shape::Move {
+        if self.shape == ReshapeKind::Move {
             let owner = self.owner(table)?;
             let spared = (0..MEMBERS).map(Party::Node).filter(|node| !victims.contains(node));
             arguments.extend(spared.map(|node| node.to_string()).find(|node| Some(node) != owner));
         }
-        let (began, command) = (bed.stopwatch.now(), bed.operate(&arguments)?);
+        let began = bed.stopwatch.now();
+        let command = bed.operate(&arguments)?;
         Ok(Reshaping { reshape: self, arguments, ranges_before, began, command })
     }
 
@@ -92,7 +94,7 @@ impl Reshaping {
     }
 
     /// `status` is from after it ended.
-    pub async fn outcome(self, bed: &Testbed, status: &Status) -> anyhow::Result<Injected> {
+    pub async fn outcome(self, stopwatch: Stopwatch, status: &Status) -> anyhow::Result<Injected> {
         let output = self.command.wait_with_output().await?;
         let mut what = self.arguments[1..].join(" ");
         if !output.status.success() {
@@ -100,13 +102,13 @@ impl Reshaping {
         }
         let table = self.reshape.table(status)?;
         let landed = match self.reshape.shape {
-            Shape::Split => table.ranges.values().count() > self.ranges_before,
-            Shape::Merge => table.ranges.values().count() < self.ranges_before,
-            Shape::Move => self.reshape.owner(table)? == self.arguments.last(),
+            ReshapeKind::Split => table.ranges.values().count() > self.ranges_before,
+            ReshapeKind::Merge => table.ranges.values().count() < self.ranges_before,
+            ReshapeKind::Move => self.reshape.owner(table)? == self.arguments.last(),
         };
         Ok(Injected {
             landed,
-            during: self.began..bed.stopwatch.now(),
+            during: self.began..stopwatch.now(),
             ..Injected::operation(what, self.began)
         })
     }

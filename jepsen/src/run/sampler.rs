@@ -9,14 +9,13 @@ use watchd_proto::{Key, KeyCodec, KeyRange, pb};
 use super::session::Session;
 use super::source::END_OF_WAL;
 use super::status::{Observer, Status};
-use super::testbed::Testbed;
 use super::workload::KEYS;
-use crate::history::{History, Stopwatch, Tenure};
+use crate::history::{History, OwnershipPeriod, Stopwatch};
 
 const WAL_PACE: Duration = Duration::from_millis(50);
 const STATUS_PACE: Duration = Duration::from_millis(150);
 
-type Samples = (Vec<(Duration, u64)>, Vec<Tenure>);
+type Samples = (Vec<(Duration, u64)>, Vec<OwnershipPeriod>);
 
 pub struct Sampler {
     stop: CancellationToken,
@@ -24,25 +23,26 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn start(bed: &Testbed) -> Self {
-        let (session, observer) = (Session::new(&bed.source.postgres.url()), bed.observer.clone());
-        let (stop, stopwatch) = (CancellationToken::new(), bed.stopwatch);
+    pub fn start(url: &str, observer: Observer, stopwatch: Stopwatch) -> Self {
+        let session = Session::new(url);
+        let stop = CancellationToken::new();
         let stopped = stop.clone().cancelled_owned();
         let task = tokio::spawn(async move {
-            let (mut samples, mut tenures) = Samples::default();
+            let mut samples = Vec::new();
+            let mut ownerships = Vec::new();
             tokio::select! {
                 () = sample_wal(session, stopwatch, &mut samples) => {}
-                () = sample_owners(observer, stopwatch, &mut tenures) => {}
+                () = sample_owners(observer, stopwatch, &mut ownerships) => {}
                 () = stopped => {}
             }
-            (samples, tenures)
+            (samples, ownerships)
         });
         Self { stop, task: AbortOnDropHandle::new(task) }
     }
 
     pub async fn stop(self, history: &mut History) -> anyhow::Result<()> {
         self.stop.cancel();
-        (history.samples, history.tenures) = self.task.await?;
+        (history.samples, history.ownerships) = self.task.await?;
         Ok(())
     }
 }
@@ -57,7 +57,11 @@ async fn sample_wal(session: Session, stopwatch: Stopwatch, samples: &mut Vec<(D
     }
 }
 
-async fn sample_owners(observer: Observer, stopwatch: Stopwatch, tenures: &mut Vec<Tenure>) {
+async fn sample_owners(
+    observer: Observer,
+    stopwatch: Stopwatch,
+    ownerships: &mut Vec<OwnershipPeriod>,
+) {
     let mut open = Vec::<usize>::new();
     loop {
         let Ok(status) = observer.status().await else {
@@ -65,13 +69,14 @@ async fn sample_owners(observer: Observer, stopwatch: Stopwatch, tenures: &mut V
             continue;
         };
         let now = stopwatch.now();
-        open.iter().for_each(|index| tenures[*index].during.end = now);
-        let continue_or_begin = |seen: Tenure| {
-            let is_same =
-                |index: &usize| Tenure { during: now..now, ..tenures[*index].clone() } == seen;
+        open.iter().for_each(|index| ownerships[*index].during.end = now);
+        let continue_or_begin = |seen: OwnershipPeriod| {
+            let is_same = |index: &usize| {
+                OwnershipPeriod { during: now..now, ..ownerships[*index].clone() } == seen
+            };
             open.iter().copied().find(is_same).unwrap_or_else(|| {
-                tenures.push(seen);
-                tenures.len() - 1
+                ownerships.push(seen);
+                ownerships.len() - 1
             })
         };
         open = owners(&status, now).into_iter().map(continue_or_begin).collect();
@@ -79,18 +84,18 @@ async fn sample_owners(observer: Observer, stopwatch: Stopwatch, tenures: &mut V
     }
 }
 
-fn owners(status: &Status, now: Duration) -> Vec<Tenure> {
+fn owners(status: &Status, now: Duration) -> Vec<OwnershipPeriod> {
     let codec = KeyCodec::of_kinds(&[pb::Kind::Integer]);
     let number = |key: &Key| codec.describe(&key.0).ok()?.first()?.parse().ok();
-    let tenure = |of: String, keys: KeyRange, owner: &str, epoch: u64| {
+    let ownership = |of: String, keys: KeyRange, owner: &str, epoch: u64| {
         let keys = number(&keys.start).unwrap_or(KEYS.start)
             ..keys.end.as_ref().and_then(number).unwrap_or(KEYS.end);
-        Tenure { of, keys, owner: owner.to_owned(), epoch, during: now..now }
+        OwnershipPeriod { of, keys, owner: owner.to_owned(), epoch, during: now..now }
     };
-    let mut tenures = Vec::new();
+    let mut ownerships = Vec::new();
     for (name, table) in &status.topology.tables {
-        tenures.extend(table.ranges.iter().filter_map(|(keys, range)| {
-            Some(tenure(
+        ownerships.extend(table.ranges.iter().filter_map(|(keys, range)| {
+            Some(ownership(
                 format!("table {}", name.name()),
                 keys,
                 range.replicas.first()?,
@@ -99,8 +104,8 @@ fn owners(status: &Status, now: Duration) -> Vec<Tenure> {
         }));
     }
     for group in &status.groups {
-        tenures.extend(group.ranges.iter().filter_map(|(keys, range)| {
-            Some(tenure(
+        ownerships.extend(group.ranges.iter().filter_map(|(keys, range)| {
+            Some(ownership(
                 format!("group {}", group.name),
                 keys,
                 group.address_of(range.owner)?,
@@ -108,5 +113,5 @@ fn owners(status: &Status, now: Duration) -> Vec<Tenure> {
             ))
         }));
     }
-    tenures
+    ownerships
 }

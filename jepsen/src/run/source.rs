@@ -18,7 +18,7 @@ use crate::history::Commit;
 /// watchd's default for the database `postgres`.
 const SLOT: &str = "watchd_postgres";
 /// For how long writers commit what a fork or a slot then loses.
-const DOOMED_WRITES: Duration = Duration::from_millis(700);
+const LOST_WRITES_DURATION: Duration = Duration::from_millis(700);
 /// The reader's longest pause between two tries.
 const RECONNECT_MAX: Duration = Duration::from_secs(1);
 pub const END_OF_WAL: &str = "SELECT (pg_current_wal_lsn() - '0/0')::bigint";
@@ -30,7 +30,7 @@ const SETTINGS: &[(&str, &str)] = &[
     ("deadlock_timeout", "20ms"),
 ];
 
-/// Writers hold it shared for each transaction, so that they can be made to wait.
+/// Writers take it shared for each transaction, so that they can be made to wait.
 pub type Gate = Arc<RwLock<()>>;
 
 pub struct Source {
@@ -42,9 +42,9 @@ pub struct Source {
     names_drawn: u32,
 }
 
-/// Each is over when [`Source::suffer`] returns.
+/// Each is over when [`Source::inject`] returns.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Upset {
+pub enum SourceFault {
     Restart,
     Crash,
     DropSlot,
@@ -71,37 +71,42 @@ pub enum Ddl {
     DropColumn,
 }
 
-impl Upset {
+impl SourceFault {
     /// The reason for which consumers are owed a resync, and the table if it is only one.
     pub fn loss(self) -> Option<(&'static str, Option<usize>)> {
         match self {
-            Upset::DropSlot => Some(("slot_lost", None)),
-            Upset::AdvanceSlot => Some(("slot_advanced", None)),
-            Upset::Restore | Upset::Promote => Some(("history_forked", None)),
-            Upset::Alter(table, Ddl::Rewrite | Ddl::AddDefault | Ddl::DropColumn) => {
+            SourceFault::DropSlot => Some(("slot_lost", None)),
+            SourceFault::AdvanceSlot => Some(("slot_advanced", None)),
+            SourceFault::Restore | SourceFault::Promote => Some(("history_forked", None)),
+            SourceFault::Alter(table, Ddl::Rewrite | Ddl::AddDefault | Ddl::DropColumn) => {
                 Some(("schema_changed", Some(table)))
             }
-            Upset::Restart | Upset::Crash | Upset::Flood | Upset::Alter(..) => None,
+            SourceFault::Restart
+            | SourceFault::Crash
+            | SourceFault::Flood
+            | SourceFault::Alter(..) => None,
         }
     }
 }
 
-impl fmt::Display for Upset {
+impl fmt::Display for SourceFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Upset::Restart => write!(f, "restart postgres"),
-            Upset::Crash => write!(f, "crash postgres"),
-            Upset::DropSlot => write!(f, "drop the slot"),
-            Upset::AdvanceSlot => write!(f, "advance the slot"),
-            Upset::Restore => write!(f, "restore an earlier disk"),
-            Upset::Promote => write!(f, "promote a lagging standby"),
-            Upset::Flood => write!(f, "flood the tables"),
-            Upset::Alter(table, Ddl::Routine) => write!(f, "add an index and a column to t{table}"),
-            Upset::Alter(table, Ddl::VacuumFull) => write!(f, "vacuum full t{table}"),
-            Upset::Alter(table, Ddl::Truncate) => write!(f, "truncate t{table}"),
-            Upset::Alter(table, Ddl::Rewrite) => write!(f, "rewrite every row of t{table}"),
-            Upset::Alter(table, Ddl::AddDefault) => write!(f, "add a default to t{table}"),
-            Upset::Alter(table, Ddl::DropColumn) => write!(f, "drop a column of t{table}"),
+            SourceFault::Restart => write!(f, "restart postgres"),
+            SourceFault::Crash => write!(f, "crash postgres"),
+            SourceFault::DropSlot => write!(f, "drop the slot"),
+            SourceFault::AdvanceSlot => write!(f, "advance the slot"),
+            SourceFault::Restore => write!(f, "restore an earlier disk"),
+            SourceFault::Promote => write!(f, "promote a lagging standby"),
+            SourceFault::Flood => write!(f, "flood the tables"),
+            SourceFault::Alter(table, Ddl::Routine) => {
+                write!(f, "add an index and a column to t{table}")
+            }
+            SourceFault::Alter(table, Ddl::VacuumFull) => write!(f, "vacuum full t{table}"),
+            SourceFault::Alter(table, Ddl::Truncate) => write!(f, "truncate t{table}"),
+            SourceFault::Alter(table, Ddl::Rewrite) => write!(f, "rewrite every row of t{table}"),
+            SourceFault::Alter(table, Ddl::AddDefault) => write!(f, "add a default to t{table}"),
+            SourceFault::Alter(table, Ddl::DropColumn) => write!(f, "drop a column of t{table}"),
         }
     }
 }
@@ -133,7 +138,7 @@ impl Source {
     }
 
     /// Repeats statements that lose a race, such as for a lock or for the slot.
-    async fn insist(&self, statements: &str) -> anyhow::Result<()> {
+    async fn retry(&self, statements: &str) -> anyhow::Result<()> {
         let session = Session::new(&self.postgres.url());
         eventually(statements, async || {
             session.write(statements).await.map(|done| done.then_some(())).transpose()
@@ -142,38 +147,38 @@ impl Source {
     }
 
     /// Says whether it landed.
-    pub async fn suffer(&mut self, upset: Upset) -> anyhow::Result<bool> {
-        match upset {
-            Upset::Restart | Upset::Crash => return self.restart(upset).await,
-            Upset::Restore | Upset::Promote => return self.fork(upset).await,
-            Upset::DropSlot => {
+    pub async fn inject(&mut self, source_fault: SourceFault) -> anyhow::Result<bool> {
+        match source_fault {
+            SourceFault::Restart | SourceFault::Crash => return self.restart(source_fault).await,
+            SourceFault::Restore | SourceFault::Promote => return self.fork(source_fault).await,
+            SourceFault::DropSlot => {
                 let evict = format!(
                     "SELECT pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots WHERE slot_name = '{SLOT}'"
                 );
-                self.insist(&format!("{evict}; SELECT pg_drop_replication_slot('{SLOT}')")).await?;
+                self.retry(&format!("{evict}; SELECT pg_drop_replication_slot('{SLOT}')")).await?;
             }
-            Upset::AdvanceSlot => {
-                tokio::time::sleep(DOOMED_WRITES).await;
-                self.insist(&format!(
+            SourceFault::AdvanceSlot => {
+                tokio::time::sleep(LOST_WRITES_DURATION).await;
+                self.retry(&format!(
                     "SELECT pg_replication_slot_advance('{SLOT}', pg_current_wal_lsn())"
                 ))
                 .await?;
             }
-            Upset::Flood => {
+            SourceFault::Flood => {
                 for transaction in workload::flood() {
-                    self.insist(&transaction).await?;
+                    self.retry(&transaction).await?;
                 }
             }
-            Upset::Alter(table, ddl) => self.alter(TABLES[table], ddl).await?,
+            SourceFault::Alter(table, ddl) => self.alter(TABLES[table], ddl).await?,
         }
         Ok(true)
     }
 
-    async fn restart(&mut self, upset: Upset) -> anyhow::Result<bool> {
+    async fn restart(&mut self, source_fault: SourceFault) -> anyhow::Result<bool> {
         const STARTED: &str = "SELECT pg_postmaster_start_time()";
         let before: SystemTime = self.ask(STARTED).await?;
-        match upset {
-            Upset::Crash => self.postgres.crash().await?,
+        match source_fault {
+            SourceFault::Crash => self.postgres.crash().await?,
             _ => self.postgres.stop().await?,
         }
         self.postgres.resume().await?;
@@ -181,9 +186,10 @@ impl Source {
     }
 
     /// It has landed if commits were lost.
-    async fn fork(&mut self, upset: Upset) -> anyhow::Result<bool> {
+    async fn fork(&mut self, source_fault: SourceFault) -> anyhow::Result<bool> {
         let data = self.postgres.data_dir().to_owned();
-        let (copy, gate) = (data.with_extension("copy"), self.gate.clone());
+        let copy = data.with_extension("copy");
+        let gate = self.gate.clone();
         let quiet = gate.write().await;
         self.postgres.crash().await?;
         let mut cp = tokio::process::Command::from(self.postgres.command("/bin/cp"));
@@ -194,7 +200,7 @@ impl Source {
         self.postgres.resume().await?;
         let copied_at = self.lsn().await?;
         drop(quiet);
-        tokio::time::sleep(RECONNECT_MAX + DOOMED_WRITES).await;
+        tokio::time::sleep(RECONNECT_MAX + LOST_WRITES_DURATION).await;
 
         let _quiet = gate.write().await;
         let (commits, _) = oracle::read(&self.postgres.client().await?).await?;
@@ -203,15 +209,15 @@ impl Source {
         self.postgres.crash().await?;
         std::fs::remove_dir_all(&data)?;
         std::fs::rename(&copy, &data)?;
-        if upset == Upset::Promote {
+        if source_fault == SourceFault::Promote {
             File::create(data.join("standby.signal"))?;
         }
         self.postgres.resume().await?;
-        Ok(has_lost_some && (upset != Upset::Promote || self.promote().await?))
+        Ok(has_lost_some && (source_fault != SourceFault::Promote || self.promote().await?))
     }
 
     async fn promote(&self) -> anyhow::Result<bool> {
-        // A query that waited would hold up the replay that it waits for.
+        // A query that waited would block the replay that it waits for.
         let was_asked = self.ask("SELECT pg_promote(wait => false)").await?;
         let is_primary =
             async || self.ask::<bool>("SELECT pg_is_in_recovery()").await.ok().filter(|is| !is);
@@ -230,11 +236,11 @@ impl Source {
             Ddl::AddDefault => format!("{add} DEFAULT 1"),
             Ddl::DropColumn => {
                 // A default, so that the table is owed a resync however soon the column goes.
-                self.insist(&format!("{add} DEFAULT 1")).await?;
-                tokio::time::sleep(DOOMED_WRITES).await;
+                self.retry(&format!("{add} DEFAULT 1")).await?;
+                tokio::time::sleep(LOST_WRITES_DURATION).await;
                 format!("ALTER TABLE {table} DROP extra_{}", self.names_drawn)
             }
         };
-        self.insist(&statements).await
+        self.retry(&statements).await
     }
 }

@@ -1,4 +1,4 @@
-//! The leader's account of the cluster, and whether that is whole.
+//! The leader's account of the cluster, and whether it is healthy.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +6,11 @@ use anyhow::{Context, ensure};
 use watchd_proto::{GroupMap, Topology, pb};
 use watchd_sdk::Client;
 
-use super::handoff::GROUPS;
+use super::handoff::cache::GROUPS;
 use super::network::Party;
-use super::sinks::{Sink, is_process};
-use super::source::Upset;
-use super::testbed::MEMBERS;
+use super::settings::MEMBERS;
+use super::sinks::sink::{Sink, is_process};
+use super::source::SourceFault;
 use super::workload::TABLES;
 
 pub struct Status {
@@ -60,14 +60,14 @@ impl Status {
         self.topology.assignments().any(|range| range.replicas.first() == Some(&node.to_string()))
     }
 
-    /// Whether it shows the new history or the new seed that `upset` calls for, if any.
-    pub fn has_noticed(&self, upset: Upset, before: &Status) -> bool {
+    /// Whether it shows the new history or the new seed that `source_fault` calls for, if any.
+    pub fn has_noticed(&self, source_fault: SourceFault, before: &Status) -> bool {
         let id = |status: &Status, table: usize| {
             Some(status.topology.tables.get(&TABLES[table].parse().ok()?)?.id)
         };
-        match upset.loss() {
+        match source_fault.loss() {
             Some((_, Some(table))) => id(self, table) != id(before, table),
-            Some(_) if !matches!(upset, Upset::AdvanceSlot | Upset::Restore) => {
+            Some(_) if !matches!(source_fault, SourceFault::AdvanceSlot | SourceFault::Restore) => {
                 self.topology.history() != before.topology.history()
             }
             _ => true,
@@ -116,7 +116,7 @@ impl Status {
         Ok(())
     }
 
-    pub fn check_whole(&self) -> anyhow::Result<()> {
+    pub fn check_healthy(&self) -> anyhow::Result<()> {
         let Self { topology, reports, coordinators, .. } = self;
         let votes = |member: &pb::Coordinator| {
             member.heard && member.role() != pb::CoordinatorRole::Learner

@@ -1,13 +1,13 @@
-//! One round of faults, before it is known who holds which role.
+//! One round of faults, before it is known who has which role.
 
 use std::time::Duration;
 
-use super::access::nemesis::AccessStep;
-use super::damage::nemesis::DamageStep;
+use watchd_proto::faults::Side;
+
+use super::damage::files::Damage;
 use super::faults::Fault;
-use super::handoff::nemesis::CacheStep;
+use super::network::Direction;
 use super::reshape::Reshape;
-use super::sinks::nemesis::SinkStep;
 
 /// Victims by their role, which is looked up when the round begins. A number picks among several.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +41,62 @@ pub enum Step {
     Damage(DamageStep),
 }
 
+#[derive(Clone, Copy)]
+pub enum CacheStep {
+    /// Until its session has expired.
+    Kill,
+    /// The same, and it wakes before it can hear of that.
+    Pause,
+    /// From the coordinators, until its session has expired.
+    Cut(Direction),
+    /// The same both ways, while it counts its lease at this rate.
+    Drift(f64),
+    /// It leaves and joins again, while its successors get their changes late.
+    Restart,
+    /// It is evicted while its invalidations are blocked, and gets them afterwards.
+    EvictWhileBlocked,
+    /// The leading coordinator or the reader is killed in the middle of a split. Then a merge.
+    Reshape,
+}
+
+#[derive(Clone, Copy)]
+pub enum SinkStep {
+    Kill(Side),
+    /// Until its successor has taken over. It wakes before it can hear of that.
+    Pause(Side),
+    /// It goes on writing, and only the target can tell it that it is deposed.
+    Cut,
+    /// The sharded sink splits a range and merges it again.
+    Reshape,
+    /// A relay is killed while the broker's answers are blocked, so it cannot know what was taken.
+    KillUnanswered,
+}
+
+#[derive(Clone, Copy)]
+pub enum AccessStep {
+    /// A token is added, used, and taken out again.
+    Revoke(FileMistake),
+    /// Then the reader and the leader are killed, so that old and new certificates meet.
+    Renew,
+}
+
+/// What else the operator does to the file while taking a token out.
+#[derive(Clone, Copy)]
+pub enum FileMistake {
+    None,
+    StrayHeader,
+    /// A new token, which names a table as no member takes it.
+    BadGrant,
+    DeletedFile,
+}
+
+#[derive(Clone, Copy)]
+pub enum DamageStep {
+    /// Once it is back, another is killed, so that nothing commits without it.
+    OneCoordinator(Damage),
+    AllCoordinators(Damage),
+}
+
 /// Faults in turn, each followed by a wait. They are healed together, once each has been met.
 #[derive(Clone, Default)]
 pub struct Mixed {
@@ -59,8 +115,8 @@ impl Mixed {
     }
 
     /// Waits this long after the last fault.
-    pub fn held(mut self, hold: Duration) -> Self {
-        self.faults.last_mut().into_iter().for_each(|(.., wait)| *wait = hold);
+    pub fn lasting(mut self, duration: Duration) -> Self {
+        self.faults.last_mut().into_iter().for_each(|(.., wait)| *wait = duration);
         self
     }
 

@@ -5,28 +5,24 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use tokio::process::Child;
 use watchd_sdk::Client;
 
-use super::access::Credentials;
-use super::child::{self, PART_VARIABLE, Part};
-use super::clients::Gag;
+use super::access::credentials::Credentials;
+use super::child::{self, CONFIG_VARIABLE, ChildConfig};
 use super::handoff::cache;
 use super::network::{Network, Party};
-use super::scenario::Cast;
-use super::sinks::Sink;
+use super::settings::{LEASE, MEMBERS, Participants};
+use super::sinks::sink::Sink;
 use super::source::Source;
+use super::stall::StallSwitch;
 use super::status::{Observer, Status};
 use crate::history::Stopwatch;
 use crate::history::damage::DamagedStart;
 use crate::injector::Setup;
 use crate::{DEADLINE, Nats, Process, free_address};
-
-pub const MEMBERS: usize = 3;
-pub const LEASE: Duration = Duration::from_secs(3);
 
 pub struct Testbed {
     nodes: Vec<Process>,
@@ -42,9 +38,9 @@ pub struct Testbed {
     pub network: Network,
     pub observer: Observer,
     pub stopwatch: Stopwatch,
-    pub gag: Arc<Gag>,
+    pub stall: Arc<StallSwitch>,
     /// The processes whose crash point is armed.
-    pub doomed: Vec<String>,
+    pub crash_armed: Vec<String>,
     pub damaged_starts: Vec<DamagedStart>,
     /// Each member, and where it listens.
     pub members: Vec<(Party, String)>,
@@ -54,28 +50,35 @@ pub struct Testbed {
 
 impl Testbed {
     /// Keeps the members' disks and logs under `root`.
-    pub async fn start(root: &Path, setup: Setup, cast: Cast) -> anyhow::Result<Self> {
+    pub async fn start(
+        root: &Path,
+        setup: Setup,
+        participants: Participants,
+    ) -> anyhow::Result<Self> {
         let stopwatch = Stopwatch::start();
         let parties = (0..MEMBERS).map(Party::Coordinator).chain((0..MEMBERS).map(Party::Node));
         let members: Vec<_> = parties.map(|party| (party, free_address())).collect();
         let coordinators = Vec::from_iter(members[..MEMBERS].iter().map(|(_, at)| at.clone()));
         let peers = coordinators.join(",");
         let lease = format!("{LEASE:?}");
-        let source = Source::start(cast.sinks.iter().any(Sink::is_relay)).await?;
-        let credentials = if cast.tokens { Some(Credentials::create(root).await?) } else { None };
-        let (mut network, program, mut processes) =
-            (Network::default(), std::env::current_exe()?, Vec::new());
+        let source = Source::start(participants.sinks.iter().any(Sink::is_relay)).await?;
+        let credentials =
+            if participants.tokens { Some(Credentials::create(root).await?) } else { None };
+        let mut network = Network::default();
+        let program = std::env::current_exe()?;
+        let mut processes = Vec::new();
         for (party, address) in members.clone() {
             let name = party.to_string();
             let routes = network.join_all(party, &members).await?;
             let mut arguments = if let Party::Node(_) = party {
                 let url = link_to_source(&mut network, &source, party).await?;
                 let fixed = ["node", "--name", &name, "--coordinators", &peers, "--postgres", &url];
-                [&fixed.map(String::from)[..], &cast.node_flags()].concat()
+                [&fixed.map(String::from)[..], &participants.node_flags()].concat()
             } else {
                 ["coordinator", "--peers", &peers, "--lease", &lease].map(String::from).into()
             };
-            let part = Part { setup: Setup { routes, ..setup.clone() }, cache: None };
+            let child_config =
+                ChildConfig { setup: Setup { routes, ..setup.clone() }, cache: None };
             if let Some(credentials) = &credentials {
                 arguments.extend(credentials.tls_flags());
                 arguments.push(format!("--tokens={}", credentials.tokens_file().display()));
@@ -84,10 +87,10 @@ impl Testbed {
             if let Some(credentials) = &credentials {
                 process = process.probed_with(credentials.http.clone());
             }
-            if cast.new_clusters {
+            if participants.new_clusters {
                 process.set_variable("WATCHD_TAKE_OVER_SLOT", "true");
             }
-            process.set_variable(PART_VARIABLE, &serde_json::to_string(&part)?);
+            process.set_variable(CONFIG_VARIABLE, &serde_json::to_string(&child_config)?);
             process.start()?;
             processes.push(process);
         }
@@ -105,8 +108,8 @@ impl Testbed {
             network,
             observer: Observer { client, coordinators },
             stopwatch,
-            gag: Arc::default(),
-            doomed: Vec::new(),
+            stall: Arc::default(),
+            crash_armed: Vec::new(),
             damaged_starts: Vec::new(),
             members,
             program,
@@ -115,7 +118,7 @@ impl Testbed {
     }
 
     /// Shows the run's progress.
-    pub fn say(&self, what: impl Display) {
+    pub fn log(&self, what: impl Display) {
         println!("{:5.1}s  {what}", self.stopwatch.now().as_secs_f64());
     }
 
@@ -133,8 +136,9 @@ impl Testbed {
         let mut process =
             Process::new(&self.program, root, name, config.listen.clone(), Vec::new()).diskless();
         let routes = self.network.join_all(Party::Client(name), &self.members).await?;
-        let part = Part { setup: Setup { routes, ..self.setup.clone() }, cache: Some(config) };
-        process.set_variable(PART_VARIABLE, &serde_json::to_string(&part)?);
+        let child_config =
+            ChildConfig { setup: Setup { routes, ..self.setup.clone() }, cache: Some(config) };
+        process.set_variable(CONFIG_VARIABLE, &serde_json::to_string(&child_config)?);
         self.caches.entry(name).or_insert(process).start()
     }
 
@@ -150,8 +154,9 @@ impl Testbed {
             let mut process =
                 Process::new(&self.program, root, name, String::new(), arguments.into()).plain();
             let routes = self.network.join_all(Party::Client(name), &self.members).await?;
-            let part = Part { setup: Setup { routes, ..self.setup.clone() }, cache: None };
-            process.set_variable(PART_VARIABLE, &serde_json::to_string(&part)?);
+            let child_config =
+                ChildConfig { setup: Setup { routes, ..self.setup.clone() }, cache: None };
+            process.set_variable(CONFIG_VARIABLE, &serde_json::to_string(&child_config)?);
             // The webhook is on this machine, whatever HTTP proxy the environment names.
             process.set_variable("NO_PROXY", "127.0.0.1");
             self.instances.entry(name).or_insert(process).start()?;
@@ -194,7 +199,7 @@ impl Testbed {
             .chain(&mut self.coordinators)
             .chain(self.caches.values_mut())
             .chain(self.instances.values_mut());
-        all.filter(|member| !self.doomed.contains(&member.name)).find_map(|member| {
+        all.filter(|member| !self.crash_armed.contains(&member.name)).find_map(|member| {
             member.exit_status().map(|how| format!("{} ended by itself ({how})", member.name))
         })
     }
@@ -221,12 +226,12 @@ impl Testbed {
     }
 
     /// The status, if no member counts as down. Otherwise the error says which does.
-    pub async fn whole(&self) -> anyhow::Result<Status> {
+    pub async fn healthy_status(&self) -> anyhow::Result<Status> {
         for member in self.coordinators.iter().chain(&self.nodes).chain(self.caches.values()) {
             ensure!(member.is_ready().await, "{} is not ready", member.name);
         }
         let status = self.status().await?;
-        status.check_whole()?;
+        status.check_healthy()?;
         if !self.caches.is_empty() {
             status.check_groups()?;
         }

@@ -20,10 +20,10 @@ use crate::state::{Command, State};
 // Deadlines, in leases.
 /// A member that takes longer to release a range, or to go once it has none, loses its session.
 const RELEASE_LEASES_MAX: u32 = 2;
-/// A member whose loads get no further for this long is passed over, for twice as long.
+/// A member whose loads get no further for this long is given no range, for twice as long.
 const STALL_LEASES_MAX: u32 = 3;
 /// Sooner than this, a range is not moved again for the sake of balance.
-const MOVE_REST_LEASES: u32 = 10;
+const MOVE_COOLDOWN_LEASES: u32 = 10;
 
 const PROBLEM_BYTES_MAX: usize = 1024;
 
@@ -36,22 +36,28 @@ pub struct Caches {
     first_plan: Option<Instant>,
     /// Since when each member has had something to load, and made no headway.
     stalled_since: BTreeMap<SessionId, Instant>,
-    shunned_until: BTreeMap<SessionId, Instant>,
+    excluded_until: BTreeMap<SessionId, Instant>,
     /// Since when each member's renewals have come, though it shows no sign of hearing the answers.
     unheard_since: BTreeMap<SessionId, Instant>,
-    /// Since when a member has owed the release of an epoch, or else its own departure.
-    owed_since: BTreeMap<(SessionId, Option<Epoch>), Instant>,
+    /// Since when the group has waited for a member to take each step.
+    awaited_since: BTreeMap<(SessionId, AwaitedStep), Instant>,
     pub sinks: Sinks,
 }
 
-/// What a range takes. It outlives the copy that was measured, so that what did not fit is not
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum AwaitedStep {
+    Leave,
+    Release(Epoch),
+}
+
+/// A range's size and load. It outlives the copy that was measured, so that what did not fit is not
 /// loaded again and again.
 #[derive(Clone)]
 struct Usage {
-    /// At least, if no copy was whole.
+    /// A lower bound, if no copy was loaded whole.
     bytes: u64,
     shared_bytes: u64,
-    /// What it takes on each member that has tried, since members may hold different tables.
+    /// Its size on each member that has tried to load it, since members may cache different tables.
     by_member: BTreeMap<SessionId, (u64, Instant)>,
     load: Option<u64>,
     middle: Key,
@@ -60,27 +66,37 @@ struct Usage {
 
 impl Usage {
     fn new(at: Instant) -> Self {
-        let (bytes, shared_bytes, by_member, load, middle) = Default::default();
-        Self { bytes, shared_bytes, by_member, load, middle, at }
+        Self {
+            bytes: 0,
+            shared_bytes: 0,
+            by_member: BTreeMap::new(),
+            load: None,
+            middle: Key::default(),
+            at,
+        }
     }
 
-    /// Reports are members' own words, so they are capped where their sums cannot overflow.
-    fn take(
+    /// A member can report any number, so each is capped low enough that no sum overflows.
+    fn update(
         &mut self,
         member: SessionId,
         copy: &pb::CopyReport,
-        range: (&KeyRange, &Ownership),
+        keys: &KeyRange,
+        range: &Ownership,
         now: Instant,
     ) {
-        let (keys, bytes, is_whole) = (range.0, copy.bytes.min(1 << 48), copy.version.is_some());
-        if (is_whole && range.1.owner.is_none_or(|owner| owner == member)) || bytes > self.bytes {
-            (self.bytes, self.shared_bytes) = (bytes, copy.shared_bytes.min(bytes));
+        let bytes = copy.bytes.min(1 << 48);
+        let is_whole = copy.version.is_some();
+        if (is_whole && range.owner.is_none_or(|owner| owner == member)) || bytes > self.bytes {
+            self.bytes = bytes;
+            self.shared_bytes = copy.shared_bytes.min(bytes);
             let inside = |key: &Key| *key > keys.start && keys.contains(&key.0);
             self.middle = Some(Key(copy.middle.clone())).filter(inside).unwrap_or_default();
         }
         self.by_member
             .insert(member, (if is_whole { bytes } else { bytes.max(self.bytes_on(member)) }, now));
-        (self.load, self.at) = (copy.load.map(|load| load.min(1 << 40)).or(self.load), now);
+        self.load = copy.load.map(|load| load.min(1 << 40)).or(self.load);
+        self.at = now;
     }
 
     fn bytes_on(&self, member: SessionId) -> u64 {
@@ -101,22 +117,21 @@ fn is_loading(range: &Ownership) -> bool {
 
 impl Caches {
     pub fn new(policy: Policy) -> Self {
-        let (reports, usage, began, stalled_since, shunned_until, owed_since) = Default::default();
         Self {
             policy,
-            reports,
-            usage,
-            began,
+            reports: BTreeMap::new(),
+            usage: BTreeMap::new(),
+            began: BTreeMap::new(),
             first_plan: None,
-            stalled_since,
-            shunned_until,
-            owed_since,
+            stalled_since: BTreeMap::new(),
+            excluded_until: BTreeMap::new(),
+            awaited_since: BTreeMap::new(),
             unheard_since: BTreeMap::new(),
             sinks: Sinks::default(),
         }
     }
 
-    pub fn hear(
+    pub fn record_report(
         &mut self,
         group: &GroupMap,
         member: SessionId,
@@ -126,8 +141,8 @@ impl Caches {
         let before = self.reports.remove(&member).unwrap_or_default();
         let mut copies = BTreeMap::new();
         for (keys, range) in group.holdings() {
-            let is_holder = [range.owner, range.next].contains(&Some(member));
-            let Some(mut copy) = report.copies.remove(&range.id.0).filter(|_| is_holder) else {
+            let has_copy = [range.owner, range.next].contains(&Some(member));
+            let Some(mut copy) = report.copies.remove(&range.id.0).filter(|_| has_copy) else {
                 continue;
             };
             copy.problem.truncate(copy.problem.floor_char_boundary(PROBLEM_BYTES_MAX));
@@ -136,12 +151,12 @@ impl Caches {
                 self.stalled_since.remove(&member);
             }
             let usage = self.usage.entry(range.id).or_insert_with(|| Usage::new(now));
-            usage.take(member, &copy, (&keys, range), now);
+            usage.update(member, &copy, &keys, range, now);
             copies.insert(range.id.0, copy);
         }
         self.reports.insert(member, pb::MemberReport { copies, ..report });
         if report.sink {
-            self.sinks.hear(group, member, &self.reports);
+            self.sinks.record_report(group, member, &self.reports);
         }
     }
 
@@ -156,7 +171,12 @@ impl Caches {
 
     /// Whether the member's lease has lapsed though its renewals were granted, as behind a one-way
     /// partition. It serves nothing, and would keep its ranges from everyone else.
-    pub fn is_deaf(&mut self, member: SessionId, report: &pb::MemberReport, now: Instant) -> bool {
+    pub fn misses_renewal_replies(
+        &mut self,
+        member: SessionId,
+        report: &pb::MemberReport,
+        now: Instant,
+    ) -> bool {
         if report.lease_used_percent < 50 {
             self.unheard_since.remove(&member);
             return false;
@@ -167,41 +187,45 @@ impl Caches {
 
     /// The members that keep the others waiting, and whose leases should be left to run out.
     pub fn overdue(&mut self, state: &State, now: Instant) -> Vec<SessionId> {
-        let mut owed = Vec::new();
+        let mut awaited = Vec::new();
         for group in state.groups.values() {
             let releasing = group.ranges.values().filter(|range| range.releasing);
-            owed.extend(releasing.filter_map(|range| Some((range.owner?, Some(range.epoch)))));
+            awaited.extend(
+                releasing
+                    .filter_map(|range| Some((range.owner?, AwaitedStep::Release(range.epoch)))),
+            );
             let is_idle = |id| group.ranges.values().all(|range| range.owner != Some(id));
             let lingering =
                 group.members.iter().filter(|(id, member)| member.leaving && is_idle(**id));
-            owed.extend(lingering.map(|(id, _)| (*id, None)));
+            awaited.extend(lingering.map(|(id, _)| (*id, AwaitedStep::Leave)));
         }
-        let since = |debt| (debt, self.owed_since.get(&debt).copied().unwrap_or(now));
-        self.owed_since = owed.into_iter().map(since).collect();
+        let since = |step| (step, self.awaited_since.get(&step).copied().unwrap_or(now));
+        self.awaited_since = awaited.into_iter().map(since).collect();
         let limit = self.policy.lease * RELEASE_LEASES_MAX;
-        let late = self.owed_since.iter().filter(|(_, since)| now - **since > limit);
+        let late = self.awaited_since.iter().filter(|(_, since)| now - **since > limit);
         late.map(|((member, _), _)| *member).collect()
     }
 
     pub fn plan(&mut self, state: &State, now: Instant) -> Vec<Command> {
-        self.keep_up(state, now);
-        self.shun_stalled(state, now);
+        self.refresh(state, now);
+        self.exclude_stalled(state, now);
         let mut commands = Vec::new();
         for group in state.groups.values().filter(|_| state.settled) {
-            let directions = Plan::new(self, group, now).directions().into_iter();
-            commands.extend(directions.map(|step| Command::Direct(group.name.clone(), step)));
+            let group_commands = Plan::new(self, group, now).group_commands().into_iter();
+            commands.extend(group_commands.map(|step| Command::Direct(group.name.clone(), step)));
         }
         commands
     }
 
-    fn keep_up(&mut self, state: &State, now: Instant) {
+    /// Forgets what has ended or is too old, and notes when each epoch was first seen.
+    fn refresh(&mut self, state: &State, now: Instant) {
         let holdings =
             || state.groups.values().flat_map(GroupMap::holdings).map(|(_, range)| range);
         let ids: BTreeSet<RangeId> = holdings().map(|range| range.id).collect();
         self.reports.retain(|member, _| state.sessions.contains_key(member));
         self.unheard_since.retain(|member, _| state.sessions.contains_key(member));
-        // A range that nobody holds may have shrunk, so in time it is tried again.
-        let memory = self.policy.range_rest.max(self.policy.lease * MOVE_REST_LEASES);
+        // A range that nobody has may have shrunk, so in time it is tried again.
+        let memory = self.policy.range_rest.max(self.policy.lease * MOVE_COOLDOWN_LEASES);
         self.usage.retain(|id, usage| ids.contains(id) && now - usage.at < memory);
         for usage in self.usage.values_mut() {
             usage.by_member.retain(|_, (_, at)| now - *at < memory);
@@ -225,22 +249,22 @@ impl Caches {
         range.next.filter(|_| is_loading(range)).or(range.owner.filter(is_behind))
     }
 
-    fn shun_stalled(&mut self, state: &State, now: Instant) {
+    fn exclude_stalled(&mut self, state: &State, now: Instant) {
         let holdings = state.groups.values().flat_map(GroupMap::holdings);
         let loading = holdings.filter_map(|(_, range)| self.awaited_by(range));
         let since = |member| (member, self.stalled_since.get(&member).copied().unwrap_or(now));
         self.stalled_since = loading.map(since).collect();
         let limit = self.policy.lease * STALL_LEASES_MAX;
-        self.shunned_until.retain(|_, until| *until > now);
+        self.excluded_until.retain(|_, until| *until > now);
         for (member, since) in &self.stalled_since {
             if now - *since > limit {
-                self.shunned_until.entry(*member).or_insert(now + limit * 2);
+                self.excluded_until.entry(*member).or_insert(now + limit * 2);
             }
         }
     }
 
     /// How long the range has been as it is, as far as this leader knows.
-    fn rest_of(&self, range: &Ownership, now: Instant) -> Duration {
+    fn age_of(&self, range: &Ownership, now: Instant) -> Duration {
         let began = self.began.get(&range.epoch).and_then(|began| began.or(self.first_plan));
         began.map_or(Duration::ZERO, |began| now - began)
     }

@@ -29,7 +29,8 @@ pub fn evict(state: &State, pb::Evict { group, address }: &pb::Evict) -> Step {
 
 impl Caches {
     pub fn split(&self, state: &State, at: pb::GroupKey, now: Instant) -> Result<Step, String> {
-        let (group, cut) = (group_named(state, &at.group)?, Key(at.key));
+        let group = group_named(state, &at.group)?;
+        let cut = Key(at.key);
         let (keys, _) = group.ranges.locate(&cut.0);
         if keys.start == cut {
             return Ok(Step::Done);
@@ -57,7 +58,7 @@ impl Caches {
 
     fn reshape(&self, group: &GroupMap, keys: &KeyRange, cut: Option<&Key>, now: Instant) -> Step {
         match Plan::new(self, group, now).reshape(keys, cut) {
-            Some(direction) => Step::Begin(Command::Direct(group.name.clone(), direction)),
+            Some(command) => Step::Begin(Command::Direct(group.name.clone(), command)),
             None => {
                 Step::Wait("the group's handoffs to end, and a member with room to load it".into())
             }

@@ -13,12 +13,12 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Sinks {
-    heard: BTreeMap<String, Checkpoint>,
+    reported: BTreeMap<String, Checkpoint>,
     checkpoint_at: Option<Instant>,
 }
 
 impl Sinks {
-    pub(super) fn hear(
+    pub(super) fn record_report(
         &mut self,
         group: &GroupMap,
         member: SessionId,
@@ -28,10 +28,10 @@ impl Sinks {
             return;
         }
         let copies = || group.ranges.values().map(|range| owners_copy(range, reports));
-        let heard = self.heard.entry(group.name.clone()).or_default();
-        heard.session = member;
+        let reported = self.reported.entry(group.name.clone()).or_default();
+        reported.session = member;
         let problem = copies().flatten().map(|copy| &copy.problem).find(|text| !text.is_empty());
-        heard.problem = problem.map(|text| printable(text)).unwrap_or_default();
+        reported.problem = problem.map(|text| printable(text)).unwrap_or_default();
         let rank = |copy: &Option<&pb::CopyReport>| {
             copy.and_then(|copy| copy.version).map(|version| (version.history, version.lsn))
         };
@@ -39,14 +39,14 @@ impl Sinks {
         if let Some(oldest) = copies().min_by_key(rank).flatten()
             && oldest.version.is_some()
         {
-            heard.version = oldest.version;
-            heard.committed_micros = oldest.committed_micros;
+            reported.version = oldest.version;
+            reported.committed_micros = oldest.committed_micros;
         }
     }
 
     /// With what has been heard since the last checkpoint.
     pub fn record(&self, sink: &Sink) -> pb::SinkRecord {
-        sink.record_with(self.heard.get(&sink.record.name))
+        sink.record_with(self.reported.get(&sink.record.name))
     }
 
     pub fn statuses(&self, state: &State) -> Vec<pb::SinkRecord> {
@@ -56,15 +56,16 @@ impl Sinks {
     /// A sink's first position and its end are logged at once.
     pub fn checkpoint(&mut self, state: &State, now: Instant, time: SystemTime) -> Option<Command> {
         let is_due = self.checkpoint_at.is_none_or(|at| now - at >= CHECKPOINT_INTERVAL);
-        let is_news = |(name, heard): &(&String, &Checkpoint)| {
+        let has_changed = |(name, reported): &(&String, &Checkpoint)| {
             let Some(sink) = state.sinks.get(*name) else { return false };
-            let is_first = sink.record.version.is_none() && heard.version.is_some();
+            let is_first = sink.record.version.is_none() && reported.version.is_some();
             (is_due || is_first || !state.groups.contains_key(*name))
-                && sink.record_with(Some(heard)) != sink.record
+                && sink.record_with(Some(reported)) != sink.record
         };
-        let news = self.heard.iter().filter(is_news);
-        let sinks = BTreeMap::from_iter(news.map(|(name, heard)| (name.clone(), heard.clone())));
-        self.heard.retain(|name, _| state.groups.contains_key(name));
+        let changed = self.reported.iter().filter(has_changed);
+        let sinks =
+            BTreeMap::from_iter(changed.map(|(name, reported)| (name.clone(), reported.clone())));
+        self.reported.retain(|name, _| state.groups.contains_key(name));
         if is_due {
             self.checkpoint_at = Some(now);
         }
@@ -97,7 +98,7 @@ mod tests {
                 let copy = pb::CopyReport { version, ..Default::default() };
                 let copies = [(group.ranges.get(&[]).id.0, copy)].into();
                 let report = pb::MemberReport { copies, ..Default::default() };
-                sinks.hear(group, session, &[(session, report)].into());
+                sinks.record_report(group, session, &[(session, report)].into());
             }
             if second == 14 {
                 script.apply(Command::Expire { session, term: 1 });

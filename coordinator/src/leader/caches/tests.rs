@@ -15,7 +15,7 @@ struct Run {
     stuck: Option<SessionId>,
     /// It loads, but never reaches a floor.
     behind: Option<SessionId>,
-    /// It holds nothing ahead of need.
+    /// It loads nothing ahead of need.
     look_aside: Option<SessionId>,
     loads_begun: usize,
 }
@@ -61,9 +61,11 @@ impl Run {
         let mut mine: Vec<_> =
             group.holdings().filter(|(_, r)| [r.owner, r.next].contains(&Some(me))).collect();
         mine.sort_by_key(|(_, range)| range.owner != Some(me) && !range.prepared);
-        let (mut report, mut steps) = (pb::MemberReport::default(), Vec::new());
+        let mut report = pb::MemberReport::default();
+        let mut steps = Vec::new();
         for (keys, range) in mine {
-            let (keys, owned) = (Self::keys_in(&keys), range.owner == Some(me));
+            let keys = Self::keys_in(&keys);
+            let owned = range.owner == Some(me);
             let bytes =
                 keys.len() as u64 * self.bytes_per_key * u64::from(self.look_aside != Some(me));
             let whole = owned || range.prepared || (bytes <= room && self.stuck != Some(me));
@@ -94,7 +96,7 @@ impl Run {
                 self.loads_begun += 1;
             }
         }
-        self.caches.hear(&group, me, report, self.now);
+        self.caches.record_report(&group, me, report, self.now);
         steps.into_iter().for_each(|step| _ = self.script.step(me, step));
     }
 
@@ -187,12 +189,12 @@ fn the_survivors_of_half_the_members_take_only_what_fits() {
 fn a_cold_start_with_too_little_room_fills_it_and_growth_is_shed() {
     let mut run = Run::new(100);
     let members: Vec<_> = (0..2).map(|_| run.join(1000, 1)).collect();
-    for (bytes_per_key, held) in [(100, 8..=10), (200, 4..=5)] {
+    for (bytes_per_key, expected_keys) in [(100, 8..=10), (200, 4..=5)] {
         run.bytes_per_key = bytes_per_key;
         run.wait(10);
         for member in &members {
             let keys = run.keys_of(Some(*member));
-            assert!(held.contains(&keys.len()), "{keys:?} at {bytes_per_key}");
+            assert!(expected_keys.contains(&keys.len()), "{keys:?} at {bytes_per_key}");
         }
     }
     assert!(run.group().members.values().all(|member| member.settled));
@@ -201,7 +203,8 @@ fn a_cold_start_with_too_little_room_fills_it_and_growth_is_shed() {
 #[test]
 fn a_member_that_cannot_load_is_passed_over_and_is_not_called_ready() {
     let mut run = Run::new(1);
-    let (leaver, healthy) = (run.join(0, 16), run.join(0, 16));
+    let leaver = run.join(0, 16);
+    let healthy = run.join(0, 16);
     run.settle();
     let stuck = run.join(0, 16);
     run.stuck = Some(stuck);
@@ -218,7 +221,7 @@ fn a_member_that_cannot_load_is_passed_over_and_is_not_called_ready() {
 }
 
 #[test]
-fn an_heir_that_needs_more_room_than_the_owner_is_not_tried_for_ever() {
+fn a_successor_that_needs_more_room_than_the_owner_is_not_tried_for_ever() {
     let mut run = Run::new(100);
     run.look_aside = Some(run.join(1000, 16));
     run.settle();

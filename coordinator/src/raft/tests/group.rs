@@ -7,7 +7,7 @@ use tonic::transport::server::TcpIncoming;
 
 use super::*;
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const DEADLINE: Duration = Duration::from_secs(30);
 pub const FOUND: Command = Command::Found { unix_micros: 7 };
 
 pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
@@ -19,7 +19,7 @@ pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
             }
         }
     };
-    timeout(PATIENCE, retry).await.expect("the condition never held")
+    timeout(DEADLINE, retry).await.expect("the condition never held")
 }
 
 /// Ports can be shared, so that a member's port stays reserved while it is down.
@@ -130,9 +130,9 @@ impl Group {
 
     /// Waits until a member's log would say `words`.
     pub async fn says(&self, index: usize, words: &str) -> Notice {
-        let local = &self.member(index).local;
+        let Consensus { local, reconciler, .. } = self.member(index);
         eventually(async || {
-            let notice = upkeep::step(local, &local.introduce().await.unwrap()).await.ok()??;
+            let notice = reconciler.step(&local.status().await.unwrap()).await.ok()??;
             let (Notice::Waiting(text) | Notice::NeedsOperator(text)) = &notice;
             text.contains(words).then_some(notice)
         })
@@ -159,7 +159,7 @@ impl Group {
             indices.iter().map(|index| self.member(*index).local.id()).collect();
         for member in indices.iter().map(|index| self.member(*index)) {
             eventually(async || {
-                let committed = member.local.introduce().await.unwrap().committed;
+                let committed = member.local.status().await.unwrap().committed;
                 let settled = *committed.get_joint_config() == [ids.clone()]
                     && committed.nodes().count() == ids.len()
                     && member.state().borrow().topology.coordinators == self.addresses(indices);

@@ -6,11 +6,11 @@ use super::*;
 
 /// How far the rejoining of a member that was `old` has got, in `member`'s log.
 async fn stage(member: &Consensus, old: types::MemberId) -> u8 {
-    let own = member.local.introduce().await.unwrap();
-    match own.roster() {
-        roster if roster.get_node(&old).is_none() => 3,
-        roster if roster::is_joint(roster) => 2,
-        roster => roster.learner_ids().count() as u8,
+    let own = member.local.status().await.unwrap();
+    match own.membership() {
+        membership if membership.get_node(&old).is_none() => 3,
+        membership if crate::raft::membership::is_joint(membership) => 2,
+        membership => membership.non_write_voter_ids().count() as u8,
     }
 }
 
@@ -42,7 +42,8 @@ async fn rejoining_finishes_whoever_crashes_at_whichever_step() {
         let mut group = Group::founded().await;
         for step in 1..=3 {
             let (leader, _) = group.leader().await;
-            let (wiped, follower) = ((leader + 1) % 3, (leader + 2) % 3);
+            let wiped = (leader + 1) % 3;
+            let follower = (leader + 2) % 3;
             let old = group.member(wiped).local.id();
             group.wipe(wiped).await;
             group.start(wiped).await;
@@ -69,7 +70,8 @@ async fn rejoining_finishes_whoever_crashes_at_whichever_step() {
 async fn a_wiped_member_does_not_stand_in_for_its_old_id() {
     let mut group = Group::founded().await;
     let (leader, _) = group.leader().await;
-    let (wiped, down) = ((leader + 1) % 3, (leader + 2) % 3);
+    let wiped = (leader + 1) % 3;
+    let down = (leader + 2) % 3;
     group.stop(down).await;
     group.wipe(wiped).await;
     assert!(group.member(leader).confirm().await.is_err());
@@ -212,7 +214,8 @@ async fn a_change_that_cannot_work_says_why() {
 #[tokio::test]
 async fn a_directory_from_another_cluster_is_refused_even_with_the_right_id() {
     let mut group = Group::founded().await;
-    let (before, id) = (group.topology(0), group.member(2).local.id());
+    let before = group.topology(0);
+    let id = group.member(2).local.id();
     group.wipe(2).await;
     let disk = Disk::open(group.0[2].directory.path()).await.unwrap();
     disk.put(Record::MemberId, id).await.unwrap();

@@ -1,17 +1,30 @@
 mod group;
 mod membership;
+mod messages;
 mod rollback;
 mod samples;
 
+use std::path::Path;
+use std::time::Duration;
+
 use group::*;
 use openraft::StorageError;
+use openraft::async_runtime::WatchReceiver;
 use openraft::testing::log::{StoreBuilder, Suite};
 use tempfile::TempDir;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use watchd_net::Dialer;
+use watchd_proto::pb;
 
-use super::disk::Record;
+use super::config::ENTRIES_PER_SNAPSHOT;
+use super::disk::{Disk, Record};
+use super::founding::Notice;
+use super::log_store::LogStore;
+use super::state_machine::StateMachine;
 use super::types::Types;
-use super::upkeep::Notice;
 use super::*;
+use crate::state::{Command, Outcome, State};
 
 /// Takes a snapshot, and drops the whole log behind it.
 async fn compact(member: &Consensus) {
@@ -99,7 +112,7 @@ async fn a_leader_hands_over_when_it_shuts_down() {
     let group = Group::founded().await;
     let (old, _) = group.leader().await;
     (0..3).for_each(|index| group.member(index).raft.runtime_config().elect(false));
-    // This ends their upkeep, which would also hold an election.
+    // This ends their reconcilers, which would also hold an election.
     for follower in [(old + 1) % 3, (old + 2) % 3] {
         group.member(follower).stopping.cancel();
     }
@@ -141,14 +154,14 @@ async fn founding_waits_until_every_peer_is_there_and_agrees() {
 #[tokio::test]
 async fn a_founder_that_stops_before_its_first_election_resumes() {
     let mut group = Group::new();
-    let mut roster = std::collections::BTreeMap::new();
+    let mut members = std::collections::BTreeMap::new();
     for index in (0..3).rev() {
         group.start(index).await;
         let address = group.0[index].address.clone();
         let node = types::Member { address, group: 1, replaces: None };
-        roster.insert(*group.member(index).raft.node_id(), node);
+        members.insert(*group.member(index).raft.node_id(), node);
         if index == 0 {
-            group.member(0).raft.initialize(roster.clone()).await.unwrap();
+            group.member(0).raft.initialize(members.clone()).await.unwrap();
         }
         group.stop(index).await;
     }
@@ -199,9 +212,9 @@ async fn a_group_of_one_restarts_with_its_state_under_another_address() {
 async fn a_storage_error_is_fatal() {
     let directory = TempDir::new().unwrap();
     let (member, _) = alone(&directory, "127.0.0.1:1").await;
-    member.local.disk.close().await;
+    member.disk.close().await;
     assert!(member.propose(FOUND).await.is_err());
-    let error = timeout(PATIENCE, member.failed()).await.unwrap();
+    let error = timeout(DEADLINE, member.failed()).await.unwrap();
     assert!(format!("{error:#}").contains("database is closed"), "{error:#}");
     eventually(async || member.leading().borrow().is_none().then_some(())).await;
 }

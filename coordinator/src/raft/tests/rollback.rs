@@ -26,7 +26,7 @@ async fn a_follower_that_lacks_what_it_acknowledged_stops_and_rejoins_empty() {
 
     group.0[follower].directory = older;
     group.start(follower).await;
-    let stopped = timeout(PATIENCE, group.member(follower).failed()).await.unwrap();
+    let stopped = timeout(DEADLINE, group.member(follower).failed()).await.unwrap();
     assert!(stopped.to_string().contains("lacks entries"), "{stopped:#}");
     group.stop(follower).await;
     let refusal = group.start_with(follower, Vec::new()).await.unwrap_err();

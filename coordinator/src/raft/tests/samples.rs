@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::*;
-use crate::raft::types::Image;
+use crate::raft::types::StoredSnapshot;
 
 fn sample(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../compatibility/format-1").join(name)
@@ -50,7 +50,7 @@ async fn a_stored_log_builds_the_state_that_its_own_release_built() {
     let mut machine = StateMachine::load(disk).await.unwrap();
     machine.apply(futures::stream::iter(entries).map(|entry| Ok((entry, None)))).await.unwrap();
     let built = machine.get_snapshot_builder().await.build_snapshot().await.unwrap();
-    let built = Image { meta: built.meta, state: built.snapshot };
+    let built = StoredSnapshot { meta: built.meta, state: built.snapshot };
 
     let path = sample("raft-snapshot.json");
     if std::env::var_os("WATCHD_RECORD_SAMPLE").is_some() {
@@ -58,7 +58,7 @@ async fn a_stored_log_builds_the_state_that_its_own_release_built() {
     }
     let stored = std::fs::read(path).unwrap();
     assert_whole(&built, &stored);
-    let image: Image = format::decode(&[&[1], &stored[..]].concat()).unwrap();
+    let image: StoredSnapshot = format::decode(&[&[1], &stored[..]].concat()).unwrap();
     assert!(!image.state.groups.is_empty());
     assert_whole(&image, &stored);
 }

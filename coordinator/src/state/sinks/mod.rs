@@ -106,17 +106,18 @@ impl Sink {
     }
 
     /// The record as a checkpoint would leave it.
-    pub fn record_with(&self, heard: Option<&Checkpoint>) -> pb::SinkRecord {
+    pub fn record_with(&self, reported: Option<&Checkpoint>) -> pb::SinkRecord {
         let mut record = self.record.clone();
-        let Some(heard) = heard.filter(|heard| heard.session >= self.first_session) else {
+        let Some(reported) = reported.filter(|reported| reported.session >= self.first_session)
+        else {
             return record;
         };
         // An instance that said why it left also said where, and that is newer than its reports.
-        if !self.instances.is_empty() || rank(heard.version) > rank(record.version) {
-            set_position(&mut record, heard.version, heard.committed_micros);
+        if !self.instances.is_empty() || rank(reported.version) > rank(record.version) {
+            set_position(&mut record, reported.version, reported.committed_micros);
         }
         if !matches!(record.state(), SinkState::Failed | SinkState::Finished) {
-            record.error.clone_from(&heard.problem);
+            record.error.clone_from(&reported.problem);
         }
         record
     }

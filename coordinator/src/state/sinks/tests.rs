@@ -22,9 +22,9 @@ impl Script {
     }
 
     fn checkpoint(&mut self, session: SessionId, lsn: u64, problem: &str) {
-        let heard =
+        let reported =
             Checkpoint { session, version: at(lsn), committed_micros: 7, problem: problem.into() };
-        let sinks = [("s".into(), heard)].into();
+        let sinks = [("s".into(), reported)].into();
         self.apply(Command::Sink(SinkCommand::Checkpoint { sinks, unix_micros: 9 }));
     }
 

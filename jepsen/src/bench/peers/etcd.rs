@@ -73,8 +73,10 @@ pub struct Connection(Grpc<Channel>);
 
 impl Etcd {
     pub async fn start() -> anyhow::Result<Self> {
-        let (root, address) = (TempDir::with_prefix("watchd-etcd-")?, free_address());
-        let (clients, peers) = (format!("http://{address}"), format!("http://{}", free_address()));
+        let root = TempDir::with_prefix("watchd-etcd-")?;
+        let address = free_address();
+        let clients = format!("http://{address}");
+        let peers = format!("http://{}", free_address());
         let arguments = vec![
             format!("--data-dir={}", root.path().join("data").display()),
             format!("--listen-client-urls={clients}"),

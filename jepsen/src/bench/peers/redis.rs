@@ -17,7 +17,8 @@ pub struct Redis {
 
 impl Redis {
     pub async fn start() -> anyhow::Result<Self> {
-        let (root, address) = (TempDir::with_prefix("watchd-redis-")?, free_address());
+        let root = TempDir::with_prefix("watchd-redis-")?;
+        let address = free_address();
         let (host, port) = address.split_once(':').context("an address has a port")?;
         let arguments = ["--bind", host, "--port", port, "--save", ""].map(String::from).into();
         let program = Path::new("redis-server");

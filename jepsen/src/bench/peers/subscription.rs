@@ -22,7 +22,8 @@ impl Subscriber {
         source: &ScratchPostgres,
         publication: &str,
     ) -> anyhow::Result<()> {
-        let (name, url) = (format!("peer_{:x}", rand::random::<u32>()), source.url());
+        let name = format!("peer_{:x}", rand::random::<u32>());
+        let url = source.url();
         let create =
             format!("CREATE SUBSCRIPTION {name} CONNECTION '{url}' PUBLICATION {publication}");
         Ok(self.sql.batch_execute(&create).await?)

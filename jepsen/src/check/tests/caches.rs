@@ -8,9 +8,11 @@ use crate::history::{Acknowledged, Change, Commit, Digest, History, Op, Value, V
 fn handed_off() -> History {
     let commit = |lsn, op| Commit { lsn, changes: vec![Change { table: 0, key: 1, op }] };
     let read = |second, process, epoch, lsn: u64| {
-        let (at, mut digest) = (Duration::from_secs(second), Digest::default());
+        let at = Duration::from_secs(second);
+        let mut digest = Digest::default();
         digest.add(0, 1, Value(lsn / 10));
-        let (version, epoch) = (Version { history: 1, lsn }, Some(epoch));
+        let version = Version { history: 1, lsn };
+        let epoch = Some(epoch);
         CacheRead {
             process,
             key: 1,

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::{NONE, broken, judged};
 use crate::history::sinks::{ArchiveLog, Message, OutboxInsert, RelayLog};
-use crate::history::{Change, Commit, Habit, History, Log, Op, Seen, Span, Value, Version};
+use crate::history::{Change, ClientMode, Commit, History, Log, Op, Seen, Span, Value, Version};
 
 fn at(lsn: u64) -> Version {
     Version { history: 1, lsn }
@@ -67,7 +67,7 @@ fn archived() -> History {
     ];
     let log = Log {
         client: "archive".into(),
-        habit: Habit::Stays,
+        mode: ClientMode::Stays,
         spans: vec![Span { table: 0, keys: Span::ALL_KEYS }],
         entries: entries.map(|entry| (Duration::ZERO, entry)).into(),
     };

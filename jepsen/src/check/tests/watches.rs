@@ -46,7 +46,7 @@ fn log<T>(entries: impl IntoIterator<Item = T>) -> Vec<Log<T>> {
     let entries = entries.into_iter().map(|entry| (NOW, entry)).collect();
     vec![Log {
         client: "client".into(),
-        habit: Habit::Stays,
+        mode: ClientMode::Stays,
         spans: vec![Span { table: 0, keys: 0..100 }],
         entries,
     }]
@@ -93,7 +93,8 @@ fn with_logs_of(seconds: u64, history: History) -> History {
 
 /// After version 20 the source went back to version 10, and then committed this.
 fn forked(history: History) -> History {
-    let (mut commits, other) = (history.oracle.clone(), Commit { lsn: 20, changes: vec![OTHER] });
+    let mut commits = history.oracle.clone();
+    let other = Commit { lsn: 20, changes: vec![OTHER] };
     commits.truncate(2);
     let oracle = vec![commits[0].clone(), other];
     lost(

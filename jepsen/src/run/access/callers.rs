@@ -7,11 +7,11 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use watchd_sdk::Signal;
 
-use super::{Credentials, Holder, METRICS};
+use super::credentials::{Credentials, METRICS, TokenOwner};
 use crate::POLL;
+use crate::history::Stopwatch;
 use crate::history::access::{Request, Stream};
 use crate::run::network::Party;
-use crate::run::testbed::Testbed;
 use crate::run::workload::TABLES;
 
 /// What every request and stream asks a node for.
@@ -33,7 +33,7 @@ pub struct OpenStream {
     _reader: AbortOnDropHandle<anyhow::Result<()>>,
 }
 
-impl Holder {
+impl TokenOwner {
     pub fn caller(&self) -> Caller<'_> {
         Caller { name: &self.token.name, secret: Some(&self.secret), is_encrypted: true }
     }
@@ -53,15 +53,15 @@ impl OpenStream {
         Ok(())
     }
 
-    pub fn leave(self, holder: &Holder, now: Duration) -> Stream {
+    pub fn leave(self, owner: &TokenOwner, now: Duration) -> Stream {
         let lsn = *self.lsn.borrow();
-        Stream { caller: holder.token.name.clone(), via: self.via, lsn, left: now }
+        Stream { caller: owner.token.name.clone(), via: self.via, lsn, left: now }
     }
 }
 
 impl Credentials {
     /// Nobody may serve any of them.
-    pub(super) fn strangers(&self) -> [Caller<'_>; 4] {
+    pub(super) fn unauthorized_callers(&self) -> [Caller<'_>; 4] {
         [
             Caller { name: "a caller with no token", secret: None, is_encrypted: true },
             Caller { name: "a guesser", secret: Some("watchd_guess"), is_encrypted: true },
@@ -71,7 +71,12 @@ impl Credentials {
     }
 
     /// Asks each node for rows and each coordinator for metrics. Returns those that answered.
-    pub(super) async fn ask_all(&self, bed: &Testbed, caller: Caller<'_>) -> Vec<Request> {
+    pub(super) async fn ask_all(
+        &self,
+        members: &[(Party, String)],
+        stopwatch: Stopwatch,
+        caller: Caller<'_>,
+    ) -> Vec<Request> {
         let ask = async |(member, address): &(Party, String)| {
             let (resource, path) = match member {
                 Party::Node(_) => (TABLE, format!("v1/scan?table={TABLE}&to=10&fresh=any")),
@@ -82,7 +87,7 @@ impl Credentials {
             if let Some(secret) = caller.secret {
                 request = request.bearer_auth(secret);
             }
-            let sent = bed.stopwatch.now();
+            let sent = stopwatch.now();
             let status = request.timeout(ANSWER_TIMEOUT).send().await.ok()?.status();
             (!status.is_server_error()).then(|| Request {
                 caller: caller.name.into(),
@@ -93,19 +98,23 @@ impl Credentials {
                 was_served: status.is_success(),
             })
         };
-        join_all(bed.members.iter().map(ask)).await.into_iter().flatten().collect()
+        join_all(members.iter().map(ask)).await.into_iter().flatten().collect()
     }
 
     /// One over HTTP on each node, and one of the SDK, which dials again when it is refused.
-    pub(super) fn open_streams(&self, bed: &Testbed, holder: &Holder) -> Vec<OpenStream> {
-        let nodes = bed.members.iter().filter(|(member, _)| matches!(member, Party::Node(_)));
+    pub(super) fn open_streams(
+        &self,
+        members: &[(Party, String)],
+        endpoints: String,
+        owner: &TokenOwner,
+    ) -> Vec<OpenStream> {
+        let nodes = members.iter().filter(|(member, _)| matches!(member, Party::Node(_)));
         let over_http = nodes.map(|(node, address)| {
             let request = self.http.get(format!("https://{address}/v1/watch?table={TABLE}&to=10"));
-            let request = request.bearer_auth(&holder.secret);
+            let request = request.bearer_auth(&owner.secret);
             OpenStream::new(format!("over HTTP from {node}"), |newest| read_lines(request, newest))
         });
-        let options = self.options_of(holder);
-        let endpoints = bed.endpoints();
+        let options = self.options_of(owner);
         let over_grpc = OpenStream::new("over gRPC".into(), async move |newest| {
             let mut watch = options.connect(&endpoints).await?.watch([TABLE])?;
             loop {

@@ -6,51 +6,33 @@ use anyhow::{Context, ensure};
 use futures::future::join_all;
 
 use super::callers::{OpenStream, TABLE};
-use super::{Credentials, METRICS, issue_certificate, issue_token};
+use super::credentials::{Credentials, METRICS, issue_certificate, issue_token};
 use crate::history::Injected;
 use crate::history::access::{REVOCATION_MAX, Token};
 use crate::run::faults::Fault;
 use crate::run::nemesis::{Nemesis, recover};
 use crate::run::status::Status;
-use crate::run::step::{Mixed, Role};
+use crate::run::step::{AccessStep, FileMistake, Mixed, Role};
 use crate::run::testbed::Testbed;
 
 const ASKING_PACE: Duration = Duration::from_millis(400);
 /// For how long callers go on after members must have stopped accepting a token.
 const OVERTIME: Duration = Duration::from_millis(400);
 
-#[derive(Clone, Copy)]
-pub enum AccessStep {
-    /// A token is added, used, and taken out again.
-    Revoke(Slip),
-    /// Then the reader and the leader are killed, so that old and new certificates meet.
-    Renew,
-}
-
-/// What else the operator does to the file while taking a token out.
-#[derive(Clone, Copy)]
-pub enum Slip {
-    None,
-    StrayHeader,
-    /// A new token, which names a table as no member takes it.
-    BadGrant,
-    DeletedFile,
-}
-
-impl Slip {
+impl FileMistake {
     /// Says what it did.
     fn revoke(self, credentials: &Credentials) -> anyhow::Result<&'static str> {
         let (more, what) = match self {
-            Slip::None => (String::new(), "remove its entry"),
-            Slip::StrayHeader => ("[[token]]\n".into(), "leave its [[token]] behind"),
-            Slip::BadGrant => {
+            FileMistake::None => (String::new(), "remove its entry"),
+            FileMistake::StrayHeader => ("[[token]]\n".into(), "leave its [[token]] behind"),
+            FileMistake::BadGrant => {
                 let sha256 = "0".repeat(64);
                 let entry = format!(
                     "[[token]]\nname = \"new\"\nsha256 = \"{sha256}\"\nread = [\"Price List\"]\n"
                 );
                 (entry, "add a bad grant too")
             }
-            Slip::DeletedFile => {
+            FileMistake::DeletedFile => {
                 std::fs::remove_file(credentials.tokens_file())?;
                 return Ok("delete the file");
             }
@@ -60,10 +42,14 @@ impl Slip {
 }
 
 impl Nemesis<'_> {
-    pub async fn strike_access(&mut self, step: AccessStep, before: &Status) -> anyhow::Result<()> {
+    pub async fn run_access_step(
+        &mut self,
+        step: AccessStep,
+        before: &Status,
+    ) -> anyhow::Result<()> {
         let credentials = self.bed.credentials.clone().context("the cluster is not secured")?;
         match step {
-            AccessStep::Revoke(slip) => self.revoke(&credentials, slip).await,
+            AccessStep::Revoke(mistake) => self.revoke(&credentials, mistake).await,
             AccessStep::Renew => {
                 let began = self.bed.stopwatch.now();
                 issue_certificate(&credentials.dir).await?;
@@ -74,27 +60,33 @@ impl Nemesis<'_> {
         }
     }
 
-    async fn revoke(&mut self, credentials: &Credentials, slip: Slip) -> anyhow::Result<()> {
+    async fn revoke(
+        &mut self,
+        credentials: &Credentials,
+        mistake: FileMistake,
+    ) -> anyhow::Result<()> {
         let name = format!("visitor-{}", self.history.rounds.len());
-        let holder = issue_token(&credentials.dir, &name, &[TABLE, METRICS]).await?;
-        credentials.write_tokens(&holder.entry)?;
+        let owner = issue_token(&credentials.dir, &name, &[TABLE, METRICS]).await?;
+        credentials.write_tokens(&owner.entry)?;
         let accepted = async |bed: &Testbed| {
-            let answers = credentials.ask_all(bed, holder.caller()).await;
+            let answers = credentials.ask_all(&bed.members, bed.stopwatch, owner.caller()).await;
             let served = answers.iter().filter(|request| request.was_served).count();
             ensure!(served == bed.members.len(), "only {served} members accept a new token");
             Ok(())
         };
         recover(self.bed, accepted).await?;
-        let streams = credentials.open_streams(self.bed, &holder);
+        let streams = credentials.open_streams(&self.bed.members, self.bed.endpoints(), &owner);
         recover(self.bed, async |_| streams.iter().try_for_each(OpenStream::check_flows)).await?;
 
-        let what = format!("revoke {name}: {}", slip.revoke(credentials)?);
+        let what = format!("revoke {name}: {}", mistake.revoke(credentials)?);
         let revoked = self.bed.stopwatch.now();
-        self.bed.say(&what);
-        let callers = [&[holder.caller()], &credentials.strangers()[..]].concat();
+        self.bed.log(&what);
+        let callers = [&[owner.caller()], &credentials.unauthorized_callers()[..]].concat();
         loop {
             let is_last = self.bed.stopwatch.now() >= revoked + REVOCATION_MAX + OVERTIME;
-            let asked = callers.iter().map(|caller| credentials.ask_all(self.bed, *caller));
+            let asked = callers
+                .iter()
+                .map(|caller| credentials.ask_all(&self.bed.members, self.bed.stopwatch, *caller));
             self.history.access.requests.extend(join_all(asked).await.concat());
             if is_last {
                 break;
@@ -103,8 +95,8 @@ impl Nemesis<'_> {
         }
         let now = self.bed.stopwatch.now();
         let log = &mut self.history.access;
-        log.streams.extend(streams.into_iter().map(|stream| stream.leave(&holder, now)));
-        log.tokens.push(Token { revoked: Some(revoked), ..holder.token.clone() });
+        log.streams.extend(streams.into_iter().map(|stream| stream.leave(&owner, now)));
+        log.tokens.push(Token { revoked: Some(revoked), ..owner.token.clone() });
         credentials.write_tokens("")?;
         self.note_operation(what, revoked);
         self.heal().await

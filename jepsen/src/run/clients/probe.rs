@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use watchd_sdk::{Client, Cursor, Signal};
 
-use super::Recorder;
+use super::recorder::Recorder;
 use crate::history::Seen;
 
 const PACE: Duration = Duration::from_millis(400);
@@ -25,7 +25,8 @@ pub async fn run(
     loop {
         tokio::time::sleep(PACE).await;
         // A binary search that first tries where the edge last was.
-        let (mut guess, mut newest) = (oldest, cursors.lock().len().saturating_sub(READ_AHEAD));
+        let mut guess = oldest;
+        let mut newest = cursors.lock().len().saturating_sub(READ_AHEAD);
         while oldest < newest {
             let [from, to] = [guess, guess + READ_AHEAD].map(|index| cursors.lock()[index].clone());
             match resumes(recorder, &client, &from, &to).await? {

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use watchd_sdk::{Client, Error, Fresh};
 
-use super::{Hashed, Recorder, digest};
+use super::recorder::Recorder;
 use crate::history::Read;
+use crate::run::rows::{Hashed, digest};
 
 /// Between two answers, each of which is hashed whole.
 const PACE: Duration = Duration::from_millis(40);
@@ -27,7 +28,8 @@ pub async fn run(
             Err(Error::Denied(_)) => continue,
             answer => answer?,
         };
-        let (version, digest) = (answer.version.into(), digest(&answer.value));
+        let version = answer.version.into();
+        let digest = digest(&answer.value);
         if last.replace((version, digest)) != Some((version, digest)) || as_of.is_some() {
             recorder.note(Read { version, digest, as_of });
             *recorder.reached.lock() = version;

@@ -3,29 +3,26 @@
 use anyhow::ensure;
 use rand::RngExt;
 
-use super::Damage;
 use crate::history::damage::Recovery;
 use crate::run::faults::Fault;
-use crate::run::nemesis::{Nemesis, Stall, recover};
+use crate::run::nemesis::{Nemesis, NoRecovery, recover};
 use crate::run::network::Party;
-use crate::run::reshape::{Reshape, Shape};
+use crate::run::reshape::{Reshape, ReshapeKind};
+use crate::run::settings::MEMBERS;
 use crate::run::status::Status;
-use crate::run::step::Role;
-use crate::run::testbed::{MEMBERS, Testbed};
+use crate::run::step::{DamageStep, Role};
+use crate::run::testbed::Testbed;
 use crate::run::workload::KEYS;
 
 /// Whose ranges are split.
 const TABLE: usize = 0;
 
-#[derive(Clone, Copy)]
-pub enum DamageStep {
-    /// Once it is back, another is killed, so that nothing commits without it.
-    OneCoordinator(Damage),
-    AllCoordinators(Damage),
-}
-
 impl Nemesis<'_> {
-    pub async fn strike_disks(&mut self, step: DamageStep, before: &Status) -> anyhow::Result<()> {
+    pub async fn run_damage_step(
+        &mut self,
+        step: DamageStep,
+        before: &Status,
+    ) -> anyhow::Result<()> {
         let split = self.split().await?;
         let epoch_before = self.stop_sinks_after_handoff(before).await?;
         let losses_before = self.history.losses.len();
@@ -54,12 +51,12 @@ impl Nemesis<'_> {
             epoch_after: None,
         });
         if is_same_cluster && !is_kept {
-            return Err(Stall("the cluster has gone back to an earlier state".into()).into());
+            return Err(NoRecovery("the cluster has gone back to an earlier state".into()).into());
         }
-        let whole = async |bed: &Testbed| bed.status().await?.check_whole();
+        let whole = async |bed: &Testbed| bed.status().await?.check_healthy();
         recover(self.bed, whole).await?;
         self.heal().await?;
-        let after = recover(self.bed, Testbed::whole).await?;
+        let after = recover(self.bed, Testbed::healthy_status).await?;
         self.end_losses(losses_before, &after).await?;
         self.catch_up().await?;
         self.history.recoveries[recovery].epoch_after = Some(self.sinks.stored_epoch());
@@ -76,26 +73,29 @@ impl Nemesis<'_> {
     async fn split(&mut self) -> anyhow::Result<Reshape> {
         let before = recover(self.bed, Testbed::status).await?;
         let key = self.random.random_range(KEYS);
-        let mut splitting =
-            Reshape { shape: Shape::Split, table: TABLE, key }.begin(self.bed, &before, &[])?;
+        let mut splitting = Reshape { shape: ReshapeKind::Split, table: TABLE, key }.begin(
+            self.bed,
+            &before,
+            &[],
+        )?;
         recover(self.bed, async |_| splitting.check_ended()).await?;
         let split = splitting.reshape;
         let after = recover(self.bed, Testbed::status).await?;
-        let outcome = splitting.outcome(self.bed, &after).await?;
-        self.bed.say(&outcome.what);
+        let outcome = splitting.outcome(self.bed.stopwatch, &after).await?;
+        self.bed.log(&outcome.what);
         ensure!(outcome.landed, "the operator could not {}", outcome.what);
         self.round.faults.push(outcome);
         Ok(split)
     }
 
-    /// Returns the heir's epoch, which is then among the last things in the coordinators' logs.
+    /// Returns the successor's epoch, which is then among the last things in the coordinators' logs.
     async fn stop_sinks_after_handoff(&mut self, before: &Status) -> anyhow::Result<u64> {
         let active = Vec::from_iter(self.active_instances(before)?.iter().map(|(party, _)| *party));
         let instances = self.bed.sinks.iter().flat_map(|sink| sink.instances.map(Party::Client));
-        let heirs = Vec::from_iter(instances.filter(|instance| !active.contains(instance)));
+        let successors = Vec::from_iter(instances.filter(|instance| !active.contains(instance)));
         self.inject(&active, Fault::Drain).await?;
         self.catch_up().await?;
-        self.inject(&heirs, Fault::Drain).await?;
+        self.inject(&successors, Fault::Drain).await?;
         Ok(self.sinks.stored_epoch())
     }
 }

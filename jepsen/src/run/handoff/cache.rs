@@ -21,12 +21,13 @@ use watchd_sdk::{
 
 use super::notified::NotifiedCache;
 use super::store::Store;
-use crate::history::caches::{CacheRead, Noted, NotifiedRead, STALENESS};
+use crate::history::caches::{CacheRead, JournalEntry, NotifiedRead, STALENESS};
 use crate::history::{Digest, Stopwatch, Value};
-use crate::run::clients::{Hashed, digest};
+use crate::run::rows::{Hashed, digest};
 use crate::run::session::Session;
 use crate::run::workload::{TABLES, hot_keys};
 
+pub const GROUPS: [&str; 2] = ["rows", "aside"];
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 const PLAIN_PACE: Duration = Duration::from_millis(25);
 const PROVED_PACE: Duration = Duration::from_millis(80);
@@ -69,7 +70,7 @@ struct Journal(Arc<File>);
 
 impl Journal {
     /// In one write, so that lines never mix and a kill cuts none short.
-    fn note(&self, entry: &Noted) -> anyhow::Result<()> {
+    fn note(&self, entry: &JournalEntry) -> anyhow::Result<()> {
         Ok((&*self.0).write_all((serde_json::to_string(entry)? + "\n").as_bytes())?)
     }
 }
@@ -78,8 +79,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let journal =
         Journal(Arc::new(File::options().create(true).append(true).open(&config.journal)?));
     let watchd = Options::default().read_timeout(READ_TIMEOUT).connect(&config.endpoints).await?;
-    let (group, sql) =
-        (watchd.group(config.kind.group()), Arc::new(Session::new(&config.postgres)));
+    let group = watchd.group(config.kind.group());
+    let sql = Arc::new(Session::new(&config.postgres));
     let store = Arc::new(Store::new(&config.store));
     let cache = Cache { watchd, journal: journal.clone(), sql: sql.clone(), store, config };
     match cache.config.kind {
@@ -102,7 +103,8 @@ async fn query(
 ) -> Result<Loaded<Digest>, BoxError> {
     const ROWS: &str = "SELECT pg_current_snapshot()::text, t0.stamp, t0.pad, t1.stamp, t1.pad, t2.stamp, t2.pad \
         FROM (SELECT $1::bigint AS id) wanted LEFT JOIN t0 USING (id) LEFT JOIN t1 USING (id) LEFT JOIN t2 USING (id)";
-    let (key, mut value): (i64, _) = (key[0].parse()?, Digest::default());
+    let key: i64 = key[0].parse()?;
+    let mut value = Digest::default();
     let row = sql.client().await?.query_one(ROWS, &[&key]).await?;
     for table in 0..TABLES.len() {
         if let Some(stamp) = row.try_get(1 + 2 * table)? {
@@ -110,7 +112,7 @@ async fn query(
         }
     }
     if rand::random_bool(0.15) {
-        journal.note(&Noted::SlowFill)?;
+        journal.note(&JournalEntry::SlowFill)?;
         sleep(Duration::from_millis(rand::random_range(SLOW_FILL_MILLIS))).await;
     }
     Ok(Loaded { value, bytes: size_of::<Digest>(), snapshot: row.try_get(0)? })
@@ -198,8 +200,9 @@ impl<V: Send + Sync + 'static> Reader<'_, V> {
 
     /// `as_of` is the time through which the read was promised every commit.
     async fn read(&self, fresh: Fresh, as_of: Option<Duration>) -> anyhow::Result<()> {
-        let (key, began) = (self.pick_key(), self.now());
-        let look = |held: &V| ((self.digest)(held), self.now(), self.known_epoch(key));
+        let key = self.pick_key();
+        let began = self.now();
+        let look = |value: &V| ((self.digest)(value), self.now(), self.known_epoch(key));
         match self.group.read(key, fresh, look).await {
             Ok(answer) => {
                 let read = CacheRead {
@@ -214,7 +217,7 @@ impl<V: Send + Sync + 'static> Reader<'_, V> {
                     version: answer.version.into(),
                     digest: answer.value.0,
                 };
-                self.cache.journal.note(&Noted::Read(read))?;
+                self.cache.journal.note(&JournalEntry::Read(read))?;
                 self.unwritten.borrow_mut().insert(key, read);
                 Ok(())
             }
@@ -225,7 +228,7 @@ impl<V: Send + Sync + 'static> Reader<'_, V> {
                 | Error::Unavailable(_)
                 // The loader fails while PostgreSQL is down.
                 | Error::Application(_),
-            ) => self.cache.journal.note(&Noted::Refused),
+            ) => self.cache.journal.note(&JournalEntry::Refused),
             Err(error) => Err(error).context("no fault explains this"),
         }
     }
@@ -263,12 +266,13 @@ impl<V: Send + Sync + 'static> Reader<'_, V> {
         let Some(url) = &config.notifications else { return std::future::pending().await };
         let cache = NotifiedCache::default();
         let read = async || loop {
-            let (key, began) = (self.pick_key(), self.now());
+            let key = self.pick_key();
+            let began = self.now();
             let load = async {
                 Some(query(sql.clone(), journal.clone(), vec![key.to_string()]).await.ok()?.value)
             };
             if let Some(digest) = cache.get(key, load).await {
-                journal.note(&Noted::Notified(NotifiedRead {
+                journal.note(&JournalEntry::Notified(NotifiedRead {
                     process: std::process::id(),
                     key,
                     began,
@@ -290,7 +294,8 @@ impl<V: Send + Sync + 'static> Reader<'_, V> {
             for read in self.unwritten.take().into_values() {
                 let late = Duration::from_millis(rand::random_range(SLOW_WRITE_MILLIS));
                 for delay in [Duration::ZERO, late] {
-                    let (store, group) = (self.cache.store.clone(), self.cache.config.kind.group());
+                    let store = self.cache.store.clone();
+                    let group = self.cache.config.kind.group();
                     let stopwatch = self.cache.config.stopwatch;
                     writes.spawn(async move {
                         sleep(delay).await;

@@ -1,49 +1,34 @@
-//! The faults that make caches hand off. Each round strikes one member of each group.
+//! The faults that make caches hand off. Each round hits one member of each group.
 
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use rand::RngExt;
 use tokio::process::Child;
 use watchd_proto::SessionId;
 
-use super::{GROUPS, members};
+use super::cache::GROUPS;
+use super::groups::members;
 use crate::history::Injected;
 use crate::injector::Skew;
 use crate::run::faults::Fault;
 use crate::run::nemesis::{Nemesis, recover};
-use crate::run::network::{Cut, Party, Peers, Way};
+use crate::run::network::{Cut, Direction, Party, Peers};
+use crate::run::settings::MEMBERS;
 use crate::run::status::Status;
-use crate::run::testbed::{MEMBERS, Testbed};
+use crate::run::step::CacheStep;
+use crate::run::testbed::Testbed;
 use crate::run::workload::KEYS;
 
-/// How long heirs serve before the member that they replaced is back.
+/// How long successors serve before the member that they replaced is back.
 const OVERLAP: Duration = Duration::from_millis(400);
-/// On each link, so that a split lasts long enough to be struck.
+/// On each link, so that a split lasts long enough to be hit.
 const SLOW_LOAD: Duration = Duration::from_millis(80);
 /// Longer than the staleness that readers allow.
-const HOLD: Duration = Duration::from_millis(1000);
+const BLOCKED_FOR: Duration = Duration::from_millis(1000);
 /// Much longer than a handoff takes.
-const HEIRS_LAG: Duration = Duration::from_millis(400);
-const CHANGES: Cut = Cut { peers: Peers::Feeds, way: Way::Received };
-
-#[derive(Clone, Copy)]
-pub enum CacheStep {
-    /// Until its session has expired.
-    Kill,
-    /// The same, and it wakes before it can hear of that.
-    Pause,
-    /// From the coordinators, until its session has expired.
-    Cut(Way),
-    /// The same both ways, while it counts its lease at this rate.
-    Drift(f64),
-    /// It leaves and joins again, while its heirs get their changes late.
-    Restart,
-    /// It is evicted while its invalidations are held, and gets them afterwards.
-    Hold,
-    /// The leading coordinator or the reader is killed in the middle of a split. Then a merge.
-    Reshape,
-}
+const SUCCESSORS_LAG: Duration = Duration::from_millis(400);
+const CHANGES: Cut = Cut { peers: Peers::Feeds, direction: Direction::Received };
 
 fn sessions_of<'a>(status: &'a Status, victims: &'a [Party]) -> impl Iterator<Item = SessionId> {
     let members = status.groups.iter().flat_map(|group| &group.members);
@@ -53,33 +38,35 @@ fn sessions_of<'a>(status: &'a Status, victims: &'a [Party]) -> impl Iterator<It
 }
 
 impl Nemesis<'_> {
-    pub async fn strike_caches(&mut self, step: CacheStep, before: &Status) -> anyhow::Result<()> {
+    pub async fn run_cache_step(&mut self, step: CacheStep, before: &Status) -> anyhow::Result<()> {
         let pick = self.random.random_range(0..MEMBERS);
         let victims = members(pick);
-        let cut_off = |way| Fault::Partition(Cut { peers: Peers::Coordinators, way });
+        let cut_off = |direction| Fault::Partition(Cut { peers: Peers::Coordinators, direction });
         match step {
             CacheStep::Kill => self.expire(&victims, &[Fault::Kill], before).await?,
             CacheStep::Pause => {
-                self.expire(&victims, &[cut_off(Way::Both), Fault::Pause], before).await?;
+                self.expire(&victims, &[cut_off(Direction::Both), Fault::Pause], before).await?;
                 self.heal_last(victims.len()).await?;
                 tokio::time::sleep(OVERLAP).await;
             }
-            CacheStep::Cut(way) => self.expire(&victims, &[cut_off(way)], before).await?,
+            CacheStep::Cut(direction) => {
+                self.expire(&victims, &[cut_off(direction)], before).await?
+            }
             CacheStep::Drift(rate) => {
                 self.expire(
                     &victims,
-                    &[Fault::Clocks(Skew { rate, ..Skew::NONE }), cut_off(Way::Both)],
+                    &[Fault::Clocks(Skew { rate, ..Skew::NONE }), cut_off(Direction::Both)],
                     before,
                 )
                 .await?
             }
             CacheStep::Restart => {
-                let heirs = [members(pick + 1), members(pick + 2)].concat();
-                self.inject(&heirs, Fault::Delay(CHANGES, HEIRS_LAG)).await?;
+                let successors = [members(pick + 1), members(pick + 2)].concat();
+                self.inject(&successors, Fault::Delay(CHANGES, SUCCESSORS_LAG)).await?;
                 self.inject(&victims, Fault::Drain).await?;
                 tokio::time::sleep(OVERLAP).await;
             }
-            CacheStep::Hold => self.evict_while_held(victims, before).await?,
+            CacheStep::EvictWhileBlocked => self.evict_while_blocked(victims, before).await?,
             CacheStep::Reshape => return self.reshape(before).await,
         }
         self.heal().await
@@ -97,13 +84,13 @@ impl Nemesis<'_> {
         self.await_departure(victims, before).await
     }
 
-    async fn evict_while_held(
+    async fn evict_while_blocked(
         &mut self,
         victims: [Party; 2],
         before: &Status,
     ) -> anyhow::Result<()> {
         self.inject(&victims, Fault::Partition(CHANGES)).await?;
-        tokio::time::sleep(HOLD).await;
+        tokio::time::sleep(BLOCKED_FOR).await;
         let evict =
             |(group, victim): (_, Party)| self.operate(&["evict", group, &victim.to_string()]);
         let evictions = GROUPS.into_iter().zip(victims).map(evict).collect::<Result<_, _>>()?;
@@ -143,7 +130,8 @@ impl Nemesis<'_> {
         victims: &[Party; 2],
         before: &Status,
     ) -> anyhow::Result<()> {
-        let (old, [a, b]) = (Vec::from_iter(sessions_of(before, victims)), victims);
+        let old = Vec::from_iter(sessions_of(before, victims));
+        let [a, b] = victims;
         let replaced = async |bed: &Testbed| {
             let now = bed.status().await?;
             ensure!(
@@ -162,29 +150,8 @@ impl Nemesis<'_> {
         Ok(())
     }
 
-    /// Starts `watchd group`, which succeeds only once the group's map shows the change.
-    pub fn operate(&self, words: &[&str]) -> anyhow::Result<(Injected, Child)> {
-        self.bed.say(words.join(" "));
-        let arguments = Vec::from_iter(["group"].iter().chain(words).map(ToString::to_string));
-        Ok((
-            Injected::operation(words.join(" "), self.bed.stopwatch.now()),
-            self.bed.operate(&arguments)?,
-        ))
-    }
-
     fn operate_on_both(&mut self, verb: &str) -> anyhow::Result<Vec<(Injected, Child)>> {
         let key = self.random.random_range(KEYS).to_string();
         GROUPS.into_iter().map(|group| self.operate(&[verb, group, &key])).collect()
-    }
-
-    pub async fn complete(&mut self, commands: Vec<(Injected, Child)>) -> anyhow::Result<()> {
-        for (mut operation, mut command) in commands {
-            let running = || format!("`watchd group {}` has not ended", operation.what);
-            let status =
-                recover(self.bed, async |_| command.try_wait()?.with_context(running)).await?;
-            (operation.landed, operation.during.end) = (status.success(), self.bed.stopwatch.now());
-            self.round.faults.push(operation);
-        }
-        Ok(())
     }
 }

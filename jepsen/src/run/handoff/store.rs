@@ -54,7 +54,8 @@ impl Store {
         let write = |row: tokio_postgres::Row| {
             let [epoch, process, history, lsn, micros] =
                 [1, 2, 3, 4, 5].map(|column| row.get::<_, i64>(column) as u64);
-            let (version, sent) = (Version { history, lsn }, Duration::from_micros(micros));
+            let version = Version { history, lsn };
+            let sent = Duration::from_micros(micros);
             StoreWrite {
                 key: row.get(0),
                 epoch,

@@ -7,15 +7,15 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use watchd_proto::faults::{Side, Step as Durable};
 
-use crate::history::Habit;
+use crate::history::ClientMode;
 use crate::injector::Skew;
-use crate::run::clients::{DAWDLER, VIEWERS, WATCHERS};
+use crate::run::clients::running::{SLOW_WATCHER, VIEWERS, WATCHERS};
 use crate::run::faults::Fault;
-use crate::run::network::{Cut, Peers, Way};
-use crate::run::reshape::{Reshape, Shape};
-use crate::run::source::{Ddl, Upset};
+use crate::run::network::{Cut, Direction, Peers};
+use crate::run::reshape::{Reshape, ReshapeKind};
+use crate::run::settings::{LEASE, MEMBERS};
+use crate::run::source::{Ddl, SourceFault};
 use crate::run::step::{Mixed, Role};
-use crate::run::testbed::{LEASE, MEMBERS};
 use crate::run::workload::{KEYS, TABLES};
 
 pub const PAST_LEASE: Duration = LEASE.saturating_add(Duration::from_millis(600));
@@ -26,17 +26,22 @@ const PEERS: [Peers; 4] = [Peers::Everyone, Peers::Coordinators, Peers::Nodes, P
 
 pub struct Mixer {
     pub random: StdRng,
-    /// Dealt like cards, so that a short run repeats no kind of fault.
+    /// Drawn without replacement, so that a short run repeats no kind of fault.
     node_faults: Vec<Fault>,
     coordinator_faults: Vec<Fault>,
-    shapes: Vec<Shape>,
-    upheavals: Vec<(Role, Fault)>,
+    shapes: Vec<ReshapeKind>,
+    major_faults: Vec<(Role, Fault)>,
 }
 
 impl Mixer {
     pub fn new(random: StdRng) -> Self {
-        let (node_faults, coordinator_faults, shapes, upheavals) = Default::default();
-        Self { random, node_faults, coordinator_faults, shapes, upheavals }
+        Self {
+            random,
+            node_faults: Vec::new(),
+            coordinator_faults: Vec::new(),
+            shapes: Vec::new(),
+            major_faults: Vec::new(),
+        }
     }
 
     pub fn pick<T: Copy>(&mut self, among: &[T]) -> T {
@@ -55,7 +60,7 @@ impl Mixer {
         if self.random.random() { Role::Reader } else { Role::Owner(self.index()) }
     }
 
-    pub fn reshape(&mut self, shape: Shape) -> Reshape {
+    pub fn reshape(&mut self, shape: ReshapeKind) -> Reshape {
         Reshape { shape, table: self.table(), key: self.random.random_range(KEYS) }
     }
 
@@ -65,18 +70,18 @@ impl Mixer {
         faults.shuffle(&mut self.random);
         match self.random.random_range(0..4) {
             // First, because a clean shutdown waits until the slot has acknowledged everything.
-            0 => faults.insert(0, (Role::Postgres, Fault::Source(Upset::Restart))),
-            1 => faults.push((Role::Postgres, Fault::Source(Upset::Crash))),
+            0 => faults.insert(0, (Role::Postgres, Fault::Source(SourceFault::Restart))),
+            1 => faults.push((Role::Postgres, Fault::Source(SourceFault::Crash))),
             _ => faults.push(self.on_client()),
         }
-        let shape = deal(&mut self.shapes, &mut self.random, |_| {
-            vec![Shape::Split, Shape::Merge, Shape::Move]
+        let shape = draw(&mut self.shapes, &mut self.random, |_| {
+            vec![ReshapeKind::Split, ReshapeKind::Merge, ReshapeKind::Move]
         });
         Mixed { reshape: Some(self.reshape(shape)), ..self.spaced(faults) }
     }
 
     /// Wrong clocks, a stalled consumer, a fault on a node, a coordinator, two caches and a
-    /// client, and in their midst one that strikes the source or a whole tier.
+    /// client, and in their midst one that hits the source or a whole tier.
     pub fn everything(&mut self) -> Mixed {
         let wall_seconds = self.random.random_range(-YEAR_SECONDS..YEAR_SECONDS);
         let skew = Fault::Clocks(Skew {
@@ -86,24 +91,24 @@ impl Mixer {
         });
         let cache = Role::Cache(self.index());
         let mut first = vec![(self.pick(&[Role::Nodes, Role::Coordinators]), skew), (cache, skew)];
-        first.push((Role::Client(DAWDLER), Fault::Stall));
+        first.push((Role::Client(SLOW_WATCHER), Fault::Stall));
 
-        let upheaval = deal(&mut self.upheavals, &mut self.random, upheavals);
+        let major_fault = draw(&mut self.major_faults, &mut self.random, major_faults);
         let cut_off = Fault::Partition(cut(&mut self.random, &PEERS[..2]));
         let mut faults = vec![
-            upheaval,
+            major_fault,
             (cache, self.pick(&[Fault::Kill, Fault::Pause, cut_off])),
             self.on_client(),
         ];
-        if !matches!(upheaval.0, Role::Coordinators) {
+        if !matches!(major_fault.0, Role::Coordinators) {
             faults.push(self.on_coordinator());
         }
-        if self.random.random_bool(0.2) && !matches!(upheaval.0, Role::Nodes) {
+        if self.random.random_bool(0.2) && !matches!(major_fault.0, Role::Nodes) {
             first.push((
                 Role::Reader,
                 Fault::CrashAt(self.pick(&[Side::Before, Side::After]), Durable::Acknowledge),
             ));
-        } else if !matches!(upheaval.0, Role::Nodes) {
+        } else if !matches!(major_fault.0, Role::Nodes) {
             faults.push(self.on_node());
         }
         faults.shuffle(&mut self.random);
@@ -118,11 +123,11 @@ impl Mixer {
             |(role, fault)| (role, fault, Duration::from_millis(self.random.random_range(0..400)));
         let mixed = Mixed { faults: faults.into_iter().map(gap).collect(), ..Mixed::default() };
         // Some rounds heal within a lease, and some outlast it.
-        mixed.held(self.pick(&[LEASE.mul_f64(0.4), PAST_LEASE, PAST_LEASE]))
+        mixed.lasting(self.pick(&[LEASE.mul_f64(0.4), PAST_LEASE, PAST_LEASE]))
     }
 
     fn on_node(&mut self) -> (Role, Fault) {
-        match deal(&mut self.node_faults, &mut self.random, |random| member_faults(random, &PEERS))
+        match draw(&mut self.node_faults, &mut self.random, |random| member_faults(random, &PEERS))
         {
             // No other node talks to PostgreSQL unless it is seeding.
             fault @ Fault::Partition(Cut { peers: Peers::Postgres, .. }) => (Role::Reader, fault),
@@ -131,39 +136,42 @@ impl Mixer {
     }
 
     fn on_coordinator(&mut self) -> (Role, Fault) {
-        let fault = deal(&mut self.coordinator_faults, &mut self.random, |random| {
+        let fault = draw(&mut self.coordinator_faults, &mut self.random, |random| {
             member_faults(random, &PEERS[..2])
         });
         ([Role::Leader, Role::Leader, Role::Follower(self.index())][self.index()], fault)
     }
 
     fn on_client(&mut self) -> (Role, Fault) {
-        let watchers = WATCHERS.map(|(name, habit, _)| (name, habit));
-        let (name, habit) =
-            self.pick(&[&watchers[..], &VIEWERS.map(|(name, _)| (name, Habit::Stays))].concat());
+        let watchers = WATCHERS.map(|(name, mode, _)| (name, mode));
+        let (name, mode) = self
+            .pick(&[&watchers[..], &VIEWERS.map(|(name, _)| (name, ClientMode::Stays))].concat());
         let mut cut = cut(&mut self.random, &PEERS[..1]);
-        // A client whose one stream flows may send nothing for a cut to hold.
-        if habit == Habit::Stays && cut.way == Way::Sent {
-            cut.way = Way::Both;
+        // A client whose one stream flows may send nothing for a cut to block.
+        if mode == ClientMode::Stays && cut.direction == Direction::Sent {
+            cut.direction = Direction::Both;
         }
         (Role::Client(name), Fault::Partition(cut))
     }
 }
 
-fn upheavals(random: &mut StdRng) -> Vec<(Role, Fault)> {
-    let alter = |ddl| Upset::Alter(random.random_range(0..TABLES.len()), ddl);
+fn major_faults(random: &mut StdRng) -> Vec<(Role, Fault)> {
+    let alter = |ddl| SourceFault::Alter(random.random_range(0..TABLES.len()), ddl);
     let ddl =
         [Ddl::Routine, Ddl::VacuumFull, Ddl::Truncate, Ddl::Rewrite, Ddl::AddDefault].map(alter);
-    let upsets = ddl.into_iter().chain([
-        Upset::Crash,
-        Upset::DropSlot,
-        Upset::Restore,
-        Upset::Promote,
-        Upset::Flood,
+    let source_faults = ddl.into_iter().chain([
+        SourceFault::Crash,
+        SourceFault::DropSlot,
+        SourceFault::Restore,
+        SourceFault::Promote,
+        SourceFault::Flood,
     ]);
     let tiers =
         [Role::Nodes, Role::Coordinators].map(|role| [(role, Fault::Kill), (role, Fault::Wipe)]);
-    upsets.map(|upset| (Role::Postgres, Fault::Source(upset))).chain(tiers.concat()).collect()
+    source_faults
+        .map(|source_fault| (Role::Postgres, Fault::Source(source_fault)))
+        .chain(tiers.concat())
+        .collect()
 }
 
 fn member_faults(random: &mut StdRng, from: &[Peers]) -> Vec<Fault> {
@@ -172,9 +180,9 @@ fn member_faults(random: &mut StdRng, from: &[Peers]) -> Vec<Fault> {
         Fault::Wipe,
         Fault::Drain,
         Fault::Pause,
-        Fault::Partition(Cut { way: Way::Both, ..cut(random, from) }),
+        Fault::Partition(Cut { direction: Direction::Both, ..cut(random, from) }),
         Fault::Partition(Cut {
-            way: pick(random, &[Way::Sent, Way::Received]),
+            direction: pick(random, &[Direction::Sent, Direction::Received]),
             ..cut(random, from)
         }),
         Fault::Delay(Cut::ALL, Duration::from_millis(random.random_range(20..400))),
@@ -182,16 +190,19 @@ fn member_faults(random: &mut StdRng, from: &[Peers]) -> Vec<Fault> {
 }
 
 fn cut(random: &mut StdRng, from: &[Peers]) -> Cut {
-    Cut { peers: pick(random, from), way: pick(random, &[Way::Both, Way::Sent, Way::Received]) }
+    Cut {
+        peers: pick(random, from),
+        direction: pick(random, &[Direction::Both, Direction::Sent, Direction::Received]),
+    }
 }
 
 fn pick<T: Copy>(random: &mut StdRng, among: &[T]) -> T {
     among[random.random_range(0..among.len())]
 }
 
-fn deal<T>(deck: &mut Vec<T>, random: &mut StdRng, new: impl Fn(&mut StdRng) -> Vec<T>) -> T {
-    if deck.is_empty() {
-        *deck = new(random);
+fn draw<T>(remaining: &mut Vec<T>, random: &mut StdRng, new: impl Fn(&mut StdRng) -> Vec<T>) -> T {
+    if remaining.is_empty() {
+        *remaining = new(random);
     }
-    deck.swap_remove(random.random_range(0..deck.len()))
+    remaining.swap_remove(random.random_range(0..remaining.len()))
 }

@@ -79,7 +79,7 @@ pub fn empty_log(sink: &str) -> ArchiveLog {
 }
 
 /// Adds the new entries. To be called in the transaction that read `cursors`.
-pub async fn look(
+pub async fn poll(
     database: &Database,
     cursors: &[StoredCursor],
     log: &mut ArchiveLog,

@@ -4,31 +4,34 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::database::{Database, StoredCursor, integer};
-use crate::history::{Digest, Habit, Log, Read, Span, Value};
+use crate::history::{ClientMode, Digest, Log, Read, Span, Value};
 use crate::run::workload::{KEYS, TABLES};
 
 /// A sharded sink is judged in windows of this many keys, each within one of its ranges.
 pub const WINDOW: i64 = 25;
 
-fn holder<'a>(cursors: &'a [StoredCursor], window: &Range<i64>) -> Option<&'a StoredCursor> {
+fn cursor_covering<'a>(
+    cursors: &'a [StoredCursor],
+    window: &Range<i64>,
+) -> Option<&'a StoredCursor> {
     cursors.iter().find(|cursor| cursor.keys.start <= window.start && window.end <= cursor.keys.end)
 }
 
 /// Of the same keys in all the tables.
 pub fn log_of<T>(client: String, keys: Range<i64>) -> Log<T> {
     let spans = (0..TABLES.len()).map(|table| Span { table, keys: keys.clone() }).collect();
-    Log { client, habit: Habit::Stays, spans, entries: Vec::new() }
+    Log { client, mode: ClientMode::Stays, spans, entries: Vec::new() }
 }
 
 /// One for each window that no range's boundary cuts.
 pub fn windows(sink: &str, cursors: &[StoredCursor]) -> Vec<Log<Read>> {
     let all = KEYS.step_by(WINDOW as usize).map(|key| key..key + WINDOW);
-    let whole = all.filter(|window| holder(cursors, window).is_some());
+    let whole = all.filter(|window| cursor_covering(cursors, window).is_some());
     whole.map(|window| log_of(format!("{sink} {window:?}"), window)).collect()
 }
 
 /// To be called in the transaction that read `cursors`.
-pub async fn look(
+pub async fn poll(
     database: &Database,
     cursors: &[StoredCursor],
     logs: &mut [Log<Read>],
@@ -44,7 +47,8 @@ pub async fn look(
     }
     for log in logs {
         let window = &log.spans[0].keys;
-        let Some(version) = holder(cursors, window).and_then(|cursor| cursor.version) else {
+        let Some(version) = cursor_covering(cursors, window).and_then(|cursor| cursor.version)
+        else {
             continue;
         };
         let mut digest = Digest::default();

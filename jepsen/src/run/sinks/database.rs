@@ -32,7 +32,7 @@ const AUDIT: &str = "
     INSERT INTO audit (backend, start_key, end_key, epoch, is_commit)
         SELECT 0, start_key, end_key, epoch, false FROM watchd_cursors";
 
-/// The fence and the cursor that a target holds for some keys.
+/// The fence and the cursor that a target stores for some keys.
 #[derive(Clone, PartialEq)]
 pub struct StoredCursor {
     pub keys: Range<i64>,

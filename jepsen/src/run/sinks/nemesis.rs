@@ -1,36 +1,25 @@
-//! The faults around a sink's commit. Each round strikes an active instance of each sink.
+//! The faults around a sink's commit. Each round hits an active instance of each sink.
 
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rand::RngExt;
-use watchd_proto::faults::{Side, Step};
+use watchd_proto::faults::Step;
 
 use super::copy::WINDOW;
-use super::{Sink, is_process};
+use super::sink::{Sink, is_process};
 use crate::run::faults::Fault;
 use crate::run::nemesis::{Nemesis, recover};
-use crate::run::network::{Cut, Party, Peers, Way};
+use crate::run::network::{Cut, Direction, Party, Peers};
 use crate::run::status::Status;
+use crate::run::step::SinkStep;
 use crate::run::testbed::Testbed;
 use crate::run::workload::KEYS;
 
 /// How long a target is watched with its writer dead, or with a deposed one awake.
 const MOMENT: Duration = Duration::from_millis(700);
-const COORDINATORS: Fault = Fault::Partition(Cut { peers: Peers::Coordinators, way: Way::Both });
-
-#[derive(Clone, Copy)]
-pub enum SinkStep {
-    Kill(Side),
-    /// Until its heir has taken over. It wakes before it can hear of that.
-    Pause(Side),
-    /// It goes on writing, and only the target can tell it that it is deposed.
-    Cut,
-    /// The sharded sink splits a range and merges it again.
-    Reshape,
-    /// A relay is killed while the broker's answers are held, so it cannot know what was taken.
-    KillUnanswered,
-}
+const COORDINATORS: Fault =
+    Fault::Partition(Cut { peers: Peers::Coordinators, direction: Direction::Both });
 
 fn owns_a_range(status: &Status, pid: u32) -> bool {
     let mut owners = (status.groups.iter())
@@ -52,17 +41,17 @@ impl Nemesis<'_> {
         sinks.into_iter().map(active).collect()
     }
 
-    pub async fn strike_sinks(&mut self, step: SinkStep, before: &Status) -> anyhow::Result<()> {
+    pub async fn run_sink_step(&mut self, step: SinkStep, before: &Status) -> anyhow::Result<()> {
         let (victims, pids): (Vec<_>, Vec<_>) = self.active_instances(before)?.into_iter().unzip();
         match step {
             SinkStep::Kill(side) => {
                 self.inject(&victims, Fault::CrashAt(side, Step::Commit)).await?;
-                self.await_bites().await;
+                self.await_hits().await;
             }
             SinkStep::Pause(side) => {
                 self.inject(&victims, Fault::PauseAt(side, Step::Commit)).await?;
-                self.await_bites().await;
-                self.await_heirs(&pids).await?;
+                self.await_hits().await;
+                self.await_successors(&pids).await?;
                 self.inject(&victims, COORDINATORS).await?;
                 tokio::time::sleep(MOMENT).await;
                 for victim in &victims {
@@ -71,7 +60,7 @@ impl Nemesis<'_> {
             }
             SinkStep::Cut => {
                 self.inject(&victims, COORDINATORS).await?;
-                self.await_heirs(&pids).await?;
+                self.await_successors(&pids).await?;
             }
             SinkStep::Reshape => {
                 let key = self.random.random_range(1..KEYS.end / WINDOW) * WINDOW;
@@ -82,9 +71,9 @@ impl Nemesis<'_> {
                 }
             }
             SinkStep::KillUnanswered => {
-                let answers = Cut { peers: Peers::Everyone, way: Way::Sent };
+                let answers = Cut { peers: Peers::Everyone, direction: Direction::Sent };
                 self.inject(&[Party::Broker], Fault::Partition(answers)).await?;
-                self.await_bites().await;
+                self.await_hits().await;
                 tokio::time::sleep(MOMENT).await;
                 self.inject(&victims, Fault::Kill).await?;
             }
@@ -93,7 +82,7 @@ impl Nemesis<'_> {
         self.heal().await
     }
 
-    async fn await_heirs(&mut self, deposed: &[u32]) -> anyhow::Result<()> {
+    async fn await_successors(&mut self, deposed: &[u32]) -> anyhow::Result<()> {
         let replaced = async |bed: &Testbed| {
             let now = bed.status().await?;
             let mut ranges = now.groups.iter().flat_map(|group| group.ranges.values());

@@ -1,4 +1,4 @@
-//! One sink's target: it is looked at all through the run, and read whole at the end.
+//! One sink's target: it is polled all through the run, and read whole at the end.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ pub enum Contents {
 pub struct Target {
     pub name: &'static str,
     pub contents: Contents,
-    /// What the looks have found, each time that it had changed.
+    /// What the polls have found, each time that it had changed.
     changes: Vec<StoredCursor>,
 }
 
@@ -61,16 +61,16 @@ impl Target {
     }
 
     /// Reads the cursors, and in the same transaction what they cover.
-    pub async fn look(&mut self, stopwatch: Stopwatch) -> anyhow::Result<Vec<StoredCursor>> {
+    pub async fn poll(&mut self, stopwatch: Stopwatch) -> anyhow::Result<Vec<StoredCursor>> {
         if let Some(database) = self.database() {
             database.begin().await?;
         }
         let cursors = self.cursors().await?;
         let now = stopwatch.now();
         match &mut self.contents {
-            Contents::Copy(database, logs) => copy::look(database, &cursors, logs, now).await?,
+            Contents::Copy(database, logs) => copy::poll(database, &cursors, logs, now).await?,
             Contents::Archive(database, _, log) => {
-                archive::look(database, &cursors, log, now).await?;
+                archive::poll(database, &cursors, log, now).await?;
             }
             Contents::JetStream(_) | Contents::Webhook(..) => {}
         }

@@ -9,23 +9,29 @@ use crate::history::{Change, History, Log, Op, Operation, Seen, Version};
 const MISSED_SHOWN_MAX: usize = 4;
 
 /// What a client applied to get from one progress to the next.
-pub struct Stretch<'a> {
+pub struct Segment<'a> {
     pub log: &'a Log<Seen>,
-    /// `None` if it held nothing before.
+    /// `None` if the client had nothing before.
     pub from: Option<Version>,
     pub to: Version,
     /// The entries between the one that set `from` and the progress.
     pub entries: Range<usize>,
 }
 
-pub fn stretches(log: &Log<Seen>) -> Vec<Stretch<'_>> {
-    let (mut all, mut from, mut start) = (Vec::new(), None, 0);
+pub fn segments(log: &Log<Seen>) -> Vec<Segment<'_>> {
+    let mut all = Vec::new();
+    let mut from = None;
+    let mut start = 0;
     for (index, (_, seen)) in log.entries.iter().enumerate() {
         match *seen {
-            Seen::Opened { after } => (from, start) = (after, index + 1),
+            Seen::Opened { after } => {
+                from = after;
+                start = index + 1;
+            }
             Seen::Progress(to) => {
-                all.push(Stretch { log, from, to, entries: start..index });
-                (from, start) = (Some(to), index + 1);
+                all.push(Segment { log, from, to, entries: start..index });
+                from = Some(to);
+                start = index + 1;
             }
             _ => {}
         }
@@ -35,10 +41,10 @@ pub fn stretches(log: &Log<Seen>) -> Vec<Stretch<'_>> {
 
 /// Its last progress.
 pub fn reached(log: &Log<Seen>) -> Option<Version> {
-    stretches(log).last().map(|last| last.to)
+    segments(log).last().map(|last| last.to)
 }
 
-impl Stretch<'_> {
+impl Segment<'_> {
     pub fn seen(&self) -> impl Iterator<Item = &Seen> {
         self.log.entries[self.entries.clone()].iter().map(|(_, seen)| seen)
     }
@@ -51,7 +57,7 @@ impl Stretch<'_> {
         self.seen().any(|seen| matches!(seen, Seen::Resync { table, .. } if *table == of))
     }
 
-    /// The changes that the source made in this stretch, with neither an event nor a resync.
+    /// The changes that the source made in this segment, with neither an event nor a resync.
     pub fn missed(&self, history: &History) -> Vec<(u64, Change)> {
         let Some(from) = self.from else { return Vec::new() };
         let mut delivered = HashMap::<_, usize>::new();
@@ -63,7 +69,8 @@ impl Stretch<'_> {
         let tables = self.log.spans.iter().map(|span| span.table);
         let resynced: Vec<usize> = tables.filter(|table| self.resyncs(*table)).collect();
         let owed = |change: &&Change| self.log.covers(change) && !resynced.contains(&change.table);
-        let (commits, mut missed) = (history.commits_of(self.to), Vec::new());
+        let commits = history.commits_of(self.to);
+        let mut missed = Vec::new();
         let later = &commits[commits.partition_point(|commit| commit.lsn <= from.lsn)..];
         for commit in later.iter().take_while(|commit| commit.lsn <= self.to.lsn) {
             for change in commit.changes.iter().filter(owed) {

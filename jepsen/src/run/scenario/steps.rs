@@ -6,27 +6,25 @@ use rand::RngExt;
 use rand::seq::SliceRandom;
 use watchd_proto::faults::{Side, Step as Durable};
 
-use super::Scenario;
+use super::catalog::Scenario;
 use super::mixer::{Mixer, PAST_LEASE, RATE_AT_MARGIN, YEAR_SECONDS};
 use crate::Plant;
 use crate::injector::Skew;
-use crate::run::LOG_MIN_AGE;
-use crate::run::access::nemesis::{AccessStep, Slip};
-use crate::run::clients::DAWDLER;
-use crate::run::damage::nemesis::DamageStep;
-use crate::run::damage::{Damage, Harm};
+use crate::run::clients::running::SLOW_WATCHER;
+use crate::run::damage::files::{Damage, DamageKind};
 use crate::run::faults::Fault;
-use crate::run::handoff::nemesis::CacheStep;
-use crate::run::network::{Cut, Peers, Way};
-use crate::run::reshape::Shape;
-use crate::run::sinks::nemesis::SinkStep;
-use crate::run::source::{Ddl, Upset};
-use crate::run::step::{Mixed, Role, Step};
+use crate::run::network::{Cut, Direction, Peers};
+use crate::run::reshape::ReshapeKind;
+use crate::run::settings::LOG_MIN_AGE;
+use crate::run::source::{Ddl, SourceFault};
+use crate::run::step::{
+    AccessStep, CacheStep, DamageStep, FileMistake, Mixed, Role, SinkStep, Step,
+};
 use crate::run::workload::TABLES;
 
 const MOMENT: Duration = Duration::from_secs(1);
 
-pub fn deck(scenario: Scenario, mixer: &mut Mixer) -> Vec<Step> {
+pub fn cycle(scenario: Scenario, mixer: &mut Mixer) -> Vec<Step> {
     let mut steps = match scenario {
         Scenario::Failover => failover(mixer),
         Scenario::Handoff | Scenario::Contrast => handoff(mixer),
@@ -53,11 +51,11 @@ pub fn script(plant: Plant, mixer: &mut Mixer) -> Step {
         Plant::NoFencing | Plant::IgnoredFloor => Step::Cache(CacheStep::Restart),
         Plant::PausedOwner => Step::Cache(CacheStep::Pause),
         Plant::StaleFill | Plant::NoExpiry => Step::Cache(CacheStep::Kill),
-        Plant::StaleBarrier => Step::Cache(CacheStep::Hold),
+        Plant::StaleBarrier => Step::Cache(CacheStep::EvictWhileBlocked),
         Plant::EarlyProgress => reader_killed(),
         Plant::EarlyAck => all_nodes_killed(),
         Plant::SeamGap => slow_seed(mixer),
-        Plant::IgnoredRewrite => on_source(Upset::Alter(mixer.table(), Ddl::Rewrite)).into(),
+        Plant::IgnoredRewrite => on_source(SourceFault::Alter(mixer.table(), Ddl::Rewrite)).into(),
         Plant::SlotGap => slot_advanced(),
         Plant::TrimmedDelete => stalled_past_retention(),
         Plant::NoDedup => long_replay(mixer),
@@ -65,15 +63,15 @@ pub fn script(plant: Plant, mixer: &mut Mixer) -> Step {
         Plant::UnfencedSink => Step::Sink(SinkStep::Cut),
         Plant::SkippedDelete | Plant::EarlyCursor => Step::Sink(SinkStep::Kill(Side::After)),
         Plant::LostEntry => emptied_and_rewritten(mixer),
-        Plant::KeptToken => Step::Access(AccessStep::Revoke(Slip::StrayHeader)),
+        Plant::KeptToken => Step::Access(AccessStep::Revoke(FileMistake::StrayHeader)),
         Plant::IgnoredDamage => {
-            Step::Damage(DamageStep::AllCoordinators(somewhere(Harm::FlipLog, mixer)))
+            Step::Damage(DamageStep::AllCoordinators(somewhere(DamageKind::FlipLog, mixer)))
         }
     }
 }
 
-fn on_source(upset: Upset) -> Mixed {
-    Mixed::of([(Role::Postgres, Fault::Source(upset))])
+fn on_source(source_fault: SourceFault) -> Mixed {
+    Mixed::of([(Role::Postgres, Fault::Source(source_fault))])
 }
 
 fn reader_killed() -> Step {
@@ -94,8 +92,8 @@ fn failover(mixer: &mut Mixer) -> Vec<Step> {
 
 fn handoff(mixer: &mut Mixer) -> Vec<Step> {
     use CacheStep::*;
-    let way = mixer.pick(&[Way::Sent, Way::Received]);
-    [Kill, Pause, Cut(way), Restart, Hold, Reshape].map(Step::Cache).into()
+    let direction = mixer.pick(&[Direction::Sent, Direction::Received]);
+    [Kill, Pause, Cut(direction), Restart, EvictWhileBlocked, Reshape].map(Step::Cache).into()
 }
 
 /// The steps that every kind of sink gets, and `more`.
@@ -109,41 +107,46 @@ fn sink(more: impl IntoIterator<Item = Step>) -> Vec<Step> {
 /// Two tables, so that the resync of one does not hide the truncate of the other.
 fn emptied_and_rewritten(mixer: &mut Mixer) -> Step {
     let table = mixer.table();
-    let rewrite = Upset::Alter((table + 1) % TABLES.len(), Ddl::Rewrite);
-    on_source(Upset::Alter(table, Ddl::Truncate))
+    let rewrite = SourceFault::Alter((table + 1) % TABLES.len(), Ddl::Rewrite);
+    on_source(SourceFault::Alter(table, Ddl::Truncate))
         .then(Role::Postgres, Fault::Source(rewrite))
         .into()
 }
 
 fn owner_killed(mixer: &mut Mixer) -> Step {
-    Mixed::of([(Role::Owner(mixer.index()), Fault::Kill)]).held(MOMENT).into()
+    Mixed::of([(Role::Owner(mixer.index()), Fault::Kill)]).lasting(MOMENT).into()
 }
 
 fn relay(mixer: &mut Mixer) -> Vec<Step> {
-    let broker_killed = Mixed::of([(Role::Broker, Fault::Kill)]).held(MOMENT);
+    let broker_killed = Mixed::of([(Role::Broker, Fault::Kill)]).lasting(MOMENT);
     sink([Step::Sink(SinkStep::KillUnanswered), broker_killed.into(), owner_killed(mixer)])
 }
 
 fn access(mixer: &mut Mixer) -> Vec<Step> {
-    let slips = [Slip::None, Slip::StrayHeader, Slip::BadGrant, Slip::DeletedFile];
-    let steps = slips.map(AccessStep::Revoke).into_iter().chain([AccessStep::Renew]);
+    let mistakes = [
+        FileMistake::None,
+        FileMistake::StrayHeader,
+        FileMistake::BadGrant,
+        FileMistake::DeletedFile,
+    ];
+    let steps = mistakes.map(AccessStep::Revoke).into_iter().chain([AccessStep::Renew]);
     steps.map(Step::Access).chain([mixer.failover().into()]).collect()
 }
 
 /// Never at the very end of the file, where damage is like a write that a crash cut short.
-fn somewhere(harm: Harm, mixer: &mut Mixer) -> Damage {
-    Damage { harm, percent: mixer.random.random_range(25..=75) }
+fn somewhere(kind: DamageKind, mixer: &mut Mixer) -> Damage {
+    Damage { kind, percent: mixer.random.random_range(25..=75) }
 }
 
 fn damage(mixer: &mut Mixer) -> Vec<Step> {
     let mut any = || {
-        let harm = mixer.pick(&[Harm::FlipLog, Harm::CutLog, Harm::FlipManifest]);
-        somewhere(harm, mixer)
+        let kind = mixer.pick(&[DamageKind::FlipLog, DamageKind::CutLog, DamageKind::FlipManifest]);
+        somewhere(kind, mixer)
     };
     let [of_coordinator, of_node, of_nodes] = [any(), any(), any()];
     vec![
         Step::Damage(DamageStep::OneCoordinator(of_coordinator)),
-        Step::Damage(DamageStep::AllCoordinators(somewhere(Harm::FlipLog, mixer))),
+        Step::Damage(DamageStep::AllCoordinators(somewhere(DamageKind::FlipLog, mixer))),
         Mixed::of([(mixer.node(), Fault::Damage(of_node))]).into(),
         Mixed::of([(Role::Nodes, Fault::Damage(of_nodes))]).into(),
     ]
@@ -153,24 +156,24 @@ fn all_nodes_killed() -> Step {
     Mixed::of([(Role::Nodes, Fault::Kill)]).into()
 }
 
-/// A paused node holds the slot back, and then PostgreSQL sends all that again.
+/// A paused node keeps the slot from advancing, and then PostgreSQL sends all that again.
 fn long_replay(mixer: &mut Mixer) -> Step {
-    let paused = Mixed::of([(Role::Owner(mixer.index()), Fault::Pause)]).held(MOMENT);
-    paused.then(Role::Postgres, Fault::Source(Upset::Crash)).held(MOMENT).into()
+    let paused = Mixed::of([(Role::Owner(mixer.index()), Fault::Pause)]).lasting(MOMENT);
+    paused.then(Role::Postgres, Fault::Source(SourceFault::Crash)).lasting(MOMENT).into()
 }
 
 fn crashes(mixer: &mut Mixer) -> Vec<Step> {
     let mut steps = vec![all_nodes_killed(), long_replay(mixer)];
     for side in [Side::Before, Side::After] {
         let crash = |role, step| Mixed::of([(role, Fault::CrashAt(side, step))]);
-        let reseed = Fault::Source(Upset::Alter(mixer.table(), Ddl::AddDefault));
+        let reseed = Fault::Source(SourceFault::Alter(mixer.table(), Ddl::AddDefault));
         let mixed = [
             crash(mixer.node(), Durable::Seed).then(Role::Postgres, reseed),
             crash(Role::Reader, Durable::Acknowledge),
             crash(Role::Leader, Durable::Grant).then(Role::Cache(mixer.index()), Fault::Drain),
             crash(Role::Cache(mixer.index()), Durable::Release),
             Mixed {
-                reshape: Some(mixer.reshape(Shape::Split)),
+                reshape: Some(mixer.reshape(ReshapeKind::Split)),
                 ..crash(Role::Leader, Durable::Split)
             },
             crash(mixer.node(), Durable::Trim),
@@ -181,33 +184,40 @@ fn crashes(mixer: &mut Mixer) -> Vec<Step> {
 }
 
 fn slot_advanced() -> Step {
-    Mixed::of([(Role::Nodes, Fault::Kill), (Role::Postgres, Fault::Source(Upset::AdvanceSlot))])
-        .into()
+    Mixed::of([
+        (Role::Nodes, Fault::Kill),
+        (Role::Postgres, Fault::Source(SourceFault::AdvanceSlot)),
+    ])
+    .into()
 }
 
 fn history() -> Vec<Step> {
     let mut steps = vec![slot_advanced(), Mixed::of([(Role::Nodes, Fault::Wipe)]).into()];
     steps.extend(
-        [Upset::DropSlot, Upset::Restore, Upset::Promote].map(|upset| on_source(upset).into()),
+        [SourceFault::DropSlot, SourceFault::Restore, SourceFault::Promote]
+            .map(|source_fault| on_source(source_fault).into()),
     );
     steps
 }
 
 /// Many commits fall between the seed's snapshot and its end.
 fn slow_seed(mixer: &mut Mixer) -> Step {
-    let slow = Fault::Delay(Cut { peers: Peers::Nodes, way: Way::Sent }, Duration::from_millis(25));
-    let reseed = Fault::Source(Upset::Alter(mixer.table(), Ddl::AddDefault));
-    Mixed::of([(Role::Postgres, slow), (Role::Postgres, reseed)]).held(MOMENT * 2).into()
+    let slow = Fault::Delay(
+        Cut { peers: Peers::Nodes, direction: Direction::Sent },
+        Duration::from_millis(25),
+    );
+    let reseed = Fault::Source(SourceFault::Alter(mixer.table(), Ddl::AddDefault));
+    Mixed::of([(Role::Postgres, slow), (Role::Postgres, reseed)]).lasting(MOMENT * 2).into()
 }
 
 fn schema(mixer: &mut Mixer) -> Vec<Step> {
     let mut steps = vec![slow_seed(mixer)];
     for ddl in [Ddl::Routine, Ddl::VacuumFull, Ddl::Truncate, Ddl::Rewrite, Ddl::DropColumn] {
-        let alter = Fault::Source(Upset::Alter(mixer.table(), ddl));
+        let alter = Fault::Source(SourceFault::Alter(mixer.table(), ddl));
         // Half of the time, the reader that meets it is not the one that saw the table before.
         let reader = mixer.random.random::<bool>().then_some((Role::Reader, Fault::Kill));
         steps.push(
-            Mixed::of(reader.into_iter().chain([(Role::Postgres, alter)])).held(MOMENT).into(),
+            Mixed::of(reader.into_iter().chain([(Role::Postgres, alter)])).lasting(MOMENT).into(),
         );
     }
     steps
@@ -215,12 +225,12 @@ fn schema(mixer: &mut Mixer) -> Vec<Step> {
 
 fn coordinators(mixer: &mut Mixer) -> Vec<Step> {
     let all = |fault| Mixed::of([(Role::Coordinators, fault)]);
-    let apart = Fault::Partition(Cut { peers: Peers::Coordinators, way: Way::Both });
+    let apart = Fault::Partition(Cut { peers: Peers::Coordinators, direction: Direction::Both });
     let majority =
         Mixed::of([(Role::Leader, Fault::Kill), (Role::Follower(mixer.index()), Fault::Kill)]);
     let outages = [all(Fault::Kill), all(Fault::Pause), all(apart), majority];
-    let mut steps = Vec::from(outages.map(|outage| outage.held(PAST_LEASE).flowing().into()));
-    // Back at once, while the caches still hold leases from the cluster before.
+    let mut steps = Vec::from(outages.map(|outage| outage.lasting(PAST_LEASE).flowing().into()));
+    // Back at once, while the caches still have leases from the cluster before.
     steps.push(all(Fault::Wipe).into());
     steps
 }
@@ -238,14 +248,14 @@ fn clocks(mixer: &mut Mixer) -> Vec<Step> {
         Step::Cache(CacheStep::Drift(RATE_AT_MARGIN)),
         Step::Cache(CacheStep::Drift(1.5)),
         Mixed::of(everyone)
-            .held(MOMENT)
+            .lasting(MOMENT)
             .then(Role::Leader, Fault::Kill)
-            .held(MOMENT)
+            .lasting(MOMENT)
             .flowing()
             .into(),
-        Mixed::of([(Role::Nodes, wall(YEAR_SECONDS))]).held(MOMENT * 2).flowing().into(),
+        Mixed::of([(Role::Nodes, wall(YEAR_SECONDS))]).lasting(MOMENT * 2).flowing().into(),
         Mixed::of([(Role::Reader, leap), (Role::Cache(mixer.index()), leap)])
-            .held(MOMENT)
+            .lasting(MOMENT)
             .flowing()
             .into(),
         // A new cluster draws its epochs from the time of day.
@@ -256,17 +266,18 @@ fn clocks(mixer: &mut Mixer) -> Vec<Step> {
 
 fn stalled() -> Mixed {
     Mixed::of([
-        (Role::Client(DAWDLER), Fault::Stall),
-        (Role::Postgres, Fault::Source(Upset::Flood)),
+        (Role::Client(SLOW_WATCHER), Fault::Stall),
+        (Role::Postgres, Fault::Source(SourceFault::Flood)),
     ])
     .flowing()
 }
 
 fn stalled_past_retention() -> Step {
-    stalled().held(LOG_MIN_AGE + MOMENT * 2).into()
+    stalled().lasting(LOG_MIN_AGE + MOMENT * 2).into()
 }
 
 fn slow(mixer: &mut Mixer) -> Vec<Step> {
-    let briefly = Mixed::of([(Role::Client(DAWDLER), Fault::Stall)]).held(MOMENT * 2).flowing();
+    let briefly =
+        Mixed::of([(Role::Client(SLOW_WATCHER), Fault::Stall)]).lasting(MOMENT * 2).flowing();
     vec![stalled_past_retention(), briefly.into(), stalled().then(mixer.node(), Fault::Kill).into()]
 }

@@ -19,7 +19,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// How often leadership is confirmed, and plans are made again when nothing has changed.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(500);
 
-pub struct Control {
+pub struct Driver {
     pub consensus: Consensus,
     pub policy: Policy,
     leader: Mutex<Leader>,
@@ -31,7 +31,7 @@ pub struct Control {
     pub metrics: Metrics,
 }
 
-impl Control {
+impl Driver {
     pub fn new(consensus: Consensus, policy: Policy) -> Self {
         let leader = Mutex::new(Leader::new(0, policy.clone()));
         Self {
@@ -64,7 +64,7 @@ impl Control {
             *leader = Leader::new(term, self.policy.clone());
         }
         let result = act(&mut leader, &self.state(), Instant::now());
-        if std::mem::take(&mut leader.has_news) {
+        if std::mem::take(&mut leader.needs_replan) {
             self.reported.notify_one();
         }
         Ok(result)
@@ -103,7 +103,8 @@ impl Control {
                 self.consensus.propose(Command::Found { unix_micros }).await?;
             }
             self.confirmed.send_if_modified(|confirmed| !std::mem::replace(confirmed, true));
-            let (review_at, mut replan) = (confirmed_at + REVIEW_INTERVAL, true);
+            let review_at = confirmed_at + REVIEW_INTERVAL;
+            let mut replan = true;
             while Instant::now() < review_at {
                 changes.mark_unchanged();
                 let commands = self.as_leader(term, |leader, state, now| {

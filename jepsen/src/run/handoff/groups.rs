@@ -1,0 +1,127 @@
+//! Starts the cache processes, and follows their journals.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use anyhow::ensure;
+use watchd_postgres::scratch::ScratchPostgres;
+
+use super::cache::{Config, GROUPS, Kind};
+use super::notified;
+use super::store::Store;
+use crate::free_address;
+use crate::history::Version;
+use crate::history::caches::{GroupLog, JournalEntry};
+use crate::run::network::Party;
+use crate::run::settings::MEMBERS;
+use crate::run::testbed::Testbed;
+use crate::run::workload::hot_keys;
+
+const CACHES: [(&str, Kind); 6] = [
+    ("rows-0", Kind::Rows),
+    ("rows-1", Kind::Rows),
+    ("rows-2", Kind::Rows),
+    ("aside-nodes", Kind::AsideByNodes),
+    ("aside-sql-0", Kind::AsideBySql),
+    ("aside-sql-1", Kind::AsideBySql),
+];
+
+/// One of each group.
+pub fn members(index: usize) -> [Party; 2] {
+    [0, 1].map(|group| Party::Client(CACHES[group * MEMBERS + index % MEMBERS].0))
+}
+
+/// Follows the file to which one group's processes append.
+struct Tail {
+    file: BufReader<File>,
+    line: String,
+    log: GroupLog,
+}
+
+impl Tail {
+    fn catch_up(&mut self) -> anyhow::Result<()> {
+        while self.file.read_line(&mut self.line)? > 0 && self.line.ends_with('\n') {
+            match serde_json::from_str(&std::mem::take(&mut self.line))? {
+                JournalEntry::Read(read) => self.log.reads.push(read),
+                JournalEntry::SlowFill => self.log.slow_fills += 1,
+                JournalEntry::Refused => self.log.refusals += 1,
+                JournalEntry::Notified(read) => self.log.notified.push(read),
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct Groups {
+    tails: Vec<Tail>,
+    store: Store,
+    /// A server of its own, so that what happens to the source leaves the store alone.
+    _store_server: ScratchPostgres,
+}
+
+impl Groups {
+    /// With `contrast`, each look-aside process also runs a cache that notifications invalidate.
+    pub async fn start(bed: &mut Testbed, root: &Path, contrast: bool) -> anyhow::Result<Self> {
+        let store_server = ScratchPostgres::start(&[("fsync", "off")]).await?;
+        let store = Store::new(&store_server.url());
+        store.create().await?;
+        if contrast {
+            notified::create_triggers(&bed.source.postgres.client().await?).await?;
+        }
+        let journal = |group: &str| root.join(group).with_extension("reads");
+        let mut tails = Vec::new();
+        for group in GROUPS {
+            File::create(journal(group))?;
+            let log =
+                GroupLog { name: group.into(), keys: hot_keys().collect(), ..GroupLog::default() };
+            tails.push(Tail {
+                file: BufReader::new(File::open(journal(group))?),
+                line: String::new(),
+                log,
+            });
+        }
+        for (name, kind) in CACHES {
+            let notifications = bed.link_to_source(Party::Client(name)).await?;
+            let config = Config {
+                name: name.into(),
+                kind,
+                endpoints: bed.endpoints(),
+                postgres: bed.source.postgres.url(),
+                notifications: (contrast && kind != Kind::Rows).then_some(notifications),
+                store: store_server.url(),
+                listen: free_address(),
+                journal: journal(kind.group()),
+                stopwatch: bed.stopwatch,
+            };
+            bed.start_cache(name, config, root).await?;
+        }
+        Ok(Self { tails, store, _store_server: store_server })
+    }
+
+    pub fn check_all_have(&mut self, goal: Version) -> anyhow::Result<()> {
+        for tail in &mut self.tails {
+            tail.catch_up()?;
+            let late = BTreeSet::from_iter(tail.log.keys_behind(goal));
+            ensure!(
+                late.is_empty(),
+                "no owner in {} has served keys {late:?} at {:x}",
+                tail.log.name,
+                goal.lsn
+            );
+        }
+        Ok(())
+    }
+
+    /// To be called once the caches have been stopped.
+    pub async fn logs(self) -> anyhow::Result<Vec<GroupLog>> {
+        let mut logs = Vec::new();
+        for mut tail in self.tails {
+            tail.log.writes = self.store.writes(&tail.log.name).await?;
+            tail.catch_up()?;
+            logs.push(tail.log);
+        }
+        Ok(logs)
+    }
+}

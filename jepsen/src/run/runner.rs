@@ -1,0 +1,136 @@
+//! Starts the cluster and its consumers, runs the faults, and collects the history.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use super::access::credentials::Credentials;
+use super::clients::running::Clients;
+use super::handoff::groups::Groups;
+use super::nemesis::{Nemesis, recover};
+use super::sampler::Sampler;
+use super::scenario::catalog::Scenario;
+use super::scenario::generator::Generator;
+use super::settings::{LOG_MIN_AGE, Participants};
+use super::sinks::running::Sinks;
+use super::testbed::Testbed;
+use super::writers::Writers;
+use super::{oracle, round};
+use crate::history::{History, Version};
+use crate::injector::{Injector, Setup};
+use crate::{Plant, name_of};
+
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub scenario: Scenario,
+    pub seed: u64,
+    /// For how long new rounds of faults begin.
+    pub seconds: u64,
+    pub plant: Option<Plant>,
+}
+
+impl Run {
+    pub fn command(&self) -> String {
+        let Self { scenario, seed, seconds, plant } = self;
+        let plant = plant.map(|plant| format!(" --plant {}", name_of(&plant))).unwrap_or_default();
+        format!("watchd-jepsen run {} --seconds {seconds} --seed {seed}{plant}", name_of(scenario))
+    }
+
+    /// The members' disks and all logs go under `root`. Dropping it ends every process.
+    pub async fn record(&self, root: &Path) -> anyhow::Result<History> {
+        let seeds = &mut StdRng::seed_from_u64(self.seed);
+        let participants = self.scenario.participants(self.plant);
+        ensure!(
+            !participants.tokens || (!participants.caches && participants.sinks.is_empty()),
+            "only watches are given tokens: plant that bug in the scenario `access`"
+        );
+        let loses_unsynced_writes = seeds.random::<bool>() || self.plant == Some(Plant::EarlyAck);
+        let setup =
+            Setup { bug: self.plant.map(Plant::bug), loses_unsynced_writes, ..Setup::default() };
+        if self.plant.is_some() {
+            Injector::install(setup.clone());
+        }
+        let mut bed = Testbed::start(root, setup, participants).await?;
+        bed.log(if loses_unsynced_writes {
+            "a kill loses unsynced writes"
+        } else {
+            "a kill keeps unsynced writes"
+        });
+        let history = self.drive(&mut bed, participants, seeds, root).await;
+        std::fs::write(root.join("postgres.log"), bed.source.postgres.log())?;
+        history
+    }
+
+    async fn drive(
+        &self,
+        bed: &mut Testbed,
+        participants: Participants,
+        seeds: &mut StdRng,
+        root: &Path,
+    ) -> anyhow::Result<History> {
+        let log_min_age = participants.short_logs.then_some(LOG_MIN_AGE);
+        let aims_at_handoff = matches!(self.scenario, Scenario::Handoff | Scenario::Contrast);
+        let aims = self.scenario.aims().iter().map(ToString::to_string).collect();
+        let mut history = History {
+            command: self.command(),
+            aims,
+            log_min_age,
+            aims_at_handoff,
+            ..History::default()
+        };
+        history.access.tokens.extend(bed.credentials.iter().flat_map(Credentials::lasting_tokens));
+        recover(bed, Testbed::healthy_status).await.context("the cluster did not start")?;
+        let sampler =
+            Sampler::start(&bed.source.postgres.url(), bed.observer.clone(), bed.stopwatch);
+        let mut groups = if participants.caches {
+            Some(Groups::start(bed, root, participants.contrast).await?)
+        } else {
+            None
+        };
+        let sinks = Sinks::start(bed, participants.sinks, root).await?;
+        let clients = if participants.watches {
+            Clients::start(bed, seeds, participants.short_logs).await?
+        } else {
+            Clients::default()
+        };
+        let mut converge = async |bed: &mut Testbed, goal: Version| {
+            let converged = async |bed: &Testbed| {
+                bed.healthy_status().await?;
+                clients.check_all_have(goal)?;
+                sinks.check_all_have(goal)?;
+                groups.iter_mut().try_for_each(|groups| groups.check_all_have(goal))
+            };
+            recover(bed, converged).await
+        };
+        converge(bed, Version { history: 0, lsn: 1 }).await.context("the clients did not start")?;
+
+        let writers = Writers::start(&bed.source, seeds, bed.stopwatch);
+        let mut generator = Generator::new(self.scenario, self.plant, StdRng::from_rng(seeds));
+        let mut nemesis =
+            Nemesis::new(bed, &clients, &sinks, &mut history, StdRng::from_rng(seeds));
+        let began = Instant::now();
+        while let Some(step) = generator.next(began.elapsed().as_secs() < self.seconds)
+            && round::perform(&mut nemesis, step).await?
+        {}
+
+        history.acknowledged = writers.stop().await?;
+        history.damaged_starts = std::mem::take(&mut bed.damaged_starts);
+        (history.oracle, history.outbox) =
+            oracle::read(&bed.source.postgres.client().await?).await?;
+        if history.stalls.is_empty() {
+            let stall = converge(bed, history.goal()).await.err();
+            history.stalls.extend(stall.map(|stall| stall.0));
+        }
+        clients.stop(&mut history).await?;
+        sampler.stop(&mut history).await?;
+        sinks.stop(bed, &mut history).await?;
+        bed.stop_caches();
+        if let Some(groups) = groups {
+            history.groups = groups.logs().await?;
+        }
+        Ok(history)
+    }
+}
