@@ -1,6 +1,5 @@
 CARGO_TARGET_DIR ?= target
 SEEDS ?= 20
-MINUTES ?= 45
 PROFILE ?= release
 
 BIN = $(CARGO_TARGET_DIR)/$(PROFILE)
@@ -10,7 +9,7 @@ HARNESS = $(if $(filter debug,$(PROFILE)),debug-build,build)
 SCENARIOS = $(addprefix test-,failover handoff sink sqlite archive relay access damage)
 
 .PHONY: build dist promise test test-postgres $(SCENARIOS) test-planted test-no-faults
-.PHONY: bench test-long test-chart test-kubernetes soak lint debug-build demo setup setup-clients
+.PHONY: bench test-long test-chart test-kubernetes soak fuzz lint debug-build demo setup setup-clients
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
 build: setup
@@ -64,7 +63,11 @@ bench: build
 
 soak: $(HARNESS)
 	"$(BIN)/watchd-jepsen" simulate --seeds 10000
-	"$(BIN)/watchd-jepsen" soak --minutes $(MINUTES)
+	"$(BIN)/watchd-jepsen" soak --minutes $(or $(MINUTES),45)
+
+# Every fuzz target, or those in TARGETS, for MINUTES each.
+fuzz:
+	scripts/fuzz $(or $(MINUTES),10) $(TARGETS)
 
 lint: setup
 	cargo fmt --all --check

@@ -10,7 +10,7 @@ use watchd_net::{BadFile, TextFile};
 use super::PostgresError;
 use super::binding::BindingMode;
 use super::conninfo::invalid;
-use super::parameters::{Given, describe};
+use super::parameters::{Env, Given, describe};
 use super::require_auth::AllowedMethods;
 use super::socket::TcpOptions;
 use super::tls::TlsConfig;
@@ -65,7 +65,7 @@ pub struct ConnectionConfig {
     /// Read at each connection that has no password, so a new one needs no restart.
     pub(super) passfile: Option<PathBuf>,
     pub(super) channel_binding: BindingMode,
-    /// `None` allows any.
+    /// `None` allows any method.
     pub(super) login_methods: Option<AllowedMethods>,
     /// The system's user that a server on a unix socket must run as.
     pub(super) peer_user: Option<String>,
@@ -76,12 +76,20 @@ pub struct ConnectionConfig {
     pub(super) connect_timeout: Duration,
     pub(super) tcp: TcpOptions,
     pub(super) tls: TlsConfig,
-    /// Where all of this was read, and is read again at each connection.
+    /// The file that the string came from. It is read again at each connection.
     pub(super) file: Option<PathBuf>,
 }
 
+/// Where the values come from that a connection string leaves out.
+struct System<'a> {
+    env: Env<'a>,
+    os_user: fn() -> Option<String>,
+    socket_dir: fn() -> String,
+}
+
 impl ConnectionConfig {
-    /// Reads a `postgres://` URL or `name=value` pairs, as libpq does, or `file:` and the path of either.
+    /// Reads a `postgres://` URL or `name=value` pairs, as libpq does, or `file:` and the path of
+    /// either.
     pub fn parse(text: &str) -> Result<Self, PostgresError> {
         match text.strip_prefix("file:") {
             Some(path) => Self::read(Path::new(path)),
@@ -100,7 +108,7 @@ impl ConnectionConfig {
         Ok(Self { file: Some(file.path), ..parsed.map_err(bad)? })
     }
 
-    /// As it is now.
+    /// Reads the file again, if the string came from one.
     pub(super) fn current(&self) -> Result<Self, PostgresError> {
         self.file.as_deref().map_or_else(|| Ok(self.clone()), Self::read)
     }
@@ -110,11 +118,24 @@ impl ConnectionConfig {
         text: &str,
         env: impl Fn(&str) -> Option<String>,
     ) -> Result<Self, PostgresError> {
-        let given = Given::gather(text, &env)?;
+        let os_user = || whoami::username().ok();
+        Self::parse_on(text, System { env: &env, os_user, socket_dir: default_socket_dir })
+    }
+
+    /// Like [`Self::parse`], but asks nothing of the environment or the file system. For fuzzing.
+    pub fn parse_isolated(text: &str) -> Result<Self, PostgresError> {
+        // A path with a NUL never reaches the system, so no service file is found.
+        let env = |name: &str| (name == "PGSYSCONFDIR").then(|| "\0".to_owned());
+        Self::parse_on(text, System { env: &env, os_user: || None, socket_dir: || "/tmp".into() })
+    }
+
+    fn parse_on(text: &str, system: System<'_>) -> Result<Self, PostgresError> {
+        let System { env, os_user, socket_dir } = system;
+        let given = Given::gather(text, env)?;
         refuse_unsupported(&given)?;
-        let mut other_hosts = hosts(&given)?;
+        let mut other_hosts = hosts(&given, socket_dir)?;
         let host = other_hosts.remove(0);
-        let user = given.text("user").or_else(|| whoami::username().ok());
+        let user = given.text("user").or_else(os_user);
         let user = user.ok_or_else(|| invalid("it needs a `user`"))?;
         let name = given.text("application_name").or(given.text("fallback_application_name"));
         let methods = given.text("require_auth").map(|list| AllowedMethods::parse(list.trim()));
@@ -139,7 +160,7 @@ impl ConnectionConfig {
             application_name: name.unwrap_or_else(|| "watchd".into()),
             connect_timeout: connect_timeout(&given)?,
             tcp: TcpOptions::new(&given)?,
-            tls: TlsConfig::new(&given, &env)?,
+            tls: TlsConfig::new(&given, env)?,
             file: None,
         })
     }
@@ -158,7 +179,7 @@ fn process_env(name: &str) -> Option<String> {
     }
 }
 
-/// To ignore one of these would give less protection than was asked for.
+/// To ignore one of these parameters would give less protection than was asked for.
 fn refuse_unsupported(given: &Given) -> Result<(), PostgresError> {
     let refuse = |name, why| Err(invalid(format!("{} {why}", describe(name))));
     let gss_modes = [("disable", false), ("prefer", false), ("require", true)];
@@ -182,8 +203,8 @@ fn refuse_unsupported(given: &Given) -> Result<(), PostgresError> {
     }
 }
 
-/// At least one. A single port stands for every host.
-fn hosts(given: &Given) -> Result<Vec<Host>, PostgresError> {
+/// Returns at least one host. A single port stands for every host.
+fn hosts(given: &Given, socket_dir: fn() -> String) -> Result<Vec<Host>, PostgresError> {
     // Any order finds the one primary, and a fixed order keeps all of a sink's sessions on one server.
     given.choice("load_balance_hosts", &[("disable", ()), ("random", ())])?;
     let [names, addresses, ports] = ["host", "hostaddr", "port"].map(|name| {
@@ -204,7 +225,7 @@ fn hosts(given: &Given) -> Result<Vec<Host>, PostgresError> {
         let port = port.map_or(Some(5432), |port| port.parse().ok()).filter(|port| *port > 0);
         let not_an_address = |_| invalid(format!("{} is not an IP address", describe("hostaddr")));
         Ok(Host {
-            name: name.or(address).cloned().unwrap_or_else(default_socket_dir),
+            name: name.or(address).cloned().unwrap_or_else(socket_dir),
             address: address.map(|address| address.parse()).transpose().map_err(not_an_address)?,
             port: port.ok_or_else(|| invalid("`port` is not a port"))?,
         })

@@ -1,0 +1,51 @@
+//! The input is one message of the `pgoutput` plugin.
+
+use watchd_postgres::wire::pgoutput::{Message, Old, Tuple, parse};
+use watchd_proto::Cell;
+
+pub fn check(input: &[u8]) {
+    let Ok(message) = parse(input) else { return };
+    if message == Message::Ignored {
+        return;
+    }
+    assert!(parse(&input[..input.len() - 1]).is_err(), "a message that is cut short was read");
+    assert!(parse(&[input, &[0]].concat()).is_err(), "a byte after the end was accepted");
+    if let Some(encoded) = encode_change(&message) {
+        assert_eq!(encoded, input);
+    }
+}
+
+/// As PostgreSQL writes a change of a row. The parser drops fields of the other messages.
+fn encode_change(message: &Message<'_>) -> Option<Vec<u8>> {
+    let (kind, relation, old, new) = match *message {
+        Message::Insert { relation, new } => (b'I', relation, None, Some(new)),
+        Message::Update { relation, old, new } => (b'U', relation, old, Some(new)),
+        Message::Delete { relation, old } => (b'D', relation, Some(old), None),
+        _ => return None,
+    };
+    let mut out = vec![kind];
+    out.extend(relation.to_be_bytes());
+    if let Some(Old { full, tuple }) = old {
+        encode_tuple(if full { b'O' } else { b'K' }, tuple, &mut out);
+    }
+    if let Some(tuple) = new {
+        encode_tuple(b'N', tuple, &mut out);
+    }
+    Some(out)
+}
+
+fn encode_tuple(kind: u8, tuple: Tuple<'_>, out: &mut Vec<u8>) {
+    out.push(kind);
+    out.extend((tuple.len() as u16).to_be_bytes());
+    for cell in tuple.cells() {
+        match cell {
+            Cell::Null => out.push(b'n'),
+            Cell::Unchanged => out.push(b'u'),
+            Cell::Text(text) => {
+                out.push(b't');
+                out.extend((text.len() as u32).to_be_bytes());
+                out.extend(text);
+            }
+        }
+    }
+}
