@@ -17,7 +17,7 @@ use watchd_sdk::sink::SinkError;
 
 pub use self::database::DatabaseUrl;
 
-/// Of all that sinks store in a target.
+/// The format number of all that sinks store in a target.
 const FORMAT: u64 = 1;
 
 fn stop(why: impl Display) -> SinkError {
@@ -34,7 +34,7 @@ fn check_format(format: u64, place: impl Display) -> Result<(), SinkError> {
 }
 
 /// Reads JSON that a sink has stored. With none, it gives the default.
-fn stored<T: Default + DeserializeOwned>(
+fn parse_stored<T: Default + DeserializeOwned>(
     json: Option<String>,
     damage: &str,
 ) -> Result<T, SinkError> {

@@ -9,10 +9,10 @@ use watchd_proto::{BatchBuilder, Cell, Header, KeyCodec, Op, Position, micros_of
 use watchd_sdk::sink::SinkError;
 use watchd_sdk::{Cause, Change, Cursor, Event, Record, Signal, Table, TableName, Version};
 
-use crate::database::{Database, Failure};
-use crate::stored;
+use crate::database::{Database, DatabaseError};
+use crate::parse_stored;
 
-/// Of `watchd_events`, in PostgreSQL.
+/// The types of the columns of `watchd_events`, in PostgreSQL.
 pub const TYPES: [&str; 10] =
     ["text", "bigint", "text", "text", "text", "bigint", "bigint", "timestamptz", "jsonb", "jsonb"];
 
@@ -21,12 +21,12 @@ const NEXT_INSERT: &str = "";
 const SAME_ROW: &str = "same_row";
 const MAYBE_SAME_ROW: &str = "maybe_same_row";
 
-/// What is kept with the cursor.
+/// The archive's own state, which commits with its cursor.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct State {
-    /// Of the last entry. They are numbered from 1 with no holes, so a deleted one is missed.
+    /// The last entry's number. Numbers start at 1 and have no holes, so a replay notices a deletion.
     pub seq: u64,
-    /// Those that the cursor covers.
+    /// The tables that the cursor covers.
     pub tables: Vec<TableName>,
     /// Every table that has entries.
     pub known: BTreeSet<TableName>,
@@ -34,12 +34,12 @@ pub struct State {
 
 impl State {
     pub fn parse(text: Option<String>) -> Result<Self, SinkError> {
-        stored(text, "the archive's state in watchd_sinks is damaged")
+        parse_stored(text, "the archive's state in watchd_sinks is damaged")
     }
 }
 
 /// Schemas are kept apart, so that they outlast the deletion of old entries.
-pub async fn ensure_tables(database: &mut Database) -> Result<(), Failure> {
+pub async fn ensure_tables(database: &mut Database) -> Result<(), DatabaseError> {
     let (bytewise, time, json) = match database.is_postgres() {
         true => ("text COLLATE \"C\"", "timestamptz", "jsonb"),
         false => ("text", "text", "text"),
@@ -53,7 +53,7 @@ pub async fn ensure_tables(database: &mut Database) -> Result<(), Failure> {
     database.ensure_table("watchd_event_schemas", schemas).await
 }
 
-pub fn spell(time: SystemTime) -> String {
+pub fn format_time(time: SystemTime) -> String {
     humantime::format_rfc3339_micros(time).to_string()
 }
 
@@ -62,8 +62,7 @@ pub struct Entry {
     pub kind: String,
     pub table: Option<TableName>,
     pub version: Option<Version>,
-    /// The ordinal and the xid.
-    pub numbers: Option<(u64, u32)>,
+    pub ordinal_and_xid: Option<(u64, u32)>,
     pub time: SystemTime,
     pub key: Option<String>,
     pub data: Option<String>,
@@ -71,8 +70,9 @@ pub struct Entry {
 
 impl Entry {
     pub fn new(kind: &str, table: Option<&TableName>, time: SystemTime) -> Self {
-        let (kind, table) = (kind.to_owned(), table.cloned());
-        Self { kind, table, version: None, numbers: None, time, key: None, data: None }
+        let kind = kind.to_owned();
+        let table = table.cloned();
+        Self { kind, table, version: None, ordinal_and_xid: None, time, key: None, data: None }
     }
 
     pub fn of_record(kind: &str, record: &Record, time: SystemTime) -> Self {
@@ -105,7 +105,11 @@ impl Entry {
             Change::Delete(record) => Self::of_delete(record, time),
             Change::Truncate(table) => Self::new("truncate", Some(table.name()), time),
         };
-        Self { version: Some(event.version), numbers: Some((event.ordinal, event.xid)), ..entry }
+        Self {
+            version: Some(event.version),
+            ordinal_and_xid: Some((event.ordinal, event.xid)),
+            ..entry
+        }
     }
 
     /// The table's changes after `version` are not in the log.
@@ -132,15 +136,15 @@ impl Entry {
             Some(self.kind),
             self.table.map(String::from),
             self.version.map(|version| version.to_string()),
-            self.numbers.map(|(ordinal, _)| ordinal.to_string()),
-            self.numbers.map(|(_, xid)| xid.to_string()),
-            Some(spell(self.time)),
+            self.ordinal_and_xid.map(|(ordinal, _)| ordinal.to_string()),
+            self.ordinal_and_xid.map(|(_, xid)| xid.to_string()),
+            Some(format_time(self.time)),
             self.key,
             self.data,
         ]
     }
 
-    /// What [`Self::parse`] reads.
+    /// The SELECT list whose rows [`Self::parse`] reads.
     pub fn columns(database: &Database) -> String {
         let time = match database.is_postgres() {
             true => r#"to_char(time, 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')"#,
@@ -149,10 +153,10 @@ impl Entry {
         format!("seq, type, table_name, version, ordinal, xid, {time}, data")
     }
 
-    /// With its number.
+    /// Returns the entry with its number, or `None` if the row is damaged.
     pub fn parse(row: Vec<Option<String>>) -> Option<(u64, Self)> {
         let [seq, kind, table, version, ordinal, xid, time, data] = row.try_into().ok()?;
-        let numbers = match ordinal.zip(xid) {
+        let ordinal_and_xid = match ordinal.zip(xid) {
             Some((ordinal, xid)) => Some((ordinal.parse().ok()?, xid.parse().ok()?)),
             None => None,
         };
@@ -160,7 +164,7 @@ impl Entry {
             kind: kind?,
             table: table.as_deref().map(str::parse).transpose().ok()?,
             version: version.as_deref().map(str::parse).transpose().ok()?,
-            numbers,
+            ordinal_and_xid,
             time: humantime::parse_rfc3339(&time?).ok()?,
             key: None,
             data,
@@ -176,7 +180,7 @@ impl Entry {
         self.json()?["cursor"].as_str()?.parse().ok()
     }
 
-    /// For any but a progress. `None` if it is damaged.
+    /// The signal that an entry other than a progress stands for. `None` if the entry is damaged.
     pub fn signal(&self, table: &Table) -> Option<Signal> {
         let op = match self.kind.as_str() {
             "resync" => {
@@ -204,7 +208,8 @@ impl Entry {
             "truncate" => Op::Truncate,
             _ => return None,
         };
-        let (mut key, mut cells) = (Default::default(), Vec::new());
+        let mut key = Default::default();
+        let mut cells = Vec::new();
         let mut header = Header::default();
         if op != Op::Truncate {
             let row = self.json()?;
@@ -220,8 +225,8 @@ impl Entry {
                 table.key_columns().map(|name| row[name].as_str()).collect::<Option<_>>()?;
             key = KeyCodec::new(table.schema()).ok()?.whole(&values).ok()?.0;
         }
-        let ((ordinal, xid), mut frame) =
-            (self.numbers.unwrap_or_default(), BatchBuilder::default());
+        let (ordinal, xid) = self.ordinal_and_xid.unwrap_or_default();
+        let mut frame = BatchBuilder::default();
         let position = Position { lsn: self.version.map(|at| at.lsn).unwrap_or_default(), ordinal };
         frame.push(
             Header { op, position, xid, time_micros: micros_of(self.time), ..header },

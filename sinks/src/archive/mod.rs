@@ -10,24 +10,24 @@ use watchd_sdk::{Change, Cursor, Event, Signal, TableName, Version};
 
 use self::entry::{Entry, State, TYPES, ensure_tables};
 pub use self::replay::{Archive, Start};
-use crate::database::{Store, listed, literal};
+use crate::database::{LedgerStore, comma_list, literal};
 use crate::{DatabaseUrl, stop};
 
 pub struct ArchiveSink {
-    store: Store,
+    store: LedgerStore,
     /// The user chose the name.
     is_named: bool,
     tables: Vec<TableName>,
-    /// As of the last commit.
+    /// `state` and `version` are those of the last commit.
     state: State,
     version: Option<Version>,
-    /// Of the last entry written.
+    /// The number of the last entry written, committed or not.
     seq: u64,
 }
 
 impl ArchiveSink {
     pub fn new(url: &DatabaseUrl, name: &str, is_named: bool, tables: Vec<TableName>) -> Self {
-        let store = Store::new(url, name, "archive");
+        let store = LedgerStore::new(url, name, "archive");
         Self { store, is_named, tables, state: State::default(), version: None, seq: 0 }
     }
 
@@ -39,7 +39,7 @@ impl ArchiveSink {
         if !database.has_table("watchd_event_schemas").await? {
             return Ok(());
         }
-        let tables = listed(self.tables.iter().map(|table| literal(&table.to_string())));
+        let tables = comma_list(self.tables.iter().map(|table| literal(&table.to_string())));
         let others = format!(
             "SELECT min(archive) FROM watchd_event_schemas WHERE table_name IN ({tables}) AND archive <> {}",
             literal(&name)
@@ -56,11 +56,11 @@ impl ArchiveSink {
     async fn take_over(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
         let name = literal(&self.store.name);
         let database = self.store.begin_claim(claim).await?;
-        let is_whole = database.has_table("watchd_events").await?;
+        let has_events = database.has_table("watchd_events").await?;
         ensure_tables(database).await?;
         let (ledger, state) = self.store.load().await?;
         self.state = State::parse(state)?;
-        if !is_whole && self.state.seq > 0 {
+        if !has_events && self.state.seq > 0 {
             return Err(stop(format!(
                 "watchd_events has been dropped under archive {name}: start another --name"
             )));
@@ -75,7 +75,9 @@ impl ArchiveSink {
         signals: &[Signal],
         cursor: Option<&Cursor>,
     ) -> Result<(), SinkError> {
-        let (now, mut entries, mut schemas) = (wall_clock(), Vec::new(), Vec::new());
+        let now = wall_clock();
+        let mut entries = Vec::new();
+        let mut schemas = Vec::new();
         let name = self.store.name.clone();
         if self.seq == self.state.seq {
             let left = watchd_sdk::Cause::new(
@@ -94,7 +96,8 @@ impl ArchiveSink {
                     false => Entry::new("resync", Some(table.name()), now),
                 },
                 Signal::Schema(table) => {
-                    let (seq, schema) = (self.seq + 1 + entries.len() as u64, table.schema());
+                    let seq = self.seq + 1 + entries.len() as u64;
+                    let schema = table.schema();
                     let json = serde_json::to_string(schema).map_err(stop)?;
                     let [archive, table_name, json] =
                         [&name, &table.name().to_string(), &json].map(|text| literal(text));
@@ -119,7 +122,7 @@ impl ArchiveSink {
         let database = self.store.transaction().await?;
         if !schemas.is_empty() {
             database
-                .run(&format!("INSERT INTO watchd_event_schemas VALUES {}", listed(schemas)))
+                .run(&format!("INSERT INTO watchd_event_schemas VALUES {}", comma_list(schemas)))
                 .await?;
         }
         if !rows.is_empty() {
@@ -130,11 +133,13 @@ impl ArchiveSink {
 
     async fn finish(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
         self.append(&[], Some(cursor)).await?;
+        assert!(self.seq >= self.state.seq, "the archive's sequence number went back");
         let known = self.state.known.iter().chain(&self.tables).cloned().collect();
         let state = State { seq: self.seq, tables: self.tables.clone(), known };
         let text = serde_json::to_string(&state).map_err(stop)?;
         self.store.commit(claim, cursor, (state.seq > self.state.seq).then_some(&text)).await?;
-        (self.state, self.version) = (state, Some(cursor.version()));
+        self.state = state;
+        self.version = Some(cursor.version());
         Ok(())
     }
 }
@@ -145,23 +150,23 @@ impl Sink for ArchiveSink {
         if !self.is_named && ledger.entries().iter().all(|entry| entry.cursor.is_none()) {
             let checked = self.check_is_first().await;
             self.store.end_read();
-            self.store.checked(checked)?;
+            self.store.close_on_error(checked)?;
         }
         Ok(ledger)
     }
 
     async fn claim(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
         let outcome = self.take_over(claim).await;
-        self.store.checked(outcome)
+        self.store.close_on_error(outcome)
     }
 
     async fn write(&mut self, signals: &[Signal]) -> Result<(), SinkError> {
         let outcome = self.append(signals, None).await;
-        self.store.checked(outcome)
+        self.store.close_on_error(outcome)
     }
 
     async fn commit(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
         let outcome = self.finish(claim, cursor).await;
-        self.store.checked(outcome)
+        self.store.close_on_error(outcome)
     }
 }

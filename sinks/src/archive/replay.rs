@@ -13,18 +13,18 @@ use watchd_proto::{KeyRange, Lsn};
 use watchd_sdk::sink::SinkError;
 use watchd_sdk::{Cursor, Error, Signal, Table, TableName, Version};
 
-use super::entry::{Entry, State, spell};
-use crate::database::{Store, literal};
-use crate::{DatabaseUrl, stop, stored};
+use super::entry::{Entry, State, format_time};
+use crate::database::{LedgerStore, literal};
+use crate::{DatabaseUrl, parse_stored, stop};
 
 const PAGE_ENTRIES: u64 = 1024;
 
 #[derive(Clone, Copy)]
 pub enum Start {
     Beginning,
-    /// Exclusive.
+    /// With the first commit after this version.
     After(Version),
-    /// With the first commit at or after it.
+    /// With the first commit at or after this time.
     Since(SystemTime),
 }
 
@@ -39,26 +39,26 @@ pub struct Archive {
     end: Cursor,
 }
 
-struct Reader {
+struct Replay {
     archive: Arc<Archive>,
-    store: Store,
+    store: LedgerStore,
     /// With the columns that they have at `seq`.
     tables: Vec<Table>,
-    /// Of the last entry read.
+    /// The number of the last entry read.
     seq: u64,
-    /// Events before it are passed over.
+    /// Events before this start are skipped.
     start: Start,
-    /// The tables whose snapshot has been passed on. They need every event after that.
+    /// The tables whose snapshot has been emitted. They need every event after that.
     resynced: BTreeSet<usize>,
     until: Option<Version>,
     /// The last progress, unless a resync has followed it.
-    whole: Option<Cursor>,
+    last_cursor: Option<Cursor>,
     has_ended: bool,
 }
 
 /// The table with the columns that it had at an entry. It has none before its first.
 async fn table_at(
-    store: &mut Store,
+    store: &mut LedgerStore,
     name: &TableName,
     index: usize,
     seq: u64,
@@ -71,7 +71,7 @@ async fn table_at(
     );
     let schema = store.database().await?.value(&sql).await?;
     let damage = format!("the columns of {name} in watchd_event_schemas are damaged");
-    Ok(Table::new(name.clone(), index, KeyRange::default(), stored(schema, &damage)?))
+    Ok(Table::new(name.clone(), index, KeyRange::default(), parse_stored(schema, &damage)?))
 }
 
 impl Archive {
@@ -81,7 +81,7 @@ impl Archive {
         name: Option<String>,
         tables: Vec<TableName>,
     ) -> Result<Arc<Self>, SinkError> {
-        let mut all = Store::inspector(&url, "", "archive").names().await?;
+        let mut all = LedgerStore::inspector(&url, "", "archive").names().await?;
         let name = match name {
             Some(name) if all.contains(&name) => name,
             _ if all.is_empty() => {
@@ -95,13 +95,14 @@ impl Archive {
                 )));
             }
         };
-        let mut store = Store::inspector(&url, &name, "archive");
+        let mut store = LedgerStore::inspector(&url, &name, "archive");
         let (ledger, state) = store.load().await?;
-        let (state, end) = (State::parse(state)?, ledger.entries()[0].cursor.clone());
+        let state = State::parse(state)?;
+        let end = ledger.entries()[0].cursor.clone();
         let end =
             end.ok_or_else(|| stop(format!("archive {name} has not finished its first snapshot")))?;
-        let (names, mut tables) =
-            (if tables.is_empty() { state.tables } else { tables }, Vec::new());
+        let names = if tables.is_empty() { state.tables } else { tables };
+        let mut tables = Vec::new();
         for (index, table) in names.iter().enumerate() {
             if !state.known.contains(table) || names[..index].contains(table) {
                 let known = Vec::from_iter(state.known.iter().map(TableName::to_string)).join(", ");
@@ -128,13 +129,13 @@ impl Archive {
     ) -> BoxStream<'static, Result<Signal, Error>> {
         let archive = self.clone();
         let pages = async move {
-            let reader = Reader::open(archive, start, cursor, until).await?;
-            Ok::<_, SinkError>(stream::try_unfold(reader, |(mut reader, mut signals)| async move {
-                if reader.has_ended {
+            let replay = Replay::open(archive, start, cursor, until).await?;
+            Ok::<_, SinkError>(stream::try_unfold(replay, |(mut replay, mut signals)| async move {
+                if replay.has_ended {
                     return Ok::<_, SinkError>(None);
                 }
-                reader.read(&mut signals).await?;
-                Ok(Some((stream::iter(signals).map(Ok::<_, SinkError>), (reader, Vec::new()))))
+                replay.read(&mut signals).await?;
+                Ok(Some((stream::iter(signals).map(Ok::<_, SinkError>), (replay, Vec::new()))))
             }))
         };
         let failed = |error: SinkError| Error::Invalid(error.to_string());
@@ -142,16 +143,16 @@ impl Archive {
     }
 }
 
-impl Reader {
-    /// Also gives the schemas that hold where it starts.
+impl Replay {
+    /// Also returns the schemas that the tables have where the replay starts.
     async fn open(
         archive: Arc<Archive>,
         start: Start,
         cursor: Option<Cursor>,
         until: Option<Version>,
     ) -> Result<(Self, Vec<Signal>), SinkError> {
-        let (store, end) =
-            (Store::inspector(&archive.url, &archive.name, "archive"), archive.end.version());
+        let store = LedgerStore::inspector(&archive.url, &archive.name, "archive");
+        let end = archive.end.version();
         let cursor = cursor.and_then(|cursor| cursor.of_whole(&archive.names));
         let start = cursor.as_ref().map_or(start, |cursor| Start::After(cursor.version()));
         let after = if let Start::After(version) = start { Some(version) } else { None };
@@ -162,7 +163,7 @@ impl Reader {
                 "version {beyond} is past the end of the archive, which is {end}"
             )));
         }
-        let mut reader = Self {
+        let mut replay = Self {
             archive,
             store,
             tables: Vec::new(),
@@ -170,19 +171,22 @@ impl Reader {
             start,
             resynced: BTreeSet::new(),
             until,
-            whole: None,
+            last_cursor: None,
             has_ended: false,
         };
-        reader.find_start().await?;
-        // At one version, a sink can hold a table from before it was seeded again, and the log from after.
+        replay.find_start().await?;
+        // At one version, the sink may have a table from before it was seeded again, and the archive
+        // from after. Then only a replay from the beginning is right.
         if cursor
-            .zip(reader.whole.as_ref())
+            .zip(replay.last_cursor.as_ref())
             .is_some_and(|(ours, its)| ours != its.at(ours.version().lsn))
         {
-            (reader.seq, reader.start, reader.whole) = (0, Start::Beginning, None);
-            reader.find_start().await?;
+            replay.seq = 0;
+            replay.start = Start::Beginning;
+            replay.last_cursor = None;
+            replay.find_start().await?;
         }
-        let from = after.or(reader.whole.as_ref().map(Cursor::version));
+        let from = after.or(replay.last_cursor.as_ref().map(Cursor::version));
         if let Some((from, until)) =
             from.zip(until).filter(|(from, until)| from > until || from.history > until.history)
         {
@@ -190,19 +194,20 @@ impl Reader {
                 "the replay starts after version {from}, which is past {until}"
             )));
         }
-        for (index, name) in reader.archive.names.iter().enumerate() {
-            reader.tables.push(table_at(&mut reader.store, name, index, reader.seq).await?);
+        for (index, name) in replay.archive.names.iter().enumerate() {
+            replay.tables.push(table_at(&mut replay.store, name, index, replay.seq).await?);
         }
         let schemas =
-            reader.tables.iter().filter(|_| reader.seq > 0).cloned().map(Signal::Schema).collect();
-        Ok((reader, schemas))
+            replay.tables.iter().filter(|_| replay.seq > 0).cloned().map(Signal::Schema).collect();
+        Ok((replay, schemas))
     }
 
-    /// `rest` follows a WHERE for this archive.
+    /// `rest` continues a WHERE clause that selects this archive.
     async fn entries(&mut self, rest: &str) -> Result<Vec<(u64, Entry)>, SinkError> {
         let Archive { name, last_seq, .. } = &*self.archive;
         let database = self.store.database().await?;
-        let (columns, archive) = (Entry::columns(database), literal(name));
+        let columns = Entry::columns(database);
+        let archive = literal(name);
         let sql = format!(
             "SELECT {columns} FROM watchd_events WHERE archive = {archive} AND seq <= {last_seq} {rest}"
         );
@@ -220,7 +225,7 @@ impl Reader {
                 format!("version BETWEEN '{}' AND '{version}'", Version { lsn: Lsn(0), ..version })
             }
             Start::Since(time) => {
-                let time = spell(time);
+                let time = format_time(time);
                 let first =
                     self.entries(&format!("AND time >= '{time}' ORDER BY seq LIMIT 1")).await?;
                 format!("seq < {}", first.first().map_or(i64::MAX as u64, |(seq, _)| *seq))
@@ -230,7 +235,7 @@ impl Reader {
         let Some((seq, entry)) = self.entries(&last_progress).await?.pop() else {
             let first = self.entries("AND type = 'progress' ORDER BY seq LIMIT 1").await?.pop();
             let horizon = first.and_then(|(_, entry)| {
-                let time = spell(entry.time + Duration::from_micros(1));
+                let time = format_time(entry.time + Duration::from_micros(1));
                 Some(format!("its horizon is version {}, or {time}", entry.version?))
             });
             let horizon = horizon.unwrap_or_else(|| "all of its entries have been deleted".into());
@@ -239,8 +244,9 @@ impl Reader {
                 self.archive.name
             )));
         };
-        (self.seq, self.whole) =
-            (seq, Some(self.covering(&entry.cursor().ok_or_else(|| self.damaged(seq))?)?));
+        let cursor = entry.cursor().ok_or_else(|| self.damaged(seq))?;
+        self.last_cursor = Some(self.narrow_cursor(&cursor)?);
+        self.seq = seq;
         Ok(())
     }
 
@@ -248,7 +254,7 @@ impl Reader {
         stop(format!("entry {seq} of archive {} is damaged or has been deleted", self.archive.name))
     }
 
-    fn covering(&self, cursor: &Cursor) -> Result<Cursor, SinkError> {
+    fn narrow_cursor(&self, cursor: &Cursor) -> Result<Cursor, SinkError> {
         cursor.of_whole(&self.archive.names).ok_or_else(|| {
             let absent = self.archive.names.iter().filter(|name| cursor.span_of(name).is_none());
             let absent = Vec::from_iter(absent.map(TableName::to_string)).join(", ");
@@ -261,12 +267,13 @@ impl Reader {
 
     async fn read(&mut self, signals: &mut Vec<Signal>) -> Result<(), SinkError> {
         if self.seq == self.archive.last_seq {
-            let end = self.covering(&self.archive.end)?;
+            let end = self.narrow_cursor(&self.archive.end)?;
             self.progress(&end, signals)?;
             self.has_ended = true;
             return Ok(());
         }
-        let (first, last) = (self.seq + 1, self.archive.last_seq.min(self.seq + PAGE_ENTRIES));
+        let first = self.seq + 1;
+        let last = self.archive.last_seq.min(self.seq + PAGE_ENTRIES);
         let mut page = self
             .entries(&format!("AND seq BETWEEN {first} AND {last} ORDER BY seq"))
             .await?
@@ -286,12 +293,12 @@ impl Reader {
                 self.tables[index] = table_at(&mut self.store, name, index, seq).await?;
             }
             let signal = entry.signal(&self.tables[index]).ok_or_else(|| self.damaged(seq))?;
-            self.pass_on(index, signal, signals)?;
+            self.emit(index, signal, signals)?;
         }
         Ok(())
     }
 
-    fn pass_on(
+    fn emit(
         &mut self,
         index: usize,
         signal: Signal,
@@ -299,11 +306,11 @@ impl Reader {
     ) -> Result<(), SinkError> {
         match (&signal, self.start) {
             (Signal::Resync(..), _) => {
-                self.whole = None;
+                self.last_cursor = None;
                 self.resynced.insert(index);
             }
             (Signal::Event(event), _) if self.until.is_some_and(|until| event.version > until) => {
-                return self.end_at_goal(signals);
+                return self.end_at_until(signals);
             }
             (Signal::Event(_), _) if self.resynced.contains(&index) => {}
             (Signal::Event(event), Start::After(version)) if event.version <= version => {
@@ -320,29 +327,34 @@ impl Reader {
     fn progress(&mut self, cursor: &Cursor, signals: &mut Vec<Signal>) -> Result<(), SinkError> {
         let version = cursor.version();
         if self.until.is_some_and(|until| version > until || version.history > until.history) {
-            return self.end_at_goal(signals);
+            return self.end_at_until(signals);
         }
         self.has_ended = self.until == Some(version);
-        let whole = if self.has_ended {
-            Some(self.covering(cursor)?)
+        let last_cursor = if self.has_ended {
+            Some(self.narrow_cursor(cursor)?)
         } else {
             cursor.of_whole(&self.archive.names)
         };
-        if whole != self.whole || !matches!(self.start, Start::Beginning) || self.has_ended {
-            signals.extend(whole.clone().map(Signal::Progress));
+        if last_cursor != self.last_cursor
+            || !matches!(self.start, Start::Beginning)
+            || self.has_ended
+        {
+            signals.extend(last_cursor.clone().map(Signal::Progress));
         }
-        self.whole = whole;
+        self.last_cursor = last_cursor;
         Ok(())
     }
 
-    /// Every event through the goal has been passed on, and none after it.
-    fn end_at_goal(&mut self, signals: &mut Vec<Signal>) -> Result<(), SinkError> {
-        let goal =
-            self.until.zip(self.whole.as_ref()).filter(|(until, whole)| whole.version() <= *until);
-        let (until, whole) = goal.ok_or_else(|| {
+    /// Call it once every event through `until` has been emitted, and none after.
+    fn end_at_until(&mut self, signals: &mut Vec<Signal>) -> Result<(), SinkError> {
+        let goal = self
+            .until
+            .zip(self.last_cursor.as_ref())
+            .filter(|(until, last_cursor)| last_cursor.version() <= *until);
+        let (until, last_cursor) = goal.ok_or_else(|| {
             stop("--until is before a table's first snapshot, or in a gap: the archive has no state of that version")
         })?;
-        signals.push(Signal::Progress(whole.at(until.lsn)));
+        signals.push(Signal::Progress(last_cursor.at(until.lsn)));
         self.has_ended = true;
         Ok(())
     }

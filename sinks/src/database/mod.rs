@@ -1,6 +1,6 @@
 //! PostgreSQL and SQLite behind one small interface, in which every value is text.
 
-mod failure;
+mod error;
 mod sqlite_files;
 mod store;
 
@@ -17,19 +17,19 @@ use tokio_postgres::types::ToSql;
 use watchd_postgres::wire::ConnectionConfig;
 use watchd_sdk::sink::SinkError;
 
-pub use self::failure::Failure;
-pub use self::store::{Store, forget};
+pub use self::error::DatabaseError;
+pub use self::store::{LedgerStore, clear_cursors};
 use crate::{inline_or_file, stop};
 
 const SQLITE_BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// Plans are made afresh, since a table can grow from nothing within one transaction. The last four
-/// join the connection's own pins on how text is read and written.
+/// fix how text is read and written, beside the settings that the connection pins.
 const POSTGRES_SETTINGS: &str = "SET lock_timeout = '20s'; \
     SET idle_in_transaction_session_timeout = '5min'; SET plan_cache_mode = force_custom_plan; \
     SET client_min_messages = warning; SET array_nulls = on; SET xmloption = content; \
     SET transform_null_equals = off; SET quote_all_identifiers = off";
 
-pub type Texts = Vec<Option<String>>;
+pub type TextRow = Vec<Option<String>>;
 
 /// `Display` shows no password.
 #[derive(Clone)]
@@ -63,7 +63,8 @@ impl fmt::Display for DatabaseUrl {
     }
 }
 
-/// Both databases read it alike, since PostgreSQL's sessions pin `standard_conforming_strings`.
+/// Both databases read this quoting alike, since PostgreSQL's sessions pin
+/// `standard_conforming_strings`.
 pub fn literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
@@ -72,7 +73,7 @@ pub fn identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-pub fn listed(items: impl IntoIterator<Item = String>) -> String {
+pub fn comma_list(items: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(items).join(", ")
 }
 
@@ -86,17 +87,21 @@ pub enum Database {
 pub enum Access {
     /// A SQLite file that does not exist reads as empty, and is not made.
     Read,
-    /// The same, and it finds the tables of sinks that run as another role.
+    /// Like `Read`, but also finds the tables of sinks that run as another role.
     Inspect,
     Write,
 }
 
 /// Pins the settings, and makes unqualified names mean the sinks' own tables.
-async fn prepare_session(client: &tokio_postgres::Client, access: Access) -> Result<(), Failure> {
-    let home = client.query_opt(include_str!("home.sql"), &[&(access == Access::Inspect)]).await?;
-    let home = identifier(home.as_ref().map_or("public", |row| row.get(0)));
+async fn prepare_session(
+    client: &tokio_postgres::Client,
+    access: Access,
+) -> Result<(), DatabaseError> {
+    let schema =
+        client.query_opt(include_str!("sink_schema.sql"), &[&(access == Access::Inspect)]).await?;
+    let schema = identifier(schema.as_ref().map_or("public", |row| row.get(0)));
     client.batch_execute(POSTGRES_SETTINGS).await?;
-    client.execute(include_str!("search_path.sql"), &[&format!("{home}, public")]).await?;
+    client.execute(include_str!("search_path.sql"), &[&format!("{schema}, public")]).await?;
     Ok(())
 }
 
@@ -140,16 +145,16 @@ impl Database {
         matches!(self, Self::Postgres(_))
     }
 
-    /// Any number of statements.
-    pub async fn run(&mut self, sql: &str) -> Result<(), Failure> {
+    /// Runs any number of statements.
+    pub async fn run(&mut self, sql: &str) -> Result<(), DatabaseError> {
         match self {
             Self::Postgres(client) => Ok(client.batch_execute(sql).await?),
             Self::Sqlite(connection) => Ok(block_in_place(|| connection.execute_batch(sql))?),
         }
     }
 
-    /// One statement.
-    pub async fn query(&mut self, sql: &str) -> Result<Vec<Texts>, Failure> {
+    /// Runs one statement, and returns its rows.
+    pub async fn query(&mut self, sql: &str) -> Result<Vec<TextRow>, DatabaseError> {
         match self {
             Self::Postgres(client) => {
                 let texts = |message| match message {
@@ -180,12 +185,12 @@ impl Database {
     }
 
     /// The first column of the first row, unless there is none or it is NULL.
-    pub async fn value(&mut self, sql: &str) -> Result<Option<String>, Failure> {
+    pub async fn value(&mut self, sql: &str) -> Result<Option<String>, DatabaseError> {
         Ok(self.query(sql).await?.into_iter().flatten().next().flatten())
     }
 
-    /// For a table of our own.
-    pub async fn has_table(&mut self, name: &str) -> Result<bool, Failure> {
+    /// Looks only where the sinks keep their own tables.
+    pub async fn has_table(&mut self, name: &str) -> Result<bool, DatabaseError> {
         let name = literal(name);
         let sql = match self {
             Self::Postgres(_) => format!(
@@ -196,13 +201,13 @@ impl Database {
         Ok(self.value(&sql).await?.is_some())
     }
 
-    /// Needs no privilege to create tables once it is there.
-    pub async fn ensure_table(&mut self, name: &str, columns: &str) -> Result<(), Failure> {
+    /// Creates the table unless it exists, in which case the role needs no CREATE privilege.
+    pub async fn ensure_table(&mut self, name: &str, columns: &str) -> Result<(), DatabaseError> {
         if self.has_table(name).await? {
             return Ok(());
         }
         let mut created = self.run(&format!("CREATE TABLE {name} ({columns})")).await;
-        if let Err(Failure { why, may_pass: false }) = &mut created
+        if let Err(DatabaseError { why, is_transient: false }) = &mut created
             && self.is_postgres()
         {
             *why =
@@ -211,20 +216,20 @@ impl Database {
         created
     }
 
-    /// Appends rows with every column. `types` are those columns' in PostgreSQL.
+    /// Appends rows with every column. `types` are the columns' types in PostgreSQL.
     pub async fn append<const N: usize>(
         &mut self,
         table: &str,
         types: [&str; N],
         rows: &[[Option<String>; N]],
-    ) -> Result<(), Failure> {
+    ) -> Result<(), DatabaseError> {
         match self {
             Self::Postgres(client) => {
                 let sql = format!(
                     "INSERT INTO {table} SELECT {} FROM unnest({}) sent({})",
-                    listed((0..N).map(|at| format!("c{at}::{}", types[at]))),
-                    listed((1..=N).map(|number| format!("${number}::text[]"))),
-                    listed((0..N).map(|at| format!("c{at}"))),
+                    comma_list((0..N).map(|at| format!("c{at}::{}", types[at]))),
+                    comma_list((1..=N).map(|number| format!("${number}::text[]"))),
+                    comma_list((0..N).map(|at| format!("c{at}"))),
                 );
                 let columns: [Vec<_>; N] =
                     std::array::from_fn(|at| rows.iter().map(|row| row[at].as_deref()).collect());

@@ -2,51 +2,51 @@
 //!
 //! A commit updates the sink's rows of `watchd_cursors` only where they still have its epoch, and a
 //! claim locks those rows before it reads them. So a deposed instance's transaction either ends before
-//! its heir reads the cursor, or is rolled back. It may hold other locks meanwhile, and be paused for
-//! good, so in PostgreSQL the heir also ends its session.
+//! its successor reads the cursor, or is rolled back. The deposed instance may be paused for good
+//! with other locks, so in PostgreSQL the successor also ends its session.
 
 use watchd_proto::{crash_point, planted};
 use watchd_sdk::sink::{Claim, Ledger, LedgerEntry, SinkError};
 use watchd_sdk::{Cursor, Epoch};
 
 use super::sqlite_files::SqliteFiles;
-use super::{Access, Database, DatabaseUrl, Texts, listed, literal};
+use super::{Access, Database, DatabaseUrl, TextRow, comma_list, literal};
 use crate::{FORMAT, check_format, digest, stop};
 
 const SINKS: &str =
     "name text PRIMARY KEY, kind text NOT NULL, format integer NOT NULL, state text";
 const CURSORS: &str = "sink text, start_key text, end_key text, epoch bigint NOT NULL, \
     version text, cursor text, PRIMARY KEY (sink, start_key)";
-/// The number spells "watchd". A holder that is paused loses its session, and so the lock.
+/// The lock's number is "watchd" in ASCII. A paused instance loses its session, and so the lock.
 const EXCLUSIVE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '3s'; \
     SELECT pg_advisory_xact_lock(131260431558756)";
 
-pub struct Store {
+pub struct LedgerStore {
     url: DatabaseUrl,
     pub name: String,
     kind: &'static str,
-    /// That of a session that no claim opened.
+    /// How sessions are opened, other than by a claim.
     access: Access,
     /// The PostgreSQL schema to read, in place of the one that the role would use.
-    home: Option<String>,
+    schema: Option<String>,
     database: Option<Database>,
-    /// Those that the claim's session has open.
+    /// The SQLite files that the claim's session has open.
     files: Option<SqliteFiles>,
     in_transaction: bool,
     /// The claim's entries, as this session last left them.
-    held: Vec<LedgerEntry>,
+    claimed: Vec<LedgerEntry>,
 }
 
 /// Makes a sink start again from a snapshot. An instance that is running fails its next commit.
-pub async fn forget(database: &mut Database, sink: &str) -> Result<(), SinkError> {
+pub async fn clear_cursors(database: &mut Database, sink: &str) -> Result<(), SinkError> {
     let sink = literal(sink);
     let sql =
         format!("UPDATE watchd_cursors SET version = NULL, cursor = NULL WHERE sink = {sink}");
     Ok(database.run(&sql).await?)
 }
 
-fn starts<'a>(entries: impl IntoIterator<Item = &'a LedgerEntry>) -> String {
-    listed(entries.into_iter().map(|entry| literal(&hex::encode(&entry.start))))
+fn start_keys<'a>(entries: impl IntoIterator<Item = &'a LedgerEntry>) -> String {
+    comma_list(entries.into_iter().map(|entry| literal(&hex::encode(&entry.start))))
 }
 
 fn nullable(text: Option<String>) -> String {
@@ -63,22 +63,22 @@ fn entry(row: &[Option<String>]) -> Option<LedgerEntry> {
     })
 }
 
-impl Store {
+impl LedgerStore {
     pub fn new(url: &DatabaseUrl, name: &str, kind: &'static str) -> Self {
         Self {
             url: url.clone(),
             name: name.to_owned(),
             kind,
             access: Access::Read,
-            home: None,
+            schema: None,
             database: None,
             files: None,
             in_transaction: false,
-            held: Vec::new(),
+            claimed: Vec::new(),
         }
     }
 
-    /// For reading alone, whichever role the sink runs as.
+    /// A store that only reads, and finds the sink whichever role it runs as.
     pub fn inspector(url: &DatabaseUrl, name: &str, kind: &'static str) -> Self {
         Self { access: Access::Inspect, ..Self::new(url, name, kind) }
     }
@@ -95,21 +95,21 @@ impl Store {
             WHERE relname = 'watchd_sinks' AND relkind = 'r' \
               AND has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(oid, 'SELECT') \
             ORDER BY oid";
-        let homes = database.query(sql).await?.into_iter().flatten();
-        Ok(homes.map(|home| Self { home, ..Self::inspector(url, "", kind) }).collect())
+        let schemas = database.query(sql).await?.into_iter().flatten();
+        Ok(schemas.map(|schema| Self { schema, ..Self::inspector(url, "", kind) }).collect())
     }
 
-    /// For another sink in the same tables, with a session of its own.
-    pub fn beside(&self, name: &str) -> Self {
+    /// A store for another sink in the same tables, with a session of its own.
+    pub fn for_sink(&self, name: &str) -> Self {
         Self {
             access: self.access,
-            home: self.home.clone(),
+            schema: self.schema.clone(),
             ..Self::new(&self.url, name, self.kind)
         }
     }
 
-    /// After an error it lets go of the session, and so of its locks.
-    pub fn checked<T>(&mut self, outcome: Result<T, SinkError>) -> Result<T, SinkError> {
+    /// Closing the session releases its locks.
+    pub fn close_on_error<T>(&mut self, outcome: Result<T, SinkError>) -> Result<T, SinkError> {
         if outcome.is_err() {
             self.close();
         }
@@ -122,14 +122,14 @@ impl Store {
         self.in_transaction = false;
     }
 
-    /// The session that there is, or else one for reading.
+    /// Returns the open session, or opens one for reading.
     pub async fn database(&mut self) -> Result<&mut Database, SinkError> {
         match &mut self.database {
             Some(database) => Ok(database),
             absent => {
                 let mut database = Database::open(&self.url, self.access).await?;
-                if let Some(home) = &self.home {
-                    database.run(&format!("SET search_path = {home}, public")).await?;
+                if let Some(schema) = &self.schema {
+                    database.run(&format!("SET search_path = {schema}, public")).await?;
                 }
                 Ok(absent.insert(database))
             }
@@ -140,10 +140,10 @@ impl Store {
     pub async fn read(&mut self) -> Result<(Ledger, Option<String>), SinkError> {
         let outcome = self.load().await;
         self.end_read();
-        self.checked(outcome)
+        self.close_on_error(outcome)
     }
 
-    /// A SQLite file may be made later, and a stand-in for it would never show that.
+    /// Closes a SQLite session: it may be an empty stand-in for a file that is created later.
     pub fn end_read(&mut self) {
         if matches!(self.url, DatabaseUrl::Sqlite(_)) {
             self.database = None;
@@ -152,14 +152,14 @@ impl Store {
 
     /// The names of the sinks of this kind.
     pub async fn names(&mut self) -> Result<Vec<String>, SinkError> {
-        if !self.has_books().await? {
+        if !self.has_ledger_tables().await? {
             return Ok(Vec::new());
         }
         let sql = format!("SELECT name FROM watchd_sinks WHERE kind = '{}' ORDER BY 1", self.kind);
         Ok(self.database().await?.query(&sql).await?.into_iter().flatten().flatten().collect())
     }
 
-    async fn has_books(&mut self) -> Result<bool, SinkError> {
+    async fn has_ledger_tables(&mut self) -> Result<bool, SinkError> {
         let database = self.database().await?;
         if !database.has_table("watchd_sinks").await? {
             return Ok(false);
@@ -171,7 +171,7 @@ impl Store {
     }
 
     pub async fn load(&mut self) -> Result<(Ledger, Option<String>), SinkError> {
-        if !self.has_books().await? {
+        if !self.has_ledger_tables().await? {
             return Ok(Default::default());
         }
         let sql = format!(
@@ -179,7 +179,7 @@ impl Store {
              FROM watchd_sinks LEFT JOIN watchd_cursors ON sink = name WHERE name = {}",
             literal(&self.name)
         );
-        let rows: Vec<Texts> = self.database().await?.query(&sql).await?;
+        let rows: Vec<TextRow> = self.database().await?.query(&sql).await?;
         let Self { name, url, .. } = &*self;
         if let Some(kind) = rows.first().and_then(|row| row[0].as_ref()).filter(|k| *k != self.kind)
         {
@@ -198,14 +198,14 @@ impl Store {
     }
 
     /// Ends the sessions that wrote these keys before, unless the claim is itself too old.
-    async fn depose(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
+    async fn end_deposed_sessions(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
         let (ledger, _) = self.load().await?;
         ledger.clone().claim(claim)?;
         let sql = format!(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
              WHERE application_name IN ({}) AND pid <> pg_backend_pid() \
                AND datname = current_database() AND usename = session_user",
-            listed(ledger.entries_of(claim).map(|entry| self.session_name(entry.epoch)))
+            comma_list(ledger.entries_of(claim).map(|entry| self.session_name(entry.epoch)))
         );
         let database = self.database().await?;
         if database.is_postgres() {
@@ -215,7 +215,7 @@ impl Store {
     }
 
     /// Rolls back, and begins a short transaction that no other claim or change of shape overlaps.
-    pub async fn exclusive(&mut self) -> Result<&mut Database, SinkError> {
+    pub async fn begin_exclusive(&mut self) -> Result<&mut Database, SinkError> {
         let was_open = std::mem::take(&mut self.in_transaction);
         let database = self.database().await?;
         if was_open {
@@ -229,29 +229,30 @@ impl Store {
     pub async fn begin_claim(&mut self, claim: &Claim) -> Result<&mut Database, SinkError> {
         self.close();
         self.database = Some(Database::open(&self.url, Access::Write).await?);
-        self.depose(claim).await?;
-        let (name, kind, session) =
-            (literal(&self.name), self.kind, self.session_name(claim.epoch()));
+        self.end_deposed_sessions(claim).await?;
+        let name = literal(&self.name);
+        let kind = self.kind;
+        let session = self.session_name(claim.epoch());
         let database = self.database().await?;
         match database.is_postgres() {
             true => database.run(&format!("SET application_name = {session}")).await?,
             // So that readers go on during a long transaction.
             false => drop(database.value("PRAGMA journal_mode = WAL").await?),
         }
-        let database = self.exclusive().await?;
+        let database = self.begin_exclusive().await?;
         database.ensure_table("watchd_sinks", SINKS).await?;
         database.ensure_table("watchd_cursors", CURSORS).await?;
-        let starts = starts(self.depose(claim).await?.entries_of(claim));
+        let claimed_starts = start_keys(self.end_deposed_sessions(claim).await?.entries_of(claim));
         let database = self.database().await?;
         let lock = if database.is_postgres() { "FOR UPDATE" } else { "" };
         let sql = format!(
-            "SELECT 1 FROM watchd_cursors WHERE sink = {name} AND start_key IN ({starts}) {lock}"
+            "SELECT 1 FROM watchd_cursors WHERE sink = {name} AND start_key IN ({claimed_starts}) {lock}"
         );
         database.query(&sql).await?;
-        let enter = format!(
+        let insert = format!(
             "INSERT INTO watchd_sinks VALUES ({name}, '{kind}', {FORMAT}, NULL) ON CONFLICT DO NOTHING"
         );
-        database.run(&enter).await?;
+        database.run(&insert).await?;
         Ok(database)
     }
 
@@ -260,12 +261,13 @@ impl Store {
         claim: &Claim,
     ) -> Result<(Ledger, Option<String>), SinkError> {
         let (before, state) = self.load().await?;
-        let (mut ledger, name) = (before.clone(), literal(&self.name));
+        let mut ledger = before.clone();
+        let name = literal(&self.name);
         ledger.claim(claim)?;
         let row = |entry: &LedgerEntry| {
             format!(
                 "({name}, {}, {}, {}, {}, {})",
-                starts([entry]),
+                start_keys([entry]),
                 nullable(entry.end.as_ref().map(hex::encode)),
                 entry.epoch,
                 nullable(entry.cursor.as_ref().map(|cursor| cursor.version().to_string())),
@@ -277,11 +279,11 @@ impl Store {
         let sql = format!(
             "DELETE FROM watchd_cursors WHERE sink = {name} AND start_key IN ({}); \
              INSERT INTO watchd_cursors VALUES {}; COMMIT",
-            starts(before.entries_of(claim)),
-            listed(ledger.entries().iter().filter(is_changed).map(row)),
+            start_keys(before.entries_of(claim)),
+            comma_list(ledger.entries().iter().filter(is_changed).map(row)),
         );
         self.database().await?.run(&sql).await?;
-        self.held = ledger.entries_of(claim).cloned().collect();
+        self.claimed = ledger.entries_of(claim).cloned().collect();
         if let (DatabaseUrl::Sqlite(path), Some(Database::Sqlite(connection))) =
             (&self.url, &self.database)
         {
@@ -291,9 +293,9 @@ impl Store {
     }
 
     /// Whether the claim's fence and cursors are as this instance last left them.
-    pub async fn is_held(&mut self) -> Result<bool, SinkError> {
+    pub async fn is_claim_intact(&mut self) -> Result<bool, SinkError> {
         let (ledger, _) = self.read().await?;
-        Ok(self.held.iter().all(|entry| ledger.entries().contains(entry)))
+        Ok(self.claimed.iter().all(|entry| ledger.entries().contains(entry)))
     }
 
     /// Fails if the last commit went to a file that nobody will find.
@@ -323,7 +325,7 @@ impl Store {
         Ok(database)
     }
 
-    /// With `state`, that replaces the sink's own.
+    /// Advances the cursor and commits. `state`, if given, replaces the sink's stored state.
     pub async fn commit(
         &mut self,
         claim: &Claim,
@@ -337,7 +339,7 @@ impl Store {
         self.commit_after(claim, cursor, Vec::from_iter(state.map(update))).await
     }
 
-    /// `statements` go in one message with the COMMIT, so a paused instance holds none of their locks.
+    /// `statements` go in one message with the COMMIT, so a paused instance keeps none of their locks.
     pub async fn commit_after(
         &mut self,
         claim: &Claim,
@@ -353,7 +355,7 @@ impl Store {
         let is_unchanged = |entry: &LedgerEntry| {
             format!(
                 "(start_key = {} AND end_key IS NOT DISTINCT FROM {} AND cursor IS NOT DISTINCT FROM {})",
-                starts([entry]),
+                start_keys([entry]),
                 nullable(entry.end.as_ref().map(hex::encode)),
                 nullable(entry.cursor.as_ref().map(Cursor::to_string)),
             )
@@ -363,9 +365,9 @@ impl Store {
              WHERE sink = {name} AND epoch = {} AND ({}) RETURNING 1",
             cursor.version(),
             claim.epoch(),
-            Vec::from_iter(self.held.iter().map(is_unchanged)).join(" OR "),
+            Vec::from_iter(self.claimed.iter().map(is_unchanged)).join(" OR "),
         );
-        if self.transaction().await?.query(&advance).await?.len() != self.held.len() {
+        if self.transaction().await?.query(&advance).await?.len() != self.claimed.len() {
             self.load().await?.0.claim(claim)?;
             return Err(SinkError::Retry("the cursor in the target has been changed".into()));
         }
@@ -373,7 +375,7 @@ impl Store {
         self.transaction().await?.run(&statements.join("; ")).await?;
         crash_point!(After, Commit);
         self.in_transaction = false;
-        self.held.iter_mut().for_each(|entry| entry.cursor = Some(cursor.clone()));
+        self.claimed.iter_mut().for_each(|entry| entry.cursor = Some(cursor.clone()));
         self.check_files().await
     }
 }

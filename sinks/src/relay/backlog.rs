@@ -12,8 +12,8 @@ use watchd_sdk::sink::SinkError;
 use watchd_sdk::{Cause, Change, Client, Cursor, Error, Event, Record, Row, Scan, Signal};
 
 use super::Settings;
-use super::message::Layout;
-use super::moves::Moves;
+use super::message::ColumnIndexes;
+use super::moves::MoveDetector;
 use crate::stop;
 
 const WRITTEN_KEYS_MAX: usize = 1 << 22;
@@ -21,7 +21,7 @@ const MOVED_BYTES_MAX: usize = 256 << 20;
 const PAGE_BYTES_MAX: usize = 4 << 20;
 const PAGE_ROWS_MAX: usize = 1024;
 
-pub fn from_source(error: Error) -> SinkError {
+pub fn from_watchd(error: Error) -> SinkError {
     match error {
         Error::Unavailable(why) => SinkError::Retry(why),
         refused @ Error::Table { .. } => SinkError::Retry(refused.to_string()),
@@ -51,7 +51,7 @@ struct Undo {
     last_deleted: Option<Key>,
     /// How many deletes and truncates may have removed unsent rows.
     removals: usize,
-    moves: Moves,
+    moves: MoveDetector,
 }
 
 impl Undo {
@@ -68,8 +68,8 @@ impl Undo {
         self.written.len() > WRITTEN_KEYS_MAX || self.moved_bytes > MOVED_BYTES_MAX
     }
 
-    fn note(&mut self, event: Event, layout: &Layout) {
-        let is_moved = self.moves.observe(&event, layout).is_some();
+    fn note(&mut self, event: Event, indexes: &ColumnIndexes) {
+        let is_moved = self.moves.observe(&event, indexes).is_some();
         match event.change {
             Change::Delete(old) => {
                 let key = key_of(&old);
@@ -97,7 +97,7 @@ impl Undo {
 }
 
 pub struct Backlog {
-    pub layout: Layout,
+    pub indexes: ColumnIndexes,
     /// Why the events after the cursor are lost, if they are.
     pub gap: Option<Cause>,
     scan: Scan,
@@ -108,7 +108,7 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    /// Of the rows that the table had at `cursor`, those above `sent`.
+    /// Opens a scan of the rows that the table had at `cursor`, with keys above `sent`.
     pub async fn open(
         client: &Client,
         settings: &Settings,
@@ -116,25 +116,25 @@ impl Backlog {
         sent: Option<Key>,
     ) -> Result<Self, SinkError> {
         let name = settings.table.name().to_string();
-        let scan = client.scan(&name).await.map_err(from_source)?;
+        let scan = client.scan(&name).await.map_err(from_watchd)?;
         let end = scan.version();
         let mut backlog = Self {
-            layout: settings.layout(scan.table())?,
+            indexes: settings.indexes(scan.table())?,
             gap: None,
             codec: KeyCodec::new(scan.table().schema()).map_err(stop)?,
             scan,
             scanned: None,
             undo: Undo { sent, ..Undo::default() },
         };
-        let mut events = client.resume([&name], cursor).map_err(from_source)?;
+        let mut events = client.resume([&name], cursor).map_err(from_watchd)?;
         while !backlog.undo.is_full() {
-            match events.next().await.map_err(from_source)? {
+            match events.next().await.map_err(from_watchd)? {
                 Signal::Resync(_, cause) => {
                     return Ok(Self { gap: Some(cause), undo: Undo::default(), ..backlog });
                 }
                 Signal::Progress(cursor) if cursor.version() >= end => return Ok(backlog),
                 Signal::Event(event) if event.version > end => return Ok(backlog),
-                Signal::Event(event) => backlog.undo.note(event, &backlog.layout),
+                Signal::Event(event) => backlog.undo.note(event, &backlog.indexes),
                 _ => {}
             }
         }
@@ -152,7 +152,7 @@ impl Backlog {
 
     async fn next(&mut self) -> Result<Option<(Key, Row)>, SinkError> {
         while self.scanned.is_none()
-            && let Some(row) = self.scan.next().await.map_err(from_source)?
+            && let Some(row) = self.scan.next().await.map_err(from_watchd)?
         {
             let key = self.codec.whole(&row.key()).map_err(stop)?;
             if self.undo.is_unsent(&key) && !self.undo.written.contains_key(&key) {

@@ -5,7 +5,9 @@ use watchd_sdk::TableName;
 use watchd_sdk::sink::SinkError;
 
 use super::message::{Contents, Message};
-use crate::database::{Access, Database, DatabaseUrl, Failure, identifier, listed, literal};
+use crate::database::{
+    Access, Database, DatabaseError, DatabaseUrl, comma_list, identifier, literal,
+};
 use crate::stop;
 
 const COLUMNS: &str = "relay, id, subject, key, payload, outbox_row, reason, rejected_at";
@@ -15,7 +17,7 @@ const DURABLE_COMMITS: &str = "SELECT set_config('synchronous_commit', 'on', fal
 
 pub struct DeadLetterTable {
     url: DatabaseUrl,
-    /// As SQL takes it.
+    /// Quoted for SQL.
     pub(super) name: String,
 }
 
@@ -34,7 +36,7 @@ impl DeadLetterTable {
         Ok(Self { url, name })
     }
 
-    /// Makes the table, unless it is there.
+    /// Connects, and creates the table unless it exists.
     pub(super) async fn open(&self) -> Result<DeadLetters<'_>, SinkError> {
         let name = &self.name;
         let mut database = Database::open(&self.url, Access::Write).await?;
@@ -45,7 +47,8 @@ impl DeadLetterTable {
             }
             false => ("text", "text"),
         };
-        // It adds nothing, but needs the columns, the key and the privilege that a dead letter does.
+        // The probe inserts no row, but needs the columns, the key and the privilege that a dead
+        // letter does.
         let probe = self.insert(&format!("SELECT {} WHERE false", ["NULL"; 8].join(", ")));
         if database.run(&probe).await.is_err() {
             let create = format!(
@@ -55,8 +58,8 @@ impl DeadLetterTable {
             );
             // Another instance may be making it too, so only the probe decides.
             let created = database.run(&create).await;
-            if let Err(failure) = database.run(&probe).await {
-                return Err(self.explain(created.err().unwrap_or(failure)));
+            if let Err(error) = database.run(&probe).await {
+                return Err(self.explain(created.err().unwrap_or(error)));
             }
         }
         Ok(DeadLetters { table: self, database })
@@ -66,18 +69,18 @@ impl DeadLetterTable {
         format!("INSERT INTO {} ({COLUMNS}) {rows} ON CONFLICT (relay, id) DO NOTHING", self.name)
     }
 
-    fn explain(&self, failure: Failure) -> SinkError {
+    fn explain(&self, error: DatabaseError) -> SinkError {
         let why = format!(
             "cannot keep dead letters in {} of {}: {}. Name a new table, or one with the columns \
              {COLUMNS} and the key (relay, id) that this role may read and insert into",
-            self.name, self.url, failure.why
+            self.name, self.url, error.why
         );
-        Failure { why, ..failure }.into()
+        DatabaseError { why, ..error }.into()
     }
 }
 
 impl DeadLetters<'_> {
-    /// It is committed when this returns. A message that is rejected again keeps its first row.
+    /// Commits the dead letter before it returns. A message that is rejected again keeps its first row.
     pub async fn keep(
         &mut self,
         relay: &str,
@@ -90,7 +93,7 @@ impl DeadLetters<'_> {
         let values: [Option<&str>; 8] = [
             Some(relay),
             // Two inserts may share a value in `--id-column`, and each needs its row.
-            Some(&message.place_id),
+            Some(&message.default_id),
             subject,
             key,
             payload,
@@ -98,8 +101,8 @@ impl DeadLetters<'_> {
             Some(reason),
             Some(&time),
         ];
-        let values = listed(values.map(|text| text.map_or("NULL".into(), literal)));
+        let values = comma_list(values.map(|text| text.map_or("NULL".into(), literal)));
         let insert = self.table.insert(&format!("VALUES ({values})"));
-        self.database.run(&insert).await.map_err(|failure| self.table.explain(failure))
+        self.database.run(&insert).await.map_err(|error| self.table.explain(error))
     }
 }

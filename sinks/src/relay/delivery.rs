@@ -11,7 +11,8 @@ use super::nats::Nats;
 use super::webhook::Webhook;
 use crate::stop;
 
-/// After a failure that follows some headway. After a second, the sink's own backoff begins.
+/// Before the one quick retry of a failure that follows headway. If that retry fails too, the
+/// sink's own backoff takes over.
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub enum Publisher {
@@ -42,14 +43,14 @@ fn rejection(settings: &Settings, message: &Message<'_>, why: &str) -> SinkError
 }
 
 impl Publisher {
-    /// Counts in `taken` how many are done with, also when it fails.
+    /// Counts in `delivered` the messages sent, skipped or kept as dead letters, also when it fails.
     pub async fn deliver(
         &mut self,
         settings: &Settings,
         messages: &[Message<'_>],
-        taken: &mut usize,
+        delivered: &mut usize,
     ) -> Result<(), SinkError> {
-        let outcome = self.deliver_each(settings, messages, taken).await;
+        let outcome = self.deliver_each(settings, messages, delivered).await;
         if let Self::Nats(nats) = self {
             nats.report_duplicates();
         }
@@ -60,22 +61,22 @@ impl Publisher {
         &mut self,
         settings: &Settings,
         messages: &[Message<'_>],
-        taken: &mut usize,
+        delivered: &mut usize,
     ) -> Result<(), SinkError> {
         let mut dead_letters: Option<DeadLetters<'_>> = None;
         let mut failed_at = 0;
         for run in messages.split_inclusive(|message| is_skipped(settings, message)) {
             let skipped = run.last().filter(|message| is_skipped(settings, message));
-            let end = *taken + run.len() - usize::from(skipped.is_some());
-            while *taken < end {
-                let first = &messages[*taken];
-                match self.send(&messages[*taken..end]).await {
-                    Ok(count) => *taken += count,
-                    Err(Refusal::ForNow(why)) if failed_at == *taken => {
+            let end = *delivered + run.len() - usize::from(skipped.is_some());
+            while *delivered < end {
+                let first = &messages[*delivered];
+                match self.send(&messages[*delivered..end]).await {
+                    Ok(count) => *delivered += count,
+                    Err(Refusal::ForNow(why)) if failed_at == *delivered => {
                         return Err(SinkError::Retry(why));
                     }
                     Err(Refusal::ForNow(_)) => {
-                        failed_at = *taken;
+                        failed_at = *delivered;
                         tokio::time::sleep(RETRY_PAUSE).await;
                     }
                     Err(Refusal::OfAll(why)) => return Err(stop(why)),
@@ -90,13 +91,13 @@ impl Publisher {
                         session.keep(&settings.name, first, &why).await?;
                         let rejected = describe(settings, first, &why);
                         tracing::warn!("{rejected}. It is kept in {}", table.name);
-                        *taken += 1;
+                        *delivered += 1;
                     }
                 }
             }
             if let Some(message) = skipped {
                 tracing::warn!("skipping message {}", message.id);
-                *taken += 1;
+                *delivered += 1;
             }
         }
         Ok(())

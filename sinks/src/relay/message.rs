@@ -9,7 +9,7 @@ use watchd_sdk::{Row, Table, TableName, Version};
 
 use crate::{digest, stop};
 
-/// A header could not hold these, or would lose them at its ends.
+/// Bytes that a header cannot carry, or would lose at its ends.
 const UNSAFE_IN_HEADER: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 /// A webhook's signature joins the id to the rest with a dot.
 const UNSAFE_IN_ID: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
@@ -27,8 +27,8 @@ pub struct Columns {
     pub id: Option<String>,
 }
 
-/// Where a table has them.
-pub struct Layout {
+/// The indexes of the [`Columns`] in one table.
+pub struct ColumnIndexes {
     table: TableName,
     subject: Option<usize>,
     key: Option<usize>,
@@ -41,7 +41,7 @@ pub struct Layout {
 
 /// Where a message comes from.
 #[derive(Clone, Copy)]
-pub enum Place<'a> {
+pub enum RowOrigin<'a> {
     /// An insert, by its version and ordinal.
     Event(Version, u64),
     /// A row that was found in the table, by its encoded key.
@@ -61,9 +61,9 @@ pub struct Contents<'a> {
 pub struct Message<'a> {
     /// What receivers drop repeats by. It is safe in a header, and has no dot.
     pub id: String,
-    /// The id that it has without `--id-column`.
-    pub place_id: String,
-    pub place: Place<'a>,
+    /// The id that the message would have without `--id-column`.
+    pub default_id: String,
+    pub origin: RowOrigin<'a>,
     pub contents: Contents<'a>,
     pub payload_kind: Kind,
     pub row: &'a Row,
@@ -78,7 +78,11 @@ fn hash(parts: &Value) -> String {
 }
 
 impl Columns {
-    pub(super) fn in_table(&self, table: &Table, needs_subject: bool) -> Result<Layout, SinkError> {
+    pub(super) fn in_table(
+        &self,
+        table: &Table,
+        needs_subject: bool,
+    ) -> Result<ColumnIndexes, SinkError> {
         let names = Vec::from_iter(table.columns().map(|(name, _)| name));
         let find = |role: &str, named: &Option<String>, is_needed: bool| {
             let name = named.as_deref().unwrap_or(role);
@@ -93,7 +97,7 @@ impl Columns {
         };
         let payload = find("payload", &self.payload, true)?.unwrap_or_default();
         let column = &table.schema().columns[payload];
-        Ok(Layout {
+        Ok(ColumnIndexes {
             table: table.name().clone(),
             subject: find("subject", &self.subject, needs_subject)?,
             key: find("key", &self.key, false)?,
@@ -115,7 +119,7 @@ impl Columns {
     }
 }
 
-impl Layout {
+impl ColumnIndexes {
     pub fn contents<'a>(&self, row: &'a Row) -> Contents<'a> {
         let text = |at: Option<usize>| row.columns().nth(at?)?.1;
         Contents {
@@ -129,23 +133,25 @@ impl Layout {
     /// A receiver drops a message whose id it has seen, so no two messages may share one. A key can be
     /// used again, so the default id is the insert's place in history, which no other database shares.
     /// Any other id has a hash of the database `source`, the table and the contents.
-    pub fn message<'a>(&self, source: u64, row: &'a Row, place: Place<'a>) -> Message<'a> {
+    pub fn message<'a>(&self, source: u64, row: &'a Row, origin: RowOrigin<'a>) -> Message<'a> {
         let contents = self.contents(row);
         let Contents { subject, key, payload, row_id } = contents;
         let hash_with =
             |name: &str| hash(&json!([source, self.table, name, subject, key, payload]));
-        let place_id = match place {
-            Place::Event(version, ordinal) => format!("{version}-{ordinal}{}", self.id_suffix),
-            Place::Table(row_key) => format!("{ROW_ID_PREFIX}{}", hash_with(&hex::encode(row_key))),
+        let default_id = match origin {
+            RowOrigin::Event(version, ordinal) => format!("{version}-{ordinal}{}", self.id_suffix),
+            RowOrigin::Table(row_key) => {
+                format!("{ROW_ID_PREFIX}{}", hash_with(&hex::encode(row_key)))
+            }
         };
         let id = match row_id {
             Some(value) => {
                 let shown = &value[..value.floor_char_boundary(SHOWN_ID_BYTES_MAX)];
                 format!("{}-{}", utf8_percent_encode(shown, UNSAFE_IN_ID), hash_with(value))
             }
-            None => place_id.clone(),
+            None => default_id.clone(),
         };
-        Message { id, place_id, place, contents, payload_kind: self.payload_kind, row }
+        Message { id, default_id, origin, contents, payload_kind: self.payload_kind, row }
     }
 }
 
@@ -157,22 +163,22 @@ impl Message<'_> {
 
     /// `None` for a row that was found in the table.
     pub fn position(&self) -> Option<(Version, u64)> {
-        match self.place {
-            Place::Event(version, ordinal) => Some((version, ordinal)),
-            Place::Table(_) => None,
+        match self.origin {
+            RowOrigin::Event(version, ordinal) => Some((version, ordinal)),
+            RowOrigin::Table(_) => None,
         }
     }
 }
 
-/// Why a message was not taken.
+/// Why a message was not delivered.
 pub enum Refusal {
-    /// It may be taken later.
+    /// A retry may deliver it.
     ForNow(String),
-    /// This message never will be, though others may.
+    /// This message can never be delivered, though others may.
     ForGood(String),
-    /// No message will be, until an operator acts.
+    /// No message can be delivered until an operator acts.
     OfAll(String),
 }
 
-/// How many messages were taken, from the first on, or why the first was not.
+/// How many messages were delivered, from the first on, or why the first was not.
 pub type Sent = Result<usize, Refusal>;

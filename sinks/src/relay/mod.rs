@@ -1,7 +1,7 @@
 //! `watchd relay`: each insert into an outbox becomes a message, in commit order and at least once.
 
 mod backlog;
-mod bookmark;
+mod cursor_store;
 mod dead_letters;
 mod delivery;
 mod message;
@@ -16,33 +16,33 @@ use watchd_proto::{Key, planted, time_of};
 use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError, Start};
 use watchd_sdk::{Cause, Change, Client, Cursor, Event, Signal, Version};
 
-use self::backlog::{Backlog, from_source};
-use self::bookmark::{Bookmark, State};
+use self::backlog::{Backlog, from_watchd};
+use self::cursor_store::{CursorStore, State};
 pub use self::dead_letters::DeadLetterTable;
 use self::delivery::Publisher;
 pub use self::message::Columns;
-use self::message::{Layout, Message, Place};
-use self::moves::Moves;
+use self::message::{ColumnIndexes, Message, RowOrigin};
+use self::moves::MoveDetector;
 use self::nats::{Bucket, Nats};
 use self::settings::Address;
 pub use self::settings::{Destination, Origin, Settings};
 use self::webhook::Webhook;
-use crate::database::Store;
+use crate::database::LedgerStore;
 use crate::stop;
 
-/// A restart repeats what was sent since the last commit, and a webhook is slow.
+/// Small, because a webhook is slow and a restart repeats what was sent since the last commit.
 const WEBHOOK_BATCH: usize = 64;
 const NATS_BATCH: usize = 2048;
 
 /// What a relay sends first, once it has its cursor.
 #[derive(Clone, Copy, PartialEq)]
-enum Beginning {
+enum StartWith {
     NewBacklog,
     ResumedBacklog,
     Events,
 }
 
-impl Beginning {
+impl StartWith {
     fn resumed(has_backlog: bool) -> Self {
         if has_backlog { Self::ResumedBacklog } else { Self::Events }
     }
@@ -50,17 +50,17 @@ impl Beginning {
 
 pub struct RelaySink {
     settings: Arc<Settings>,
-    links: Option<(Publisher, Bookmark)>,
-    layout: Option<Layout>,
-    /// Stands for the source database, in ids.
+    connections: Option<(Publisher, CursorStore)>,
+    indexes: Option<ColumnIndexes>,
+    /// A hash that stands for the source database in message ids.
     source: u64,
-    moves: Moves,
-    /// With whether the backlog was still to be sent.
-    committed: Option<(Cursor, bool)>,
-    /// How far this value has got, so that its own retries repeat nothing that was taken.
+    moves: MoveDetector,
+    /// The cursor that was last stored, and what would follow it after a restart.
+    committed: Option<(Cursor, StartWith)>,
+    /// The last event and the last row delivered, so that a retry in this process repeats neither.
     sent_event: Option<(Version, u64)>,
     sent_backlog: Option<Key>,
-    /// Only with the planted bug: what waits for its cursor to be stored.
+    /// Signals that the planted bug `EarlyCursor` sends only after their cursor is stored.
     postponed: Vec<Signal>,
 }
 
@@ -68,10 +68,10 @@ impl RelaySink {
     pub fn new(settings: Arc<Settings>) -> Self {
         Self {
             settings,
-            links: None,
-            layout: None,
+            connections: None,
+            indexes: None,
             source: 0,
-            moves: Moves::default(),
+            moves: MoveDetector::default(),
             committed: None,
             sent_event: None,
             sent_backlog: None,
@@ -79,10 +79,10 @@ impl RelaySink {
         }
     }
 
-    async fn links(&mut self) -> Result<&mut (Publisher, Bookmark), SinkError> {
+    async fn connections(&mut self) -> Result<&mut (Publisher, CursorStore), SinkError> {
         let Settings { name, origin, destination, .. } = &*self.settings;
-        let absent = match &mut self.links {
-            Some(links) => return Ok(links),
+        let absent = match &mut self.connections {
+            Some(connections) => return Ok(connections),
             absent => absent,
         };
         let (publisher, bucket) = match &destination.address {
@@ -95,23 +95,23 @@ impl RelaySink {
                 (Publisher::Webhook(Webhook::new(endpoint.clone())), None)
             }
         };
-        let bookmark = match (origin, bucket) {
-            (Origin::Archive { .. }, _) => Bookmark::Memory(Ledger::default()),
+        let cursor_store = match (origin, bucket) {
+            (Origin::Archive { .. }, _) => CursorStore::Memory(Ledger::default()),
             (Origin::Cluster { cursor: Some(url), .. }, _) => {
-                Bookmark::Database(Store::new(url, name, "relay"))
+                CursorStore::Database(LedgerStore::new(url, name, "relay"))
             }
             (_, bucket) => {
-                Bookmark::Bucket(bucket.ok_or_else(|| stop("a webhook needs --cursor-store"))?)
+                CursorStore::Bucket(bucket.ok_or_else(|| stop("a webhook needs --cursor-store"))?)
             }
         };
-        Ok(absent.insert((publisher, bookmark)))
+        Ok(absent.insert((publisher, cursor_store)))
     }
 
     /// Two relays that shared a cursor would each miss what the other sent.
     fn check_destination(&self, state: &State) -> Result<(), SinkError> {
         let Settings { name, origin, destination, .. } = &*self.settings;
         let Origin::Cluster { cursor, is_named: false, .. } = origin else { return Ok(()) };
-        // A bucket is beside the messages, under whichever of its servers' URLs.
+        // A bucket is in the NATS cluster that gets the messages, so there the URL may differ.
         let is_elsewhere = cursor.is_some()
             && !state.destination.is_empty()
             && state.destination != destination.digest;
@@ -134,45 +134,45 @@ impl RelaySink {
         let sent = self.sent_backlog.clone().filter(|_| backlog);
         let destination = self.settings.destination.digest.clone();
         let state = State { backlog, sent, destination, sender: Some(self.settings.sender()) };
-        let (publisher, bookmark) = self.links().await?;
-        bookmark.commit(claim, cursor, &state).await?;
-        bookmark.replicate(publisher.replicas()).await;
-        self.committed = Some((cursor.clone(), backlog));
+        let (publisher, cursor_store) = self.connections().await?;
+        cursor_store.commit(claim, cursor, &state).await?;
+        cursor_store.replicate(publisher.replicas()).await;
+        self.committed = Some((cursor.clone(), StartWith::resumed(backlog)));
         Ok(())
     }
 
-    /// Where to go on from when the store has no cursor. A replay has no such place.
-    async fn recover_cursor(&mut self) -> Result<Option<(Cursor, Beginning)>, SinkError> {
+    /// Finds where to go on when the store has no cursor. `None` for a replay.
+    async fn recover_cursor(&mut self) -> Result<Option<(Cursor, StartWith)>, SinkError> {
         let Settings { name, table, origin, .. } = &*self.settings;
-        if let Some((cursor, backlog)) = self.committed.clone() {
+        if let Some(committed) = self.committed.clone() {
             tracing::warn!("the cursor of {name} has been lost: storing it again");
-            return Ok(Some((cursor, Beginning::resumed(backlog))));
+            return Ok(Some(committed));
         }
         let Origin::Cluster { record, .. } = origin else { return Ok(None) };
-        let (cursor, beginning) = match record.start().await.map_err(from_source)? {
+        let (cursor, start_with) = match record.start().await.map_err(from_watchd)? {
             Start::First(cursor) => {
                 let table = table.name();
                 tracing::info!("{name} is new: starting with the rows that are in {table}");
-                return Ok(Some((cursor, Beginning::NewBacklog)));
+                return Ok(Some((cursor, StartWith::NewBacklog)));
             }
-            Start::Begun(cursor) => (cursor, Beginning::ResumedBacklog),
-            Start::Committed(cursor) => (cursor, Beginning::Events),
+            Start::Begun(cursor) => (cursor, StartWith::ResumedBacklog),
+            Start::Committed(cursor) => (cursor, StartWith::Events),
         };
         tracing::warn!(
             "{name} has run before, but its cursor store has no cursor: going on from version {}, \
              which the cluster remembers",
             cursor.version()
         );
-        Ok(Some((cursor, beginning)))
+        Ok(Some((cursor, start_with)))
     }
 
-    async fn meet_gap(&mut self, cause: &Cause) -> Result<(), SinkError> {
+    async fn handle_gap(&mut self, cause: &Cause) -> Result<(), SinkError> {
         let Settings { table, origin, accepts_gaps, .. } = &*self.settings;
         let now = match origin {
             Origin::Cluster { client, .. } => {
                 let now = client.cursor_at([table.name().to_string()], time_of(i64::MAX)).await;
                 match now {
-                    Err(error) if *accepts_gaps => return Err(from_source(error)),
+                    Err(error) if *accepts_gaps => return Err(from_watchd(error)),
                     now => now.ok(),
                 }
             }
@@ -209,15 +209,15 @@ impl RelaySink {
         client: &Client,
         claim: &Claim,
         cursor: &Cursor,
-        beginning: Beginning,
+        start_with: StartWith,
     ) -> Result<(), SinkError> {
         let sent = self.sent_backlog.clone();
         let mut backlog = Backlog::open(client, &self.settings, cursor, sent).await?;
         if let Some(cause) = &backlog.gap {
-            self.meet_gap(cause).await?;
+            self.handle_gap(cause).await?;
         }
-        // A row that goes before the table is first read is like one that went before the start.
-        if backlog.has_lost_rows() && beginning == Beginning::ResumedBacklog {
+        // On the first start, a row deleted before the scan counts as deleted before the relay began.
+        if backlog.has_lost_rows() && start_with == StartWith::ResumedBacklog {
             self.accept_loss(&format!(
                 "rows that were in {} at the relay's first start have been deleted, and may not \
                  have been sent",
@@ -229,16 +229,15 @@ impl RelaySink {
             if page.is_empty() {
                 return Ok(());
             }
-            let messages =
-                Vec::from_iter(page.iter().map(|(key, row)| {
-                    backlog.layout.message(self.source, row, Place::Table(&key.0))
-                }));
-            let mut taken = 0;
-            let outcome = self.deliver(&messages, &mut taken).await;
-            if let Some((key, _)) = page[..taken].last() {
+            let messages = Vec::from_iter(page.iter().map(|(key, row)| {
+                backlog.indexes.message(self.source, row, RowOrigin::Table(&key.0))
+            }));
+            let mut delivered = 0;
+            let outcome = self.deliver(&messages, &mut delivered).await;
+            if let Some((key, _)) = page[..delivered].last() {
                 self.sent_backlog = Some(key.clone());
             }
-            // So that an heir goes on from here.
+            // Stored even after an error, so that the next instance goes on from here.
             outcome.and(self.store(claim, cursor, true).await)?;
         }
     }
@@ -246,29 +245,29 @@ impl RelaySink {
     async fn deliver(
         &mut self,
         messages: &[Message<'_>],
-        taken: &mut usize,
+        delivered: &mut usize,
     ) -> Result<(), SinkError> {
         let settings = self.settings.clone();
-        self.links().await?.0.deliver(&settings, messages, taken).await
+        self.connections().await?.0.deliver(&settings, messages, delivered).await
     }
 
-    /// The messages among `signals` that this value has not sent.
+    /// The messages among `signals` that this process has not sent.
     fn messages<'a>(&mut self, signals: &'a [Signal]) -> Result<Vec<Message<'a>>, SinkError> {
         let mut messages = Vec::new();
         for signal in signals {
-            match (signal, &self.layout) {
-                (Signal::Schema(table), _) => self.layout = Some(self.settings.layout(table)?),
+            match (signal, &self.indexes) {
+                (Signal::Schema(table), _) => self.indexes = Some(self.settings.indexes(table)?),
                 (Signal::Row(_) | Signal::Event(_), None) => {
                     return Err(stop("a row came before its table's columns"));
                 }
-                (Signal::Row(record), Some(layout)) => {
-                    let place = Place::Table(record.encoded_key());
-                    messages.push(layout.message(self.source, &record.row, place));
+                (Signal::Row(record), Some(indexes)) => {
+                    let origin = RowOrigin::Table(record.encoded_key());
+                    messages.push(indexes.message(self.source, &record.row, origin));
                 }
-                (Signal::Event(event), Some(layout)) => {
+                (Signal::Event(event), Some(indexes)) => {
                     let Event { change, version, ordinal, .. } = event;
                     let is_sent = self.sent_event.is_some_and(|sent| (*version, *ordinal) <= sent);
-                    match (self.moves.observe(event, layout), change) {
+                    match (self.moves.observe(event, indexes), change) {
                         _ if is_sent => {}
                         (Some(delete), _) if delete.is_rekeyed() => {}
                         (Some(delete), _) => tracing::info!(
@@ -277,8 +276,8 @@ impl RelaySink {
                             delete.row.key()
                         ),
                         (None, Change::Insert(record)) => {
-                            let place = Place::Event(*version, *ordinal);
-                            messages.push(layout.message(self.source, &record.row, place));
+                            let origin = RowOrigin::Event(*version, *ordinal);
+                            messages.push(indexes.message(self.source, &record.row, origin));
                         }
                         (None, _) => {}
                     }
@@ -291,10 +290,13 @@ impl RelaySink {
 
     async fn send(&mut self, signals: &[Signal]) -> Result<(), SinkError> {
         let messages = self.messages(signals)?;
-        let mut taken = 0;
-        let outcome = self.deliver(&messages, &mut taken).await;
-        self.sent_event =
-            messages[..taken].iter().rev().find_map(Message::position).or(self.sent_event);
+        let mut delivered = 0;
+        let outcome = self.deliver(&messages, &mut delivered).await;
+        if let Some(last) = messages[..delivered].iter().rev().find_map(Message::position) {
+            let is_repeat = self.sent_event.is_some_and(|sent| last <= sent);
+            assert!(!is_repeat, "the relay went back to {last:?} from {:?}", self.sent_event);
+            self.sent_event = Some(last);
+        }
         outcome
     }
 }
@@ -308,7 +310,7 @@ impl Sink for RelaySink {
     }
 
     async fn ledger(&mut self) -> Result<Ledger, SinkError> {
-        let (mut ledger, state) = self.links().await?.1.read().await?;
+        let (mut ledger, state) = self.connections().await?.1.read().await?;
         self.check_destination(&state)?;
         if state.backlog {
             ledger.forget();
@@ -322,27 +324,28 @@ impl Sink for RelaySink {
             // So that a mistake shows now, and not at the first rejection.
             table.open().await?;
         }
-        let (mut ledger, state) = self.links().await?.1.claim(claim).await?;
+        let (mut ledger, state) = self.connections().await?.1.claim(claim).await?;
         self.check_destination(&state)?;
         self.sent_backlog = self.sent_backlog.take().max(state.sent);
         let mut start = (ledger.entries()[0].cursor.clone())
-            .map(|cursor| (cursor, Beginning::resumed(state.backlog)));
+            .map(|cursor| (cursor, StartWith::resumed(state.backlog)));
         if start.is_none() {
             start = self.recover_cursor().await?;
-            if let Some((cursor, beginning)) = &start {
-                self.store(claim, cursor, *beginning != Beginning::Events).await?;
+            if let Some((cursor, start_with)) = &start {
+                self.store(claim, cursor, *start_with != StartWith::Events).await?;
                 ledger.advance(claim, cursor)?;
             }
         }
         if let Origin::Archive { end } = &settings.origin {
             self.source = end.source();
         }
-        let Some((cursor, beginning)) = start else { return Ok(ledger) };
-        self.committed = Some((cursor.clone(), beginning != Beginning::Events));
+        let Some((cursor, start_with)) = start else { return Ok(ledger) };
+        self.committed =
+            Some((cursor.clone(), StartWith::resumed(start_with != StartWith::Events)));
         if let Origin::Cluster { client, .. } = &settings.origin {
             self.source = cursor.source();
-            if beginning != Beginning::Events {
-                self.send_backlog(client, claim, &cursor, beginning).await?;
+            if start_with != StartWith::Events {
+                self.send_backlog(client, claim, &cursor, start_with).await?;
                 self.store(claim, &cursor, false).await?;
             }
         }
@@ -352,7 +355,7 @@ impl Sink for RelaySink {
     async fn write(&mut self, signals: &[Signal]) -> Result<(), SinkError> {
         for run in signals.chunk_by(|_, next| !matches!(next, Signal::Resync(..))) {
             if let Signal::Resync(_, cause) = &run[0] {
-                self.meet_gap(cause).await?;
+                self.handle_gap(cause).await?;
             }
             if planted!(EarlyCursor) {
                 self.postponed.extend_from_slice(run);

@@ -5,17 +5,17 @@
 
 use watchd_sdk::{Change, Event, Record, Version};
 
-use super::message::Layout;
+use super::message::ColumnIndexes;
 
 #[derive(Default)]
-pub struct Moves {
+pub struct MoveDetector {
     /// The last event, if it was a delete, with the position at which its other half would be.
     delete: Option<((Version, u64), Record)>,
 }
 
-impl Moves {
+impl MoveDetector {
     /// Takes each event in turn. For the insert of a row that is not new, gives that row's delete.
-    pub fn observe(&mut self, event: &Event, layout: &Layout) -> Option<Record> {
+    pub fn observe(&mut self, event: &Event, indexes: &ColumnIndexes) -> Option<Record> {
         let previous = self.delete.take();
         match &event.change {
             Change::Delete(old) => {
@@ -24,7 +24,7 @@ impl Moves {
             }
             Change::Insert(new) => {
                 let (_, old) = previous.filter(|(at, _)| *at == (event.version, event.ordinal))?;
-                let is_same = |whole| layout.contents(&whole) == layout.contents(&new.row);
+                let is_same = |whole| indexes.contents(&whole) == indexes.contents(&new.row);
                 (old.is_rekeyed() || old.maybe_moved_row().is_some_and(is_same)).then_some(old)
             }
             Change::Update(_) | Change::Truncate(_) => None,

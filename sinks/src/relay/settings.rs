@@ -6,7 +6,7 @@ use watchd_sdk::sink::{SinkError, SinkRecord};
 use watchd_sdk::{Client, Cursor, Table};
 
 use super::dead_letters::DeadLetterTable;
-use super::message::{Columns, Layout};
+use super::message::{ColumnIndexes, Columns};
 use super::nats::Servers;
 use super::webhook::Endpoint;
 use crate::{DatabaseUrl, digest, inline_or_file, stop};
@@ -22,11 +22,11 @@ pub struct Destination {
     pub(super) address: Address,
     /// Stands for the URL, without its credentials, which may be changed.
     pub digest: String,
-    /// The same, without a webhook's query, which may hold a token.
+    /// Like `digest`, but also without a webhook's query, which may contain a token.
     pub place: String,
 }
 
-/// The rest stays as it was typed, since stored cursors have its digest.
+/// Changes nothing else in the URL, since its digest is stored with cursors.
 fn without_credentials(scheme: &str, rest: &str) -> String {
     let authority = &rest[..rest.find(['/', '?', '#']).unwrap_or(rest.len())];
     format!("{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
@@ -75,12 +75,12 @@ pub enum Origin {
         client: Client,
         /// What the cluster remembers of this relay.
         record: SinkRecord,
-        /// By default a bucket beside the messages.
+        /// The database for the cursor. `None`: a bucket in the destination's NATS cluster.
         cursor: Option<DatabaseUrl>,
         /// The user chose the name, and so may point it at another destination.
         is_named: bool,
     },
-    /// It keeps none.
+    /// A replay of an archive, which stores no cursor.
     Archive { end: Cursor },
 }
 
@@ -99,7 +99,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(super) fn layout(&self, table: &Table) -> Result<Layout, SinkError> {
+    pub(super) fn indexes(&self, table: &Table) -> Result<ColumnIndexes, SinkError> {
         self.columns.in_table(table, matches!(self.destination.address, Address::Nats(_)))
     }
 
@@ -118,6 +118,6 @@ impl Settings {
                  such as --cursor-store sqlite:relay.db",
             ));
         }
-        self.layout(&self.table).map(drop)
+        self.indexes(&self.table).map(drop)
     }
 }

@@ -3,19 +3,19 @@
 use watchd_sdk::sink::{Claim, Ledger, SinkError};
 
 use super::mapping::Plan;
-use super::reshape::{Latitude, Reshaping};
+use super::migration::{AlterMode, Migration};
 use super::target::{REGISTRY, Target};
 use super::{Settings, postgres, row_counts};
-use crate::database::{Database, Store, forget};
+use crate::database::{Database, LedgerStore, clear_cursors};
 use crate::stop;
 
-/// The first range counts for all.
+/// The claim of the first range counts the rows of all ranges.
 pub fn counts_rows(claim: &Claim) -> Result<bool, SinkError> {
     Ok(claim.bounds()?.0.is_none())
 }
 
 pub async fn take_over(
-    store: &mut Store,
+    store: &mut LedgerStore,
     settings: &Settings,
     claim: &Claim,
 ) -> Result<Ledger, SinkError> {
@@ -39,8 +39,8 @@ pub async fn take_over(
     Ok(ledger)
 }
 
-/// Runs within the claim's transaction. Gives the plans of the tables that this sink has filled.
-async fn inspect(store: &mut Store, settings: &Settings) -> Result<Vec<Plan>, SinkError> {
+/// Runs within the claim's transaction. Returns the plans of the tables that this sink has filled.
+async fn inspect(store: &mut LedgerStore, settings: &Settings) -> Result<Vec<Plan>, SinkError> {
     let (ledger, _) = store.load().await?;
     let database = store.database().await?;
     let mut filled = Vec::new();
@@ -56,25 +56,28 @@ async fn inspect(store: &mut Store, settings: &Settings) -> Result<Vec<Plan>, Si
         let mut cursors = ledger.entries().iter().flat_map(|entry| &entry.cursor);
         if cursors.any(|cursor| cursor.span_of(&plan.source).is_some()) {
             tracing::warn!("{} is gone from the target: starting from a snapshot", plan.target);
-            forget(database, &settings.name).await?;
+            clear_cursors(database, &settings.name).await?;
         }
         if settings.sharded {
-            Reshaping::of(database, &target, Latitude::AddOrRefuse).await?.apply(database).await?;
+            Migration::of(database, &target, AlterMode::PartialResync)
+                .await?
+                .apply(database)
+                .await?;
         }
     }
     Ok(filled)
 }
 
 async fn check_row_count(
-    store: &mut Store,
+    store: &mut LedgerStore,
     settings: &Settings,
     plan: &Plan,
 ) -> Result<(), SinkError> {
     if row_counts::surplus(store.database().await?, plan).await? == 0 {
         return Ok(());
     }
-    // Again, and alone, so that no two instances correct the count.
-    let database = store.exclusive().await?;
+    // Count again under the lock, so that no two instances correct the count.
+    let database = store.begin_exclusive().await?;
     let surplus = row_counts::surplus(database, plan).await?;
     let table = &plan.target;
     if surplus > 0 && !settings.overwrite {
@@ -83,7 +86,7 @@ async fn check_row_count(
              `watchd verify --into` lists them: delete them, or pass --overwrite to copy the table again"
         )));
     }
-    forget(database, &settings.name).await?;
+    clear_cursors(database, &settings.name).await?;
     database.run(&format!("{}; COMMIT", row_counts::add(table, surplus))).await?;
     let how = if surplus > 0 { "gained" } else { "lost" };
     Err(SinkError::Retry(format!(

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use watchd_proto::pb::{Column, Kind};
 
-/// One spelling for the texts that SQL holds equal in a column of the source's type: `1.5` and
+/// One spelling for the texts that SQL treats as equal in a column of the source's type: `1.5` and
 /// `1.50`, or `a` and its padded form. Other values are equal only if their texts are.
 pub fn canonical<'a>(column: &Column, text: &'a str) -> Cow<'a, str> {
     match column.kind() {

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use watchd_sdk::sink::SinkError;
 use watchd_sdk::{Change, Event, Record, Signal, Version};
 
-use crate::database::Failure;
+use crate::database::DatabaseError;
 use crate::stop;
 
-/// In the order in which a batch's edits of one table can be made.
+/// The variants are in an order in which a batch's edits of one table can be made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Op {
     /// The insert of a snapshot's row.
@@ -26,16 +26,16 @@ pub struct Edit<'a> {
     version: Option<Version>,
 }
 
-/// Why the target does not hold what a statement sent.
+/// Why the target did not store what a statement sent.
 pub enum Rejection {
-    Refused(Failure),
+    Refused(DatabaseError),
     /// The statement did not touch one row for each edit.
-    Miscounted,
+    WrongRowCount,
     /// This column stored another value.
-    Altered(String),
+    ValueChanged(String),
 }
 
-impl<E: Into<Failure>> From<E> for Rejection {
+impl<E: Into<DatabaseError>> From<E> for Rejection {
     fn from(error: E) -> Self {
         Self::Refused(error.into())
     }
@@ -74,23 +74,23 @@ impl<'a> Edit<'a> {
             format!("row of {} with key {:?}", self.record.table.name(), self.record.row.key());
         let triggers = triggers.join(", ");
         let why = match rejection {
-            Rejection::Refused(failure) if failure.may_pass => return failure.into(),
-            Rejection::Refused(failure) => failure.why,
-            Rejection::Miscounted
+            Rejection::Refused(error) if error.is_transient => return error.into(),
+            Rejection::Refused(error) => error.why,
+            Rejection::WrongRowCount
                 if triggers.is_empty() && matches!(self.op, Op::Delete | Op::Update) =>
             {
                 return WriteError::RowMissing(format!("the target has lost the {row}"));
             }
-            Rejection::Miscounted => {
+            Rejection::WrongRowCount => {
                 format!(
                     "the target did not write it. One of its triggers may have skipped it: {triggers}"
                 )
             }
-            Rejection::Altered(column) if triggers.is_empty() => format!(
+            Rejection::ValueChanged(column) if triggers.is_empty() => format!(
                 "the target's column {column:?} stored another value than the source's. Give it a \
                  type that holds every value, or convert the value with a mapping's `compute`"
             ),
-            Rejection::Altered(column) => format!(
+            Rejection::ValueChanged(column) => format!(
                 "the target's column {column:?} stored another value than the source's, because \
                  of its type or of one of these triggers: {triggers}"
             ),
@@ -123,15 +123,15 @@ fn net(first: Op, last: Op) -> Option<Op> {
 /// The rows to write so that each key changes once, by the table's index and the statement.
 pub fn coalesce<'a>(edits: &[Edit<'a>]) -> BTreeMap<(usize, Op), Vec<&'a Record>> {
     let key = |edit: &Edit<'a>| (edit.record.table.index(), edit.record.encoded_key());
-    let mut spans = HashMap::with_capacity(edits.len());
+    let mut first_op_and_last_position = HashMap::with_capacity(edits.len());
     for (position, edit) in edits.iter().enumerate().filter(|(_, edit)| edit.op != Op::Load) {
-        spans.entry(key(edit)).or_insert((edit.op, position)).1 = position;
+        first_op_and_last_position.entry(key(edit)).or_insert((edit.op, position)).1 = position;
     }
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for (position, edit) in edits.iter().enumerate() {
         let op = match edit.op {
             Op::Load => Some(Op::Load),
-            last => match spans[&key(edit)] {
+            last => match first_op_and_last_position[&key(edit)] {
                 (first, last_position) if last_position == position => net(first, last),
                 _ => None,
             },

@@ -74,7 +74,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The columns that are copies, each with the source column's place.
+    /// The columns that are copies, each with the source column's index.
     pub fn copied(&self) -> impl Iterator<Item = (&str, usize)> {
         self.columns.iter().filter_map(|column| match column.value {
             Value::Copied(at) => Some((column.name.as_str(), at)),
@@ -96,10 +96,10 @@ pub struct Column {
 #[derive(Clone)]
 pub enum Value {
     Copied(usize),
-    /// An expression in the target's SQL, and the start of any complaint about it.
+    /// An expression in the target's SQL, and the prefix of any error in it.
     Computed {
         sql: String,
-        place: String,
+        context: String,
     },
 }
 
@@ -123,12 +123,12 @@ impl Mapping {
         Ok(mapping)
     }
 
-    fn place<T>(&self, text: &Spanned<T>, what: String) -> String {
+    fn context<T>(&self, text: &Spanned<T>, what: String) -> String {
         self.file.as_ref().map_or(what.clone(), |file| file.problem_at(text.span().start, what).0)
     }
 
     fn problem<T>(&self, text: &Spanned<T>, what: String) -> SinkError {
-        stop(self.place(text, what))
+        stop(self.context(text, what))
     }
 
     fn table_name(&self, text: &Text) -> Result<TableName, SinkError> {
@@ -137,7 +137,8 @@ impl Mapping {
 
     /// The rows go to `default_target`, unless the mapping names a table.
     pub(super) fn plan(&self, table: &Table, default_target: TableName) -> Result<Plan, SinkError> {
-        let (source, schema) = (table.name().clone(), table.schema().clone());
+        let source = table.name().clone();
+        let schema = table.schema().clone();
         let rules = self.tables.get(&source).cloned().unwrap_or_default();
         let target =
             rules.into.as_ref().map_or(Ok(default_target), |into| self.table_name(into))?;
@@ -160,9 +161,9 @@ impl Mapping {
         let mut columns: Vec<_> =
             kept.map(|at| Column { name: name_of(at), value: Value::Copied(at) }).collect();
         columns.extend(rules.compute.iter().map(|(name, sql)| {
-            let place = self.place(sql, format!("cannot compute {:?}", name.get_ref()));
+            let context = self.context(sql, format!("cannot compute {:?}", name.get_ref()));
             // The line break ends any comment.
-            let value = Value::Computed { sql: format!("({}\n)", sql.get_ref()), place };
+            let value = Value::Computed { sql: format!("({}\n)", sql.get_ref()), context };
             Column { name: name.get_ref().clone(), value }
         }));
         for named in rules.compute.keys().chain(rules.rename.values()) {

@@ -10,17 +10,17 @@
 mod claim;
 mod compare;
 mod edit;
-mod kept;
 mod mapping;
+mod migration;
 mod postgres;
-mod reshape;
 mod row_counts;
+mod saved_columns;
 mod session;
 mod settings;
-mod shape;
 mod sqlite;
 mod steps;
 mod target;
+mod target_schema;
 pub mod verify;
 
 use std::sync::Arc;
@@ -36,16 +36,16 @@ use self::mapping::Plan;
 use self::session::Session;
 pub use self::settings::Settings;
 use self::target::Target;
-use crate::database::{Failure, Store, forget};
+use crate::database::{DatabaseError, LedgerStore, clear_cursors};
 use crate::stop;
 
-fn blame(place: &str, failure: Failure) -> SinkError {
-    Failure { why: format!("{place}: {}", failure.why), ..failure }.into()
+fn with_context(context: &str, error: DatabaseError) -> SinkError {
+    DatabaseError { why: format!("{context}: {}", error.why), ..error }.into()
 }
 
-fn unfit(plan: &Plan, failure: Failure) -> SinkError {
+fn unusable_key(plan: &Plan, error: DatabaseError) -> SinkError {
     let key = plan.key_names().join(", ");
-    blame(&format!("{} cannot take rows by the key ({key})", plan.target), failure)
+    with_context(&format!("{} cannot take rows by the key ({key})", plan.target), error)
 }
 
 /// The next claim inspects the table again.
@@ -63,9 +63,9 @@ fn kept_by_trigger(plan: &Plan, triggers: &[String]) -> SinkError {
 
 pub struct SyncSink {
     settings: Arc<Settings>,
-    store: Store,
+    store: LedgerStore,
     session: Session,
-    /// Its one task ends if a table's row count is off.
+    /// Has at most one task, which ends if a table's row count is wrong.
     recount: JoinSet<()>,
     /// `ledger` has found the row counts right.
     has_counted: bool,
@@ -73,7 +73,7 @@ pub struct SyncSink {
 
 impl SyncSink {
     pub fn new(settings: Arc<Settings>) -> Self {
-        let store = Store::new(&settings.url, &settings.name, "sync");
+        let store = LedgerStore::new(&settings.url, &settings.name, "sync");
         let session = Session::new(settings.clone(), (None, None));
         Self { settings, store, session, recount: JoinSet::new(), has_counted: false }
     }
@@ -84,7 +84,7 @@ impl SyncSink {
         let ledger = claim::take_over(&mut self.store, &self.settings, claim).await?;
         if claim::counts_rows(claim)? {
             let plans = self.settings.plans(self.store.database().await?).await?;
-            self.recount.spawn(row_counts::watch(self.settings.url.clone(), plans));
+            self.recount.spawn(row_counts::recount_until_wrong(self.settings.url.clone(), plans));
         }
         Ok(ledger)
     }
@@ -95,14 +95,14 @@ impl SyncSink {
         if let WriteError::Other(retry @ SinkError::Retry(_)) = error {
             return Ok(retry);
         }
-        // A deposed instance trips over what its heir has written.
-        if !self.store.is_held().await? {
+        // The error may only mean that this instance is deposed, and met what its successor wrote.
+        if !self.store.is_claim_intact().await? {
             return Ok(SinkError::Retry("the cursor in the target has been changed".into()));
         }
         match error {
             WriteError::Other(error) => Ok(self.session.trigger_refusal().unwrap_or(error)),
             WriteError::RowMissing(why) => {
-                forget(self.store.database().await?, &self.settings.name).await?;
+                clear_cursors(self.store.database().await?, &self.settings.name).await?;
                 Ok(SinkError::Retry(format!("{why}: starting from a snapshot")))
             }
         }
@@ -122,7 +122,7 @@ impl Sink for SyncSink {
                 }
             }
             if self.settings.has_fixed_goal && !self.has_counted {
-                self.has_counted = !row_counts::are_off(database, &plans).await?;
+                self.has_counted = !row_counts::any_is_wrong(database, &plans).await?;
                 return Ok(self.has_counted);
             }
             Ok(true)
@@ -130,7 +130,7 @@ impl Sink for SyncSink {
         // A cursor says nothing of a table that has been dropped, or that another mapping filled.
         let is_current = is_current.await;
         self.store.end_read();
-        if is_rebuilding || !self.store.checked(is_current)? {
+        if is_rebuilding || !self.store.close_on_error(is_current)? {
             ledger.forget();
         }
         Ok(ledger)
@@ -138,13 +138,13 @@ impl Sink for SyncSink {
 
     async fn claim(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
         let outcome = self.take_over(claim).await;
-        self.store.checked(outcome)
+        self.store.close_on_error(outcome)
     }
 
     async fn write(&mut self, signals: &[Signal]) -> Result<(), SinkError> {
         let Err(error) = self.session.apply(&mut self.store, signals).await else { return Ok(()) };
         let (Ok(error) | Err(error)) = self.recover(error).await;
-        self.store.checked(Err(error))
+        self.store.close_on_error(Err(error))
     }
 
     async fn commit(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
@@ -158,7 +158,7 @@ impl Sink for SyncSink {
             self.store.commit_after(claim, cursor, statements).await
         };
         let outcome = outcome.await;
-        self.store.checked(outcome)?;
+        self.store.close_on_error(outcome)?;
         self.settings.rebuild.store(false, Ordering::SeqCst);
         Ok(())
     }

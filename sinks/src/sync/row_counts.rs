@@ -9,12 +9,12 @@ use watchd_sdk::TableName;
 use watchd_sdk::sink::SinkError;
 
 use super::mapping::Plan;
-use super::shape::own_rows;
+use super::target_schema::from_clause;
 use crate::database::{Access, Database, literal};
 use crate::{DatabaseUrl, stop};
 
 const RECOUNT_INTERVAL_MIN: Duration = Duration::from_secs(10);
-/// So counting takes at most a hundredth of one session's time.
+/// The pause after a count, as a multiple of the time that the count took.
 const RECOUNT_IDLE_FACTOR: u32 = 100;
 pub const COLUMNS: &str = "name text PRIMARY KEY, row_count bigint NOT NULL";
 
@@ -33,7 +33,7 @@ pub fn add(table: &TableName, rows: i64) -> String {
 
 /// Takes the rows that the table has now for sync's own. No other range may be writing it.
 pub async fn reset(database: &mut Database, plan: &Plan) -> Result<(), SinkError> {
-    let count = format!("(SELECT count(*) FROM {})", own_rows(database, plan).await?);
+    let count = format!("(SELECT count(*) FROM {})", from_clause(database, plan).await?);
     Ok(database.run(&set(&plan.target, &count)).await?)
 }
 
@@ -48,25 +48,25 @@ pub async fn is_counted(database: &mut Database, plan: &Plan) -> Result<bool, Si
 pub async fn surplus(database: &mut Database, plan: &Plan) -> Result<i64, SinkError> {
     let sql = format!(
         "SELECT (SELECT count(*) FROM {}) - row_count FROM watchd_row_counts WHERE name = {}",
-        own_rows(database, plan).await?,
+        from_clause(database, plan).await?,
         literal(&plan.target.to_string())
     );
     let damaged = || stop(format!("the row of {} in watchd_row_counts is damaged", plan.target));
     database.value(&sql).await?.and_then(|rows| rows.parse().ok()).ok_or_else(damaged)
 }
 
-/// Counts the tables again and again, in a session of its own, and returns once one is off.
-pub async fn watch(url: DatabaseUrl, plans: Vec<Plan>) {
+/// Counts the tables again and again, in a session of its own, and returns once a count is wrong.
+pub async fn recount_until_wrong(url: DatabaseUrl, plans: Vec<Plan>) {
     let mut took = Duration::ZERO;
     loop {
         sleep(RECOUNT_INTERVAL_MIN.max(took * RECOUNT_IDLE_FACTOR)).await;
         let began = Instant::now();
-        let is_off = async {
+        let is_wrong = async {
             let mut database = Database::open(&url, Access::Read).await?;
-            are_off(&mut database, &plans).await
+            any_is_wrong(&mut database, &plans).await
         };
-        // A target that cannot be read is for the writes to find.
-        if let Ok(true) = is_off.await {
+        // Errors are ignored here: the writes will report a target that cannot be reached.
+        if let Ok(true) = is_wrong.await {
             return;
         }
         took = began.elapsed();
@@ -74,7 +74,7 @@ pub async fn watch(url: DatabaseUrl, plans: Vec<Plan>) {
 }
 
 /// Whether any of the tables has another number of rows than sync left there.
-pub async fn are_off(database: &mut Database, plans: &[Plan]) -> Result<bool, SinkError> {
+pub async fn any_is_wrong(database: &mut Database, plans: &[Plan]) -> Result<bool, SinkError> {
     for plan in plans {
         if is_counted(database, plan).await? && surplus(database, plan).await? != 0 {
             return Ok(true);
@@ -85,17 +85,19 @@ pub async fn are_off(database: &mut Database, plans: &[Plan]) -> Result<bool, Si
 
 /// What the open transaction has done to one table's count.
 #[derive(Default)]
-pub struct Tally {
-    /// It deleted every row, and `rows` counts from there.
+pub struct RowCountChange {
+    /// The transaction deleted every row, and `rows` counts from there.
     pub is_emptied: bool,
     pub rows: i64,
 }
 
-/// In the order of the names, so that two ranges never wait for each other's locks.
-pub fn statements(tallies: BTreeMap<TableName, Tally>) -> impl Iterator<Item = String> {
-    tallies.into_iter().filter_map(|(table, tally)| match tally {
-        Tally { is_emptied: true, rows } => Some(set(&table, &rows.to_string())),
-        Tally { rows: 0, .. } => None,
-        Tally { rows, .. } => Some(add(&table, rows)),
+/// Updates the counts in the order of the names, so that two ranges never wait for each other's locks.
+pub fn statements(
+    count_changes: BTreeMap<TableName, RowCountChange>,
+) -> impl Iterator<Item = String> {
+    count_changes.into_iter().filter_map(|(table, count_change)| match count_change {
+        RowCountChange { is_emptied: true, rows } => Some(set(&table, &rows.to_string())),
+        RowCountChange { rows: 0, .. } => None,
+        RowCountChange { rows, .. } => Some(add(&table, rows)),
     })
 }

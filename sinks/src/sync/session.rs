@@ -10,14 +10,14 @@ use watchd_sdk::sink::SinkError;
 use watchd_sdk::{Change, Event, Signal, Table, TableName};
 
 use super::edit::{Edit, Op, WriteError};
-use super::kept::Kept;
 use super::mapping::Plan;
-use super::reshape::{Latitude, Reshaping};
-use super::row_counts::{self, Tally};
-use super::shape::Shape;
+use super::migration::{AlterMode, Migration};
+use super::row_counts::{self, RowCountChange};
+use super::saved_columns::SavedColumns;
 use super::target::Target;
+use super::target_schema::TargetSchema;
 use super::{Settings, changed_in_target, postgres, sqlite};
-use crate::database::{Database, Store};
+use crate::database::{Database, LedgerStore};
 use crate::stop;
 
 /// How often a commit checks the tables that it has not written.
@@ -30,15 +30,15 @@ type Bounds = (Option<String>, Option<String>);
 pub struct Session {
     settings: Arc<Settings>,
     bounds: Bounds,
-    /// Of the tables whose columns have come.
+    /// The plans of the tables whose schemas have arrived.
     plans: BTreeMap<usize, Plan>,
     postgres: postgres::Writers,
     sqlite: sqlite::Writers,
     /// The tables whose resync waits for its schema.
     resyncing: BTreeSet<usize>,
-    /// These two last until the commit.
-    tallies: BTreeMap<TableName, Tally>,
-    kept: BTreeMap<usize, Kept>,
+    /// `count_changes` and `saved` last until the commit.
+    count_changes: BTreeMap<TableName, RowCountChange>,
+    saved: BTreeMap<usize, SavedColumns>,
     next_full_check: Instant,
 }
 
@@ -51,8 +51,8 @@ impl Session {
             postgres: Default::default(),
             sqlite: Default::default(),
             resyncing: BTreeSet::new(),
-            tallies: BTreeMap::new(),
-            kept: BTreeMap::new(),
+            count_changes: BTreeMap::new(),
+            saved: BTreeMap::new(),
             next_full_check: Instant::now(),
         }
     }
@@ -73,7 +73,7 @@ impl Session {
 
     pub async fn apply(
         &mut self,
-        store: &mut Store,
+        store: &mut LedgerStore,
         mut signals: &[Signal],
     ) -> Result<(), WriteError> {
         if self.plans.is_empty()
@@ -96,7 +96,7 @@ impl Session {
                     }
                     self.resyncing.insert(table.index());
                 }
-                Signal::Schema(table) => self.adapt(store, table).await?,
+                Signal::Schema(table) => self.prepare_table(store, table).await?,
                 Signal::Event(Event { change: Change::Truncate(table), .. }) => {
                     let plan = self.plan_of(table)?.clone();
                     self.clear(store.transaction().await?, table.index(), &plan).await?;
@@ -120,7 +120,8 @@ impl Session {
                 Op::Delete => -1,
             };
             let target = self.plan_of(&run[0].record.table)?.target.clone();
-            self.tallies.entry(target).or_default().rows += run.iter().map(change).sum::<i64>();
+            self.count_changes.entry(target).or_default().rows +=
+                run.iter().map(change).sum::<i64>();
         }
         match database {
             Database::Postgres(client) => self.postgres.write(client, edits).await,
@@ -135,7 +136,7 @@ impl Session {
         index: usize,
         plan: &Plan,
     ) -> Result<(), SinkError> {
-        let condition = postgres::within(plan, &self.bounds);
+        let condition = postgres::key_range_condition(plan, &self.bounds);
         let count = match database {
             Database::Postgres(client) => {
                 self.postgres.clear(client, index, plan, &condition).await?
@@ -145,16 +146,20 @@ impl Session {
             }
         };
         let is_partial = self.is_partial();
-        let tally = self.tallies.entry(plan.target.clone()).or_default();
+        let count_change = self.count_changes.entry(plan.target.clone()).or_default();
         match is_partial {
-            true => tally.rows -= count as i64,
-            false => *tally = Tally { is_emptied: true, rows: 0 },
+            true => count_change.rows -= count as i64,
+            false => *count_change = RowCountChange { is_emptied: true, rows: 0 },
         }
         Ok(())
     }
 
     /// Gets a table ready for rows with these columns. After a resync, that also empties it.
-    async fn adapt(&mut self, store: &mut Store, table: &Table) -> Result<(), SinkError> {
+    async fn prepare_table(
+        &mut self,
+        store: &mut LedgerStore,
+        table: &Table,
+    ) -> Result<(), SinkError> {
         let settings = self.settings.clone();
         let index = table.index();
         let is_resync = self.resyncing.remove(&index);
@@ -164,63 +169,63 @@ impl Session {
         if !target.is_current && (settings.sharded || !is_resync) {
             return Err(changed_in_target(&plan));
         }
-        let latitude = match (is_resync, self.is_partial()) {
-            (false, _) => Latitude::Add,
-            (true, true) => Latitude::AddOrRefuse,
-            (true, false) => Latitude::Any { rekey: settings.is_rebuilding() },
+        let mode = match (is_resync, self.is_partial()) {
+            (false, _) => AlterMode::KeepRows,
+            (true, true) => AlterMode::PartialResync,
+            (true, false) => AlterMode::FullResync { rekey: settings.is_rebuilding() },
         };
-        let mut reshaping = Reshaping::of(database, &target, latitude).await?;
+        let mut migration = Migration::of(database, &target, mode).await?;
         // PostgreSQL alters no table whose deferred checks are pending, as they are after a delete.
-        let is_late = reshaping.needs_no_rows;
+        let alters_after_clear = migration.needs_no_rows;
         if !self.is_partial() {
-            match is_late {
-                true => reshaping.rename(database).await?,
-                false => reshaping.apply(database).await?,
+            match alters_after_clear {
+                true => migration.rename(database).await?,
+                false => migration.apply(database).await?,
             }
-        } else if reshaping.is_needed() {
-            self.reshape_apart(store, &plan, latitude).await?;
+        } else if migration.is_needed() {
+            self.migrate_separately(store, &plan, mode).await?;
         }
         let database = store.transaction().await?;
         if is_resync {
             // After an earlier resync in this transaction, the table may lack some rows.
-            if !reshaping.own_columns.is_empty() && !self.kept.contains_key(&index) {
-                let columns = std::mem::take(&mut reshaping.own_columns);
-                let condition = postgres::within(&plan, &self.bounds);
-                let kept = Kept::set_aside(database, &plan, index, columns, &condition).await?;
-                self.kept.insert(index, kept);
+            if !migration.user_columns.is_empty() && !self.saved.contains_key(&index) {
+                let columns = std::mem::take(&mut migration.user_columns);
+                let condition = postgres::key_range_condition(&plan, &self.bounds);
+                let saved = SavedColumns::save(database, &plan, index, columns, &condition).await?;
+                self.saved.insert(index, saved);
             }
             self.clear(database, index, &plan).await?;
         }
-        if is_late {
-            reshaping.apply(database).await?;
+        if alters_after_clear {
+            migration.apply(database).await?;
         }
-        let shape = Shape::of(database, &plan).await?;
-        let kept = self.kept.get(&index);
+        let target_schema = TargetSchema::of(database, &plan).await?;
+        let saved = self.saved.get(&index);
         match database {
             Database::Postgres(client) => {
-                self.postgres.open(client, index, plan.clone(), &shape, kept).await?
+                self.postgres.open(client, index, plan.clone(), &target_schema, saved).await?
             }
             Database::Sqlite(connection) => {
-                self.sqlite.open(connection, index, plan.clone(), &shape, kept)?
+                self.sqlite.open(connection, index, plan.clone(), &target_schema, saved)?
             }
         }
         self.plans.insert(index, plan);
         Ok(())
     }
 
-    /// In a transaction of its own, or two ranges would wait for each other's locks.
-    async fn reshape_apart(
+    /// Alters the table in a transaction of its own, or two ranges would wait for each other's locks.
+    async fn migrate_separately(
         &self,
-        store: &mut Store,
+        store: &mut LedgerStore,
         plan: &Plan,
-        latitude: Latitude,
+        mode: AlterMode,
     ) -> Result<(), SinkError> {
-        let database = store.exclusive().await?;
+        let database = store.begin_exclusive().await?;
         let target = Target::inspect(database, plan, &self.settings).await?;
-        Reshaping::of(database, &target, latitude).await?.apply(database).await?;
+        Migration::of(database, &target, mode).await?.apply(database).await?;
         database.run("COMMIT").await?;
-        // Every write is in the tallies, and has now been rolled back.
-        match self.tallies.is_empty() {
+        // `begin_exclusive` rolled back any earlier writes, and each of those is in `count_changes`.
+        match self.count_changes.is_empty() {
             true => Ok(()),
             false => Err(SinkError::Retry(format!("{} has new columns", plan.target))),
         }
@@ -235,12 +240,12 @@ impl Session {
         let mut statements = match database {
             Database::Postgres(client) => self.postgres.finish(client, is_due).await?,
             Database::Sqlite(connection) => {
-                block_in_place(|| self.sqlite.check_stamps(connection))?;
+                block_in_place(|| self.sqlite.check_signatures(connection))?;
                 Vec::new()
             }
         };
-        self.kept.clear();
-        statements.extend(row_counts::statements(std::mem::take(&mut self.tallies)));
+        self.saved.clear();
+        statements.extend(row_counts::statements(std::mem::take(&mut self.count_changes)));
         Ok(statements)
     }
 }

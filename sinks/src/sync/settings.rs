@@ -9,8 +9,8 @@ use watchd_sdk::{Table, TableName};
 
 use super::mapping::{Mapping, Plan};
 use super::target::Target;
-use super::{postgres, shape, sqlite};
-use crate::database::{Database, Store, literal};
+use super::{postgres, sqlite, target_schema};
+use crate::database::{Database, LedgerStore, literal};
 use crate::{DatabaseUrl, stop};
 
 pub struct Settings {
@@ -21,7 +21,7 @@ pub struct Settings {
     pub mapping: Mapping,
     pub sharded: bool,
     pub overwrite: bool,
-    /// It ends at a version that the cursor may have passed already, and so may never claim.
+    /// The sync ends at a version that the cursor may have passed already, and so may never claim.
     pub has_fixed_goal: bool,
     /// Cleared once the rebuild has committed.
     pub rebuild: AtomicBool,
@@ -53,7 +53,7 @@ impl Settings {
         if self.sharded && matches!(self.url, DatabaseUrl::Sqlite(_)) {
             return Err(stop("SQLite has one writer at a time: leave out --sharded"));
         }
-        let mut store = Store::new(&self.url, &self.name, "sync");
+        let mut store = LedgerStore::new(&self.url, &self.name, "sync");
         let mut names = BTreeMap::new();
         store.load().await?;
         let database = store.database().await?;
@@ -78,7 +78,7 @@ impl Settings {
                 check_is_not_source(database, plan, source).await?;
             }
             if let Database::Postgres(client) = database {
-                let idle = postgres::Reactions::of(client, plan).await?.idle_triggers.join(", ");
+                let idle = postgres::SideEffects::of(client, plan).await?.idle_triggers.join(", ");
                 if !idle.is_empty() {
                     let table = &plan.target;
                     tracing::info!(
@@ -86,7 +86,7 @@ impl Settings {
                     );
                 }
             }
-            shape::types(database, plan).await?;
+            target_schema::types(database, plan).await?;
             Target::inspect(database, plan, self).await?;
         }
         Ok(())

@@ -10,36 +10,36 @@ use crate::database::{Database, identifier};
 
 pub enum Step {
     Required(String),
-    /// An object of the user's may be in its way. Then the warning is logged instead.
+    /// A statement that an object of the user's may block. Then the warning is logged instead.
     Optional {
         sql: String,
         warning: String,
     },
     Warn(String),
     /// Drops the user's indexes and triggers in SQLite. They are made again after the last step.
-    SetObjectsAside,
+    RecreateUserObjects,
 }
 
 pub async fn run(database: &mut Database, plan: &Plan, steps: Vec<Step>) -> Result<(), SinkError> {
     let mut steps = VecDeque::from(steps);
     while let Some(step) = steps.pop_front() {
         match step {
-            Step::Required(sql) => database.run(&sql).await.map_err(|mut failure| {
-                failure.why = format!("{}, to: {sql}", failure.why);
-                failure
+            Step::Required(sql) => database.run(&sql).await.map_err(|mut error| {
+                error.why = format!("{}, to: {sql}", error.why);
+                error
             })?,
             Step::Optional { sql, warning } => {
                 match database.run(&format!("SAVEPOINT step; {sql}; RELEASE step")).await {
-                    Err(failure) if !failure.may_pass => {
+                    Err(error) if !error.is_transient => {
                         database.run("ROLLBACK TO step; RELEASE step").await?;
-                        tracing::warn!("{warning} ({})", failure.why);
+                        tracing::warn!("{warning} ({})", error.why);
                     }
                     outcome => outcome?,
                 }
             }
             Step::Warn(warning) => tracing::warn!("{warning}"),
-            Step::SetObjectsAside => {
-                for mut object in database.query(&sqlite::objects_of_the_user(plan)).await? {
+            Step::RecreateUserObjects => {
+                for mut object in database.query(&sqlite::user_objects(plan)).await? {
                     let [kind, name, sql] =
                         std::array::from_fn(|at| object[at].take().unwrap_or_default());
                     steps.push_front(Step::Required(format!("DROP {kind} {}", identifier(&name))));

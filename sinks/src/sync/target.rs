@@ -1,4 +1,4 @@
-//! Whose a target table is.
+//! Which sink owns a target table, and which of its columns.
 //!
 //! `watchd_tables` has a row for each table that a sink fills. The row is written in the transaction
 //! that first fills the table or rebuilds it, so the mapping's fingerprint commits with the cursor.
@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use watchd_sdk::sink::SinkError;
 
 use super::mapping::Plan;
-use super::shape::own_rows;
+use super::target_schema::from_clause;
 use super::{Settings, postgres, row_counts, sqlite};
-use crate::database::{Database, forget, listed, literal};
+use crate::database::{Database, clear_cursors, comma_list, literal};
 use crate::stop;
 
 pub const REGISTRY: &str = "name text PRIMARY KEY, sink text NOT NULL, source text NOT NULL, \
@@ -19,22 +19,23 @@ pub const REGISTRY: &str = "name text PRIMARY KEY, sink text NOT NULL, source te
 
 /// What watchd made of a table, and so may change again. The rest is the user's.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Layout {
+pub struct ManagedLayout {
     /// Empty if the user made the table.
     pub key: Vec<String>,
-    /// Each with its type.
+    /// The columns that watchd made, each with its type.
     pub columns: BTreeMap<String, String>,
     /// The columns that watchd writes, whoever made them, each with the number of the source column
     /// that it copies, where that is known.
     #[serde(default)]
     pub filled: BTreeMap<String, Option<i32>>,
-    /// Those that a sharded sync no longer writes. They keep old values until each range is copied again.
+    /// The columns that a sharded sync no longer writes. They keep old values until each range is
+    /// copied again.
     #[serde(default)]
     pub retired: BTreeSet<String>,
 }
 
-impl Layout {
-    /// Of the columns that are not the user's.
+impl ManagedLayout {
+    /// The names of the columns that are not the user's.
     pub fn names(&self) -> impl Iterator<Item = &String> {
         self.columns.keys().chain(self.filled.keys()).chain(&self.retired)
     }
@@ -54,11 +55,11 @@ pub struct Target<'a> {
     pub plan: &'a Plan,
     sink: &'a str,
     pub exists: bool,
-    /// Some sink filled it.
+    /// Some sink filled the table.
     is_known: bool,
-    /// This sink filled it, with this mapping.
+    /// This sink filled the table, with this mapping.
     pub is_current: bool,
-    pub layout: Layout,
+    pub layout: ManagedLayout,
     /// Another sink whose cursor counts on the table.
     other_sink: Option<String>,
 }
@@ -81,7 +82,7 @@ impl<'a> Target<'a> {
         if !target.exists || target.is_known || settings.overwrite {
             return Ok(target);
         }
-        let any_row = format!("SELECT 1 FROM {} LIMIT 1", own_rows(database, plan).await?);
+        let any_row = format!("SELECT 1 FROM {} LIMIT 1", from_clause(database, plan).await?);
         if database.value(&any_row).await?.is_none() {
             return Ok(target);
         }
@@ -96,7 +97,7 @@ impl<'a> Target<'a> {
         })
     }
 
-    /// By the registry alone, so it waits for no lock on the table.
+    /// Reads only the registry, so it waits for no lock on the table.
     pub async fn look_up(
         database: &mut Database,
         plan: &'a Plan,
@@ -112,7 +113,7 @@ impl<'a> Target<'a> {
             exists: identity.is_some(),
             is_known: false,
             is_current: false,
-            layout: Layout::default(),
+            layout: ManagedLayout::default(),
             other_sink: None,
         };
         let changed = || {
@@ -123,23 +124,23 @@ impl<'a> Target<'a> {
         };
         let sql = format!(
             "SELECT name, sink, source, fingerprint, identity, layout FROM watchd_tables WHERE {}",
-            target.its_rows()
+            target.registry_condition()
         );
         let has_registry = database.has_table("watchd_tables").await?;
         for row in if has_registry { database.query(&sql).await? } else { Vec::new() } {
-            let [filled, by, from, fingerprint, stamp, layout] =
+            let [filled, by, from, fingerprint, stored_identity, layout] =
                 std::array::from_fn(|at| row[at].as_deref().unwrap_or_default());
             if filled != name.to_string() {
                 if rebuilds { continue } else { return Err(changed()) }
             }
             target.other_sink = (by != sink).then(|| by.to_owned());
-            if identity.as_deref() != Some(stamp) {
+            if identity.as_deref() != Some(stored_identity) {
                 continue;
             }
             let damaged = |_| stop(format!("the row of {name} in watchd_tables is damaged"));
             target.layout = serde_json::from_str(layout).map_err(damaged)?;
             if from != source.to_string() {
-                // They number another table's columns.
+                // The stored numbers are those of another source table's columns.
                 target.layout.filled.values_mut().for_each(|number| *number = None);
             }
             target.is_known = true;
@@ -156,23 +157,23 @@ impl<'a> Target<'a> {
         Ok(target)
     }
 
-    fn its_rows(&self) -> String {
+    fn registry_condition(&self) -> String {
         let [name, source] =
             [&self.plan.target, &self.plan.source].map(|name| literal(&name.to_string()));
         format!("name = {name} OR (sink = {} AND source = {source})", literal(self.sink))
     }
 
-    /// Enters the table as this sink's.
+    /// Records in `watchd_tables` that this sink fills the table.
     pub async fn register(
         &self,
         database: &mut Database,
-        layout: &Layout,
+        layout: &ManagedLayout,
     ) -> Result<(), SinkError> {
         if !database.is_postgres() {
-            database.run(&sqlite::mark(self.plan)).await?;
+            database.run(&sqlite::create_marker(self.plan)).await?;
         }
         if let Some(other) = &self.other_sink {
-            forget(database, other).await?;
+            clear_cursors(database, other).await?;
         }
         if !self.is_current {
             row_counts::reset(database, self.plan).await?;
@@ -182,11 +183,11 @@ impl<'a> Target<'a> {
         let layout = serde_json::to_string(layout).map_err(stop)?;
         let row =
             [&target.to_string(), self.sink, &source.to_string(), fingerprint, &identity, &layout];
-        let enter = format!(
+        let replace = format!(
             "DELETE FROM watchd_tables WHERE {}; INSERT INTO watchd_tables VALUES ({})",
-            self.its_rows(),
-            listed(row.map(literal))
+            self.registry_condition(),
+            comma_list(row.map(literal))
         );
-        Ok(database.run(&enter).await?)
+        Ok(database.run(&replace).await?)
     }
 }

@@ -11,13 +11,13 @@ use tokio::time::Instant;
 use watchd_sdk::sink::{Ledger, LedgerEntry, SinkError};
 use watchd_sdk::{Cursor, Epoch};
 
-use super::{Ack, ApiError, Fetched, call};
+use super::{Ack, ApiError, MessageResponse, call};
 use crate::{FORMAT, check_format, stop};
 
 const BUCKET: &str = "watchd_cursors";
 const STREAM_NOT_FOUND: u32 = 10059;
 const NO_MESSAGE_FOUND: u32 = 10037;
-/// For a new bucket in a cluster.
+/// The replicas of a new bucket in a NATS cluster.
 const REPLICAS: u64 = 3;
 const REPLICATE_RETRY: Duration = Duration::from_secs(60);
 
@@ -31,7 +31,7 @@ struct Value {
 }
 
 #[derive(Deserialize)]
-struct Described {
+struct StreamInfo {
     #[serde(default)]
     config: serde_json::Value,
     error: Option<ApiError>,
@@ -40,9 +40,9 @@ struct Described {
 pub struct Bucket {
     client: Client,
     subject: String,
-    /// Of the value that was last read or written. `None`: there is no bucket.
+    /// The revision that was last read or written. `None`: there is no bucket.
     revision: Option<u64>,
-    /// It is known to have at least so many.
+    /// The bucket is known to have at least this many replicas.
     replicas: u64,
     replicate_at: Instant,
 }
@@ -53,11 +53,11 @@ fn refused(error: ApiError) -> SinkError {
 
 impl Bucket {
     pub fn new(client: Client, name: &str) -> Self {
-        let spell = |byte: u8| match byte {
+        let escape = |byte: u8| match byte {
             b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'_' => char::from(byte).to_string(),
             _ => format!("={byte:02x}"),
         };
-        let key = String::from_iter(name.bytes().map(spell));
+        let key = String::from_iter(name.bytes().map(escape));
         let subject = format!("$KV.{BUCKET}.{key}");
         Self { client, subject, revision: None, replicas: 1, replicate_at: Instant::now() }
     }
@@ -65,7 +65,8 @@ impl Bucket {
     pub async fn read(&mut self) -> Result<(Ledger, Option<String>), SinkError> {
         let get = format!("$JS.API.STREAM.MSG.GET.KV_{BUCKET}");
         let last = json!({ "last_by_subj": self.subject });
-        let Fetched { message, error } = call(&self.client, get, HeaderMap::new(), last).await?;
+        let MessageResponse { message, error } =
+            call(&self.client, get, HeaderMap::new(), last).await?;
         self.revision = match error {
             Some(error) if error.err_code == STREAM_NOT_FOUND => None,
             Some(error) if error.err_code != NO_MESSAGE_FOUND => return Err(refused(error)),
@@ -91,7 +92,7 @@ impl Bucket {
         Ok((Ledger::new(vec![LedgerEntry { epoch, cursor, ..Default::default() }])?, state))
     }
 
-    /// Fails if anybody has written since this value last read or wrote.
+    /// Fails if anybody has written since our last read or write.
     pub async fn write(
         &mut self,
         epoch: Epoch,
@@ -100,7 +101,8 @@ impl Bucket {
     ) -> Result<(), SinkError> {
         if self.revision.is_none() {
             let is_clustered = self.client.server_info().cluster.is_some();
-            // A small cluster or an account's limits may allow fewer, and then so they do for streams.
+            // A small cluster or an account's limits may allow fewer replicas, and then for streams
+            // too.
             if !is_clustered || self.create(REPLICAS).await.is_err() {
                 self.create(1).await?;
             }
@@ -155,7 +157,7 @@ impl Bucket {
         request: serde_json::Value,
     ) -> Result<serde_json::Value, SinkError> {
         let subject = format!("$JS.API.STREAM.{method}.KV_{BUCKET}");
-        let Described { config, error } =
+        let StreamInfo { config, error } =
             call(&self.client, subject, HeaderMap::new(), request).await?;
         error.map_or(Ok(config), |error| Err(refused(error)))
     }

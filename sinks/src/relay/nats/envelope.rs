@@ -7,7 +7,7 @@ use watchd_proto::pb::Kind;
 use crate::relay::message::{Message, header_value};
 
 /// With `--id-column`, it tells a repeat from another insert with the same value.
-pub const PLACE_HEADER: &str = "Watchd-Insert";
+pub const DEFAULT_ID_HEADER: &str = "Watchd-Insert";
 /// Well within the server's limit for a line of its protocol.
 const SUBJECT_BYTES_MAX: usize = 1024;
 
@@ -50,7 +50,7 @@ impl Envelope {
             ("Nats-Msg-Id", Some(id.to_owned())),
             ("Watchd-Key", message.contents.key.map(header_value)),
             ("Watchd-Id", message.row_id()),
-            (PLACE_HEADER, message.contents.row_id.map(|_| message.place_id.clone())),
+            (DEFAULT_ID_HEADER, message.contents.row_id.map(|_| message.default_id.clone())),
         ] {
             if let Some(value) = value {
                 bytes += name.len() + value.len() + ": \r\n".len();

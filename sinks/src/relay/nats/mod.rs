@@ -36,22 +36,22 @@ struct Ack {
     seq: u64,
     /// The stream has a message with this id, at `seq`, and has not stored this one.
     duplicate: bool,
-    /// Of the messages in a batch.
+    /// How many messages the batch had.
     count: usize,
     error: Option<ApiError>,
 }
 
 /// The answer to a request for one message.
 #[derive(Deserialize)]
-struct Fetched {
-    message: Option<Stored>,
+struct MessageResponse {
+    message: Option<StoredMessage>,
     error: Option<ApiError>,
 }
 
 /// Its headers and data are base64.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Stored {
+struct StoredMessage {
     seq: u64,
     hdrs: String,
     data: String,
@@ -59,7 +59,7 @@ struct Stored {
 
 #[derive(Clone)]
 pub struct Servers {
-    /// With no credentials, since the library logs them.
+    /// Without credentials, since the library logs addresses.
     addresses: Vec<ServerAddr>,
     /// From the first URL: a user and a password, or a token.
     login: (String, Option<String>),
@@ -89,12 +89,12 @@ impl Servers {
         Ok(Self { addresses, login: logins.swap_remove(0) })
     }
 
-    /// Empty with a token, which belongs to no account.
+    /// Empty if the login is a token, which names no user.
     pub fn user(&self) -> &str {
         if self.login.1.is_some() { &self.login.0 } else { "" }
     }
 
-    /// With no credentials.
+    /// The URLs without credentials.
     pub fn shown(&self) -> String {
         let shown = |server: &ServerAddr| format!("nats://{}:{}", server.host(), server.port());
         Vec::from_iter(self.addresses.iter().map(shown)).join(",")

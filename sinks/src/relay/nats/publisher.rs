@@ -12,7 +12,7 @@ use futures::StreamExt;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::envelope::{Envelope, PLACE_HEADER};
+use super::envelope::{DEFAULT_ID_HEADER, Envelope};
 use super::streams::Streams;
 use super::{ANSWER_TIMEOUT, Ack, ApiError, call};
 use crate::relay::message::{Message, ROW_ID_PREFIX, Refusal, Sent};
@@ -41,7 +41,7 @@ pub struct Nats {
     duplicates: Option<(String, usize)>,
 }
 
-fn for_now(error: impl ToString) -> Refusal {
+fn transient(error: impl ToString) -> Refusal {
     Refusal::ForNow(error.to_string())
 }
 
@@ -71,7 +71,7 @@ impl Nats {
         self.streams.replicas()
     }
 
-    /// Sends the first of them, or more.
+    /// Sends the first message, or a batch that starts with it.
     pub async fn send(&mut self, messages: &[Message<'_>]) -> Sent {
         let batch = self.batch(messages);
         let count = batch.len();
@@ -112,7 +112,7 @@ impl Nats {
             .collect()
     }
 
-    /// Whether it is known to be stored. A stream refuses a batch that has a duplicate.
+    /// Returns whether the batch is known to be stored. A stream refuses a batch that has a duplicate.
     async fn send_batch(&mut self, batch: Vec<Envelope>) -> Result<bool, Refusal> {
         let inbox = self.client.new_inbox();
         let id = inbox.rsplit('.').next().unwrap_or_default();
@@ -126,7 +126,7 @@ impl Nats {
                 return Ok(ack.is_some_and(|ack| ack.error.is_none() && ack.count == count));
             }
             let Envelope { subject, headers, payload, .. } = envelope;
-            self.client.publish_with_headers(subject, headers, payload).await.map_err(for_now)?;
+            self.client.publish_with_headers(subject, headers, payload).await.map_err(transient)?;
         }
         Ok(false)
     }
@@ -134,12 +134,12 @@ impl Nats {
     async fn send_single(&mut self, message: &Message<'_>) -> Result<(), Refusal> {
         let mut ack = self.publish(message, &message.id).await?;
         if ack.duplicate && self.is_another_insert(message, &ack).await {
-            let Message { id, place_id, .. } = message;
+            let Message { id, default_id, .. } = message;
             tracing::warn!(
                 "another insert had the same message and value of --id-column, and so the id {id}: \
-                 sending this one as {place_id}. Use each value once"
+                 sending this one as {default_id}. Use each value once"
             );
-            ack = self.publish(message, place_id).await?;
+            ack = self.publish(message, default_id).await?;
         }
         if ack.duplicate {
             self.duplicates.get_or_insert_with(|| (message.id.clone(), 0)).1 += 1;
@@ -149,10 +149,10 @@ impl Nats {
 
     /// Whether the stored message with this one's id is known to come from another insert.
     async fn is_another_insert(&mut self, message: &Message<'_>, ack: &Ack) -> bool {
-        if message.id == message.place_id {
+        if message.id == message.default_id {
             return false;
         }
-        let Some(stored) = self.streams.stored_header(ack, PLACE_HEADER).await else {
+        let Some(stored) = self.streams.stored_header(ack, DEFAULT_ID_HEADER).await else {
             return false;
         };
         let was_in_table = stored.starts_with(ROW_ID_PREFIX);
@@ -161,7 +161,7 @@ impl Nats {
             // After a gap, rows that were sent as inserts are found in the table.
             (false, true) => false,
             (true, false) => !self.is_replay,
-            _ => stored != message.place_id,
+            _ => stored != message.default_id,
         }
     }
 
@@ -174,7 +174,9 @@ impl Nats {
                 self.streams.refresh(&ack.stream).await;
                 Ok(ack)
             }
-            None => Err(self.explain_silence(message.contents.subject.unwrap_or_default()).await),
+            None => {
+                Err(self.explain_missing_ack(message.contents.subject.unwrap_or_default()).await)
+            }
         }
     }
 
@@ -185,7 +187,7 @@ impl Nats {
             absent => {
                 let prefix = self.client.new_inbox();
                 let replies =
-                    self.client.subscribe(format!("{prefix}.*")).await.map_err(for_now)?;
+                    self.client.subscribe(format!("{prefix}.*")).await.map_err(transient)?;
                 absent.insert((prefix, replies))
             }
         };
@@ -194,7 +196,7 @@ impl Nats {
         let Envelope { subject, headers, payload, .. } = envelope;
         (self.client.publish_with_reply_and_headers(subject, reply_to.clone(), headers, payload))
             .await
-            .map_err(for_now)?;
+            .map_err(transient)?;
         let answer = async {
             while let Some(reply) = replies.next().await {
                 if reply.subject.as_str() != reply_to {
@@ -216,7 +218,7 @@ impl Nats {
         Ok(tokio::time::timeout(ANSWER_TIMEOUT, answer).await.ok().flatten())
     }
 
-    async fn explain_silence(&self, subject: &str) -> Refusal {
+    async fn explain_missing_ack(&self, subject: &str) -> Refusal {
         #[derive(Deserialize)]
         struct Names {
             total: u64,
@@ -227,7 +229,7 @@ impl Nats {
             Ok(Names { total: 0, error: None }) => Refusal::ForGood(format!(
                 "no JetStream stream takes subject {subject:?}: create one that does"
             )),
-            _ => for_now(format!(
+            _ => transient(format!(
                 "JetStream has not acknowledged a message on {subject:?}: its stream has no leader, \
                  or has no_ack set, or this user may not publish there"
             )),

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::{Ack, Fetched, call};
+use super::{Ack, MessageResponse, call};
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
 
@@ -26,7 +26,7 @@ pub struct Config {
 }
 
 #[derive(Deserialize)]
-struct Described {
+struct StreamInfo {
     config: Config,
 }
 
@@ -73,8 +73,8 @@ impl Streams {
         }
         self.by_name.retain(|_, stream| is_fresh(stream));
         let info = format!("$JS.API.STREAM.INFO.{name}");
-        let described = call::<Described>(&self.client, info, HeaderMap::new(), json!({})).await;
-        let config = described.map(|described| described.config).unwrap_or_default();
+        let stream_info = call::<StreamInfo>(&self.client, info, HeaderMap::new(), json!({})).await;
+        let config = stream_info.map(|stream_info| stream_info.config).unwrap_or_default();
         let stream = Stream { config, read_at: Instant::now(), is_readable: true };
         self.by_name.insert(name.to_owned(), stream);
     }
@@ -99,7 +99,7 @@ impl Streams {
         let stream = self.by_name.get_mut(&ack.stream).filter(|stream| stream.is_readable)?;
         let get = format!("$JS.API.STREAM.MSG.GET.{}", ack.stream);
         let request = json!({ "seq": ack.seq });
-        let fetched = call::<Fetched>(&self.client, get, HeaderMap::new(), request).await;
+        let fetched = call::<MessageResponse>(&self.client, get, HeaderMap::new(), request).await;
         stream.is_readable = fetched.is_ok();
         let headers = STANDARD.decode(fetched.ok()?.message?.hdrs).ok()?;
         let value =

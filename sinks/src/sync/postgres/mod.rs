@@ -1,7 +1,7 @@
 //! What a plan means in PostgreSQL: its table in the catalog, its types and its keys.
 
-mod reactions;
 mod sequences;
+mod side_effects;
 mod statements;
 mod writers;
 
@@ -9,11 +9,11 @@ use tokio_postgres::Client;
 use watchd_proto::pb::{self, Kind};
 use watchd_sdk::sink::SinkError;
 
-pub use self::reactions::{Reactions, act_as_replica};
+pub use self::side_effects::{SideEffects, act_as_replica};
 pub use self::writers::Writers;
-use super::blame;
 use super::mapping::{Plan, Value};
-use crate::database::{Failure, identifier, listed, literal};
+use super::with_context;
+use crate::database::{DatabaseError, comma_list, identifier, literal};
 
 fn oid(plan: &Plan) -> String {
     format!(
@@ -38,7 +38,7 @@ fn with_tree(roots: &str) -> String {
     )
 }
 
-pub async fn own_rows(client: &Client, plan: &Plan) -> Result<String, Failure> {
+pub async fn from_clause(client: &Client, plan: &Plan) -> Result<String, DatabaseError> {
     let sql = format!("SELECT FROM pg_class WHERE oid = {} AND relkind = 'p'", oid(plan));
     let only = if client.query(&sql, &[]).await?.is_empty() { "ONLY " } else { "" };
     Ok(format!("{only}{}", plan.target.quoted()))
@@ -48,12 +48,12 @@ pub fn primary_key(plan: &Plan) -> String {
     format!("SELECT conname FROM pg_constraint WHERE conrelid = {} AND contype = 'p'", oid(plan))
 }
 
-/// The fields of each [`TargetColumn`](super::shape::TargetColumn).
+/// The fields of each [`TargetColumn`](super::target_schema::TargetColumn).
 pub fn columns(plan: &Plan) -> String {
     format!("WITH RECURSIVE root(oid) AS (SELECT {}), {}", oid(plan), include_str!("columns.sql"))
 }
 
-/// A type that holds every value of the kind, in the kind's order.
+/// A type that can store every value of the kind, in the kind's order.
 fn type_of(kind: Kind) -> &'static str {
     match kind {
         Kind::Bool => "boolean",
@@ -72,15 +72,16 @@ fn type_of(kind: Kind) -> &'static str {
 }
 
 /// An expression for the type that `name` gives, with no length, precision or fields. The source can
-/// raise those with no word to a watch, and the old ones would cut values short.
-pub fn unlimited(name: &str) -> String {
+/// raise those limits without a watch being told, and the old limits would cut values short.
+pub fn without_modifiers(name: &str) -> String {
     format!("pg_catalog.format_type(pg_catalog.to_regtype({name})::oid, -1)")
 }
 
-/// The source's own types, unlimited, or stand-ins for those that the target lacks.
-async fn source_types(client: &Client, plan: &Plan) -> Result<Vec<String>, Failure> {
+/// The source's own types without modifiers, or stand-ins for those that the target lacks.
+async fn source_types(client: &Client, plan: &Plan) -> Result<Vec<String>, DatabaseError> {
     let names = Vec::from_iter(plan.schema.columns.iter().map(|column| &column.type_name));
-    let sql = format!("SELECT {} FROM pg_catalog.unnest($1::text[]) name", unlimited("name"));
+    let sql =
+        format!("SELECT {} FROM pg_catalog.unnest($1::text[]) name", without_modifiers("name"));
     let known = client.query(&sql, &[&names]).await?;
     let name = |(column, known): (&pb::Column, tokio_postgres::Row)| {
         let stand_in =
@@ -95,17 +96,17 @@ fn source_row(plan: &Plan, types: &[String], cell: impl Fn(usize) -> String) -> 
     let input = |at: &usize| {
         format!("{}::{} AS {}", cell(*at), types[*at], identifier(&plan.schema.columns[*at].name))
     };
-    format!("(SELECT {}) source", listed(plan.inputs.iter().map(input)))
+    format!("(SELECT {}) source", comma_list(plan.inputs.iter().map(input)))
 }
 
-/// Those of the plan's columns.
+/// The types of the plan's columns.
 pub async fn types(client: &Client, plan: &Plan) -> Result<Vec<String>, SinkError> {
     let sources = source_types(client, plan).await?;
     let mut types = Vec::new();
     for column in &plan.columns {
         types.push(match &column.value {
             Value::Copied(at) => sources[*at].clone(),
-            Value::Computed { sql, place } => {
+            Value::Computed { sql, context } => {
                 let row = source_row(plan, &sources, |_| "NULL::text".into());
                 // As a condition, it can be neither an aggregate nor a set.
                 let check = format!("SELECT {sql} FROM {row} WHERE {sql} IS NULL");
@@ -114,7 +115,7 @@ pub async fn types(client: &Client, plan: &Plan) -> Result<Vec<String>, SinkErro
                     let oid = statement.columns()[0].type_().oid();
                     client.query_one("SELECT format_type($1, -1)", &[&oid]).await?.try_get(0)
                 };
-                typed.await.map_err(|error| blame(place, error.into()))?
+                typed.await.map_err(|error| with_context(context, error.into()))?
             }
         });
     }
@@ -123,11 +124,13 @@ pub async fn types(client: &Client, plan: &Plan) -> Result<Vec<String>, SinkErro
 
 /// The condition for the keys within a claim's bounds. It follows watchd's key order, which for
 /// text is that of its UTF-8 bytes, whatever the target's collation and encoding.
-pub fn within(plan: &Plan, (start, end): &(Option<String>, Option<String>)) -> String {
+pub fn key_range_condition(plan: &Plan, (start, end): &(Option<String>, Option<String>)) -> String {
     let (name, at) = &plan.key[0];
-    let (name, column) = (identifier(name), &plan.schema.columns[*at]);
+    let name = identifier(name);
+    let column = &plan.schema.columns[*at];
     let compare = |operator: &str, bound: &String| {
-        let (bound, bytes) = (literal(bound), |text: &str| format!("convert_to({text}, 'UTF8')"));
+        let bound = literal(bound);
+        let bytes = |text: &str| format!("convert_to({text}, 'UTF8')");
         match if column.array { Kind::Unspecified } else { column.kind() } {
             Kind::PaddedText => {
                 format!("{} {operator} {}", bytes(&format!("rtrim({name})")), bytes(&bound))

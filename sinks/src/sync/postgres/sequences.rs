@@ -6,23 +6,23 @@ use tokio_postgres::Client;
 use watchd_sdk::Record;
 
 use super::oid;
-use crate::database::Failure;
+use crate::database::DatabaseError;
 use crate::sync::mapping::Plan;
 
-/// One that a copied column owns, or takes its default from.
+/// A sequence that a copied column owns, or takes its default from.
 #[derive(Clone)]
 pub struct Sequence {
     oid: u32,
     /// As SQL spells it.
     name: String,
-    /// The source column's place.
+    /// The source column's index.
     column: usize,
     is_ascending: bool,
     min: i64,
     max: i64,
 }
 
-pub async fn of(client: &Client, plan: &Plan) -> Result<Vec<Sequence>, Failure> {
+pub async fn of(client: &Client, plan: &Plan) -> Result<Vec<Sequence>, DatabaseError> {
     let sql = format!(
         "SELECT attname::text, seqrelid, seqrelid::regclass::text, seqincrement > 0, seqmin, seqmax,
            has_sequence_privilege(seqrelid, 'SELECT') AND has_sequence_privilege(seqrelid, 'UPDATE')
@@ -63,9 +63,9 @@ pub async fn of(client: &Client, plan: &Plan) -> Result<Vec<Sequence>, Failure> 
 
 /// The furthest value that the open transaction has written for each sequence, by its oid.
 #[derive(Default)]
-pub struct Advances(BTreeMap<u32, (Sequence, i64)>);
+pub struct SequenceAdvances(BTreeMap<u32, (Sequence, i64)>);
 
-impl Advances {
+impl SequenceAdvances {
     pub fn note(&mut self, sequence: &Sequence, record: &Record) {
         let text = record.row.columns().nth(sequence.column).and_then(|(_, text)| text);
         let value = text.and_then(|text| text.parse().ok());

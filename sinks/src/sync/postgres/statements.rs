@@ -6,13 +6,13 @@ use tokio_postgres::{Client, Statement};
 use watchd_proto::pb::{self, Kind};
 use watchd_sdk::Record;
 
-use super::{oid, own_rows, source_row, source_types};
-use crate::database::{Failure, identifier, listed};
+use super::{from_clause, oid, source_row, source_types};
+use crate::database::{DatabaseError, comma_list, identifier};
 use crate::sync::compare::is_same;
 use crate::sync::edit::{Op, Rejection};
-use crate::sync::kept::Kept;
 use crate::sync::mapping::{Column, Plan, Value};
-use crate::sync::shape::{Shape, TargetColumn};
+use crate::sync::saved_columns::SavedColumns;
+use crate::sync::target_schema::{TargetColumn, TargetSchema};
 
 pub struct Statements {
     load: Statement,
@@ -23,16 +23,16 @@ pub struct Statements {
     reinsert: Option<Statement>,
     /// The source columns that the statements but `delete` take, in the source's order.
     inputs: Vec<usize>,
-    /// Those that `delete` takes.
+    /// The source columns that `delete` takes.
     key: Vec<usize>,
-    checked: Vec<Checked>,
+    checked: Vec<CheckedColumn>,
 }
 
 /// A column whose stored value is read back.
-struct Checked {
+struct CheckedColumn {
     name: String,
     source: pb::Column,
-    /// Its place among the inputs.
+    /// The column's index among the inputs.
     input: usize,
 }
 
@@ -49,7 +49,7 @@ fn is_exact(source: &pb::Column, source_type: &str, column: &TargetColumn) -> bo
 
 /// For each key column, the equality of the unique index that the rows are found by. An extension's
 /// may lie outside the search path.
-async fn key_operators(client: &Client, plan: &Plan) -> Result<Vec<String>, Failure> {
+async fn key_operators(client: &Client, plan: &Plan) -> Result<Vec<String>, DatabaseError> {
     let sql = format!(
         "SELECT array_agg(attname::text), array_agg(opcnamespace::regnamespace::text)
          FROM pg_index CROSS JOIN generate_series(0, indnkeyatts - 1) place
@@ -61,9 +61,9 @@ async fn key_operators(client: &Client, plan: &Plan) -> Result<Vec<String>, Fail
         oid(plan)
     );
     let key = plan.key_names();
-    let index = client.query(&sql, &[&key]).await?.pop().ok_or_else(|| Failure {
+    let index = client.query(&sql, &[&key]).await?.pop().ok_or_else(|| DatabaseError {
         why: "it needs a unique index on just those columns".into(),
-        may_pass: false,
+        is_transient: false,
     })?;
     let names: Vec<&str> = index.get(0);
     let schemas: Vec<&str> = index.get(1);
@@ -77,10 +77,10 @@ async fn key_operators(client: &Client, plan: &Plan) -> Result<Vec<String>, Fail
 /// The parameters, as rows with a column `cN` for source column N. The subqueries hide their number
 /// from the planner, which would rather scan the whole table than look up a full batch of keys.
 fn sent(inputs: &[usize]) -> String {
-    let arrays = listed(
+    let arrays = comma_list(
         (1..=inputs.len()).map(|number| format!("pg_catalog.unnest((SELECT ${number}::text[]))")),
     );
-    let names = listed(inputs.iter().map(|at| format!("c{at}")));
+    let names = comma_list(inputs.iter().map(|at| format!("c{at}")));
     format!("ROWS FROM ({arrays}) WITH ORDINALITY sent({names}, place)")
 }
 
@@ -89,13 +89,13 @@ impl Statements {
     pub async fn prepare(
         client: &Client,
         plan: &Plan,
-        shape: &Shape,
-        kept: Option<&Kept>,
+        target_schema: &TargetSchema,
+        saved: Option<&SavedColumns>,
         has_triggers: bool,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, DatabaseError> {
         let sources = source_types(client, plan).await?;
         let cast = |name: &str, at: usize| {
-            format!("sent.c{at}::{}", shape.column(name).map_or("text", |it| &it.base_type))
+            format!("sent.c{at}::{}", target_schema.column(name).map_or("text", |it| &it.base_type))
         };
         let value = |column: &Column| match &column.value {
             Value::Copied(at) => cast(&column.name, *at),
@@ -106,7 +106,7 @@ impl Statements {
         };
         let written = || {
             let is_written =
-                |it: &&Column| !shape.column(&it.name).is_some_and(|it| it.is_generated);
+                |it: &&Column| !target_schema.column(&it.name).is_some_and(|it| it.is_generated);
             plan.columns.iter().filter(is_written)
         };
 
@@ -118,15 +118,19 @@ impl Statements {
                     // An update leaves it as it is, which is right only in the key.
                     && (!it.is_always_identity || plan.key.iter().any(|(_, key)| *key == at))
             };
-            if !shape.column(name).is_some_and(is_safe) {
+            if !target_schema.column(name).is_some_and(is_safe) {
                 let input = plan.inputs.partition_point(|input| *input < at);
-                checked.push(Checked { name: name.to_owned(), source: source.clone(), input });
+                checked.push(CheckedColumn {
+                    name: name.to_owned(),
+                    source: source.clone(),
+                    input,
+                });
             }
         }
         // Unlike a cast, `concat` gives every type's own text. IS NULL would also take a row of NULLs.
-        let stored = listed(checked.iter().map(|column| {
+        let stored = comma_list(checked.iter().map(|column| {
             let name = identifier(&column.name);
-            format!("CASE pg_catalog.num_nulls(held.{name}) WHEN 0 THEN pg_catalog.concat(held.{name}) END")
+            format!("CASE pg_catalog.num_nulls(target_row.{name}) WHEN 0 THEN pg_catalog.concat(target_row.{name}) END")
         }));
         let returning = |place: &str| match checked.is_empty() {
             true => String::new(),
@@ -138,50 +142,51 @@ impl Statements {
             let columns = written().map(|column| (identifier(&column.name), value(column)));
             let (names, values): (Vec<_>, Vec<_>) = columns.chain(more).unzip();
             format!(
-                "INSERT INTO {} AS held ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {}{join} {}",
+                "INSERT INTO {} AS target_row ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {}{join} {}",
                 plan.target.quoted(),
-                listed(names),
-                listed(values),
+                comma_list(names),
+                comma_list(values),
                 sent(&plan.inputs),
                 returning("NULL::int8")
             )
         };
         let key_texts = plan.key.iter().map(|(name, at)| format!("{}::text", cast(name, *at)));
-        let own = kept.map(|kept| kept.values(plan, &Vec::from_iter(key_texts)));
+        let own = saved.map(|saved| saved.values(plan, &Vec::from_iter(key_texts)));
 
-        let rows = own_rows(client, plan).await?;
+        let rows = from_clause(client, plan).await?;
         let matches = plan.key.iter().zip(key_operators(client, plan).await?);
         let matches = matches.map(|((name, at), equals)| {
-            format!("held.{} {equals} {}", identifier(name), cast(name, *at))
+            format!("target_row.{} {equals} {}", identifier(name), cast(name, *at))
         });
         let matches = Vec::from_iter(matches).join(" AND ");
         // Even a key is set, since equal keys can be spelled differently.
         let is_settable =
-            |it: &&Column| !shape.column(&it.name).is_some_and(|it| it.is_always_identity);
+            |it: &&Column| !target_schema.column(&it.name).is_some_and(|it| it.is_always_identity);
         let assign = |column: &Column| format!("{} = {}", identifier(&column.name), value(column));
-        let assignments = listed(written().filter(is_settable).map(assign));
+        let assignments = comma_list(written().filter(is_settable).map(assign));
         let from = sent(&plan.inputs);
         let update = match assignments.is_empty() {
             true => format!(
-                "SELECT sent.place, ARRAY[{stored}]::text[] FROM {rows} held, {from} WHERE {matches}"
+                "SELECT sent.place, ARRAY[{stored}]::text[] FROM {rows} target_row, {from} WHERE {matches}"
             ),
             false => format!(
-                "UPDATE {rows} held SET {assignments} FROM {from} WHERE {matches} {}",
+                "UPDATE {rows} target_row SET {assignments} FROM {from} WHERE {matches} {}",
                 returning("sent.place")
             ),
         };
         let mut key = Vec::from_iter(plan.key.iter().map(|(_, at)| *at));
         key.sort_unstable();
-        let delete = format!("DELETE FROM {rows} held USING {} WHERE {matches}", sent(&key));
+        let delete = format!("DELETE FROM {rows} target_row USING {} WHERE {matches}", sent(&key));
         let mut reinsert = None;
         if !written().all(|column| is_settable(&column)) {
             let is_own = |own: &&TargetColumn| {
                 !own.is_generated && plan.columns.iter().all(|it| it.name != own.name)
             };
-            let names = shape.columns.iter().filter(is_own).map(|own| identifier(&own.name));
+            let names =
+                target_schema.columns.iter().filter(is_own).map(|own| identifier(&own.name));
             let own = names.map(|name| (name.clone(), format!("gone.{name}"))).collect();
             let sql = format!(
-                "WITH gone AS (DELETE FROM {rows} held USING {from} WHERE {matches} RETURNING held.*) {}",
+                "WITH gone AS (DELETE FROM {rows} target_row USING {from} WHERE {matches} RETURNING target_row.*) {}",
                 insert(own, ", gone")
             );
             reinsert = Some(client.prepare(&sql).await?);
@@ -221,7 +226,7 @@ impl Statements {
         record: &Record,
     ) -> Result<usize, Rejection> {
         match (self.send(client, op, &[record]).await, &self.reinsert) {
-            (Err(Rejection::Altered(_)), Some(reinsert)) if op == Op::Update => {
+            (Err(Rejection::ValueChanged(_)), Some(reinsert)) if op == Op::Update => {
                 self.run(client, reinsert, &self.inputs, &[record]).await.map(|()| 3)
             }
             (outcome, _) => outcome.map(|()| 1),
@@ -247,17 +252,21 @@ impl Statements {
         let parameters = Vec::from_iter(arrays.iter().map(|array| array as &(dyn ToSql + Sync)));
         if statement.columns().is_empty() {
             let count = client.execute(statement, &parameters).await?;
-            return if count == records.len() as u64 { Ok(()) } else { Err(Rejection::Miscounted) };
+            return if count == records.len() as u64 {
+                Ok(())
+            } else {
+                Err(Rejection::WrongRowCount)
+            };
         }
         let rows = client.query(statement, &parameters).await?;
         if rows.len() != records.len() {
-            return Err(Rejection::Miscounted);
+            return Err(Rejection::WrongRowCount);
         }
         for (order, row) in rows.iter().enumerate() {
             let place = row.get::<_, Option<i64>>(0).map_or(order, |place| place as usize - 1);
             for (column, stored) in self.checked.iter().zip(row.get::<_, Vec<Option<&str>>>(1)) {
                 if !is_same(&column.source, arrays[column.input][place], stored) {
-                    return Err(Rejection::Altered(column.name.clone()));
+                    return Err(Rejection::ValueChanged(column.name.clone()));
                 }
             }
         }

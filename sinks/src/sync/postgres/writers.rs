@@ -5,34 +5,34 @@ use std::collections::{BTreeMap, BTreeSet};
 use tokio_postgres::{Client, Statement};
 use watchd_sdk::sink::SinkError;
 
-use super::reactions::{Meter, Reactions, run_deferred};
-use super::sequences::{self, Advances, Sequence};
+use super::sequences::{self, Sequence, SequenceAdvances};
+use super::side_effects::{SideEffects, WriteCounter, run_deferred};
 use super::statements::Statements;
-use super::{identity, oid, own_rows, with_tree};
-use crate::database::{Failure, listed, literal};
+use super::{from_clause, identity, oid, with_tree};
+use crate::database::{DatabaseError, comma_list, literal};
 use crate::sync::edit::{Edit, Op, Rejection, WriteError, coalesce};
-use crate::sync::kept::Kept;
 use crate::sync::mapping::Plan;
-use crate::sync::shape::Shape;
-use crate::sync::{changed_in_target, kept_by_trigger, unfit};
+use crate::sync::saved_columns::SavedColumns;
+use crate::sync::target_schema::TargetSchema;
+use crate::sync::{changed_in_target, kept_by_trigger, unusable_key};
 
 struct Writer {
     plan: Plan,
     statements: Statements,
-    reactions: Reactions,
+    side_effects: SideEffects,
     sequences: Vec<Sequence>,
-    stamp: Stamp,
+    signature: Signature,
 }
 
-/// All in the catalog that a writer relies on. It also changes when the table or a partition is
-/// replaced or truncated.
-struct Stamp {
+/// A summary of the catalog entries that a writer relies on. It also changes when the table or a
+/// partition is replaced or truncated.
+struct Signature {
     query: Statement,
     value: Option<String>,
 }
 
-impl Stamp {
-    async fn of(client: &Client, plan: &Plan) -> Result<Self, Failure> {
+impl Signature {
+    async fn of(client: &Client, plan: &Plan) -> Result<Self, DatabaseError> {
         let sql = format!(
             "{} SELECT string_agg(concat_ws(' ', c.oid, relfilenode, relpersistence,
                ARRAY(SELECT (oid, tgenabled) FROM pg_trigger WHERE tgrelid = c.oid ORDER BY oid),
@@ -43,13 +43,13 @@ impl Stamp {
              FROM pg_class c WHERE c.oid = ANY (ARRAY(SELECT oid FROM tree))",
             with_tree(&identity(plan)),
             oid(plan),
-            listed(plan.columns.iter().map(|column| literal(&column.name)))
+            comma_list(plan.columns.iter().map(|column| literal(&column.name)))
         );
         let query = client.prepare(&sql).await?;
         Ok(Self { value: client.query_one(&query, &[]).await?.get(0), query })
     }
 
-    async fn holds(&self, client: &Client) -> Result<bool, Failure> {
+    async fn is_unchanged(&self, client: &Client) -> Result<bool, DatabaseError> {
         Ok(self.value.as_deref() == client.query_one(&self.query, &[]).await?.get(0))
     }
 }
@@ -60,7 +60,7 @@ pub struct Writers {
     writers: BTreeMap<usize, Writer>,
     /// The tables that the open transaction has written.
     written: BTreeSet<usize>,
-    advances: Advances,
+    advances: SequenceAdvances,
 }
 
 impl Writers {
@@ -70,19 +70,20 @@ impl Writers {
         client: &Client,
         index: usize,
         plan: Plan,
-        shape: &Shape,
-        kept: Option<&Kept>,
+        target_schema: &TargetSchema,
+        saved: Option<&SavedColumns>,
     ) -> Result<(), SinkError> {
-        let stamp = Stamp::of(client, &plan).await?;
-        let reactions = Reactions::of(client, &plan).await?;
-        let has_triggers = !reactions.triggers.is_empty();
-        let statements = Statements::prepare(client, &plan, shape, kept, has_triggers).await;
+        let signature = Signature::of(client, &plan).await?;
+        let side_effects = SideEffects::of(client, &plan).await?;
+        let has_triggers = !side_effects.triggers.is_empty();
+        let statements =
+            Statements::prepare(client, &plan, target_schema, saved, has_triggers).await;
         let writer = Writer {
-            statements: statements.map_err(|failure| unfit(&plan, failure))?,
+            statements: statements.map_err(|error| unusable_key(&plan, error))?,
             sequences: sequences::of(client, &plan).await?,
             plan,
-            reactions,
-            stamp,
+            side_effects,
+            signature,
         };
         self.writers.insert(index, writer);
         Ok(())
@@ -97,22 +98,23 @@ impl Writers {
         condition: &str,
     ) -> Result<u64, SinkError> {
         self.written.insert(index);
-        let reactions = Reactions::of(client, plan).await?;
-        let rows = format!("FROM {} WHERE {condition}", own_rows(client, plan).await?);
-        let meter = Meter::start(client, &[&reactions]).await?;
-        let count = client.execute(&format!("DELETE {rows}"), &[]).await.map_err(Failure::from)?;
-        meter.check(client, count as usize).await?;
-        if !reactions.triggers.is_empty() {
+        let side_effects = SideEffects::of(client, plan).await?;
+        let rows = format!("FROM {} WHERE {condition}", from_clause(client, plan).await?);
+        let counter = WriteCounter::start(client, &[&side_effects]).await?;
+        let count =
+            client.execute(&format!("DELETE {rows}"), &[]).await.map_err(DatabaseError::from)?;
+        counter.check(client, count as usize).await?;
+        if !side_effects.triggers.is_empty() {
             let left = client.query(&format!("SELECT {rows} LIMIT 1"), &[]).await;
-            if !left.map_err(Failure::from)?.is_empty() {
-                return Err(kept_by_trigger(plan, &reactions.triggers));
+            if !left.map_err(DatabaseError::from)?.is_empty() {
+                return Err(kept_by_trigger(plan, &side_effects.triggers));
             }
         }
         Ok(count)
     }
 
-    fn reactions(&self, tables: &BTreeSet<usize>) -> Vec<&Reactions> {
-        tables.iter().map(|index| &self.writers[index].reactions).collect()
+    fn side_effects(&self, tables: &BTreeSet<usize>) -> Vec<&SideEffects> {
+        tables.iter().map(|index| &self.writers[index].side_effects).collect()
     }
 
     /// Sends what each key's edits come to, table by table. If the target refuses that, the edits are
@@ -124,9 +126,9 @@ impl Writers {
             let sequences = &self.writers[&edit.record.table.index()].sequences;
             sequences.iter().for_each(|sequence| self.advances.note(sequence, edit.record));
         }
-        let reactions = self.reactions(&tables);
+        let side_effects = self.side_effects(&tables);
         let groups = coalesce(edits);
-        let meter = Meter::start(client, &reactions).await?;
+        let counter = WriteCounter::start(client, &side_effects).await?;
         let together = async {
             client.batch_execute("SAVEPOINT edits").await?;
             for ((table, op), records) in &groups {
@@ -135,29 +137,34 @@ impl Writers {
             Ok::<_, Rejection>(client.batch_execute("RELEASE edits").await?)
         };
         match together.await {
-            Ok(()) => return Ok(meter.check(client, groups.values().map(Vec::len).sum()).await?),
-            Err(Rejection::Refused(failure)) if failure.may_pass => return Err(failure.into()),
+            Ok(()) => {
+                return Ok(counter.check(client, groups.values().map(Vec::len).sum()).await?);
+            }
+            Err(Rejection::Refused(error)) if error.is_transient => return Err(error.into()),
             Err(_) => {}
         }
-        client.batch_execute("ROLLBACK TO edits; RELEASE edits").await.map_err(Failure::from)?;
-        self.check_stamps(client, &tables).await?;
-        let meter = Meter::start(client, &reactions).await?;
+        client
+            .batch_execute("ROLLBACK TO edits; RELEASE edits")
+            .await
+            .map_err(DatabaseError::from)?;
+        self.check_signatures(client, &tables).await?;
+        let counter = WriteCounter::start(client, &side_effects).await?;
         let mut rows = 0;
         for edit in edits {
             let writer = &self.writers[&edit.record.table.index()];
             let written = writer.statements.send_one(client, edit.op, edit.record).await;
-            rows +=
-                written.map_err(|rejection| edit.error(rejection, &writer.reactions.triggers))?;
+            rows += written
+                .map_err(|rejection| edit.error(rejection, &writer.side_effects.triggers))?;
         }
-        Ok(meter.check(client, rows).await?)
+        Ok(counter.check(client, rows).await?)
     }
 
-    async fn check_stamps(
+    async fn check_signatures(
         &self,
         client: &Client,
         tables: &BTreeSet<usize>,
     ) -> Result<(), SinkError> {
-        let check = async |writer: &Writer| match writer.stamp.holds(client).await? {
+        let check = async |writer: &Writer| match writer.signature.is_unchanged(client).await? {
             true => Ok(()),
             false => Err(changed_in_target(&writer.plan)),
         };
@@ -173,11 +180,11 @@ impl Writers {
         every_table: bool,
     ) -> Result<Vec<String>, SinkError> {
         let mut tables = std::mem::take(&mut self.written);
-        run_deferred(client, &self.reactions(&tables)).await?;
+        run_deferred(client, &self.side_effects(&tables)).await?;
         if every_table {
             tables.extend(self.writers.keys());
         }
-        self.check_stamps(client, &tables).await?;
+        self.check_signatures(client, &tables).await?;
         Ok(std::mem::take(&mut self.advances).statements().collect())
     }
 }

@@ -11,9 +11,9 @@ use watchd_proto::pb::{self, Kind};
 use watchd_sdk::sink::SinkError;
 
 pub use self::writers::Writers;
-use super::blame;
 use super::mapping::{Plan, Value};
-use crate::database::{identifier, listed, literal};
+use super::with_context;
+use crate::database::{comma_list, identifier, literal};
 use crate::stop;
 
 /// SQLite has no schemas, so any but `public` becomes part of the name.
@@ -28,26 +28,27 @@ pub fn table(plan: &Plan) -> String {
     identifier(&name(plan))
 }
 
-fn mark_name(plan: &Plan) -> String {
+fn marker_name(plan: &Plan) -> String {
     format!("watchd_fills_{}", name(plan))
 }
 
-/// An index with no entries. It goes if the table is dropped, which shows that.
-pub fn mark(plan: &Plan) -> String {
-    let (index, key) = (identifier(&mark_name(plan)), identifier(&plan.key[0].0));
+/// Creates an index with no entries. It goes with the table, so its absence shows a new table.
+pub fn create_marker(plan: &Plan) -> String {
+    let index = identifier(&marker_name(plan));
+    let key = identifier(&plan.key[0].0);
     format!("DROP INDEX IF EXISTS {index}; CREATE INDEX {index} ON {} ({key}) WHERE 0", table(plan))
 }
 
 pub fn identity(plan: &Plan) -> String {
     format!(
-        "SELECT EXISTS (SELECT 1 FROM sqlite_schema WHERE name = {} AND tbl_name = held.name) \
-         FROM sqlite_schema held WHERE name = {} COLLATE NOCASE",
-        literal(&mark_name(plan)),
+        "SELECT EXISTS (SELECT 1 FROM sqlite_schema WHERE name = {} AND tbl_name = target_row.name) \
+         FROM sqlite_schema target_row WHERE name = {} COLLATE NOCASE",
+        literal(&marker_name(plan)),
         literal(&name(plan))
     )
 }
 
-/// The fields of each [`TargetColumn`](super::shape::TargetColumn).
+/// The fields of each [`TargetColumn`](super::target_schema::TargetColumn).
 pub fn columns(plan: &Plan) -> String {
     format!(
         "SELECT name, type, type, dflt_value, hidden > 0, 0, 0, NULL, \"notnull\" FROM pragma_table_xinfo({})",
@@ -56,12 +57,12 @@ pub fn columns(plan: &Plan) -> String {
 }
 
 /// The type, the name and the SQL of each index and trigger that the user has put on the table.
-pub fn objects_of_the_user(plan: &Plan) -> String {
+pub fn user_objects(plan: &Plan) -> String {
     format!(
         "SELECT type, name, sql FROM sqlite_schema \
          WHERE tbl_name = {} COLLATE NOCASE AND type <> 'table' AND sql IS NOT NULL AND name <> {}",
         literal(&name(plan)),
-        literal(&mark_name(plan))
+        literal(&marker_name(plan))
     )
 }
 
@@ -105,33 +106,36 @@ pub fn text_of(value: ValueRef<'_>) -> Option<String> {
 /// One row with the source's columns, each the parameter of its number.
 fn source_row(plan: &Plan) -> String {
     let input = |at: &usize| {
-        let (column, number) = (&plan.schema.columns[*at], at + 1);
+        let column = &plan.schema.columns[*at];
+        let number = at + 1;
         // As text, it would be greater than every number.
         match column.kind() == Kind::Numeric && !column.array {
             true => format!("CAST(?{number} AS NUMERIC) AS {}", identifier(&column.name)),
             false => format!("?{number} AS {}", identifier(&column.name)),
         }
     };
-    format!("(SELECT {})", listed(plan.inputs.iter().map(input)))
+    format!("(SELECT {})", comma_list(plan.inputs.iter().map(input)))
 }
 
-/// Those of the plan's columns. A computed one has none, so it keeps what its expression gives.
+/// The types of the plan's columns. A computed one has none, so it keeps what its expression gives.
 pub fn types(connection: &Connection, plan: &Plan) -> Result<Vec<String>, SinkError> {
     let mut names = BTreeSet::new();
-    if let Some(twin) = plan.columns.iter().find(|it| !names.insert(it.name.to_ascii_lowercase())) {
+    if let Some(duplicate) =
+        plan.columns.iter().find(|it| !names.insert(it.name.to_ascii_lowercase()))
+    {
         return Err(stop(format!(
             "SQLite ignores case, so {} would have two columns {:?}: rename one in a mapping",
-            plan.target, twin.name
+            plan.target, duplicate.name
         )));
     }
     let typed = |value: &Value| match value {
         Value::Copied(at) => Ok(type_of(&plan.schema.columns[*at]).to_owned()),
-        Value::Computed { sql, place } => {
+        Value::Computed { sql, context } => {
             let check = format!("SELECT 1 FROM {} WHERE {sql} IS NULL", source_row(plan));
             connection
                 .prepare(&check)
                 .map(|_| String::new())
-                .map_err(|error| blame(place, error.into()))
+                .map_err(|error| with_context(context, error.into()))
         }
     };
     plan.columns.iter().map(|column| typed(&column.value)).collect()

@@ -8,7 +8,7 @@ use rusqlite::Connection;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use watchd_sdk::sink::SinkError;
 
-use crate::database::Failure;
+use crate::database::DatabaseError;
 use crate::stop;
 use crate::sync::mapping::Plan;
 
@@ -22,7 +22,11 @@ pub struct TriggerGuard {
 
 impl TriggerGuard {
     /// From now on, SQLite compiles no statement whose triggers could write what the plan does.
-    pub fn protect(&mut self, connection: &mut Connection, plan: &Plan) -> Result<(), Failure> {
+    pub fn protect(
+        &mut self,
+        connection: &mut Connection,
+        plan: &Plan,
+    ) -> Result<(), DatabaseError> {
         let columns = plan.columns.iter().map(|column| column.name.to_ascii_lowercase());
         self.filled.insert(super::name(plan).to_ascii_lowercase(), Arc::new(columns.collect()));
         let filled = self.filled.clone();

@@ -11,13 +11,13 @@ use watchd_sdk::sink::SinkError;
 
 use super::triggers::TriggerGuard;
 use super::{identity, name, source_row, table, text_of, type_of, typed};
-use crate::database::{Failure, identifier, listed, literal};
+use crate::database::{DatabaseError, comma_list, identifier, literal};
 use crate::sync::compare::{canonical, is_same};
 use crate::sync::edit::{Edit, Op, Rejection, WriteError};
-use crate::sync::kept::Kept;
 use crate::sync::mapping::{Column, Plan, Value};
-use crate::sync::shape::Shape;
-use crate::sync::{changed_in_target, kept_by_trigger, unfit};
+use crate::sync::saved_columns::SavedColumns;
+use crate::sync::target_schema::TargetSchema;
+use crate::sync::{changed_in_target, kept_by_trigger, unusable_key};
 
 /// Parameter N of each statement is source column N - 1.
 struct Writer {
@@ -26,24 +26,24 @@ struct Writer {
     insert: String,
     update: String,
     delete: String,
-    /// The columns whose stored values are returned, each with the source column's place.
+    /// The columns whose stored values are returned, each with the source column's index.
     checked: Vec<(String, usize)>,
-    stamp: Option<String>,
+    signature: Option<String>,
 }
 
-/// It changes when the table is replaced, or a column that the plan fills.
-fn stamp(connection: &Connection, plan: &Plan) -> Result<Option<String>, Failure> {
+/// A text that changes when the table, or a column that the plan fills, is replaced.
+fn signature(connection: &Connection, plan: &Plan) -> Result<Option<String>, DatabaseError> {
     let sql = format!(
         "SELECT ({}) || group_concat(name || ' ' || type) FROM pragma_table_xinfo({}) \
          WHERE name COLLATE NOCASE IN ({})",
         identity(plan),
         literal(&name(plan)),
-        listed(plan.columns.iter().map(|column| literal(&column.name)))
+        comma_list(plan.columns.iter().map(|column| literal(&column.name)))
     );
     Ok(connection.prepare_cached(&sql)?.query_row([], |row| row.get(0))?)
 }
 
-fn triggers(connection: &Connection, plan: &Plan) -> Result<Vec<String>, Failure> {
+fn triggers(connection: &Connection, plan: &Plan) -> Result<Vec<String>, DatabaseError> {
     let sql =
         "SELECT name FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE";
     let mut statement = connection.prepare(sql)?;
@@ -54,15 +54,16 @@ impl Writer {
     fn new(
         connection: &Connection,
         plan: Plan,
-        shape: &Shape,
-        kept: Option<&Kept>,
-    ) -> Result<Self, Failure> {
+        target_schema: &TargetSchema,
+        saved: Option<&SavedColumns>,
+    ) -> Result<Self, DatabaseError> {
         let table = table(&plan);
         let value = |column: &Column| match &column.value {
             Value::Copied(at) => format!("?{}", at + 1),
             Value::Computed { sql, .. } => format!("(SELECT {sql} FROM {})", source_row(&plan)),
         };
-        let is_written = |it: &&Column| !shape.column(&it.name).is_some_and(|it| it.is_generated);
+        let is_written =
+            |it: &&Column| !target_schema.column(&it.name).is_some_and(|it| it.is_generated);
         let written = plan.columns.iter().filter(is_written);
         let written =
             Vec::from_iter(written.map(|column| (identifier(&column.name), value(column))));
@@ -70,13 +71,13 @@ impl Writer {
         // A column of another type converts what it can: '007' to 7, or a numeric to a float.
         let may_convert = |(name, at): &(&str, usize)| {
             let wanted = type_of(&plan.schema.columns[*at]);
-            shape
+            target_schema
                 .column(name)
                 .is_none_or(|it| it.is_generated || !it.declared_type.eq_ignore_ascii_case(wanted))
         };
         let checked = plan.copied().filter(may_convert);
         let checked = Vec::from_iter(checked.map(|(name, at)| (name.to_owned(), at)));
-        let returning = match listed(checked.iter().map(|(name, _)| identifier(name))) {
+        let returning = match comma_list(checked.iter().map(|(name, _)| identifier(name))) {
             none if none.is_empty() => none,
             names => format!("RETURNING {names}"),
         };
@@ -91,31 +92,36 @@ impl Writer {
         };
         let insert = |more: Vec<(String, String)>| {
             let (names, values): (Vec<_>, Vec<_>) = written.iter().cloned().chain(more).unzip();
-            format!("INSERT {abort} INTO {table} ({}) VALUES ({})", listed(names), listed(values))
+            format!(
+                "INSERT {abort} INTO {table} ({}) VALUES ({})",
+                comma_list(names),
+                comma_list(values)
+            )
         };
         let key = Vec::from_iter(plan.key.iter().map(|(_, at)| format!("?{}", at + 1)));
-        let own = kept.map(|kept| kept.values(&plan, &key)).unwrap_or_default();
+        let own = saved.map(|saved| saved.values(&plan, &key)).unwrap_or_default();
         let key_names = || plan.key.iter().map(|(name, _)| identifier(name));
         let matches = key_names().zip(&key).map(|(name, value)| format!("{name} = {value}"));
         let matches = Vec::from_iter(matches).join(" AND ");
-        let assignments = listed(written.iter().map(|(name, value)| format!("{name} = {value}")));
+        let assignments =
+            comma_list(written.iter().map(|(name, value)| format!("{name} = {value}")));
         // Only this shows whether the key has a unique index.
         let probe =
-            format!("{} ON CONFLICT ({}) DO NOTHING", insert(Vec::new()), listed(key_names()));
+            format!("{} ON CONFLICT ({}) DO NOTHING", insert(Vec::new()), comma_list(key_names()));
         connection.prepare(&probe)?;
         Ok(Self {
             load: format!("{} {returning}", insert(own)),
             insert: format!("{} {returning}", insert(Vec::new())),
             update: format!("UPDATE {abort} {table} SET {assignments} WHERE {matches} {returning}"),
             delete: format!("DELETE FROM {table} WHERE {matches}"),
-            stamp: stamp(connection, &plan)?,
+            signature: signature(connection, &plan)?,
             checked,
             plan,
         })
     }
 
     /// `1.0` and `1.00` are one key, and would be two texts.
-    fn key_spelling(&self, at: usize, text: &str) -> Option<Owned> {
+    fn canonical_key(&self, at: usize, text: &str) -> Option<Owned> {
         let column = &self.plan.schema.columns[at];
         let varies =
             column.kind() == Kind::Numeric && !column.array && !column.type_name.contains('(');
@@ -135,7 +141,7 @@ impl Writer {
         let cells = Vec::from_iter(edit.record.row.columns().map(|(_, text)| text));
         for (at, text) in cells.iter().enumerate().take(statement.parameter_count()) {
             match text
-                .and_then(|text| self.key_spelling(at, text).or_else(|| typed(&columns[at], text)))
+                .and_then(|text| self.canonical_key(at, text).or_else(|| typed(&columns[at], text)))
             {
                 Some(value) => statement.raw_bind_parameter(at + 1, value)?,
                 None => statement.raw_bind_parameter(at + 1, text)?,
@@ -145,15 +151,15 @@ impl Writer {
         while let Some(row) = rows.next()? {
             for (place, (name, at)) in self.checked.iter().enumerate() {
                 if !is_same(&columns[*at], cells[*at], text_of(row.get_ref(place)?).as_deref()) {
-                    return Err(Rejection::Altered(name.clone()));
+                    return Err(Rejection::ValueChanged(name.clone()));
                 }
             }
         }
-        if connection.changes() == 1 { Ok(()) } else { Err(Rejection::Miscounted) }
+        if connection.changes() == 1 { Ok(()) } else { Err(Rejection::WrongRowCount) }
     }
 
-    fn check_stamp(&self, connection: &Connection) -> Result<(), SinkError> {
-        match stamp(connection, &self.plan)? == self.stamp {
+    fn check_signature(&self, connection: &Connection) -> Result<(), SinkError> {
+        match signature(connection, &self.plan)? == self.signature {
             true => Ok(()),
             false => Err(changed_in_target(&self.plan)),
         }
@@ -174,23 +180,24 @@ impl Writers {
         connection: &mut Connection,
         index: usize,
         plan: Plan,
-        shape: &Shape,
-        kept: Option<&Kept>,
+        target_schema: &TargetSchema,
+        saved: Option<&SavedColumns>,
     ) -> Result<(), SinkError> {
         self.guard.protect(connection, &plan)?;
         // Four statements and a stamp for each table.
         connection.set_prepared_statement_cache_capacity(5 * (self.writers.len() + 1));
-        let writer = Writer::new(connection, plan.clone(), shape, kept);
-        self.writers.insert(index, writer.map_err(|failure| unfit(&plan, failure))?);
+        let writer = Writer::new(connection, plan.clone(), target_schema, saved);
+        self.writers.insert(index, writer.map_err(|error| unusable_key(&plan, error))?);
         Ok(())
     }
 
     /// Deletes every row that meets the condition, and counts them.
     pub fn clear(connection: &Connection, plan: &Plan, condition: &str) -> Result<u64, SinkError> {
         let rows = format!("FROM {} WHERE {condition}", table(plan));
-        let count = connection.execute(&format!("DELETE {rows}"), []).map_err(Failure::from)?;
+        let count =
+            connection.execute(&format!("DELETE {rows}"), []).map_err(DatabaseError::from)?;
         let any_left = format!("SELECT EXISTS (SELECT 1 {rows})");
-        match connection.query_row(&any_left, [], |row| row.get(0)).map_err(Failure::from)? {
+        match connection.query_row(&any_left, [], |row| row.get(0)).map_err(DatabaseError::from)? {
             true => Err(kept_by_trigger(plan, &triggers(connection, plan)?)),
             false => Ok(count as u64),
         }
@@ -200,14 +207,14 @@ impl Writers {
         for edit in edits {
             let writer = &self.writers[&edit.record.table.index()];
             if let Err(rejection) = writer.write(connection, edit) {
-                writer.check_stamp(connection)?;
+                writer.check_signature(connection)?;
                 return Err(edit.error(rejection, &triggers(connection, &writer.plan)?));
             }
         }
         Ok(())
     }
 
-    pub fn check_stamps(&self, connection: &Connection) -> Result<(), SinkError> {
-        self.writers.values().try_for_each(|writer| writer.check_stamp(connection))
+    pub fn check_signatures(&self, connection: &Connection) -> Result<(), SinkError> {
+        self.writers.values().try_for_each(|writer| writer.check_signature(connection))
     }
 }

@@ -10,9 +10,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::sync::compare::canonical;
 
 /// Each table is known by its index in the watch.
-pub struct Expected(Connection);
+pub struct ExpectedRows(Connection);
 
-/// One for each source column. A row from before a column was added lacks it.
+/// A hash for each source column. A row from before a column was added lacks it.
 pub struct Hashes(Vec<u8>);
 
 fn hash(column: &Column, text: Option<&str>) -> [u8; 8] {
@@ -40,7 +40,7 @@ fn key_of(record: &Record) -> String {
     key_text(record.table.schema(), record.row.key().into_iter().map(Some))
 }
 
-impl Expected {
+impl ExpectedRows {
     pub fn new() -> rusqlite::Result<Self> {
         // With no name, the file is private and goes with the connection.
         let connection = Connection::open("")?;

@@ -11,9 +11,9 @@ use watchd_sdk::sink::SinkError;
 use watchd_sdk::{Client, TableName, Version};
 
 pub use self::rows::{Comparison, Difference};
-use self::run::Run;
+use self::run::Verification;
 use super::Mapping;
-use crate::database::{Store, listed, literal};
+use crate::database::{LedgerStore, comma_list, literal};
 use crate::{DatabaseUrl, stop};
 
 pub struct Request<'a> {
@@ -27,12 +27,12 @@ pub struct Request<'a> {
     pub timeout: Duration,
 }
 
-/// Of one sync.
+/// The outcome for one sync.
 pub struct Report {
     pub sink: String,
-    /// The lowest and the highest at which rows were compared. Only a sharded sync has two.
+    /// The lowest and the highest version compared. They differ only for a sharded sync.
     pub versions: (Version, Version),
-    /// It did not reach that version, and changes lie between.
+    /// The sync did not reach the snapshot's version in time, and lacks changes.
     pub is_behind: bool,
     pub tables: Vec<TableReport>,
 }
@@ -46,7 +46,7 @@ pub struct TableReport {
 }
 
 /// A row of `watchd_tables`.
-struct Filled {
+struct SyncedTable {
     source: TableName,
     target: TableName,
     fingerprint: String,
@@ -59,10 +59,12 @@ fn spill_failed(error: rusqlite::Error) -> SinkError {
 }
 
 /// Each sync that the request names, with its tables.
-async fn registry(request: &Request<'_>) -> Result<Vec<(Store, Vec<Filled>)>, SinkError> {
+async fn registry(
+    request: &Request<'_>,
+) -> Result<Vec<(LedgerStore, Vec<SyncedTable>)>, SinkError> {
     let url = &request.url;
     let mut sinks = Vec::new();
-    for mut store in Store::inspectors(url, "sync").await? {
+    for mut store in LedgerStore::inspectors(url, "sync").await? {
         for name in store.names().await? {
             let sql = format!(
                 "SELECT source, name, fingerprint FROM watchd_tables WHERE sink = {} ORDER BY source",
@@ -72,16 +74,16 @@ async fn registry(request: &Request<'_>) -> Result<Vec<(Store, Vec<Filled>)>, Si
             for mut row in store.database().await?.query(&sql).await? {
                 let [source, target, fingerprint] =
                     std::array::from_fn(|at| row[at].take().unwrap_or_default());
-                tables.push(Filled {
+                tables.push(SyncedTable {
                     source: source.parse().map_err(stop)?,
                     target: target.parse().map_err(stop)?,
                     fingerprint,
                 });
             }
-            sinks.push((store.beside(&name), tables));
+            sinks.push((store.for_sink(&name), tables));
         }
     }
-    let names = listed(sinks.iter().map(|(store, _)| store.name.clone()));
+    let names = comma_list(sinks.iter().map(|(store, _)| store.name.clone()));
     sinks.retain(|(store, _)| request.name.is_none_or(|name| name == store.name));
     match request.name {
         _ if !sinks.is_empty() => Ok(sinks),
@@ -108,14 +110,14 @@ pub async fn verify(client: &Client, request: &Request<'_>) -> Result<Vec<Report
     for (mut store, mut tables) in sinks {
         let (ledger, _) = store.read().await?;
         let cursor = ledger.entries()[0].cursor.as_ref();
-        tables.retain(|Filled { source, .. }| match request.tables {
+        tables.retain(|SyncedTable { source, .. }| match request.tables {
             // The sync may have been given fewer tables since.
             [] => cursor.is_none_or(|cursor| cursor.span_of(source).is_some()),
             named => named.contains(source),
         });
         if !tables.is_empty() {
             let mut run =
-                Run { client, store, tables, mapping: &mapping, timeout: request.timeout };
+                Verification { client, store, tables, mapping: &mapping, timeout: request.timeout };
             reports.push(run.report().await?);
         }
     }

@@ -3,12 +3,12 @@
 use tokio::task::block_in_place;
 use watchd_sdk::sink::SinkError;
 
-use super::expected::{Expected, key_text};
+use super::expected::{ExpectedRows, key_text};
 use super::spill_failed;
-use crate::database::{Database, Failure, Texts, identifier, listed};
+use crate::database::{Database, DatabaseError, TextRow, comma_list, identifier};
 use crate::sync::mapping::Plan;
-use crate::sync::shape::{Shape, own_rows};
 use crate::sync::sqlite::text_of;
+use crate::sync::target_schema::{TargetSchema, from_clause};
 
 const LISTED_MAX: usize = 20;
 const ROWS_PER_FETCH: usize = 1024;
@@ -22,10 +22,10 @@ pub enum Difference {
 
 #[derive(Default)]
 pub struct Comparison {
-    /// In the target.
+    /// How many rows the target has.
     pub rows: u64,
     pub differing: u64,
-    /// The first few, each with its key as a JSON array.
+    /// The first few differences, each with its key as a JSON array.
     pub differences: Vec<(String, Difference)>,
 }
 
@@ -41,15 +41,16 @@ impl Comparison {
 async fn each_row(
     database: &mut Database,
     select: &str,
-    mut each: impl FnMut(Texts) -> Result<(), SinkError>,
+    mut each: impl FnMut(TextRow) -> Result<(), SinkError>,
 ) -> Result<(), SinkError> {
     if let Database::Sqlite(connection) = database {
         return block_in_place(|| {
-            let mut statement = connection.prepare(select).map_err(Failure::from)?;
+            let mut statement = connection.prepare(select).map_err(DatabaseError::from)?;
             let width = statement.column_count();
             let rows = statement
                 .query_map([], |row| (0..width).map(|at| row.get_ref(at).map(text_of)).collect());
-            rows.map_err(Failure::from)?.try_for_each(|row| each(row.map_err(Failure::from)?))
+            rows.map_err(DatabaseError::from)?
+                .try_for_each(|row| each(row.map_err(DatabaseError::from)?))
         });
     }
     database.run(&format!("DECLARE copy NO SCROLL CURSOR FOR {select}")).await?;
@@ -62,29 +63,30 @@ async fn each_row(
     }
 }
 
-/// `index` is the table's in `expected`.
+/// `index` identifies the table in `expected`.
 pub async fn compare(
     database: &mut Database,
     plan: &Plan,
-    expected: &Expected,
+    expected: &ExpectedRows,
     index: usize,
 ) -> Result<Comparison, SinkError> {
-    let shape = Shape::of(database, plan).await?;
+    let target_schema = TargetSchema::of(database, plan).await?;
     let copied = Vec::from_iter(plan.copied());
     // A column that the source has only just gained may not be there yet.
-    let column =
-        |(name, _): &(&str, usize)| shape.column(name).map_or("NULL".into(), |_| identifier(name));
+    let column = |(name, _): &(&str, usize)| {
+        target_schema.column(name).map_or("NULL".into(), |_| identifier(name))
+    };
     let select = format!(
         "SELECT {} FROM {}",
-        listed(copied.iter().map(column)),
-        own_rows(database, plan).await?
+        comma_list(copied.iter().map(column)),
+        from_clause(database, plan).await?
     );
-    let place_of = |(_, key): &(String, usize)| copied.iter().position(|(_, at)| at == key);
-    let key_places = Vec::from_iter(plan.key.iter().filter_map(place_of));
+    let index_of = |(_, key): &(String, usize)| copied.iter().position(|(_, at)| at == key);
+    let key_indexes = Vec::from_iter(plan.key.iter().filter_map(index_of));
     let mut comparison = Comparison::default();
-    let check = |row: Texts| {
+    let check = |row: TextRow| {
         comparison.rows += 1;
-        let key = key_text(&plan.schema, key_places.iter().map(|place| row[*place].as_deref()));
+        let key = key_text(&plan.schema, key_indexes.iter().map(|at| row[*at].as_deref()));
         let Some(hashes) = expected.take(index, &key).map_err(spill_failed)? else {
             comparison.note(key, Difference::Extra);
             return Ok(());

@@ -11,21 +11,21 @@ use tokio::time::{Instant, sleep};
 use watchd_sdk::sink::{Ledger, LedgerEntry, SinkError};
 use watchd_sdk::{Change, Client, Cursor, Record, Signal, Table, Version};
 
-use super::expected::Expected;
-use super::{Filled, Report, TableReport, rows, spill_failed};
-use crate::database::{Store, listed};
+use super::expected::ExpectedRows;
+use super::{Report, SyncedTable, TableReport, rows, spill_failed};
+use crate::database::{LedgerStore, comma_list};
 use crate::stop;
 use crate::sync::Mapping;
 use crate::sync::mapping::{Plan, Value};
-use crate::sync::shape::{self, Shape};
+use crate::sync::target_schema::{self, TargetSchema};
 
-/// A resync while the snapshot is brought up spoils an attempt.
+/// An attempt fails if a resync comes while the snapshot catches up.
 const ATTEMPTS_MAX: usize = 3;
 const LEDGER_POLL: Duration = Duration::from_millis(100);
 
 /// The cluster's rows.
 struct Snapshot {
-    rows: Expected,
+    rows: ExpectedRows,
     /// With their latest columns, by index.
     tables: BTreeMap<usize, Table>,
 }
@@ -68,15 +68,15 @@ fn version_of(entry: &LedgerEntry) -> Option<Version> {
 }
 
 /// The comparison of one sync's tables.
-pub struct Run<'a> {
+pub struct Verification<'a> {
     pub client: &'a Client,
-    pub store: Store,
-    pub tables: Vec<Filled>,
+    pub store: LedgerStore,
+    pub tables: Vec<SyncedTable>,
     pub mapping: &'a Mapping,
     pub timeout: Duration,
 }
 
-impl Run<'_> {
+impl Verification<'_> {
     fn selections(&self) -> Vec<String> {
         self.tables.iter().map(|filled| filled.source.to_string()).collect()
     }
@@ -85,8 +85,8 @@ impl Run<'_> {
         for _ in 0..ATTEMPTS_MAX {
             let (mut snapshot, cursor) = self.snapshot().await?;
             let is_behind = !self.await_sink(cursor.version()).await?;
-            let ledger = self.freeze_target(&self.plans(&snapshot)?).await?;
-            let versions = self.bring_up(&mut snapshot, &cursor, &ledger).await?;
+            let ledger = self.begin_target_snapshot(&self.plans(&snapshot)?).await?;
+            let versions = self.catch_up(&mut snapshot, &cursor, &ledger).await?;
             if let Some(versions) = versions {
                 let tables = self.compare(&snapshot).await?;
                 return Ok(Report { sink: self.store.name.clone(), versions, is_behind, tables });
@@ -96,12 +96,12 @@ impl Run<'_> {
         Err(stop(format!("a resync interrupted each of {ATTEMPTS_MAX} attempts: run it again")))
     }
 
-    /// With every commit so far.
+    /// Takes a snapshot that has every commit so far.
     async fn snapshot(&self) -> Result<(Snapshot, Cursor), SinkError> {
         let barrier = self.client.barrier().await.map_err(stop)?;
         let mut watch = self.client.watch(self.selections()).map_err(stop)?;
         let mut snapshot =
-            Snapshot { rows: Expected::new().map_err(spill_failed)?, tables: BTreeMap::new() };
+            Snapshot { rows: ExpectedRows::new().map_err(spill_failed)?, tables: BTreeMap::new() };
         let all_keys = LedgerEntry::default();
         loop {
             match watch.next().await.map_err(stop)? {
@@ -119,7 +119,7 @@ impl Run<'_> {
     }
 
     fn plan(&self, table: &Table) -> Result<Plan, SinkError> {
-        let Filled { source, target, fingerprint } = &self.tables[table.index()];
+        let SyncedTable { source, target, fingerprint } = &self.tables[table.index()];
         let plan = self.mapping.plan(table, target.clone())?;
         match plan.fingerprint == *fingerprint {
             true => Ok(plan),
@@ -194,10 +194,10 @@ impl Run<'_> {
     }
 
     /// Begins the transaction in which the target is read, and gives its cursors there.
-    async fn freeze_target(&mut self, plans: &[Plan]) -> Result<Ledger, SinkError> {
+    async fn begin_target_snapshot(&mut self, plans: &[Plan]) -> Result<Ledger, SinkError> {
         let database = self.store.database().await?;
         for plan in plans {
-            if Shape::of(database, plan).await?.columns.is_empty() {
+            if TargetSchema::of(database, plan).await?.columns.is_empty() {
                 return Err(stop(format!(
                     "{} is gone from the target: sync makes it again",
                     plan.target
@@ -208,7 +208,7 @@ impl Run<'_> {
             // Locked before the snapshot, to which a table that was rewritten since would look empty.
             true => format!(
                 "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK {} IN ACCESS SHARE MODE",
-                listed(plans.iter().map(|plan| shape::table(database, plan)))
+                comma_list(plans.iter().map(|plan| target_schema::table(database, plan)))
             ),
             false => "BEGIN".into(),
         };
@@ -218,7 +218,7 @@ impl Run<'_> {
 
     /// Applies the changes after `from` to each range, up to its cursor. Gives the lowest and the
     /// highest version that the rows are then at, or `None` if a resync came between.
-    async fn bring_up(
+    async fn catch_up(
         &self,
         snapshot: &mut Snapshot,
         from: &Cursor,

@@ -6,35 +6,36 @@ use watchd_sdk::sink::SinkError;
 
 use super::mapping::{Column, Plan, Value};
 use super::postgres;
-use super::shape::{self, Shape, TargetColumn};
 use super::steps::{Step, run};
-use super::target::{Layout, Target};
-use crate::database::{Database, identifier, listed, literal};
+use super::target::{ManagedLayout, Target};
+use super::target_schema::{self, TargetColumn, TargetSchema};
+use crate::database::{Database, comma_list, identifier, literal};
 use crate::stop;
 
+/// How freely a table may be altered, which depends on the rows that stay in it.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Latitude {
-    /// The table has rows that stay.
-    Add,
-    /// It has rows of other ranges, which will be replaced in their own time.
-    AddOrRefuse,
-    /// It is emptied in this transaction.
-    Any { rekey: bool },
+pub enum AlterMode {
+    /// All rows stay, so columns may only be added.
+    KeepRows,
+    /// Rows of other ranges stay until their own resync, so no type or key may change.
+    PartialResync,
+    /// This transaction empties the table. Its key may change only with `rekey`.
+    FullResync { rekey: bool },
 }
 
 /// What must be done to a table before it takes a plan's rows.
-pub struct Reshaping<'a> {
+pub struct Migration<'a> {
     target: &'a Target<'a>,
     /// As SQL spells it.
     table: String,
-    /// With the renames made.
-    shape: Shape,
-    layout: Layout,
+    /// The columns as they will be after `renames`.
+    target_schema: TargetSchema,
+    layout: ManagedLayout,
     renames: Vec<Step>,
     steps: Vec<Step>,
     pub needs_no_rows: bool,
     /// The user's columns, whose values can be kept through a resync.
-    pub own_columns: Vec<TargetColumn>,
+    pub user_columns: Vec<TargetColumn>,
 }
 
 fn source_number(plan: &Plan, column: &Column) -> Option<i32> {
@@ -49,43 +50,43 @@ fn definition(name: &str, type_name: &str) -> String {
 }
 
 fn quoted(names: &[String]) -> String {
-    listed(names.iter().map(|name| identifier(name)))
+    comma_list(names.iter().map(|name| identifier(name)))
 }
 
-impl<'a> Reshaping<'a> {
-    /// Changes nothing.
+impl<'a> Migration<'a> {
+    /// Plans the steps, and changes nothing.
     pub async fn of(
         database: &mut Database,
         target: &'a Target<'a>,
-        latitude: Latitude,
+        mode: AlterMode,
     ) -> Result<Self, SinkError> {
-        let types = shape::types(database, target.plan).await?;
-        let mut reshaping = Self {
+        let types = target_schema::types(database, target.plan).await?;
+        let mut migration = Self {
             target,
-            table: shape::table(database, target.plan),
-            shape: Shape::of(database, target.plan).await?,
+            table: target_schema::table(database, target.plan),
+            target_schema: TargetSchema::of(database, target.plan).await?,
             layout: target.layout.clone(),
             renames: Vec::new(),
             steps: Vec::new(),
             needs_no_rows: false,
-            own_columns: Vec::new(),
+            user_columns: Vec::new(),
         };
         match target.exists {
-            true => reshaping.alter(database, &types, latitude).await?,
-            false => reshaping.create(database, &types).await?,
+            true => migration.alter(database, &types, mode).await?,
+            false => migration.create(database, &types).await?,
         }
-        let Layout { filled, retired, .. } = &mut reshaping.layout;
-        if latitude != Latitude::Add {
+        let ManagedLayout { filled, retired, .. } = &mut migration.layout;
+        if mode != AlterMode::KeepRows {
             retired.extend(std::mem::take(filled).into_keys());
         }
-        if matches!(latitude, Latitude::Any { .. }) {
+        if matches!(mode, AlterMode::FullResync { .. }) {
             retired.clear();
         }
         for column in &target.plan.columns {
-            reshaping.layout.retired.remove(&column.name);
-            reshaping.layout.filled.insert(column.name.clone(), source_number(target.plan, column));
+            migration.layout.retired.remove(&column.name);
+            migration.layout.filled.insert(column.name.clone(), source_number(target.plan, column));
         }
-        Ok(reshaping)
+        Ok(migration)
     }
 
     pub fn is_needed(&self) -> bool {
@@ -97,7 +98,7 @@ impl<'a> Reshaping<'a> {
         run(database, self.target.plan, std::mem::take(&mut self.renames)).await
     }
 
-    /// Also enters the table as this sink's.
+    /// Runs the steps, and registers the table as this sink's.
     pub async fn apply(&mut self, database: &mut Database) -> Result<(), SinkError> {
         if self.is_needed() {
             self.rename(database).await?;
@@ -136,7 +137,7 @@ impl<'a> Reshaping<'a> {
         self.steps.push(Step::Required(format!(
             "CREATE TABLE {} ({}, PRIMARY KEY ({}))",
             self.table,
-            listed(columns().map(|(name, of)| definition(name, of))),
+            comma_list(columns().map(|(name, of)| definition(name, of))),
             quoted(&self.layout.key)
         )));
         Ok(())
@@ -146,52 +147,52 @@ impl<'a> Reshaping<'a> {
         &mut self,
         database: &mut Database,
         types: &[String],
-        latitude: Latitude,
+        mode: AlterMode,
     ) -> Result<(), SinkError> {
         let plan = self.target.plan;
-        if latitude != Latitude::Add {
+        if mode != AlterMode::KeepRows {
             self.follow_renames();
         }
-        let own_columns = self.columns_of_the_user();
-        let has_key = plan.key.iter().all(|(name, _)| self.shape.column(name).is_some());
-        if latitude != Latitude::Add
+        let user_columns = self.user_columns();
+        let has_key = plan.key.iter().all(|(name, _)| self.target_schema.column(name).is_some());
+        if mode != AlterMode::KeepRows
             && has_key
-            && !own_columns.is_empty()
+            && !user_columns.is_empty()
             && self.has_row(database, "1 = 1").await?
         {
-            self.own_columns.extend(own_columns.iter().filter(|own| !own.is_generated).cloned());
+            self.user_columns.extend(user_columns.iter().filter(|own| !own.is_generated).cloned());
         }
         let retyped = self.retyped(database, types).await?;
         // SQLite cannot alter a key column.
-        let is_stuck = !database.is_postgres()
+        let is_key_retyped = !database.is_postgres()
             && self.layout.key.iter().any(|name| retyped.contains_key(name));
         let is_rekeyed =
-            !self.layout.key.is_empty() && (self.layout.key != plan.key_names() || is_stuck);
-        if is_rekeyed && latitude != (Latitude::Any { rekey: true }) {
+            !self.layout.key.is_empty() && (self.layout.key != plan.key_names() || is_key_retyped);
+        if is_rekeyed && mode != (AlterMode::FullResync { rekey: true }) {
             return Err(self.needs_rebuild("the key"));
         }
-        let has_returned = retyped.keys().any(|name| self.layout.retired.contains(name));
-        if (latitude == Latitude::AddOrRefuse && !retyped.is_empty())
-            || (latitude == Latitude::Add && has_returned)
+        let is_retired_retyped = retyped.keys().any(|name| self.layout.retired.contains(name));
+        if (mode == AlterMode::PartialResync && !retyped.is_empty())
+            || (mode == AlterMode::KeepRows && is_retired_retyped)
         {
             return Err(self.needs_rebuild("the type of a column"));
         }
-        self.needs_no_rows = is_rekeyed || (!retyped.is_empty() && latitude != Latitude::Add);
+        self.needs_no_rows = is_rekeyed || (!retyped.is_empty() && mode != AlterMode::KeepRows);
         if is_rekeyed && !database.is_postgres() {
-            return self.recreate(database, types, &own_columns).await;
+            return self.recreate(database, types, &user_columns).await;
         }
         if is_rekeyed {
             self.drop_key(database).await?;
         }
-        if matches!(latitude, Latitude::Any { .. }) {
+        if matches!(mode, AlterMode::FullResync { .. }) {
             self.drop_columns();
             self.retype(database, retyped);
         }
-        if latitude != Latitude::Add && database.is_postgres() {
+        if mode != AlterMode::KeepRows && database.is_postgres() {
             self.allow_nulls_where_unfilled();
         }
         for (column, type_name) in plan.columns.iter().zip(types) {
-            self.add_column(database, &column.name, type_name, latitude).await?;
+            self.add_column(database, &column.name, type_name, mode).await?;
         }
         if is_rekeyed {
             self.layout.key = plan.key_names();
@@ -205,14 +206,14 @@ impl<'a> Reshaping<'a> {
         let plan = self.target.plan;
         for column in &plan.columns {
             let Some(number) = source_number(plan, column) else { continue };
-            let is_its_past = |(name, filled): &(&String, &Option<i32>)| {
+            let is_old_name = |(name, filled): &(&String, &Option<i32>)| {
                 **filled == Some(number) && plan.columns.iter().all(|kept| kept.name != **name)
             };
-            let Some((old, _)) = self.layout.filled.iter().find(is_its_past) else { continue };
+            let Some((old, _)) = self.layout.filled.iter().find(is_old_name) else { continue };
             let old = old.clone();
             let new = &column.name;
-            let is_taken = self.shape.column(new).is_some_and(|other| other.name != old);
-            let renamed = self.shape.columns.iter_mut().find(|column| column.name == old);
+            let is_taken = self.target_schema.column(new).is_some_and(|other| other.name != old);
+            let renamed = self.target_schema.columns.iter_mut().find(|column| column.name == old);
             if let Some(renamed) = renamed.filter(|_| !is_taken) {
                 self.renames.push(Step::Required(format!(
                     "ALTER TABLE {} RENAME COLUMN {} TO {}",
@@ -226,7 +227,7 @@ impl<'a> Reshaping<'a> {
         }
     }
 
-    fn columns_of_the_user(&self) -> Vec<TargetColumn> {
+    fn user_columns(&self) -> Vec<TargetColumn> {
         let plan = self.target.plan;
         let ours = plan.columns.iter().map(|column| &column.name);
         let mut ours = Vec::from_iter(ours.chain(self.layout.names()));
@@ -235,9 +236,9 @@ impl<'a> Reshaping<'a> {
             ours.extend(plan.schema.columns.iter().map(|column| &column.name));
         }
         let is_own = |column: &&TargetColumn| {
-            !ours.iter().any(|name| self.shape.is_same_name(name, &column.name))
+            !ours.iter().any(|name| self.target_schema.is_same_name(name, &column.name))
         };
-        self.shape.columns.iter().filter(is_own).cloned().collect()
+        self.target_schema.columns.iter().filter(is_own).cloned().collect()
     }
 
     /// The columns that watchd made and that need another type now, with that type. One that only
@@ -254,11 +255,14 @@ impl<'a> Reshaping<'a> {
             else {
                 continue;
             };
-            let Some(declared) = self.shape.column(name).map(|it| it.declared_type.clone()) else {
+            let Some(declared) = self.target_schema.column(name).map(|it| it.declared_type.clone())
+            else {
                 continue;
             };
-            let unlimited = format!("SELECT {}", postgres::unlimited(&literal(&made_as)));
-            if !database.is_postgres() || database.value(&unlimited).await?.as_ref() != Some(wanted)
+            let without_modifiers =
+                format!("SELECT {}", postgres::without_modifiers(&literal(&made_as)));
+            if !database.is_postgres()
+                || database.value(&without_modifiers).await?.as_ref() != Some(wanted)
             {
                 retyped.insert(name.clone(), wanted.clone());
                 continue;
@@ -277,7 +281,7 @@ impl<'a> Reshaping<'a> {
     fn retype(&mut self, database: &Database, retyped: BTreeMap<String, String>) {
         // SQLite can only drop the column and add it again, which an index would prevent.
         if !database.is_postgres() && !retyped.is_empty() {
-            self.steps.push(Step::SetObjectsAside);
+            self.steps.push(Step::RecreateUserObjects);
         }
         for (name, type_name) in retyped {
             if database.is_postgres() {
@@ -293,11 +297,11 @@ impl<'a> Reshaping<'a> {
         }
     }
 
-    /// Those that watchd made and the plan no longer has. One that something uses becomes the user's.
+    /// Drops the columns that watchd made and the plan no longer has. One in use becomes the user's.
     fn drop_columns(&mut self) {
         let plan = self.target.plan;
         let is_gone = |name: &String, _: &mut String| {
-            plan.columns.iter().all(|column| !self.shape.is_same_name(&column.name, name))
+            plan.columns.iter().all(|column| !self.target_schema.is_same_name(&column.name, name))
         };
         for (name, _) in Vec::from_iter(self.layout.columns.extract_if(.., is_gone)) {
             let warning = format!(
@@ -305,7 +309,7 @@ impl<'a> Reshaping<'a> {
                  index, a constraint or a view uses it",
                 plan.target
             );
-            match self.shape.column(&name).map(|column| column.has_dependents) {
+            match self.target_schema.column(&name).map(|column| column.has_dependents) {
                 Some(true) => self.steps.push(Step::Warn(warning)),
                 Some(false) => self.attempt(format!("DROP COLUMN {}", identifier(&name)), warning),
                 None => {}
@@ -322,7 +326,7 @@ impl<'a> Reshaping<'a> {
                 && plan.columns.iter().all(|kept| kept.name != column.name)
         };
         for TargetColumn { name, .. } in
-            Vec::from_iter(self.shape.columns.iter().filter(is_unfilled).cloned())
+            Vec::from_iter(self.target_schema.columns.iter().filter(is_unfilled).cloned())
         {
             // First, since a later step may drop the column.
             let sql = format!(
@@ -337,7 +341,7 @@ impl<'a> Reshaping<'a> {
     }
 
     async fn has_row(&self, database: &mut Database, condition: &str) -> Result<bool, SinkError> {
-        let rows = shape::own_rows(database, self.target.plan).await?;
+        let rows = target_schema::from_clause(database, self.target.plan).await?;
         Ok(database
             .value(&format!("SELECT 1 FROM {rows} WHERE {condition} LIMIT 1"))
             .await?
@@ -349,17 +353,17 @@ impl<'a> Reshaping<'a> {
         &self,
         database: &mut Database,
         name: &str,
-        latitude: Latitude,
+        mode: AlterMode,
     ) -> Result<(), SinkError> {
         let plan = self.target.plan;
         let column = identifier(name);
         let is_made_by_user = self.layout.key.is_empty();
-        let used = match latitude {
-            Latitude::Any { rekey: true } => return Ok(()),
+        let used = match mode {
+            AlterMode::FullResync { rekey: true } => return Ok(()),
             _ if is_made_by_user && self.layout.filled.is_empty() => return Ok(()),
             // One value in every row is what the source's migration leaves, when it is run here first.
-            Latitude::Any { .. } | Latitude::AddOrRefuse if is_made_by_user => {
-                let rows = shape::own_rows(database, plan).await?;
+            AlterMode::FullResync { .. } | AlterMode::PartialResync if is_made_by_user => {
+                let rows = target_schema::from_clause(database, plan).await?;
                 format!(
                     "CAST({column} AS text) IS DISTINCT FROM (SELECT CAST({column} AS text) FROM {rows} LIMIT 1)"
                 )
@@ -381,29 +385,29 @@ impl<'a> Reshaping<'a> {
         database: &mut Database,
         name: &str,
         type_name: &str,
-        latitude: Latitude,
+        mode: AlterMode,
     ) -> Result<(), SinkError> {
-        let is_ours = self.layout.names().any(|ours| self.shape.is_same_name(ours, name));
+        let is_ours = self.layout.names().any(|ours| self.target_schema.is_same_name(ours, name));
         let is_retired = self.layout.retired.contains(name);
-        let has_rows = !matches!(latitude, Latitude::Any { .. });
-        match self.shape.column(name) {
+        let has_rows = !matches!(mode, AlterMode::FullResync { .. });
+        match self.target_schema.column(name) {
             // Rows that were there before would be NULL in a column that somebody dropped.
             None if is_ours && has_rows && !is_retired => {
                 return Err(self.needs_rebuild("the target's copy"));
             }
             None => self.require(format!("ADD COLUMN {}", definition(name, type_name))),
             // In the source, a column that comes with no resync is NULL in every row.
-            Some(_) if is_retired && latitude == Latitude::Add => {
-                return self.check_unused(database, name, latitude).await;
+            Some(_) if is_retired && mode == AlterMode::KeepRows => {
+                return self.check_unused(database, name, mode).await;
             }
             Some(column) if is_ours || column.is_generated => return Ok(()),
-            Some(_) => return self.check_unused(database, name, latitude).await,
+            Some(_) => return self.check_unused(database, name, mode).await,
         }
         self.layout.columns.insert(name.to_owned(), type_name.to_owned());
         Ok(())
     }
 
-    /// In PostgreSQL.
+    /// Only for PostgreSQL.
     async fn drop_key(&mut self, database: &mut Database) -> Result<(), SinkError> {
         let plan = self.target.plan;
         if let Some(constraint) = database.value(&postgres::primary_key(plan)).await? {
@@ -415,22 +419,22 @@ impl<'a> Reshaping<'a> {
         Ok(())
     }
 
-    /// In SQLite, where only a new table can have another key.
+    /// Only for SQLite, where a table cannot change its key.
     async fn recreate(
         &mut self,
         database: &mut Database,
         types: &[String],
-        own_columns: &[TargetColumn],
+        user_columns: &[TargetColumn],
     ) -> Result<(), SinkError> {
         let plan = self.target.plan;
-        if let Some(TargetColumn { name, .. }) = own_columns.first() {
+        if let Some(TargetColumn { name, .. }) = user_columns.first() {
             return Err(stop(format!(
                 "the key of {} has changed, so {} must be made again, which would lose its column \
                  {name:?}: save that and drop it, or drop the table",
                 plan.source, plan.target
             )));
         }
-        self.steps.push(Step::SetObjectsAside);
+        self.steps.push(Step::RecreateUserObjects);
         self.steps.push(Step::Required(format!("DROP TABLE {}", self.table)));
         self.create(database, types).await
     }

@@ -5,7 +5,7 @@ use watchd_sdk::sink::SinkError;
 
 use super::mapping::Plan;
 use super::{postgres, sqlite};
-use crate::database::{Database, Texts};
+use crate::database::{Database, TextRow};
 
 #[derive(Clone)]
 pub struct TargetColumn {
@@ -27,17 +27,17 @@ pub struct TargetColumn {
     pub is_required: bool,
 }
 
-pub struct Shape {
+pub struct TargetSchema {
     pub columns: Vec<TargetColumn>,
     ignores_case: bool,
 }
 
-impl Shape {
+impl TargetSchema {
     /// It has no columns if there is no such table.
     pub async fn of(database: &mut Database, plan: &Plan) -> Result<Self, SinkError> {
         let is_postgres = database.is_postgres();
         let sql = if is_postgres { postgres::columns(plan) } else { sqlite::columns(plan) };
-        let column = |row: Texts| {
+        let column = |row: TextRow| {
             let text = |at: usize| row[at].clone().unwrap_or_default();
             let flag = |at: usize| matches!(row[at].as_deref(), Some("t" | "1"));
             TargetColumn {
@@ -72,9 +72,9 @@ pub fn table(database: &Database, plan: &Plan) -> String {
 }
 
 /// The table for a FROM clause: with its partitions, but without tables that inherit from it.
-pub async fn own_rows(database: &mut Database, plan: &Plan) -> Result<String, SinkError> {
+pub async fn from_clause(database: &mut Database, plan: &Plan) -> Result<String, SinkError> {
     match database {
-        Database::Postgres(client) => Ok(postgres::own_rows(client, plan).await?),
+        Database::Postgres(client) => Ok(postgres::from_clause(client, plan).await?),
         Database::Sqlite(_) => Ok(sqlite::table(plan)),
     }
 }

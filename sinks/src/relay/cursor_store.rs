@@ -1,4 +1,5 @@
-//! Where a relay keeps its cursor. That is apart from its messages, so it commits after them.
+//! Where a relay keeps its cursor. No transaction covers both cursor and messages, so the cursor
+//! commits after them.
 
 use serde::{Deserialize, Serialize};
 use watchd_proto::{Key, crash_point};
@@ -6,15 +7,15 @@ use watchd_sdk::Cursor;
 use watchd_sdk::sink::{Claim, Ledger, SinkError};
 
 use super::nats::Bucket;
-use crate::database::Store;
-use crate::{stop, stored};
+use crate::database::LedgerStore;
+use crate::{parse_stored, stop};
 
-/// What is kept with the cursor.
+/// The relay's own state, which commits with its cursor.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
     /// The rows that were in the table at the cursor have yet to be sent.
     pub backlog: bool,
-    /// The last of those that has been.
+    /// The key of the last of those rows that has been sent.
     pub sent: Option<Key>,
     /// A digest of the URL that the messages went to.
     pub destination: String,
@@ -22,18 +23,18 @@ pub struct State {
     pub sender: Option<String>,
 }
 
-pub enum Bookmark {
-    Database(Store),
+pub enum CursorStore {
+    Database(LedgerStore),
     Bucket(Bucket),
-    /// For a replay.
+    /// For a replay, which stores no cursor.
     Memory(Ledger),
 }
 
 fn parsed((ledger, state): (Ledger, Option<String>)) -> Result<(Ledger, State), SinkError> {
-    Ok((ledger, stored(state, "the state beside the relay's cursor is damaged")?))
+    Ok((ledger, parse_stored(state, "the state beside the relay's cursor is damaged")?))
 }
 
-impl Bookmark {
+impl CursorStore {
     pub async fn read(&mut self) -> Result<(Ledger, State), SinkError> {
         parsed(match self {
             Self::Database(store) => store.read().await?,
@@ -50,7 +51,7 @@ impl Bookmark {
                     store.finish_claim(claim).await
                 };
                 let claimed = claimed.await;
-                parsed(store.checked(claimed)?)
+                parsed(store.close_on_error(claimed)?)
             }
             Self::Bucket(bucket) => {
                 let (mut ledger, state) = bucket.read().await?;
@@ -82,7 +83,7 @@ impl Bookmark {
         match self {
             Self::Database(store) => {
                 let outcome = store.commit(claim, cursor, Some(&state)).await;
-                store.checked(outcome)
+                store.close_on_error(outcome)
             }
             Self::Bucket(bucket) => {
                 crash_point!(Before, Commit);

@@ -3,37 +3,37 @@
 use rusqlite::ErrorCode;
 use watchd_sdk::sink::SinkError;
 
-pub struct Failure {
+pub struct DatabaseError {
     pub why: String,
     /// Trying again may help. Otherwise the statement or its data is at fault.
-    pub may_pass: bool,
+    pub is_transient: bool,
 }
 
-impl From<Failure> for SinkError {
-    fn from(Failure { why, may_pass }: Failure) -> Self {
-        if may_pass { Self::Retry(why) } else { Self::Stop(why) }
+impl From<DatabaseError> for SinkError {
+    fn from(DatabaseError { why, is_transient }: DatabaseError) -> Self {
+        if is_transient { Self::Retry(why) } else { Self::Stop(why) }
     }
 }
 
-impl From<tokio_postgres::Error> for Failure {
+impl From<tokio_postgres::Error> for DatabaseError {
     fn from(error: tokio_postgres::Error) -> Self {
-        let Some(refusal) = error.as_db_error() else {
-            return Self { why: format!("the target: {error}"), may_pass: true };
+        let Some(reported) = error.as_db_error() else {
+            return Self { why: format!("the target: {error}"), is_transient: true };
         };
-        let code = refusal.code().code();
+        let code = reported.code().code();
         // The connection, a standby, a deadlock, resources, pending checks, a lock, a shutdown, I/O.
-        let may_pass = ["08", "25", "40", "53", "55006", "55P03", "57", "58"]
+        let is_transient = ["08", "25", "40", "53", "55006", "55P03", "57", "58"]
             .iter()
             .any(|class| code.starts_with(class));
-        let detail = refusal.detail().map(|detail| format!(" ({detail})")).unwrap_or_default();
-        Self { why: format!("the target says: {}{detail}", refusal.message()), may_pass }
+        let detail = reported.detail().map(|detail| format!(" ({detail})")).unwrap_or_default();
+        Self { why: format!("the target says: {}{detail}", reported.message()), is_transient }
     }
 }
 
-impl From<rusqlite::Error> for Failure {
+impl From<rusqlite::Error> for DatabaseError {
     fn from(error: rusqlite::Error) -> Self {
         use ErrorCode::{DatabaseBusy, DatabaseLocked, DiskFull, OutOfMemory, SystemIoFailure};
-        let may_pass = matches!(
+        let is_transient = matches!(
             error.sqlite_error_code(),
             Some(DatabaseBusy | DatabaseLocked | DiskFull | OutOfMemory | SystemIoFailure)
         );
@@ -41,6 +41,6 @@ impl From<rusqlite::Error> for Failure {
             rusqlite::Error::SqlInputError { msg, .. } => msg,
             other => other.to_string(),
         };
-        Self { why: format!("the target says: {why}"), may_pass }
+        Self { why: format!("the target says: {why}"), is_transient }
     }
 }

@@ -8,12 +8,12 @@ use tokio_postgres::error::SqlState;
 use watchd_sdk::sink::SinkError;
 
 use super::{identity, with_tree};
-use crate::database::Failure;
+use crate::database::DatabaseError;
 use crate::stop;
 use crate::sync::mapping::Plan;
 
-/// Does nothing if the role may not. The session must be outside a transaction.
-pub async fn act_as_replica(client: &Client) -> Result<(), Failure> {
+/// Does nothing if the role lacks the privilege. The session must be outside a transaction.
+pub async fn act_as_replica(client: &Client) -> Result<(), DatabaseError> {
     match client.batch_execute("SET session_replication_role = replica").await {
         Err(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => Ok(()),
         outcome => Ok(outcome?),
@@ -21,36 +21,38 @@ pub async fn act_as_replica(client: &Client) -> Result<(), Failure> {
 }
 
 /// The statement that lets this role act as a replica.
-async fn grant(client: &Client) -> Result<String, Failure> {
+async fn grant(client: &Client) -> Result<String, DatabaseError> {
     let sql = "SELECT format(CASE WHEN current_setting('server_version_num')::int >= 150000 \
         THEN 'GRANT SET ON PARAMETER session_replication_role TO %I' \
         ELSE 'ALTER ROLE %I SET session_replication_role = replica' END, current_user)";
     Ok(client.query_one(sql, &[]).await?.get(0))
 }
 
-/// Those that are allowed.
+/// The side effects of one table that sync allows.
 #[derive(Default)]
-pub struct Reactions {
+pub struct SideEffects {
     /// The triggers that fire, since the user has enabled them for replicas.
     pub triggers: Vec<String>,
-    /// The triggers that do not.
+    /// The triggers that do not fire.
     pub idle_triggers: Vec<String>,
     /// The advice for a foreign key that fails at the commit, if any is checked there.
     deferred_key_advice: Option<String>,
 }
 
-impl Reactions {
+impl SideEffects {
     /// Fails if the table could lose rows, or change other rows than it is told to.
     pub async fn of(client: &Client, plan: &Plan) -> Result<Self, SinkError> {
-        let sql = format!("{} {}", with_tree(&identity(plan)), include_str!("reactions.sql"));
+        let sql = format!("{} {}", with_tree(&identity(plan)), include_str!("side_effects.sql"));
         let table = &plan.target;
-        let mut reactions = Self::default();
-        for row in client.query(&sql, &[]).await.map_err(Failure::from)? {
-            let (kind, name, enabled, fires): (&str, String, &str, bool) =
-                (row.get(0), row.get(1), row.get(2), row.get(3));
+        let mut side_effects = Self::default();
+        for row in client.query(&sql, &[]).await.map_err(DatabaseError::from)? {
+            let kind: &str = row.get(0);
+            let name: String = row.get(1);
+            let enabled: &str = row.get(2);
+            let fires: bool = row.get(3);
             let problem = match kind {
                 "trigger" if !fires => {
-                    reactions.idle_triggers.push(name);
+                    side_effects.idle_triggers.push(name);
                     continue;
                 }
                 _ if !fires => continue,
@@ -72,11 +74,11 @@ impl Reactions {
                      As a superuser, run: ALTER ROLE {name} BYPASSRLS"
                 ),
                 "trigger" if enabled != "O" => {
-                    reactions.triggers.push(name);
+                    side_effects.triggers.push(name);
                     continue;
                 }
                 "deferrable foreign key" => {
-                    reactions.deferred_key_advice = Some(grant(client).await?);
+                    side_effects.deferred_key_advice = Some(grant(client).await?);
                     continue;
                 }
                 _ if enabled == "O" => format!(
@@ -92,15 +94,15 @@ impl Reactions {
             };
             return Err(stop(problem));
         }
-        Ok(reactions)
+        Ok(side_effects)
     }
 }
 
 /// Runs what is deferred to the commit of the writes to these tables.
-pub async fn run_deferred(client: &Client, tables: &[&Reactions]) -> Result<(), SinkError> {
+pub async fn run_deferred(client: &Client, tables: &[&SideEffects]) -> Result<(), SinkError> {
     let advice = tables.iter().find_map(|table| table.deferred_key_advice.as_ref());
-    let meter = Meter::start(client, tables).await?;
-    if advice.is_none() && meter.triggers.is_empty() {
+    let counter = WriteCounter::start(client, tables).await?;
+    if advice.is_none() && counter.triggers.is_empty() {
         return Ok(());
     }
     match (client.batch_execute("SET CONSTRAINTS ALL IMMEDIATE").await, advice) {
@@ -108,24 +110,24 @@ pub async fn run_deferred(client: &Client, tables: &[&Reactions]) -> Result<(), 
             Err(stop(format!(
                 "{}. Sync that table too. Or leave foreign keys unchecked, as a subscription does: \
                  as a superuser, run: {grant}",
-                Failure::from(error).why
+                DatabaseError::from(error).why
             )))
         }
         (outcome, _) => {
-            outcome.map_err(Failure::from)?;
-            meter.check(client, 0).await
+            outcome.map_err(DatabaseError::from)?;
+            counter.check(client, 0).await
         }
     }
 }
 
 /// Catches a trigger that writes to any synchronized table, by PostgreSQL's own count of the rows
 /// that this transaction has written there.
-pub struct Meter {
+pub struct WriteCounter {
     triggers: Vec<String>,
     before: i64,
 }
 
-async fn rows_written(client: &Client) -> Result<i64, Failure> {
+async fn rows_written(client: &Client) -> Result<i64, DatabaseError> {
     let sql = format!(
         "{} SELECT coalesce(sum(pg_stat_get_xact_tuples_inserted(oid) \
            + pg_stat_get_xact_tuples_updated(oid) + pg_stat_get_xact_tuples_deleted(oid)), 0)::int8 \
@@ -135,9 +137,9 @@ async fn rows_written(client: &Client) -> Result<i64, Failure> {
     Ok(client.query_one(&sql, &[]).await?.get(0))
 }
 
-impl Meter {
-    /// For writes to these tables. It costs nothing if no trigger fires on them.
-    pub async fn start(client: &Client, tables: &[&Reactions]) -> Result<Self, Failure> {
+impl WriteCounter {
+    /// Begins to count writes to these tables. It costs nothing if no trigger fires on them.
+    pub async fn start(client: &Client, tables: &[&SideEffects]) -> Result<Self, DatabaseError> {
         let triggers = Vec::from_iter(tables.iter().flat_map(|table| &table.triggers).cloned());
         let before = if triggers.is_empty() { 0 } else { rows_written(client).await? };
         Ok(Self { triggers, before })

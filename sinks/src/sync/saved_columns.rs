@@ -5,17 +5,17 @@ use watchd_proto::pb::Kind;
 use watchd_sdk::sink::SinkError;
 
 use super::mapping::Plan;
-use super::shape::{TargetColumn, own_rows};
-use crate::database::{Database, identifier, listed};
+use super::target_schema::{TargetColumn, from_clause};
+use crate::database::{Database, comma_list, identifier};
 
-pub struct Kept {
+pub struct SavedColumns {
     /// It has the key in `k0`, `k1` and so on, and the values in `v0`, `v1` and so on.
     table: String,
     columns: Vec<TargetColumn>,
 }
 
 /// The value of key column `at`, spelled alike before and after its scale has changed.
-fn spelling(plan: &Plan, at: usize, value: &str) -> String {
+fn canonical_key(plan: &Plan, at: usize, value: &str) -> String {
     let column = &plan.schema.columns[plan.key[at].1];
     match column.kind() == Kind::Numeric && !column.array {
         true => format!(
@@ -25,9 +25,9 @@ fn spelling(plan: &Plan, at: usize, value: &str) -> String {
     }
 }
 
-impl Kept {
+impl SavedColumns {
     /// Sets aside `columns` of the rows that meet `condition`, for the rest of the transaction.
-    pub async fn set_aside(
+    pub async fn save(
         database: &mut Database,
         plan: &Plan,
         table_index: usize,
@@ -42,7 +42,7 @@ impl Kept {
         };
         let keys = plan.key.iter().enumerate();
         let keys = keys.map(|(at, (name, _))| {
-            format!("{} AS k{at}", spelling(plan, at, &format!("{}{cast}", identifier(name))))
+            format!("{} AS k{at}", canonical_key(plan, at, &format!("{}{cast}", identifier(name))))
         });
         let values = columns.iter().enumerate();
         let values = values.map(|(at, column)| format!("{} AS v{at}", identifier(&column.name)));
@@ -50,9 +50,9 @@ impl Kept {
             "DROP TABLE IF EXISTS {table}; \
              CREATE TEMP TABLE {table} {lifetime} AS SELECT {} FROM {} WHERE {condition} {lock}; \
              CREATE INDEX {table}_key ON {table} ({}); ANALYZE {table}",
-            listed(keys.chain(values)),
-            own_rows(database, plan).await?,
-            listed((0..plan.key.len()).map(|at| format!("k{at}"))),
+            comma_list(keys.chain(values)),
+            from_clause(database, plan).await?,
+            comma_list((0..plan.key.len()).map(|at| format!("k{at}"))),
         );
         database.run(&sql).await?;
         Ok(Self { table, columns })
@@ -64,16 +64,16 @@ impl Kept {
         let matches = key
             .iter()
             .enumerate()
-            .map(|(at, value)| format!("kept.k{at} = {}", spelling(plan, at, value)));
+            .map(|(at, value)| format!("kept.k{at} = {}", canonical_key(plan, at, value)));
         let row =
             format!("FROM {} kept WHERE {}", self.table, Vec::from_iter(matches).join(" AND "));
         let value = |(at, column): (usize, &TargetColumn)| {
-            let kept = format!("(SELECT kept.v{at} {row} LIMIT 1)");
+            let saved = format!("(SELECT kept.v{at} {row} LIMIT 1)");
             let value = match &column.default {
                 Some(default) => {
-                    format!("CASE WHEN EXISTS (SELECT 1 {row}) THEN {kept} ELSE ({default}) END")
+                    format!("CASE WHEN EXISTS (SELECT 1 {row}) THEN {saved} ELSE ({default}) END")
                 }
-                None => kept,
+                None => saved,
             };
             (identifier(&column.name), value)
         };
