@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::version::trim_saved;
 use crate::{KeyRange, Lsn, Span, TableId, TableName, Topology, Version, pb};
 
-/// Each names a format, and keeps a cursor from starting with a dash.
+/// Each prefix names a format, and keeps a cursor from starting with a dash.
 const NAMED: &str = "c1";
 const HASHED: &str = "c2";
 /// The longest `c1` that is written has about 6,000 characters. Many proxies take 8 KiB in a header.
@@ -190,7 +190,7 @@ impl Cursor {
         Self { version: Version { lsn, ..self.version }, ..self.clone() }
     }
 
-    /// For all the keys of just these tables. `None` unless it names each of them.
+    /// The cursor for all the keys of just these tables. `None` unless this cursor names each of them.
     #[doc(hidden)]
     pub fn of_whole(&self, tables: &[TableName]) -> Option<Self> {
         let whole = |name: &TableName| {

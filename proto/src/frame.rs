@@ -1,5 +1,5 @@
-//! Rows and events as they travel and rest. The reader encodes each once; the feed, the log and
-//! every watch then pass the same bytes on, and read fields in place.
+//! The encoding of rows and events, on the wire and on disk. The reader encodes each once; the
+//! feed, the log and every watch then pass the same bytes on, and read fields in place.
 
 use bytes::Bytes;
 
@@ -36,7 +36,7 @@ pub enum Op {
     Row = 0,
     Insert = 1,
     Update = 2,
-    /// Its cells hold the key's columns, but see [`Header::maybe_moved`].
+    /// Its cells are the key's columns, but see [`Header::maybe_moved`].
     Delete = 3,
     Truncate = 4,
     /// In the feed only: the table changed in a way that events cannot express.
@@ -155,7 +155,8 @@ pub struct Batch {
 
 impl Batch {
     pub fn parse(bytes: Bytes) -> Result<Self, Malformed> {
-        let (mut last, mut next) = (0, 0);
+        let mut last = 0;
+        let mut next = 0;
         while next < bytes.len() {
             last = next;
             next += Frame::check(&bytes[next..]).ok_or(Malformed("frame"))?.0.len();
@@ -198,7 +199,8 @@ impl Batch {
         if self.last().is_none_or(|frame| frame.position() <= position) {
             return std::mem::take(self);
         }
-        let (mut last, mut end) = (0, 0);
+        let mut last = 0;
+        let mut end = 0;
         for frame in self.frames().take_while(|frame| frame.position() <= position) {
             last = end;
             end += frame.0.len();
@@ -307,7 +309,7 @@ impl BatchBuilder {
 
     pub fn finish(&mut self) -> Batch {
         let Self { mut bytes, last } = std::mem::take(self);
-        // Queues count a batch by its length, so it must not hold on to more.
+        // Queues count a batch by its length, so it must not keep spare capacity.
         bytes.shrink_to_fit();
         Batch { bytes: bytes.into(), last }
     }

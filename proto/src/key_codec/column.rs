@@ -113,7 +113,7 @@ fn read_integer(encoded: &[u8]) -> Option<i64> {
     Some((u64::from_be_bytes(encoded.try_into().ok()?) ^ SIGN_BIT).cast_signed())
 }
 
-/// Floats are keyed by their text, so spellings that SQL holds equal are made one.
+/// Floats are keyed by their text, so spellings that SQL treats as equal are made one.
 fn canonical_float(text: &str) -> Option<&str> {
     let value: f64 = text.parse().ok()?;
     let has_exponent = text.contains(['e', 'E']);

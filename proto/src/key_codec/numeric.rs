@@ -21,7 +21,7 @@ const CLASSES: RangeInclusive<u8> = NEGATIVE_INFINITY..=NAN;
 const SIGN_BIT: u32 = 1 << 31;
 const DIGITS_OFFSET: usize = 1 + size_of::<i32>();
 
-/// `0.digits` times ten to the `exponent`. Numbers that SQL holds equal are equal here.
+/// `0.digits` times ten to the `exponent`. Numbers that SQL treats as equal are equal here.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Numeric {
     class: u8,

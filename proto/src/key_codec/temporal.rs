@@ -113,7 +113,8 @@ fn parse_time(text: &str) -> Option<i64> {
 }
 
 fn format_time(micros: i64) -> String {
-    let (seconds, fraction) = (micros / MICROS_PER_SECOND, micros % MICROS_PER_SECOND);
+    let fraction = micros % MICROS_PER_SECOND;
+    let seconds = micros / MICROS_PER_SECOND;
     let (hours, minutes, seconds) = (seconds / 3600, seconds / 60 % 60, seconds % 60);
     let text = format!("{hours:02}:{minutes:02}:{seconds:02}.{fraction:06}");
     text.trim_end_matches('0').trim_end_matches('.').to_owned()

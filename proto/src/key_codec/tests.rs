@@ -20,7 +20,8 @@ fn canonical(kind: Kind, text: &str) -> String {
 
 /// Each value is a naive twin that Rust orders as SQL would, and its text.
 fn assert_ordered_alike<T: Ord + Debug>(kind: Kind, a: (T, String), b: (T, String)) {
-    let (key_a, key_b) = (key(kind, &a.1), key(kind, &b.1));
+    let key_a = key(kind, &a.1);
+    let key_b = key(kind, &b.1);
     assert_eq!(key_a.cmp(&key_b), a.0.cmp(&b.0), "{a:?} and {b:?}");
     assert_eq!(key_a.0.starts_with(&key_b.0), a.0 == b.0, "{a:?} and {b:?}");
     assert_eq!(key(kind, &canonical(kind, &a.1)), key_a);
@@ -32,8 +33,10 @@ fn any_kind() -> impl Strategy<Value = Kind> {
 
 fn decimal() -> impl Strategy<Value = (i128, String)> {
     (prop_oneof![-120..120_i64, any::<i64>()], 0..8_u32).prop_map(|(units, scale)| {
-        let (magnitude, one) = (units.unsigned_abs(), 10_u64.pow(scale));
-        let (sign, width) = (if units < 0 { "-" } else { "" }, scale as usize);
+        let magnitude = units.unsigned_abs();
+        let one = 10_u64.pow(scale);
+        let sign = if units < 0 { "-" } else { "" };
+        let width = scale as usize;
         let text = format!("{sign}{}.{:0width$}", magnitude / one, magnitude % one);
         (i128::from(units) * 10_i128.pow(8 - scale), text)
     })
@@ -120,7 +123,8 @@ proptest! {
     fn composite_keys_keep_their_columns_apart(a in composite(), b in composite(), n in 0..=4_usize) {
         let kinds = [Kind::Unspecified, Kind::Unspecified, Kind::Numeric, Kind::Integer];
         let codec = KeyCodec::of_kinds(&kinds);
-        let (key_a, key_b) = (codec.whole(&a).unwrap(), codec.whole(&b).unwrap());
+        let key_a = codec.whole(&a).unwrap();
+let key_b = codec.whole(&b).unwrap();
         let twin = |v: &[String]| (v[..2].to_vec(), v[2].parse::<i8>().ok(), v[3].parse::<i8>().ok());
         prop_assert_eq!(key_a.cmp(&key_b), twin(&a).cmp(&twin(&b)));
 
@@ -145,13 +149,14 @@ proptest! {
 
 #[test]
 fn extreme_values_ascend_and_keep_their_text() {
-    let (huge, tiny) = ("9".repeat(131_072), format!("0.{}1", "0".repeat(16_382)));
+    let huge = "9".repeat(131_072);
+    let tiny = format!("0.{}1", "0".repeat(16_382));
     let round = format!("1{}", "0".repeat(131_071));
     let numerics =
         ["-Infinity", "-10", "-1.01", "-1", "0", &tiny, &round, &huge, "Infinity", "NaN"];
     let dates = ["4714-11-24 BC", "0001-12-31 BC", "0001-01-01", "5874897-12-31", "infinity"];
     let stamps = ["-infinity", "4714-11-24 00:00:00+00 BC", "294276-12-31 23:59:59.999999+00"];
-    let ladders: [(Kind, &[&str]); 7] = [
+    let cases: [(Kind, &[&str]); 7] = [
         (Kind::Bool, &["f", "t"]),
         (Kind::Integer, &["-9223372036854775808", "0", "9223372036854775807"]),
         (Kind::Float, &["-1.5", "10", "1e+20", "5e-324", "Infinity", "NaN"]),
@@ -160,9 +165,9 @@ fn extreme_values_ascend_and_keep_their_text() {
         (Kind::Time, &["00:00:00", "00:00:00.00001", "23:59:59.999999", "24:00:00"]),
         (Kind::Timestamptz, &stamps),
     ];
-    for (kind, ladder) in ladders {
-        assert!(ladder.is_sorted_by(|a, b| key(kind, a) < key(kind, b)), "{kind:?}");
-        ladder.iter().for_each(|text| assert_eq!(canonical(kind, text), *text));
+    for (kind, ascending) in cases {
+        assert!(ascending.is_sorted_by(|a, b| key(kind, a) < key(kind, b)), "{kind:?}");
+        ascending.iter().for_each(|text| assert_eq!(canonical(kind, text), *text));
     }
 }
 

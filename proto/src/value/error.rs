@@ -7,7 +7,7 @@ use crate::pb;
 
 /// A row does not fit the type that it was decoded into. Names its key, and the column at fault.
 ///
-/// Mend the row or the type.
+/// Fix the row or the type.
 ///
 /// ```
 /// # use watchd_proto::{Cell, Row, pb};

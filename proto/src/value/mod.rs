@@ -22,7 +22,7 @@ use crate::{Cell, Cells, Malformed, pb};
 
 /// One row of a table. Cloning it copies no data.
 ///
-/// Values are held as PostgreSQL prints them, with ISO dates, in UTC and with bytea in hex.
+/// Values are kept as PostgreSQL prints them, with ISO dates, in UTC and with bytea in hex.
 /// Read them as [`text`](Self::text), or [`decode`](Self::decode) the row into a type of yours.
 ///
 /// ```
@@ -35,8 +35,8 @@ use crate::{Cell, Cells, Malformed, pb};
 /// assert_eq!(row.key(), ["7"]);
 /// assert_eq!(row.text("id"), Some("7"));
 /// assert!(row.columns().eq([("id", Some("7")), ("seats", None)]));
-///
-/// let (mut typed, mut text) = (Vec::new(), Vec::new());
+/// let mut typed = Vec::new();
+/// let mut text = Vec::new();
 /// row.write_json(&mut typed);
 /// row.write_text_json(&mut text);
 /// assert_eq!(typed, br#"{"id":7,"seats":null}"#);

@@ -17,7 +17,7 @@ use tokio_postgres::{Client, NoTls};
 /// Below the usual ephemeral ranges, so no outgoing connection takes the port during a restart.
 const PORTS: Range<u16> = 10_000..16_000;
 const PORT_ATTEMPTS: usize = 50;
-const PATIENCE: Duration = Duration::from_secs(120);
+const START_STOP_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 const DEFAULT_SETTINGS: &[(&str, &str)] = &[
@@ -27,13 +27,13 @@ const DEFAULT_SETTINGS: &[(&str, &str)] = &[
     ("max_wal_senders", "32"),
 ];
 
-/// Its input is a pipe that only we hold, so `read` returns when we die, even by SIGKILL.
+/// Its input is a pipe that only we have open, so `read` returns when we die, even by SIGKILL.
 const WATCHDOG: &str = r#"read -r _; "$1" stop -m immediate -D "$2/data"; rm -rf "$2""#;
 
 /// A server on loopback that trusts everyone. Dropping it stops it and removes its files.
 pub struct ScratchPostgres {
     bin_dir: PathBuf,
-    /// Holds the data directory, the log and the unix socket.
+    /// Contains the data directory, the log and the unix socket.
     root: TempDir,
     data_dir: PathBuf,
     port: u16,
@@ -209,7 +209,7 @@ impl ScratchPostgres {
 
     async fn shut_down(&mut self, signal: Signal) -> Result<()> {
         self.signal(signal)?;
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + START_STOP_TIMEOUT;
         while self.running()?.is_some() {
             ensure!(Instant::now() < deadline, "PostgreSQL did not stop:\n{}", self.log());
             tokio::time::sleep(POLL_INTERVAL).await;
@@ -227,7 +227,7 @@ impl ScratchPostgres {
             postgres.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
             self.server = Some(postgres.spawn().context("cannot run postgres")?);
         }
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + START_STOP_TIMEOUT;
         while let Some(pid) = self.running()?
             && Instant::now() < deadline
         {

@@ -1,12 +1,15 @@
-//! Whether a published table can be watched, and if not, the SQL that mends it.
+//! Whether a published table can be watched, and if not, the SQL that fixes it.
 //!
 //! That SQL never serves a column or row that a list, a filter, a grant or a policy hides. Where
-//! every mend would, the refusal gives none, and leaves the choice to the user.
+//! every fix would, the refusal gives none, and leaves the choice to the user.
+
+use std::fmt::Display;
 
 use watchd_proto::pb;
 
 use super::entries::{Attribute, Index, Publication, Relation, Types};
-use super::fingerprint::{Adoption, Column, Fingerprint};
+use super::fingerprint::{Attachment, Column, Fingerprint};
+use crate::doctor::{Finding, Severity};
 use crate::settings::{PostgresSource, partial_publication};
 use crate::wire::quote_ident;
 
@@ -19,10 +22,11 @@ pub struct Admission<'a> {
 
 impl Admission<'_> {
     /// `tree` is the table, then its partitions.
-    pub fn admit(&self, tree: &[Relation]) -> Result<Fingerprint, String> {
+    pub fn admit(&self, tree: &[Relation]) -> Result<Fingerprint, Finding> {
         let table = &tree[0];
         if !self.publication.complete {
-            return Err(partial_publication(&self.source.publication));
+            let message = partial_publication(&self.source.publication);
+            return Err(Severity::RefusesTable.of_refusal(&message));
         }
         tree.iter().try_for_each(check_logged)?;
         let listed = table.listing.as_ref().and_then(|listing| listing.columns.as_ref());
@@ -43,11 +47,11 @@ impl Admission<'_> {
             .position(|other| other.number == column.number)
         {
             Some(place) => Ok(place as u32),
-            None => Err(format!(
+            None => Err(refusal(format!(
                 "its key column {} is not published. Choose another key, or if consumers may see \
                  that column and it is not generated, add it to the publication's column list",
                 quote_ident(&column.name)
-            )),
+            ))),
         };
 
         let types = self.types.closure(published.iter().map(|column| column.type_oid));
@@ -65,7 +69,7 @@ impl Admission<'_> {
             ),
             filtered: listing.is_some_and(|listing| listing.filtered),
             key: key.iter().map(place).collect::<Result<_, _>>()?,
-            key_guard: index.guard,
+            key_constraint: index.constraint_oid,
             reordered: tree[1..].iter().filter_map(|part| reordering(part, &published)).collect(),
             columns: published.iter().map(|attribute| self.column(tree, attribute)).collect(),
             last_attribute: table.attributes.last().map_or(0, |attribute| attribute.number),
@@ -74,13 +78,16 @@ impl Admission<'_> {
                 .iter()
                 .filter(|attribute| attribute.dropped && listed.is_none())
                 .count(),
-            spellings: composites
+            type_definitions: composites
                 .map(|entry| (entry.oid, format!("{:?}", entry.parts)))
                 .chain(labels)
                 .collect(),
-            name_marks: types.iter().flat_map(|entry| entry.marks.iter().cloned()).collect(),
+            name_versions: types
+                .iter()
+                .flat_map(|entry| entry.name_versions.iter().cloned())
+                .collect(),
             storage: tree.iter().map(|relation| (relation.oid, relation.storage.clone())).collect(),
-            adoptions: tree.iter().filter_map(adoption).collect(),
+            attachments: tree.iter().filter_map(attachment).collect(),
             publication_changed_by: self.publication.changed_by.clone(),
         })
     }
@@ -105,7 +112,7 @@ impl Admission<'_> {
         Column { number: attribute.number, type_oid: attribute.type_oid, backfilled, described }
     }
 
-    fn check_access(&self, table: &Relation, published: &[&Attribute]) -> Result<(), String> {
+    fn check_access(&self, table: &Relation, published: &[&Attribute]) -> Result<(), Finding> {
         let name = table.name();
         let role = quote_ident(self.role);
         let is_denied = |column: &Attribute| column.readable == Some(false);
@@ -113,48 +120,51 @@ impl Admission<'_> {
             published.iter().partition(|column| is_denied(column));
         let has_column_grants = table.attributes.iter().any(|a| !a.dropped && !is_denied(a));
         let grant = |problem: &str, privilege: String| match table.listing {
-            Some(_) => format!("role {role} {problem}. Run: GRANT {privilege} TO {role}"),
-            None => format!(
+            Some(_) => {
+                fixable(format!("role {role} {problem}"), format!("GRANT {privilege} TO {role}"))
+            }
+            None => refusal(format!(
                 "role {role} {problem}, and the publication has it only among all tables, or all \
                  of a schema. If consumers may see every column and row of it, grant the role that right"
-            ),
+            )),
         };
         if !table.schema_usable {
             let schema = quote_ident(name.schema());
             Err(grant("may not use its schema", format!("USAGE ON SCHEMA {schema}")))
         } else if !denied.is_empty() && has_column_grants {
-            Err(format!(
+            let problem = format!(
                 "role {role} may read only some of its columns, and not {}. Publish only those that \
-                 consumers may see, and let the role read those{}",
-                column_list(&denied),
-                self.narrowing(table, &granted)
-                    .map(|sql| format!(". Run: {sql}"))
-                    .unwrap_or_default()
-            ))
+                 consumers may see, and let the role read those",
+                column_list(&denied)
+            );
+            Err(match self.column_list_sql(table, &granted) {
+                Some(sql) => fixable(problem, sql),
+                None => refusal(problem),
+            })
         } else if !denied.is_empty() && table.has_parent {
-            Err(format!(
+            Err(refusal(format!(
                 "role {role} may not read it. A grant on it would serve what its parent's grants, \
                  policies, column list and filter hide, so grant only what consumers may see, and publish only that"
-            ))
+            )))
         } else if !denied.is_empty() {
             let is_whole = table.listing.as_ref().is_none_or(|listing| listing.columns.is_none());
             let columns =
                 if is_whole { String::new() } else { format!(" ({})", column_list(&denied)) };
             Err(grant("may not read it", format!("SELECT{columns} ON {}", name.quoted())))
         } else if table.hidden_rows {
-            Err(format!(
+            Err(refusal(format!(
                 "row-level security would hide rows from the snapshot but not from the stream. \
                  With BYPASSRLS, role {role} serves every published row of every table, whatever \
                  the policies say. Give it that only once row filters hide what consumers must not see"
-            ))
+            )))
         } else {
             Ok(())
         }
     }
 
     /// The SQL that publishes only `columns`, unless PostgreSQL would refuse it or later writes.
-    fn narrowing(&self, table: &Relation, columns: &[&Attribute]) -> Option<String> {
-        let listing = table.listing.as_ref().filter(|_| self.publication.can_narrow)?;
+    fn column_list_sql(&self, table: &Relation, columns: &[&Attribute]) -> Option<String> {
+        let listing = table.listing.as_ref().filter(|_| self.publication.has_column_lists)?;
         let is_kept = |number: &i16| columns.iter().any(|column| column.number == *number);
         let keeps_identity = table.identity_index()?.columns.iter().all(is_kept);
         let alter = format!("ALTER PUBLICATION {}", quote_ident(&self.source.publication));
@@ -169,8 +179,8 @@ impl Admission<'_> {
         })
     }
 
-    /// Where the stream misses attaching and detaching, neither may change what is published.
-    pub fn check_streamed(&self, partitions: &[Relation]) -> Result<(), String> {
+    /// PostgreSQL 14's stream misses attaching and detaching, so neither may change what is published.
+    pub fn check_streamed(&self, partitions: &[Relation]) -> Result<(), Finding> {
         let Publication { follows_attachment, via_root, all_tables, .. } = *self.publication;
         let publication = quote_ident(&self.source.publication);
         let unlisted = partitions.iter().filter(|part| part.kind == 'r' && part.listing.is_none());
@@ -178,15 +188,15 @@ impl Admission<'_> {
         if follows_attachment {
             Ok(())
         } else if via_root {
-            Err(format!(
-                "PostgreSQL 14 can send a detached partition's changes as its old root's. \
-                 Run: ALTER PUBLICATION {publication} SET (publish_via_partition_root = false)"
+            Err(fixable(
+                "PostgreSQL 14 can send a detached partition's changes as its old root's",
+                format!("ALTER PUBLICATION {publication} SET (publish_via_partition_root = false)"),
             ))
         } else if !all_tables && !unlisted.is_empty() {
-            Err(format!(
+            Err(fixable(
                 "PostgreSQL 14 can leave out the changes of a partition that is published only \
-                 through its root. Run: ALTER PUBLICATION {publication} ADD TABLE {}",
-                unlisted.join(", ")
+                 through its root",
+                format!("ALTER PUBLICATION {publication} ADD TABLE {}", unlisted.join(", ")),
             ))
         } else {
             Ok(())
@@ -198,18 +208,18 @@ impl Admission<'_> {
         table: &Relation,
         partition: &Relation,
         key: &[&Attribute],
-    ) -> Result<(), String> {
+    ) -> Result<(), Finding> {
         let name = partition.name().quoted();
         let narrowed = partition
             .listing
             .as_ref()
             .is_some_and(|listing| listing.filtered || listing.columns.is_some());
         if narrowed && !self.publication.via_root {
-            return Err(format!(
+            return Err(refusal(format!(
                 "its partition {name} has a filter or column list of its own. Publish {} with a \
                  filter and list that hide as much, in the transaction that sets publish_via_partition_root",
                 table.name()
-            ));
+            )));
         }
         let has_key = |index: &&Index| {
             let columns = partition.columns_of(index);
@@ -224,11 +234,19 @@ impl Admission<'_> {
         let fitting =
             partition.indexes.iter().filter(|index| partition.can_key(index)).find(has_key);
         let identity = identity_clause(fitting);
-        Err(format!(
-            "its partition {name} does not log the key of {}. Run: ALTER TABLE {name} REPLICA IDENTITY {identity}",
-            table.name()
+        Err(fixable(
+            format!("its partition {name} does not log the key of {}", table.name()),
+            format!("ALTER TABLE {name} REPLICA IDENTITY {identity}"),
         ))
     }
+}
+
+fn refusal(problem: String) -> Finding {
+    Severity::RefusesTable.of(problem)
+}
+
+fn fixable(problem: impl Display, sql: String) -> Finding {
+    refusal(format!("{problem}. Run:")).sql([sql])
 }
 
 fn column_list(columns: &[&Attribute]) -> String {
@@ -240,10 +258,10 @@ pub fn identity_clause(index: Option<&Index>) -> String {
     index.map_or("FULL".into(), |index| format!("USING INDEX {}", quote_ident(&index.name)))
 }
 
-fn adoption(partition: &Relation) -> Option<(u32, Adoption)> {
-    let by = partition.adopted_by.clone();
+fn attachment(partition: &Relation) -> Option<(u32, Attachment)> {
+    let by = partition.attach_xids.clone();
     let published_alone = partition.published_alone;
-    (!by.is_empty()).then_some((partition.oid, Adoption { by, published_alone }))
+    (!by.is_empty()).then_some((partition.oid, Attachment { by, published_alone }))
 }
 
 fn reordering(partition: &Relation, published: &[&Attribute]) -> Option<(u32, Vec<usize>)> {
@@ -256,38 +274,41 @@ fn reordering(partition: &Relation, published: &[&Attribute]) -> Option<(u32, Ve
 }
 
 /// Bad bytes in a SQL_ASCII database's names have been replaced by now, so no query could use them.
-fn check_names(table: &Relation, published: &[&Attribute]) -> Result<(), String> {
+fn check_names(table: &Relation, published: &[&Attribute]) -> Result<(), Finding> {
     let name = table.name();
     let columns = published.iter().map(|column| column.name.as_str());
     let mut names = [name.schema(), name.name()].into_iter().chain(columns);
     match names.find(|name| name.contains(char::REPLACEMENT_CHARACTER)) {
-        Some(bad) => Err(format!("the name {} is not UTF-8. Rename it", quote_ident(bad))),
+        Some(bad) => Err(refusal(format!("the name {} is not UTF-8. Rename it", quote_ident(bad)))),
         None => Ok(()),
     }
 }
 
-fn check_logged(relation: &Relation) -> Result<(), String> {
+fn check_logged(relation: &Relation) -> Result<(), Finding> {
     let name = relation.name().quoted();
     match relation.kind {
-        'f' => Err(format!(
+        'f' => Err(refusal(format!(
             "its partition {name} is a foreign table, whose changes are not in the WAL. Detach it"
-        )),
-        'r' if !relation.logged => Err(format!(
-            "{name} is unlogged, so its changes are not in the WAL. Run: ALTER TABLE {name} SET LOGGED"
+        ))),
+        'r' if !relation.logged => Err(fixable(
+            format!("{name} is unlogged, so its changes are not in the WAL"),
+            format!("ALTER TABLE {name} SET LOGGED"),
         )),
         _ => Ok(()),
     }
 }
 
-fn named_index<'a>(table: &'a Relation, wanted: &str) -> Result<&'a Index, String> {
+fn named_index<'a>(table: &'a Relation, wanted: &str) -> Result<&'a Index, Finding> {
     let name = table.name().quoted();
     let quoted = quote_ident(wanted);
     let Some(index) =
         table.indexes.iter().find(|index| index.name == wanted && table.can_key(index))
     else {
-        return Err(format!(
-            "--key-index names {quoted}, but it has no such index that is unique, immediate and on whole NOT NULL columns. \
-             Run: CREATE UNIQUE INDEX {quoted} ON {name} (its_key_columns)"
+        return Err(fixable(
+            format!(
+                "--key-index names {quoted}, but it has no such index that is unique, immediate and on whole NOT NULL columns"
+            ),
+            format!("CREATE UNIQUE INDEX {quoted} ON {name} (its_key_columns)"),
         ));
     };
     if table.identity == 'f'
@@ -295,36 +316,38 @@ fn named_index<'a>(table: &'a Relation, wanted: &str) -> Result<&'a Index, Strin
     {
         return Ok(index);
     }
-    Err(format!(
-        "--key-index names {quoted}, whose columns its updates and deletes do not carry. \
-         Run: ALTER TABLE {name} REPLICA IDENTITY USING INDEX {quoted}"
+    Err(fixable(
+        format!("--key-index names {quoted}, whose columns its updates and deletes do not carry"),
+        format!("ALTER TABLE {name} REPLICA IDENTITY USING INDEX {quoted}"),
     ))
 }
 
-fn key_index(table: &Relation) -> Result<&Index, String> {
+fn key_index(table: &Relation) -> Result<&Index, Finding> {
     let name = table.name().quoted();
     let best = table.best_index();
     if let Some(index) = if table.identity == 'f' { best } else { table.identity_index() } {
         return Ok(index);
     }
     Err(match (best, table.indexes.iter().find(|index| index.primary)) {
-        (Some(index), _) => format!(
-            "it has no replica identity, so its updates and deletes carry no key. \
-             Run: ALTER TABLE {name} REPLICA IDENTITY USING INDEX {}",
-            quote_ident(&index.name)
+        (Some(index), _) => fixable(
+            "it has no replica identity, so its updates and deletes carry no key",
+            format!("ALTER TABLE {name} REPLICA IDENTITY USING INDEX {}", quote_ident(&index.name)),
         ),
         (None, Some(primary)) => {
             let columns: Vec<_> =
                 table.columns_of(primary).iter().map(|column| quote_ident(&column.name)).collect();
-            format!(
-                "its primary key is deferrable, so two rows may share a key for a while. \
-                 Run: ALTER TABLE {name} DROP CONSTRAINT {}, ADD PRIMARY KEY ({})",
-                quote_ident(&primary.name),
-                columns.join(", ")
+            fixable(
+                "its primary key is deferrable, so two rows may share a key for a while",
+                format!(
+                    "ALTER TABLE {name} DROP CONSTRAINT {}, ADD PRIMARY KEY ({})",
+                    quote_ident(&primary.name),
+                    columns.join(", ")
+                ),
             )
         }
-        (None, None) => format!(
-            "it has no primary key. Run: ALTER TABLE {name} ADD PRIMARY KEY (its_key_columns)"
+        (None, None) => fixable(
+            "it has no primary key",
+            format!("ALTER TABLE {name} ADD PRIMARY KEY (its_key_columns)"),
         ),
     })
 }

@@ -1,4 +1,4 @@
-//! A table as the contract sees it.
+//! A PostgreSQL table as a `TableDescription`.
 
 use std::sync::Arc;
 

@@ -24,7 +24,7 @@ pub struct Publication {
     pub generated: bool,
     pub all_tables: bool,
     /// Column lists and row filters came with version 15.
-    pub can_narrow: bool,
+    pub has_column_lists: bool,
     /// Version 14 decides once in a connection whether, and as what, a table is published. So a
     /// table that was written to before it was attached stays out of the stream.
     pub follows_attachment: bool,
@@ -39,8 +39,8 @@ pub struct Relation {
     pub logged: bool,
     /// Changes when the relation is rewritten, truncated or attached again.
     pub storage: String,
-    /// The transactions that attached it or an ancestor, other than in creating that.
-    pub adopted_by: Vec<u32>,
+    /// The transactions that attached it or an ancestor, other than the one that created it.
+    pub attach_xids: Vec<u32>,
     /// It would be in the publication even if it were not a partition.
     pub published_alone: bool,
     pub identity: char,
@@ -48,7 +48,7 @@ pub struct Relation {
     pub has_parent: bool,
     pub hidden_rows: bool,
     pub schema_usable: bool,
-    pub listing: Option<PublishedTables>,
+    pub listing: Option<PublicationEntry>,
     pub schema_listing: Option<String>,
     pub attributes: Vec<Attribute>,
     /// The valid unique indexes on plain columns, oldest first.
@@ -58,7 +58,7 @@ pub struct Relation {
 }
 
 #[derive(Deserialize)]
-pub struct PublishedTables {
+pub struct PublicationEntry {
     pub oid: u32,
     pub filtered: bool,
     pub columns: Option<Vec<i16>>,
@@ -85,7 +85,7 @@ pub struct Index {
     pub name: String,
     pub primary: bool,
     /// The oid of its constraint, which outlives a REINDEX, or else its own.
-    pub guard: u32,
+    pub constraint_oid: u32,
     pub identity: bool,
     pub immediate: bool,
     pub columns: Vec<i16>,
@@ -101,14 +101,14 @@ pub struct Type {
     pub parts: Vec<u32>,
     subtypes: Vec<u32>,
     pub labels: Vec<(u32, String)>,
-    /// By oid, what changes with any rename that its values may show, even one that is undone.
-    pub marks: Vec<(u32, String)>,
+    /// By oid, a text that changes with any rename that its values may show, even one that is undone.
+    pub name_versions: Vec<(u32, String)>,
     pub changing: Vec<u32>,
 }
 
 impl Relation {
     /// Whether the role is denied this column, by grants on other columns or perhaps on a parent.
-    pub fn is_withheld(&self, column: &str) -> bool {
+    pub fn is_denied(&self, column: &str) -> bool {
         let readable =
             || self.attributes.iter().filter(|it| !it.dropped && it.readable != Some(false));
         (self.has_parent || readable().next().is_some()) && readable().all(|it| it.name != column)
@@ -153,7 +153,7 @@ impl<'a> Types<'a> {
         Self(types.iter().map(|entry| (entry.oid, entry)).collect())
     }
 
-    fn beneath_domains(&self, mut oid: u32) -> u32 {
+    fn base_type(&self, mut oid: u32) -> u32 {
         while let Some(domain) = self.0.get(&oid).filter(|entry| entry.base != 0) {
             oid = domain.base;
         }
@@ -162,10 +162,10 @@ impl<'a> Types<'a> {
 
     /// How to read values of a type, and whether they are arrays of that.
     pub fn kind(&self, oid: u32) -> (Kind, bool) {
-        let oid = self.beneath_domains(oid);
+        let oid = self.base_type(oid);
         match self.0.get(&oid).and_then(|entry| self.0.get(&entry.element)) {
             Some(element) if element.delimiter == ',' => {
-                (builtin_kind(self.beneath_domains(element.oid)), true)
+                (builtin_kind(self.base_type(element.oid)), true)
             }
             _ => (builtin_kind(oid), false),
         }

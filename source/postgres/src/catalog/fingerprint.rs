@@ -23,8 +23,10 @@ pub struct Fingerprint {
     pub columns: Vec<Column>,
     /// Indexes into `columns`.
     pub key: Vec<u32>,
-    /// What keeps the key unique. Under FULL, writes go on while there is nothing.
-    pub key_guard: u32,
+    /// The oid of the constraint or index that keeps the key unique. Under REPLICA IDENTITY FULL,
+    /// writes go on while there is none.
+    #[serde(rename = "key_guard")]
+    pub key_constraint: u32,
     /// For partitions that order their columns differently: the place of each of `columns`.
     pub reordered: BTreeMap<u32, Vec<usize>>,
     /// The highest column number ever used.
@@ -32,13 +34,16 @@ pub struct Fingerprint {
     /// How many columns have been dropped that would have been published.
     pub dropped: usize,
     /// What the text of its enums and composites depends on, by oid.
-    pub spellings: BTreeMap<u32, String>,
-    /// These change when a name that its values may show was touched.
-    pub name_marks: BTreeMap<u32, String>,
+    #[serde(rename = "spellings")]
+    pub type_definitions: BTreeMap<u32, String>,
+    /// By oid, a text that changes when a name that its values may show is changed.
+    #[serde(rename = "name_marks")]
+    pub name_versions: BTreeMap<u32, String>,
     /// The table and its partitions by oid, with what identifies their contents.
     pub storage: BTreeMap<u32, String>,
     /// The partitions, by oid, that were once outside the table.
-    pub adoptions: BTreeMap<u32, Adoption>,
+    #[serde(rename = "adoptions")]
+    pub attachments: BTreeMap<u32, Attachment>,
     /// The transaction that last changed the publication's options.
     pub publication_changed_by: String,
 }
@@ -52,10 +57,10 @@ pub struct Column {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Adoption {
+pub struct Attachment {
     /// The transactions that attached the partition, or one above it.
     pub by: Vec<u32>,
-    /// Its changes were streamed before that too.
+    /// The partition's changes were streamed before it was attached, too.
     pub published_alone: bool,
 }
 
@@ -114,15 +119,19 @@ impl Fingerprint {
     }
 
     pub fn classify(&self, now: &Fingerprint) -> TableChange {
-        if let Some(change) = self.certain_change(now) {
+        if let Some(change) = self.breaking_change(now) {
             TableChange::Breaking(change)
         } else if self.storage != now.storage {
             TableChange::Unknown(self.storage_change(now))
         } else if self.publication_changed_by != now.publication_changed_by {
             TableChange::Unknown("the publication was altered".into())
-        } else if self.key_guard != now.key_guard {
+        } else if self.key_constraint != now.key_constraint {
             TableChange::Unknown("its key's index was made again".into())
-        } else if self.name_marks.iter().any(|(oid, old)| now.name_marks.get(oid) != Some(old)) {
+        } else if self
+            .name_versions
+            .iter()
+            .any(|(oid, old)| now.name_versions.get(oid) != Some(old))
+        {
             TableChange::Unknown("something that its values name may have been renamed".into())
         } else if self != now {
             TableChange::Harmless
@@ -136,15 +145,15 @@ impl Fingerprint {
     pub fn moved_partitions(&self, now: &Fingerprint) -> Vec<(u32, Option<u32>)> {
         let gone = self.storage.keys().filter(|oid| !now.storage.contains_key(oid));
         let mut moved: Vec<_> = gone.map(|oid| (*oid, None)).collect();
-        let known: BTreeSet<&u32> = self.adoptions.values().flat_map(|known| &known.by).collect();
-        for (oid, Adoption { by, published_alone }) in &now.adoptions {
+        let known: BTreeSet<&u32> = self.attachments.values().flat_map(|known| &known.by).collect();
+        for (oid, Attachment { by, published_alone }) in &now.attachments {
             let new = by.iter().filter(|xid| !known.contains(xid));
             moved.extend(new.map(|xid| (*oid, (!published_alone).then_some(*xid))));
         }
         moved
     }
 
-    fn certain_change(&self, now: &Fingerprint) -> Option<String> {
+    fn breaking_change(&self, now: &Fingerprint) -> Option<String> {
         let altered = |(index, old): (usize, &Column)| {
             let Some(new) = now.columns.iter().find(|new| new.number == old.number) else {
                 return Some(format!("column {} was dropped", old.name()));
@@ -159,7 +168,8 @@ impl Fingerprint {
             }
         };
         let mut added = now.columns.iter().skip(self.columns.len());
-        let is_respelled = |&(oid, old): &(&u32, &String)| now.spellings.get(oid) != Some(old);
+        let is_redefined =
+            |&(oid, old): &(&u32, &String)| now.type_definitions.get(oid) != Some(old);
         if self.oid != now.oid {
             Some("another table has taken its name".into())
         } else if self.membership != now.membership {
@@ -175,7 +185,7 @@ impl Fingerprint {
         } else if self.key != now.key {
             Some(format!("its key changed from ({}) to ({})", self.key_names(), now.key_names()))
         } else {
-            let (oid, _) = self.spellings.iter().find(is_respelled)?;
+            let (oid, _) = self.type_definitions.iter().find(is_redefined)?;
             Some(match self.columns.iter().find(|column| column.type_oid == *oid) {
                 Some(column) => format!(
                     "a label or a field of {}, the type of column {}, changed",

@@ -4,8 +4,8 @@ mod admit;
 mod description;
 mod entries;
 mod fingerprint;
+mod key_advice;
 mod partition_keys;
-mod rekey;
 mod review;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,17 +35,18 @@ const UNDECIDED: &str = "
       AND NOT EXISTS (SELECT FROM pg_stat_activity
                       WHERE backend_xid::text::int8 = id & 4294967295 AND state = 'idle in transaction')";
 
-/// Who holds a lock with which to add a partition. That changes no catalog row that we can see.
+/// The transactions that have a lock with which to add a partition. Adding one changes no catalog
+/// row that we can see.
 const ATTACHING: &str = "
     WITH locks AS MATERIALIZED (SELECT * FROM pg_locks WHERE granted)
-    SELECT held.relation, own.transactionid::text::int8
-    FROM locks held JOIN locks own USING (virtualtransaction)
-    WHERE held.relation = ANY ($1) AND held.mode IN ('ShareUpdateExclusiveLock', 'AccessExclusiveLock')
-      AND held.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+    SELECT taken.relation, own.transactionid::text::int8
+    FROM locks taken JOIN locks own USING (virtualtransaction)
+    WHERE taken.relation = ANY ($1) AND taken.mode IN ('ShareUpdateExclusiveLock', 'AccessExclusiveLock')
+      AND taken.database = (SELECT oid FROM pg_database WHERE datname = current_database())
       AND own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock'";
 
 pub struct Published {
-    /// Or why the table cannot be watched.
+    /// An error says why the table cannot be watched.
     pub fingerprint: Result<Arc<Fingerprint>, String>,
     changing: BTreeSet<u32>,
     /// The oids in its tree that can have partitions.
@@ -60,8 +61,9 @@ pub struct CatalogReader {
     /// The result of [`ATTACHING`] from just before the document.
     attachers: Vec<(u32, u32)>,
     source: PostgresSource,
-    /// The last document, and what it meant.
-    last: (String, Arc<PublishedTables>),
+    last_document: String,
+    /// What `last_document` describes.
+    last_tables: Arc<PublishedTables>,
     /// Every transaction below this one had ended when the document was read.
     pub oldest_open: i64,
 }
@@ -72,7 +74,7 @@ impl CatalogReader {
             .query_one("SELECT to_regclass('pg_publication_namespace') IS NOT NULL", &[])
             .await?;
         let schemas = if has_schemas.get(0) { "pg_publication_namespace" } else { NO_SCHEMAS };
-        // Planning it costs several times as much as running it.
+        // Planning `read.sql` costs several times as much as running it.
         sql.batch_execute("SET plan_cache_mode = force_generic_plan").await?;
         let statement = sql
             .prepare(&include_str!("read.sql").replace("{publication_namespace}", schemas))
@@ -82,7 +84,8 @@ impl CatalogReader {
             attaching: sql.prepare(ATTACHING).await?,
             attachers: Vec::new(),
             source: source.clone(),
-            last: Default::default(),
+            last_document: String::new(),
+            last_tables: Arc::default(),
             oldest_open: 0,
         })
     }
@@ -94,7 +97,8 @@ impl CatalogReader {
         only: Option<u32>,
     ) -> Result<Arc<PublishedTables>, PostgresError> {
         // Locks first: one is released only after its commit has become visible.
-        let parents: Vec<&u32> = self.last.1.values().flat_map(|table| &table.parents).collect();
+        let parents: Vec<&u32> =
+            self.last_tables.values().flat_map(|table| &table.parents).collect();
         self.attachers.clear();
         if !parents.is_empty() {
             let rows = sql.query(&self.attaching, &[&parents]).await?;
@@ -103,15 +107,16 @@ impl CatalogReader {
         }
         let row = sql.query_one(&self.statement, &[&self.source.publication, &only]).await?;
         let text = &*String::from_utf8_lossy(row.get(0));
-        if text != self.last.0 {
+        if text != self.last_document {
             let document = block_in_place(|| serde_json::from_str(text)).map_err(|error| {
                 tracing::error!(%error, "the catalog's document has an unexpected shape");
                 Malformed("catalog")
             })?;
-            self.last = (text.to_owned(), Arc::new(block_in_place(|| self.interpret(&document))));
+            self.last_tables = Arc::new(block_in_place(|| self.interpret(&document)));
+            self.last_document = text.to_owned();
         }
         self.oldest_open = row.get(1);
-        Ok(self.last.1.clone())
+        Ok(self.last_tables.clone())
     }
 
     fn interpret(&self, document: &Document) -> PublishedTables {
@@ -119,7 +124,7 @@ impl CatalogReader {
         let types = Types::new(&document.types);
         let admission =
             Admission { source: &self.source, role: &document.role, publication, types: &types };
-        let mut listing = PublishedTables::new();
+        let mut tables = PublishedTables::new();
         for tree in &document.tables {
             let used = types.closure(tree[0].attributes.iter().map(|attribute| attribute.type_oid));
             let changing = tree.iter().flat_map(|relation| &relation.changing);
@@ -127,33 +132,38 @@ impl CatalogReader {
                 changing.chain(used.iter().flat_map(|entry| &entry.changing)).copied().collect();
             let parents = tree.iter().filter(|relation| relation.kind == 'p');
             let parents = parents.map(|relation| relation.oid).collect();
-            listing.insert(
+            tables.insert(
                 tree[0].name(),
-                Published { fingerprint: admission.admit(tree).map(Arc::new), changing, parents },
+                Published {
+                    fingerprint: admission.admit(tree).map(Arc::new).map_err(|it| it.to_string()),
+                    changing,
+                    parents,
+                },
             );
         }
-        listing
+        tables
     }
 
-    /// The tables of the last listing that DDL may have changed in the WAL, though not yet for us.
+    /// The tables of the last read whose DDL may be in the WAL already, but is not yet visible to us.
     pub async fn changing(&self, sql: &Client) -> Result<BTreeSet<TableName>, PostgresError> {
-        // A catalog row holds 32 bits of a transaction's id. Older ones have ended, unseen: aborted.
+        // A catalog row has 32 bits of a transaction's id. One older than `oldest_open` has ended, and
+        // since we do not see its change, it aborted.
         let widen = |xid: u32| {
             let ahead = xid.wrapping_sub(self.oldest_open as u32) as i32;
             (ahead >= 0).then(|| self.oldest_open + i64::from(ahead))
         };
-        let listing = &self.last.1;
+        let tables = &self.last_tables;
         let changing = |table: &Published| -> BTreeSet<u32> {
             let attachers = self.attachers.iter().filter(|(oid, _)| table.parents.contains(oid));
             attachers.map(|(_, xid)| xid).chain(&table.changing).copied().collect()
         };
-        let recent: BTreeSet<i64> = listing.values().flat_map(changing).filter_map(widen).collect();
+        let recent: BTreeSet<i64> = tables.values().flat_map(changing).filter_map(widen).collect();
         if recent.is_empty() {
             return Ok(BTreeSet::new());
         }
         let rows = sql.query(UNDECIDED, &[&Vec::from_iter(recent)]).await?;
         let undecided: BTreeSet<u32> = rows.iter().map(|row| row.get::<_, i64>(0) as u32).collect();
-        let affected = listing.iter().filter(|(_, table)| !changing(table).is_disjoint(&undecided));
+        let affected = tables.iter().filter(|(_, table)| !changing(table).is_disjoint(&undecided));
         Ok(affected.map(|(name, _)| name.clone()).collect())
     }
 }

@@ -12,7 +12,8 @@ use crate::catalog::{Fingerprint, PublishedTables};
 use crate::wire::PostgresError;
 
 /// For each column of the tables in $1: whether it is partitioned by list alone, or NULL if nothing
-/// is partitioned by it, and whether it is generated. $2 has a relation of each one's tree. It locks no table.
+/// is partitioned by it, and whether it is generated. $2 has a relation of each one's tree. It
+/// locks no table.
 const COLUMNS: &str = "
     WITH partitioning AS (
       SELECT root, attname, bool_and(partstrat = 'l') AS by_list
@@ -40,8 +41,8 @@ pub struct PartitionKeys {
 }
 
 impl PartitionKeys {
-    pub async fn read(sql: &Client, listing: &PublishedTables) -> Result<Self, PostgresError> {
-        let (roots, members): (Vec<u32>, Vec<u32>) = (listing.values())
+    pub async fn read(sql: &Client, tables: &PublishedTables) -> Result<Self, PostgresError> {
+        let (roots, members): (Vec<u32>, Vec<u32>) = (tables.values())
             .flat_map(|table| &table.fingerprint)
             .filter(|table| table.partitioned)
             .flat_map(|table| table.storage.keys().map(|member| (table.oid, *member)))

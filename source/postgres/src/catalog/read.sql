@@ -1,4 +1,4 @@
--- Everything that decides what a publication's tables hold, as one JSON document from one
+-- Everything that decides what a publication's tables contain, as one JSON document from one
 -- snapshot. It reads catalogs only and locks no table, so DDL on one table cannot stall it.
 -- $1: the publication. $2: one table's oid, or NULL for all.
 -- Columns that older servers lack are read through to_jsonb.
@@ -23,11 +23,11 @@ WITH RECURSIVE publication AS (
     AND c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND c.oid >= 16384
     AND ((SELECT puballtables FROM publication) OR c.relnamespace IN (SELECT namespace FROM schemas))
 ), tree AS (
-  SELECT rel AS root, rel, '' AS attached_by, '{}'::int8[] AS adopted_by, '0'::xid AS detaching FROM published
+  SELECT rel AS root, rel, '' AS attached_by, '{}'::int8[] AS attach_xids, '0'::xid AS detaching FROM published
   UNION ALL
   SELECT t.root, i.inhrelid, t.attached_by || ' ' || i.xmin::text,
          -- A system column's row keeps the transaction that created its table.
-         t.adopted_by || ARRAY(
+         t.attach_xids || ARRAY(
            SELECT i.xmin::text::int8 FROM pg_attribute WHERE attrelid = i.inhrelid AND attnum = -1 AND xmin <> i.xmin),
          i.xmax
   FROM tree t JOIN pg_inherits i ON i.inhparent = t.rel
@@ -65,7 +65,7 @@ WITH RECURSIVE publication AS (
     'kind', c.relkind,
     'logged', c.relpersistence = 'p',
     'storage', c.relfilenode::text || m.attached_by,
-    'adopted_by', m.adopted_by,
+    'attach_xids', m.attach_xids,
     'published_alone', m.rel IN (SELECT rel FROM published),
     'identity', c.relreplident,
     'has_parent', EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid),
@@ -88,7 +88,7 @@ WITH RECURSIVE publication AS (
     'indexes', ARRAY(
       SELECT json_build_object(
         'name', (SELECT relname FROM pg_class WHERE oid = indexrelid), 'primary', indisprimary,
-        'guard', coalesce(
+        'constraint_oid', coalesce(
           (SELECT oid FROM pg_constraint WHERE conrelid = c.oid AND conindid = indexrelid AND contype IN ('p', 'u')),
           indexrelid)::int8,
         'identity', indisreplident, 'immediate', indimmediate, 'columns', (indkey::int2[])[0:indnkeyatts - 1])
@@ -115,7 +115,7 @@ SELECT convert_to(json_build_object(
     SELECT json_build_object(
       'oid', oid::int8, 'changed_by', changed_by::text, 'complete', complete, 'via_root', pubviaroot,
       'generated', coalesce(generated, false), 'all_tables', puballtables,
-      'can_narrow', current_setting('server_version_num')::int >= 150000,
+      'has_column_lists', current_setting('server_version_num')::int >= 150000,
       'follows_attachment', current_setting('server_version_num')::int >= 150000)
     FROM publication),
   'tables', ARRAY(SELECT json_agg(relation) FROM relations GROUP BY root ORDER BY root),
@@ -127,7 +127,7 @@ SELECT convert_to(json_build_object(
       'parts', ARRAY(SELECT atttypid::int8 FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 ORDER BY attnum),
       'subtypes', ARRAY(SELECT rngsubtype::int8 FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)),
       'labels', ARRAY(SELECT json_build_array(oid::int8, enumlabel) FROM pg_enum WHERE enumtypid = t.oid ORDER BY oid),
-      'marks', ARRAY(
+      'name_versions', ARRAY(
         SELECT json_build_array(oid::int8, xmin::text) FROM pg_enum WHERE enumtypid = t.oid
         UNION ALL
         SELECT json_build_array(t.oid::int8, md5(string_agg(mark || ' ' || n.xmin, ' ' ORDER BY mark)))

@@ -6,12 +6,12 @@ use watchd_proto::Malformed;
 use super::CatalogReader;
 use super::admit::{Admission, identity_clause};
 use super::entries::{Document, Publication, Relation, Types};
-use super::rekey::Rekeying;
+use super::key_advice::KeyAdvisor;
 use crate::doctor::{Finding, Severity};
 use crate::wire::{PostgresError, quote_ident};
 
-/// Admission stops at a table's first fault. To meet the next, we suppose that one mended.
-const MENDS: &[fn(&mut Relation)] = &[
+/// Admission stops at a table's first fault. To find the next, the review assumes that one fixed.
+const ASSUMED_FIXES: &[fn(&mut Relation)] = &[
     |relation| relation.logged = true,
     |relation| relation.schema_usable = true,
     |relation| relation.attributes.iter_mut().for_each(|column| column.readable = Some(true)),
@@ -27,16 +27,16 @@ pub struct Review {
 impl CatalogReader {
     /// Leaves out what is wrong with the publication itself, which `PostgresSource::survey` reports.
     pub async fn review(mut self, sql: &Client) -> Result<Review, PostgresError> {
-        let listing = self.read(sql, None).await?;
+        let published = self.read(sql, None).await?;
         let Document { role, publication, tables, types, .. } =
-            serde_json::from_str(&self.last.0).map_err(|_| Malformed("catalog"))?;
+            serde_json::from_str(&self.last_document).map_err(|_| Malformed("catalog"))?;
         let Some(actual) = publication else { return Ok(Review::default()) };
         let publication =
             Publication { complete: true, follows_attachment: true, ..actual.clone() };
         let source = &self.source;
         let types = &Types::new(&types);
         let admission = Admission { source, role: &role, publication: &publication, types };
-        let mut rekeying = Rekeying::read(sql).await?;
+        let mut advisor = KeyAdvisor::read(sql).await?;
 
         let mut findings = Vec::new();
         let quoted = quote_ident(&source.publication);
@@ -53,7 +53,7 @@ impl CatalogReader {
                     .sql([add]),
             );
         }
-        for name in source.keys.keys().filter(|name| !listing.contains_key(name)) {
+        for name in source.keys.keys().filter(|name| !published.contains_key(name)) {
             findings.push(
                 Severity::Warning
                     .of(format!("--key-index names {name}, which is not in publication {quoted}")),
@@ -67,37 +67,35 @@ impl CatalogReader {
             let unstreamed =
                 Admission { publication: &actual, ..admission }.check_streamed(&tree[1..]);
             for refusal in refusals(&admission, &mut tree).into_iter().chain(unstreamed.err()) {
-                findings.push(
-                    Severity::RefusesTable
-                        .of_refusal(&format!("{name} cannot be watched: {refusal}")),
-                );
+                let text = format!("{name} cannot be watched: {}", refusal.text);
+                findings.push(Finding { text, ..refusal });
             }
             if let Ok(fingerprint) = admission.admit(&tree) {
-                // The advice must respect the grants as they are, not as they were supposed.
+                // The advice must respect the grants as they are, not as the fixes assumed.
                 let columns = tree[0].attributes.iter_mut().zip(readable);
                 columns.for_each(|(column, readable)| column.readable = readable);
                 let column =
                     |place: &u32| fingerprint.columns[*place as usize].described.name.as_str();
                 let key: Vec<&str> = fingerprint.key.iter().map(column).collect();
-                findings.extend(rekeying.advise(&tree, &key, source.keys.contains_key(&name)));
+                findings.extend(advisor.advise(&tree, &key, source.keys.contains_key(&name)));
             }
         }
-        let tables_ready = listing.values().filter(|table| table.fingerprint.is_ok()).count();
+        let tables_ready = published.values().filter(|table| table.fingerprint.is_ok()).count();
         Ok(Review { tables_ready, findings })
     }
 }
 
-/// The faults of a table alone, then with each partition. Leaves `tree` with all of `MENDS` made.
-fn refusals(admission: &Admission<'_>, tree: &mut [Relation]) -> Vec<String> {
+/// The faults of a table alone, then with each partition. Leaves `tree` with every assumed fix made.
+fn refusals(admission: &Admission<'_>, tree: &mut [Relation]) -> Vec<Finding> {
     let mut found = Vec::new();
     for index in 0..tree.len() {
         let last = index.min(1);
         tree.swap(last, index);
-        for mend in MENDS.iter().map(Some).chain([None]) {
+        for fix in ASSUMED_FIXES.iter().map(Some).chain([None]) {
             found.extend(
                 admission.admit(&tree[..=last]).err().filter(|refusal| !found.contains(refusal)),
             );
-            mend.inspect(|mend| mend(&mut tree[last]));
+            fix.inspect(|fix| fix(&mut tree[last]));
         }
         tree.swap(last, index);
     }

@@ -1,4 +1,4 @@
-//! One thing that is wrong with a source, and what mends it.
+//! One thing that is wrong with a source, and how to fix it.
 
 use std::fmt;
 
@@ -14,8 +14,8 @@ pub enum Severity {
     Hint,
 }
 
-/// Displayed as one line.
-#[derive(Clone, Debug)]
+/// A problem and its fix, displayed as one line.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub severity: Severity,
     /// If there is SQL, this ends with the words that lead to it.

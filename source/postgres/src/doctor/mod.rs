@@ -18,7 +18,7 @@ use crate::settings::PostgresSource;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Occasion {
     Checkup,
-    /// A cluster is about to take its slot, so that is no worry if it is idle.
+    /// A cluster is about to take its slot, so an inactive slot of ours is no finding.
     Start,
 }
 
@@ -110,12 +110,13 @@ impl PostgresSource {
 }
 
 async fn check_barriers(sql: &Client) -> Result<Vec<Finding>, PostgresError> {
-    // It has one more parameter from version 17.
+    // `pg_logical_emit_message` has one more parameter from version 17.
     let query = "SELECT current_user, oid::regprocedure::text FROM pg_proc
                  WHERE (proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype OR proname = 'pg_current_xact_id')
                    AND pronamespace = 'pg_catalog'::regnamespace AND NOT has_function_privilege(oid, 'EXECUTE')";
     let finding = |row: &tokio_postgres::Row| {
-        let (role, function): (_, &str) = (quote_ident(row.get(0)), row.get(1));
+        let role = quote_ident(row.get(0));
+        let function: &str = row.get(1);
         Severity::Blocks
             .of(format!("role {role} may not write the messages that barriers are made of. Run:"))
             .sql([format!("GRANT EXECUTE ON FUNCTION {function} TO {role}")])

@@ -8,7 +8,7 @@ use crate::settings::PostgresSource;
 use crate::slot::{self, SEED_PREFIX};
 use crate::wire::{PostgresError, quote_literal};
 
-/// The size of cluster that advice leaves room for.
+/// The advice leaves room for a cluster of this many nodes.
 const NODES: usize = 3;
 const GIB: u64 = 1 << 30;
 
@@ -29,19 +29,21 @@ pub async fn check(
     let slots = sql.query(SLOTS, &[&SEED_PREFIX]).await?;
     let is_ours = |slot: &Row| Some(slot.get(0)) == ours;
     let others = slots.iter().filter(|slot| !is_ours(slot)).count();
-    let mut findings = Vec::from_iter(check_room(sql, "max_replication_slots", others).await?);
+    let mut findings = Vec::from_iter(check_capacity(sql, "max_replication_slots", others).await?);
     if let Some(name) = ours {
-        findings.extend(check_holder(source, sql, name).await?);
+        findings.extend(check_in_use(source, sql, name).await?);
     }
     for slot in &slots {
-        let (name, active, invalidated, held): (&str, bool, bool, &str) =
-            (slot.get(0), slot.get(1), slot.get(2), slot.get(3));
+        let name: &str = slot.get(0);
+        let active: bool = slot.get(1);
+        let invalidated: bool = slot.get(2);
+        let retained: &str = slot.get(3);
         let problem = match (invalidated, is_ours(slot)) {
             (true, true) => "was invalidated by PostgreSQL. By default watchd makes it again, and every consumer gets a resync. If watchd will not run again, run:".into(),
             (true, false) => "was invalidated by PostgreSQL, and only takes up a place. Run:".into(),
             (false, ours) if active || (ours && occasion == Occasion::Start) => continue,
-            (false, true) => format!("is inactive, and keeps {held} of WAL for the cluster that made it. A new cluster refuses it without --take-over-slot. If nothing will use it again, run:"),
-            (false, false) => format!("is inactive, and keeps {held} of WAL and all that is yet to be written. If nothing will use it again, run:"),
+            (false, true) => format!("is inactive, and keeps {retained} of WAL for the cluster that made it. A new cluster refuses it without --take-over-slot. If nothing will use it again, run:"),
+            (false, false) => format!("is inactive, and keeps {retained} of WAL and all that is yet to be written. If nothing will use it again, run:"),
         };
         let drop = format!("SELECT pg_drop_replication_slot({})", quote_literal(name));
         findings
@@ -50,7 +52,7 @@ pub async fn check(
     Ok(findings)
 }
 
-async fn check_holder(
+async fn check_in_use(
     source: &PostgresSource,
     sql: &Client,
     name: &str,
@@ -74,11 +76,11 @@ pub async fn check_senders(
     let query = "SELECT coalesce(application_name, '') FROM pg_stat_replication";
     let senders = sql.query(query, &[]).await?;
     let others = senders.iter().filter(|row| !source.is_own_connection(row.get(0))).count();
-    check_room(sql, "max_wal_senders", others).await
+    check_capacity(sql, "max_wal_senders", others).await
 }
 
 /// The reader takes one slot and one walsender. So does each seed, until it has its snapshot.
-async fn check_room(
+async fn check_capacity(
     sql: &Client,
     setting: &str,
     others: usize,

@@ -16,7 +16,8 @@ const STANDBYS: &str = "
 
 pub async fn check(source: &PostgresSource, sql: &Client) -> Result<Vec<Finding>, PostgresError> {
     let row = sql.query_one(STANDBYS, &[&SETTING]).await?;
-    let (setting, connected): (&str, Vec<String>) = (row.get(0), row.get(1));
+    let setting: &str = row.get(0);
+    let connected: Vec<String> = row.get(1);
     let (quorum, mut names) = parse(setting);
     let matches_us = |name: &String| name == "*" || source.is_own_connection(name);
     if !names.iter().any(matches_us) {

@@ -10,7 +10,7 @@ use watchd_proto::Malformed;
 
 use super::binding::BindingMode;
 use super::error::{METHOD_UNSUPPORTED, NOT_BOUND, PASSWORD_MISSING};
-use super::frames::{FrameReader, FrameWriter, unexpected};
+use super::messages::{MessageReader, MessageWriter, unexpected};
 use super::{ConnectionConfig, PostgresError};
 
 const OK: u32 = 0;
@@ -23,8 +23,8 @@ const SASL_FINAL: u32 = 12;
 const BAD_CHALLENGE: Malformed = Malformed("authentication request from PostgreSQL");
 
 pub(super) async fn authenticate(
-    reader: &mut FrameReader,
-    writer: &mut FrameWriter,
+    reader: &mut MessageReader,
+    writer: &mut MessageWriter,
     config: &ConnectionConfig,
     end_point: Option<Vec<u8>>,
 ) -> Result<(), PostgresError> {
@@ -68,8 +68,8 @@ pub(super) async fn authenticate(
 }
 
 async fn scram(
-    reader: &mut FrameReader,
-    writer: &mut FrameWriter,
+    reader: &mut MessageReader,
+    writer: &mut MessageWriter,
     password: &[u8],
     mechanism: &str,
     binding: ChannelBinding,
@@ -81,16 +81,16 @@ async fn scram(
     Ok(scram.finish(&expect(reader, SASL_FINAL).await?)?)
 }
 
-async fn challenge(reader: &mut FrameReader) -> Result<(u32, Bytes), PostgresError> {
-    let mut frame = reader.receive().await?;
-    if frame.tag != b'R' {
-        return Err(unexpected(frame.tag));
+async fn challenge(reader: &mut MessageReader) -> Result<(u32, Bytes), PostgresError> {
+    let mut message = reader.receive().await?;
+    if message.tag != b'R' {
+        return Err(unexpected(message.tag));
     }
-    let kind = frame.body.try_get_u32().map_err(|_| BAD_CHALLENGE)?;
-    Ok((kind, frame.body))
+    let kind = message.body.try_get_u32().map_err(|_| BAD_CHALLENGE)?;
+    Ok((kind, message.body))
 }
 
-async fn expect(reader: &mut FrameReader, wanted: u32) -> Result<Bytes, PostgresError> {
+async fn expect(reader: &mut MessageReader, wanted: u32) -> Result<Bytes, PostgresError> {
     match challenge(reader).await? {
         (kind, data) if kind == wanted => Ok(data),
         _ => Err(BAD_CHALLENGE.into()),

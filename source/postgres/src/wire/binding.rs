@@ -1,5 +1,5 @@
 //! SCRAM's `tls-server-end-point` channel binding (RFC 5929): the login covers a hash of the
-//! server's certificate, so it cannot be relayed by whoever holds another.
+//! server's certificate, so it cannot be relayed by whoever has another.
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};

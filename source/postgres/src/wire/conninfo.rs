@@ -82,7 +82,7 @@ fn url(text: &str) -> Result<Parameters, PostgresError> {
     Ok(parameters)
 }
 
-/// The user and password, which may hold a raw `?` or `@`, and what follows them.
+/// The user and password, which may contain a raw `?` or `@`, and what follows them.
 fn split_login(text: &str) -> (&str, &str) {
     let authority = text.split('/').next().unwrap_or_default();
     let Some((before_at, after_at)) = authority.split_once('@') else { return ("", text) };

@@ -6,7 +6,7 @@ use std::io;
 use watchd_proto::Malformed;
 use watchd_source::SourceError;
 
-use super::reader::Reader;
+use super::fields::FieldReader;
 
 pub(super) const POOLER_FIX: &str = "this looks like a connection pooler such as PgBouncer: \
     give watchd the URL of PostgreSQL itself";
@@ -51,7 +51,7 @@ impl PostgresError {
     /// Reads the body of an ErrorResponse.
     pub(super) fn from_response(body: &[u8]) -> Self {
         let field = |wanted: u8| {
-            let mut fields = Reader::new(body);
+            let mut fields = FieldReader::new(body);
             std::iter::from_fn(|| fields.terminated().ok())
                 .find_map(|field| field.strip_prefix(&[wanted]))
                 .map(String::from_utf8_lossy)

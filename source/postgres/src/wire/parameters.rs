@@ -1,4 +1,5 @@
-//! libpq's parameters through version 18. Each comes from the string, else its service, else its variable.
+//! libpq's parameters through version 18. Each comes from the string, else its service, else its
+//! variable.
 
 use super::conninfo::{self, Parameters, invalid};
 use super::{PostgresError, service};
@@ -130,7 +131,7 @@ impl Given {
     }
 }
 
-/// With its variable, since a value from the environment is easy to overlook.
+/// Names a parameter with its variable, since a value from the environment is easy to overlook.
 pub(super) fn describe(name: &str) -> String {
     match READ.iter().find(|(known, _)| *known == name) {
         Some((_, Some(variable))) => format!("`{name}` ({variable})"),

@@ -3,7 +3,7 @@
 use watchd_proto::{Cell, Lsn, Malformed};
 
 use super::POSTGRES_EPOCH_UNIX_MICROS;
-use super::reader::Reader;
+use super::fields::FieldReader;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Message<'a> {
@@ -82,14 +82,14 @@ impl<'a> Tuple<'a> {
     }
 
     pub fn cells(&self) -> impl Iterator<Item = Cell<'a>> + Clone + use<'a> {
-        let mut input = Reader::new(self.cells);
+        let mut input = FieldReader::new(self.cells);
         (0..self.len).map(move |_| cell(&mut input).expect("parse checked every cell"))
     }
 }
 
 /// Reads one whole message. Only Relation and Truncate allocate.
 pub fn parse(message: &[u8]) -> Result<Message<'_>, Malformed> {
-    let input = &mut Reader::new(message);
+    let input = &mut FieldReader::new(message);
     let message = match input.u8()? {
         b'B' => {
             let _commit_lsn = input.u64()?;
@@ -133,7 +133,7 @@ pub fn parse(message: &[u8]) -> Result<Message<'_>, Malformed> {
     Ok(message)
 }
 
-fn relation(input: &mut Reader<'_>) -> Result<Relation, Malformed> {
+fn relation(input: &mut FieldReader<'_>) -> Result<Relation, Malformed> {
     let oid = input.u32()?;
     let _schema = input.terminated()?;
     let _name = input.terminated()?;
@@ -142,7 +142,7 @@ fn relation(input: &mut Reader<'_>) -> Result<Relation, Malformed> {
     Ok(Relation { oid, columns })
 }
 
-fn column(input: &mut Reader<'_>) -> Result<RelationColumn, Malformed> {
+fn column(input: &mut FieldReader<'_>) -> Result<RelationColumn, Malformed> {
     let identity = input.u8()? & 1 == 1;
     // A bad name in a SQL_ASCII database must cost only its own table.
     let name = String::from_utf8_lossy(input.terminated()?).into_owned();
@@ -151,21 +151,21 @@ fn column(input: &mut Reader<'_>) -> Result<RelationColumn, Malformed> {
     Ok(RelationColumn { name, type_oid, identity })
 }
 
-fn new_tuple<'a>(input: &mut Reader<'a>) -> Result<Tuple<'a>, Malformed> {
+fn new_tuple<'a>(input: &mut FieldReader<'a>) -> Result<Tuple<'a>, Malformed> {
     match input.u8()? {
         b'N' => tuple(input),
         _ => Err(Malformed("pgoutput change: no new row")),
     }
 }
 
-fn old_tuple<'a>(input: &mut Reader<'a>) -> Result<Old<'a>, Malformed> {
+fn old_tuple<'a>(input: &mut FieldReader<'a>) -> Result<Old<'a>, Malformed> {
     match input.u8()? {
         kind @ (b'O' | b'K') => Ok(Old { full: kind == b'O', tuple: tuple(input)? }),
         _ => Err(Malformed("pgoutput change: no old row")),
     }
 }
 
-fn tuple<'a>(input: &mut Reader<'a>) -> Result<Tuple<'a>, Malformed> {
+fn tuple<'a>(input: &mut FieldReader<'a>) -> Result<Tuple<'a>, Malformed> {
     let len = input.u16()?;
     let start = input.rest;
     for _ in 0..len {
@@ -174,7 +174,7 @@ fn tuple<'a>(input: &mut Reader<'a>) -> Result<Tuple<'a>, Malformed> {
     Ok(Tuple { len, cells: &start[..start.len() - input.rest.len()] })
 }
 
-fn cell<'a>(input: &mut Reader<'a>) -> Result<Cell<'a>, Malformed> {
+fn cell<'a>(input: &mut FieldReader<'a>) -> Result<Cell<'a>, Malformed> {
     match input.u8()? {
         b'n' => Ok(Cell::Null),
         b'u' => Ok(Cell::Unchanged),

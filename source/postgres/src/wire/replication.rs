@@ -3,8 +3,8 @@
 use postgres_protocol::message::frontend;
 use watchd_proto::Malformed;
 
-use super::frames::{self, FrameReader, FrameWriter, unexpected};
-use super::reader::Reader;
+use super::fields::FieldReader;
+use super::messages::{self, MessageReader, MessageWriter, unexpected};
 use super::socket::Channel;
 use super::{ConnectionConfig, PostgresError, WalReceiver, WalSender, auth};
 
@@ -18,8 +18,8 @@ const ROW_DESCRIPTION: u8 = b'T';
 
 /// Dropping it ends the session, and with it any temporary slot or exported snapshot.
 pub struct Replication {
-    reader: FrameReader,
-    writer: FrameWriter,
+    reader: MessageReader,
+    writer: MessageWriter,
     backend_pid: i32,
     /// False while the last command's replies are unread: it failed, or its future was dropped.
     ready: bool,
@@ -30,7 +30,7 @@ impl Replication {
         channel: Channel,
         config: &ConnectionConfig,
     ) -> Result<Self, PostgresError> {
-        let (mut reader, mut writer) = frames::split(channel.socket);
+        let (mut reader, mut writer) = messages::split(channel.socket);
         let options = config.pinned_options();
         let parameters = [
             ("user", config.user.as_str()),
@@ -43,9 +43,11 @@ impl Replication {
         auth::authenticate(&mut reader, &mut writer, config, channel.end_point).await?;
         let mut backend_pid = 0;
         loop {
-            let frame = reader.receive().await?;
-            match frame.tag {
-                BACKEND_KEY_DATA => backend_pid = Reader::new(&frame.body).u32()?.cast_signed(),
+            let message = reader.receive().await?;
+            match message.tag {
+                BACKEND_KEY_DATA => {
+                    backend_pid = FieldReader::new(&message.body).u32()?.cast_signed()
+                }
                 READY_FOR_QUERY => return Ok(Self { reader, writer, backend_pid, ready: true }),
                 tag => return Err(unexpected(tag)),
             }
@@ -65,9 +67,9 @@ impl Replication {
         self.send(command).await?;
         let mut rows = Vec::new();
         while !self.ready {
-            let frame = self.reader.receive().await?;
-            match frame.tag {
-                DATA_ROW => rows.push(data_row(&frame.body)?),
+            let message = self.reader.receive().await?;
+            match message.tag {
+                DATA_ROW => rows.push(data_row(&message.body)?),
                 ROW_DESCRIPTION | COMMAND_COMPLETE | EMPTY_QUERY_RESPONSE => {}
                 READY_FOR_QUERY => self.ready = true,
                 tag => return Err(unexpected(tag)),
@@ -99,7 +101,7 @@ impl Replication {
 
 fn data_row(body: &[u8]) -> Result<Vec<Option<String>>, Malformed> {
     const NULL_LEN: u32 = u32::MAX;
-    let mut input = Reader::new(body);
+    let mut input = FieldReader::new(body);
     (0..input.u16()?)
         .map(|_| match input.u32()? {
             NULL_LEN => Ok(None),

@@ -14,7 +14,7 @@ use super::conninfo::invalid;
 use super::parameters::describe;
 use super::socket::Socket;
 
-/// Each with the code of the request that begins it. watchd has none of those with no code.
+/// Each login method, with the code of the request that begins it. watchd lacks those with no code.
 const METHODS: [(&str, Option<u32>); 7] = [
     ("none", Some(0)),
     ("password", Some(3)),
@@ -53,7 +53,7 @@ impl AllowedMethods {
     pub fn enforce(&self, socket: Socket) -> Socket {
         let (reader, writer) = tokio::io::split(socket);
         Box::new(tokio::io::join(
-            Checked { reader, allowed: self.clone(), head: Vec::new() },
+            CheckedReader { reader, allowed: self.clone(), head: Vec::new() },
             writer,
         ))
     }
@@ -73,14 +73,14 @@ impl AllowedMethods {
     }
 }
 
-struct Checked<R> {
+struct CheckedReader<R> {
     reader: R,
     allowed: AllowedMethods,
     /// The first bytes, up to [`HEAD_BYTES`].
     head: Vec<u8>,
 }
 
-impl<R: AsyncRead + Unpin> AsyncRead for Checked<R> {
+impl<R: AsyncRead + Unpin> AsyncRead for CheckedReader<R> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

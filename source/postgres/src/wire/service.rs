@@ -11,7 +11,7 @@ use super::parameters::{self, Env};
 /// libpq's choice is compiled in. These are Debian's and Red Hat's.
 const SYSTEM_DIRS: [&str; 2] = ["/etc/postgresql-common", "/etc/sysconfig/pgsql"];
 
-/// From the user's file, or else the system's.
+/// The service's parameters, from the user's file or else the system's.
 pub(super) fn look_up(service: &str, env: Env<'_>) -> Result<Parameters, PostgresError> {
     let in_home = || Some(Path::new(&env("HOME")?).join(".pg_service.conf"));
     let own = env("PGSERVICEFILE").map(PathBuf::from);

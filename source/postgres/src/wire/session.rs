@@ -45,16 +45,19 @@ type Opening<T> = BoxFuture<'static, Result<T, PostgresError>>;
 impl ConnectionConfig {
     /// Opens an ordinary session, which ends when the client is dropped.
     pub async fn sql(&self) -> Result<Client, PostgresError> {
-        self.current()?.on_first_fit(Self::open_sql).await
+        self.current()?.on_first_usable_host(Self::open_sql).await
     }
 
     /// Opens a session that takes replication commands as well as SQL.
     pub async fn replication(&self) -> Result<Replication, PostgresError> {
-        self.current()?.on_first_fit(Self::open_replication).await
+        self.current()?.on_first_usable_host(Self::open_replication).await
     }
 
     /// Tries the hosts in order, each with its own password.
-    async fn on_first_fit<T>(&self, open: fn(Self) -> Opening<T>) -> Result<T, PostgresError> {
+    async fn on_first_usable_host<T>(
+        &self,
+        open: fn(Self) -> Opening<T>,
+    ) -> Result<T, PostgresError> {
         let mut earlier: Option<PostgresError> = None;
         for host in std::iter::once(&self.host).chain(&self.other_hosts) {
             let mut one = Self { host: host.clone(), other_hosts: Vec::new(), ..self.clone() };

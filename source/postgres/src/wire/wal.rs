@@ -7,8 +7,8 @@ use postgres_protocol::message::frontend::CopyData;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{Lsn, Malformed};
 
-use super::frames::{FrameReader, FrameWriter, unexpected};
-use super::reader::Reader;
+use super::fields::FieldReader;
+use super::messages::{MessageReader, MessageWriter, unexpected};
 use super::{POSTGRES_EPOCH_UNIX_MICROS, PostgresError};
 
 const COMMAND_COMPLETE: u8 = b'C';
@@ -24,7 +24,7 @@ pub enum Wal {
 }
 
 /// Call [`Self::next`] until it returns `None`, then [`Self::fill`].
-pub struct WalReceiver(pub(super) FrameReader);
+pub struct WalReceiver(pub(super) MessageReader);
 
 impl WalReceiver {
     /// Reads what has arrived, waiting for at least a byte, and returns how many. Cancel-safe.
@@ -35,9 +35,9 @@ impl WalReceiver {
     /// The next whole message that was read. The end of the stream is an error.
     #[allow(clippy::should_implement_trait, reason = "`None` is a pause, not the end")]
     pub fn next(&mut self) -> Result<Option<Wal>, PostgresError> {
-        let Some(frame) = self.0.buffered()? else { return Ok(None) };
-        match frame.tag {
-            COPY_DATA => Ok(Some(parse(frame.body)?)),
+        let Some(message) = self.0.buffered()? else { return Ok(None) };
+        match message.tag {
+            COPY_DATA => Ok(Some(parse(message.body)?)),
             COPY_DONE | COMMAND_COMPLETE => Err(PostgresError::transient(
                 "PostgreSQL ended the replication stream, as it does when it shuts down",
             )),
@@ -47,7 +47,7 @@ impl WalReceiver {
 }
 
 fn parse(mut body: Bytes) -> Result<Wal, Malformed> {
-    let mut input = Reader::new(&body);
+    let mut input = FieldReader::new(&body);
     match input.u8()? {
         b'w' => {
             let _start = input.u64()?;
@@ -66,7 +66,7 @@ fn parse(mut body: Bytes) -> Result<Wal, Malformed> {
     }
 }
 
-pub struct WalSender(pub(super) FrameWriter);
+pub struct WalSender(pub(super) MessageWriter);
 
 impl WalSender {
     /// Reports our position. The server may forget every commit that ends at or before `flushed`.

@@ -57,7 +57,7 @@ async fn running_out_of_slots_or_senders_names_the_limit() {
 }
 
 /// A server that sends `reply` to whoever speaks first, then waits for them to hang up.
-async fn impostor(reply: Vec<u8>, parameters: &str) -> ConnectionConfig {
+async fn fake_server(reply: Vec<u8>, parameters: &str) -> ConnectionConfig {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
     tokio::spawn(async move {
@@ -89,9 +89,9 @@ async fn a_server_that_will_never_do_is_named() {
         (fatal("42704", "unrecognized configuration parameter \"idle_session_timeout\""), "14"),
         (frame(b'R', &GSSAPI.to_be_bytes()), "scram-sha-256"),
     ] {
-        assert_both_refused(&impostor(reply, "sslmode=disable").await, &[named]).await;
+        assert_both_refused(&fake_server(reply, "sslmode=disable").await, &[named]).await;
     }
-    let web_server = impostor(b"HTTP/1.1 400 Bad Request\r\n".to_vec(), "").await;
+    let web_server = fake_server(b"HTTP/1.1 400 Bad Request\r\n".to_vec(), "").await;
     assert_both_refused(&web_server, &["not PostgreSQL"]).await;
 }
 
@@ -101,7 +101,7 @@ async fn an_outage_is_transient() {
         (fatal("57P03", "the database system is starting up"), "sslmode=disable", "starting up"),
         (Vec::new(), "connect_timeout=1", "no answer in 1s"),
     ] {
-        let config = impostor(reply, parameters).await;
+        let config = fake_server(reply, parameters).await;
         // Spawned, which also shows that the futures are `Send`.
         let both = tokio::spawn(async move { tokio::join!(config.sql(), config.replication()) });
         let (sql, replication) = both.await.unwrap();

@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::NoTls;
 use watchd_postgres::scratch::ScratchPostgres;
 
-use crate::support::{PATIENCE, execute};
+use crate::support::{TIMEOUT, execute};
 
 #[tokio::test]
 async fn a_server_survives_a_crash_and_leaves_nothing_when_dropped() {
@@ -65,5 +65,5 @@ async fn a_server_does_not_outlive_a_killed_owner() {
             sleep(Duration::from_millis(10)).await;
         }
     };
-    timeout(PATIENCE, gone).await.unwrap();
+    timeout(TIMEOUT, gone).await.unwrap();
 }

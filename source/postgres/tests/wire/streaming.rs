@@ -7,7 +7,7 @@ use watchd_postgres::wire::{PostgresError, Wal, WalReceiver, WalSender};
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{Cell, Lsn};
 
-use crate::support::{PATIENCE, assert_transient, config_for, execute};
+use crate::support::{TIMEOUT, assert_transient, config_for, execute};
 
 const START: &str = "START_REPLICATION SLOT s LOGICAL 0/0 \
     (proto_version '1', publication_names 'p', messages 'true')";
@@ -27,7 +27,7 @@ async fn receive(receiver: &mut WalReceiver) -> Result<Wal, PostgresError> {
     loop {
         match receiver.next()? {
             Some(wal) => return Ok(wal),
-            None => timeout(PATIENCE, receiver.fill()).await.unwrap()?,
+            None => timeout(TIMEOUT, receiver.fill()).await.unwrap()?,
         };
     }
 }
@@ -50,7 +50,7 @@ async fn transaction(receiver: &mut WalReceiver) -> (Vec<String>, Lsn) {
         lines.push(match pgoutput::parse(&data).unwrap() {
             Message::Begin { time_micros, .. } => {
                 let now = wall_clock().duration_since(SystemTime::UNIX_EPOCH).unwrap();
-                assert!(now.abs_diff(Duration::from_micros(time_micros as u64)) < PATIENCE);
+                assert!(now.abs_diff(Duration::from_micros(time_micros as u64)) < TIMEOUT);
                 "begin".to_owned()
             }
             Message::Commit { end_lsn } => return (lines, end_lsn),
@@ -113,7 +113,7 @@ async fn a_transaction_is_streamed_and_acknowledged() {
             sleep(Duration::from_millis(10)).await;
         }
     };
-    timeout(PATIENCE, confirmed).await.unwrap();
+    timeout(TIMEOUT, confirmed).await.unwrap();
 }
 
 /// Acknowledges everything, as a server that is shutting down waits for, until the stream fails.

@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use watchd_postgres::scratch::ScratchPostgres;
 use watchd_postgres::wire::{ConnectionConfig, PostgresError};
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn seeded() -> ProptestConfig {
     ProptestConfig {

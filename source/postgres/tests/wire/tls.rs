@@ -184,7 +184,8 @@ async fn a_self_signed_server_is_its_own_authority_until_it_expires() {
     check(&server, &[(own, Refused("expired"))]).await;
 }
 
-/// The same certificate or revocation list as X.509 v1, as `openssl x509 -req` makes it before OpenSSL 3.2.
+/// The same certificate or revocation list as X.509 v1, as `openssl x509 -req` makes it before
+/// OpenSSL 3.2.
 fn as_version_1(label: &str, der: &[u8], issuer: &Issuer<'_, KeyPair>) -> String {
     let items = |der: &[u8]| {
         yasna::parse_der(der, |reader| reader.collect_sequence_of(|item| item.read_der())).unwrap()
@@ -274,7 +275,8 @@ async fn version_1_certificates_are_taken_and_refused_as_by_psql() {
         (IsCa::ExplicitNoCa, None, Err("certificate")),
     ] {
         let mut params = named("middle.other.test");
-        (params.is_ca, params.name_constraints) = (is_ca, name_constraints);
+        params.is_ca = is_ca;
+        params.name_constraints = name_constraints;
         let key = KeyPair::generate().unwrap();
         let middle = params.signed_by(&key, &ca).unwrap().pem();
         issue_version_1(&server, "server", "one.db.test", &Issuer::new(params, key));

@@ -69,7 +69,7 @@ impl IdentityFiles {
     }
 }
 
-/// The file may hold the certificate too.
+/// The file may contain the certificate too.
 fn encrypted_pem(bytes: &[u8]) -> Option<&str> {
     const END: &str = "-----END ENCRYPTED PRIVATE KEY-----";
     let text = str::from_utf8(bytes).ok()?;

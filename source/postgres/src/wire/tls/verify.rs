@@ -178,7 +178,7 @@ impl ServerCertVerifier for Verifier {
         let server = parse(server)?;
         let is_unconstrained =
             trust.check_chain(&server, intermediates, now, &self.algorithms).map_err(refusal)?;
-        // webpki holds only subjectAltNames, each of its own kind, to an authority's name constraints.
+        // webpki checks an authority's name constraints only against subjectAltNames of the same kind.
         if self.check_name && !(is_unconstrained && has_name_as_text(&server, name)) {
             verify_server_name(&ParsedCertificate::try_from(&server.as_version_3().0)?, name)?;
         }

@@ -1,4 +1,5 @@
-//! The parts of X.509 that libpq takes and webpki does not: version 1, and a host's name as the common name.
+//! The parts of X.509 that libpq takes and webpki does not: version 1, and a host's name as the
+//! common name.
 //!
 //! Version 1 has the fields of the current versions, but for the version's number and the extensions.
 //! So such a certificate or revocation list is rewritten with those added, and webpki checks that. Only

@@ -3,13 +3,13 @@
 use watchd_proto::Malformed;
 
 #[derive(Clone, Copy)]
-pub(super) struct Reader<'a> {
+pub(super) struct FieldReader<'a> {
     pub rest: &'a [u8],
 }
 
 const TRUNCATED: Malformed = Malformed("message from PostgreSQL: it ends early");
 
-impl<'a> Reader<'a> {
+impl<'a> FieldReader<'a> {
     pub fn new(rest: &'a [u8]) -> Self {
         Self { rest }
     }

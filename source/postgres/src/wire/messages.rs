@@ -11,29 +11,29 @@ use super::socket::Socket;
 const HEADER_BYTES: usize = 5;
 /// PostgreSQL cannot build a larger message.
 const MAX_BODY_BYTES: usize = 1 << 30;
-/// A walsender runs much faster when its reader takes large gulps.
+/// A walsender runs much faster when its reader takes much at a time.
 const BUFFER_BYTES: usize = 1 << 20;
 const MIN_READ_BYTES: usize = BUFFER_BYTES / 4;
 
-pub(super) struct Frame {
+pub(super) struct BackendMessage {
     pub tag: u8,
     pub body: Bytes,
 }
 
-pub(super) fn split(socket: Socket) -> (FrameReader, FrameWriter) {
+pub(super) fn split(socket: Socket) -> (MessageReader, MessageWriter) {
     let (read, write) = tokio::io::split(socket);
     (
-        FrameReader { socket: read, buffer: BytesMut::new() },
-        FrameWriter { socket: write, buffer: BytesMut::new() },
+        MessageReader { socket: read, buffer: BytesMut::new() },
+        MessageWriter { socket: write, buffer: BytesMut::new() },
     )
 }
 
-pub(super) struct FrameReader {
+pub(super) struct MessageReader {
     socket: ReadHalf<Socket>,
     buffer: BytesMut,
 }
 
-impl FrameReader {
+impl MessageReader {
     /// Waits for bytes, then takes all that have arrived and fit. Cancel-safe.
     pub async fn fill(&mut self) -> Result<usize, PostgresError> {
         if self.spare_bytes() < MIN_READ_BYTES {
@@ -57,7 +57,7 @@ impl FrameReader {
     }
 
     /// The next whole message in the buffer, less those that the server may send at any time.
-    pub fn buffered(&mut self) -> Result<Option<Frame>, PostgresError> {
+    pub fn buffered(&mut self) -> Result<Option<BackendMessage>, PostgresError> {
         while let Some(&[tag, len @ ..]) = self.buffer.first_chunk::<HEADER_BYTES>() {
             // The length counts its own four bytes.
             let body_len = (u32::from_be_bytes(len) as usize)
@@ -73,28 +73,28 @@ impl FrameReader {
                 b'E' => return Err(PostgresError::from_response(&body)),
                 // NoticeResponse, ParameterStatus and NotificationResponse.
                 b'N' | b'S' | b'A' => {}
-                _ => return Ok(Some(Frame { tag, body })),
+                _ => return Ok(Some(BackendMessage { tag, body })),
             }
         }
         Ok(None)
     }
 
-    pub async fn receive(&mut self) -> Result<Frame, PostgresError> {
+    pub async fn receive(&mut self) -> Result<BackendMessage, PostgresError> {
         loop {
             match self.buffered()? {
-                Some(frame) => return Ok(frame),
+                Some(message) => return Ok(message),
                 None => self.fill().await?,
             };
         }
     }
 }
 
-pub(super) struct FrameWriter {
+pub(super) struct MessageWriter {
     socket: WriteHalf<Socket>,
     buffer: BytesMut,
 }
 
-impl FrameWriter {
+impl MessageWriter {
     /// If this is cancelled, the next call finishes the message first.
     pub async fn send(
         &mut self,

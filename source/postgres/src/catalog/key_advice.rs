@@ -22,40 +22,40 @@ const TENANTS: &[&str] =
 const INDEX_STEM_BYTES_MAX: usize = 48;
 const INDEX_SUFFIX: &str = "_watchd_key";
 
-const NARROWINGS: &str = r"
+const RESTRICTIONS: &str = r"
     SELECT prrelid,
            ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = prrelid AND attnum = ANY (prattrs::int2[]) ORDER BY attnum),
            ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = prrelid AND prqual::text ~ (':varattno ' || attnum || '\M') ORDER BY attnum)
     FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
     WHERE (pubupdate OR pubdelete) AND (prqual IS NOT NULL OR prattrs IS NOT NULL) ORDER BY pubname";
 
-/// A table's row filter or column list in some publication, ours or not.
-struct Narrowing {
+/// How one publication, ours or not, restricts a table by a row filter or a column list.
+struct Restriction {
     table: u32,
     /// Empty if there is no list.
     listed: Vec<String>,
     filtered_by: Vec<String>,
 }
 
-pub struct Rekeying {
-    narrowings: Vec<Narrowing>,
+pub struct KeyAdvisor {
+    restrictions: Vec<Restriction>,
     /// Names like those that we give to indexes, in the database or in earlier advice.
     taken: BTreeSet<String>,
 }
 
-impl Rekeying {
+impl KeyAdvisor {
     pub async fn read(sql: &Client) -> Result<Self, PostgresError> {
         let query = "SELECT current_setting('server_version_num')::int >= 150000,
                             ARRAY(SELECT relname::text FROM pg_class WHERE strpos(relname, $1) > 0)";
         let row = sql.query_one(query, &[&INDEX_SUFFIX]).await?;
-        let rows = if row.get(0) { sql.query(NARROWINGS, &[]).await? } else { Vec::new() };
-        let narrowings = rows.iter().map(|row| Narrowing {
+        let rows = if row.get(0) { sql.query(RESTRICTIONS, &[]).await? } else { Vec::new() };
+        let restrictions = rows.iter().map(|row| Restriction {
             table: row.get(0),
             listed: row.get(1),
             filtered_by: row.get(2),
         });
         Ok(Self {
-            narrowings: narrowings.collect(),
+            restrictions: restrictions.collect(),
             taken: BTreeSet::from_iter(row.get::<_, Vec<String>>(1)),
         })
     }
@@ -64,12 +64,13 @@ impl Rekeying {
     pub fn advise(&mut self, tree: &[Relation], key: &[&str], chosen: bool) -> Option<Finding> {
         let table = &tree[0];
         let name = tree[0].name();
-        let narrowings = || self.narrowings.iter().filter(|narrowing| narrowing.table == table.oid);
-        let has_list = narrowings().any(|narrowing| !narrowing.listed.is_empty());
+        let restrictions =
+            || self.restrictions.iter().filter(|restriction| restriction.table == table.oid);
+        let has_list = restrictions().any(|restriction| !restriction.listed.is_empty());
         let is_hidden = |column: &str| self.hides(tree, column);
         let tenant = tenant_column(table)
             .filter(|tenant| !chosen && key[0].eq_ignore_ascii_case("id") && !is_hidden(tenant));
-        let filtered_by = narrowings().flat_map(|narrowing| narrowing.filtered_by.clone());
+        let filtered_by = restrictions().flat_map(|restriction| restriction.filtered_by.clone());
         let outside: BTreeSet<String> =
             filtered_by.filter(|column| !key.contains(&column.as_str())).collect();
         let mut columns: Vec<&str> = Vec::new();
@@ -197,10 +198,11 @@ impl Rekeying {
         name
     }
 
-    /// Whether the role's grants leave out the column, or any publication's list for the table or a partition.
+    /// Whether the role's grants leave out the column, or any publication's list for the table or a
+    /// partition.
     fn hides(&self, tree: &[Relation], column: &str) -> bool {
-        tree[0].is_withheld(column)
-            || self.narrowings.iter().any(|Narrowing { table, listed, .. }| {
+        tree[0].is_denied(column)
+            || self.restrictions.iter().any(|Restriction { table, listed, .. }| {
                 tree.iter().any(|relation| relation.oid == *table)
                     && !listed.is_empty()
                     && !listed.iter().any(|listed| listed == column)
