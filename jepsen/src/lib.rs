@@ -22,7 +22,7 @@ pub use command::Command;
 pub use nats::Nats;
 pub use plant::Plant;
 pub use process::{Process, free_address};
-pub use proxy::{Flow, Hindrance, Proxy};
+pub use proxy::{Flow, Impairment, Proxy};
 
 /// Generous, since it only ever ends a run that has failed.
 pub const DEADLINE: Duration = Duration::from_secs(60);

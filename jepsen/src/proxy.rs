@@ -30,18 +30,18 @@ pub enum Flow {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Hindrance {
+pub enum Impairment {
     #[default]
     None,
     /// Nothing passes, not even a close. As with TCP, it all arrives once the link is back.
-    Hold,
+    Block,
     Delay(Duration),
 }
 
 #[derive(Default)]
 struct FlowState {
-    hindrance: watch::Sender<Hindrance>,
-    held_bytes: AtomicUsize,
+    impairment: watch::Sender<Impairment>,
+    blocked_bytes: AtomicUsize,
     hindered_bytes: AtomicUsize,
 }
 
@@ -55,17 +55,20 @@ impl Proxy {
     }
 
     /// Whether what the target sends is kept back. Nothing is lost, and the other direction flows.
-    pub fn hold(&self, holding: bool) {
-        self.hinder(Flow::FromTarget, if holding { Hindrance::Hold } else { Hindrance::None });
+    pub fn block(&self, is_blocked: bool) {
+        self.impair(
+            Flow::FromTarget,
+            if is_blocked { Impairment::Block } else { Impairment::None },
+        );
     }
 
     /// What has come from the target and waits here.
-    pub fn held_bytes(&self) -> usize {
-        self.flow_states[Flow::FromTarget as usize].held_bytes.load(Ordering::SeqCst)
+    pub fn blocked_bytes(&self) -> usize {
+        self.flow_states[Flow::FromTarget as usize].blocked_bytes.load(Ordering::SeqCst)
     }
 
-    pub fn hinder(&self, flow: Flow, hindrance: Hindrance) {
-        self.flow_states[flow as usize].hindrance.send_replace(hindrance);
+    pub fn impair(&self, flow: Flow, impairment: Impairment) {
+        self.flow_states[flow as usize].impairment.send_replace(impairment);
     }
 
     /// How many bytes have ever been held or delayed.
@@ -121,18 +124,18 @@ async fn pass(
 
 impl FlowState {
     async fn admit(&self, read_at: Instant, bytes: usize) {
-        let hindrance = *self.hindrance.borrow();
-        if hindrance != Hindrance::None {
+        let impairment = *self.impairment.borrow();
+        if impairment != Impairment::None {
             self.hindered_bytes.fetch_add(bytes, Ordering::SeqCst);
         }
-        match hindrance {
-            Hindrance::None => {}
-            Hindrance::Delay(delay) => tokio::time::sleep_until(read_at + delay).await,
-            Hindrance::Hold => {
-                self.held_bytes.fetch_add(bytes, Ordering::SeqCst);
-                let mut changes = self.hindrance.subscribe();
-                _ = changes.wait_for(|now| *now != Hindrance::Hold).await.map(drop);
-                self.held_bytes.fetch_sub(bytes, Ordering::SeqCst);
+        match impairment {
+            Impairment::None => {}
+            Impairment::Delay(delay) => tokio::time::sleep_until(read_at + delay).await,
+            Impairment::Block => {
+                self.blocked_bytes.fetch_add(bytes, Ordering::SeqCst);
+                let mut changes = self.impairment.subscribe();
+                _ = changes.wait_for(|now| *now != Impairment::Block).await.map(drop);
+                self.blocked_bytes.fetch_sub(bytes, Ordering::SeqCst);
             }
         }
     }

@@ -59,14 +59,15 @@ impl Reshape {
 
 impl GroupMap {
     /// The ranges, and then the parts of a reshape.
-    pub fn holdings(&self) -> impl Iterator<Item = (KeyRange, &Ownership)> {
+    pub fn ranges_and_parts(&self) -> impl Iterator<Item = (KeyRange, &Ownership)> {
         let parts = self.reshape.iter().flat_map(|reshape| &reshape.parts);
         self.ranges.iter().chain(parts.map(|(keys, part)| (keys.clone(), part)))
     }
 
     /// The ranges and parts that `member` owns, or is asked to load.
     pub fn assigned_to(&self, member: SessionId) -> impl Iterator<Item = (KeyRange, &Ownership)> {
-        self.holdings().filter(move |(_, range)| [range.owner, range.next].contains(&Some(member)))
+        self.ranges_and_parts()
+            .filter(move |(_, range)| [range.owner, range.next].contains(&Some(member)))
     }
 
     pub fn is_reshaping(&self, keys: &KeyRange) -> bool {

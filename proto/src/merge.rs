@@ -1,7 +1,7 @@
 //! Merges ordered lanes of events into one, releasing only what every lane has passed.
 //!
 //! A node merges its replicas' logs with it, and the SDK its nodes' streams. It holds no more than
-//! the caller feeds it, and the caller feeds only [hungry](Merge::is_hungry) lanes. So a lane that
+//! the caller feeds it, and the caller feeds only lanes that [need input](Merge::needs_input). So a lane that
 //! lags makes the others wait, and a transaction of any size passes through in bounded memory.
 
 use std::collections::VecDeque;
@@ -40,7 +40,7 @@ impl Merge {
         Self { lanes: (0..lanes).map(|_| Lane::default()).collect(), released: Position::default() }
     }
 
-    pub fn is_hungry(&self, lane: usize) -> bool {
+    pub fn needs_input(&self, lane: usize) -> bool {
         self.lanes[lane].queue.is_empty()
     }
 

@@ -59,7 +59,7 @@ impl<T> SpanIndex<T> {
     }
 
     /// The range that holds `key`, if any does.
-    pub fn holding(&self, table: TableId, key: &[u8]) -> &[(KeyRange, T)] {
+    pub fn containing(&self, table: TableId, key: &[u8]) -> &[(KeyRange, T)] {
         let ranges = self.of_table(table);
         let after = ranges.partition_point(|(range, _)| *range.start.0 <= *key);
         match after.checked_sub(1) {
@@ -73,7 +73,7 @@ impl<T> SpanIndex<T> {
         if frame.is_table_wide() {
             self.of_table(frame.table())
         } else {
-            self.holding(frame.table(), frame.key())
+            self.containing(frame.table(), frame.key())
         }
     }
 }

@@ -360,7 +360,7 @@ async fn a_silent_source_is_given_up_and_a_cursor_survives_it() {
     let layout = Layout { nodes: 1, ..Layout::default() };
     let cluster = Cluster::start_on(Path::new(WATCHD), postgres, &url, layout).unwrap();
     let mut consumer = Consumer::of_t(&cluster).await;
-    link.hold(true);
+    link.block(true);
     cluster.sql(WRITE).await.unwrap();
     // The silence may also begin within a check of the catalog.
     let given_up = async || {
@@ -369,6 +369,6 @@ async fn a_silent_source_is_given_up_and_a_cursor_survives_it() {
             .then_some(())
     };
     eventually("the reader gives up", given_up).await.unwrap();
-    link.hold(false);
+    link.block(false);
     assert_eq!((consumer.check_t(&cluster).await, consumer.events), (vec![], 40));
 }

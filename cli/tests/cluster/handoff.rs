@@ -55,7 +55,7 @@ impl Proxied {
     }
 
     fn hold_invalidations(&self, holding: bool) {
-        self.to_nodes.iter().for_each(|proxy| proxy.hold(holding));
+        self.to_nodes.iter().for_each(|proxy| proxy.block(holding));
     }
 }
 
@@ -67,7 +67,7 @@ async fn owner_with_invalidations_in_flight(cluster: &Cluster) -> (Proxied, Cach
     link.hold_invalidations(true);
     cluster.sql("UPDATE t SET v = 'new'").await.unwrap();
     cluster.lines(&["scan", "t"]).await.unwrap();
-    assert!(link.to_nodes.iter().any(|proxy| proxy.held_bytes() > 0));
+    assert!(link.to_nodes.iter().any(|proxy| proxy.blocked_bytes() > 0));
     assert_eq!(read(&old, 1, Fresh::Any).await.unwrap().value, "v1");
     (link, old)
 }
@@ -116,7 +116,7 @@ async fn an_owner_that_is_cut_off_refuses_before_its_range_is_given_away_and_lat
     let cluster = cluster_with(TABLE_T).await;
     let (link, old) = owner_with_invalidations_in_flight(&cluster).await;
     let before = read(&old, 1, Fresh::Any).await.unwrap();
-    link.to_coordinator.hold(true);
+    link.to_coordinator.block(true);
 
     let new = join(&cluster.client().await.unwrap(), "new").await;
     let after = eventually("the range has moved", async || read(&new, 1, Fresh::Any).await.ok())
@@ -125,7 +125,7 @@ async fn an_owner_that_is_cut_off_refuses_before_its_range_is_given_away_and_lat
     assert!(after.value == "new" && after.epoch > before.epoch);
     assert!(matches!(read(&old, 1, Fresh::Any).await, Err(Error::LeaseLapsed)));
 
-    link.to_coordinator.hold(false);
+    link.to_coordinator.block(false);
     link.hold_invalidations(false);
     let regained = async || old.ranges().into_iter().find(|range| range.version.is_some());
     assert!(
@@ -142,7 +142,7 @@ async fn a_new_owner_that_lags_does_not_serve_below_what_the_old_one_served() {
 
     // The old owner does not hear that it must release, so the new one stays prepared and waits.
     let new_link = Proxied::connect(&cluster).await;
-    old_link.to_coordinator.hold(true);
+    old_link.to_coordinator.block(true);
     let new = join(&new_link.client, "new").await;
     let prepared = async || {
         // Until it has a map, all of its reads wait.
@@ -162,7 +162,7 @@ async fn a_new_owner_that_lags_does_not_serve_below_what_the_old_one_served() {
     cluster.sql("UPDATE t SET v = 'new'").await.unwrap();
     // A slow machine may have let its lease lapse, in which case the floor is a barrier instead.
     let served = read(&old, id, Fresh::Linearizable).await.ok();
-    old_link.to_coordinator.hold(false);
+    old_link.to_coordinator.block(false);
 
     let too_early = read(&new, id, Fresh::Any).await;
     assert!(matches!(too_early, Err(Error::Stale(_))), "{too_early:?}");

@@ -332,7 +332,7 @@ async fn a_reader_that_is_cut_off_from_the_source_is_replaced() {
     other.start().unwrap();
     eventually("it has joined", async || other.is_ready().await.then_some(())).await.unwrap();
 
-    link.hold(true);
+    link.block(true);
     cluster.sql(WRITE).await.unwrap();
     assert_eq!((consumer.check_t(&cluster).await, consumer.events), (vec![], 40));
     assert_eq!(cluster.status().await.unwrap()["source"]["reader"], other.address);

@@ -102,7 +102,8 @@ impl Story {
     /// The member takes its `step` for the first range that has one.
     fn hand_off(&mut self, member: &str, step: impl Fn(SessionId, &Ownership) -> Option<Handoff>) {
         let me = self.sessions[member];
-        let step = self.script.state.groups["g"].holdings().find_map(|(_, range)| step(me, range));
+        let step =
+            self.script.state.groups["g"].ranges_and_parts().find_map(|(_, range)| step(me, range));
         self.script.step(me, step.expect("the member has nothing to do"));
     }
 

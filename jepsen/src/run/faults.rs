@@ -14,7 +14,7 @@ use super::testbed::Testbed;
 use crate::history::Injected;
 use crate::history::damage::DamagedStart;
 use crate::injector::{CRASH_POINT_MARKER, Order, Skew};
-use crate::proxy::Hindrance;
+use crate::proxy::Impairment;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -101,8 +101,8 @@ impl Fault {
             Fault::Clocks(skew) => {
                 active.landed = child::command(bed.process(victim)?, Order::Clocks(skew)).await?
             }
-            Fault::Partition(cut) => bed.network.hinder(victim, cut, Hindrance::Hold),
-            Fault::Delay(cut, delay) => bed.network.hinder(victim, cut, Hindrance::Delay(delay)),
+            Fault::Partition(cut) => bed.network.impair(victim, cut, Impairment::Block),
+            Fault::Delay(cut, delay) => bed.network.impair(victim, cut, Impairment::Delay(delay)),
             Fault::Stall => bed.stall.set(true),
             Fault::Source(source_fault) => active.landed = bed.source.inject(source_fault).await?,
         }
@@ -153,7 +153,7 @@ impl Active {
                 _ = child::command(bed.process(victim)?, Order::Clocks(Skew::NONE)).await?
             }
             Fault::Partition(cut) | Fault::Delay(cut, _) => {
-                bed.network.hinder(victim, cut, Hindrance::None)
+                bed.network.impair(victim, cut, Impairment::None)
             }
             Fault::Stall => bed.stall.set(false),
             Fault::Source(_) => {}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::Proxy;
-use crate::proxy::{Flow, Hindrance};
+use crate::proxy::{Flow, Impairment};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Party {
@@ -98,8 +98,8 @@ impl Network {
         Ok(routes)
     }
 
-    pub fn hinder(&self, victim: Party, cut: Cut, hindrance: Hindrance) {
-        self.flows(victim, cut).for_each(|(proxy, flow)| proxy.hinder(flow, hindrance));
+    pub fn impair(&self, victim: Party, cut: Cut, impairment: Impairment) {
+        self.flows(victim, cut).for_each(|(proxy, flow)| proxy.impair(flow, impairment));
     }
 
     /// How many bytes have ever been blocked or delayed there.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rand::RngExt;
 use watchd_proto::{Batch, BatchBuilder, Header, Lsn, Merge, Position};
 
-use super::agenda::{Agenda, Broken, Trace};
+use super::event_queue::{Broken, EventQueue, Trace};
 
 const RANGES: usize = 5;
 const FAULTS_END: Duration = Duration::from_secs(3);
@@ -41,7 +41,7 @@ struct Stream {
 }
 
 struct World {
-    agenda: Agenda<Event>,
+    queue: EventQueue<Event>,
     /// Each change and its range. `None` is a truncate, which is in every log.
     changes: Vec<(Position, Option<usize>)>,
     /// Inclusive: how far each node has applied them.
@@ -55,12 +55,12 @@ struct World {
 }
 
 pub fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
-    let mut agenda = Agenda::new(seed);
-    let nodes = agenda.random.random_range(1..=3);
+    let mut queue = EventQueue::new(seed);
+    let nodes = queue.random.random_range(1..=3);
     let applied = vec![Position::default(); nodes];
     let merge = Merge::new(nodes);
     let mut world = World {
-        agenda,
+        queue,
         changes: Vec::new(),
         applied,
         connection: 0,
@@ -70,11 +70,11 @@ pub fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
         cursor: Position::default(),
     };
     for event in [Event::Commit, Event::Reconnect].into_iter().chain((0..nodes).map(Event::Feed)) {
-        world.agenda.after(Duration::ZERO, event);
+        world.queue.after(Duration::ZERO, event);
     }
-    while let Some(event) = world.agenda.next(trace).filter(|_| world.agenda.now < CONVERGED_BY) {
+    while let Some(event) = world.queue.next(trace).filter(|_| world.queue.now < CONVERGED_BY) {
         world.handle(event)?;
-        if world.agenda.now > FAULTS_END && world.cursor == world.head() {
+        if world.queue.now > FAULTS_END && world.cursor == world.head() {
             return Ok(());
         }
     }
@@ -91,7 +91,7 @@ impl World {
 
     fn handle(&mut self, event: Event) -> Result<(), Broken> {
         match event {
-            Event::Commit | Event::Reconnect if self.agenda.now > FAULTS_END => {}
+            Event::Commit | Event::Reconnect if self.queue.now > FAULTS_END => {}
             Event::Commit => self.commit(),
             Event::Reconnect => self.reconnect(),
             Event::Feed(node) => self.feed(node),
@@ -111,28 +111,28 @@ impl World {
 
     fn commit(&mut self) {
         let lsn = Lsn(self.head().lsn.0 + 10);
-        let random = &mut self.agenda.random;
+        let random = &mut self.queue.random;
         for ordinal in 0..random.random_range(1..8) {
             let range = random.random_bool(0.95).then(|| random.random_range(0..RANGES));
             self.changes.push((Position { lsn, ordinal }, range));
         }
-        self.agenda.within(1..100, Event::Commit);
+        self.queue.within(1..100, Event::Commit);
     }
 
     /// The feed may stop inside a transaction.
     fn feed(&mut self, node: usize) {
         let next = self.changes.partition_point(|(position, _)| *position <= self.applied[node]);
-        let last = self.changes.get(next + self.agenda.random.random_range(0..30));
+        let last = self.changes.get(next + self.queue.random.random_range(0..30));
         self.applied[node] = last.map_or(self.head(), |(position, _)| *position);
-        let is_stalled = self.agenda.now < FAULTS_END && self.agenda.random.random_bool(0.03);
-        self.agenda.within(if is_stalled { 200..900 } else { 1..80 }, Event::Feed(node));
+        let is_stalled = self.queue.now < FAULTS_END && self.queue.random.random_bool(0.03);
+        self.queue.within(if is_stalled { 200..900 } else { 1..80 }, Event::Feed(node));
     }
 
     /// Every node keeps one range, and the others go anywhere.
     fn reconnect(&mut self) {
         let nodes = self.applied.len();
         let owners = Vec::from_iter((0..RANGES).map(|range| {
-            if range < nodes { range } else { self.agenda.random.random_range(0..nodes) }
+            if range < nodes { range } else { self.queue.random.random_range(0..nodes) }
         }));
         self.connection += 1;
         self.merge = Merge::new(nodes);
@@ -148,9 +148,9 @@ impl World {
                 lanes,
                 arrives_at: Duration::ZERO,
             });
-            self.agenda.within(1..30, Event::Serve { node, connection: self.connection });
+            self.queue.within(1..30, Event::Serve { node, connection: self.connection });
         }
-        self.agenda.within(20..800, Event::Reconnect);
+        self.queue.within(20..800, Event::Reconnect);
     }
 
     fn serve(&mut self, node: usize) {
@@ -159,13 +159,13 @@ impl World {
         for (lane, (range, read)) in
             lanes.iter_mut().enumerate().filter(|(_, (_, read))| *read <= applied)
         {
-            if !merge.is_hungry(lane) {
+            if !merge.needs_input(lane) {
                 continue;
             }
             // A log is read in whole batches, so the first may begin below the cursor.
             let next = self.changes.partition_point(|(position, _)| position <= read);
-            let first = next.saturating_sub(self.agenda.random.random_range(0..4));
-            let end = next + self.agenda.random.random_range(1..40);
+            let first = next.saturating_sub(self.queue.random.random_range(0..4));
+            let end = next + self.queue.random.random_range(1..40);
             let reach =
                 self.changes.get(end).map_or(applied, |(position, _)| applied.min(*position));
             let mut batch = BatchBuilder::default();
@@ -181,12 +181,12 @@ impl World {
         }
         let connection = self.connection;
         while let Some(step) = merge.pop() {
-            *arrives_at = (self.agenda.now + self.agenda.millis(1..60)).max(*arrives_at);
+            *arrives_at = (self.queue.now + self.queue.millis(1..60)).max(*arrives_at);
             let receive =
                 Event::Receive { node, connection, progress: step.progress(), events: step.events };
-            self.agenda.after(*arrives_at - self.agenda.now, receive);
+            self.queue.after(*arrives_at - self.queue.now, receive);
         }
-        self.agenda.within(1..60, Event::Serve { node, connection });
+        self.queue.within(1..60, Event::Serve { node, connection });
     }
 
     fn deliver(&mut self) -> Result<(), Broken> {

@@ -3,7 +3,7 @@
 //! Each seed runs three worlds: a cache group with its coordinator, a watch that merges nodes'
 //! streams, and readers with their feeds. Each has a phase of faults, and then one without, in which it must converge.
 
-mod agenda;
+mod event_queue;
 mod frontiers;
 mod group;
 mod reader;
@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use anyhow::ensure;
 
-use self::agenda::{Broken, Trace};
+use self::event_queue::{Broken, Trace};
 use crate::injector::Injector;
 use crate::report::Verdict;
 use crate::{Plant, name_of};

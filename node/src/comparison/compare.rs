@@ -237,7 +237,7 @@ impl Comparison<'_> {
         let mut visit_batch = |rows: Batch| {
             self.comparer.loads.note_headway();
             for row in rows.frames() {
-                for (_, range) in index.holding(self.table, row.key()) {
+                for (_, range) in index.containing(self.table, row.key()) {
                     visit(*range, row.key(), hash_row(row.key(), row.cells()));
                 }
             }

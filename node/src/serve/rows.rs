@@ -125,7 +125,7 @@ impl RowSender {
         let mut sent = Position::default();
         while sent < end {
             for (lane, piece) in pieces.iter().enumerate() {
-                if merge.is_hungry(lane) {
+                if merge.needs_input(lane) {
                     let events = block_in_place(|| pinned.log(&piece.replica, read[lane]))?;
                     read[lane] = events.last().map_or(end, |last| last.position());
                     merge.push(lane, piece.select(events));

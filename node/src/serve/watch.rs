@@ -156,13 +156,13 @@ impl Watcher {
         Ok(())
     }
 
-    /// Feeds each hungry lane once. Says whether any has more to read, and which cannot go on.
+    /// Feeds each empty lane once. Says whether any has more to read, and which cannot go on.
     fn read_logs(&mut self, visible: Position) -> Result<(bool, Vec<pb::Resync>), Status> {
         let mut more = false;
         let mut resyncs = Vec::new();
         let share = READ_AHEAD_BYTES.div_ceil(self.lanes.len());
         for (index, lane) in self.lanes.iter_mut().enumerate() {
-            if !self.merge.is_hungry(index) {
+            if !self.merge.needs_input(index) {
                 continue;
             }
             let Piece { replica, keys } = &lane.piece;

@@ -59,7 +59,7 @@ impl<'a> RowIngest<'a> {
         let mut key = Vec::new();
         let mut count = 0;
         for row in rows.frames() {
-            let Some((_, load)) = self.loads.holding(table, row.key()).first() else { continue };
+            let Some((_, load)) = self.loads.containing(table, row.key()).first() else { continue };
             key.clear();
             key.extend_from_slice(&load.replica.id.0.to_be_bytes());
             key.extend_from_slice(row.key());

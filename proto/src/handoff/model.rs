@@ -87,7 +87,7 @@ impl Member {
 
     /// A report is sent again for as long as it is due.
     fn decide(&mut self, source: u64) {
-        for (_, range) in self.map.holdings().filter(|_| self.now < LEASE_END) {
+        for (_, range) in self.map.ranges_and_parts().filter(|_| self.now < LEASE_END) {
             let Some(Shard { handoff, loaded, in_flight }) = self.shards.get_mut(&range.id) else {
                 continue;
             };
@@ -213,11 +213,11 @@ impl World {
                 (
                     map.members.keys().collect::<Vec<_>>(),
                     map.ranges.values().len(),
-                    map.holdings().count(),
+                    map.ranges_and_parts().count(),
                 )
             })
             .hash(&mut hasher);
-            for (_, range) in map.into_iter().flat_map(GroupMap::holdings) {
+            for (_, range) in map.into_iter().flat_map(GroupMap::ranges_and_parts) {
                 let floor =
                     if let Floor::Version(floor) = range.floor { Some(floor) } else { None };
                 (

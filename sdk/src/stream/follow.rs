@@ -102,7 +102,7 @@ impl Follower {
     /// The next message of any lane whose queue is empty. There is always one: the lane that lags.
     async fn receive(&mut self) -> (usize, Result<pb::WatchResponse, Status>) {
         let mut empty: Vec<usize> =
-            (0..self.lanes.len()).filter(|lane| self.merge.is_hungry(*lane)).collect();
+            (0..self.lanes.len()).filter(|lane| self.merge.needs_input(*lane)).collect();
         // Longest silent first, so that a busy lane cannot starve the others.
         empty.sort_by_key(|lane| std::cmp::Reverse(self.lanes[*lane].silent_for));
         let quietest = empty[0];

@@ -140,7 +140,7 @@ impl Caches {
     ) {
         let before = self.reports.remove(&member).unwrap_or_default();
         let mut copies = BTreeMap::new();
-        for (keys, range) in group.holdings() {
+        for (keys, range) in group.ranges_and_parts() {
             let has_copy = [range.owner, range.next].contains(&Some(member));
             let Some(mut copy) = report.copies.remove(&range.id.0).filter(|_| has_copy) else {
                 continue;
@@ -219,9 +219,9 @@ impl Caches {
 
     /// Forgets what has ended or is too old, and notes when each epoch was first seen.
     fn refresh(&mut self, state: &State, now: Instant) {
-        let holdings =
-            || state.groups.values().flat_map(GroupMap::holdings).map(|(_, range)| range);
-        let ids: BTreeSet<RangeId> = holdings().map(|range| range.id).collect();
+        let ranges =
+            || state.groups.values().flat_map(GroupMap::ranges_and_parts).map(|(_, range)| range);
+        let ids: BTreeSet<RangeId> = ranges().map(|range| range.id).collect();
         self.reports.retain(|member, _| state.sessions.contains_key(member));
         self.unheard_since.retain(|member, _| state.sessions.contains_key(member));
         // A range that nobody has may have shrunk, so in time it is tried again.
@@ -234,7 +234,7 @@ impl Caches {
         let seen_at = self.first_plan.map(|_| now);
         self.first_plan.get_or_insert(now);
         let past = state.groups.values().flat_map(|group| &group.handoffs);
-        let epochs = holdings().map(|range| range.epoch).chain(past.map(|past| Epoch(past.epoch)));
+        let epochs = ranges().map(|range| range.epoch).chain(past.map(|past| Epoch(past.epoch)));
         self.began = epochs
             .map(|epoch| (epoch, self.began.get(&epoch).copied().unwrap_or(seen_at)))
             .collect();
@@ -250,8 +250,8 @@ impl Caches {
     }
 
     fn exclude_stalled(&mut self, state: &State, now: Instant) {
-        let holdings = state.groups.values().flat_map(GroupMap::holdings);
-        let loading = holdings.filter_map(|(_, range)| self.awaited_by(range));
+        let ranges = state.groups.values().flat_map(GroupMap::ranges_and_parts);
+        let loading = ranges.filter_map(|(_, range)| self.awaited_by(range));
         let since = |member| (member, self.stalled_since.get(&member).copied().unwrap_or(now));
         self.stalled_since = loading.map(since).collect();
         let limit = self.policy.lease * STALL_LEASES_MAX;

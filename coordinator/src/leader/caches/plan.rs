@@ -98,7 +98,7 @@ impl<'a> Plan<'a> {
         let load = |range| usage(range)?.load;
         let loads: Vec<u64> = group.ranges.values().filter_map(load).collect();
         let mean = loads.iter().sum::<u64>() / loads.len().max(1) as u64;
-        for (keys, range) in group.holdings() {
+        for (keys, range) in group.ranges_and_parts() {
             if let Some(successor) =
                 range.next.and_then(|successor| plan.candidates.get_mut(&successor))
             {

@@ -58,8 +58,10 @@ impl Run {
         let group = self.group().clone();
         let mut room =
             Some(group.members[&me].capacity_bytes).filter(|c| *c > 0).unwrap_or(u64::MAX);
-        let mut mine: Vec<_> =
-            group.holdings().filter(|(_, r)| [r.owner, r.next].contains(&Some(me))).collect();
+        let mut mine: Vec<_> = group
+            .ranges_and_parts()
+            .filter(|(_, r)| [r.owner, r.next].contains(&Some(me)))
+            .collect();
         mine.sort_by_key(|(_, range)| range.owner != Some(me) && !range.prepared);
         let mut report = pb::MemberReport::default();
         let mut steps = Vec::new();

@@ -6,7 +6,7 @@ use watchd_proto::{Epoch, SessionId, Version};
 
 use super::member::Member;
 use super::{FAULTS_END, KEYS};
-use crate::sim::agenda::Broken;
+use crate::sim::event_queue::Broken;
 
 /// The last answer for each key.
 #[derive(Default)]

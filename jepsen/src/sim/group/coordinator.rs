@@ -28,8 +28,8 @@ pub struct Coordinator {
 
 impl Coordinator {
     pub fn start(environment: &mut Environment) -> Self {
-        environment.agenda.after(Duration::ZERO, Event::Elected { term: 0 });
-        environment.agenda.after(Duration::ZERO, Event::LeaderTimer);
+        environment.queue.after(Duration::ZERO, Event::Elected { term: 0 });
+        environment.queue.after(Duration::ZERO, Event::LeaderTimer);
         Self {
             state: State::default(),
             term: 0,
@@ -50,11 +50,11 @@ impl Coordinator {
         if loses_disks {
             self.state = State::default();
         }
-        environment.agenda.after(election, Event::Elected { term: self.term });
+        environment.queue.after(election, Event::Elected { term: self.term });
     }
 
     pub fn operate(&mut self, environment: &mut Environment, operation: Operation) {
-        let now = self.origin + environment.agenda.now;
+        let now = self.origin + environment.queue.now;
         if let Some(Step::Begin(command)) =
             self.leader.as_mut().map(|leader| leader.operate(&self.state, operation, now))
         {
@@ -75,14 +75,14 @@ impl Coordinator {
             Event::Elected { term } if term == self.term => {
                 self.leader = Some(Leader::new(term, Policy { lease: LEASE, ..Policy::default() }));
                 self.state.apply(
-                    Command::Found { unix_micros: 1 + environment.agenda.now.as_micros() as u64 },
+                    Command::Found { unix_micros: 1 + environment.queue.now.as_micros() as u64 },
                     term,
                 );
             }
             Event::LeaderTimer => {
                 self.lead(environment);
-                repeats_map = environment.agenda.random.random_bool(MAP_REPEATS);
-                environment.agenda.within(10..200, Event::LeaderTimer);
+                repeats_map = environment.queue.random.random_bool(MAP_REPEATS);
+                environment.queue.within(10..200, Event::LeaderTimer);
             }
             Event::ToLeader(process, request) => self.serve(environment, process, request),
             Event::Commit { term, command, requester } => {
@@ -99,10 +99,10 @@ impl Coordinator {
     }
 
     fn lead(&mut self, environment: &mut Environment) {
-        let now = self.origin + environment.agenda.now;
+        let now = self.origin + environment.queue.now;
         // The real loop waits for its proposals too.
         let Some(leader) =
-            self.leader.as_mut().filter(|_| environment.agenda.now >= self.busy_until)
+            self.leader.as_mut().filter(|_| environment.queue.now >= self.busy_until)
         else {
             return;
         };
@@ -119,7 +119,7 @@ impl Coordinator {
             Request::Renew { request, sent } => {
                 let session = SessionId(request.session);
                 let renewed =
-                    leader.renew(&self.state, *request, self.origin + environment.agenda.now);
+                    leader.renew(&self.state, *request, self.origin + environment.queue.now);
                 environment.reply(
                     process,
                     Channel::FromLeader,
@@ -155,11 +155,11 @@ impl Coordinator {
         requester: Option<(Process, Moment)>,
     ) {
         let is_slow = !environment.faults_have_ended()
-            && environment.agenda.random.random_bool(environment.fault_rate);
-        let takes = environment.agenda.millis(if is_slow { 100..1500 } else { 1..10 });
-        self.busy_until = self.busy_until.max(environment.agenda.now + takes);
+            && environment.queue.random.random_bool(environment.fault_rate);
+        let takes = environment.queue.millis(if is_slow { 100..1500 } else { 1..10 });
+        self.busy_until = self.busy_until.max(environment.queue.now + takes);
         let commit = Event::Commit { term: self.term, command: Box::new(command), requester };
-        environment.agenda.after(self.busy_until - environment.agenda.now, commit);
+        environment.queue.after(self.busy_until - environment.queue.now, commit);
     }
 
     fn commit(
@@ -171,7 +171,7 @@ impl Coordinator {
     ) {
         // An entry of an ended term may still commit, before the next leader serves. And what a
         // member decided may be logged only when it leads again, under that later term.
-        if proposed_in != self.term && environment.agenda.random.random() {
+        if proposed_in != self.term && environment.queue.random.random() {
             return;
         }
         let term = if self.leader.is_some() { self.term } else { proposed_in };

@@ -44,9 +44,9 @@ struct Shard {
 impl Member {
     pub fn start(environment: &mut Environment, delay: Duration) -> Self {
         let process = environment.cuts.len();
-        let clock_rate = CLOCK_RATES[environment.agenda.random.random_range(0..CLOCK_RATES.len())];
+        let clock_rate = CLOCK_RATES[environment.queue.random.random_range(0..CLOCK_RATES.len())];
         environment.cuts.push(Default::default());
-        environment.agenda.after(delay, Event::MemberTimer(process));
+        environment.queue.after(delay, Event::MemberTimer(process));
         Self {
             process,
             paused_until: Duration::ZERO,
@@ -75,11 +75,11 @@ impl Member {
 
     pub fn handle(&mut self, event: Event, environment: &mut Environment) {
         if let Some(rest) =
-            self.paused_until.checked_sub(environment.agenda.now).filter(|rest| !rest.is_zero())
+            self.paused_until.checked_sub(environment.queue.now).filter(|rest| !rest.is_zero())
         {
             // What has piled up is then handled in any order.
-            let jitter = environment.agenda.millis(0..5);
-            return environment.agenda.after(rest + jitter, event);
+            let jitter = environment.queue.millis(0..5);
+            return environment.queue.after(rest + jitter, event);
         }
         let may_send =
             !matches!(event, Event::ToMember(_, Reply::Changes(..) | Reply::Renewed { .. }));
@@ -130,11 +130,11 @@ impl Member {
     }
 
     fn on_timer(&mut self, environment: &mut Environment) {
-        let now = environment.agenda.now;
+        let now = environment.queue.now;
         let process = self.process;
         let sent = self.clock(now);
         let is_due = now >= self.renew_at;
-        environment.agenda.within(20..300, Event::MemberTimer(process));
+        environment.queue.within(20..300, Event::MemberTimer(process));
         for range in self.session.iter().flat_map(|session| session.shards.keys()) {
             environment.reply(
                 process,

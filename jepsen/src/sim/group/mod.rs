@@ -17,8 +17,8 @@ use watchd_proto::{Epoch, GroupMap, History, Lsn, Moment, RangeId, SessionId, Ve
 use self::checker::Checker;
 use self::coordinator::Coordinator;
 use self::member::Member;
-use super::agenda::{Agenda, Trace};
-use crate::sim::agenda::Broken;
+use super::event_queue::{EventQueue, Trace};
+use crate::sim::event_queue::Broken;
 
 const GROUP: &str = "g";
 /// Each is one byte.
@@ -61,7 +61,7 @@ struct Map(Arc<GroupMap>);
 
 impl fmt::Debug for Map {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.holdings().map(|(_, range)| range)).finish()
+        f.debug_list().entries(self.0.ranges_and_parts().map(|(_, range)| range)).finish()
     }
 }
 
@@ -110,7 +110,7 @@ enum Channel {
 
 /// The clock, the network and the source.
 struct Environment {
-    agenda: Agenda<Event>,
+    queue: EventQueue<Event>,
     /// How likely a message is to be lost, and as likely to be repeated or very late.
     fault_rate: f64,
     /// For each process and [`Channel`], until when it is cut.
@@ -119,25 +119,25 @@ struct Environment {
 
 impl Environment {
     fn faults_have_ended(&self) -> bool {
-        self.agenda.now >= FAULTS_END
+        self.queue.now >= FAULTS_END
     }
 
     /// The source's version. It commits all the time, so that any lag is a difference in version.
     fn source(&self) -> Version {
-        Version { history: History::default(), lsn: Lsn(self.agenda.now.as_millis() as u64) }
+        Version { history: History::default(), lsn: Lsn(self.queue.now.as_millis() as u64) }
     }
 
     fn send(&mut self, process: Process, channel: Channel, event: Event) {
         let fault_rate = if self.faults_have_ended() { 0.0 } else { self.fault_rate };
         let [is_lost, is_repeated, is_late] =
-            [(); 3].map(|()| self.agenda.random.random_bool(fault_rate));
-        if is_lost || self.agenda.now < self.cuts[process][channel as usize] {
+            [(); 3].map(|()| self.queue.random.random_bool(fault_rate));
+        if is_lost || self.queue.now < self.cuts[process][channel as usize] {
             return;
         }
         if is_repeated {
-            self.agenda.within(1..4000, event.clone());
+            self.queue.within(1..4000, event.clone());
         }
-        self.agenda.within(if is_late { 100..4000 } else { 1..20 }, event);
+        self.queue.within(if is_late { 100..4000 } else { 1..20 }, event);
     }
 
     fn ask(&mut self, process: Process, request: Request) {
@@ -158,11 +158,11 @@ struct World {
 }
 
 pub fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
-    let mut agenda = Agenda::new(seed);
-    let members = agenda.random.random_range(2..=4);
-    let fault_rate = agenda.random.random_range(0.0..0.3f64).powi(2);
-    let mut environment = Environment { agenda, fault_rate, cuts: Vec::new() };
-    plan_faults(&mut environment.agenda, members);
+    let mut queue = EventQueue::new(seed);
+    let members = queue.random.random_range(2..=4);
+    let fault_rate = queue.random.random_range(0.0..0.3f64).powi(2);
+    let mut environment = Environment { queue, fault_rate, cuts: Vec::new() };
+    plan_faults(&mut environment.queue, members);
     let members = (0..members).map(|_| Member::start(&mut environment, Duration::ZERO)).collect();
     let mut world = World {
         coordinator: Coordinator::start(&mut environment),
@@ -170,9 +170,9 @@ pub fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
         members,
         checker: Checker::default(),
     };
-    while let Some(event) = world.environment.agenda.next(trace) {
+    while let Some(event) = world.environment.queue.next(trace) {
         world.handle(event);
-        let now = world.environment.agenda.now;
+        let now = world.environment.queue.now;
         let unserved = world.checker.check(&world.members, now)?;
         match unserved {
             // Later than anything that was sent under faults can arrive.
@@ -189,17 +189,17 @@ pub fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
     Ok(())
 }
 
-fn plan_faults(agenda: &mut Agenda<Event>, members: usize) {
-    for _ in 0..agenda.random.random_range(2..16) {
-        let at = agenda.millis(0..FAULTS_END.as_millis() as u64);
-        let duration = agenda.millis(0..7000);
-        let member = agenda.random.random_range(0..members);
+fn plan_faults(queue: &mut EventQueue<Event>, members: usize) {
+    for _ in 0..queue.random.random_range(2..16) {
+        let at = queue.millis(0..FAULTS_END.as_millis() as u64);
+        let duration = queue.millis(0..7000);
+        let member = queue.random.random_range(0..members);
         let duration = duration.min(FAULTS_END - at);
         let key = pb::GroupKey {
             group: GROUP.into(),
-            key: vec![agenda.random.random_range(1..KEYS)].into(),
+            key: vec![queue.random.random_range(1..KEYS)].into(),
         };
-        let fault = match agenda.random.random_range(0..20) {
+        let fault = match queue.random.random_range(0..20) {
             0..2 => Fault::Crash(member, duration),
             2..4 => Fault::Leave(member),
             4..6 => Fault::Pause(member, duration),
@@ -212,7 +212,7 @@ fn plan_faults(agenda: &mut Agenda<Event>, members: usize) {
             16..18 => Fault::Operate(Operation::SplitGroup(key)),
             _ => Fault::Operate(Operation::MergeGroup(key)),
         };
-        agenda.after(at, Event::Fault(fault));
+        queue.after(at, Event::Fault(fault));
     }
 }
 
@@ -234,7 +234,7 @@ impl World {
 
     fn inject(&mut self, fault: Fault) {
         let Self { environment, coordinator, members, .. } = self;
-        let now = environment.agenda.now;
+        let now = environment.queue.now;
         match fault {
             Fault::Crash(member, duration) => {
                 members[member] = Member::start(environment, duration)

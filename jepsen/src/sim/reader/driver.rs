@@ -19,7 +19,7 @@ use watchd_source::{
 
 use super::event::{Call, Event};
 use super::follower::{Follower, rows_in};
-use crate::sim::agenda::Agenda;
+use crate::sim::event_queue::EventQueue;
 
 pub struct Driver {
     reader: Reader,
@@ -56,17 +56,17 @@ impl Claimant for HasLease {
     fn note_wait(&self, _: String) {}
 }
 
-pub fn moment(agenda: &Agenda<Event>) -> Moment {
-    Moment(1 << 40).plus(agenda.now)
+pub fn moment(queue: &EventQueue<Event>) -> Moment {
+    Moment(1 << 40).plus(queue.now)
 }
 
 fn at_once<T>(call: impl Future<Output = T>) -> T {
     call.now_or_never().expect("the source in memory does not wait")
 }
 
-fn delay(agenda: &mut Agenda<Event>, event: Event) {
-    let is_slow = agenda.random.random_bool(0.03);
-    agenda.within(if is_slow { 50..400 } else { 1..10 }, event);
+fn delay(queue: &mut EventQueue<Event>, event: Event) {
+    let is_slow = queue.random.random_bool(0.03);
+    queue.within(if is_slow { 50..400 } else { 1..10 }, event);
 }
 
 impl Driver {
@@ -81,30 +81,30 @@ impl Driver {
         Some((&attachment.feed, attachment.checkpoint?))
     }
 
-    pub fn handle(&mut self, agenda: &mut Agenda<Event>, event: ReaderEvent) {
-        let effects = self.reader.handle(moment(agenda), event);
-        if let Err(error) = effects.into_iter().try_for_each(|effect| self.begin(agenda, effect)) {
-            self.handle(agenda, ReaderEvent::Failed(error));
+    pub fn handle(&mut self, queue: &mut EventQueue<Event>, event: ReaderEvent) {
+        let effects = self.reader.handle(moment(queue), event);
+        if let Err(error) = effects.into_iter().try_for_each(|effect| self.begin(queue, effect)) {
+            self.handle(queue, ReaderEvent::Failed(error));
         }
     }
 
-    pub fn poll(&mut self, agenda: &mut Agenda<Event>) {
-        if self.reader.deadline().is_some_and(|at| at <= moment(agenda)) {
-            self.handle(agenda, ReaderEvent::Timer);
+    pub fn poll(&mut self, queue: &mut EventQueue<Event>) {
+        if self.reader.deadline().is_some_and(|at| at <= moment(queue)) {
+            self.handle(queue, ReaderEvent::Timer);
         }
         let readable = self.attachment.as_mut().filter(|_| self.reader.wants_stream());
         if let Some(read) = readable.and_then(|it| it.stream.next().now_or_never()) {
             let streamed = |read| ReaderEvent::Streaming(StreamingEvent::Stream(read));
-            self.handle(agenda, read.map_or_else(ReaderEvent::Failed, streamed));
+            self.handle(queue, read.map_or_else(ReaderEvent::Failed, streamed));
         }
     }
 
     /// Says whether it could.
-    pub fn request_barrier(&mut self, agenda: &mut Agenda<Event>) -> bool {
+    pub fn request_barrier(&mut self, queue: &mut EventQueue<Event>) -> bool {
         let is_possible = self.feed().is_some() && self.reader.wants_barrier();
         if is_possible {
             let requested = StreamingEvent::BarrierRequested { callers: Arc::default() };
-            self.handle(agenda, ReaderEvent::Streaming(requested));
+            self.handle(queue, ReaderEvent::Streaming(requested));
         }
         is_possible
     }
@@ -114,7 +114,7 @@ impl Driver {
     }
 
     /// Does what takes no time, and sends the rest on its way.
-    fn begin(&mut self, agenda: &mut Agenda<Event>, effect: Effect) -> Result<()> {
+    fn begin(&mut self, queue: &mut EventQueue<Event>, effect: Effect) -> Result<()> {
         use StreamingEffect::*;
         match effect {
             Effect::TakeRole(epoch, lease) => self.role = Some((epoch, lease)),
@@ -126,9 +126,9 @@ impl Driver {
             }
             Effect::Report(_) => {}
             Effect::BackOff => {
-                agenda.within(25..300, Event::Answer(self.call, ReaderEvent::BackedOff))
+                queue.within(25..300, Event::Answer(self.call, ReaderEvent::BackedOff))
             }
-            Effect::Update(history, update) => self.update(agenda, history, update),
+            Effect::Update(history, update) => self.update(queue, history, update),
             Effect::Streaming(Track(tables)) => self.attachment().stream.track(&tables)?,
             Effect::Streaming(SkipMisfit) => self.attachment().stream.skip_misfit(),
             Effect::Streaming(Announce(tables)) => self.attachment().feed.announce(tables),
@@ -145,11 +145,11 @@ impl Driver {
             Effect::Streaming(RegisterTables(plan)) => {
                 let changes = at_once(plan.into_changes(&self.source))?;
                 let history = self.attachment().feed.history;
-                self.update(agenda, history, Update::Tables(changes));
+                self.update(queue, history, Update::Tables(changes));
             }
             Effect::Streaming(SaveCheckpoint(checkpoint)) => {
                 let history = self.attachment().feed.history;
-                self.update(agenda, history, Update::Checkpoint(checkpoint));
+                self.update(queue, history, Update::Checkpoint(checkpoint));
             }
             effect => {
                 match &effect {
@@ -161,37 +161,37 @@ impl Driver {
                     }
                     _ => {}
                 }
-                delay(agenda, Event::Perform(self.call, effect));
+                delay(queue, Event::Perform(self.call, effect));
             }
         }
         Ok(())
     }
 
-    fn update(&self, agenda: &mut Agenda<Event>, history: History, update: Update) {
+    fn update(&self, queue: &mut EventQueue<Event>, history: History, update: Update) {
         let (epoch, _) = self.role.as_ref().expect("the reader has its role");
         let request = pb::UpdateSourceRequest {
             reader_epoch: epoch.0,
             history: history.0,
             update: Some(update),
         };
-        delay(agenda, Event::Update(self.call, request));
+        delay(queue, Event::Update(self.call, request));
     }
 
     /// `followers` are all of the nodes' stores.
     pub fn perform(
         &mut self,
-        agenda: &mut Agenda<Event>,
+        queue: &mut EventQueue<Event>,
         effect: Effect,
         topology: &Topology,
         followers: &[&Follower],
     ) {
-        let answer = self.try_perform(agenda, &effect, topology, followers);
+        let answer = self.try_perform(queue, &effect, topology, followers);
         let event = match answer.unwrap_or_else(|error| Some(ReaderEvent::Failed(error))) {
             Some(answer) => Event::Answer(self.call, answer),
             None if self.is_cancelled(&effect) => return,
-            None => return agenda.within(20..100, Event::Perform(self.call, effect)),
+            None => return queue.within(20..100, Event::Perform(self.call, effect)),
         };
-        delay(agenda, event);
+        delay(queue, event);
     }
 
     fn is_cancelled(&mut self, effect: &Effect) -> bool {
@@ -202,12 +202,12 @@ impl Driver {
     /// `None` if it must be tried again.
     fn try_perform(
         &mut self,
-        agenda: &mut Agenda<Event>,
+        queue: &mut EventQueue<Event>,
         effect: &Effect,
         topology: &Topology,
         followers: &[&Follower],
     ) -> Result<Option<ReaderEvent>> {
-        let has_lease = self.role.as_ref().is_some_and(|(_, lease)| lease.is_valid(moment(agenda)));
+        let has_lease = self.role.as_ref().is_some_and(|(_, lease)| lease.is_valid(moment(queue)));
         let claim = |topology| Claim::new(topology, Arc::new(HasLease(has_lease)));
         Ok(Some(match effect {
             Effect::MeasureBacklog => {
@@ -224,7 +224,7 @@ impl Driver {
                     at_once(connection.reset_slot())?;
                 }
                 let attached = at_once(connection.attach())?;
-                let id = agenda.random.random();
+                let id = queue.random.random();
                 let feed =
                     Feed::new(id, history, attached.floor, attached.end, &std::env::temp_dir());
                 self.attachment = Some(Attachment {

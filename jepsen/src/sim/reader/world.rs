@@ -17,7 +17,7 @@ use super::driver::moment;
 use super::event::{Call, Event};
 use super::follower::Follower;
 use super::node::Node;
-use crate::sim::agenda::{Agenda, Broken, Trace};
+use crate::sim::event_queue::{Broken, EventQueue, Trace};
 
 const LEASE: Duration = Duration::from_millis(1500);
 const FAULTS_END: Duration = Duration::from_secs(8);
@@ -26,7 +26,7 @@ const CONVERGED_BY: Duration = Duration::from_secs(30);
 const TERM: u64 = 1;
 
 struct World {
-    agenda: Agenda<Event>,
+    queue: EventQueue<Event>,
     source: MemorySource,
     /// The database as it was before each restore.
     lost_pasts: Vec<Database>,
@@ -43,8 +43,8 @@ struct World {
 
 pub fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
     let mut world = World::new(seed);
-    while let Some(event) = world.agenda.next(trace).filter(|_| world.agenda.now < CONVERGED_BY) {
-        let may_be_over = matches!(event, Event::Coordinate) && world.agenda.now > FAULTS_END;
+    while let Some(event) = world.queue.next(trace).filter(|_| world.queue.now < CONVERGED_BY) {
+        let may_be_over = matches!(event, Event::Coordinate) && world.queue.now > FAULTS_END;
         world.handle(event)?;
         if may_be_over && world.has_converged() {
             return Ok(());
@@ -55,29 +55,29 @@ pub fn simulate(seed: u64, trace: &mut Trace) -> Result<(), Broken> {
 
 impl World {
     fn new(seed: u64) -> Self {
-        let mut agenda = Agenda::new(seed);
+        let mut queue = EventQueue::new(seed);
         let source = MemorySource::default();
         let tables = ["a", "b"].map(|name| TableName::new("public", name));
         source.with(|database| tables.iter().for_each(|table| database.alter(table, None)));
         let mut state = State::default();
         state.apply(Command::Found { unix_micros: 1 }, TERM);
         let settings = ReaderSettings {
-            schema_check_interval: Duration::from_millis(250 * agenda.random.random_range(0..2)),
+            schema_check_interval: Duration::from_millis(250 * queue.random.random_range(0..2)),
             halt_on_history_loss: false,
         };
         let mut nodes = Vec::new();
-        for node in 0..agenda.random.random_range(1..=3) {
+        for node in 0..queue.random.random_range(1..=3) {
             let call = Call { node, connection: 0 };
             nodes.push(Node::start(call, settings, source.clone(), Follower::default()));
             for event in [Event::Renew(node), Event::Poll(node), Event::Follow(node)] {
-                agenda.within(0..50, event);
+                queue.within(0..50, event);
             }
         }
         for event in [Event::Write, Event::Ddl, Event::Fault, Event::Coordinate] {
-            agenda.within(0..900, event);
+            queue.within(0..900, event);
         }
         Self {
-            agenda,
+            queue,
             source,
             lost_pasts: Vec::new(),
             tables,
@@ -92,11 +92,11 @@ impl World {
 
     fn handle(&mut self, event: Event) -> Result<(), Broken> {
         match event {
-            Event::Write | Event::Ddl | Event::Fault if self.agenda.now > FAULTS_END => {}
+            Event::Write | Event::Ddl | Event::Fault if self.queue.now > FAULTS_END => {}
             Event::Write => {
                 let (table, id) = self.new_row();
                 self.source.with(|database| database.put(&table, id, id));
-                self.agenda.within(1..250, Event::Write);
+                self.queue.within(1..250, Event::Write);
             }
             Event::Ddl => self.run_ddl(),
             Event::ShowDdl => self.source.with(Database::show_ddl),
@@ -115,11 +115,11 @@ impl World {
                     .map(|node| ((&mut node.driver, &node.topology), &node.store))
                     .unzip();
                 if let Some((driver, topology)) = drivers.into_iter().nth(call.node) {
-                    driver.perform(&mut self.agenda, effect, topology, &stores);
+                    driver.perform(&mut self.queue, effect, topology, &stores);
                 }
             }
             Event::Answer(call, event) => {
-                self.nodes[call.node].driver.handle(&mut self.agenda, event)
+                self.nodes[call.node].driver.handle(&mut self.queue, event)
             }
         }
         Ok(())
@@ -127,12 +127,12 @@ impl World {
 
     fn new_row(&mut self) -> (TableName, u64) {
         self.rows_written += 1;
-        (self.tables[self.agenda.random.random_range(0..2)].clone(), self.rows_written)
+        (self.tables[self.queue.random.random_range(0..2)].clone(), self.rows_written)
     }
 
     fn run_ddl(&mut self) {
         let (table, id) = self.new_row();
-        let random = &mut self.agenda.random;
+        let random = &mut self.queue.random;
         // With an interval, progress is allowed to pass DDL that changes rows.
         let may_change_rows = self.settings.schema_check_interval.is_zero();
         let sets = (may_change_rows && random.random()).then_some((id, 0));
@@ -148,22 +148,22 @@ impl World {
             }
         });
         if is_hidden {
-            self.agenda.within(10..600, Event::ShowDdl);
+            self.queue.within(10..600, Event::ShowDdl);
         }
-        self.agenda.within(100..2500, Event::Ddl);
+        self.queue.within(100..2500, Event::Ddl);
     }
 
     fn strike(&mut self) {
-        let until = self.agenda.now + self.agenda.millis(200..4500);
-        let index = self.agenda.random.random_range(0..self.nodes.len());
+        let until = self.queue.now + self.queue.millis(200..4500);
+        let index = self.queue.random.random_range(0..self.nodes.len());
         let node = &mut self.nodes[index];
-        match self.agenda.random.random_range(0..12) {
+        match self.queue.random.random_range(0..12) {
             0 => self.source.with(Database::restart),
             1 => self.source.with(Database::drop_slot),
             2 | 3 => self.source.with(|database| {
                 self.lost_pasts.push(database.clone());
                 let created = self.tables.len() as u64;
-                let lost = self.agenda.random.random_range(1..8);
+                let lost = self.queue.random.random_range(1..8);
                 database.restore(Lsn(database.end().0.saturating_sub(lost).max(created)));
             }),
             4..=6 => node.cut_off_until = until,
@@ -178,11 +178,11 @@ impl World {
                 *node = Node::start(call, self.settings, self.source.clone(), node.on_disk.clone());
             }
         }
-        self.agenda.within(100..1800, Event::Fault);
+        self.queue.within(100..1800, Event::Fault);
     }
 
     fn coordinate(&mut self) {
-        for (session, _) in self.lease_ends.extract_if(.., |_, end| *end <= self.agenda.now) {
+        for (session, _) in self.lease_ends.extract_if(.., |_, end| *end <= self.queue.now) {
             self.state.apply(Command::Expire { session, term: TERM }, TERM);
         }
         let replicas = Vec::from_iter(self.nodes.iter().map(|node| node.name.clone()));
@@ -195,13 +195,13 @@ impl World {
         if !placements.is_empty() {
             self.state.apply(Command::Place(placements), TERM);
         }
-        self.agenda.within(20..150, Event::Coordinate);
+        self.queue.within(20..150, Event::Coordinate);
     }
 
     fn renew(&mut self, index: usize) {
-        self.agenda.within(20..200, Event::Renew(index));
+        self.queue.within(20..200, Event::Renew(index));
         let node = &mut self.nodes[index];
-        if self.agenda.now < node.cut_off_until {
+        if self.queue.now < node.cut_off_until {
             return;
         }
         if node.session.as_ref().is_none_or(|(id, _)| !self.state.sessions.contains_key(id)) {
@@ -219,29 +219,29 @@ impl World {
             let Outcome::Opened(session) = self.state.apply(open, TERM) else { return };
             let lease = Arc::new(Lease::default());
             node.session = Some((session, lease.clone()));
-            node.driver.handle(&mut self.agenda, ReaderEvent::Session(session, lease));
+            node.driver.handle(&mut self.queue, ReaderEvent::Session(session, lease));
         }
         if let Some((session, lease)) = &node.session {
-            lease.extend(moment(&self.agenda), LEASE);
-            self.lease_ends.insert(*session, self.agenda.now + LEASE);
+            lease.extend(moment(&self.queue), LEASE);
+            self.lease_ends.insert(*session, self.queue.now + LEASE);
         }
         if node.topology.revision < self.state.topology.revision {
             node.topology = Arc::new(self.state.topology.clone());
             node.subscription = None;
             node.store.follow(&node.topology);
-            node.driver.handle(&mut self.agenda, ReaderEvent::Topology(node.topology.clone()));
+            node.driver.handle(&mut self.queue, ReaderEvent::Topology(node.topology.clone()));
         }
     }
 
     fn update(&mut self, call: Call, request: pb::UpdateSourceRequest) {
         let update = request.update.clone();
-        let is_logged = self.agenda.now >= self.nodes[call.node].cut_off_until
+        let is_logged = self.queue.now >= self.nodes[call.node].cut_off_until
             && matches!(
                 self.state.apply(Command::UpdateSource(request), TERM),
                 Outcome::Revised(_)
             );
         // The answer can be lost too.
-        let is_heard = is_logged && self.agenda.random.random_bool(0.95);
+        let is_heard = is_logged && self.queue.random.random_bool(0.95);
         let topology = &self.state.topology;
         let answer = match update {
             Some(Update::Tables(_)) => ReaderEvent::Streaming(StreamingEvent::TablesRegistered(
@@ -253,35 +253,35 @@ impl World {
             _ if is_heard => ReaderEvent::Updated(Arc::new(topology.clone())),
             _ => ReaderEvent::Failed(SourceError::unavailable("no coordinator has answered")),
         };
-        self.agenda.within(1..30, Event::Answer(call, answer));
+        self.queue.within(1..30, Event::Answer(call, answer));
     }
 
     fn poll(&mut self, index: usize) -> Result<(), Broken> {
         let driver = &mut self.nodes[index].driver;
-        self.agenda.within(if driver.role.is_some() { 1..30 } else { 30..100 }, Event::Poll(index));
-        driver.poll(&mut self.agenda);
+        self.queue.within(if driver.role.is_some() { 1..30 } else { 30..100 }, Event::Poll(index));
+        driver.poll(&mut self.queue);
         if let Some(answer) = driver.barrier.take()
             && let Some((_, end)) = self.barrier.take_if(|(call, _)| *call == driver.call)
             && answer.version.is_none_or(|version| Lsn(version.lsn) < end)
         {
             return Err(("Fresh", format!("a barrier that was asked for at {end} is {answer:?}")));
         }
-        let is_asked = self.agenda.now < FAULTS_END && self.agenda.random.random_bool(0.02);
-        if is_asked && driver.request_barrier(&mut self.agenda) {
+        let is_asked = self.queue.now < FAULTS_END && self.queue.random.random_bool(0.02);
+        if is_asked && driver.request_barrier(&mut self.queue) {
             self.barrier = Some((driver.call, self.source.with(|database| database.end())));
         }
         Ok(())
     }
 
     fn follow(&mut self, index: usize) -> Result<(), Broken> {
-        self.agenda.within(5..90, Event::Follow(index));
+        self.queue.within(5..90, Event::Follow(index));
         let node = &self.nodes[index];
         let named = node.topology.reader.clone().unwrap_or_default();
         let is_named = |other: &Node| {
             other.driver.role.as_ref().is_some_and(|(epoch, _)| epoch.0 == named.epoch)
         };
         let Some(reader) = self.nodes.iter().position(is_named) else { return Ok(()) };
-        let open = self.nodes[reader].driver.feed().filter(|_| self.agenda.now >= node.lags_until);
+        let open = self.nodes[reader].driver.feed().filter(|_| self.queue.now >= node.lags_until);
         let Some((feed, checkpoint)) = open.map(|(feed, checkpoint)| (feed.clone(), checkpoint))
         else {
             return Ok(());
@@ -297,10 +297,10 @@ impl World {
         }
         if node.subscription.is_some() {
             node.store.seed(&self.source, &node.topology);
-            news = self.agenda.random.random_bool(0.4).then(|| node.sync());
+            news = self.queue.random.random_bool(0.4).then(|| node.sync());
         }
         if let Some(event) = news {
-            self.nodes[reader].driver.handle(&mut self.agenda, event);
+            self.nodes[reader].driver.handle(&mut self.queue, event);
         }
         self.check_rows(&self.nodes[index])
     }

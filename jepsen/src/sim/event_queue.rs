@@ -25,7 +25,7 @@ impl Trace {
     }
 }
 
-pub struct Agenda<E> {
+pub struct EventQueue<E> {
     pub now: Duration,
     /// The only source of chance. Its numbers are the same on every platform.
     pub random: Xoshiro256PlusPlus,
@@ -33,7 +33,7 @@ pub struct Agenda<E> {
     planned: u64,
 }
 
-impl<E: Debug> Agenda<E> {
+impl<E: Debug> EventQueue<E> {
     pub fn new(seed: u64) -> Self {
         Self {
             now: Duration::ZERO,
