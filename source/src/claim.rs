@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use watchd_proto::{Topology, pb};
 
 use crate::error::{Result, SourceError};
@@ -22,13 +23,16 @@ pub struct Claim {
     pub known: Option<pb::SourceIdentity>,
     /// The name of the slot that it made there, if that is on record. Empty if it has none.
     pub slot: Option<String>,
+    /// The latest [`crate::Session::resume_token`] that the coordinators have logged in this history.
+    pub resume_token: Bytes,
     pub reader: Arc<dyn Claimant>,
 }
 
 impl Claim {
     pub fn new(topology: &Topology, reader: Arc<dyn Claimant>) -> Self {
-        let slot = topology.source.as_ref().and_then(|source| source.slot.clone());
-        Self { cluster: topology.cluster, known: topology.source_identity().cloned(), slot, reader }
+        let source = topology.source.clone().unwrap_or_default();
+        let pb::Source { identity: known, slot, resume_token, .. } = source;
+        Self { cluster: topology.cluster, known, slot, resume_token, reader }
     }
 
     /// Whether the known source's slot of this name is the cluster's own.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use watchd_proto::{Batch, Lsn, TableId, pb};
 
 use crate::catalog::{Catalog, TrackedTable};
@@ -11,7 +12,7 @@ use crate::error::{Result, SourceError};
 
 /// Dropping both the stream and the session frees the slot.
 pub struct Attached {
-    /// Exclusive: the stream starts after it. It is the last position that was acknowledged.
+    /// Exclusive: the stream starts after it. It is at or below the last position that was acknowledged.
     pub floor: Lsn,
     /// Where the log ended once the slot was ours.
     pub end: Lsn,
@@ -45,12 +46,13 @@ pub enum StreamEvent {
     Heartbeat,
 }
 
-/// Whole transactions in the order of their commits. There may be none, if only `through` has moved.
+/// Whole transactions in the order of their commits. There may be none, if only `through` has moved,
+/// or for a barrier that writes nothing.
 #[derive(Debug, Default)]
 pub struct Transactions {
     /// Each transaction ends with a frame for its commit.
     pub changes: Batch,
-    /// Inclusive: with these, every commit through here has been streamed.
+    /// Inclusive: with these, every commit through here has been streamed. It never falls.
     pub through: Lsn,
     pub last_commit: Option<pb::Commit>,
     /// Keeping the log from below this would exceed the budget.
@@ -97,6 +99,11 @@ pub trait Session: Send + Sync {
     async fn write_barrier(&self, id: u64) -> Result<Option<Catalog>>;
     async fn status(&self) -> Result<SourceStatus>;
     fn acknowledge(&self, positions: Positions);
+    /// For a database that has no slot to remember the acknowledgement: what the source needs to attach
+    /// at or below that, and to tell that the log up to there is the same. It comes back in a [`crate::Claim`].
+    fn resume_token(&self) -> Bytes {
+        Bytes::new()
+    }
     /// Sends the acknowledgements, and whatever else keeps the connection open, until that fails.
     async fn keep_alive(&self) -> SourceError;
 }

@@ -192,8 +192,8 @@ async fn a_seed_that_waits_says_for_whom() {
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    let (mut notices, named) =
-        (BufReader::new(scan.stderr.take().unwrap()).lines(), format!("pid {pid}"));
+    let mut notices = BufReader::new(scan.stderr.take().unwrap()).lines();
+    let named = format!("pid {pid}");
     while !notices.next_line().await.unwrap().unwrap().contains(&named) {}
     assert!(cluster.status().await.unwrap()["nodes"].to_string().contains(&named));
     assert_eq!(cluster.lines(&["scan", "t"]).await.unwrap().len(), 40, "other tables flow");
@@ -234,9 +234,11 @@ async fn dev_runs_a_throwaway_database_and_stops_it_on_exit() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn dev_resumes_from_its_data_directory_after_kill_9() {
-    let (postgres, root) = (postgres_with(&[], TABLE_T).await, tempfile::tempdir().unwrap());
+    let postgres = postgres_with(&[], TABLE_T).await;
+    let root = tempfile::tempdir().unwrap();
     let mut dev = dev(root.path(), &["--postgres", &postgres.url()]);
-    let (mut consumer, endpoint) = (Consumer::default(), dev.address.clone());
+    let mut consumer = Consumer::default();
+    let endpoint = dev.address.clone();
     for _ in 0..3 {
         let mut command = vec!["watch", "t", "--text", "--until", "now", "--endpoint", &endpoint];
         let cursor = consumer.cursor.clone();
@@ -261,7 +263,8 @@ async fn dev_resumes_from_its_data_directory_after_kill_9() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_passing_dev_leaves_no_slot_and_spares_a_clusters() {
-    let (cluster, address) = (cluster_with(TABLE_T).await, free_address());
+    let cluster = cluster_with(TABLE_T).await;
+    let address = free_address();
     let mut consumer = Consumer::of_t(&cluster).await;
     let flags =
         ["dev", "--postgres", &cluster.postgres.url(), "--nodes", "1", "--listen", &address];

@@ -108,8 +108,9 @@ async fn settings_that_are_unsafe_or_do_not_fit_are_refused_at_start() {
 /// With its defaults written out, so that each of its keys and values is read.
 #[tokio::test]
 async fn the_shipped_file_and_the_reference_have_every_setting() {
-    let (dir, file, manual) =
-        (TempDir::new().unwrap(), shipped("deploy/watchd.toml"), shipped("docs/configuration.md"));
+    let dir = TempDir::new().unwrap();
+    let file = shipped("deploy/watchd.toml");
+    let manual = shipped("docs/configuration.md");
     let is_setting =
         |line: &&str| line.split_once(" = ").is_some_and(|(key, _)| !key.contains(' '));
     let settings = Vec::from_iter(

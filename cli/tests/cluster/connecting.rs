@@ -20,7 +20,8 @@ type Env<'a> = &'a [(&'a str, &'a str)];
 
 /// Writes a file beside the server's socket, for its user's eyes only.
 fn save(postgres: &ScratchPostgres, name: &str, text: &str) -> String {
-    let (path, owner) = (postgres.socket_dir().join(name), postgres.data_dir().metadata().unwrap());
+    let path = postgres.socket_dir().join(name);
+    let owner = postgres.data_dir().metadata().unwrap();
     fs::write(&path, text).unwrap();
     fs::set_permissions(&path, Permissions::from_mode(0o600)).unwrap();
     chown(&path, Some(owner.uid()), Some(owner.gid())).unwrap();
@@ -86,21 +87,24 @@ async fn run(arguments: &[&str], env: Env<'_>) -> (bool, String) {
 async fn assert_works(postgres: &ScratchPostgres, url: &str, env: Env<'_>) {
     let (passed, report) = run(&["doctor", "--postgres", url], env).await;
     assert!(passed, "{report}");
-    let (address, log_path) = (free_address(), postgres.socket_dir().join("watchd.log"));
-    let (log, data_dir) = (File::create(&log_path).unwrap(), tempfile::tempdir().unwrap());
+    let address = free_address();
+    let log_path = postgres.socket_dir().join("watchd.log");
+    let log = File::create(&log_path).unwrap();
+    let data_dir = tempfile::tempdir().unwrap();
     let mut dev = watchd(&["dev", "--postgres", url, "--listen", &address, "--data-dir"], env);
     let mut dev =
         dev.arg(data_dir.path()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
 
-    let (sql, mut consumer) = (postgres.client().await.unwrap(), Consumer::default());
+    let sql = postgres.client().await.unwrap();
+    let mut consumer = Consumer::default();
     for change in [
         "",
         "UPDATE t SET v = repeat(md5(v), 1000); DELETE FROM t WHERE id = 1",
         "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'; INSERT INTO t VALUES (0)",
     ] {
         sql.batch_execute(change).await.unwrap();
-        let (mut watch, cursor) =
-            (vec!["watch", "t", "--text", "--until", "now"], consumer.cursor.clone());
+        let mut watch = vec!["watch", "t", "--text", "--until", "now"];
+        let cursor = consumer.cursor.clone();
         watch.extend(cursor.iter().flat_map(|cursor| ["--after", cursor]));
         let output =
             Command::new(WATCHD).args(watch).args(["--endpoint", &address]).output().await.unwrap();
@@ -116,7 +120,8 @@ async fn assert_works(postgres: &ScratchPostgres, url: &str, env: Env<'_>) {
 
 /// The doctor, `dev` and a node all fail, and say `words`.
 async fn assert_refused(url: &str, words: &str) {
-    let (address, dir) = (free_address(), tempfile::tempdir().unwrap());
+    let address = free_address();
+    let dir = tempfile::tempdir().unwrap();
     let flags =
         ["--postgres", url, "--listen", &address, "--data-dir", dir.path().to_str().unwrap()];
     for (command, flags) in [("doctor", &flags[..2]), ("dev", &flags), ("node", &flags)] {
@@ -128,7 +133,8 @@ async fn assert_refused(url: &str, words: &str) {
 #[tokio::test(flavor = "multi_thread")]
 async fn verify_full_with_a_client_certificate() {
     let postgres = server("hostssl all app all cert").await;
-    let (port, dir) = (postgres.port(), postgres.socket_dir().display());
+    let port = postgres.port();
+    let dir = postgres.socket_dir().display();
     let pairs = format!(
         "host=localhost port={port} user=app dbname=postgres sslmode=verify-full sslrootcert={dir}/ca.crt"
     );

@@ -32,7 +32,9 @@ const BANK: [&str; 3] = ["pgbench_accounts", "pgbench_tellers", "pgbench_branche
 /// Folds the raw stream, so that no progress is passed over. Returns how many had a new total.
 async fn check_totals_at_every_progress(cluster: &Cluster, wanted: usize) -> usize {
     let mut watch = cluster.client().await.unwrap().watch(BANK).unwrap();
-    let (mut balances, mut totals, mut seen) = (HashMap::new(), [0i64; 3], BTreeSet::new());
+    let mut balances = HashMap::new();
+    let mut totals = [0i64; 3];
+    let mut seen = BTreeSet::new();
     while seen.len() < wanted {
         let record = match watch.next().await.unwrap() {
             Signal::Row(record) => record,
@@ -91,7 +93,8 @@ async fn under_pgbench_three_tables_on_three_nodes_always_have_one_total() {
     let client = cluster.client().await.unwrap();
     let view = client.view_of::<(Account, Teller, Branch)>(BANK).await.unwrap();
     let check_view = async {
-        let (mut bank, mut seen) = (view.read(Fresh::Any).await.unwrap(), BTreeSet::new());
+        let mut bank = view.read(Fresh::Any).await.unwrap();
+        let mut seen = BTreeSet::new();
         while seen.len() < 30 {
             let (accounts, tellers, branches) = &bank.value;
             let total: i64 = accounts.iter().map(|account| account.abalance).sum();
@@ -135,7 +138,8 @@ async fn under_pgbench_three_tables_on_three_nodes_always_have_one_total() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_scan_across_nodes_is_of_one_version() {
     let cluster = cluster_with(&format!("{TABLE_T}; UPDATE t SET v = '0'")).await;
-    let (client, sql) = (cluster.client().await.unwrap(), cluster.postgres.client().await.unwrap());
+    let client = cluster.client().await.unwrap();
+    let sql = cluster.postgres.client().await.unwrap();
     sql.batch_execute("SET synchronous_commit = off").await.unwrap();
     let write = async {
         loop {
@@ -145,7 +149,8 @@ async fn a_scan_across_nodes_is_of_one_version() {
     let scan = async {
         let mut seen = BTreeSet::new();
         while seen.len() < 40 {
-            let (mut scan, mut values) = (client.scan("t").await.unwrap(), Vec::new());
+            let mut scan = client.scan("t").await.unwrap();
+            let mut values = Vec::new();
             while let Some(row) = scan.next().await.unwrap() {
                 values.push(row.text("v").unwrap().to_owned());
             }
@@ -165,7 +170,8 @@ struct Text {
 async fn a_read_after_a_barrier_sees_a_commit_that_is_not_flushed_yet() {
     let settings = [("synchronous_commit", "off"), ("wal_writer_delay", "10s")];
     let cluster = settled(postgres_with(&settings, TABLE_T).await, Layout::default()).await;
-    let (client, sql) = (cluster.client().await.unwrap(), cluster.postgres.client().await.unwrap());
+    let client = cluster.client().await.unwrap();
+    let sql = cluster.postgres.client().await.unwrap();
     let view = client.view::<Text>("t").await.unwrap();
     for round in 0..12 {
         let value = format!("round {round}");
@@ -248,7 +254,8 @@ async fn a_barrier_meets_silent_ddl_however_quiet_the_source_has_been() {
     let layout =
         Layout { nodes: 1, node_flags: &["--schema-check-interval=1h"], ..Layout::default() };
     let cluster = settled(postgres_with(&[], setup).await, layout).await;
-    let (client, sql) = (cluster.client().await.unwrap(), cluster.postgres.client().await.unwrap());
+    let client = cluster.client().await.unwrap();
+    let sql = cluster.postgres.client().await.unwrap();
     // The second begins before the barriers, and so has a lower transaction id than theirs.
     for (round, early, late) in
         [(1, "", "RENAME"), (2, "BEGIN; SELECT txid_current()", "RENAME; COMMIT")]

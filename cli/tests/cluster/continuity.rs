@@ -75,8 +75,8 @@ async fn an_open_watch_survives_each_member_in_turn_and_the_loss_of_the_quorum()
     let mut cluster = settled(postgres_with(&[], TABLE_T).await, layout).await;
     let mut watch =
         cluster.command(&["watch", "t", "--text"]).stdout(Stdio::piped()).spawn().unwrap();
-    let (mut lines, mut consumer) =
-        (BufReader::new(watch.stdout.take().unwrap()).lines(), Consumer::default());
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
+    let mut consumer = Consumer::default();
     let mut read_until = async |events: usize| {
         consumer.cursor = None;
         while consumer.cursor.is_none() || consumer.events < events {
@@ -116,7 +116,8 @@ async fn an_open_watch_survives_each_member_in_turn_and_the_loss_of_the_quorum()
 #[tokio::test(flavor = "multi_thread")]
 async fn the_slot_waits_for_a_node_that_has_not_stored_a_change() {
     let mut cluster = cluster_with(TABLE_T).await;
-    let (client, sql) = (cluster.client().await.unwrap(), cluster.postgres.client().await.unwrap());
+    let client = cluster.client().await.unwrap();
+    let sql = cluster.postgres.client().await.unwrap();
     let reader = cluster.status().await.unwrap()["source"]["reader"].clone();
     let paused = cluster.nodes.iter().position(|node| reader != node.name).unwrap();
     cluster.nodes[paused].signal(Signal::STOP).unwrap();
@@ -175,7 +176,8 @@ fn copy_directory(from: &Path, to: &Path) {
 async fn a_source_restored_from_a_disk_copy_is_a_resync_that_says_so() {
     let mut cluster = cluster_with(TABLE_T).await;
     let mut consumer = Consumer::of_t(&cluster).await;
-    let (disk, backups) = (cluster.postgres.data_dir().to_owned(), tempfile::tempdir().unwrap());
+    let disk = cluster.postgres.data_dir().to_owned();
+    let backups = tempfile::tempdir().unwrap();
     // First the restored source is behind the nodes. Then it has overtaken them with other commits.
     // Last, only the coordinator is left to tell.
     for (writes_after_restore, wipes_nodes) in [(0, false), (20, false), (20, true)] {

@@ -83,8 +83,8 @@ impl Consumers {
         let (stop_cache, mut stopped) = oneshot::channel();
         let cache = tokio::spawn(async move {
             let epoch = async || group.read(1, Fresh::Any, |_| ()).await.unwrap().epoch;
-            let (first, mut pace) =
-                (epoch().await, tokio::time::interval(Duration::from_millis(5)));
+            let first = epoch().await;
+            let mut pace = tokio::time::interval(Duration::from_millis(5));
             while stopped.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
                 assert_eq!(epoch().await, first);
                 pace.tick().await;
@@ -132,10 +132,13 @@ fn handovers_logged(cluster: &Cluster) -> usize {
 
 /// Ends the leader in turn, and gives the times until its successor answered, shortest first.
 async fn failovers(cluster: &mut Cluster, rounds: usize, kill: bool) -> Vec<Duration> {
-    let (client, mut pauses) = (cluster.client().await.unwrap(), Vec::new());
+    let client = cluster.client().await.unwrap();
+    let mut pauses = Vec::new();
     for _ in 0..rounds {
-        let (old, before) = (leader(cluster).await, handovers_logged(cluster));
-        let (process, began) = (&mut cluster.coordinators[old], Instant::now());
+        let old = leader(cluster).await;
+        let before = handovers_logged(cluster);
+        let process = &mut cluster.coordinators[old];
+        let began = Instant::now();
         let address = process.address.clone();
         let end = async {
             if kill {

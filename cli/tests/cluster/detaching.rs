@@ -26,8 +26,8 @@ async fn count(cluster: &Cluster, rows: &str) -> usize {
 async fn start(postgres: ScratchPostgres, url: &str, node_flags: &[&str]) -> (Cluster, PathBuf) {
     let file = postgres.socket_dir().join("url");
     fs::write(&file, format!("{url}\n")).unwrap();
-    let (source, layout) =
-        (format!("file:{}", file.display()), Layout { nodes: 2, node_flags, ..Layout::default() });
+    let source = format!("file:{}", file.display());
+    let layout = Layout { nodes: 2, node_flags, ..Layout::default() };
     let cluster = Cluster::start_on(Path::new(WATCHD), postgres, &source, layout).unwrap();
     cluster.settled().await.unwrap();
     (cluster, file)

@@ -132,7 +132,8 @@ async fn a_wildcard_standby_is_replaced_by_the_real_ones() {
 async fn slots_that_are_idle_lost_foreign_or_too_many_are_found() {
     let settings = [("max_slot_wal_keep_size", "1MB"), ("max_replication_slots", "4")];
     let mut postgres = postgres_with(&settings, TABLE_T).await;
-    let (sql, url) = (postgres.client().await.unwrap(), postgres.url());
+    let sql = postgres.client().await.unwrap();
+    let url = postgres.url();
     let create = |name| format!("SELECT pg_create_logical_replication_slot('{name}', 'pgoutput')");
     sql.batch_execute(&create("watchd_postgres")).await.unwrap();
     sql.batch_execute(&create("lost")).await.unwrap();
@@ -211,7 +212,8 @@ async fn the_hinted_sql_keys_each_kind_of_table_by_its_tenant() {
         CREATE TABLE one PARTITION OF mid FOR VALUES IN (1); CREATE TABLE rest PARTITION OF mid DEFAULT;
         CREATE PUBLICATION watchd FOR TABLE plain, \"Whole\", indexed, parts";
     let mut postgres = postgres_with(&[WAL_LIMIT], setup).await;
-    let (sql, url) = (postgres.client().await.unwrap(), postgres.url());
+    let sql = postgres.client().await.unwrap();
+    let url = postgres.url();
     let mut tables = vec!["plain", "\"Whole\"", "indexed", "parts"];
     let mut expected: Vec<_> = tables.iter().map(|table| ("hint", *table)).collect();
     // Column lists and row filters came with version 15.
@@ -320,7 +322,8 @@ async fn dev_and_nodes_give_the_advice_and_run_on() {
         "{TABLE_T}; CREATE TABLE keyless (n int); CREATE TABLE docs (id int PRIMARY KEY, org_id int);
          ALTER PUBLICATION watchd ADD TABLE keyless, docs"
     );
-    let (cluster, root) = (cluster_with(&setup).await, tempfile::tempdir().unwrap());
+    let cluster = cluster_with(&setup).await;
+    let root = tempfile::tempdir().unwrap();
     let arguments =
         ["dev", "--slot", "dev", "--postgres", &cluster.postgres.url()].map(str::to_owned);
     let mut dev =

@@ -177,15 +177,18 @@ async fn a_new_owner_that_lags_does_not_serve_below_what_the_old_one_served() {
 async fn a_read_that_outlasts_its_ownership_is_dropped_and_leaving_hands_everything_over() {
     let cluster = cluster_with(TABLE_T).await;
     let client = cluster.client().await.unwrap();
-    let (first, second) = (join(&client, "first").await, join(&client, "second").await);
+    let first = join(&client, "first").await;
+    let second = join(&client, "second").await;
     tokio::try_join!(first.ready(), second.ready()).unwrap();
     let mut id = 1;
     while read(&first, id, Fresh::Any).await.is_err() {
         id += 1;
     }
 
-    let (reader, gate) = (first.clone(), Arc::new(std::sync::Barrier::new(2)));
-    let (inside, runtime) = (gate.clone(), tokio::runtime::Handle::current());
+    let reader = first.clone();
+    let gate = Arc::new(std::sync::Barrier::new(2));
+    let inside = gate.clone();
+    let runtime = tokio::runtime::Handle::current();
     let slow_read = std::thread::spawn(move || {
         runtime.block_on(reader.read(id, Fresh::Any, |_| [inside.wait(), inside.wait()].len()))
     });

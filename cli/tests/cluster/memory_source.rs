@@ -63,9 +63,14 @@ async fn start_cluster(dir: &TempDir, source: MemorySource) -> String {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_view_follows_the_source_in_memory_through_ddl_and_a_lost_slot() {
+async fn a_view_follows_the_source_in_memory_through_ddl_and_a_lost_connection() {
+    tokio::join!(follow(false), follow(true));
+}
+
+async fn follow(is_slotless: bool) {
     let table = &TableName::new("public", "t");
     let source = MemorySource::default();
+    source.with(|database| database.is_slotless = is_slotless);
     source.with(|database| database.alter(table, Some((1, 10))));
     let dir = TempDir::new().unwrap();
     let client = watchd_sdk::connect(&start_cluster(&dir, source.clone()).await).await.unwrap();

@@ -33,8 +33,8 @@ async fn open_watches_and_old_cursors_go_on_through_splits_moves_merges_and_drai
     let mut from_the_start = Consumer::of_t(&cluster).await;
     let mut watch =
         cluster.command(&["watch", "t", "--text"]).stdout(Stdio::piped()).spawn().unwrap();
-    let (mut lines, mut open) =
-        (BufReader::new(watch.stdout.take().unwrap()).lines(), Consumer::default());
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
+    let mut open = Consumer::default();
     let mut read_until = async |events| {
         while open.cursor.is_none() || open.events < events {
             let line = tokio::time::timeout(DEADLINE, lines.next_line()).await.unwrap();
@@ -166,8 +166,8 @@ async fn the_wal_budget_passes_a_stopped_node_without_the_coordinator_and_costs_
         layout,
     )
     .await;
-    let (mut consumer, sql) =
-        (Consumer::of_t(&cluster).await, cluster.postgres.client().await.unwrap());
+    let mut consumer = Consumer::of_t(&cluster).await;
+    let sql = cluster.postgres.client().await.unwrap();
     let reader = cluster.status().await.unwrap()["source"]["reader"].clone();
     let stopped = cluster.nodes.iter().position(|node| reader != node.name).unwrap();
     cluster.coordinators[0].kill();
@@ -226,7 +226,8 @@ async fn a_corrupt_disk_costs_its_replicas_and_nothing_else() {
 fn cramp(cluster: &mut Cluster, blocks: u32) -> tokio::process::Child {
     // A limit on the size of files fails writes as a full disk does, and needs no privilege.
     cluster.nodes[0].kill();
-    let (node, url) = (&cluster.nodes[0], cluster.postgres.url());
+    let node = &cluster.nodes[0];
+    let url = cluster.postgres.url();
     let flags = [
         "--postgres",
         &url,
@@ -309,7 +310,8 @@ async fn a_paused_reader_that_wakes_harms_nothing() {
 async fn a_reader_that_is_cut_off_from_the_source_is_replaced() {
     let postgres = postgres_with(&[], TABLE_T).await;
     let link = Proxy::to(&format!("127.0.0.1:{}", postgres.port())).await.unwrap();
-    let (direct, url) = (postgres.url(), format!("postgres://postgres@{}/postgres", link.address));
+    let direct = postgres.url();
+    let url = format!("postgres://postgres@{}/postgres", link.address);
     let cluster = Cluster::start_on(
         Path::new(WATCHD),
         postgres,
@@ -318,10 +320,8 @@ async fn a_reader_that_is_cut_off_from_the_source_is_replaced() {
     )
     .unwrap();
     let mut consumer = Consumer::of_t(&cluster).await;
-    let (root, flags) = (
-        tempfile::tempdir().unwrap(),
-        ["node", "--postgres", &direct, "--coordinators", &cluster.coordinators[0].address],
-    );
+    let root = tempfile::tempdir().unwrap();
+    let flags = ["node", "--postgres", &direct, "--coordinators", &cluster.coordinators[0].address];
     let mut other = watchd_jepsen::Process::new(
         Path::new(WATCHD),
         root.path(),

@@ -12,7 +12,8 @@ const ROWS: usize = 500;
 
 /// Counts rows and events until the watch has passed a barrier.
 async fn count(client: &Client, watch: &mut Watch) -> usize {
-    let (barrier, mut count) = (client.barrier().await.unwrap(), 0);
+    let barrier = client.barrier().await.unwrap();
+    let mut count = 0;
     loop {
         match watch.next().await.unwrap() {
             Signal::Resync(_, cause) => assert_eq!(cause.reason, "initial"),
@@ -31,7 +32,8 @@ async fn a_consumer_that_stops_holds_nobody_up_and_a_crowd_never_reaches_postgre
         settled(postgres_with(&[("log_statement", "all")], &setup).await, Default::default()).await;
     // On one connection, where it could do the most harm.
     let client = cluster.client().await.unwrap();
-    let (mut stopped, mut eager) = (client.watch(["t"]).unwrap(), client.watch(["t"]).unwrap());
+    let mut stopped = client.watch(["t"]).unwrap();
+    let mut eager = client.watch(["t"]).unwrap();
     assert_eq!(
         (count(&client, &mut stopped).await, count(&client, &mut eager).await),
         (ROWS, ROWS)
@@ -70,7 +72,8 @@ async fn a_crowd_past_the_limit_of_snapshots_is_admitted_in_turn() {
     // With so small a window, each of these stops inside its snapshot.
     let endpoint = watchd_proto::transport::endpoint(&cluster.nodes[0].address).unwrap();
     let channel = endpoint.initial_stream_window_size(1).connect().await.unwrap();
-    let (mut data, mut stopped) = (DataServiceClient::new(channel), Vec::new());
+    let mut data = DataServiceClient::new(channel);
+    let mut stopped = Vec::new();
     let refusal = loop {
         match data.snapshot(request.clone()).await {
             Ok(snapshot) => stopped.push(snapshot),

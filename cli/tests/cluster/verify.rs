@@ -193,7 +193,8 @@ async fn a_table_that_is_always_in_doubt_still_makes_progress() {
     let setup = format!("{TABLE_T}; CREATE TABLE u (); ALTER TABLE t ADD r regclass DEFAULT 'u'");
     let layout = Layout { nodes: 1, ..Layout::default() };
     let cluster = settled(postgres_with(&[], &setup).await, layout).await;
-    let (client, sql) = (cluster.client().await.unwrap(), cluster.postgres.client().await.unwrap());
+    let client = cluster.client().await.unwrap();
+    let sql = cluster.postgres.client().await.unwrap();
     let mut watch = client.watch(["t"]).unwrap();
     while !matches!(watch.next().await.unwrap(), Signal::Progress(_)) {}
     let touch = "GRANT SELECT ON u TO PUBLIC";

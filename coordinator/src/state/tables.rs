@@ -19,6 +19,11 @@ impl State {
         if self.topology.history().0 != request.history {
             return Outcome::Refused("the history has changed".into());
         }
+        if let Some(source) =
+            self.topology.source.as_mut().filter(|_| !request.resume_token.is_empty())
+        {
+            source.resume_token = request.resume_token;
+        }
         match request.update {
             Some(Update::Detached(_)) if self.topology.is_attached() => {}
             Some(Update::Detached(_)) => {
@@ -58,6 +63,7 @@ impl State {
             losses,
             may_end: false,
             checkpoint: None,
+            resume_token: Default::default(),
             slot,
         });
         self.topology.tables.clear();

@@ -46,6 +46,7 @@ impl Script {
         let topology = &self.state.topology;
         let reader_epoch = topology.reader.as_ref().map_or(0, |reader| reader.epoch);
         let request = pb::UpdateSourceRequest {
+            resume_token: Default::default(),
             reader_epoch,
             history: topology.history().0,
             update: Some(update),
@@ -276,7 +277,12 @@ fn a_deposed_reader_changes_nothing() {
     assert!(reader.node == "b" && reader.epoch > deposed.epoch);
 
     let update = Some(Update::NewHistory(pb::NewHistory::default()));
-    let request = pb::UpdateSourceRequest { reader_epoch: deposed.epoch, history: 0, update };
+    let request = pb::UpdateSourceRequest {
+        resume_token: Default::default(),
+        reader_epoch: deposed.epoch,
+        history: 0,
+        update,
+    };
     assert!(matches!(script.apply(Command::UpdateSource(request)), Outcome::Refused(_)));
     assert_eq!(script.state.topology.source, None);
 }

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
@@ -65,6 +65,8 @@ pub struct Feed {
     /// The start of a large transaction, until its commit comes.
     uncommitted: Mutex<Vec<Spilled>>,
     spill_failed: AtomicBool,
+    /// The first evidence that the source no longer continues this history.
+    pub(super) fork: OnceLock<pb::Cause>,
     changed: watch::Sender<()>,
 }
 
@@ -165,6 +167,7 @@ impl Feed {
             spill: Mutex::new(Spill::new(spill_dir)),
             uncommitted: Mutex::default(),
             spill_failed: AtomicBool::new(false),
+            fork: OnceLock::new(),
             changed: watch::Sender::default(),
         }
     }

@@ -14,13 +14,18 @@ pub enum ResumeCheck {
     Unproved,
 }
 
-fn forked(evidence: String) -> FeedError {
-    FeedError::Forked(Reason::HistoryForked.because(format!(
-        "the source was restored from an earlier copy of its disk, or lost WAL: {evidence}"
-    )))
-}
-
 impl Feed {
+    pub fn fork(&self) -> Option<pb::Cause> {
+        self.fork.get().cloned()
+    }
+
+    fn forked(&self, evidence: String) -> FeedError {
+        let cause = Reason::HistoryForked.because(format!(
+            "the source was restored from an earlier copy of its disk, or lost WAL: {evidence}"
+        ));
+        FeedError::Forked(self.fork.get_or_init(|| cause).clone())
+    }
+
     /// Fails on a fork. The nodes that saw the most may be down, while their consumers are not.
     pub async fn compare_checkpoint(&self, checkpoint: pb::Checkpoint) -> Result<(), FeedError> {
         let seen = checkpoint.last_commit.unwrap_or_default();
@@ -52,7 +57,7 @@ impl Feed {
         let (floor, overlapping) = {
             let state = self.state();
             if reach > self.source_end.max(state.head) {
-                return Err(forked(format!(
+                return Err(self.forked(format!(
                     "its WAL ends at {}, and a node has read to {reach}",
                     self.source_end
                 )));
@@ -81,11 +86,11 @@ impl Feed {
         });
         let must_recur = seen.is_known() && Lsn(seen.lsn) > floor;
         match newest {
-            Some(commit) if commit.lsn > seen.lsn => {
-                Err(forked(format!("it has a commit at {} that a node never saw", Lsn(commit.lsn))))
-            }
+            Some(commit) if commit.lsn > seen.lsn => Err(self
+                .forked(format!("it has a commit at {} that a node never saw", Lsn(commit.lsn)))),
             newest if must_recur && newest != Some(seen) => {
-                Err(forked(format!("it lacks the commit that a node saw at {}", Lsn(seen.lsn))))
+                Err(self
+                    .forked(format!("it lacks the commit that a node saw at {}", Lsn(seen.lsn))))
             }
             _ => Ok(ResumeCheck::Continues),
         }

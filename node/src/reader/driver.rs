@@ -152,7 +152,13 @@ impl Driver {
         }
     }
 
-    fn handle(&mut self, event: Event) {
+    fn handle(&mut self, mut event: Event) {
+        // However the stream ends, a fork that a node has shown must end the history.
+        if matches!(event, Event::Failed(_))
+            && let Some(cause) = self.attachment.as_ref().and_then(|it| it.open.feed.fork())
+        {
+            event = Event::Failed(SourceError::HistoryLost(cause));
+        }
         let is_slow = matches!(
             &event,
             Event::Streaming(StreamingEvent::CatalogRead(catalog) | StreamingEvent::BarrierWritten(Some(catalog)))
@@ -354,6 +360,11 @@ impl Driver {
             reader_epoch: self.current.expect().epoch.0,
             history: history.0,
             update: None,
+            resume_token: self
+                .attachment
+                .as_ref()
+                .map(|it| it.session.resume_token())
+                .unwrap_or_default(),
         };
         Updater { link: self.link.clone(), request }
     }

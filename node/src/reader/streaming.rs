@@ -231,37 +231,42 @@ impl Streaming {
 
     fn append(&mut self, read: Transactions) {
         assert!(self.check.is_none(), "the feed must stand still during a check");
-        assert!(read.through > self.head, "the stream must not go back");
-        self.head = read.through;
-        self.last_commit = read.last_commit.unwrap_or(self.last_commit);
-        self.budget_floor = read.budget_floor;
-        self.schedule.note_advance();
-
-        let mut append = Append {
-            changes: read.changes,
-            through: self.head,
-            last_commit: self.last_commit,
-            barrier: None,
-        };
+        assert!(read.through >= self.head, "the stream must not go back");
+        let mut callers = None;
         let mut answer = None;
-        if let Some(seen) = read.barrier {
-            let barrier = self.barrier.take().expect("the stream shows only our own barriers");
-            let (id, response) = barrier.written.expect("the stream waits while one is written");
-            assert_eq!(id, seen.id, "barriers are written one at a time");
-            append.barrier = Some((seen.position, barrier.callers));
+        if let Some(seen) = read.barrier
+            && let Some(Barrier { callers: waiting, written: Some((_, response)) }) = (self.barrier)
+                .take_if(|barrier| barrier.written.as_ref().is_some_and(|(id, _)| *id == seen.id))
+        {
+            callers = Some((seen.position, waiting));
             let version = Some(Version { history: self.history, lsn: seen.position }.into());
             answer = Some(pb::BarrierResponse { version, unseen: seen.invisible, ..response });
         }
-        self.effects.push(Effect::Append(append));
+        if read.through > self.head {
+            self.head = read.through;
+            self.last_commit = read.last_commit.unwrap_or(self.last_commit);
+            self.budget_floor = read.budget_floor;
+            self.schedule.note_advance();
+            self.effects.push(Effect::Append(Append {
+                changes: read.changes,
+                through: self.head,
+                last_commit: self.last_commit,
+                barrier: callers,
+            }));
+        }
         self.effects.extend(answer.map(Effect::AnswerBarrier));
     }
 
     /// Whether `at` has come. If not, the reader is woken then.
     fn is_due(&mut self, now: Moment, at: Moment) -> bool {
         if at > now {
-            self.deadline = Some(self.deadline.map_or(at, |earlier| earlier.min(at)));
+            self.wake_at(at);
         }
         at <= now
+    }
+
+    fn wake_at(&mut self, at: Moment) {
+        self.deadline = Some(self.deadline.map_or(at, |earlier| earlier.min(at)));
     }
 
     /// Whether the checkpoint and the live nodes have shown that the feed continues the history.
@@ -325,13 +330,17 @@ impl Streaming {
         }
     }
 
-    /// Records how far the stream has come, whenever there has been a commit.
+    /// At each interval, records how far the stream has come, if there has been a commit.
     fn save_checkpoint(&mut self, now: Moment) {
-        if let Call::NotBefore(at) = self.checkpointing
-            && self.checkpointed != Some(self.last_commit)
-            && self.is_due(now, at)
-            && self.is_confirmed(now)
-        {
+        let Call::NotBefore(at) = self.checkpointing else { return };
+        if !self.is_due(now, at) || !self.is_confirmed(now) {
+            return;
+        }
+        if self.checkpointed == Some(self.last_commit) {
+            let next = now.plus(CHECKPOINT_INTERVAL);
+            self.checkpointing = Call::NotBefore(next);
+            self.wake_at(next);
+        } else {
             self.checkpointing = Call::UnderWay;
             self.checkpointed = Some(self.last_commit);
             self.effects.push(Effect::SaveCheckpoint(pb::Checkpoint {

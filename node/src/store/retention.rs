@@ -95,7 +95,6 @@ impl Store {
                 let floor = last.through;
                 {
                     let mut log = replica.log.lock();
-                    assert!(floor >= log.floor, "a trim must not bring back what was deleted");
                     log.floor = floor;
                     log.cause = cause.clone();
                     if planted!(TrimmedDelete) {

@@ -6,7 +6,7 @@ use watchd_sdk::sink::SinkError;
 
 use super::Settings;
 use super::dead_letters::DeadLetters;
-use super::message::{Message, Refusal, Sent};
+use super::message::{Message, SendError, Sent};
 use super::nats::Nats;
 use super::webhook::Webhook;
 use crate::stop;
@@ -72,15 +72,15 @@ impl Publisher {
                 let first = &messages[*delivered];
                 match self.send(&messages[*delivered..end]).await {
                     Ok(count) => *delivered += count,
-                    Err(Refusal::ForNow(why)) if failed_at == *delivered => {
+                    Err(SendError::Transient(why)) if failed_at == *delivered => {
                         return Err(SinkError::Retry(why));
                     }
-                    Err(Refusal::ForNow(_)) => {
+                    Err(SendError::Transient(_)) => {
                         failed_at = *delivered;
                         tokio::time::sleep(RETRY_PAUSE).await;
                     }
-                    Err(Refusal::OfAll(why)) => return Err(stop(why)),
-                    Err(Refusal::ForGood(why)) => {
+                    Err(SendError::Fatal(why)) => return Err(stop(why)),
+                    Err(SendError::Rejected(why)) => {
                         let Some(table) = &settings.dead_letters else {
                             return Err(rejection(settings, first, &why));
                         };

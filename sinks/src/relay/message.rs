@@ -171,14 +171,14 @@ impl Message<'_> {
 }
 
 /// Why a message was not delivered.
-pub enum Refusal {
+pub enum SendError {
     /// A retry may deliver it.
-    ForNow(String),
+    Transient(String),
     /// This message can never be delivered, though others may.
-    ForGood(String),
+    Rejected(String),
     /// No message can be delivered until an operator acts.
-    OfAll(String),
+    Fatal(String),
 }
 
 /// How many messages were delivered, from the first on, or why the first was not.
-pub type Sent = Result<usize, Refusal>;
+pub type Sent = Result<usize, SendError>;

@@ -18,7 +18,7 @@ use watchd_proto::micros_of;
 use watchd_proto::pb::Kind;
 use watchd_sdk::sink::SinkError;
 
-use super::message::{Contents, Message, Refusal};
+use super::message::{Contents, Message, SendError};
 use crate::{inline_or_file, stop};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -153,9 +153,9 @@ impl Endpoint {
         request.body(body)
     }
 
-    fn classify(&self, status: StatusCode) -> Result<(), Refusal> {
+    fn classify(&self, status: StatusCode) -> Result<(), SendError> {
         let answer = || format!("{} answers {status}", self.shown());
-        let of_all = |advice: &str| Refusal::OfAll(format!("{}: {advice}", answer()));
+        let of_all = |advice: &str| SendError::Fatal(format!("{}: {advice}", answer()));
         Err(match status.as_u16() {
             200..=299 => return Ok(()),
             300..=399 => of_all(
@@ -164,8 +164,8 @@ impl Endpoint {
             401 => of_all("check --webhook-secret, and the user and password in the URL"),
             405 => of_all("check that --into is a URL that takes a POST"),
             407 => of_all("put the proxy's user and password in http_proxy or all_proxy"),
-            408 | 425 | 429 | 500.. => Refusal::ForNow(answer()),
-            _ => Refusal::ForGood(answer()),
+            408 | 425 | 429 | 500.. => SendError::Transient(answer()),
+            _ => SendError::Rejected(answer()),
         })
     }
 }
@@ -180,18 +180,19 @@ impl Webhook {
         Self { endpoint, not_before: None }
     }
 
-    pub async fn send(&mut self, message: &Message<'_>) -> Result<(), Refusal> {
+    pub async fn send(&mut self, message: &Message<'_>) -> Result<(), SendError> {
         if let Some(instant) = self.not_before.take() {
             sleep_until(instant).await;
         }
         let endpoint = &self.endpoint;
-        let failed = |why| Refusal::ForNow(format!("cannot post to {}: {why}", endpoint.shown()));
+        let failed =
+            |why| SendError::Transient(format!("cannot post to {}: {why}", endpoint.shown()));
         let response = timeout(ANSWER_TIMEOUT, endpoint.request(message).send())
             .await
             .map_err(|_| failed(format!("it has not answered in {ANSWER_TIMEOUT:?}")))?
             .map_err(|error| failed(explain(error)))?;
         let outcome = endpoint.classify(response.status());
-        if let Err(Refusal::ForNow(_)) = outcome {
+        if let Err(SendError::Transient(_)) = outcome {
             let pause = retry_after(response.headers(), wall_clock());
             self.not_before = pause.map(|pause| Instant::now() + pause);
         }

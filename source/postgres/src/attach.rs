@@ -89,7 +89,7 @@ impl Connection for PostgresConnection {
             found.ok_or(SourceError::unavailable("the slot has just been dropped"))?.confirmed;
         let end = slot::flushed_wal(&sql).await?;
 
-        let share = Arc::new(StreamShare::new());
+        let share = Arc::<StreamShare>::default();
         let stream = PostgresStream::new(receiver, floor, source.wal_budget_bytes, share.clone());
         let session = PostgresSession::open(source, sql, name, sender, floor, share).await?;
         Ok(Attached { floor, end, stream: Box::new(stream), session: Arc::new(session) })

@@ -91,9 +91,7 @@ impl PostgresSource {
                 );
                 obstacles.push(Severity::Blocks.of(problem).sql([create]));
             }
-            Some(false) => {
-                obstacles.push(Severity::Blocks.of_refusal(&partial_publication(&self.publication)))
-            }
+            Some(false) => obstacles.push(partial_publication(&self.publication, Severity::Blocks)),
             Some(true) => {}
         }
         Ok(Survey { database_oid: row.get(2), standby, slot: self.slot_name(database), obstacles })
@@ -122,11 +120,14 @@ impl PostgresSource {
     }
 }
 
-pub(super) fn partial_publication(name: &str) -> String {
+pub(super) fn partial_publication(name: &str, severity: Severity) -> Finding {
     let name = quote_ident(name);
-    format!(
+    let problem = format!(
         "publication {name} leaves out some kinds of change, so no copy could stay equal. \
          If it has other subscribers, give watchd a publication of its own, with the same column \
-         lists and filters. Run: ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate')"
-    )
+         lists and filters. Run:"
+    );
+    severity.of(problem).sql([format!(
+        "ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate')"
+    )])
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use watchd_proto::{Lsn, TableName};
 
 use super::table::Definition;
@@ -43,11 +44,15 @@ pub(super) struct Slot {
     pub acknowledged: Lsn,
     /// The connection that streams from it.
     pub holder: Option<u64>,
+    /// The id and position of a barrier that has written nothing, until the stream has shown it.
+    pub barrier: Option<(u64, Lsn)>,
 }
 
 /// The record at index `n` of the log has position `n + 1`.
 #[derive(Clone, Debug, Default)]
 pub struct Database {
+    /// As with MySQL, the source attaches by a resume token, and its barriers write nothing.
+    pub is_slotless: bool,
     pub(super) log: Vec<Record>,
     pub(super) slot: Option<Slot>,
     /// Numbers records and connections.
@@ -118,6 +123,17 @@ impl Database {
                 _ => None,
             });
         Some(written.collect())
+    }
+
+    /// Names the log through a position, which a restore would change.
+    pub(super) fn token_at(&self, position: Lsn) -> Bytes {
+        let last = self.log.iter().take(position.0 as usize).next_back();
+        [position.0, last.map_or(0, |record| record.number)].map(u64::to_be_bytes).concat().into()
+    }
+
+    pub(super) fn position_of(&self, token: &[u8]) -> Option<Lsn> {
+        let position = Lsn(u64::from_be_bytes(*token.first_chunk()?));
+        (position <= self.end() && self.token_at(position) == token).then_some(position)
     }
 
     pub(super) fn draw(&mut self) -> u64 {

@@ -4,21 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use watchd_proto::pb::Reason;
-use watchd_proto::{
-    Batch, BatchBuilder, Header, Key, KeyRange, Lsn, Op, Position, TableId, TableName, pb,
-};
+use watchd_proto::{BatchBuilder, Header, Key, Lsn, Op, Position, TableId, TableName, pb};
 
 use super::database::{Database, Entry, Slot};
 use super::table::{self, Definition, push_row};
-use crate::catalog::{
-    Catalog, DecodeFingerprint, TableChange, TableDescription, TrackedTable, downcast,
-};
+use crate::catalog::{Catalog, DecodeFingerprint, TableDescription, TrackedTable, downcast};
 use crate::claim::Claim;
 use crate::error::{Result, SourceError};
-use crate::snapshot::{Notice, Rows, Snapshot};
+use crate::snapshot::{Notice, Snapshot};
 use crate::source::{Backlog, Connection, Continuity, Source};
 use crate::stream::{
     Attached, Barrier, ChangeStream, Positions, Session, SourceStatus, StreamEvent, Transactions,
@@ -50,6 +47,9 @@ impl Source for MemorySource {
             if let Some(slot) = database.slot.as_mut().filter(|slot| slot.holder.is_some()) {
                 claim.require_lease("end the previous reader's connection")?;
                 slot.holder = None;
+            }
+            if database.is_slotless {
+                database.slot = database.position_of(&claim.resume_token).map(idle_at);
             }
             let is_lost = claim.known.is_some() && database.slot.is_none();
             let continuity = Continuity {
@@ -115,6 +115,10 @@ impl Source for MemorySource {
     }
 }
 
+fn idle_at(acknowledged: Lsn) -> Slot {
+    Slot { acknowledged, holder: None, barrier: None }
+}
+
 #[derive(Clone)]
 struct MemoryConnection {
     source: MemorySource,
@@ -143,7 +147,7 @@ impl MemoryConnection {
 impl Connection for MemoryConnection {
     async fn reset_slot(&mut self) -> Result<()> {
         let mut database = self.database(None)?;
-        database.slot = Some(Slot { acknowledged: database.end(), holder: None });
+        database.slot = Some(idle_at(database.end()));
         Ok(())
     }
 
@@ -166,9 +170,14 @@ impl Session for MemoryConnection {
     }
 
     async fn write_barrier(&self, id: u64) -> Result<Option<Catalog>> {
-        self.attached()?.append(Entry::Barrier { connection: self.number, id });
+        let database = &mut *self.attached()?;
+        let end = database.end();
+        match database.slot.as_mut().filter(|_| database.is_slotless) {
+            Some(slot) => slot.barrier = Some((id, end)),
+            None => database.append(Entry::Barrier { connection: self.number, id }),
+        }
         self.source.changed.send_replace(());
-        self.read_catalog().await.map(Some)
+        Ok(Some(database.catalog()))
     }
 
     async fn status(&self) -> Result<SourceStatus> {
@@ -177,8 +186,13 @@ impl Session for MemoryConnection {
 
     fn acknowledge(&self, Positions { acknowledged, .. }: Positions) {
         if let Ok(mut database) = self.attached() {
-            database.slot = Some(Slot { acknowledged, holder: Some(self.number) });
+            database.slot.iter_mut().for_each(|slot| slot.acknowledged = acknowledged);
         }
+    }
+
+    fn resume_token(&self) -> Bytes {
+        let database = self.attached().ok().filter(|database| database.is_slotless);
+        database.and_then(|it| Some(it.token_at(it.acknowledged()?))).unwrap_or_default()
     }
 
     async fn keep_alive(&self) -> SourceError {
@@ -196,7 +210,7 @@ struct MemoryStream {
 
 impl MemoryStream {
     fn read(&mut self) -> Result<Option<Transactions>> {
-        let database = self.connection.attached()?;
+        let mut database = self.connection.attached()?;
         let records = database.log.iter().skip(self.through.0 as usize).take(RECORDS_PER_EVENT);
         let mut read = Transactions { through: self.through, ..Transactions::default() };
         let mut frames = BatchBuilder::default();
@@ -231,7 +245,14 @@ impl MemoryStream {
                 Some(pb::Commit { lsn: read.through.0, xid: 0, time_micros: header.time_micros });
         }
         read.changes = frames.finish();
-        Ok((std::mem::replace(&mut self.through, read.through) < read.through).then_some(read))
+        let unwritten = database.slot.as_mut().map(|slot| &mut slot.barrier);
+        if let Some((id, position)) =
+            unwritten.and_then(|it| it.take_if(|(_, at)| *at <= read.through))
+        {
+            read.barrier = Some(Barrier { id, position, invisible: Vec::new() });
+        }
+        let has_moved = std::mem::replace(&mut self.through, read.through) < read.through;
+        Ok((has_moved || read.barrier.is_some()).then_some(read))
     }
 }
 
@@ -254,65 +275,4 @@ impl ChangeStream for MemoryStream {
     }
 
     fn skip_misfit(&mut self) {}
-}
-
-impl Database {
-    fn copy_of(&self, name: &TableName, known: &dyn TableDescription) -> Result<MemoryRows> {
-        let definition = self.definitions(self.end()).remove(name);
-        let definition = definition
-            .filter(|now| !matches!(known.classify(now), TableChange::Breaking(_)))
-            .ok_or_else(|| SourceError::unavailable(format!("{name} has changed")))?;
-        let mut rows = BatchBuilder::default();
-        for (id, value) in self.rows(name, self.end()).unwrap_or_default() {
-            push_row(&mut rows, Header::default(), id, value);
-        }
-        Ok(MemoryRows { definition, rows: rows.finish() })
-    }
-}
-
-#[async_trait]
-impl Snapshot for Database {
-    fn position(&self) -> Lsn {
-        self.end()
-    }
-
-    async fn copy(
-        &self,
-        name: &TableName,
-        known: &dyn TableDescription,
-        _: &[KeyRange],
-    ) -> Result<Box<dyn Rows>> {
-        Ok(Box::new(self.copy_of(name, known)?))
-    }
-
-    async fn scan(
-        &self,
-        name: &TableName,
-        known: &dyn TableDescription,
-        visit: &mut (dyn FnMut(Batch) + Send),
-    ) -> Result<Arc<dyn TableDescription>> {
-        let MemoryRows { definition, rows } = self.copy_of(name, known)?;
-        visit(rows);
-        Ok(Arc::new(definition))
-    }
-}
-
-struct MemoryRows {
-    definition: Definition,
-    rows: Batch,
-}
-
-#[async_trait]
-impl Rows for MemoryRows {
-    fn schema(&self) -> pb::Schema {
-        self.definition.schema()
-    }
-
-    fn estimate(&self) -> u64 {
-        0
-    }
-
-    async fn next(&mut self) -> Result<Option<Batch>> {
-        Ok(Some(std::mem::take(&mut self.rows)).filter(|rows| !rows.is_empty()))
-    }
 }

@@ -77,7 +77,8 @@ impl Bench {
         let create = format!("CREATE DATABASE cases TEMPLATE template0 ENCODING {}", plan.encoding);
         run(&postgres.client().await.unwrap(), &create).await;
         let url_of = |role: &str| format!("postgres://{role}@127.0.0.1:{}/cases", postgres.port());
-        let (url, watchers_url) = (url_of("postgres"), url_of("watcher"));
+        let url = url_of("postgres");
+        let watchers_url = url_of("watcher");
         let sql = connect(&url, "public").await;
         run(&sql, &format!("{DATABASE}; CREATE PUBLICATION watchd {}", plan.publication)).await;
 

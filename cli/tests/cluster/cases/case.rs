@@ -217,7 +217,8 @@ async fn each(trials: &mut [Trial], step: impl AsyncFn(&mut Trial)) {
 
 /// Runs each case while watchd runs, and again on another table while it is stopped.
 pub async fn check(mut plan: Plan, cases: impl IntoIterator<Item = Case>) {
-    let (wanted, mut trials) = (std::env::var("WATCHD_CASE").unwrap_or_default(), Vec::new());
+    let wanted = std::env::var("WATCHD_CASE").unwrap_or_default();
+    let mut trials = Vec::new();
     let major = major();
     let applies = |case: &Case| case.name.contains(&wanted) && case.major_min <= major;
     for case in cases.into_iter().filter(applies) {

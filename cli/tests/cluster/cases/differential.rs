@@ -128,7 +128,8 @@ impl Author {
             .into_iter()
             .map(|each| format!(", {}", self.value(each)))
             .collect();
-        let (start, step) = (self.open_stretch(), self.rng.random_range(1..5));
+        let start = self.open_stretch();
+        let step = self.rng.random_range(1..5);
         let ids = format!("generate_series({start}, {}, {step}) id", start + PARTITION_IDS - 1);
         format!("INSERT INTO t SELECT id{values} FROM {ids} ON CONFLICT DO NOTHING")
     }
@@ -157,7 +158,8 @@ impl Author {
     }
 
     fn add_column(&mut self, with_default: bool) -> String {
-        let (name, of_type) = (self.name(), *TYPES.choose(&mut self.rng).unwrap());
+        let name = self.name();
+        let of_type = *TYPES.choose(&mut self.rng).unwrap();
         let defaulted = with_default && !of_type.1.contains("SELECT");
         let default = if defaulted { of_type.1.replace("$n", "5") } else { "NULL".into() };
         self.columns.push((name.clone(), of_type));
@@ -244,7 +246,8 @@ struct Trial {
 impl Trial {
     async fn begin(bench: &Bench, seed: u64) -> Self {
         let mut author = Author::new(seed);
-        let (schema, create) = (format!("seed_{seed}"), author.create());
+        let schema = format!("seed_{seed}");
+        let create = author.create();
         let query = format!("TABLE t ORDER BY {}", author.key());
         let mut subject = Subject::new(bench.session(&schema).await, format!("{schema}.t"), &query);
         subject.run(&format!("CREATE SCHEMA {schema}; {create}")).await;

@@ -29,8 +29,8 @@ fn visit() -> String {
 /// Ends with just the rows that the stream has shown, so that no comparison finds a difference.
 fn staged(create: &str, more: &str) -> Case {
     let attach = format!("{more}; ALTER TABLE t ATTACH PARTITION stage {NEW_BOUNDS}");
-    let (fill, clean) =
-        ("INSERT INTO stage VALUES (200), (999)", "DELETE FROM stage WHERE id = 999");
+    let fill = "INSERT INTO stage VALUES (200), (999)";
+    let clean = "DELETE FROM stage WHERE id = 999";
     resync("a published table is filled and attached", &[create, fill, clean, &attach])
 }
 

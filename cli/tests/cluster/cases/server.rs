@@ -57,7 +57,8 @@ async fn transactions_that_overlap_each_other_or_a_seed() {
         ("truncated", WRITE, "COMMIT; TRUNCATE t; INSERT INTO t VALUES (1)"),
         ("rewritten", WRITE, "COMMIT; ALTER TABLE t ALTER v TYPE text USING upper(v)"),
     ] {
-        let (writer, sql) = (bench.session(schema).await, bench.session(schema).await);
+        let writer = bench.session(schema).await;
+        let sql = bench.session(schema).await;
         run(&sql, &format!("CREATE SCHEMA {schema}; {TOASTED}")).await;
         run(&writer, &format!("BEGIN; {open}")).await;
         run(&sql, PUBLISH).await;
@@ -81,7 +82,8 @@ async fn a_publication_that_is_narrowed_or_made_again() {
     subject.run(told.split_once("Run: ").expect(&told).1).await;
     subject.assert_resync(&bench, "schema_changed").await;
 
-    let (drop, create) = ("DROP PUBLICATION watchd", "CREATE PUBLICATION watchd FOR TABLE t");
+    let drop = "DROP PUBLICATION watchd";
+    let create = "CREATE PUBLICATION watchd FOR TABLE t";
     // Before version 18, the slot cannot be read past a write that had no publication.
     let unpublished_write = if major() < 18 { "slot_lost" } else { "schema_changed" };
     let narrowed = [

@@ -263,7 +263,8 @@ async fn a_transaction_of_many_batches_is_never_seen_in_part() {
     };
     let scan = async {
         loop {
-            let (mut scan, mut rows) = (bench.client.scan("large.t").await.unwrap(), 0);
+            let mut scan = bench.client.scan("large.t").await.unwrap();
+            let mut rows = 0;
             while scan.next().await.unwrap().is_some() {
                 rows += 1;
             }

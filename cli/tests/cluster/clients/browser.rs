@@ -38,7 +38,8 @@ pub struct Browser {
 impl Browser {
     /// It gives `password` if the page asks for a login.
     pub async fn open(url: &str, password: &str) -> Self {
-        let (profile, mut command) = (TempDir::new().unwrap(), Command::new("sh"));
+        let profile = TempDir::new().unwrap();
+        let mut command = Command::new("sh");
         let program = std::env::var("WATCHD_CHROMIUM").unwrap_or("chromium".into());
         command.args(["-c", r#"exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1"#, "sh", &program]);
         command.args(FLAGS).arg(format!("--user-data-dir={}", profile.path().display()));

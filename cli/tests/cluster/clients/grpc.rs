@@ -51,7 +51,8 @@ async fn the_python_example_keeps_a_right_copy_through_a_failover() {
 
     let sql = cluster.postgres.client().await.unwrap();
     for step in 0..60 {
-        let (from, to) = (1 + step % 20, 40 - step % 19);
+        let from = 1 + step % 20;
+        let to = 40 - step % 19;
         let transfer = format!(
             "UPDATE accounts SET balance = balance + sign(id - 20.5) WHERE id IN ({from}, {to})"
         );
@@ -86,7 +87,8 @@ async fn scans_and_barriers(cluster: &Cluster) {
             pb::Selection { table: table.into(), end: vec![end.into()], ..Default::default() };
         let request =
             pb::ScanRequest { selection: Some(selection), fresh: fresh.clone(), text: true };
-        let (mut messages, mut json) = (gateway.scan(request).await?.into_inner(), Vec::new());
+        let mut messages = gateway.scan(request).await?.into_inner();
+        let mut json = Vec::new();
         while let Some(message) = messages.message().await? {
             assert!(message.version >= fresh);
             message.signals.iter().for_each(|signal| json.extend_from_slice(&signal.row));

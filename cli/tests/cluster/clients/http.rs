@@ -63,7 +63,8 @@ impl Curl {
             .await
             .unwrap();
         let (status, headers) = serde_json::from_slice(&output.stderr).unwrap();
-        let (body, is_whole) = (String::from_utf8(output.stdout).unwrap(), output.status.success());
+        let body = String::from_utf8(output.stdout).unwrap();
+        let is_whole = output.status.success();
         let exchange = Exchange { target: target.into(), status, headers, body, is_whole };
         self.exchanges.borrow_mut().push(exchange.clone());
         exchange
@@ -220,8 +221,8 @@ async fn bad_requests_say_why(curl: &Curl) {
 async fn a_watch_outlives_another_node(cluster: &mut Cluster, curl: &Curl) {
     let mut watch =
         curl.command("/v1/watch?table=t&text=true").stdout(Stdio::piped()).spawn().unwrap();
-    let (mut lines, mut consumer) =
-        (BufReader::new(watch.stdout.take().unwrap()).lines(), Consumer::default());
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
+    let mut consumer = Consumer::default();
     let mut next = async || {
         let line = tokio::time::timeout(DEADLINE, lines.next_line()).await.unwrap();
         serde_json::from_str::<Value>(&line.unwrap().unwrap()).unwrap()

@@ -22,7 +22,8 @@ fn sample_lines(name: &str) -> Vec<Value> {
 
 /// By their paths below `dir`.
 fn files_in(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    let (mut files, mut ahead) = (BTreeMap::new(), vec![dir.to_owned()]);
+    let mut files = BTreeMap::new();
+    let mut ahead = vec![dir.to_owned()];
     while let Some(path) = ahead.pop() {
         if path.is_dir() {
             ahead.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
@@ -63,7 +64,8 @@ fn changes(lines: Vec<Value>) -> Vec<Value> {
 #[tokio::test]
 async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
     let mut cluster = sample_cluster().await;
-    let (cursor, expected) = (sample("cursor"), sample_lines("changes.jsonl"));
+    let cursor = sample("cursor");
+    let expected = sample_lines("changes.jsonl");
     let last = expected.last().unwrap()["version"].as_str().unwrap();
 
     let resumed = cluster.lines(&["watch", "t", "--after", cursor.trim(), "--until", last]).await;
@@ -129,7 +131,8 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
     }
 
     // A relay that had lost its cursor would start afresh, and see no gap.
-    let (nats, value) = (Nats::start().await.unwrap(), sample("relay.nats.json"));
+    let nats = Nats::start().await.unwrap();
+    let value = sample("relay.nats.json");
     let bucket = json!({"name": "KV_watchd_cursors", "subjects": ["$KV.watchd_cursors.>"]});
     nats.call("STREAM.CREATE.KV_watchd_cursors", bucket).await.unwrap();
     nats.client.request("$KV.watchd_cursors.relay-outbox", value.clone().into()).await.unwrap();

@@ -38,7 +38,8 @@ fn flags(at: &str, command: &Command, lines: &mut BTreeSet<String>) {
 
 /// The HTTP tests hold the description to what is served, and the monitoring tests the probes.
 fn routes(lines: &mut BTreeSet<String>) {
-    let (description, mut route) = (shipped("gateway/src/http/openapi.yaml"), "");
+    let description = shipped("gateway/src/http/openapi.yaml");
+    let mut route = "";
     for line in description.lines().take_while(|line| *line != "components:") {
         let item = line.trim_start().strip_prefix("- ").unwrap_or_default();
         let shared = item.strip_prefix(r##"$ref: "#/components/parameters/"##);

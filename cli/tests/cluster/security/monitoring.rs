@@ -117,7 +117,8 @@ pub async fn by_prometheus(site: &Site) {
         member.ready().await.unwrap();
         member
     };
-    let (first, second) = (join("a:1").await, join("a:2").await);
+    let first = join("a:1").await;
+    let second = join("a:2").await;
     first.leave().await.unwrap();
     site.cluster.sql("INSERT INTO grants VALUES (1, 99)").await.unwrap();
     second.read(1, Fresh::Linearizable, |_| ()).await.unwrap();
@@ -145,7 +146,8 @@ pub async fn by_prometheus(site: &Site) {
     });
     tokio::spawn(serve_metrics(listener, client.clone()));
     std::fs::write(site.path("prometheus.yml"), config.to_string()).unwrap();
-    let (address, mut prometheus) = (free_address(), Command::new("prometheus"));
+    let address = free_address();
+    let mut prometheus = Command::new("prometheus");
     prometheus.args([
         "--config.file=prometheus.yml",
         "--storage.tsdb.path=series",
@@ -191,7 +193,8 @@ pub async fn by_prometheus(site: &Site) {
             .unwrap();
     }
 
-    let (manual, mut scraped) = (shipped("docs/monitoring.md"), vec![client.metrics()]);
+    let manual = shipped("docs/monitoring.md");
+    let mut scraped = vec![client.metrics()];
     for member in members {
         scraped.push(site.get(member, "/metrics", Some("monitor")).await.1);
     }

@@ -65,8 +65,8 @@ fn joining(group: &str) -> pb::OpenSessionRequest {
 
 /// The code with which an RPC's answer begins.
 async fn call(channel: Channel, rpc: &str, message: impl Message + 'static) -> Code {
-    let (mut grpc, codec) =
-        (tonic::client::Grpc::new(channel), tonic_prost::ProstCodec::<_, ()>::default());
+    let mut grpc = tonic::client::Grpc::new(channel);
+    let codec = tonic_prost::ProstCodec::<_, ()>::default();
     grpc.ready().await.unwrap();
     let answer =
         grpc.server_streaming(Request::new(message), format!("/{rpc}").parse().unwrap(), codec);
@@ -180,14 +180,15 @@ fn assert_code<T>(answer: Result<T, Status>, code: Code) {
 }
 
 pub async fn of_other_sessions(site: &Site) {
-    let (admin, cache) = (site.client("admin").await, site.client("cache").await);
+    let admin = site.client("admin").await;
+    let cache = site.client("cache").await;
     let join = async |client: &watchd_sdk::Client, group| {
         client.group(group).table::<serde::de::IgnoredAny>("grants").advertise("a:1").join().await
     };
     assert!(matches!(join(&cache, "billing").await, Err(Error::Denied(_))));
     assert!(matches!(cache.router("billing").await, Err(Error::Denied(_))));
-    let (ours, theirs) =
-        (join(&cache, "authz").await.unwrap(), join(&admin, "billing").await.unwrap());
+    let ours = join(&cache, "authz").await.unwrap();
+    let theirs = join(&admin, "billing").await.unwrap();
     ours.ready().await.unwrap();
 
     let status = admin.link().status().await.unwrap();

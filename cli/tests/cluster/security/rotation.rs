@@ -42,7 +42,8 @@ pub async fn loaded(client: &watchd_sdk::Client) -> Watch {
 pub async fn noticed<T>(site: &Site, words: &str, change: impl AsyncFnOnce() -> T) -> T {
     let members = || site.cluster.nodes.iter().chain(&site.cluster.coordinators);
     let counts = || Vec::from_iter(members().map(|member| member.log().matches(words).count()));
-    let (before, changed) = (counts(), change().await);
+    let before = counts();
+    let changed = change().await;
     let all = async || counts().iter().zip(&before).all(|(now, before)| now > before).then_some(());
     eventually(words, all).await.unwrap();
     changed
@@ -71,7 +72,8 @@ async fn stalled_snapshot(site: &Site, client: &watchd_sdk::Client) -> impl Size
 }
 
 pub async fn of_tokens(site: &Site) {
-    let (tokens, secret) = (site.path("tokens.toml"), site.path("secret"));
+    let tokens = site.path("tokens.toml");
+    let secret = site.path("secret");
     let without = |name: &str| {
         let text = fs::read_to_string(&tokens).unwrap();
         let kept =
@@ -80,8 +82,10 @@ pub async fn of_tokens(site: &Site) {
     };
     fs::write(&secret, format!("{}\n", site.secrets["reader"])).unwrap();
     let rotating = site.connect_with(&format!("file:{}", secret.display())).await.unwrap();
-    let (fixed, cache) = (site.client("reader").await, site.client("cache").await);
-    let (mut kept, mut revoked) = (loaded(&rotating).await, loaded(&fixed).await);
+    let fixed = site.client("reader").await;
+    let cache = site.client("cache").await;
+    let mut kept = loaded(&rotating).await;
+    let mut revoked = loaded(&fixed).await;
     let member =
         cache.group("authz").table::<IgnoredAny>("grants").advertise("a:1").join().await.unwrap();
     member.ready().await.unwrap();
@@ -127,7 +131,8 @@ pub async fn of_the_authority(site: &mut Site) {
     )
     .await;
     let text = |name: &str| fs::read_to_string(site.path(name)).unwrap();
-    let (old, new) = (text("ca.crt"), text("new/ca.crt"));
+    let old = text("ca.crt");
+    let new = text("new/ca.crt");
 
     noticed(site, "but this is a member of ours", async || {
         watchd_in(site.dir.path(), "certificate issue --dir . --cluster theirs 127.0.0.1").await

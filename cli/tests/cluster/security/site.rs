@@ -44,7 +44,8 @@ pub async fn watchd_in(dir: &Path, line: &str) -> String {
 
 impl Site {
     pub async fn start(coordinators: usize) -> Self {
-        let (dir, mut secrets) = (TempDir::new().unwrap(), BTreeMap::new());
+        let dir = TempDir::new().unwrap();
+        let mut secrets = BTreeMap::new();
         watchd_in(dir.path(), "certificate issue --dir . --cluster ours 127.0.0.1").await;
         for (name, grants) in TOKENS {
             let line = format!("token add {name} --tokens tokens.toml {grants}");

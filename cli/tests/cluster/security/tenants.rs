@@ -21,7 +21,8 @@ pub async fn see_their_own_keys_alone(site: &Site) {
             site.run(&format!("range split grants {at} --tls-ca ca.crt"), Some("admin")).await;
         assert!(split.status.success());
     }
-    let (admin, tenant) = (site.client("admin").await, site.client("tenant").await);
+    let admin = site.client("admin").await;
+    let tenant = site.client("tenant").await;
     let view = tenant.view::<Grant>(Selection::table("grants").prefix(4)).await.unwrap();
     site.cluster.sql("INSERT INTO grants VALUES (3, 99), (4, 99), (5, -99)").await.unwrap();
     let rows = view.read(Fresh::Linearizable).await.unwrap().value;
@@ -31,7 +32,8 @@ pub async fn see_their_own_keys_alone(site: &Site) {
 
     let ((_, grants), (_, salaries)) =
         (admin.table("grants").await.unwrap(), admin.table("salaries").await.unwrap());
-    let (codec, seen) = (KeyCodec::new(&grants.schema).unwrap(), tenant.link().topology());
+    let codec = KeyCodec::new(&grants.schema).unwrap();
+    let seen = tenant.link().topology();
     assert_eq!(Vec::from_iter(seen.tables.values().map(|table| table.id)), [grants.id]);
     let starts = seen.tables.values().flat_map(|table| table.ranges.iter()).skip(1);
     let starts = Vec::from_iter(starts.map(|(keys, _)| codec.describe(&keys.start.0).unwrap()));

@@ -10,7 +10,8 @@ fn events(lines: &[Value]) -> Vec<&Value> {
 
 #[tokio::test]
 async fn an_archive_replays_what_a_watch_saw_and_never_less() {
-    let (cluster, dir) = (small_cluster(TABLE_T, 2).await, TempDir::new().unwrap());
+    let cluster = small_cluster(TABLE_T, 2).await;
+    let dir = TempDir::new().unwrap();
     let ((url, log), source) =
         (database(&cluster, "log", "").await, cluster.postgres.client().await.unwrap());
     let urls = [url, format!("sqlite:{}", dir.path().join("log.db").display())];
@@ -34,7 +35,8 @@ async fn an_archive_replays_what_a_watch_saw_and_never_less() {
     let watched = lines(format!("watch t --text --since {horizon} --until now")).await;
     let seen = events(&watched);
     assert_eq!(seen.len(), 8);
-    let (time, version) = (seen[1]["time"].as_str().unwrap(), seen[0]["version"].as_str().unwrap());
+    let time = seen[1]["time"].as_str().unwrap();
+    let version = seen[0]["version"].as_str().unwrap();
     assert_eq!(
         events(&lines(format!("watch t --text --since {time} --until now")).await),
         seen[1..]
@@ -77,8 +79,8 @@ async fn an_archive_replays_what_a_watch_saw_and_never_less() {
 
     // To a point in time, on to the end, and then live.
     let copy = dir.path().join("copy.db");
-    let (into, ids) =
-        (format!("--into sqlite:{}", copy.display()), "SELECT id || v FROM t ORDER BY id");
+    let into = format!("--into sqlite:{}", copy.display());
+    let ids = "SELECT id || v FROM t ORDER BY id";
     lines(format!("replay --archive {} {into} --until {version}", urls[0])).await;
     assert_eq!((sqlite(&copy, ids).len(), &*sqlite(&copy, ids)[0]), (40, "1it's"));
     lines(format!("replay --archive {} {into}", urls[1])).await;

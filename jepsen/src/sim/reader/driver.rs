@@ -173,6 +173,11 @@ impl Driver {
             reader_epoch: epoch.0,
             history: history.0,
             update: Some(update),
+            resume_token: self
+                .attachment
+                .as_ref()
+                .map(|it| it.session.resume_token())
+                .unwrap_or_default(),
         };
         delay(queue, Event::Update(self.call, request));
     }

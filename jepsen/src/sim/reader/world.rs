@@ -59,6 +59,7 @@ impl World {
         let source = MemorySource::default();
         let tables = ["a", "b"].map(|name| TableName::new("public", name));
         source.with(|database| tables.iter().for_each(|table| database.alter(table, None)));
+        source.with(|database| database.is_slotless = queue.random.random_bool(0.3));
         let mut state = State::default();
         state.apply(Command::Found { unix_micros: 1 }, TERM);
         let settings = ReaderSettings {

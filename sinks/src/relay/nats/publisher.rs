@@ -15,7 +15,7 @@ use serde_json::json;
 use super::envelope::{DEFAULT_ID_HEADER, Envelope};
 use super::streams::Streams;
 use super::{ANSWER_TIMEOUT, Ack, ApiError, call};
-use crate::relay::message::{Message, ROW_ID_PREFIX, Refusal, Sent};
+use crate::relay::message::{Message, ROW_ID_PREFIX, SendError, Sent};
 
 /// A server stages each batch on disk, which costs more than a few acknowledgements do.
 const BATCH_MESSAGES_MIN: usize = 8;
@@ -41,16 +41,16 @@ pub struct Nats {
     duplicates: Option<(String, usize)>,
 }
 
-fn transient(error: impl ToString) -> Refusal {
-    Refusal::ForNow(error.to_string())
+fn transient(error: impl ToString) -> SendError {
+    SendError::Transient(error.to_string())
 }
 
-fn refusal(ApiError { code, err_code, description }: ApiError) -> Refusal {
+fn refusal(ApiError { code, err_code, description }: ApiError) -> SendError {
     let why = format!("JetStream says: {description}");
     match (code, err_code) {
-        (_, STREAM_SEALED) => Refusal::OfAll(why),
-        (400, _) if err_code != ACCOUNT_FULL => Refusal::ForGood(why),
-        _ => Refusal::ForNow(why),
+        (_, STREAM_SEALED) => SendError::Fatal(why),
+        (400, _) if err_code != ACCOUNT_FULL => SendError::Rejected(why),
+        _ => SendError::Transient(why),
     }
 }
 
@@ -113,7 +113,7 @@ impl Nats {
     }
 
     /// Returns whether the batch is known to be stored. A stream refuses a batch that has a duplicate.
-    async fn send_batch(&mut self, batch: Vec<Envelope>) -> Result<bool, Refusal> {
+    async fn send_batch(&mut self, batch: Vec<Envelope>) -> Result<bool, SendError> {
         let inbox = self.client.new_inbox();
         let id = inbox.rsplit('.').next().unwrap_or_default();
         let count = batch.len();
@@ -131,7 +131,7 @@ impl Nats {
         Ok(false)
     }
 
-    async fn send_single(&mut self, message: &Message<'_>) -> Result<(), Refusal> {
+    async fn send_single(&mut self, message: &Message<'_>) -> Result<(), SendError> {
         let mut ack = self.publish(message, &message.id).await?;
         if ack.duplicate && self.is_another_insert(message, &ack).await {
             let Message { id, default_id, .. } = message;
@@ -165,9 +165,9 @@ impl Nats {
         }
     }
 
-    async fn publish(&mut self, message: &Message<'_>, id: &str) -> Result<Ack, Refusal> {
+    async fn publish(&mut self, message: &Message<'_>, id: &str) -> Result<Ack, SendError> {
         let envelope =
-            Envelope::new(message, id, self.client.max_payload()).map_err(Refusal::ForGood)?;
+            Envelope::new(message, id, self.client.max_payload()).map_err(SendError::Rejected)?;
         match self.request(envelope).await? {
             Some(Ack { error: Some(error), .. }) => Err(refusal(error)),
             Some(ack) => {
@@ -181,7 +181,7 @@ impl Nats {
     }
 
     /// `None` if no stream answers.
-    async fn request(&mut self, envelope: Envelope) -> Result<Option<Ack>, Refusal> {
+    async fn request(&mut self, envelope: Envelope) -> Result<Option<Ack>, SendError> {
         let (prefix, replies) = match &mut self.inbox {
             Some(inbox) => inbox,
             absent => {
@@ -218,7 +218,7 @@ impl Nats {
         Ok(tokio::time::timeout(ANSWER_TIMEOUT, answer).await.ok().flatten())
     }
 
-    async fn explain_missing_ack(&self, subject: &str) -> Refusal {
+    async fn explain_missing_ack(&self, subject: &str) -> SendError {
         #[derive(Deserialize)]
         struct Names {
             total: u64,
@@ -226,7 +226,7 @@ impl Nats {
         }
         let filter = json!({ "subject": subject });
         match call(&self.client, "$JS.API.STREAM.NAMES".into(), HeaderMap::new(), filter).await {
-            Ok(Names { total: 0, error: None }) => Refusal::ForGood(format!(
+            Ok(Names { total: 0, error: None }) => SendError::Rejected(format!(
                 "no JetStream stream takes subject {subject:?}: create one that does"
             )),
             _ => transient(format!(

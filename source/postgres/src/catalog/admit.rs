@@ -25,8 +25,7 @@ impl Admission<'_> {
     pub fn admit(&self, tree: &[Relation]) -> Result<Fingerprint, Finding> {
         let table = &tree[0];
         if !self.publication.complete {
-            let message = partial_publication(&self.source.publication);
-            return Err(Severity::RefusesTable.of_refusal(&message));
+            return Err(partial_publication(&self.source.publication, Severity::RefusesTable));
         }
         tree.iter().try_for_each(check_logged)?;
         let listed = table.listing.as_ref().and_then(|listing| listing.columns.as_ref());

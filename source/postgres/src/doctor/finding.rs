@@ -30,14 +30,6 @@ impl Severity {
     pub(crate) fn of(self, text: impl ToString) -> Finding {
         Finding { severity: self, text: text.to_string(), sql: Vec::new(), then: None }
     }
-
-    /// From a message that may end in `Run:` and a statement.
-    pub(crate) fn of_refusal(self, message: &str) -> Finding {
-        match message.split_once(". Run: ") {
-            Some((problem, sql)) => self.of(format!("{problem}. Run:")).sql([sql.to_owned()]),
-            None => self.of(message),
-        }
-    }
 }
 
 impl Finding {

@@ -77,7 +77,7 @@ impl PostgresSession {
 
     /// Returns the id of the barrier's transaction.
     async fn commit_barrier(&self, id: u64) -> std::result::Result<i64, PostgresError> {
-        let nonce = self.share.nonce(id);
+        let nonce = self.share.await_barrier(id);
         Ok(self.barrier_sql.query_one(&self.emit, &[&BARRIER_PREFIX, &nonce]).await?.get(0))
     }
 }

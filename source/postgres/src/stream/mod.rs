@@ -156,7 +156,7 @@ impl PostgresStream {
         let Some(commit) = commit else { return };
         self.gathered.last_commit = Some(commit);
         self.share.invisible.note(commit.xid);
-        if let Some(id) = nonce.and_then(|nonce| self.share.barrier_id(&nonce)) {
+        if let Some(id) = nonce.and_then(|nonce| self.share.meet_barrier(&nonce)) {
             let mut invisible = self.share.invisible.xids();
             // Always, so that a query which passes the list is known to have begun after the barrier.
             invisible.extend(Some(commit.xid).filter(|own| invisible.last() != Some(own)));

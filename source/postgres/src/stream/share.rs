@@ -1,33 +1,28 @@
 //! What a stream shares with the session beside it.
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::invisible_xids::InvisibleXids;
 
+#[derive(Default)]
 pub struct StreamShare {
-    /// Tells this connection's barriers from those of other readers and clusters.
-    barrier_tag: String,
+    /// The id of the barrier under way, and the random content by which the stream knows it.
+    awaited: Mutex<Option<(u64, String)>>,
     /// The server wants to hear our position.
     pub reply_asked: Notify,
     pub invisible: InvisibleXids,
 }
 
 impl StreamShare {
-    pub fn new() -> Self {
-        Self {
-            barrier_tag: format!("{:032x}", rand::random::<u128>()),
-            reply_asked: Notify::new(),
-            invisible: InvisibleXids::default(),
-        }
+    /// Returns the content for the barrier's message.
+    pub fn await_barrier(&self, id: u64) -> String {
+        let nonce = format!("{:032x}", rand::random::<u128>());
+        self.awaited.lock().insert((id, nonce)).1.clone()
     }
 
-    /// The content of a barrier's message.
-    pub fn nonce(&self, id: u64) -> String {
-        format!("{}{id}", self.barrier_tag)
-    }
-
-    /// The barrier's id, if it is one of ours.
-    pub fn barrier_id(&self, nonce: &[u8]) -> Option<u64> {
-        str::from_utf8(nonce).ok()?.strip_prefix(&self.barrier_tag)?.parse().ok()
+    /// The barrier's id, the first time that the stream meets the awaited one.
+    pub fn meet_barrier(&self, content: &[u8]) -> Option<u64> {
+        self.awaited.lock().take_if(|(_, nonce)| nonce.as_bytes() == content).map(|(id, _)| id)
     }
 }

@@ -10,7 +10,7 @@ use watchd_net::{BadFile, TextFile};
 use super::PostgresError;
 use super::binding::BindingMode;
 use super::conninfo::invalid;
-use super::parameters::{Env, Given, describe};
+use super::parameters::{Env, ResolvedParameters, describe};
 use super::require_auth::AllowedMethods;
 use super::socket::TcpOptions;
 use super::tls::TlsConfig;
@@ -131,7 +131,7 @@ impl ConnectionConfig {
 
     fn parse_on(text: &str, system: System<'_>) -> Result<Self, PostgresError> {
         let System { env, os_user, socket_dir } = system;
-        let given = Given::gather(text, env)?;
+        let given = ResolvedParameters::gather(text, env)?;
         refuse_unsupported(&given)?;
         let mut other_hosts = hosts(&given, socket_dir)?;
         let host = other_hosts.remove(0);
@@ -180,7 +180,7 @@ fn process_env(name: &str) -> Option<String> {
 }
 
 /// To ignore one of these parameters would give less protection than was asked for.
-fn refuse_unsupported(given: &Given) -> Result<(), PostgresError> {
+fn refuse_unsupported(given: &ResolvedParameters) -> Result<(), PostgresError> {
     let refuse = |name, why| Err(invalid(format!("{} {why}", describe(name))));
     let gss_modes = [("disable", false), ("prefer", false), ("require", true)];
     if given.choice("gssencmode", &gss_modes)? == Some(true) {
@@ -204,7 +204,10 @@ fn refuse_unsupported(given: &Given) -> Result<(), PostgresError> {
 }
 
 /// Returns at least one host. A single port stands for every host.
-fn hosts(given: &Given, socket_dir: fn() -> String) -> Result<Vec<Host>, PostgresError> {
+fn hosts(
+    given: &ResolvedParameters,
+    socket_dir: fn() -> String,
+) -> Result<Vec<Host>, PostgresError> {
     // Any order finds the one primary, and a fixed order keeps all of a sink's sessions on one server.
     given.choice("load_balance_hosts", &[("disable", ()), ("random", ())])?;
     let [names, addresses, ports] = ["host", "hostaddr", "port"].map(|name| {
@@ -233,7 +236,7 @@ fn hosts(given: &Given, socket_dir: fn() -> String) -> Result<Vec<Host>, Postgre
     (0..count).map(host).collect()
 }
 
-fn wants_primary(given: &Given) -> Result<bool, PostgresError> {
+fn wants_primary(given: &ResolvedParameters) -> Result<bool, PostgresError> {
     match given.text("target_session_attrs").as_deref() {
         None | Some("any" | "prefer-standby") => Ok(false),
         Some("primary" | "read-write") => Ok(true),
@@ -250,7 +253,7 @@ pub(super) fn default_socket_dir() -> String {
     if Path::new(packaged).is_dir() { packaged } else { "/tmp" }.to_owned()
 }
 
-fn connect_timeout(given: &Given) -> Result<Duration, PostgresError> {
+fn connect_timeout(given: &ResolvedParameters) -> Result<Duration, PostgresError> {
     Ok(match given.number("connect_timeout")?.unwrap_or(DEFAULT_CONNECT_TIMEOUT_SECONDS) {
         ..=0 => Duration::MAX,
         seconds => Duration::from_secs(seconds.unsigned_abs().into()),

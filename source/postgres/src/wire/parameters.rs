@@ -73,9 +73,9 @@ pub(super) fn is_known(name: &str) -> bool {
 }
 
 /// The parameters that have a value.
-pub(super) struct Given(Parameters);
+pub(super) struct ResolvedParameters(Parameters);
 
-impl Given {
+impl ResolvedParameters {
     pub fn gather(text: &str, env: Env<'_>) -> Result<Self, PostgresError> {
         let mut given = conninfo::parse(text)?;
         if let Some(name) = given.keys().find(|name| !is_known(name)) {

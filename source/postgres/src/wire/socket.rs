@@ -11,7 +11,7 @@ use tokio::net::{TcpStream, UnixStream};
 
 use super::binding::{self, BindingMode};
 use super::error::NOT_BOUND;
-use super::parameters::Given;
+use super::parameters::ResolvedParameters;
 use super::tls::{CERTIFICATE_UNUSED, SslMode};
 use super::{ConnectionConfig, PostgresError};
 
@@ -42,7 +42,7 @@ pub(super) struct TcpOptions {
 }
 
 impl TcpOptions {
-    pub fn new(given: &Given) -> Result<Self, PostgresError> {
+    pub fn new(given: &ResolvedParameters) -> Result<Self, PostgresError> {
         // Zero asks for the default.
         let positive = |name| {
             let number = given.number(name)?.filter(|number| *number > 0);

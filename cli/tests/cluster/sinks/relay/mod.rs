@@ -79,7 +79,8 @@ async fn await_count(nats: &Nats, stream: &str, at_least: u64) {
 
 #[tokio::test]
 async fn an_outbox_reaches_jetstream_in_commit_order_and_a_gap_stops_it() {
-    let (cluster, nats) = (small_cluster(OUTBOX, 1).await, Nats::start().await.unwrap());
+    let cluster = small_cluster(OUTBOX, 1).await;
+    let nats = Nats::start().await.unwrap();
     nats.create_stream("a").await.unwrap();
     nats.create_stream("b").await.unwrap();
     let line = format!("relay outbox --into {}", nats.url());
@@ -157,7 +158,8 @@ async fn an_outbox_reaches_jetstream_in_commit_order_and_a_gap_stops_it() {
 
 #[tokio::test]
 async fn a_webhook_gets_signed_messages_again_until_it_takes_them() {
-    let (cluster, dir) = (small_cluster(OUTBOX, 1).await, TempDir::new().unwrap());
+    let cluster = small_cluster(OUTBOX, 1).await;
+    let dir = TempDir::new().unwrap();
     let posts = Arc::new(Mutex::new(Vec::<Value>::new()));
     let taken = posts.clone();
     let receive = async move |headers: HeaderMap, body: String| {
@@ -169,7 +171,8 @@ async fn a_webhook_gets_signed_messages_again_until_it_takes_them() {
         {
             return StatusCode::UNAUTHORIZED;
         }
-        let (post, mut posts) = (serde_json::from_str(&body).unwrap(), taken.lock());
+        let post = serde_json::from_str(&body).unwrap();
+        let mut posts = taken.lock();
         let is_repeat = posts.contains(&post);
         posts.push(post);
         if is_repeat { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE }

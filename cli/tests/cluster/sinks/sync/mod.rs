@@ -29,8 +29,8 @@ const MAPPING: &str = "\u{feff}[tables.users]\r\nrename = { user = \"username\" 
     drop = [\"first_name\", \"last_name\"]\r\ncompute = { full_name = \"first_name || ' ' || last_name\" }\r\n";
 
 async fn is_equal(cluster: &Cluster, target: &Client, table: &str) -> bool {
-    let (source, all) =
-        (cluster.postgres.client().await.unwrap(), format!("SELECT * FROM {table}"));
+    let source = cluster.postgres.client().await.unwrap();
+    let all = format!("SELECT * FROM {table}");
     sorted(select(&source, &all).await) == sorted(select(target, &all).await)
 }
 
@@ -117,7 +117,8 @@ impl<'a> FileCopy<'a> {
 
 #[tokio::test]
 async fn tables_stay_equal_through_changes_mappings_and_refusals() {
-    let (cluster, dir) = (small_cluster(TABLES, 1).await, TempDir::new().unwrap());
+    let cluster = small_cluster(TABLES, 1).await;
+    let dir = TempDir::new().unwrap();
     let ((url, target), file) = (database(&cluster, "copy", "").await, dir.path().join("copy.db"));
     let into = [
         format!("sync users kinds --into {url}"),
@@ -239,7 +240,8 @@ async fn tables_stay_equal_through_changes_mappings_and_refusals() {
 
 #[tokio::test]
 async fn what_a_user_does_to_the_target_is_never_passed_over() {
-    let (cluster, dir) = (small_cluster(TABLES, 1).await, TempDir::new().unwrap());
+    let cluster = small_cluster(TABLES, 1).await;
+    let dir = TempDir::new().unwrap();
     let (url, target) = database(&cluster, "copy", "").await;
     let line = format!("sync words --into {url}");
     catch_up(&cluster, &line).await;
@@ -265,7 +267,8 @@ async fn what_a_user_does_to_the_target_is_never_passed_over() {
     catch_up(&cluster, &format!("{line} --rebuild")).await;
     assert!(is_equal(&cluster, &target, "users").await);
 
-    let (mapping, file) = (dir.path().join("big.toml"), dir.path().join("big.db"));
+    let mapping = dir.path().join("big.toml");
+    let file = dir.path().join("big.db");
     std::fs::write(&mapping, "[tables.kinds]\ncompute = { big = 'id > 100' }").unwrap();
     catch_up(
         &cluster,

@@ -23,7 +23,7 @@ use self::identity::{Identity, IdentityFiles};
 use self::verify::{Trust, Verifier};
 use super::PostgresError;
 use super::conninfo::invalid;
-use super::parameters::{Env, Given, describe};
+use super::parameters::{Env, ResolvedParameters, describe};
 
 const ALPN: &[u8] = b"postgresql";
 /// By the number after the dot.
@@ -86,7 +86,7 @@ pub(super) struct TlsConfig {
 }
 
 impl TlsConfig {
-    pub fn new(given: &Given, env: Env<'_>) -> Result<Self, PostgresError> {
+    pub fn new(given: &ResolvedParameters, env: Env<'_>) -> Result<Self, PostgresError> {
         let named = |name: &str| given.text(name).map(PathBuf::from);
         let in_home = |file: &str| {
             Some(Path::new(&env("HOME")?).join(".postgresql").join(file)).filter(|it| it.exists())
