@@ -63,13 +63,14 @@ impl Seeder {
             target.set_activity(Activity::Busy("waiting for its turn to be seeded".into()));
         }
         let _turn = self.turns.acquire().await;
-        let feed = target.store.frontier().feed;
+        let before = target.store.frontier();
         let identity = topology.source_identity().context("there is no source")?;
         let waiting = |what| target.set_activity(Activity::Busy(what));
         let snapshot = self.source.snapshot(identity, &waiting).await?;
         let lsn = snapshot.position();
+        // Otherwise it has been restored, and the reader has yet to notice that its connection is dead.
         anyhow::ensure!(
-            loads.iter().all(|load| lsn >= load.joined),
+            lsn >= before.through && loads.iter().all(|load| lsn >= load.joined),
             "the source is behind the feed"
         );
 
@@ -83,7 +84,7 @@ impl Seeder {
             let stored = store_rows(target, name, loads, &mut *rows, expected).await?;
             anyhow::Ok((rows.schema(), stored))
         };
-        let ((schema, stored), ()) = tokio::try_join!(copy, target.reach(lsn, feed))?;
+        let ((schema, stored), ()) = tokio::try_join!(copy, target.reach(lsn, before.feed))?;
         let mut are_all_ready = true;
         for load in loads.iter().filter(|load| !load.replica.is_retired()) {
             let origin = Origin {

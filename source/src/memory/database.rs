@@ -41,6 +41,7 @@ pub(super) struct Record {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slot {
+    pub created: Lsn,
     pub acknowledged: Lsn,
     /// The connection that streams from it.
     pub holder: Option<u64>,
@@ -111,6 +112,7 @@ impl Database {
     pub fn restore(&mut self, end: Lsn) {
         self.restart();
         self.log.truncate(end.0 as usize);
+        self.slot.take_if(|slot| slot.created > end);
         self.slot.iter_mut().for_each(|slot| slot.acknowledged = slot.acknowledged.min(end));
     }
 

@@ -116,7 +116,7 @@ impl Source for MemorySource {
 }
 
 fn idle_at(acknowledged: Lsn) -> Slot {
-    Slot { acknowledged, holder: None, barrier: None }
+    Slot { created: acknowledged, acknowledged, holder: None, barrier: None }
 }
 
 #[derive(Clone)]

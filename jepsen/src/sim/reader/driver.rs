@@ -81,6 +81,10 @@ impl Driver {
         Some((&attachment.feed, attachment.checkpoint?))
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.attachment.as_ref().is_some_and(|it| at_once(it.session.status()).is_ok())
+    }
+
     pub fn handle(&mut self, queue: &mut EventQueue<Event>, event: ReaderEvent) {
         let effects = self.reader.handle(moment(queue), event);
         if let Err(error) = effects.into_iter().try_for_each(|effect| self.begin(queue, effect)) {

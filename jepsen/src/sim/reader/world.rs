@@ -288,6 +288,8 @@ impl World {
             return Ok(());
         };
 
+        // A seed from a restored source, beside a feed from before, is an exception to the guarantees.
+        let may_seed = self.nodes[reader].driver.is_connected();
         let node = &mut self.nodes[index];
         node.subscription.take_if(|(subscribed, _)| !Arc::ptr_eq(subscribed, &feed));
         let mut news = None;
@@ -296,7 +298,7 @@ impl World {
         } else if let Err(fork) = node.subscribe(&feed, checkpoint) {
             news = Some(ReaderEvent::Failed(fork.into()));
         }
-        if node.subscription.is_some() {
+        if node.subscription.is_some() && may_seed {
             node.store.seed(&self.source, &node.topology);
             news = self.queue.random.random_bool(0.4).then(|| node.sync());
         }
