@@ -48,3 +48,60 @@ pub async fn replay<S: Sink>(
         Ending::Failed(error) => Err(error),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use watchd_proto::{History, Lsn, Span};
+
+    use super::*;
+    use crate::sink::{Ledger, SinkError};
+    use crate::{Cause, Signal, Table, Version};
+
+    /// Refuses every write. If `is_taken_over`, another instance has claimed the target by then.
+    struct Colliding {
+        ledger: Ledger,
+        is_taken_over: bool,
+    }
+
+    impl Sink for Colliding {
+        async fn ledger(&mut self) -> Result<Ledger, SinkError> {
+            Ok(self.ledger.clone())
+        }
+
+        async fn claim(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
+            self.ledger.claim(claim)?;
+            Ok(self.ledger.clone())
+        }
+
+        async fn write(&mut self, _: &[Signal]) -> Result<(), SinkError> {
+            if self.is_taken_over {
+                let (keys, kind) = (KeyRange::default(), pb::Kind::Unspecified);
+                self.ledger.claim(&Claim { keys, epoch: Epoch(9), kind })?;
+            }
+            Err(SinkError::Stop("a duplicate key".into()))
+        }
+
+        async fn commit(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
+            self.ledger.advance(claim, cursor)
+        }
+    }
+
+    #[tokio::test]
+    async fn a_write_that_collides_with_a_successor_is_fenced() {
+        for (is_taken_over, expected) in [(true, "taken the target back"), (false, "duplicate")] {
+            let name = TableName::new("public", "t");
+            let table = Table::new(name.clone(), 0, KeyRange::default(), Arc::default());
+            let version = Version { history: History(1), lsn: Lsn(10) };
+            let signals = [
+                Signal::Resync(table.clone(), Cause::new(pb::Cause::default())),
+                Signal::SnapshotEnd(table),
+                Signal::Progress(Cursor::new(1, version, [(name.clone(), Span::default())].into())),
+            ];
+            let sink = Colliding { ledger: Ledger::default(), is_taken_over };
+            let open =
+                move |_: Option<&Cursor>| futures::stream::iter(signals.clone().map(Ok)).boxed();
+            let error = replay(sink, vec![name], Duration::MAX, open).await.unwrap_err();
+            assert!(error.to_string().contains(expected), "{error}");
+        }
+    }
+}

@@ -124,6 +124,7 @@ impl<S: Sink> Worker<'_, S> {
                 Ok(()) => return Ending::Drained,
                 Err(WorkerError::Sink(SinkError::Fenced)) => return Ending::Fenced,
                 Err(WorkerError::Sink(SinkError::Retry(why))) => why,
+                Err(WorkerError::Sink(_)) if self.is_deposed(claim).await => return Ending::Fenced,
                 Err(WorkerError::Sink(stop)) => {
                     return Ending::Failed(Error::Application(stop.to_string()));
                 }
@@ -151,6 +152,11 @@ impl<S: Sink> Worker<'_, S> {
             }
             sleep(pause).await;
         }
+    }
+
+    /// The fence is checked at the commit. Before it, a write can collide with the successor's.
+    async fn is_deposed(&mut self, claim: &Claim) -> bool {
+        self.sink.ledger().await.is_ok_and(|mut ledger| ledger.claim(claim).is_err())
     }
 
     /// An attempt would take the other tables' snapshots anew each time, so this only probes.
