@@ -38,7 +38,7 @@ pub async fn of_tokens_in_a_broken_file(site: &Site) {
         (with_reader(&narrowed) + "[[token]]\nname = \"half writ", 403),
     ] {
         let mut watch = loaded(&site.client("reader").await).await;
-        fs::write(&path, broken).unwrap();
+        noticed(site, "only what is still valid", async || fs::write(&path, broken).unwrap()).await;
         await_status(site, "reader", "grants", status).await;
         assert!(matches!(first_error(&mut watch).await, Error::Denied(_)));
         assert_flows(site, &mut bystander).await;
