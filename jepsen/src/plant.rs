@@ -77,7 +77,7 @@ impl Plant {
             Plant::EarlyCursor => (Bug::EarlyCursor, "Delivered"),
             Plant::KeptToken => (Bug::KeptToken, "Authorized"),
             Plant::IgnoredDamage => (Bug::IgnoredDamage, "Durable"),
-            Plant::IgnoredRewrite => (Bug::IgnoredRewrite, "Consistent"),
+            Plant::IgnoredRewrite => (Bug::IgnoredRewrite, "Honest"),
         }
     }
 }
