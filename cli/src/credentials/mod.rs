@@ -1,7 +1,6 @@
 //! The commands that make certificates and tokens. They talk to no watchd cluster.
 
 mod certificate;
-#[allow(dead_code)]
 pub mod chart;
 mod token;
 
