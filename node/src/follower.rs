@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::block_in_place;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
@@ -44,6 +44,8 @@ pub struct Follower {
     pub role: Arc<CurrentRole>,
     pub contact: Arc<FeedContact>,
     pub progress: Arc<ProgressNotifier>,
+    /// The newest revision of the topology whose ranges the store has been assigned.
+    pub followed: watch::Sender<u64>,
 }
 
 /// Since when the node has expected a word from the reader.
@@ -97,6 +99,7 @@ impl Follower {
             let spans = assigned(&topology, &self.node);
             let began = Instant::now();
             block_in_place(|| self.store.assign(topology.history(), topology.revision, &spans))?;
+            self.followed.send_replace(topology.revision);
             let turn = TURN_MIN.max(began.elapsed() * TURN_PER_ASSIGNING);
             let outdated = async {
                 let feed_of = |topology: &Topology| (topology.history(), topology.reader.clone());
@@ -105,9 +108,14 @@ impl Follower {
                     _ = tokio::time::timeout(turn, topologies.wait_for(|newer| has_ended(newer)))
                         .await;
                 }
-                _ = topologies
-                    .wait_for(|newer| has_ended(newer) || assigned(newer, &self.node) != spans)
-                    .await;
+                let is_outdated = |newer: &Arc<Topology>| {
+                    let differs = has_ended(newer) || assigned(newer, &self.node) != spans;
+                    if !differs {
+                        self.followed.send_replace(newer.revision);
+                    }
+                    differs
+                };
+                _ = topologies.wait_for(is_outdated).await;
             };
             let follow = async {
                 match topology.reader.as_ref().filter(|_| !spans.is_empty()) {

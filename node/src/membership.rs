@@ -31,6 +31,8 @@ pub struct Membership {
     pub store: Arc<Store>,
     pub reporter: Arc<Reporter>,
     pub sessions: watch::Sender<CurrentSession>,
+    /// See [`crate::follower::Follower::followed`].
+    pub followed: watch::Receiver<u64>,
     pub address: String,
     pub role: pb::NodeRole,
     /// How long it waits for others to take over, when it is asked to stop.
@@ -41,17 +43,23 @@ impl Membership {
     /// Keeps one session after another, and closes the last when `stop` is cancelled.
     pub async fn run(self, stop: CancellationToken) -> anyhow::Result<()> {
         let hurry = Notify::new();
-        let ready = Mutex::new(Vec::new());
+        let ready = Mutex::new((0, Vec::new()));
         let note_ready = async {
             let mut changes = self.store.replica_changes();
+            let mut followed = self.followed.clone();
             loop {
+                // First, so that the ranges are at least as new.
+                let revision = *followed.borrow_and_update();
                 let ranges =
                     changes.borrow_and_update().ready_ranges.iter().map(|range| range.0).collect();
                 // Its predecessor may be dropped on our word, so a replica must be on disk first.
                 self.store.sync().await?;
-                *ready.lock() = ranges;
+                *ready.lock() = (revision, ranges);
                 hurry.notify_one();
-                changes.changed().await?;
+                tokio::select! {
+                    changed = changes.changed() => changed?,
+                    changed = followed.changed() => changed?,
+                }
             }
         };
         let mut current: Option<Session> = None;
@@ -60,8 +68,10 @@ impl Membership {
                 let session = current.insert(self.open_session().await?);
                 self.sessions.send_replace(Some((session.id, session.lease.clone())));
                 let report = || {
+                    let (revision, ready) = ready.lock().clone();
                     pb::renew_request::Report::Node(pb::NodeReport {
-                        ready: ready.lock().clone(),
+                        ready,
+                        revision: Some(revision),
                         ..self.reporter.report()
                     })
                 };

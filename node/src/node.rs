@@ -135,7 +135,9 @@ fn parts(
         role.clone(),
         data_dir.clone(),
     );
+    let (followed, followed_revisions) = watch::channel(0);
     let follower = Follower {
+        followed,
         node: name.clone(),
         link: link.clone(),
         store: store.clone(),
@@ -173,6 +175,7 @@ fn parts(
         store: store.clone(),
         reporter,
         sessions,
+        followed: followed_revisions,
         address: config.advertise,
         role: pb::NodeRole { zone: config.zone, ..identity },
         stop_timeout: config.stop_timeout,

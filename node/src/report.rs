@@ -53,6 +53,7 @@ impl Reporter {
         pb::NodeReport {
             frontier: Some(Version { history: frontier.history, lsn: frontier.through }.into()),
             ready: Vec::new(),
+            revision: None,
             loads: topology.tables.iter().filter_map(load).chain(comparisons).collect(),
             reader: role.map(|role| role.report()),
             usage: self.usage.lock().clone(),

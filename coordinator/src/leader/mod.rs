@@ -86,8 +86,9 @@ impl Leader {
         match (&session.holder, request.report) {
             (Holder::Node(_), Some(Report::Node(mut report))) => {
                 report.ready.sort_unstable();
-                self.needs_replan |=
-                    self.reports.get(&id).is_none_or(|known| known.ready != report.ready);
+                self.needs_replan |= self.reports.get(&id).is_none_or(|known| {
+                    known.ready != report.ready || known.revision != report.revision
+                });
                 let is_reader = state.topology.reader.as_ref().is_some_and(|it| it.session == id.0);
                 if let Some(reader) = report.reader.as_ref().filter(|_| is_reader) {
                     self.wal.note(reader, now);

@@ -115,7 +115,7 @@ impl Leader {
         let has_successor = |range: &Assignment| {
             range.replicas[0] != node.name
                 && range.replicas.iter().any(|other| {
-                    others.contains_key(other) && self.is_ready(topology, range, other)
+                    others.contains_key(other) && self.can_take_over(topology, range, other)
                 })
         };
         let needed = topology.assignments().filter(|range| {

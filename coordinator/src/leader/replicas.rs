@@ -33,6 +33,18 @@ impl Leader {
             .is_some_and(|report| report.ready.binary_search(&range.id.0).is_ok())
     }
 
+    /// Whether another copy may go on this node's word. A report from an earlier topology is not
+    /// enough: the range may have left the node and come back, and the node be about to drop it.
+    pub(super) fn can_take_over(
+        &self,
+        topology: &Topology,
+        range: &Assignment,
+        node: &str,
+    ) -> bool {
+        let revision = self.report_of(topology, node).and_then(|report| report.revision);
+        self.is_ready(topology, range, node) && revision.is_none_or(|at| at >= topology.revision)
+    }
+
     /// Whether every replica of the range is where it should be, and can serve.
     pub(super) fn is_stable(&self, topology: &Topology, range: &Assignment) -> bool {
         range.retiring.is_empty()
@@ -63,7 +75,7 @@ impl Leader {
                 wanted.remove(&range.id).map_or(Vec::new(), |allocation| allocation.assignees);
             // A copy goes only when its successors can serve, so that a move costs no cursor.
             let replaced = !wanted.is_empty()
-                && wanted.iter().all(|node| self.is_ready(topology, range, node));
+                && wanted.iter().all(|node| self.can_take_over(topology, range, node));
             let retires =
                 |node: &&String| !replaced && !wanted.contains(node) && !gone.contains(*node);
             let retiring: Vec<String> = range.replicas.iter().filter(retires).cloned().collect();

@@ -1,6 +1,7 @@
 use watchd_proto::pb::operate_request::Operation;
 
 use super::*;
+use crate::state::Placement;
 use crate::state::tests::Script;
 
 /// A leader whose commands are applied at once, on a clock that the test moves.
@@ -50,6 +51,7 @@ impl Run {
                     .collect();
                 let report = pb::NodeReport {
                     ready: self.replicas_on(&node.name),
+                    revision: Some(self.topology().revision),
                     usage,
                     ..Default::default()
                 };
@@ -108,6 +110,30 @@ fn a_replica_goes_only_when_its_successor_is_ready() {
     run.settle();
     assert_eq!(["a", "b", "c"].map(|node| run.replicas_on(node).len()), [4, 4, 4]);
     assert!(["a", "b", "c"].iter().all(|node| run.owned_by(node) >= 1));
+}
+
+#[test]
+fn a_range_that_moves_straight_back_keeps_a_copy() {
+    let mut run = Run::with_table(&["a", "b"]);
+    run.leader.policy.copies = 1;
+    run.settle();
+    let range = run.topology().assignments().next().unwrap().clone();
+    let home = range.replicas[0].clone();
+    let away = if home == "a" { "b" } else { "a" };
+    let place_on = |node: &str| {
+        let replicas = vec![node.to_owned()];
+        Command::Place(vec![Placement { range: range.id, replicas, retiring: Vec::new() }])
+    };
+    // The last report of `home` still has the range, which it is about to drop.
+    run.script.apply(place_on(away));
+    let until = run.now + PIN_MIN;
+    run.leader.pins.insert(range.id, Pin { assignees: vec![home.clone()], until });
+    for _ in 0..2 {
+        run.plan();
+        assert!(run.replicas_on(away).contains(&range.id.0));
+    }
+    run.settle();
+    assert_eq!(run.topology().assignments().next().unwrap().replicas, [home]);
 }
 
 #[test]
