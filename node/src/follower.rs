@@ -154,6 +154,7 @@ impl Follower {
             spans: spans.values().map(|range| range.span.clone().into()).collect(),
             revision: topology.revision,
             repaired: spans.values().map(|range| range.repaired).max().unwrap_or(0),
+            run: self.store.frontier().run,
         };
         let (requests, outgoing) = mpsc::channel(2);
         _ = requests.try_send(pb::FeedRequest { request: Some(Request::Subscribe(subscribe)) });

@@ -3,6 +3,7 @@
 //! Its text has two formats. `c1` spells out each table's name. Where that would be too long for
 //! an HTTP header, `c2` has a hash of each name, and takes about 12 characters for each table.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -42,6 +43,19 @@ pub struct Cursor {
     source: u64,
     version: Version,
     spans: Spans,
+    evidence: Evidence,
+}
+
+/// What a cursor says besides its place.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Evidence {
+    /// It covers all that the consumer has seen.
+    pub sighting: Option<pb::Sighting>,
+    /// The consumer's copy is from after every repair through this revision. `None`: unknown.
+    pub last_repair: Option<u64>,
+    /// No version between this one and the next progress was observed.
+    pub precedes_unobserved: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -100,6 +114,12 @@ struct Stored {
     /// In `c2`, which of `spans` has each table's keys.
     #[prost(uint32, repeated, tag = "8")]
     span_indices: Vec<u32>,
+    #[prost(message, optional, tag = "9")]
+    sighting: Option<pb::Sighting>,
+    #[prost(uint64, optional, tag = "10")]
+    last_repair: Option<u64>,
+    #[prost(bool, tag = "11")]
+    precedes_unobserved: bool,
 }
 
 impl Stored {
@@ -148,17 +168,39 @@ impl Stored {
 impl Cursor {
     #[doc(hidden)]
     pub fn new(cluster: u64, version: Version, spans: Arc<[(TableName, Span)]>) -> Self {
-        Self { cluster, source: 0, version, spans: Spans::Named(spans) }
+        let spans = Spans::Named(spans);
+        Self { cluster, source: 0, version, spans, evidence: Evidence::default() }
     }
 
     #[doc(hidden)]
     pub fn issued(topology: &Topology, version: Version, spans: Arc<[(TableName, Span)]>) -> Self {
-        Self {
-            cluster: topology.cluster,
-            source: source_of(topology),
-            version,
-            spans: Spans::Named(spans),
-        }
+        Self { source: source_of(topology), ..Self::new(topology.cluster, version, spans) }
+    }
+
+    #[doc(hidden)]
+    pub fn with_evidence(self, evidence: Evidence) -> Self {
+        Self { evidence, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn evidence(&self) -> Evidence {
+        self.evidence
+    }
+
+    /// If both are at one place: a cursor there, which any restore or repair voids that voids either.
+    #[doc(hidden)]
+    pub fn joined(&self, other: &Self) -> Option<Self> {
+        let ours = self.evidence;
+        let theirs = other.evidence;
+        let sightings = ours.sighting.into_iter().chain(theirs.sighting);
+        let evidence = Evidence {
+            // A consumer of the later run has had the earlier one's commits checked.
+            sighting: sightings.min_by_key(|it| (it.run, Reverse(it.through))),
+            last_repair: ours.last_repair.into_iter().chain(theirs.last_repair).min(),
+            precedes_unobserved: ours.precedes_unobserved || theirs.precedes_unobserved,
+        };
+        let joined = self.clone().with_evidence(evidence);
+        (joined == other.clone().with_evidence(evidence)).then_some(joined)
     }
 
     /// Whether neither the cluster nor the database is this topology's. Either alone can be
@@ -187,7 +229,8 @@ impl Cursor {
     /// The same selection at another version, which the caller must know to be complete for it.
     #[doc(hidden)]
     pub fn at(&self, lsn: Lsn) -> Self {
-        Self { version: Version { lsn, ..self.version }, ..self.clone() }
+        let evidence = Evidence { precedes_unobserved: false, ..self.evidence };
+        Self { version: Version { lsn, ..self.version }, evidence, ..self.clone() }
     }
 
     /// The cursor for all the keys of just these tables. `None` unless this cursor names each of them.
@@ -234,8 +277,16 @@ fn checksum(body: &[u8]) -> [u8; 4] {
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let version = Some(self.version.into());
-        let mut stored =
-            Stored { cluster: self.cluster, source: self.source, version, ..Stored::default() };
+        let Evidence { sighting, last_repair, precedes_unobserved } = self.evidence;
+        let mut stored = Stored {
+            cluster: self.cluster,
+            source: self.source,
+            version,
+            sighting,
+            last_repair,
+            precedes_unobserved,
+            ..Stored::default()
+        };
         let format = match &self.spans {
             Spans::Named(spans) if is_short(spans) => {
                 stored.put_named(spans);
@@ -292,7 +343,9 @@ fn decode(format: &str, encoded: &str) -> Option<Cursor> {
         _ => return None,
     };
     let version = stored.version?.into();
-    Some(Cursor { cluster: stored.cluster, source: stored.source, version, spans })
+    let Stored { cluster, source, sighting, last_repair, precedes_unobserved, .. } = stored;
+    let evidence = Evidence { sighting, last_repair, precedes_unobserved };
+    Some(Cursor { cluster, source, version, spans, evidence })
 }
 
 #[cfg(test)]
@@ -356,7 +409,10 @@ mod tests {
 
         #[test]
         fn text_round_trips_as_one_word(lsn: u64, name in "[a-zA-Z \".]{1,9}", prefix: Vec<u8>) {
-            let cursor = cursor(lsn, &name, prefix);
+            let sighting = pb::Sighting { run: !lsn, through: lsn, last_commit: None };
+            let evidence =
+                Evidence { sighting: Some(sighting), last_repair: Some(0), precedes_unobserved: lsn % 2 == 0 };
+            let cursor = cursor(lsn, &name, prefix).with_evidence(evidence);
             let text = cursor.to_string();
             prop_assert!(text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)));
             prop_assert_eq!(text.parse::<Cursor>().unwrap(), cursor);

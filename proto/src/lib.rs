@@ -25,11 +25,12 @@ mod span;
 mod table_name;
 mod topology;
 pub mod transport;
+mod unobserved;
 mod value;
 mod version;
 mod visibility;
 
-pub use cursor::{BadCursor, Cursor};
+pub use cursor::{BadCursor, Cursor, Evidence};
 pub use frame::{Assembler, BATCH_BYTES_TARGET, Batch, BatchBuilder, Frame, Header, Op};
 pub use group::{Floor, GroupMap, Ownership, Reshape};
 pub use handoff::{HandoffAction, HandoffState};

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, History, Key, Malformed, RangeId, RangeMap, TableId, TableName, pb};
+use crate::{Epoch, History, Key, KeyRange, Malformed, RangeId, RangeMap, TableId, TableName, pb};
 
 const MESSAGE_BYTES_TARGET: usize = 1 << 20;
 
@@ -37,6 +37,8 @@ pub struct Table {
     /// Why the previous id ended.
     pub cause: pb::Cause,
     pub ranges: RangeMap<Assignment>,
+    #[serde(default)]
+    pub unobserved: pb::Unobserved,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +51,18 @@ pub struct Assignment {
     pub retiring: Vec<String>,
     /// Rows that were loaded before this revision are void. Zero unless it was repaired.
     pub repaired: u64,
+    /// The latest repair of any of its keys. After a merge it may be above `repaired`.
+    #[serde(default)]
+    pub last_repair: u64,
+}
+
+impl Table {
+    /// The revision of the latest repair of any of `keys`. Zero if there has been none.
+    pub fn last_repair(&self, keys: &KeyRange) -> u64 {
+        let repaired = self.ranges.iter().filter(|(_, range)| range.last_repair != 0);
+        let concerned = repaired.filter(|(range, _)| range.intersect(keys).is_some());
+        concerned.map(|(_, range)| range.last_repair).max().unwrap_or(0)
+    }
 }
 
 impl Topology {
@@ -91,13 +105,14 @@ impl Topology {
 
 impl From<&Topology> for pb::Topology {
     fn from(topology: &Topology) -> Self {
-        let range = |(keys, assignment): (crate::KeyRange, &Assignment)| pb::Range {
+        let range = |(keys, assignment): (KeyRange, &Assignment)| pb::Range {
             start: keys.start.0,
             id: assignment.id.0,
             epoch: assignment.epoch.0,
             replicas: assignment.replicas.clone(),
             retiring: assignment.retiring.clone(),
             repaired: assignment.repaired,
+            last_repair: assignment.last_repair,
         };
         let table = |(name, table): (&TableName, &Table)| pb::Table {
             id: table.id.0,
@@ -106,6 +121,7 @@ impl From<&Topology> for pb::Topology {
             fingerprint: table.fingerprint.clone(),
             cause: Some(table.cause.clone()),
             ranges: table.ranges.iter().map(range).collect(),
+            unobserved: Some(table.unobserved.clone()),
         };
         let refused = |(name, problem): (&TableName, &String)| pb::RefusedTable {
             name: name.to_string(),
@@ -132,11 +148,10 @@ impl TryFrom<pb::Topology> for Topology {
     fn try_from(topology: pb::Topology) -> Result<Self, Malformed> {
         let name = |text: &str| text.parse::<TableName>().map_err(|_| Malformed("table name"));
         let range = |range: pb::Range| {
-            let pb::Range { start, id, epoch, replicas, retiring, repaired } = range;
-            (
-                Key(start),
-                Assignment { id: RangeId(id), epoch: Epoch(epoch), replicas, retiring, repaired },
-            )
+            let pb::Range { start, id, epoch, replicas, retiring, repaired, last_repair } = range;
+            let id = RangeId(id);
+            let epoch = Epoch(epoch);
+            (Key(start), Assignment { id, epoch, replicas, retiring, repaired, last_repair })
         };
         let table = |table: pb::Table| {
             let checked = Table {
@@ -145,6 +160,7 @@ impl TryFrom<pb::Topology> for Topology {
                 fingerprint: table.fingerprint,
                 cause: table.cause.unwrap_or_default(),
                 ranges: table.ranges.into_iter().map(range).collect::<Vec<_>>().try_into()?,
+                unobserved: table.unobserved.unwrap_or_default(),
             };
             Ok((name(&table.name)?, checked))
         };

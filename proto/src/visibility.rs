@@ -20,9 +20,14 @@ fn precedes(left: u32, right: u32) -> bool {
 }
 
 impl SqlSnapshot {
+    /// Whether the transaction had ended. Unlike [`Self::sees`], it is right for a subtransaction.
+    pub fn is_past(&self, xid: u32) -> bool {
+        precedes(xid, self.xmin)
+    }
+
     /// Whether it sees the transaction's commit. `None` if it does not say.
     pub fn sees(&self, xid: u32) -> Option<bool> {
-        if precedes(xid, self.xmin) {
+        if self.is_past(xid) {
             Some(true)
         } else if !precedes(xid, self.xmax) || self.running.contains(&xid) {
             Some(false)

@@ -6,6 +6,7 @@ use watchd_proto::pb::Reason;
 use watchd_proto::{Batch, Moment, Row, Version};
 
 use crate::error::AttemptError;
+use crate::stream::lineage::Lineage;
 use crate::stream::signal::{Record, Table};
 use crate::stream::snapshot::Snapshot;
 use crate::{Client, Error, Fresh, Selection};
@@ -80,9 +81,10 @@ impl Scan {
                 let keys = spans.swap_remove(0).keys;
                 let wanted =
                     (oldest.map(|oldest| oldest.lsn).unwrap_or_default(), Reason::Unspecified);
+                let lineage = &mut Lineage::default();
                 let selected = (&topology.tables[&name], &keys);
                 Ok((
-                    Snapshot::open(client.link(), &topology, selected, wanted, &retry).await?,
+                    Snapshot::open(client, &topology, selected, wanted, &retry, lineage).await?,
                     keys,
                 ))
             };

@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use watchd_proto::{Malformed, TableId, TableName, pb};
+use watchd_proto::{Lsn, Malformed, TableId, TableName, pb};
 
 /// All that a source must remember of a table, to notice DDL that changes rows with no event.
 pub trait TableDescription: Any + Debug + Send + Sync {
@@ -28,7 +28,7 @@ pub fn downcast<T: TableDescription>(table: &dyn TableDescription) -> &T {
 #[derive(Debug, PartialEq)]
 pub enum TableChange {
     None,
-    /// Copies still equal the source.
+    /// Copies equal the source again, though perhaps not at the versions between.
     Harmless,
     /// Only a comparison of rows can tell.
     Unknown(String),
@@ -39,13 +39,26 @@ pub enum TableChange {
 /// Each published table's description, or why it cannot be watched.
 pub type Listing = BTreeMap<TableName, Result<Arc<dyn TableDescription>, String>>;
 
-/// It accounts for all DDL that was in the log when it was asked for.
+/// What a reading of the catalog must not miss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// DDL that can change the rows of the tables that were last listed.
+    Rows,
+    /// Also new tables, and whatever refuses or mends one.
+    All,
+}
+
 #[derive(Clone, Debug)]
 pub struct Catalog {
     /// The same `Arc` for as long as nothing changes.
     pub tables: Arc<Listing>,
     /// Tables whose DDL may be in the log, though `tables` does not show it yet.
     pub changing: BTreeSet<TableName>,
+    /// Inclusive: it accounts for all DDL through here, and for all that was in the log when it was
+    /// asked for.
+    pub covers: Lsn,
+    /// Inclusive: no DDL that `tables` shows is above it, and the stream soon gets there.
+    pub ddl_through: Lsn,
 }
 
 /// A table whose changes the stream must pass on.
@@ -56,4 +69,6 @@ pub struct TrackedTable {
     pub current: Arc<dyn TableDescription>,
     /// The last description under which the table's copies were known to be right.
     pub verified: Arc<dyn TableDescription>,
+    /// Exclusive: where the DDL between the two may begin. `None` if there has been none.
+    pub changed_after: Option<Lsn>,
 }

@@ -22,7 +22,8 @@ mod stream;
 pub use async_trait::async_trait;
 
 pub use self::catalog::{
-    Catalog, DecodeFingerprint, Listing, TableChange, TableDescription, TrackedTable, downcast,
+    Catalog, DecodeFingerprint, Listing, Scope, TableChange, TableDescription, TrackedTable,
+    downcast,
 };
 pub use self::claim::{Claim, Claimant};
 pub use self::error::{Result, SourceError};

@@ -21,6 +21,9 @@ pub trait Snapshot: Send + Sync {
     /// above it complete them. A database with no exact snapshot must lay its log over a loose one.
     fn position(&self) -> Lsn;
 
+    /// As in [`crate::Attached::run`].
+    fn run(&self) -> u64;
+
     /// For a seed: at least the rows in `ranges`.
     async fn copy(
         &self,

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use watchd_proto::{Batch, Lsn, TableId, pb};
 
-use crate::catalog::{Catalog, TrackedTable};
+use crate::catalog::{Catalog, Scope, TrackedTable};
 use crate::error::{Result, SourceError};
 
 /// Dropping both the stream and the session frees the slot.
@@ -16,6 +16,8 @@ pub struct Attached {
     pub floor: Lsn,
     /// Where the log ended once the slot was ours.
     pub end: Lsn,
+    /// Names this start of the database's server, and is above earlier ones if clocks allow. Never zero.
+    pub run: u64,
     pub stream: Box<dyn ChangeStream>,
     pub session: Arc<dyn Session>,
 }
@@ -25,8 +27,9 @@ pub struct Attached {
 pub trait ChangeStream: Send {
     /// Cancel-safe. It fails if the database stays silent for long.
     async fn next(&mut self) -> Result<StreamEvent>;
-    /// Names the tables whose changes become frames from now on.
-    fn track(&mut self, tables: &[TrackedTable]) -> Result<()>;
+    /// Names the tables whose changes become frames from now on. Returns those that changes which
+    /// were streamed already turn out to dispute, as in [`Transactions::disputed`].
+    fn track(&mut self, tables: &[TrackedTable]) -> Result<BTreeSet<TableId>>;
     /// Goes on past a [`StreamEvent::Misfit`]. Changes that do not fit then have their table seeded again.
     fn skip_misfit(&mut self);
 }
@@ -57,8 +60,6 @@ pub struct Transactions {
     pub last_commit: Option<pb::Commit>,
     /// Keeping the log from below this would exceed the budget.
     pub budget_floor: Lsn,
-    /// They may include DDL, so the catalog must be read before they are passed on.
-    pub suggest_ddl: bool,
     /// Tables that a change may or may not belong to, because of DDL whose place in the log is unknown.
     pub disputed: BTreeSet<TableId>,
     pub barrier: Option<Barrier>,
@@ -93,10 +94,10 @@ pub struct SourceStatus {
 /// The reader makes one call at a time to `read_catalog` or `write_barrier`, and leaves the stream alone meanwhile.
 #[async_trait]
 pub trait Session: Send + Sync {
-    async fn read_catalog(&self) -> Result<Catalog>;
-    /// Has the stream report a [`Barrier`] with this id. It also reads the catalog, unless it can
-    /// prove that the last one is still right.
-    async fn write_barrier(&self, id: u64) -> Result<Option<Catalog>>;
+    /// It is called before every progress, so it must be cheap while there is no DDL.
+    async fn read_catalog(&self, scope: Scope) -> Result<Catalog>;
+    /// Has the stream report a [`Barrier`] with this id, and reads the catalog for [`Scope::All`].
+    async fn write_barrier(&self, id: u64) -> Result<Catalog>;
     async fn status(&self) -> Result<SourceStatus>;
     fn acknowledge(&self, positions: Positions);
     /// For a database that has no slot to remember the acknowledgement: what the source needs to attach

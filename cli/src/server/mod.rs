@@ -140,9 +140,6 @@ pub struct SourceSettings {
     /// Key a table by this unique index, as REPLICA IDENTITY FULL allows. May be repeated
     #[arg(long = "key-index", env = "WATCHD_KEY_INDEX", value_name = "TABLE=INDEX", value_delimiter = ',', value_parser = parse_key_index)]
     keys: Vec<(TableName, String)>,
-    /// How far progress may run ahead of the last check for silent schema changes. At 0 it never does
-    #[arg(long, env = "WATCHD_SCHEMA_CHECK_INTERVAL", value_name = "DURATION", default_value = "250ms", value_parser = parse_duration)]
-    schema_check_interval: Duration,
     /// The most WAL that the slot holds back for a node that lags
     #[arg(long, env = "WATCHD_WAL_BUDGET", value_name = "SIZE", default_value = "4GiB")]
     wal_budget: ByteSize,
@@ -208,10 +205,7 @@ fn link_and_gateway(
 
 impl NodeSettings {
     fn reader(&self) -> ReaderSettings {
-        ReaderSettings {
-            schema_check_interval: self.reading.schema_check_interval,
-            halt_on_history_loss: self.reading.on_history_loss == OnHistoryLoss::Halt,
-        }
+        ReaderSettings { halt_on_history_loss: self.reading.on_history_loss == OnHistoryLoss::Halt }
     }
 
     fn retention(&self) -> Retention {

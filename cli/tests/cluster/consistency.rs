@@ -251,8 +251,7 @@ async fn a_quiet_range_advances_and_the_slot_follows_it() {
 async fn a_barrier_meets_silent_ddl_however_quiet_the_source_has_been() {
     let setup = "CREATE TYPE mood AS ENUM ('m0'); CREATE TABLE t (id int PRIMARY KEY, v mood);
                  INSERT INTO t VALUES (1, 'm0'); CREATE PUBLICATION watchd FOR TABLE t";
-    let layout =
-        Layout { nodes: 1, node_flags: &["--schema-check-interval=1h"], ..Layout::default() };
+    let layout = Layout { nodes: 1, ..Layout::default() };
     let cluster = settled(postgres_with(&[], setup).await, layout).await;
     let client = cluster.client().await.unwrap();
     let sql = cluster.postgres.client().await.unwrap();

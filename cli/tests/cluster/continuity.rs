@@ -167,7 +167,7 @@ async fn a_slot_that_was_dropped_advanced_or_recreated_is_a_resync_that_says_so(
     }
 }
 
-fn copy_directory(from: &Path, to: &Path) {
+pub fn copy_directory(from: &Path, to: &Path) {
     _ = std::fs::remove_dir_all(to);
     assert!(Command::new("cp").arg("-Rp").args([from, to]).status().unwrap().success());
 }

@@ -149,16 +149,19 @@ async fn trouble_on_the_source_is_one_problem_whose_fix_works() {
     cluster.succeed(&["get", "t", "1"]).await.unwrap();
 
     // No check knows of this one, so only a barrier can show it.
-    let rename = |from, to| format!("ALTER FUNCTION pg_catalog.{from}() RENAME TO {to}");
-    let failing = "CREATE FUNCTION pg_catalog.pg_current_xact_id() RETURNS xid8 LANGUAGE plpgsql
+    let emit = "pg_logical_emit_message";
+    let flush = if major() >= 17 { ", bool" } else { "" };
+    let rename = |from, to| {
+        format!("ALTER FUNCTION pg_catalog.{from}(bool, text, text{flush}) RENAME TO {to}")
+    };
+    let failing = "CREATE FUNCTION pg_catalog.pg_logical_emit_message(bool, text, text) RETURNS pg_lsn LANGUAGE plpgsql
                    AS $$ BEGIN RAISE 'out of order'; END $$";
-    cluster.sql(&format!("{}; {failing}", rename("pg_current_xact_id", "spare"))).await.unwrap();
+    cluster.sql(&format!("{}; {failing}", rename(emit, "spare"))).await.unwrap();
     // The reader's prepared statement has the old function, so it must connect again.
     cluster.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots").await.unwrap();
     assert!(!cluster.run(&["get", "t", "1", "--timeout", "3s"]).await.unwrap().status.success());
     assert_has(&expect(&cluster, &["barriers_failing"]).await.1, &["out of order"]);
-    let mend =
-        format!("DROP FUNCTION pg_current_xact_id(); {}", rename("spare", "pg_current_xact_id"));
+    let mend = format!("DROP FUNCTION {emit}(bool, text, text); {}", rename("spare", emit));
     cluster.sql(&mend).await.unwrap();
     cluster.succeed(&["get", "t", "1"]).await.unwrap();
 

@@ -21,6 +21,7 @@ mod layers;
 mod memory_source;
 mod operating;
 mod pressure;
+mod restores;
 mod security;
 mod sink_records;
 mod sinks;

@@ -44,10 +44,7 @@ async fn start_cluster(dir: &TempDir, source: MemorySource) -> String {
         advertise: node.clone(),
         link: watchd_node::link_to(vec![coordinator], &Security::local()).unwrap(),
         source: Arc::new(source),
-        reader: ReaderSettings {
-            schema_check_interval: Duration::ZERO,
-            halt_on_history_loss: false,
-        },
+        reader: ReaderSettings { halt_on_history_loss: false },
         retention: Retention {
             bytes_max: u64::MAX,
             age_max: Duration::MAX,

@@ -91,6 +91,23 @@ async fn a_node_that_has_not_heard_of_a_repair_stays_below_its_seed() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_repair_is_noticed_by_a_consumer_that_a_void_replica_took_past_the_seed() {
+    let cluster = cluster_with(TABLE_T).await;
+    let client = cluster.client().await.unwrap();
+    let mut consumer = Consumer::of_t(&cluster).await;
+    let ranges = vec![client.table("t").await.unwrap().1.ranges.get(&[]).id.0];
+    let repair = pb::operate_request::Operation::Repair(pb::Repair { ranges });
+    watchd_net::cluster::operate(client.link(), repair).await.unwrap();
+    cluster.settled().await.unwrap();
+    // As a deposed reader's node would have issued it.
+    let past_the_seed = client.scan("t").await.unwrap().version().lsn;
+    let before: watchd_sdk::Cursor = consumer.cursor.unwrap().parse().unwrap();
+    consumer.cursor = Some(before.at(past_the_seed).to_string());
+    assert_eq!(consumer.check_t(&cluster).await, ["repaired"]);
+    assert_eq!(consumer.check_t(&cluster).await, NO_RESYNC);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn verify_names_corrupted_rows_under_writes_and_repairs_their_range() {
     let mut cluster = cluster_with(TABLE_T).await;
     let mut consumer = Consumer::of_t(&cluster).await;

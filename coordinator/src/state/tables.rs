@@ -39,13 +39,15 @@ impl State {
             }
             Some(Update::NewHistory(history)) => self.begin_history(history),
             Some(Update::Tables(changes)) => self.change_tables(changes),
-            // Only a new reader needs it, and its election is a revision.
             Some(Update::Checkpoint(checkpoint)) => {
-                self.topology
-                    .source
-                    .iter_mut()
-                    .for_each(|source| source.checkpoint = Some(checkpoint));
-                return Outcome::Revised(self.topology.revision);
+                let runs = |it: &pb::Checkpoint| (it.run, it.earlier_runs.clone());
+                let new_runs = runs(&checkpoint);
+                let source = self.topology.source.as_mut();
+                let replaced = source.and_then(|source| source.checkpoint.replace(checkpoint));
+                // Only a new reader needs the rest, and its election is a revision.
+                if runs(&replaced.unwrap_or_default()) == new_runs {
+                    return Outcome::Revised(self.topology.revision);
+                }
             }
             None => {}
         }
@@ -98,10 +100,15 @@ impl State {
                 id: RangeId(self.counter.draw()),
                 ..Assignment::default()
             });
-            self.topology.tables.insert(name, Table { id, schema, fingerprint, cause, ranges });
+            let unobserved = pb::Unobserved::default();
+            let table = Table { id, schema, fingerprint, cause, ranges, unobserved };
+            self.topology.tables.insert(name, table);
         } else if let Some(table) = self.topology.tables.get_mut(&name) {
             table.schema = schema;
             table.fingerprint = fingerprint;
+            if let Some(unobserved) = definition.unobserved {
+                table.unobserved = unobserved;
+            }
         }
     }
 
@@ -153,6 +160,7 @@ impl State {
         // Each replica has reported both ranges ready since their repairs, so the lower bound is safe.
         let whole = Assignment {
             repaired: left.repaired.min(right.repaired),
+            last_repair: left.last_repair.max(right.last_repair),
             ..renumbered(left, &mut self.counter)
         };
         table.ranges.merge(at, whole);
@@ -164,6 +172,7 @@ impl State {
         for range in all.filter(|range| ranges.contains(&range.id)) {
             *range = renumbered(range, &mut self.counter);
             range.repaired = range.id.0;
+            range.last_repair = range.id.0;
         }
         Outcome::Revised(self.bump_revision())
     }

@@ -22,8 +22,6 @@ pub struct Participants {
     pub new_clusters: bool,
     pub contrast: bool,
     pub short_logs: bool,
-    /// Progress must then always wait for a check of the catalog.
-    pub silent_ddl: bool,
 }
 
 impl Participants {
@@ -33,7 +31,6 @@ impl Participants {
             flags.push("--retention-size=1B".into());
             flags.push(format!("--retention-min-age={LOG_MIN_AGE:?}"));
         }
-        flags.extend(self.silent_ddl.then(|| "--schema-check-interval=0s".into()));
         flags
     }
 }

@@ -37,7 +37,9 @@ pub fn of(path: &str) -> (Permission, RpcKind) {
         ("grpc.reflection.v1alpha.ServerReflection", _) => (Permission::Token, Stream),
         ("watchd.v1.ClusterService", "WatchTopology") => (Permission::Token, Stream),
         ("watchd.v1.DataService", "Snapshot" | "Watch") => (Permission::Read, Stream),
-        ("watchd.v1.DataService", "Barrier" | "Sample" | "Seek") => (Permission::Read, Call),
+        ("watchd.v1.DataService", "Barrier" | "CheckSighting" | "Sample" | "Seek") => {
+            (Permission::Read, Call)
+        }
         ("watchd.v1.DataService", "Verify") => (Permission::Admin, Stream),
         ("watchd.v1.CoordinatorService", "OpenSession" | "Renew" | "CloseSession" | "Handoff") => {
             (Permission::Group, Call)

@@ -1,6 +1,6 @@
 //! The changes that some node may still need, in memory and on disk.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -58,8 +58,12 @@ pub struct Feed {
     /// Tells nodes that the reader has connected anew.
     pub(super) id: u64,
     pub history: History,
+    /// Names the start of the source's server that it comes from.
+    pub run: u64,
     /// The end of the source's log when the feed began.
     pub(super) source_end: Lsn,
+    /// The slot's position then.
+    pub(super) first_floor: Lsn,
     state: Mutex<State>,
     spill: Mutex<Spill>,
     /// The start of a large transaction, until its commit comes.
@@ -86,6 +90,8 @@ pub(super) struct State {
     pub tables: Arc<pb::FeedTables>,
     /// The newest barrier, and who asked for it.
     barrier: (Lsn, Arc<[u64]>),
+    /// As in a checkpoint.
+    pub earlier_runs: BTreeMap<u64, u64>,
     pub is_closed: bool,
 }
 
@@ -145,7 +151,14 @@ pub(super) struct Slice {
 }
 
 impl Feed {
-    pub fn new(id: u64, history: History, floor: Lsn, source_end: Lsn, spill_dir: &Path) -> Self {
+    pub fn new(
+        id: u64,
+        history: History,
+        run: u64,
+        floor: Lsn,
+        source_end: Lsn,
+        spill_dir: &Path,
+    ) -> Self {
         let state = State {
             floor,
             acknowledged: floor,
@@ -157,12 +170,15 @@ impl Feed {
             memory_bytes: 0,
             tables: Arc::default(),
             barrier: Default::default(),
+            earlier_runs: BTreeMap::new(),
             is_closed: false,
         };
         Self {
             id,
             history,
+            run,
             source_end,
+            first_floor: floor,
             state: Mutex::new(state),
             spill: Mutex::new(Spill::new(spill_dir)),
             uncommitted: Mutex::default(),

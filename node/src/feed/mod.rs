@@ -5,6 +5,7 @@
 
 mod buffer;
 mod resume;
+mod runs;
 mod spill;
 mod subscription;
 #[cfg(test)]

@@ -14,26 +14,44 @@ pub enum ResumeCheck {
     Unproved,
 }
 
+fn forked(evidence: String) -> FeedError {
+    FeedError::Forked(Reason::HistoryForked.because(format!(
+        "the source was restored from an earlier copy of its disk, or lost WAL: {evidence}"
+    )))
+}
+
 impl Feed {
     pub fn fork(&self) -> Option<pb::Cause> {
         self.fork.get().cloned()
     }
 
-    fn forked(&self, evidence: String) -> FeedError {
-        let cause = Reason::HistoryForked.because(format!(
-            "the source was restored from an earlier copy of its disk, or lost WAL: {evidence}"
-        ));
-        FeedError::Forked(self.fork.get_or_init(|| cause).clone())
-    }
-
     /// Fails on a fork. The nodes that saw the most may be down, while their consumers are not.
-    pub async fn compare_checkpoint(&self, checkpoint: pb::Checkpoint) -> Result<(), FeedError> {
+    pub async fn compare_checkpoint(&self, checkpoint: &pb::Checkpoint) -> Result<(), FeedError> {
         let seen = checkpoint.last_commit.unwrap_or_default();
-        self.await_resume(Lsn(checkpoint.through), seen).await.map(drop)
+        self.await_resume(Lsn(checkpoint.through), seen).await?;
+        // What was acknowledged is on every node, and on the disk that has the slot.
+        let through = Lsn(checkpoint.through).max(self.first_floor);
+        for (run, through) in checkpoint.earlier_runs.iter().chain([(&checkpoint.run, &through.0)])
+        {
+            self.note_proved(*run, Lsn(*through));
+        }
+        Ok(())
     }
 
-    /// Whether the feed can go on from where a node is. Waits until the replay can tell.
+    /// Whether the feed can go on from where a node is. A fork ends the history.
     pub async fn await_resume(&self, frontier: Lsn, seen: pb::Commit) -> Result<bool, FeedError> {
+        self.await_replay(frontier, seen).await.map_err(|error| match error {
+            FeedError::Forked(cause) => FeedError::Forked(self.fork.get_or_init(|| cause).clone()),
+            other => other,
+        })
+    }
+
+    /// Waits until the replay can tell whether it continues what somebody has seen.
+    pub(super) async fn await_replay(
+        &self,
+        frontier: Lsn,
+        seen: pb::Commit,
+    ) -> Result<bool, FeedError> {
         let mut changes = self.changes();
         loop {
             match self.check_resume(frontier, seen)? {
@@ -57,8 +75,8 @@ impl Feed {
         let (floor, overlapping) = {
             let state = self.state();
             if reach > self.source_end.max(state.head) {
-                return Err(self.forked(format!(
-                    "its WAL ends at {}, and a node has read to {reach}",
+                return Err(forked(format!(
+                    "its WAL ends at {}, and it has been read to {reach}",
                     self.source_end
                 )));
             } else if frontier < state.floor {
@@ -86,11 +104,12 @@ impl Feed {
         });
         let must_recur = seen.is_known() && Lsn(seen.lsn) > floor;
         match newest {
-            Some(commit) if commit.lsn > seen.lsn => Err(self
-                .forked(format!("it has a commit at {} that a node never saw", Lsn(commit.lsn)))),
+            Some(commit) if commit.lsn > seen.lsn => Err(forked(format!(
+                "it has a commit at {} that was never streamed",
+                Lsn(commit.lsn)
+            ))),
             newest if must_recur && newest != Some(seen) => {
-                Err(self
-                    .forked(format!("it lacks the commit that a node saw at {}", Lsn(seen.lsn))))
+                Err(forked(format!("it lacks the commit that was streamed at {}", Lsn(seen.lsn))))
             }
             _ => Ok(ResumeCheck::Continues),
         }

@@ -60,7 +60,7 @@ impl Subscription {
             tables: state.tables.clone(),
         };
         let first = pb::FeedResponse {
-            start: Some(pb::FeedStart { feed: feed.id, gap: after.is_none() }),
+            start: Some(pb::FeedStart { feed: feed.id, gap: after.is_none(), run: feed.run }),
             tables: Some(subscription.announcement()),
             through: through.0,
             last_commit: after.is_none().then_some(state.last_commit),
@@ -111,6 +111,7 @@ impl Subscription {
         let mut tables = pb::FeedTables::clone(&self.tables);
         tables.tracked.retain(|tracked| is_wanted(tracked.table));
         tables.held.retain(|table, _| is_wanted(*table));
+        tables.unobserved.retain(|table, _| is_wanted(*table));
         tables
     }
 }

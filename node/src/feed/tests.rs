@@ -22,7 +22,7 @@ fn transaction(commit: pb::Commit, bytes: usize) -> Batch {
 
 /// A replay from 100, with commits at 200 and 300, of a source whose WAL ends at 900.
 fn replay() -> Feed {
-    let feed = Feed::new(1, History(1), Lsn(100), Lsn(900), &std::env::temp_dir());
+    let feed = Feed::new(1, History(1), 1, Lsn(100), Lsn(900), &std::env::temp_dir());
     for commit in [commit(200, 2), commit(300, 3)] {
         append(&feed, transaction(commit, 1), commit.lsn, commit);
     }
@@ -70,7 +70,7 @@ fn a_node_that_the_acknowledgement_has_passed_cannot_go_on() {
 
 #[test]
 fn what_does_not_fit_in_memory_is_read_back_from_disk() {
-    let feed = Feed::new(1, History(1), Lsn(0), Lsn(0), &std::env::temp_dir());
+    let feed = Feed::new(1, History(1), 1, Lsn(0), Lsn(0), &std::env::temp_dir());
     let sent: Vec<_> =
         (1..=5).map(|lsn| transaction(commit(lsn, 1), MEMORY_BYTES_MAX / 4)).collect();
     for (lsn, batch) in (1..).zip(&sent) {

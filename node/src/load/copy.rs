@@ -105,6 +105,9 @@ async fn receive_copy(
     let store = &target.store;
     let lsn = Lsn(start.lsn);
     anyhow::ensure!(lsn >= load.joined, "the copy is older than was asked");
+    // One of the two is cut off from the reader, and may have commits that the source has lost.
+    let runs = [start.run, store.frontier().run];
+    anyhow::ensure!(runs.contains(&0) || runs[0] == runs[1], "the source has restarted meanwhile");
     let receive = async {
         let mut assembler = Assembler::default();
         let mut ingest = store.ingest(std::slice::from_ref(load));

@@ -68,10 +68,12 @@ impl Seeder {
         let waiting = |what| target.set_activity(Activity::Busy(what));
         let snapshot = self.source.snapshot(identity, &waiting).await?;
         let lsn = snapshot.position();
-        // Otherwise it has been restored, and the reader has yet to notice that its connection is dead.
+        // Otherwise it may have been restored, and the reader has yet to notice that its connection is dead.
         anyhow::ensure!(
-            lsn >= before.through && loads.iter().all(|load| lsn >= load.joined),
-            "the source is behind the feed"
+            [0, snapshot.run()].contains(&before.run)
+                && lsn >= before.through
+                && loads.iter().all(|load| lsn >= load.joined),
+            "the source has restarted since the feed began"
         );
 
         let copy = async {

@@ -44,8 +44,13 @@ impl Acknowledgement {
         *durable = through.max(*durable);
     }
 
-    /// Goes as far as the nodes' disks allow, and at least to `budget_floor`. `None` if nothing has moved.
-    pub fn advance(&mut self, head: Lsn, budget_floor: Lsn) -> Option<Positions> {
+    pub fn acknowledged(&self) -> Lsn {
+        self.positions.acknowledged
+    }
+
+    /// Goes as far as the nodes' disks and `limit` allow, and at least to `budget_floor`. `None` if
+    /// nothing has moved.
+    pub fn advance(&mut self, head: Lsn, limit: Lsn, budget_floor: Lsn) -> Option<Positions> {
         let durable = |node: &String| self.durable.get(node).copied().unwrap_or_default();
         let slowest = self.nodes.iter().map(|node| (durable(node), node)).min();
         let on_every_disk = slowest.map_or(head, |(durable, _)| durable.min(head));
@@ -58,7 +63,8 @@ impl Acknowledgement {
             self.is_over_budget = true;
         }
         self.is_over_budget &= on_every_disk < budget_floor;
-        let positions = Positions { received: head, acknowledged: safe.max(budget_floor) };
+        let acknowledged = safe.min(limit).max(self.positions.acknowledged).max(budget_floor);
+        let positions = Positions { received: head, acknowledged };
         assert!(positions.acknowledged <= head, "only what was received can be acknowledged");
         (std::mem::replace(&mut self.positions, positions) != positions).then_some(positions)
     }

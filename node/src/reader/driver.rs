@@ -75,6 +75,8 @@ struct Attachment {
     /// Those who were waiting when the barrier under way began.
     barrier_callers: Vec<BarrierRequest>,
     comparisons: BTreeMap<TableId, AbortHandle>,
+    /// What the stream has just answered to [`StreamingEffect::Track`].
+    disputed: BTreeSet<TableId>,
 }
 
 impl Drop for Attachment {
@@ -161,13 +163,17 @@ impl Driver {
         }
         let is_slow = matches!(
             &event,
-            Event::Streaming(StreamingEvent::CatalogRead(catalog) | StreamingEvent::BarrierWritten(Some(catalog)))
-                if catalog.tables.len() > QUICK_TABLES_MAX
+            Event::Streaming(StreamingEvent::CatalogRead(catalog) | StreamingEvent::BarrierWritten(catalog))
+                if catalog.tables.len() > QUICK_TABLES_MAX && !self.reader.has_judged(catalog)
         );
         let decide = || self.reader.handle(clock::now(), event);
         let effects = if is_slow { block_in_place(decide) } else { decide() };
         if let Err(error) = effects.into_iter().try_for_each(|effect| self.perform(effect)) {
             self.handle(Event::Failed(error));
+        }
+        let disputed = self.attachment.as_mut().map(|it| std::mem::take(&mut it.disputed));
+        if let Some(tables) = disputed.filter(|tables| !tables.is_empty()) {
+            self.handle(Event::Streaming(StreamingEvent::Disputed(tables)));
         }
     }
 
@@ -256,21 +262,28 @@ impl Driver {
     }
 
     fn start_feed(&mut self, history: History, attached: Attached) -> Event {
-        let Attached { floor, end, stream, session } = attached;
-        let feed = Arc::new(Feed::new(rand::random(), history, floor, end, &self.spill_dir));
+        let Attached { floor, end, run, stream, session } = attached;
+        let feed = Arc::new(Feed::new(rand::random(), history, run, floor, end, &self.spill_dir));
         let (event_sender, events) = mpsc::channel(EVENTS_WAITING_MAX);
         let (barriers, barrier_requests) = mpsc::channel(BARRIERS_WAITING_MAX);
         self.call(keep_session(session.clone(), self.current.expect()));
         self.attachment = Some(Attachment {
             stream,
             session,
-            open: OpenFeed { feed, checkpoint: Default::default(), events: event_sender, barriers },
+            open: OpenFeed {
+                feed,
+                checkpoint: Default::default(),
+                compared: Arc::default(),
+                events: event_sender,
+                barriers,
+            },
             events,
             barrier_requests,
             barrier_callers: Vec::new(),
             comparisons: BTreeMap::new(),
+            disputed: BTreeSet::new(),
         });
-        Event::Attached { floor }
+        Event::Attached { floor, run }
     }
 
     fn perform_streaming(&mut self, effect: StreamingEffect) -> Result<()> {
@@ -279,27 +292,32 @@ impl Driver {
         let feed = attachment.open.feed.clone();
         let role = self.current.expect();
         match effect {
-            StreamingEffect::ReadCatalog => self.call(async move {
-                Ok(StreamingEvent::CatalogRead(session.read_catalog().await?).into())
+            StreamingEffect::ReadCatalog(scope) => self.call(async move {
+                Ok(StreamingEvent::CatalogRead(session.read_catalog(scope).await?).into())
             }),
             StreamingEffect::WriteBarrier(id) => self.call(async move {
                 let written = session.write_barrier(id).await;
                 role.note_barrier(written.as_ref().err());
                 Ok(StreamingEvent::BarrierWritten(written?).into())
             }),
-            StreamingEffect::Track(tables) => attachment.stream.track(&tables)?,
+            StreamingEffect::Track(tables) => {
+                attachment.disputed = attachment.stream.track(&tables)?
+            }
             StreamingEffect::SkipMisfit => attachment.stream.skip_misfit(),
             StreamingEffect::Announce(tables) => feed.announce(tables),
             StreamingEffect::OpenFeed(checkpoint) => {
                 tracing::info!(floor = %feed.head(), "the reader is streaming");
                 role.health().streamed_at = Instant::now();
-                role.open_feed(OpenFeed { checkpoint, ..attachment.open.clone() });
+                role.open_feed(OpenFeed {
+                    checkpoint: checkpoint.clone(),
+                    ..attachment.open.clone()
+                });
                 self.call(async move {
                     role.retry_barrier().await;
                     Ok(Answer::Nothing)
                 });
                 self.call(async move {
-                    feed.compare_checkpoint(checkpoint).await?;
+                    feed.compare_checkpoint(&checkpoint).await?;
                     Ok(StreamingEvent::CheckpointAgrees.into())
                 });
             }
@@ -346,6 +364,7 @@ impl Driver {
                 });
             }
             StreamingEffect::SaveCheckpoint(checkpoint) => {
+                let checkpoint = pb::Checkpoint { earlier_runs: feed.earlier_runs(), ..checkpoint };
                 let saved = self.updater(feed.history).update(Update::Checkpoint(checkpoint));
                 self.call(async move {
                     Ok(StreamingEvent::CheckpointSaved { is_saved: saved.await.is_ok() }.into())

@@ -1,5 +1,6 @@
 //! What goes into the reader, and what comes out.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use watchd_proto::{
     Batch, Epoch, History, Lease, Lsn, SessionId, TableId, TableName, Topology, pb,
 };
 use watchd_source::{
-    Backlog, Catalog, Continuity, Positions, SourceError, StreamEvent, TableDescription,
+    Backlog, Catalog, Continuity, Positions, Scope, SourceError, StreamEvent, TableDescription,
     TrackedTable,
 };
 
@@ -31,6 +32,7 @@ pub enum Event {
     Updated(Arc<Topology>),
     Attached {
         floor: Lsn,
+        run: u64,
     },
     Detached,
     Streaming(StreamingEvent),
@@ -45,7 +47,9 @@ pub enum StreamingEvent {
         callers: Arc<[u64]>,
     },
     CatalogRead(Catalog),
-    BarrierWritten(Option<Catalog>),
+    BarrierWritten(Catalog),
+    /// It must come before any other event, once the effects beside [`StreamingEffect::Track`] are done.
+    Disputed(BTreeSet<TableId>),
     CheckpointAgrees,
     /// The feed continues what this node has, and the node has it on disk through `durable`.
     NodeAgrees {
@@ -92,9 +96,10 @@ pub enum Effect {
 #[derive(Debug)]
 pub enum StreamingEffect {
     /// [`StreamingEvent::CatalogRead`]
-    ReadCatalog,
+    ReadCatalog(Scope),
     /// [`StreamingEvent::BarrierWritten`]
     WriteBarrier(u64),
+    /// [`StreamingEvent::Disputed`], if any table is.
     Track(Vec<TrackedTable>),
     SkipMisfit,
     /// Tells nodes which tables flow, and which of those have their progress held.
@@ -112,7 +117,7 @@ pub enum StreamingEffect {
     CancelComparison(TableId),
     /// [`StreamingEvent::TablesRegistered`]
     RegisterTables(Plan),
-    /// [`StreamingEvent::CheckpointSaved`]
+    /// [`StreamingEvent::CheckpointSaved`]. The feed adds the earlier runs.
     SaveCheckpoint(pb::Checkpoint),
 }
 
@@ -132,8 +137,6 @@ pub enum ComparisonOutcome {
     /// The rows are equal at this position, and under this description.
     Equal(Lsn, Arc<dyn TableDescription>),
     Different,
-    /// A change came that may or may not be the table's, which no later rows can show.
-    Disputed,
 }
 
 /// Why the reader is not streaming.

@@ -15,7 +15,7 @@ use std::time::Duration;
 use watchd_proto::pb::update_source_request::Update;
 use watchd_proto::pb::{Attachment, Reason};
 use watchd_proto::{Epoch, History, Lease, Lsn, Moment, SessionId, Topology, pb};
-use watchd_source::{Backlog, Continuity, DecodeFingerprint, SourceError};
+use watchd_source::{Backlog, Catalog, Continuity, DecodeFingerprint, SourceError};
 
 use super::events::{Effect, Event, Problem, StreamingEvent};
 use super::streaming::Streaming;
@@ -25,8 +25,6 @@ const STALL_MIN: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug)]
 pub struct ReaderSettings {
-    /// How far progress may run ahead of the last look at the catalog.
-    pub schema_check_interval: Duration,
     /// Wait for an operator when the history is lost, instead of beginning a new one.
     pub halt_on_history_loss: bool,
 }
@@ -93,6 +91,11 @@ impl Reader {
         self.streaming().is_some_and(Streaming::wants_barrier)
     }
 
+    /// Whether the last check found the same tables, so that there is little to decide.
+    pub fn has_judged(&self, catalog: &Catalog) -> bool {
+        self.streaming().is_some_and(|streaming| streaming.has_judged(catalog))
+    }
+
     fn streaming(&self) -> Option<&Streaming> {
         match &self.state {
             State::Streaming(streaming) => Some(streaming),
@@ -122,10 +125,9 @@ impl Reader {
                 self.attach(now, topology.history(), true);
                 self.follow(now, topology);
             }
-            (Event::Attached { floor }, &State::Attaching(history)) => {
-                let interval = self.settings.schema_check_interval;
+            (Event::Attached { floor, run }, &State::Attaching(history)) => {
                 let streaming =
-                    Streaming::new(history, floor, self.topology.clone(), interval, self.decode);
+                    Streaming::new(history, (floor, run), self.topology.clone(), self.decode);
                 self.state = State::Streaming(Box::new(streaming));
                 self.stream(now, None);
             }

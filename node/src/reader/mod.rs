@@ -23,6 +23,7 @@ mod schema_tracker;
 mod scripts;
 mod streaming;
 pub(crate) mod subscribers;
+mod table_state;
 
 pub use self::events::{
     ComparisonOutcome, Effect, Event, PendingComparison, Problem, StreamingEffect, StreamingEvent,

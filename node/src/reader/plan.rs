@@ -16,12 +16,20 @@ const REFUSALS_MAX: usize = 2048;
 /// Keeps one command well within a message. The rest go with the next plan.
 const UPDATE_BYTES_TARGET: usize = 1 << 20;
 
+#[derive(Clone, Debug)]
+pub enum Put {
+    /// The table gets a new id, and this is why.
+    Seed(pb::Cause),
+    Update(pb::Unobserved),
+}
+
+pub type Entry = (TableName, Arc<dyn TableDescription>, Put);
+
 /// What the topology at `revision` lacks.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub revision: u64,
-    /// With a cause, the table needs a new seed.
-    pub put: Vec<(TableName, Arc<dyn TableDescription>, Option<pb::Cause>)>,
+    pub put: Vec<Entry>,
     pub removed: Vec<TableName>,
     pub refused: BTreeMap<TableName, String>,
     pub is_needed: bool,
@@ -46,7 +54,7 @@ impl Plan {
                     columns += weight(&table.schema());
                     let cause = Reason::SchemaChanged
                         .because("the table was out of the publication, or could not be watched");
-                    self.put.push((name.clone(), table.clone(), Some(cause)));
+                    self.put.push((name.clone(), table.clone(), Put::Seed(cause)));
                 }
             }
         }
@@ -68,18 +76,24 @@ impl Plan {
         // Once before sampling, so that few tables are sampled in vain.
         let count = fitting(self.put.iter().map(|(_, table, _)| table.fingerprint().len()));
         self.put.truncate(count);
-        let reseeded = self.put.iter().filter(|(_, _, cause)| cause.is_some());
+        let reseeded = self.put.iter().filter(|(_, _, put)| matches!(put, Put::Seed(_)));
         let reseeded =
             Vec::from_iter(reseeded.map(|(name, table, _)| (name.clone(), table.clone())));
-        let mut cuts = source.cuts(&reseeded).await?.into_iter();
+        let cuts = if reseeded.is_empty() { Vec::new() } else { source.cuts(&reseeded).await? };
+        let mut cuts = cuts.into_iter();
         let mut put = Vec::new();
-        for (name, table, reseed) in self.put {
+        for (name, table, change) in self.put {
+            let (reseed, unobserved) = match change {
+                Put::Seed(cause) => (Some(cause), None),
+                Put::Update(unobserved) => (None, Some(unobserved)),
+            };
             let cuts = reseed.as_ref().and_then(|_| cuts.next()).unwrap_or_default();
             put.push(pb::TableDefinition {
                 name: name.to_string(),
                 schema: Some(table.schema()),
                 fingerprint: table.fingerprint(),
                 reseed,
+                unobserved,
                 cuts: cuts.into_iter().map(|cut| cut.0).collect(),
             });
         }

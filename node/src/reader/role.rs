@@ -1,6 +1,6 @@
 //! What the rest of the node sees of its reader.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -59,6 +59,8 @@ pub(super) struct OpenFeed {
     pub feed: Arc<Feed>,
     /// What an earlier feed is known to have seen.
     pub checkpoint: pb::Checkpoint,
+    /// The nodes that have been compared with the feed.
+    pub compared: Arc<Mutex<BTreeSet<String>>>,
     /// To the reader.
     pub events: mpsc::Sender<Event>,
     pub barriers: mpsc::Sender<BarrierRequest>,
@@ -120,6 +122,16 @@ impl Role {
         if matches!(*self.feed.lock(), Err((_, Problem::Detached))) {
             self.note_answer();
         }
+    }
+
+    /// Whether some node with a replica has yet to be compared with the feed.
+    pub(super) fn lacks_a_node(&self, open: &OpenFeed) -> bool {
+        let compared = open.compared.lock();
+        let topology = self.link.topology();
+        topology
+            .assignments()
+            .flat_map(|range| &range.replicas)
+            .any(|node| !compared.contains(node))
     }
 
     pub(super) fn open_feed(&self, feed: OpenFeed) {

@@ -1,36 +1,43 @@
 //! When to read the catalog. Some DDL changes rows and streams nothing, so only a check can find it.
+//!
+//! Every advance of the feed needs a check first. That one is cheap, and looks only at the tables
+//! that are known. A fuller one finds new tables, and follows on a timer.
 
 use std::time::Duration;
 
 use watchd_proto::Moment;
+use watchd_source::Scope;
 
 /// How soon the catalog is read again while it lags behind the log.
 pub const RECHECK_INTERVAL: Duration = Duration::from_millis(50);
-/// However slow the catalog is to read, the stream gets this many times as long.
-const REST_PER_CHECK: u32 = 3;
+/// How long progress that has no change with it waits, so that other tables' writes cost few checks.
+const QUIET_INTERVAL: Duration = Duration::from_millis(20);
+const LISTING_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct CheckSchedule {
-    interval: Duration,
-    last_began: Moment,
-    /// No check is begun by the timer before this.
-    rest_until: Moment,
-    /// One is due at once, whatever the timer says.
+    last_ended: Moment,
+    listed_at: Moment,
+    /// A full check is due at once, whatever the timer says.
     is_requested: bool,
-    /// The feed has advanced since the last check. DDL always moves the stream, so an idle source needs none.
+    /// The feed has advanced since the last full check. DDL always moves the stream, so an idle
+    /// source needs none.
     has_advanced: bool,
+}
+
+/// What is waiting for a check.
+#[derive(Clone, Copy)]
+pub enum Need {
+    Changes,
+    Progress,
+    /// The last check found DDL under way.
+    Ddl,
 }
 
 impl CheckSchedule {
     /// The first check is due at once.
-    pub fn new(interval: Duration) -> Self {
+    pub fn new() -> Self {
         let never = Moment::default();
-        Self {
-            interval,
-            last_began: never,
-            rest_until: never,
-            is_requested: true,
-            has_advanced: false,
-        }
+        Self { last_ended: never, listed_at: never, is_requested: true, has_advanced: false }
     }
 
     pub fn request(&mut self) {
@@ -41,28 +48,34 @@ impl CheckSchedule {
         self.has_advanced = true;
     }
 
-    /// Whether the feed must wait for a check before it advances.
-    pub fn is_overdue(&self, now: Moment) -> bool {
-        now.since(self.last_began) >= self.interval
-    }
-
-    /// `is_changing`: the last check found DDL under way.
-    pub fn next_due(&self, is_changing: bool) -> Option<Moment> {
-        if self.is_requested {
-            return Some(Moment::default());
+    fn listing_due(&self) -> Option<Moment> {
+        match self.is_requested {
+            true => Some(Moment::default()),
+            false => self.has_advanced.then(|| self.listed_at.plus(LISTING_INTERVAL)),
         }
-        let interval = if is_changing { RECHECK_INTERVAL } else { self.interval };
-        let by_timer = self.last_began.plus(interval).max(self.rest_until);
-        (is_changing || self.has_advanced).then_some(by_timer)
     }
 
-    pub fn note_start(&mut self) {
+    pub fn next_due(&self, need: Option<Need>) -> Option<Moment> {
+        let needed = need.map(|need| match need {
+            Need::Changes => Moment::default(),
+            Need::Progress => self.last_ended.plus(QUIET_INTERVAL),
+            Need::Ddl => self.last_ended.plus(RECHECK_INTERVAL),
+        });
+        needed.into_iter().chain(self.listing_due()).min()
+    }
+
+    /// Returns how much the check that starts must read.
+    pub fn start(&mut self, now: Moment) -> Scope {
+        let is_full = self.listing_due().is_some_and(|at| at <= now);
         self.is_requested = false;
+        if is_full { Scope::All } else { Scope::Rows }
     }
 
-    pub fn note_end(&mut self, began: Moment, now: Moment) {
-        self.last_began = began;
-        self.rest_until = now.plus(now.since(began) * REST_PER_CHECK);
-        self.has_advanced = false;
+    pub fn note_end(&mut self, scope: Scope, now: Moment) {
+        self.last_ended = now;
+        if scope == Scope::All {
+            self.listed_at = now;
+            self.has_advanced = false;
+        }
     }
 }

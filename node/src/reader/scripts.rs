@@ -13,7 +13,9 @@ use watchd_proto::{
     Assignment, Lease, Lsn, Moment, RangeMap, SessionId, Table, TableId, TableName, Topology, pb,
 };
 use watchd_source::memory::MemorySource;
-use watchd_source::{Backlog, Barrier, Continuity, Source, SourceError, StreamEvent, Transactions};
+use watchd_source::{
+    Backlog, Barrier, Catalog, Continuity, Source, SourceError, StreamEvent, Transactions,
+};
 
 use super::*;
 
@@ -33,12 +35,17 @@ fn table() -> TableName {
     TableName::new("public", "t")
 }
 
+fn intervals(unobserved: &pb::Unobserved) -> String {
+    let closed = unobserved.intervals.iter().map(|it| format!("({}, {})", it.after, it.before));
+    let all = closed.chain(unobserved.open_after.map(|after| format!("({after}, ...)")));
+    all.map(|interval| format!(", unobserved {interval}")).collect()
+}
+
 impl Script {
     fn new(halt_on_history_loss: bool) -> Self {
         let source = MemorySource::default();
         source.with(|database| database.alter(&table(), None));
-        let schema_check_interval = Duration::from_millis(250);
-        let settings = ReaderSettings { schema_check_interval, halt_on_history_loss };
+        let settings = ReaderSettings { halt_on_history_loss };
         let mut reader = Reader::new(settings, source.fingerprint_decoder());
         let now = Moment(1 << 40);
         let lease = Arc::new(Lease::default());
@@ -53,7 +60,12 @@ impl Script {
         let has = |name: &str| case.args.contains_key(name);
         let number = |name: &str| case.args[name][0].parse::<u64>().unwrap();
         let streaming = Event::Streaming;
-        let catalog = || self.source.with(|database| database.catalog());
+        let position = |name| Lsn(if has(name) { number(name) } else { 0 });
+        let catalog = || Catalog {
+            covers: position("covers"),
+            ddl_through: position("ddl-through"),
+            ..self.source.with(|database| database.catalog())
+        };
         let event = match case.directive.as_str() {
             "start" => {
                 *self = Self::new(has("halting"));
@@ -78,7 +90,11 @@ impl Script {
                 loss: has("slot-lost").then(|| Reason::SlotLost.because("the slot is gone")),
             }),
             "logged" => self.log_update(),
-            "attached" => Event::Attached { floor: Lsn(number("floor")) },
+            "not-logged" => streaming(StreamingEvent::TablesRegistered(None)),
+            "attached" => Event::Attached {
+                floor: Lsn(number("floor")),
+                run: 1 + u64::from(has("restarted")),
+            },
             "detached" => Event::Detached,
             "fails" => Event::Failed(SourceError::unavailable("the connection has ended")),
             "forked" => Event::Failed(SourceError::HistoryLost(
@@ -90,11 +106,12 @@ impl Script {
                 retained_bytes: 0,
                 over_budget_at: Some(Lsn(number("over-budget-at"))),
             })),
-            ddl @ ("alter" | "rewrite" | "ddl-ends") => {
+            ddl @ ("alter" | "rewrite" | "do-and-undo" | "ddl-ends") => {
                 self.source.with(|database| {
                     match ddl {
                         "alter" => database.alter(&table(), None),
                         "rewrite" => database.rewrite(&table(), None),
+                        "do-and-undo" => database.do_and_undo(&table(), 1),
                         _ => database.show_ddl(),
                     }
                     has("unfinished").then(|| database.hide_ddl());
@@ -108,8 +125,12 @@ impl Script {
                     |_| Barrier { id: number("barrier"), position: through, invisible: Vec::new() };
                 streaming(StreamingEvent::Stream(StreamEvent::Transactions(Transactions {
                     through,
-                    last_commit: Some(pb::Commit { lsn: through.0, xid: 1, time_micros: 1 }),
-                    budget_floor: Lsn(if has("budget-floor") { number("budget-floor") } else { 0 }),
+                    last_commit: (!has("idle")).then_some(pb::Commit {
+                        lsn: through.0,
+                        xid: 1,
+                        time_micros: 1,
+                    }),
+                    budget_floor: position("budget-floor"),
                     disputed: has("disputed").then_some(self.table_id()).into_iter().collect(),
                     barrier: case.args.get("barrier").map(barrier),
                     ..Transactions::default()
@@ -126,9 +147,7 @@ impl Script {
             "barrier-requested" => {
                 streaming(StreamingEvent::BarrierRequested { callers: Arc::default() })
             }
-            "barrier-written" => {
-                streaming(StreamingEvent::BarrierWritten((!has("quiet")).then(catalog)))
-            }
+            "barrier-written" => streaming(StreamingEvent::BarrierWritten(catalog())),
             "compared" if has("equal-at") => {
                 let description = catalog().tables[&table()].clone().unwrap();
                 let equal = ComparisonOutcome::Equal(Lsn(number("equal-at")), description);
@@ -161,22 +180,39 @@ impl Script {
     fn resume(&mut self, is_new: bool) -> Event {
         if !is_new {
             let identity = Some(pb::SourceIdentity::default());
-            self.topology.source =
-                Some(pb::Source { history: 1, identity, listed: true, ..Default::default() });
+            let checkpoint = Some(pb::Checkpoint { run: 1, ..Default::default() });
+            self.topology.source = Some(pb::Source {
+                history: 1,
+                identity,
+                listed: true,
+                checkpoint,
+                ..Default::default()
+            });
             let listed = self.source.with(|database| database.catalog()).tables[&table()].clone();
-            self.put_table(TableId(1), listed.unwrap().fingerprint());
+            self.put_table(TableId(1), listed.unwrap().fingerprint(), None);
         }
         self.revise(|it| {
             it.reader = Some(pb::Reader { session: SESSION.0, epoch: 1, node: "a".into() })
         })
     }
 
-    fn put_table(&mut self, id: TableId, fingerprint: bytes::Bytes) {
+    fn put_table(
+        &mut self,
+        id: TableId,
+        fingerprint: bytes::Bytes,
+        unobserved: Option<pb::Unobserved>,
+    ) {
         let range =
             || Assignment { replicas: vec!["a".into(), "b".into()], ..Assignment::default() };
         let ranges = RangeMap::cut([], range);
-        let entry =
-            Table { id, schema: Arc::default(), fingerprint, cause: Default::default(), ranges };
+        let entry = Table {
+            id,
+            schema: Arc::default(),
+            fingerprint,
+            cause: Default::default(),
+            ranges,
+            unobserved: unobserved.unwrap_or_default(),
+        };
         self.topology.tables.insert(table(), entry);
     }
 
@@ -197,7 +233,11 @@ impl Script {
                 self.topology.source.as_mut().unwrap().listed = true;
                 for put in changes.put {
                     let id = self.topology.tables.get(&table()).map_or(0, |known| known.id.0);
-                    self.put_table(TableId(id + u64::from(put.reseed.is_some())), put.fingerprint);
+                    self.put_table(
+                        TableId(id + u64::from(put.reseed.is_some())),
+                        put.fingerprint,
+                        put.unobserved,
+                    );
                 }
                 let registered = StreamingEvent::TablesRegistered(Some(self.topology.revision));
                 assert!(self.reader.handle(self.now, Event::Streaming(registered)).is_empty());
@@ -227,9 +267,10 @@ impl Script {
                 )
             }
             Effect::Streaming(Track(_)) => return None,
-            Effect::Streaming(Announce(pb::FeedTables { tracked, held })) => {
+            Effect::Streaming(Announce(pb::FeedTables { tracked, held, unobserved })) => {
                 let flowing = Vec::from_iter(tracked.iter().map(|tracked| tracked.table));
-                format!("announce tables {flowing:?}, held at {held:?}")
+                let unobserved = String::from_iter(unobserved.values().map(intervals));
+                format!("announce tables {flowing:?}, held at {held:?}{unobserved}")
             }
             Effect::Streaming(OpenFeed(_)) => "open the feed".into(),
             Effect::Streaming(Append(append)) => format!("append through {}", append.through.0),
@@ -245,13 +286,15 @@ impl Script {
             Effect::Streaming(RegisterTables(plan)) => {
                 let changes = plan.into_changes(&self.source).now_or_never()?.unwrap();
                 let reseed = changes.put[0].reseed.clone();
+                let unobserved =
+                    String::from_iter(changes.put[0].unobserved.as_ref().map(intervals));
                 self.update = Some(Update::Tables(changes));
-                reseed.map_or("register its new description".into(), |it| {
+                reseed.map_or(format!("register its description{unobserved}"), |it| {
                     format!("register a seed: {}", it.detail)
                 })
             }
             Effect::Streaming(SaveCheckpoint(checkpoint)) => {
-                self.update = Some(Update::Checkpoint(checkpoint));
+                self.update = Some(Update::Checkpoint(checkpoint.clone()));
                 format!(
                     "save a checkpoint at {}, judged through {}",
                     checkpoint.through, checkpoint.judged_through

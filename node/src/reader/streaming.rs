@@ -1,18 +1,19 @@
 //! The reader's decisions during one connection.
 //!
-//! While the catalog is being read, the stream is not, and the feed stands still. So a check covers
-//! every commit that the reader has seen, and its verdicts reach the nodes before any later one does.
-//! Writing a barrier counts as a check: a changed table has stopped before the barrier is reached.
+//! Nothing goes into the feed until a check of the catalog has covered it. So a verdict reaches the
+//! nodes before any progress that is past its DDL. While the catalog is being read, the stream is not,
+//! and the feed stands still. Writing a barrier counts as a check.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use watchd_proto::{History, Lsn, Moment, TableId, Topology, Version, pb};
-use watchd_source::{Catalog, DecodeFingerprint, SourceError, StreamEvent, Transactions};
+use watchd_source::{Catalog, DecodeFingerprint, Scope, SourceError, StreamEvent, Transactions};
 
 use super::acknowledgement::Acknowledgement;
 use super::events::{ComparisonOutcome, StreamingEffect as Effect, StreamingEvent as Event};
-use super::schema_checks::{CheckSchedule, RECHECK_INTERVAL};
+use super::schema_checks::{CheckSchedule, Need, RECHECK_INTERVAL};
 use super::schema_tracker::SchemaTracker;
 use crate::feed::Append;
 
@@ -34,17 +35,25 @@ pub struct Streaming {
     check: Option<Check>,
     /// Why the stream is not read, besides a check.
     pause: Option<Pause>,
+    /// A position with no commit. It waits for a check, unless the stream brings more first.
+    unchecked_progress: Option<Transactions>,
     /// They take effect with the next check, whose catalog is sure to be newer than they are.
     outcomes: Vec<(TableId, ComparisonOutcome)>,
     barrier: Option<Barrier>,
     barriers_written: u64,
     acknowledgement: Acknowledgement,
     registration: Call,
+    has_registration_failed: bool,
     /// The revision that showed our last registration. A plan from before would seed its tables twice.
     registered: u64,
     checkpointing: Call,
     /// The last commit of the checkpoint that is logged, or on its way there.
     checkpointed: Option<pb::Commit>,
+    /// As in the last checkpoint.
+    judged_through: Lsn,
+    run: u64,
+    /// The source has restarted, and no checkpoint says yet how much it kept.
+    is_run_new: bool,
     deadline: Option<Moment>,
     effects: Vec<Effect>,
 }
@@ -61,6 +70,7 @@ enum Phase {
 /// A reading of the catalog that is under way.
 struct Check {
     began: Moment,
+    scope: Scope,
     /// From before it began, so that the catalog is the newer of the two.
     topology: Arc<Topology>,
 }
@@ -87,31 +97,35 @@ enum Call {
 impl Streaming {
     pub fn new(
         history: History,
-        floor: Lsn,
+        (floor, run): (Lsn, u64),
         topology: Arc<Topology>,
-        check_interval: Duration,
         decode: DecodeFingerprint,
     ) -> Self {
-        let checkpoint = topology.source.as_ref().and_then(|source| source.checkpoint);
+        let checkpoint = topology.source.as_ref().and_then(|source| source.checkpoint.clone());
         let checkpoint = checkpoint.unwrap_or_default();
         Self {
             history,
-            phase: Phase::FirstCheck(checkpoint),
             head: floor,
             last_commit: pb::Commit::unknown(floor),
             budget_floor: Lsn(0),
             tracker: SchemaTracker::new(decode, Lsn(checkpoint.judged_through)),
-            schedule: CheckSchedule::new(check_interval),
+            schedule: CheckSchedule::new(),
             check: None,
             pause: None,
+            unchecked_progress: None,
             outcomes: Vec::new(),
             barrier: None,
             barriers_written: 0,
             acknowledgement: Acknowledgement::new(floor, &topology),
             registration: Call::NotBefore(Moment::default()),
+            has_registration_failed: false,
             registered: 0,
             checkpointing: Call::NotBefore(Moment::default()),
             checkpointed: None,
+            judged_through: Lsn(checkpoint.judged_through),
+            run,
+            is_run_new: ![0, run].contains(&checkpoint.run),
+            phase: Phase::FirstCheck(checkpoint),
             deadline: None,
             effects: Vec::new(),
             topology,
@@ -128,6 +142,10 @@ impl Streaming {
 
     pub fn wants_barrier(&self) -> bool {
         self.barrier.is_none()
+    }
+
+    pub fn has_judged(&self, catalog: &Catalog) -> bool {
+        self.tracker.has_judged(catalog, self.topology.revision)
     }
 
     pub fn follow(&mut self, topology: Arc<Topology>) {
@@ -149,13 +167,12 @@ impl Streaming {
             self.take_in(now, event)?;
         }
         self.deadline = None;
+        self.acknowledge();
         if self.check.is_none() {
             self.start_check(now);
         }
         self.register_tables(now);
         self.save_checkpoint(now);
-        let positions = self.acknowledgement.advance(self.head, self.budget_floor);
-        self.effects.extend(positions.map(Effect::Acknowledge));
         Ok(std::mem::take(&mut self.effects))
     }
 
@@ -166,18 +183,20 @@ impl Streaming {
                 assert!(self.wants_barrier(), "barriers are written one at a time");
                 self.barrier = Some(Barrier { callers, written: None });
             }
-            Event::CatalogRead(catalog) => self.end_check(now, Some(catalog))?,
+            Event::CatalogRead(catalog) => self.end_check(now, catalog)?,
             Event::BarrierWritten(catalog) => {
                 self.end_check(now, catalog)?;
                 let plan = self.tracker.plan();
                 let response = pb::BarrierResponse {
                     revision: plan.revision,
                     listing: plan.is_needed,
+                    run: self.run,
                     ..Default::default()
                 };
                 let barrier = self.barrier.as_mut().expect("a barrier was requested");
                 barrier.written = Some((self.barriers_written, response));
             }
+            Event::Disputed(tables) => self.dispute(tables),
             Event::CheckpointAgrees => {
                 self.phase = Phase::Continuing;
                 self.checkpointing = Call::NotBefore(now.plus(CHECKPOINT_INTERVAL));
@@ -189,13 +208,16 @@ impl Streaming {
             }
             Event::TablesRegistered(Some(revision)) => {
                 self.registered = revision;
+                self.has_registration_failed = false;
                 self.registration = Call::NotBefore(now);
             }
             Event::TablesRegistered(None) => {
+                self.has_registration_failed = true;
                 self.registration = Call::NotBefore(now.plus(REGISTRATION_RETRY));
             }
             Event::CheckpointSaved { is_saved } => {
                 self.checkpointed.take_if(|_| !is_saved);
+                self.is_run_new &= !is_saved;
                 self.checkpointing = Call::NotBefore(now.plus(CHECKPOINT_INTERVAL));
             }
         }
@@ -206,7 +228,11 @@ impl Streaming {
         assert!(self.wants_stream(), "the stream must wait for the check");
         match event {
             StreamEvent::Heartbeat => {}
-            StreamEvent::Partial(frames) => self.effects.push(Effect::Spill(frames)),
+            StreamEvent::Partial(frames) => {
+                // The next append must be the rest of this transaction.
+                self.unchecked_progress = None;
+                self.effects.push(Effect::Spill(frames));
+            }
             StreamEvent::Misfit { repeats: 0 } => self.pause = Some(Pause::Misfit(now)),
             StreamEvent::Misfit { repeats }
                 if repeats < MISFIT_CHECKS_MAX && self.tracker.is_changing() =>
@@ -214,16 +240,15 @@ impl Streaming {
                 self.pause = Some(Pause::Misfit(now.plus(RECHECK_INTERVAL)));
             }
             StreamEvent::Misfit { .. } => self.effects.push(Effect::SkipMisfit),
-            StreamEvent::Transactions(read) => {
-                let disputes =
-                    read.disputed.iter().map(|table| (*table, ComparisonOutcome::Disputed));
-                // Ahead of any comparison that has just ended, which a dispute overrules.
-                self.outcomes.splice(..0, disputes);
-                if read.suggest_ddl || !read.disputed.is_empty() || self.schedule.is_overdue(now) {
-                    self.pause = Some(Pause::Unchecked(read));
-                    self.schedule.request();
-                } else {
+            StreamEvent::Transactions(mut read) => {
+                self.dispute(std::mem::take(&mut read.disputed));
+                self.unchecked_progress = None;
+                if self.tracker.covers(read.through) {
                     self.append(read);
+                } else if read.last_commit.is_none() && read.barrier.is_none() {
+                    self.unchecked_progress = Some(read);
+                } else {
+                    self.pause = Some(Pause::Unchecked(read));
                 }
             }
         }
@@ -276,6 +301,19 @@ impl Streaming {
                 .is_none_or(|end| self.is_due(now, end))
     }
 
+    /// What is waiting for a check, the most urgent first.
+    fn need(&self) -> Option<Need> {
+        if matches!(self.pause, Some(Pause::Unchecked(_)))
+            || self.tracker.has_reached_ddl(self.head)
+        {
+            Some(Need::Changes)
+        } else if self.unchecked_progress.is_some() {
+            Some(Need::Progress)
+        } else {
+            self.tracker.is_changing().then_some(Need::Ddl)
+        }
+    }
+
     fn start_check(&mut self, now: Moment) {
         let is_barrier_due = self.pause.is_none()
             && self.barrier.as_ref().is_some_and(|barrier| barrier.written.is_none())
@@ -284,38 +322,65 @@ impl Streaming {
             Some(Pause::Misfit(check_at)) => Some(check_at),
             _ => None,
         };
-        let due =
-            self.schedule.next_due(self.tracker.is_changing()).into_iter().chain(misfit).min();
-        if is_barrier_due {
-            self.barriers_written += 1;
-            self.effects.push(Effect::WriteBarrier(self.barriers_written));
-        } else if due.is_some_and(|at| self.is_due(now, at)) {
-            self.schedule.note_start();
-            for (table, outcome) in std::mem::take(&mut self.outcomes) {
-                self.effects.extend(self.tracker.settle(table, outcome));
-            }
-            self.effects.push(Effect::ReadCatalog);
-        } else {
+        let due = self.schedule.next_due(self.need()).into_iter().chain(misfit).min();
+        if !is_barrier_due && !due.is_some_and(|at| self.is_due(now, at)) {
             return;
         }
-        self.check = Some(Check { began: now, topology: self.topology.clone() });
+        if is_barrier_due || misfit.is_some() {
+            self.schedule.request();
+        }
+        let scope = self.schedule.start(now);
+        for (table, outcome) in std::mem::take(&mut self.outcomes) {
+            self.tracker.settle(table, outcome);
+        }
+        self.barriers_written += u64::from(is_barrier_due);
+        self.effects.push(match is_barrier_due {
+            true => Effect::WriteBarrier(self.barriers_written),
+            false => Effect::ReadCatalog(scope),
+        });
+        self.check = Some(Check { began: now, scope, topology: self.topology.clone() });
     }
 
-    /// With no catalog, a barrier has proved that the last one is still right.
-    fn end_check(&mut self, now: Moment, catalog: Option<Catalog>) -> Result<(), SourceError> {
-        let Check { began, topology } = self.check.take().expect("a check was started");
-        let Some(catalog) = catalog else { return Ok(()) };
-        self.effects.extend(self.tracker.judge(&topology, catalog, self.head)?);
-        self.schedule.note_end(began, now);
-        if let Phase::FirstCheck(checkpoint) = self.phase {
-            self.phase = Phase::ComparingCheckpoint;
-            self.effects.push(Effect::OpenFeed(checkpoint));
-        }
+    fn end_check(&mut self, now: Moment, catalog: Catalog) -> Result<(), SourceError> {
+        let Check { began, scope, topology } = self.check.take().expect("a check was started");
         let is_over = |pause: &mut Pause| !matches!(pause, Pause::Misfit(at) if began < *at);
-        if let Some(Pause::Unchecked(read)) = self.pause.take_if(is_over) {
-            self.append(read);
+        let unchecked = match self.pause.take_if(is_over) {
+            Some(Pause::Unchecked(read)) => Some(read),
+            _ => self.unchecked_progress.take(),
+        };
+        let head = unchecked.as_ref().map_or(self.head, |read| read.through);
+        self.effects.extend(self.tracker.judge(&topology, catalog, head)?);
+        self.schedule.note_end(scope, now);
+        if let Phase::FirstCheck(checkpoint) = &self.phase {
+            self.effects.push(Effect::OpenFeed(checkpoint.clone()));
+            self.phase = Phase::ComparingCheckpoint;
         }
+        unchecked.into_iter().for_each(|read| self.append(read));
         Ok(())
+    }
+
+    /// Each is held already, and the next check ends it.
+    fn dispute(&mut self, tables: BTreeSet<TableId>) {
+        for table in tables {
+            self.effects.extend(self.tracker.dispute(table));
+            self.schedule.request();
+        }
+    }
+
+    /// The source must keep its log from wherever the coordinators could not tell a new reader enough.
+    fn acknowledge(&mut self) {
+        let for_verdicts = self.tracker.unregistered_after();
+        let kept = for_verdicts.map(|after| after.max(self.acknowledgement.acknowledged()));
+        if kept.is_some_and(|kept| kept < self.budget_floor) {
+            if self.has_registration_failed {
+                self.effects.extend(self.tracker.end_unregistered());
+                self.schedule.request();
+            }
+            return;
+        }
+        let limit = if self.is_run_new { Lsn(0) } else { for_verdicts.unwrap_or(self.head) };
+        let positions = self.acknowledgement.advance(self.head, limit, self.budget_floor);
+        self.effects.extend(positions.map(Effect::Acknowledge));
     }
 
     fn register_tables(&mut self, now: Moment) {
@@ -343,10 +408,14 @@ impl Streaming {
         } else {
             self.checkpointing = Call::UnderWay;
             self.checkpointed = Some(self.last_commit);
+            let judged = self.tracker.judged_through().unwrap_or_default();
+            self.judged_through = self.judged_through.max(judged.min(self.head));
             self.effects.push(Effect::SaveCheckpoint(pb::Checkpoint {
                 through: self.head.0,
                 last_commit: self.checkpointed,
-                judged_through: self.tracker.judged_through().0,
+                judged_through: self.judged_through.0,
+                run: self.run,
+                ..Default::default()
             }));
         }
     }

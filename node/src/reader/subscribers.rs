@@ -29,6 +29,31 @@ pub async fn open(
     Ok(stream_from(|outbox| async move { serve(&role, &open, subscribe, requests, outbox).await }))
 }
 
+/// Answers a consumer that has met two runs of the source.
+pub async fn check_sighting(
+    role: &Role,
+    request: pb::CheckSightingRequest,
+) -> Result<pb::CheckSightingResponse, Status> {
+    let open = role.feed()?;
+    let OpenFeed { feed, checkpoint, events, .. } = &open;
+    if request.history != feed.history.0 {
+        return Err(Status::unavailable("the reader is in another history"));
+    }
+    feed.compare_checkpoint(checkpoint).await?;
+    let sighting = request.sighting.unwrap_or_default();
+    let loss = match feed.check_sighting(sighting).await {
+        // Any client can make up a sighting. So it ends the history only if a restore may well have
+        // gone unnoticed: the source has just restarted, and a node that may have seen more is away.
+        Err(FeedError::Forked(cause)) if checkpoint.run != feed.run && role.lacks_a_node(&open) => {
+            _ = events.send(Event::Failed(SourceError::HistoryLost(cause))).await;
+            return Err(Status::unavailable("the source has forked"));
+        }
+        Err(FeedError::Forked(cause)) => Some(cause),
+        checked => checked?,
+    };
+    Ok(pb::CheckSightingResponse { run: feed.run, loss })
+}
+
 async fn serve(
     role: &Role,
     open: &OpenFeed,
@@ -43,7 +68,7 @@ async fn serve(
     }
     role.repairs.admit(&subscribe)?;
     let check = async {
-        feed.compare_checkpoint(*checkpoint).await?;
+        feed.compare_checkpoint(checkpoint).await?;
         feed.await_resume(after.lsn, subscribe.last_commit.unwrap_or_default()).await
     };
     let continues = match check.await {
@@ -53,6 +78,10 @@ async fn serve(
         }
         checked => checked?,
     };
+    if continues {
+        feed.note_proved(subscribe.run, after.lsn);
+        open.compared.lock().insert(subscribe.node.clone());
+    }
     let note_durable = async |durable| {
         let agrees = StreamingEvent::NodeAgrees { node: subscribe.node.clone(), durable };
         events.send(Event::Streaming(agrees)).await.map_err(|_| FeedError::Ended)

@@ -45,7 +45,7 @@ pub async fn serve(
         (0..).zip(spans).filter_map(|(index, span)| Some((index, replicas.cover(&span.into())?)));
     let spans: BTreeMap<u32, Vec<Piece>> = covered.collect();
     let all: Vec<Piece> = spans.values().flatten().cloned().collect();
-    let (pinned, _) =
+    let (pinned, ..) =
         local.pin(&all, Version { history: History(history), lsn: Lsn(0) }, Audience::Peer).await?;
     let _log = store.log_pins.pin(all[0].replica.span.table, pinned.lsn);
     let floors =

@@ -10,7 +10,7 @@ use watchd_proto::transport::HEADWAY_HEADER;
 use watchd_proto::{Lsn, Span, Version, pb};
 
 use crate::load::{Activity, LoadStatus};
-use crate::store::{Piece, Pinned, Store};
+use crate::store::{Frontier, Piece, Pinned, Store};
 
 /// After this the caller is told how far we are, and may try another replica.
 const WAIT_MAX: Duration = Duration::from_secs(2);
@@ -58,13 +58,20 @@ impl LocalReplicas {
         Err(with_headway(status, self.loads.headway()))
     }
 
-    /// Pins pieces of one table at or above `at_least`, and gives the schema of their rows.
+    /// Until then we might serve rows that a repair has voided.
+    pub fn require_revision(&self, revision: u64) -> Result<(), Status> {
+        let unheard = || Status::unavailable("it has not heard of the range yet");
+        (self.store.frontier().revision >= revision).then_some(()).ok_or_else(unheard)
+    }
+
+    /// Pins pieces of one table at or above `at_least`. Also gives the schema of their rows, and a
+    /// frontier that has reached them.
     pub async fn pin(
         &self,
         pieces: &[Piece],
         at_least: Version,
         audience: Audience,
-    ) -> Result<(Pinned<'_>, pb::Schema), Status> {
+    ) -> Result<(Pinned<'_>, pb::Schema, Frontier), Status> {
         let table = pieces.first().ok_or_else(discarded)?.replica.span.table;
         let mut frontiers = self.store.frontiers();
         let deadline = Instant::now() + WAIT_MAX;
@@ -76,6 +83,11 @@ impl LocalReplicas {
             {
                 return Err(discarded());
             }
+            // Rows from a version that was not observed are pinned again, unless DDL never pauses.
+            if audience == Audience::Consumer && frontier.visible(table) == frontier.through {
+                waiting
+                    .take_if(|it: &mut Pinned<'_>| frontier.observed_from(table, it.lsn) != it.lsn);
+            }
             if waiting.is_none() && frontier.through >= at_least.lsn {
                 waiting = self.store.pin(pieces)?;
             }
@@ -86,7 +98,7 @@ impl LocalReplicas {
             };
             if let Some(pinned) = waiting.take_if(|pinned| pinned.lsn <= shown) {
                 let schema = frontier.schemas.get(&table).ok_or_else(discarded)?;
-                return Ok((pinned, (**schema).clone()));
+                return Ok((pinned, (**schema).clone(), frontier.clone()));
             }
             if timeout_at(deadline, frontiers.changed()).await.is_err() {
                 let visible = frontier.visible(table);

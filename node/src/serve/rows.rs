@@ -65,6 +65,7 @@ impl RowSender {
         if request.spans.iter().any(|span| span.table != request.spans[0].table) {
             return Err(Status::invalid_argument("a snapshot is of one table"));
         }
+        self.replicas.require_revision(request.revision)?;
         let reason = request.reason();
         let at_least = Version::from(request.at_least.unwrap_or_default());
         let spans = request
@@ -72,7 +73,7 @@ impl RowSender {
             .into_iter()
             .map(|span| self.replicas.pieces_of(&span.into(), at_least.lsn))
             .collect::<Result<Vec<_>, _>>()?;
-        let (pinned, schema) =
+        let (pinned, schema, frontier) =
             self.replicas.pin(&spans.concat(), at_least, Audience::Consumer).await?;
         let table = spans[0][0].replica.span.table;
         self.resyncs.note(reason, table, &self.replicas.link.topology());
@@ -81,6 +82,8 @@ impl RowSender {
             .send(message(Part::Start(pb::SnapshotStart {
                 lsn: pinned.lsn.0,
                 schema: Some(schema),
+                sighting: frontier.sighting(),
+                observed_lsn: frontier.observed_from(table, pinned.lsn).0,
             })))
             .await?;
         for (index, pieces) in (0..).zip(spans) {
@@ -99,13 +102,10 @@ impl RowSender {
     ) -> Result<(), Status> {
         use pb::copy_response::Part;
         let message = |part| pb::CopyResponse { part: Some(part) };
-        // Until then we might hand on rows that a repair has voided, or serve them past its seed.
-        if block_in_place(|| self.replicas.store.revision()) < request.revision {
-            return Err(Status::unavailable("it has not heard of the range yet"));
-        }
+        self.replicas.require_revision(request.revision)?;
         let pieces = self.replicas.store.replicas().cover(&request.span.unwrap_or_default().into());
         let pieces = pieces.ok_or_else(|| Status::not_found("it does not have the range"))?;
-        let (pinned, schema) = self
+        let (pinned, schema, frontier) = self
             .replicas
             .pin(&pieces, request.at_least.unwrap_or_default().into(), Audience::Peer)
             .await?;
@@ -115,6 +115,7 @@ impl RowSender {
             log_floor: Some(floor.into()),
             horizon_micros: pieces.iter().map(|piece| piece.replica.horizon().time_micros).max(),
             cause: Some(cause),
+            run: frontier.run,
             schema: Some(schema),
         };
         outbox.send(message(Part::Start(start))).await?;

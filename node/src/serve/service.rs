@@ -141,6 +141,15 @@ impl DataService for Service {
         self.role.get()?.barrier(request.get_ref().caller).await.map(Response::new)
     }
 
+    async fn check_sighting(
+        &self,
+        request: Request<pb::CheckSightingRequest>,
+    ) -> Reply<pb::CheckSightingResponse> {
+        let _permit = self.limits.watches.take()?;
+        let role = self.role.get()?;
+        subscribers::check_sighting(&role, request.into_inner()).await.map(Response::new)
+    }
+
     async fn sample(&self, request: Request<pb::SampleRequest>) -> Reply<pb::SampleResponse> {
         self.check_spans(&request, [request.get_ref().span.as_ref()].into_iter())?;
         let _permit = self.limits.snapshots.take()?;

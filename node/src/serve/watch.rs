@@ -4,7 +4,7 @@
 //! So when a log has nothing more, it has nothing more through that frontier. Events and progress
 //! then leave through the same merge, and one cannot overtake the other.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
@@ -30,6 +30,9 @@ pub struct Watcher {
     merge: Merge,
     /// How many columns each table's schema had when it was last sent.
     columns_sent: Vec<(TableId, usize)>,
+    /// The node's, as last sent, and those of the watched tables in one.
+    unobserved: (Arc<BTreeMap<u64, pb::Unobserved>>, pb::Unobserved),
+    sighting_sent: Option<pb::Sighting>,
     frontiers: watch::Receiver<Frontier>,
     /// What wakes it besides `touched`. With none, every move of the frontier does.
     ticks: Option<watch::Receiver<()>>,
@@ -58,6 +61,7 @@ impl Watcher {
         permit: OwnedSemaphorePermit,
         request: pb::WatchRequest,
     ) -> Result<Self, Status> {
+        replicas.require_revision(request.revision)?;
         let touched = Arc::new(Notify::new());
         let mut lanes = Vec::with_capacity(request.spans.len());
         for pb::WatchedSpan { span, after } in request.spans {
@@ -81,6 +85,8 @@ impl Watcher {
             merge: Merge::new(lanes.len() + 1),
             columns_sent,
             lanes,
+            unobserved: Default::default(),
+            sighting_sent: None,
             frontiers: replicas.store.frontiers(),
             ticks: (!request.eager_progress).then(|| notifier.ticks()),
             touched,
@@ -129,8 +135,29 @@ impl Watcher {
         if planted!(EarlyProgress) && self.progress != Lsn(0) {
             self.due.push_back(pb::WatchResponse { progress: visible.lsn.0, ..Default::default() });
         }
+        self.note_unobserved(&frontier);
         self.goal = Some(frontier);
         Ok(())
+    }
+
+    fn note_unobserved(&mut self, frontier: &Frontier) {
+        let (sent, merged) = &mut self.unobserved;
+        if Arc::ptr_eq(sent, &frontier.unobserved) {
+            return;
+        }
+        let mut unobserved = BTreeMap::new();
+        for (TableId(table), _) in &self.columns_sent {
+            let now = frontier.unobserved.get(table).filter(|now| sent.get(table) != Some(now));
+            unobserved.extend(now.map(|now| (*table, now.clone())));
+        }
+        *sent = frontier.unobserved.clone();
+        for interval in unobserved.values().flat_map(|table| &table.intervals) {
+            merged.add(Lsn(interval.after), Lsn(interval.before));
+        }
+        merged.intervals.retain(|interval| interval.before > self.progress.0);
+        if !unobserved.is_empty() {
+            self.due.push_back(pb::WatchResponse { unobserved, ..Default::default() });
+        }
     }
 
     fn read_towards(&mut self, frontier: Frontier) -> Result<(), Status> {
@@ -146,12 +173,17 @@ impl Watcher {
             is_short = step.through < visible;
             self.pass_on(step, &frontier);
         }
+        let sighting = frontier.sighting();
         if has_more || is_short {
             self.goal = Some(frontier);
         } else if self.sent_at.elapsed() >= HEARTBEAT_INTERVAL / 2 {
             self.due
                 .push_back(pb::WatchResponse { progress: self.progress.0, ..Default::default() });
             self.sent_at = Instant::now();
+        }
+        if let Some(first) = self.due.front_mut().filter(|_| sighting != self.sighting_sent) {
+            first.sighting = sighting;
+            self.sighting_sent = sighting;
         }
         Ok(())
     }
@@ -207,7 +239,8 @@ impl Watcher {
                 self.due.push_back(pb::WatchResponse { schemas, ..Default::default() });
             }
         }
-        let progress = step.progress();
+        let observed = |lsn| self.unobserved.1.floor(lsn).max(self.progress);
+        let progress = step.progress().map(observed);
         if step.events.is_empty() && progress.is_none() {
             return;
         }

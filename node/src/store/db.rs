@@ -5,6 +5,7 @@
 //! | default | `format`, `identity`, `frontier` | the format's number, [`Identity`], [`Meta`] |
 //! | default | `witnessed` | the latest value of the coordinators' counter that the node has seen |
 //! | default | `r` + replica, `s` + table | [`ReplicaMeta`] of a ready replica, a schema |
+//! | default | `u` + table | the versions of it that were not observed |
 //! | rows | replica + key | cells |
 //! | log | replica + position of the last event | a batch of events |
 //! | stash | the same | events that wait for their replica's rows |
@@ -26,6 +27,7 @@ pub const META: &[u8] = b"frontier";
 pub const WITNESSED: &[u8] = b"witnessed";
 pub const REPLICAS: u8 = b'r';
 pub const SCHEMAS: u8 = b's';
+pub const UNOBSERVED: u8 = b'u';
 
 const MEMTABLE_BYTES: usize = 16 << 20;
 const MEMTABLES_PER_FAMILY: i32 = 3;
@@ -95,6 +97,9 @@ pub struct Meta {
     /// Tables that show no progress beyond an LSN for now.
     #[prost(btree_map = "uint64, uint64", tag = "6")]
     pub held: BTreeMap<u64, u64>,
+    /// The source's run that the last feed came from. Zero: unknown.
+    #[prost(fixed64, tag = "7")]
+    pub run: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]

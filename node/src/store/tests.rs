@@ -40,6 +40,7 @@ fn batch_of(table: TableId, events: &[Event]) -> Batch {
 
 fn tables(held_at: &[u64]) -> Option<pb::FeedTables> {
     Some(pb::FeedTables {
+        unobserved: Default::default(),
         tracked: vec![pb::TableSchema { table: TABLE.0, schema: None }],
         held: held_at.iter().map(|lsn| (TABLE.0, *lsn)).collect(),
     })
@@ -57,7 +58,7 @@ fn joined() -> (TempDir, Store, Load) {
     let dir = TempDir::new().unwrap();
     let store = Store::open(dir.path()).unwrap();
     store.assign(History(1), 1, &assigned(&[(RANGE.0, KeyRange::default())], 0)).unwrap();
-    let start = Some(pb::FeedStart { feed: 1, gap: true });
+    let start = Some(pb::FeedStart { run: 1, feed: 1, gap: true });
     store
         .apply(Update { start, tables: tables(&[]), through: Lsn(10), ..Update::default() })
         .unwrap();

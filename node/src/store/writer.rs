@@ -10,7 +10,7 @@ use watchd_proto::pb::Reason;
 use watchd_proto::{Batch, History, Lsn, Position, RangeId, TableId, pb, planted};
 
 use super::changes::Changes;
-use super::db::{Db, META, Meta, SCHEMAS, StoreError, decode, meta_key};
+use super::db::{Db, META, Meta, SCHEMAS, StoreError, UNOBSERVED, decode, meta_key};
 use super::frontier::{Frontier, Update};
 use super::replica::Replica;
 use super::replica_set::{Assigned, ReplicaSet};
@@ -24,6 +24,7 @@ pub struct Writer {
     pub meta: Meta,
     pub replicas: ReplicaSet,
     schemas: Arc<BTreeMap<TableId, Arc<pb::Schema>>>,
+    unobserved: Arc<BTreeMap<u64, pb::Unobserved>>,
     /// The tables that the current subscription gets changes for.
     tracked: Vec<TableId>,
     feed: u64,
@@ -42,6 +43,7 @@ impl Writer {
             meta: decode(db.0.get(META)?)?.unwrap_or_default(),
             replicas: ReplicaSet::recover(db.clone())?,
             schemas: Arc::new(schemas.collect()),
+            unobserved: Arc::new(db.records(UNOBSERVED)?.into_iter().collect()),
             db,
             tracked: Vec::new(),
             feed: 0,
@@ -58,7 +60,11 @@ impl Writer {
             ordinal: self.meta.applied.ordinal,
             held: Arc::new(self.meta.held.clone()),
             schemas: self.schemas.clone(),
+            unobserved: self.unobserved.clone(),
             feed: self.feed,
+            run: self.meta.run,
+            last_commit: self.meta.last_commit,
+            revision: self.meta.revision,
         })
     }
 
@@ -79,8 +85,8 @@ impl Writer {
         }
         if !same_history {
             self.meta = Meta { history: history.0, ..Meta::default() };
-            self.frontier_unpublished = true;
         }
+        self.frontier_unpublished = true;
         self.meta.revision = revision;
         self.tracked.clear();
         write.put(META, self.meta.encode_to_vec());
@@ -106,6 +112,7 @@ impl Writer {
         let mut changes = Changes::new(&db, &events);
         if let Some(start) = start {
             self.feed = start.feed;
+            self.meta.run = start.run;
             if start.gap {
                 self.skip_gap(&mut changes.write, through, last_commit.unwrap_or_default());
             }
@@ -190,6 +197,17 @@ impl Writer {
             self.widen(write, TableId(table), schema.unwrap_or_default());
         }
         self.meta.held = tables.held;
+        if *self.unobserved != tables.unobserved {
+            let before = std::mem::replace(&mut self.unobserved, Arc::new(tables.unobserved));
+            for table in before.keys().filter(|table| !self.unobserved.contains_key(table)) {
+                write.delete(meta_key(UNOBSERVED, *table));
+            }
+            for (table, now) in
+                self.unobserved.iter().filter(|(table, now)| before.get(table) != Some(now))
+            {
+                write.put(meta_key(UNOBSERVED, *table), now.encode_to_vec());
+            }
+        }
     }
 
     /// Lets the keys of tracked tables that no replica has join the feed where it is now.

@@ -18,6 +18,7 @@ use watchd_proto::{Malformed, Moment, Topology, Version, pb};
 
 use self::batcher::BarrierBatcher;
 use crate::error::AttemptError;
+use crate::stream::lineage::Runs;
 
 /// The reader may have a backlog to read first. Asking again would only go to the back of it.
 const BARRIER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,6 +41,7 @@ type Outcome = Shared<BoxFuture<'static, Result<Barrier, AttemptError>>>;
 pub struct Barriers {
     /// Names this client's barriers and watches to the nodes. Never zero.
     pub caller: u64,
+    pub runs: Arc<Runs>,
     link: Arc<Link>,
     timer: Histogram,
     latest: Arc<Mutex<Option<Barrier>>>,
@@ -54,6 +56,7 @@ impl Barriers {
     pub fn new(link: Arc<Link>, timer: Histogram) -> Self {
         Self {
             caller: RandomState::new().hash_one(()) | 1,
+            runs: Arc::default(),
             link,
             timer,
             latest: Arc::default(),
@@ -100,11 +103,12 @@ impl Barriers {
             let latest = self.latest.clone();
             let timer = self.timer.clone();
             let caller = self.caller;
+            let runs = self.runs.clone();
             let batcher = self.batcher.clone();
             let task = tokio::spawn(async move {
                 batcher.wait().await;
                 let asked = clock::now();
-                let barrier = ask(&link, caller, asked).await?;
+                let barrier = ask(&link, &runs, caller, asked).await?;
                 timer.observe(clock::now().since(asked).as_secs_f64());
                 batcher.note_barrier();
                 Ok(latest.lock().insert(barrier).clone())
@@ -117,7 +121,12 @@ impl Barriers {
     }
 }
 
-async fn ask(link: &Link, caller: u64, asked: Moment) -> Result<Barrier, AttemptError> {
+async fn ask(
+    link: &Link,
+    runs: &Runs,
+    caller: u64,
+    asked: Moment,
+) -> Result<Barrier, AttemptError> {
     let mut topologies = link.topologies();
     let topology = link.topology();
     if !topology.is_attached() {
@@ -134,7 +143,8 @@ async fn ask(link: &Link, caller: u64, asked: Moment) -> Result<Barrier, Attempt
         link.topology_from(answer.revision).await;
         Ok(Barrier {
             asked,
-            version: answer.version.ok_or(Malformed("barrier"))?.into(),
+            version: runs
+                .note_barrier(answer.version.ok_or(Malformed("barrier"))?.into(), answer.run),
             listing: answer.listing,
             invisible_xids: answer.unseen.into(),
         })

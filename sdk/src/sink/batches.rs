@@ -2,7 +2,7 @@
 //!
 //! A commit needs a version at which every table is whole. Each progress is one. So is the point
 //! just below an event's version, unless a resync has come since the last progress: until the next,
-//! the tables are at different versions.
+//! the tables are at different versions. Nor is it if the last progress precedes unobserved versions.
 
 use watchd_proto::{Lsn, TableName};
 
@@ -28,6 +28,8 @@ pub struct Batches {
     /// Nothing above this is taken, unless a snapshot is.
     limit: Option<Version>,
     has_ended: bool,
+    /// The cut is at an edge of unobserved versions, which an archive must record.
+    is_at_edge: bool,
     /// Something has been taken, and no commit after it.
     is_open: bool,
 }
@@ -48,12 +50,13 @@ impl Batches {
             cut: None,
             limit,
             has_ended: false,
+            is_at_edge: false,
             is_open: false,
         }
     }
 
     pub fn has_room(&self) -> bool {
-        !self.has_ended && !self.is_full()
+        !self.has_ended && !self.is_at_edge && !self.is_full()
     }
 
     fn is_full(&self) -> bool {
@@ -91,7 +94,7 @@ impl Batches {
             Signal::Resync(..) => self.whole = None,
             Signal::Event(event) => {
                 let below = Version { lsn: Lsn(event.version.lsn.0 - 1), ..event.version };
-                if let Some(whole) = self.whole.as_ref().filter(|whole| whole.version() < below) {
+                if let Some(whole) = self.last_observed().filter(|whole| whole.version() < below) {
                     self.cut_at(whole.at(below.lsn));
                 }
             }
@@ -101,18 +104,25 @@ impl Batches {
         self.signals.push(signal);
     }
 
+    /// The last whole point, if the versions that follow it are whole too.
+    fn last_observed(&self) -> Option<&Cursor> {
+        self.whole.as_ref().filter(|whole| !whole.evidence().precedes_unobserved)
+    }
+
     fn cut_at(&mut self, mut cursor: Cursor) {
         let version = cursor.version();
         if let Some(limit) = self.limit.filter(|to| version >= *to || version.history > to.history)
         {
             // Every event so far is at or below the point after the last cut.
             let is_exact = |whole: &Cursor| whole.version() < limit && limit <= version;
-            if self.whole.as_ref().is_some_and(is_exact) {
+            if self.last_observed().is_some_and(is_exact) {
                 cursor = cursor.at(limit.lsn);
             }
             self.has_ended = true;
         }
-        self.whole = Some(cursor.clone());
+        let before = self.whole.replace(cursor.clone());
+        self.is_at_edge =
+            before.iter().chain([&cursor]).any(|it| it.evidence().precedes_unobserved);
         self.cut = Some((self.signals.len(), cursor));
     }
 
@@ -124,6 +134,7 @@ impl Batches {
         let rest = self.signals.split_off(count);
         self.bytes = rest.iter().filter_map(Signal::record).map(|record| record.bytes()).sum();
         self.is_open = commit.is_none();
+        self.is_at_edge = false;
         Batch { signals: std::mem::replace(&mut self.signals, rest), commit }
     }
 }

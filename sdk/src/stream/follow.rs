@@ -1,5 +1,6 @@
 //! One watch stream to each node that holds a wanted span, merged.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::task::Poll;
 use std::time::Duration;
@@ -20,15 +21,31 @@ pub const SILENCE_MAX: Duration = Duration::from_secs(3);
 pub enum FollowEvent {
     Step(Step),
     Schemas(Vec<pb::TableSchema>),
+    /// By table: versions at which there must be no progress.
+    Unobserved(BTreeMap<u64, pb::Unobserved>),
+    /// It covers what follows.
+    Sighting(pb::Sighting),
     /// The streams are of no further use.
     Resyncs(Vec<pb::Resync>),
     /// A node is there, with nothing new.
     Heartbeat,
 }
 
+/// Keys of one range, and a node that has them.
+pub struct Piece {
+    pub node: String,
+    pub span: Span,
+    /// Exclusive.
+    pub after: Position,
+    /// The revision of the range's last repair, which the node must have heard of.
+    pub repaired: u64,
+}
+
 pub struct Follower {
     lanes: Vec<Lane>,
     merge: Merge,
+    /// The rest of a message whose sighting has been passed on, and its lane.
+    unfinished: Option<(usize, pb::WatchResponse)>,
 }
 
 struct Lane {
@@ -40,25 +57,30 @@ struct Lane {
 }
 
 impl Follower {
-    /// Each piece is a node, a span that it holds, and the position after which to start.
     /// Progress comes at once after the barriers of `caller`, if there is one.
     pub async fn open(
         link: &Link,
         topology: &Topology,
         caller: Option<u64>,
-        pieces: impl IntoIterator<Item = (String, Span, Position)>,
+        pieces: impl IntoIterator<Item = Piece>,
     ) -> Result<Self, AttemptError> {
-        let watched = |span: Span, after: Position| pb::WatchedSpan {
-            span: Some(span.into()),
-            after: Some(after.into()),
-        };
-        let nodes =
-            by_node(pieces.into_iter().map(|(node, span, after)| (node, watched(span, after))));
+        let nodes = by_node(pieces.into_iter().map(|piece| (piece.node.clone(), piece)));
         let caller = caller.unwrap_or(0);
         let eager_progress = nodes.len() > 1;
-        let lanes = try_join_all(nodes.into_iter().map(|(node, spans)| async move {
-            let request =
-                pb::WatchRequest { history: topology.history().0, spans, eager_progress, caller };
+        let lanes = try_join_all(nodes.into_iter().map(|(node, pieces)| async move {
+            let revision = pieces.iter().map(|piece| piece.repaired).max().unwrap_or(0);
+            let watched = |Piece { span, after, .. }| pb::WatchedSpan {
+                span: Some(span.into()),
+                after: Some(after.into()),
+            };
+            let spans = pieces.into_iter().map(watched).collect();
+            let request = pb::WatchRequest {
+                history: topology.history().0,
+                spans,
+                eager_progress,
+                caller,
+                revision,
+            };
             match within(SILENCE_MAX, async { link.data(topology, &node)?.watch(request).await })
                 .await
             {
@@ -72,7 +94,7 @@ impl Follower {
             }
         }))
         .await?;
-        Ok(Self { merge: Merge::new(lanes.len()), lanes })
+        Ok(Self { merge: Merge::new(lanes.len()), lanes, unfinished: None })
     }
 
     /// Safe to cancel.
@@ -80,9 +102,19 @@ impl Follower {
         if let Some(step) = self.merge.pop() {
             return Ok(FollowEvent::Step(step));
         }
-        let (index, message) = self.receive().await;
+        let (index, message) = match self.unfinished.take() {
+            Some((index, message)) => (index, Ok(message)),
+            None => self.receive().await,
+        };
         let lane = &mut self.lanes[index];
-        let message = message.map_err(|status| AttemptError::node(&lane.node, status))?;
+        let mut message = message.map_err(|status| AttemptError::node(&lane.node, status))?;
+        if let Some(sighting) = message.sighting.take() {
+            self.unfinished = Some((index, message));
+            return Ok(FollowEvent::Sighting(sighting));
+        }
+        if !message.unobserved.is_empty() {
+            return Ok(FollowEvent::Unobserved(message.unobserved));
+        }
         if !message.resyncs.is_empty() {
             return Ok(FollowEvent::Resyncs(message.resyncs));
         }

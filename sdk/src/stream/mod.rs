@@ -1,6 +1,7 @@
 //! From many nodes' streams to one: snapshots at one version, and events in one order.
 
 mod follow;
+pub mod lineage;
 pub mod refusal;
 pub mod seek;
 pub mod selection;

@@ -9,15 +9,17 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use tonic::{Status, Streaming};
-use watchd_net::cluster::{Link, Retry, within};
+use watchd_net::cluster::{Retry, within};
 use watchd_proto::pb::snapshot_response::Part;
 use watchd_proto::{
     Assembler, Batch, BatchBuilder, Key, KeyRange, Lsn, Malformed, Op, Position, Span, Table,
     Topology, Version, pb,
 };
 
-use super::follow::{FollowEvent, Follower};
+use super::follow::{FollowEvent, Follower, Piece};
+use super::lineage::Lineage;
 use super::{by_node, route, widen};
+use crate::Client;
 use crate::error::AttemptError;
 
 /// Past this, the nodes are asked again, for snapshots that hold those changes.
@@ -49,18 +51,27 @@ async fn next_part(stream: &mut Streaming<pb::SnapshotResponse>) -> Result<Part,
 
 impl Snapshot {
     pub async fn open(
-        link: &Link,
+        client: &Client,
         topology: &Topology,
         (table, keys): (&Table, &KeyRange),
         (mut at_least, mut reason): (Lsn, pb::Reason),
         retry: &Retry,
+        lineage: &mut Lineage,
     ) -> Result<Self, AttemptError> {
         let pieces = route(topology, table, keys, retry)?.into_iter();
         let pieces: Vec<_> =
             pieces.map(|(node, keys)| (node, Span { table: table.id, keys })).collect();
         loop {
-            let mut snapshot = Self::pin(link, topology, &pieces, at_least, reason).await?;
-            if snapshot.align(link, topology, &pieces).await? {
+            let version = Version { history: topology.history(), lsn: at_least };
+            let request = pb::SnapshotRequest {
+                spans: Vec::new(),
+                at_least: Some(version.into()),
+                reason: reason.into(),
+                revision: 0,
+            };
+            let mut snapshot =
+                Self::pin(client, topology, (table, &pieces), &request, lineage).await?;
+            if snapshot.align(client, topology, &pieces, lineage).await? {
                 return Ok(snapshot);
             }
             at_least = snapshot.version.lsn;
@@ -69,20 +80,18 @@ impl Snapshot {
     }
 
     async fn pin(
-        link: &Link,
+        client: &Client,
         topology: &Topology,
-        pieces: &[(String, Span)],
-        lsn: Lsn,
-        reason: pb::Reason,
+        (table, pieces): (&Table, &[(String, Span)]),
+        request: &pb::SnapshotRequest,
+        lineage: &mut Lineage,
     ) -> Result<Self, AttemptError> {
-        let at_least = Version { history: topology.history(), lsn };
+        let link = client.link();
         let nodes = by_node(pieces.iter().map(|(node, span)| (node.clone(), span.clone().into())));
         let opened = try_join_all(nodes.into_iter().map(|(node, spans)| async move {
-            let request = pb::SnapshotRequest {
-                spans,
-                at_least: Some(at_least.into()),
-                reason: reason.into(),
-            };
+            let repaired = |span: &pb::Span| table.ranges.get(&span.start).last_repair;
+            let revision = spans.iter().map(repaired).max().unwrap_or(0);
+            let request = pb::SnapshotRequest { spans, revision, ..request.clone() };
             let open = async {
                 let mut stream = link.data(topology, &node)?.snapshot(request).await?.into_inner();
                 match next_part(&mut stream).await? {
@@ -99,15 +108,16 @@ impl Snapshot {
 
         let order = pieces.iter().map(|(node, _)| node.clone()).collect();
         let mut snapshot = Self {
-            version: at_least,
+            version: request.at_least.unwrap_or_default().into(),
             schema: Arc::default(),
             nodes: BTreeMap::new(),
             order,
             overlay: BTreeMap::new(),
         };
         for (node, start, stream) in opened {
+            lineage.admit(client, topology, start.sighting).await?;
             let lsn = Lsn(start.lsn);
-            snapshot.version.lsn = snapshot.version.lsn.max(lsn);
+            snapshot.version.lsn = snapshot.version.lsn.max(lsn).max(Lsn(start.observed_lsn));
             widen(&mut snapshot.schema, start.schema.unwrap_or_default());
             snapshot
                 .nodes
@@ -119,21 +129,23 @@ impl Snapshot {
     /// Fills the overlay. False if the changes in between do not fit one.
     async fn align(
         &mut self,
-        link: &Link,
+        client: &Client,
         topology: &Topology,
         pieces: &[(String, Span)],
+        lineage: &mut Lineage,
     ) -> Result<bool, AttemptError> {
         let target = Position::end_of(self.version.lsn);
         let behind: Vec<_> = (pieces.iter())
             .map(|(node, span)| {
-                (node.clone(), span.clone(), Position::end_of(self.nodes[node].lsn))
+                let after = Position::end_of(self.nodes[node].lsn);
+                Piece { node: node.clone(), span: span.clone(), after, repaired: 0 }
             })
-            .filter(|(_, _, after)| *after < target)
+            .filter(|piece| piece.after < target)
             .collect();
         if behind.is_empty() {
             return Ok(true);
         }
-        let mut follower = Follower::open(link, topology, None, behind).await?;
+        let mut follower = Follower::open(client.link(), topology, None, behind).await?;
         let mut bytes = 0;
         loop {
             match follower.next().await? {
@@ -159,7 +171,9 @@ impl Snapshot {
                     }
                 }
                 FollowEvent::Resyncs(_) => return Ok(false),
-                FollowEvent::Heartbeat => {}
+                FollowEvent::Sighting(new) => lineage.admit(client, topology, Some(new)).await?,
+                // Another node has vouched for the target.
+                FollowEvent::Unobserved(_) | FollowEvent::Heartbeat => {}
             }
         }
     }

@@ -2,6 +2,7 @@
 //! a snapshot for each table that cannot be continued, and follows the nodes from there. Whatever
 //! ends an attempt, the next one starts at the last position that was passed on.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,11 +12,12 @@ use tokio::time::Instant;
 use watchd_net::cluster::Retry;
 use watchd_proto::pb::Reason;
 use watchd_proto::{
-    Batch, Cursor, History, KeyRange, Lsn, Position, Span, Step, TableId, TableName, Topology,
-    Version, pb,
+    Batch, Cursor, Evidence, History, KeyRange, Lsn, Position, Span, Step, TableId, TableName,
+    Topology, Version, pb,
 };
 
-use super::follow::{FollowEvent, Follower, SILENCE_MAX};
+use super::follow::{FollowEvent, Follower, Piece, SILENCE_MAX};
+use super::lineage::Lineage;
 use super::selection::Selection;
 use super::signal::{Cause, Signal, Table};
 use super::snapshot::Snapshot;
@@ -43,7 +45,10 @@ pub struct WatchTask {
     /// The newest version of which the consumer has seen anything. No snapshot may be older.
     reached: Lsn,
     /// The last progress, unless a resync has followed it. A reconnection does not repeat it.
-    announced: Option<Cursor>,
+    announced: Option<Lsn>,
+    /// Of all the tables, for as far as it lies ahead.
+    unobserved: pb::Unobserved,
+    lineage: Lineage,
 }
 
 struct WatchedTable {
@@ -60,6 +65,15 @@ struct ConsumerCopy {
     after: Position,
     /// As last announced. Empty if it has not been.
     schema: Arc<pb::Schema>,
+    /// It is from after every repair through this revision. `None` for a cursor that does not say.
+    last_repair: Option<u64>,
+}
+
+impl ConsumerCopy {
+    /// Whether it may have rows from a replica that a repair has since voided.
+    fn is_repaired(&self, table: &watchd_proto::Table, keys: &KeyRange) -> bool {
+        self.last_repair.is_some_and(|known| known < table.last_repair(keys))
+    }
 }
 
 impl WatchTask {
@@ -69,6 +83,7 @@ impl WatchTask {
         cursor: Option<&Cursor>,
         updates: mpsc::Sender<Update>,
     ) -> Result<Self, Error> {
+        let evidence = cursor.map(Cursor::evidence).unwrap_or_default();
         let mut watched: Vec<WatchedTable> = Vec::new();
         for selection in selections {
             let name = selection.name()?;
@@ -86,6 +101,7 @@ impl WatchTask {
                     span: span.clone(),
                     after: Position::end_of(lsn),
                     schema: Arc::default(),
+                    last_repair: evidence.last_repair,
                 }),
             };
             watched.push(WatchedTable { name, selection, copy });
@@ -104,6 +120,8 @@ impl WatchTask {
             origin,
             reached,
             announced: None,
+            unobserved: pb::Unobserved::default(),
+            lineage: Lineage::new(evidence.sighting),
         })
     }
 
@@ -136,10 +154,12 @@ impl WatchTask {
 
         let mut copies = Vec::new();
         for (index, span) in spans.into_iter().enumerate() {
-            let copy = match self.watched[index].copy.clone() {
+            let last_repair = topology.tables[&self.watched[index].name].last_repair(&span.keys);
+            let mut copy = match self.watched[index].copy.clone() {
                 Ok(copy) => ConsumerCopy { span, ..copy },
                 Err(cause) => self.resync(&topology, index, span, cause).await?,
             };
+            copy.last_repair = copy.last_repair.max(Some(last_repair));
             self.watched[index].copy = Ok(copy.clone());
             copies.push(copy);
         }
@@ -168,11 +188,15 @@ impl WatchTask {
             ))
         } else {
             let source = topology.source.as_ref().filter(|source| source.history != history.0);
-            source.map(|source| source.cause.clone().unwrap_or_default())
+            source
+                .map(|source| source.cause.clone().unwrap_or_default())
+                .or(self.lineage.loss.take())
         };
         if ended.is_some() {
             self.origin = (topology.cluster, topology.history());
             self.reached = Lsn(0);
+            self.unobserved = pb::Unobserved::default();
+            self.lineage = Lineage::default();
         }
         for (watched, span) in self.watched.iter_mut().zip(spans) {
             let Ok(copy) = &watched.copy else { continue };
@@ -183,6 +207,9 @@ impl WatchTask {
             } else if !copy.span.keys.covers(&span.keys) {
                 watched.copy =
                     Err(Reason::SelectionWidened.because("the cursor covers fewer keys"));
+            } else if copy.is_repaired(&topology.tables[&watched.name], &span.keys) {
+                let why = "a replica differed from the source, so the range was seeded again";
+                watched.copy = Err(Reason::Repaired.because(why));
             }
         }
         Ok(())
@@ -199,14 +226,21 @@ impl WatchTask {
         let nothing = KeyRange { end: Some(span.keys.start.clone()), ..span.keys.clone() };
         let keys = if self.watched[index].selection.changes_only { &nothing } else { &span.keys };
         let selected = (&topology.tables[&name], keys);
-        let mut snapshot = Snapshot::open(
-            self.client.link(),
+        let opened = Snapshot::open(
+            &self.client,
             topology,
             selected,
             (self.reached, cause.reason()),
             &self.retry,
+            &mut self.lineage,
         )
-        .await?;
+        .await;
+        // After a restore, no node may ever get as far as the consumer has been.
+        if opened.is_err() && self.lineage.loss.is_none() {
+            _ = tokio::time::timeout(SILENCE_MAX, self.lineage.check(self.client.link(), topology))
+                .await;
+        }
+        let mut snapshot = opened?;
         self.client.instruments().resyncs.with_label_values(&[cause.reason().word()]).inc();
         self.announced = None;
         let table = Table::new(name, index, span.keys.clone(), snapshot.schema.clone());
@@ -221,7 +255,8 @@ impl WatchTask {
             "a snapshot is no older than what was emitted"
         );
         self.reached = snapshot.version.lsn;
-        Ok(ConsumerCopy { span, after: Position::end_of(self.reached), schema: snapshot.schema })
+        let after = Position::end_of(self.reached);
+        Ok(ConsumerCopy { span, after, schema: snapshot.schema, last_repair: None })
     }
 
     fn tables(&self, copies: &[ConsumerCopy]) -> Arc<[(TableId, Table)]> {
@@ -249,9 +284,15 @@ impl WatchTask {
             let routed =
                 route(topology, &topology.tables[&watched.name], &copy.span.keys, &self.retry)?;
             let table = copy.span.table;
-            pieces.extend(
-                routed.into_iter().map(|(node, keys)| (node, Span { table, keys }, copy.after)),
-            );
+            for (node, keys) in routed {
+                let repaired = topology.tables[&watched.name].ranges.get(&keys.start.0).last_repair;
+                pieces.push(Piece {
+                    node,
+                    span: Span { table, keys },
+                    after: copy.after,
+                    repaired,
+                });
+            }
         }
         let spans: Arc<[(TableName, Span)]> = self
             .watched
@@ -260,9 +301,13 @@ impl WatchTask {
             .map(|(watched, copy)| (watched.name.clone(), copy.span.clone()))
             .collect();
         let mut topologies = self.client.link().topologies();
+        let as_opened = copies.to_vec();
         let outdated = |newer: &Arc<Topology>| {
-            spans.iter().any(|(name, span)| {
-                newer.tables.get(name).is_none_or(|table| table.id != span.table)
+            spans.iter().zip(&as_opened).any(|((name, span), copy)| {
+                let is_void = |table: &watchd_proto::Table| {
+                    table.id != span.table || copy.is_repaired(table, &span.keys)
+                };
+                newer.tables.get(name).is_none_or(is_void)
             })
         };
         let mut outdated = std::pin::pin!(async { _ = topologies.wait_for(outdated).await });
@@ -293,6 +338,10 @@ impl WatchTask {
                         }
                     }
                 }
+                FollowEvent::Sighting(new) => {
+                    self.lineage.admit(&self.client, topology, Some(new)).await?
+                }
+                FollowEvent::Unobserved(tables) => self.note_unobserved(tables, copies),
                 FollowEvent::Resyncs(resyncs) => {
                     for pb::Resync { span, cause } in resyncs {
                         let table = span.unwrap_or_default().table;
@@ -317,28 +366,56 @@ impl WatchTask {
         }
     }
 
+    /// A table's own position was vouched for when the consumer got there, whatever a later reader doubts.
+    fn note_unobserved(&mut self, tables: BTreeMap<u64, pb::Unobserved>, copies: &[ConsumerCopy]) {
+        for copy in copies {
+            for interval in tables.get(&copy.span.table.0).into_iter().flat_map(|it| &it.intervals)
+            {
+                self.unobserved.add(Lsn(interval.after).max(copy.after.lsn), Lsn(interval.before));
+            }
+        }
+        self.unobserved.intervals.retain(|interval| interval.before > self.reached.0);
+    }
+
+    /// It adds a progress at each edge of unobserved versions, and the first says what follows. A sink
+    /// or a replay takes any other version between two progresses for one at which it may stop.
     async fn emit(
         &mut self,
         topology: &Topology,
-        step: Step,
+        mut step: Step,
         copies: &mut [ConsumerCopy],
         tables: &Arc<[(TableId, Table)]>,
         spans: &Arc<[(TableName, Span)]>,
     ) {
         let (_, history) = self.origin;
-        // Until every table has been brought to the newest snapshot, no version fits them all.
-        let progress = step.progress().filter(|lsn| *lsn >= self.reached);
-        copies.iter_mut().for_each(|copy| copy.after = copy.after.max(step.through));
-        self.reached = self.reached.max(step.through.lsn);
-        if !step.events.is_empty() {
-            self.client.instruments().note_events(&step.events);
-            self.send(Update::Events(history, tables.clone(), step.events)).await;
-        }
-        if let Some(lsn) = progress {
-            let cursor = Cursor::issued(topology, Version { history, lsn }, spans.clone());
-            if self.announced.as_ref() != Some(&cursor) {
-                self.announced = Some(cursor.clone());
-                self.send(Update::Signal(Signal::Progress(cursor))).await;
+        let edges =
+            self.unobserved.intervals.iter().flat_map(|it| [(it.after, true), (it.before, false)]);
+        let passed = edges.filter(|(edge, _)| (self.reached.0..step.through.lsn.0).contains(edge));
+        let mut parts = Vec::from_iter(passed.map(|(edge, is_start)| {
+            let through = Position::end_of(Lsn(edge));
+            (Step { events: step.events.split_through(through), through }, is_start)
+        }));
+        parts.push((step, false));
+        for (step, precedes_unobserved) in parts {
+            // Until every table has been brought to the newest snapshot, no version fits them all.
+            let progress = step
+                .progress()
+                .filter(|lsn| *lsn >= self.reached && !self.unobserved.contains(*lsn));
+            copies.iter_mut().for_each(|copy| copy.after = copy.after.max(step.through));
+            self.reached = self.reached.max(step.through.lsn);
+            if !step.events.is_empty() {
+                self.client.instruments().note_events(&step.events);
+                self.send(Update::Events(history, tables.clone(), step.events)).await;
+            }
+            if let Some(lsn) =
+                progress.filter(|lsn| self.announced != Some(*lsn) || precedes_unobserved)
+            {
+                self.announced = Some(lsn);
+                let last_repair = copies.iter().filter_map(|copy| copy.last_repair).max();
+                let evidence =
+                    Evidence { sighting: self.lineage.seen, last_repair, precedes_unobserved };
+                let cursor = Cursor::issued(topology, Version { history, lsn }, spans.clone());
+                self.send(Update::Signal(Signal::Progress(cursor.with_evidence(evidence)))).await;
             }
         }
     }

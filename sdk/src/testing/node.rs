@@ -82,7 +82,11 @@ impl DataService for Service {
             let (name, schema) = world.table_of(&span)?;
             let mut rows = BatchBuilder::default();
             parts.extend((index == 0).then(|| {
-                Part::Start(pb::SnapshotStart { lsn: world.visible().0, schema: Some(schema) })
+                Part::Start(pb::SnapshotStart {
+                    lsn: world.visible().0,
+                    schema: Some(schema),
+                    ..Default::default()
+                })
             }));
             for (key, cells) in world.database.rows_at(name, world.visible()) {
                 if span.keys.contains(&key.0) {
@@ -138,11 +142,19 @@ impl DataService for Service {
             revision,
             listing: false,
             unseen,
+            run: 0,
         }))
     }
 
     async fn sample(&self, _: Request<pb::SampleRequest>) -> Reply<pb::SampleResponse> {
         Ok(Response::new(pb::SampleResponse::default()))
+    }
+
+    async fn check_sighting(
+        &self,
+        _: Request<pb::CheckSightingRequest>,
+    ) -> Reply<pb::CheckSightingResponse> {
+        not_simulated()
     }
 
     async fn seek(&self, _: Request<pb::SeekRequest>) -> Reply<pb::SeekResponse> {

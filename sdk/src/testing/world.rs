@@ -105,6 +105,7 @@ impl World {
         let id = TableId(self.ids.draw());
         let schema = schema_of(key, others).into();
         let created = Table {
+            unobserved: Default::default(),
             id,
             schema,
             fingerprint: Default::default(),

@@ -6,7 +6,7 @@ mod replay;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{pb, planted};
 use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError};
-use watchd_sdk::{Change, Cursor, Event, Signal, TableName, Version};
+use watchd_sdk::{Change, Cursor, Event, Signal, TableName};
 
 use self::entry::{Entry, State, TYPES, ensure_tables};
 pub use self::replay::{Archive, Start};
@@ -18,9 +18,9 @@ pub struct ArchiveSink {
     /// The user chose the name.
     is_named: bool,
     tables: Vec<TableName>,
-    /// `state` and `version` are those of the last commit.
+    /// `state` and `cursor` are those of the last commit.
     state: State,
-    version: Option<Version>,
+    cursor: Option<Cursor>,
     /// The number of the last entry written, committed or not.
     seq: u64,
 }
@@ -28,7 +28,7 @@ pub struct ArchiveSink {
 impl ArchiveSink {
     pub fn new(url: &DatabaseUrl, name: &str, is_named: bool, tables: Vec<TableName>) -> Self {
         let store = LedgerStore::new(url, name, "archive");
-        Self { store, is_named, tables, state: State::default(), version: None, seq: 0 }
+        Self { store, is_named, tables, state: State::default(), cursor: None, seq: 0 }
     }
 
     /// A default name comes from the first table. So with the tables in another order, an archive
@@ -65,7 +65,7 @@ impl ArchiveSink {
                 "watchd_events has been dropped under archive {name}: start another --name"
             )));
         }
-        self.version = ledger.entries()[0].cursor.as_ref().map(Cursor::version);
+        self.cursor = ledger.entries()[0].cursor.clone();
         self.seq = self.state.seq;
         Ok(self.store.finish_claim(claim).await?.0)
     }
@@ -79,19 +79,21 @@ impl ArchiveSink {
         let mut entries = Vec::new();
         let mut schemas = Vec::new();
         let name = self.store.name.clone();
+        let version = self.cursor.as_ref().map(Cursor::version);
+        let is_edge = |cursor: &Cursor| cursor.evidence().precedes_unobserved;
         if self.seq == self.state.seq {
             let left = watchd_sdk::Cause::new(
                 pb::Reason::Unspecified.because("the table was left out of the archive"),
             );
             let dropped = self.state.tables.iter().filter(|table| !self.tables.contains(table));
-            entries.extend(dropped.map(|table| Entry::gap(table, self.version, &left, now)));
+            entries.extend(dropped.map(|table| Entry::gap(table, version, &left, now)));
         }
         for signal in signals {
             entries.push(match signal {
                 Signal::Resync(table, cause) => match self.state.known.contains(table.name()) {
                     true => {
                         tracing::warn!("recording a gap in {}: {}", table.name(), cause.detail);
-                        Entry::gap(table.name(), self.version, cause, now)
+                        Entry::gap(table.name(), version, cause, now)
                     }
                     false => Entry::new("resync", Some(table.name()), now),
                 },
@@ -113,7 +115,10 @@ impl ArchiveSink {
                 other => return Err(stop(format!("this release cannot archive {other:?}"))),
             });
         }
-        if let Some(cursor) = cursor.filter(|_| self.seq > self.state.seq || !entries.is_empty()) {
+        // A replay must find both edges of versions that were not observed.
+        let is_due =
+            self.seq > self.state.seq || !entries.is_empty() || self.cursor.iter().any(is_edge);
+        if let Some(cursor) = cursor.filter(|it| is_due || is_edge(it)) {
             entries.push(Entry::progress(cursor, now));
         }
         let numbered = entries.into_iter().zip(self.seq + 1..);
@@ -139,7 +144,7 @@ impl ArchiveSink {
         let text = serde_json::to_string(&state).map_err(stop)?;
         self.store.commit(claim, cursor, (state.seq > self.state.seq).then_some(&text)).await?;
         self.state = state;
-        self.version = Some(cursor.version());
+        self.cursor = Some(cursor.clone());
         Ok(())
     }
 }

@@ -179,7 +179,7 @@ impl Replay {
         // from after. Then only a replay from the beginning is right.
         if cursor
             .zip(replay.last_cursor.as_ref())
-            .is_some_and(|(ours, its)| ours != its.at(ours.version().lsn))
+            .is_some_and(|(ours, its)| ours.joined(&its.at(ours.version().lsn)).is_none())
         {
             replay.seq = 0;
             replay.start = Start::Beginning;
@@ -347,12 +347,14 @@ impl Replay {
 
     /// Call it once every event through `until` has been emitted, and none after.
     fn end_at_until(&mut self, signals: &mut Vec<Signal>) -> Result<(), SinkError> {
-        let goal = self
-            .until
-            .zip(self.last_cursor.as_ref())
-            .filter(|(until, last_cursor)| last_cursor.version() <= *until);
+        let goal = self.until.zip(self.last_cursor.as_ref()).filter(|(until, last)| {
+            match last.evidence().precedes_unobserved {
+                true => last.version() == *until,
+                false => last.version() <= *until,
+            }
+        });
         let (until, last_cursor) = goal.ok_or_else(|| {
-            stop("--until is before a table's first snapshot, or in a gap: the archive has no state of that version")
+            stop("--until is before a table's first snapshot, in a gap, or too near a schema change: the archive has no state of that version")
         })?;
         signals.push(Signal::Progress(last_cursor.at(until.lsn)));
         self.has_ended = true;

@@ -88,11 +88,12 @@ impl Connection for PostgresConnection {
         let floor =
             found.ok_or(SourceError::unavailable("the slot has just been dropped"))?.confirmed;
         let end = slot::flushed_wal(&sql).await?;
+        let run = slot::run(&sql).await?;
 
         let share = Arc::<StreamShare>::default();
         let stream = PostgresStream::new(receiver, floor, source.wal_budget_bytes, share.clone());
         let session = PostgresSession::open(source, sql, name, sender, floor, share).await?;
-        Ok(Attached { floor, end, stream: Box::new(stream), session: Arc::new(session) })
+        Ok(Attached { floor, end, run, stream: Box::new(stream), session: Arc::new(session) })
     }
 }
 

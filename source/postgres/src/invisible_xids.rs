@@ -48,7 +48,7 @@ impl InvisibleXids {
         sql: &Client,
         tables: &PublishedTables,
     ) -> Result<(), PostgresError> {
-        let watchable = || tables.values().flat_map(|table| &table.fingerprint);
+        let watchable = || tables.tables.values().flat_map(|table| &table.fingerprint);
         for writer in sql.query_typed(WRITERS, &[]).await? {
             if watchable().any(|table| table.storage.contains_key(&writer.get(1))) {
                 self.note(writer.get(0));
@@ -58,12 +58,9 @@ impl InvisibleXids {
     }
 
     /// Forgets those that have become visible.
-    pub async fn refresh(&self, sql: &Client) -> Result<(), PostgresError> {
-        let rows = sql.query_typed("SELECT pg_current_snapshot()::text", &[]).await?;
-        let snapshot: SqlSnapshot = rows.first().map_or("", |row| row.get(0)).parse()?;
+    pub fn refresh(&self, snapshot: SqlSnapshot) {
         let mut state = self.0.lock();
         state.xids.retain(|xid| snapshot.sees(*xid) != Some(true));
         state.snapshot = Some(snapshot);
-        Ok(())
     }
 }

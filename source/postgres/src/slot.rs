@@ -52,6 +52,12 @@ pub async fn retention(sql: &Client, name: &str) -> Result<(Lsn, u64), PostgresE
     Ok((row.get::<_, &str>(0).parse()?, row.get::<_, i64>(1).try_into().unwrap_or(0)))
 }
 
+/// When the server started, in microseconds.
+pub async fn run(sql: &Client) -> Result<u64, PostgresError> {
+    let query = "SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8";
+    Ok(sql.query_one(query, &[]).await?.get::<_, i64>(0).cast_unsigned())
+}
+
 pub async fn flushed_wal(sql: &Client) -> Result<Lsn, PostgresError> {
     let row = sql.query_one("SELECT pg_current_wal_flush_lsn()::text", &[]).await?;
     Ok(row.get::<_, &str>(0).parse()?)

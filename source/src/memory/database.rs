@@ -23,13 +23,21 @@ pub(super) enum Entry {
     /// It may set one row, and the stream shows nothing of that.
     Ddl {
         table: TableName,
-        is_breaking: bool,
+        kind: DdlKind,
         sets: Option<(u64, u64)>,
     },
     Barrier {
         connection: u64,
         id: u64,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum DdlKind {
+    Alter,
+    Rewrite,
+    /// The row that it sets lasts for one position.
+    Undone,
 }
 
 #[derive(Clone, Debug)]
@@ -69,6 +77,10 @@ impl Database {
         Lsn(self.log.len() as u64)
     }
 
+    pub(super) fn run(&self) -> u64 {
+        self.first_open + 1
+    }
+
     /// `None` if there is no slot.
     pub fn acknowledged(&self) -> Option<Lsn> {
         self.slot.map(|slot| slot.acknowledged)
@@ -80,17 +92,27 @@ impl Database {
 
     /// Creates the table, or changes its columns. `sets` is a row's id and new value.
     pub fn alter(&mut self, table: &TableName, sets: Option<(u64, u64)>) {
-        self.append(Entry::Ddl { table: table.clone(), is_breaking: true, sets });
+        self.append(Entry::Ddl { table: table.clone(), kind: DdlKind::Alter, sets });
     }
 
     /// DDL of which the catalog cannot tell whether it has changed rows.
     pub fn rewrite(&mut self, table: &TableName, sets: Option<(u64, u64)>) {
-        self.append(Entry::Ddl { table: table.clone(), is_breaking: false, sets });
+        self.append(Entry::Ddl { table: table.clone(), kind: DdlKind::Rewrite, sets });
+    }
+
+    /// DDL that sets a row, and more that takes it away again. The catalog shows only that there was some.
+    pub fn do_and_undo(&mut self, table: &TableName, id: u64) {
+        for sets in [Some((id, 0)), None] {
+            self.append(Entry::Ddl { table: table.clone(), kind: DdlKind::Undone, sets });
+        }
     }
 
     /// Hides the DDL that was just run from queries, as a wait for a synchronous standby does.
     pub fn hide_ddl(&mut self) {
-        self.invisible_ddl.get_or_insert(self.log.len() - 1);
+        let is_undone =
+            |record: &Record| matches!(record.entry, Entry::Ddl { kind: DdlKind::Undone, .. });
+        let records = if self.log.last().is_some_and(is_undone) { 2 } else { 1 };
+        self.invisible_ddl.get_or_insert(self.log.len() - records);
     }
 
     pub fn show_ddl(&mut self) {
@@ -112,6 +134,10 @@ impl Database {
     pub fn restore(&mut self, end: Lsn) {
         self.restart();
         self.log.truncate(end.0 as usize);
+        self.log.pop_if(|last| {
+            matches!(last.entry, Entry::Ddl { kind: DdlKind::Undone, sets: Some(_), .. })
+        });
+        let end = self.end();
         self.slot.take_if(|slot| slot.created > end);
         self.slot.iter_mut().for_each(|slot| slot.acknowledged = slot.acknowledged.min(end));
     }
@@ -119,11 +145,14 @@ impl Database {
     /// The table as it was at a position. `None` if the log does not reach that far.
     pub fn rows(&self, name: &TableName, at: Lsn) -> Option<TableRows> {
         let written =
-            self.log.get(..at.0 as usize)?.iter().filter_map(|record| match &record.entry {
-                Entry::Put { table, id, value } if table == name => Some((*id, *value)),
-                Entry::Ddl { table, sets, .. } if table == name => *sets,
-                _ => None,
-            });
+            self.log.get(..at.0 as usize)?.iter().zip(1..).filter_map(
+                |(record, lsn)| match &record.entry {
+                    Entry::Ddl { kind: DdlKind::Undone, .. } if lsn < at.0 => None,
+                    Entry::Put { table, id, value } if table == name => Some((*id, *value)),
+                    Entry::Ddl { table, sets, .. } if table == name => *sets,
+                    _ => None,
+                },
+            );
         Some(written.collect())
     }
 
@@ -151,9 +180,13 @@ impl Database {
     pub(super) fn definitions(&self, at: Lsn) -> BTreeMap<TableName, Definition> {
         let mut tables = BTreeMap::<TableName, Definition>::new();
         for Record { number, entry } in self.log.iter().take(at.0 as usize) {
-            if let Entry::Ddl { table, is_breaking, .. } = entry {
+            if let Entry::Ddl { table, kind, .. } = entry {
                 let table = tables.entry(table.clone()).or_default();
-                *if *is_breaking { &mut table.columns } else { &mut table.storage } = *number;
+                match kind {
+                    DdlKind::Alter => table.columns = *number,
+                    DdlKind::Rewrite => table.storage = *number,
+                    DdlKind::Undone => table.touched = *number,
+                }
             }
         }
         tables
@@ -167,6 +200,11 @@ impl Database {
             Entry::Ddl { table, .. } => Some(table.clone()),
             _ => None,
         });
-        Catalog { tables: Arc::new(tables.collect()), changing: BTreeSet::from_iter(changing) }
+        Catalog {
+            tables: Arc::new(tables.collect()),
+            changing: BTreeSet::from_iter(changing),
+            covers: self.end(),
+            ddl_through: self.end(),
+        }
     }
 }

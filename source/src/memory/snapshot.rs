@@ -27,6 +27,10 @@ impl Database {
 
 #[async_trait]
 impl Snapshot for Database {
+    fn run(&self) -> u64 {
+        Database::run(self)
+    }
+
     fn position(&self) -> Lsn {
         self.end()
     }

@@ -1,6 +1,6 @@
 //! The contract, over a [`Database`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -12,7 +12,7 @@ use watchd_proto::{BatchBuilder, Header, Key, Lsn, Op, Position, TableId, TableN
 
 use super::database::{Database, Entry, Slot};
 use super::table::{self, Definition, push_row};
-use crate::catalog::{Catalog, DecodeFingerprint, TableDescription, TrackedTable, downcast};
+use crate::catalog::{Catalog, DecodeFingerprint, Scope, TableDescription, TrackedTable, downcast};
 use crate::claim::Claim;
 use crate::error::{Result, SourceError};
 use crate::snapshot::{Notice, Snapshot};
@@ -159,17 +159,23 @@ impl Connection for MemoryConnection {
         let stream =
             MemoryStream { connection: (*self).clone(), through: floor, tables: BTreeMap::new() };
         let session = Arc::new((*self).clone());
-        Ok(Attached { floor, end: database.end(), stream: Box::new(stream), session })
+        Ok(Attached {
+            floor,
+            end: database.end(),
+            run: database.run(),
+            stream: Box::new(stream),
+            session,
+        })
     }
 }
 
 #[async_trait]
 impl Session for MemoryConnection {
-    async fn read_catalog(&self) -> Result<Catalog> {
+    async fn read_catalog(&self, _: Scope) -> Result<Catalog> {
         Ok(self.attached()?.catalog())
     }
 
-    async fn write_barrier(&self, id: u64) -> Result<Option<Catalog>> {
+    async fn write_barrier(&self, id: u64) -> Result<Catalog> {
         let database = &mut *self.attached()?;
         let end = database.end();
         match database.slot.as_mut().filter(|_| database.is_slotless) {
@@ -177,7 +183,7 @@ impl Session for MemoryConnection {
             None => database.append(Entry::Barrier { connection: self.number, id }),
         }
         self.source.changed.send_replace(());
-        Ok(Some(database.catalog()))
+        Ok(database.catalog())
     }
 
     async fn status(&self) -> Result<SourceStatus> {
@@ -226,11 +232,8 @@ impl MemoryStream {
                 Entry::Ddl { .. } => continue,
                 Entry::Put { table, id, value } => {
                     let columns = database.definitions(read.through)[table].columns;
-                    match self.tables.get(&columns) {
-                        Some(&table) => {
-                            push_row(&mut frames, Header { table, ..header }, *id, *value)
-                        }
-                        None => read.suggest_ddl = true,
+                    if let Some(&table) = self.tables.get(&columns) {
+                        push_row(&mut frames, Header { table, ..header }, *id, *value);
                     }
                 }
                 Entry::Barrier { connection, id } if *connection == self.connection.number => {
@@ -268,10 +271,10 @@ impl ChangeStream for MemoryStream {
         }
     }
 
-    fn track(&mut self, tables: &[TrackedTable]) -> Result<()> {
+    fn track(&mut self, tables: &[TrackedTable]) -> Result<BTreeSet<TableId>> {
         let columns = |table: &TrackedTable| downcast::<Definition>(&*table.current).columns;
         self.tables = tables.iter().map(|table| (columns(table), table.id)).collect();
-        Ok(())
+        Ok(BTreeSet::new())
     }
 
     fn skip_misfit(&mut self) {}

@@ -12,6 +12,7 @@ use crate::catalog::{TableChange, TableDescription, downcast};
 pub struct Definition {
     pub columns: u64,
     pub storage: u64,
+    pub touched: u64,
 }
 
 fn schema() -> pb::Schema {
@@ -34,11 +35,11 @@ pub fn push_row(frames: &mut BatchBuilder, header: Header, id: u64, value: u64) 
 }
 
 pub fn decode(fingerprint: &[u8]) -> Result<Arc<dyn TableDescription>, Malformed> {
-    let ([columns, storage], []) = fingerprint.as_chunks() else {
+    let ([columns, storage, touched], []) = fingerprint.as_chunks() else {
         return Err(Malformed("fingerprint"));
     };
-    let [columns, storage] = [*columns, *storage].map(u64::from_be_bytes);
-    Ok(Arc::new(Definition { columns, storage }))
+    let [columns, storage, touched] = [*columns, *storage, *touched].map(u64::from_be_bytes);
+    Ok(Arc::new(Definition { columns, storage, touched }))
 }
 
 impl TableDescription for Definition {
@@ -47,7 +48,7 @@ impl TableDescription for Definition {
     }
 
     fn fingerprint(&self) -> Bytes {
-        [self.columns, self.storage].map(u64::to_be_bytes).concat().into()
+        [self.columns, self.storage, self.touched].map(u64::to_be_bytes).concat().into()
     }
 
     fn classify(&self, later: &dyn TableDescription) -> TableChange {
@@ -56,6 +57,8 @@ impl TableDescription for Definition {
             TableChange::Breaking("a column was altered".into())
         } else if self.storage != later.storage {
             TableChange::Unknown("the table was rewritten".into())
+        } else if self.touched != later.touched {
+            TableChange::Harmless
         } else {
             TableChange::None
         }

@@ -119,6 +119,16 @@ async fn ddl_that_changes_rows_is_a_resync() {
             &["ALTER TYPE mood RENAME VALUE 'glad' TO 'merry'"],
         )
         .on(ENUM),
+        resync(
+            "a new enum whose label is used and renamed",
+            &["CREATE TYPE state AS ENUM ('new'); ALTER TABLE t ADD s state; UPDATE t SET s = 'new';
+                 ALTER TYPE state RENAME VALUE 'new' TO 'pending'"],
+        ),
+        resync(
+            "a new composite that is used and gains a field",
+            &["CREATE TYPE one AS (n int); ALTER TABLE t ADD o one; UPDATE t SET o = ROW(1);
+                 ALTER TYPE one ADD ATTRIBUTE more int"],
+        ),
         resync("a composite gains a field", &["ALTER TYPE pair ADD ATTRIBUTE more int"]).on(ENUM),
         resync("a table renamed that a regclass names", &["ALTER TABLE $schema_far.u RENAME TO w"])
             .after(NAMES),
@@ -212,6 +222,14 @@ async fn ddl_that_is_undone_leaves_no_difference() {
         )
         .after("ALTER TABLE t REPLICA IDENTITY FULL"),
         resync("unpublished and back", &[&format!("{UNPUBLISH}; {WRITE}; {PUBLISH}")]),
+        resync(
+            "a filter that its schema overrode for a write",
+            &["ALTER PUBLICATION watchd ADD TABLES IN SCHEMA $schema; INSERT INTO t VALUES (50);
+                 ALTER PUBLICATION watchd DROP TABLES IN SCHEMA $schema"],
+        )
+        .publishing("TABLE t WHERE (id < 20)")
+        .equal_to("SELECT * FROM t WHERE id < 20 ORDER BY 1")
+        .since(15),
         equal(
             "a table renamed and back",
             &["ALTER TABLE t RENAME TO u; UPDATE u SET v = 'u'; ALTER TABLE u RENAME TO t"],

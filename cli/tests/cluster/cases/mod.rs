@@ -11,3 +11,4 @@ mod refusals;
 mod server;
 mod subject;
 mod values;
+mod versions;

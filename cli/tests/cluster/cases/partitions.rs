@@ -113,7 +113,13 @@ fn on_partitions(cases: impl IntoIterator<Item = Case>) -> impl Iterator<Item = 
 #[ignore = "long: make test-long"]
 async fn published_by_leaf() {
     let own = [
-        equal("a partition that comes, is written and goes", &[&visit()]),
+        resync("a partition that comes, is written and goes", &[&visit()]),
+        resync(
+            "a partition that has a filter of its own for a write",
+            &["ALTER PUBLICATION watchd ADD TABLE low WHERE (id > 5); DELETE FROM t WHERE id = 1;
+                 ALTER PUBLICATION watchd DROP TABLE low"],
+        )
+        .since(15),
         refused(
             "a partition with a filter of its own",
             &["ALTER PUBLICATION watchd ADD TABLE low WHERE (id > 5)"],

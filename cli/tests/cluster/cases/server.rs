@@ -208,9 +208,7 @@ async fn another_database_at_the_same_url_is_a_resync_that_says_so() {
 async fn ddl_that_is_in_the_wal_but_not_visible_holds_its_table() {
     /// Only a wrong answer could come in this time.
     const QUIET: Duration = Duration::from_millis(500);
-    let mut plan = Plan::publishing(LISTED);
-    plan.node_flags.push("--schema-check-interval=0s".into());
-    let bench = Bench::start(&plan).await;
+    let bench = Bench::start(&Plan::publishing(LISTED)).await;
     let admin = bench.session("public").await;
     run(&admin, "ALTER ROLE postgres SET synchronous_commit = local").await;
     set(&admin, "synchronous_standby_names", "absent").await;

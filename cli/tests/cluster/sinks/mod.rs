@@ -1,6 +1,7 @@
 //! The sinks, against real targets. Each test takes one small cluster through many steps.
 
 mod archive;
+mod gaps;
 mod relay;
 mod sync;
 

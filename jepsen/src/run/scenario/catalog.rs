@@ -115,7 +115,6 @@ impl Scenario {
             new_clusters: is_one_of(&[Coordinators, Clocks, Damage, Chaos]),
             contrast: is_one_of(&[Contrast]),
             short_logs: is_one_of(&[Crashes, Clocks, Slow, Chaos]),
-            silent_ddl: is_one_of(&[Schema, Sink, Sqlite, Archive, Chaos]),
         }
     }
 }

@@ -76,13 +76,9 @@ impl Driver {
     }
 
     /// The feed and the checkpoint to compare it with, if nodes may subscribe.
-    pub fn feed(&self) -> Option<(&Arc<Feed>, pb::Checkpoint)> {
+    pub fn feed(&self) -> Option<(&Arc<Feed>, &pb::Checkpoint)> {
         let attachment = self.attachment.as_ref()?;
-        Some((&attachment.feed, attachment.checkpoint?))
-    }
-
-    pub fn is_connected(&self) -> bool {
-        self.attachment.as_ref().is_some_and(|it| at_once(it.session.status()).is_ok())
+        Some((&attachment.feed, attachment.checkpoint.as_ref()?))
     }
 
     pub fn handle(&mut self, queue: &mut EventQueue<Event>, event: ReaderEvent) {
@@ -133,7 +129,7 @@ impl Driver {
                 queue.within(25..300, Event::Answer(self.call, ReaderEvent::BackedOff))
             }
             Effect::Update(history, update) => self.update(queue, history, update),
-            Effect::Streaming(Track(tables)) => self.attachment().stream.track(&tables)?,
+            Effect::Streaming(Track(tables)) => _ = self.attachment().stream.track(&tables)?,
             Effect::Streaming(SkipMisfit) => self.attachment().stream.skip_misfit(),
             Effect::Streaming(Announce(tables)) => self.attachment().feed.announce(tables),
             Effect::Streaming(Spill(frames)) => self.attachment().feed.spill(&frames)?,
@@ -158,7 +154,7 @@ impl Driver {
             effect => {
                 match &effect {
                     Effect::Streaming(OpenFeed(checkpoint)) => {
-                        self.attachment().checkpoint = Some(*checkpoint)
+                        self.attachment().checkpoint = Some(checkpoint.clone())
                     }
                     Effect::Streaming(Compare(table, _)) => {
                         _ = self.attachment().comparisons.insert(*table, None)
@@ -234,8 +230,14 @@ impl Driver {
                 }
                 let attached = at_once(connection.attach())?;
                 let id = queue.random.random();
-                let feed =
-                    Feed::new(id, history, attached.floor, attached.end, &std::env::temp_dir());
+                let feed = Feed::new(
+                    id,
+                    history,
+                    attached.run,
+                    attached.floor,
+                    attached.end,
+                    &std::env::temp_dir(),
+                );
                 self.attachment = Some(Attachment {
                     stream: attached.stream,
                     session: attached.session,
@@ -243,7 +245,7 @@ impl Driver {
                     checkpoint: None,
                     comparisons: BTreeMap::new(),
                 });
-                ReaderEvent::Attached { floor: attached.floor }
+                ReaderEvent::Attached { floor: attached.floor, run: attached.run }
             }
             Effect::Streaming(effect) => {
                 return Ok(self.perform_streaming(effect, followers)?.map(ReaderEvent::Streaming));
@@ -259,8 +261,8 @@ impl Driver {
     ) -> Result<Option<StreamingEvent>> {
         let Attachment { session, feed, .. } = self.attachment();
         Ok(match effect {
-            StreamingEffect::ReadCatalog => {
-                Some(StreamingEvent::CatalogRead(at_once(session.read_catalog())?))
+            StreamingEffect::ReadCatalog(scope) => {
+                Some(StreamingEvent::CatalogRead(at_once(session.read_catalog(*scope))?))
             }
             StreamingEffect::WriteBarrier(id) => {
                 Some(StreamingEvent::BarrierWritten(at_once(session.write_barrier(*id))?))

@@ -7,6 +7,8 @@ use watchd_proto::{Batch, Cell, Cells, Frame, History, Lsn, TableId, TableName, 
 use watchd_source::Source;
 use watchd_source::memory::{MemorySource, TableRows};
 
+const SHOWN_MAX: usize = 4;
+
 #[derive(Clone, Default)]
 pub struct Follower {
     pub history: History,
@@ -14,6 +16,8 @@ pub struct Follower {
     pub frontier: Lsn,
     pub last_commit: pb::Commit,
     feed: u64,
+    run: u64,
+    unobserved: BTreeMap<u64, pb::Unobserved>,
     held: BTreeMap<u64, u64>,
     pub replicas: BTreeMap<TableId, Replica>,
 }
@@ -55,6 +59,13 @@ impl Follower {
         self.held.get(&table.0).map_or(self.frontier, |held| Lsn(*held).min(self.frontier))
     }
 
+    /// The newest few versions at which a watch of the table could show progress.
+    pub fn shown(&self, table: TableId) -> impl Iterator<Item = Lsn> {
+        let unobserved = self.unobserved.get(&table.0);
+        let newest = (0..=self.visible(table).0).rev().take(SHOWN_MAX).map(Lsn);
+        newest.filter(move |lsn| !unobserved.is_some_and(|it| it.contains(*lsn)))
+    }
+
     pub fn follow(&mut self, topology: &Topology) {
         if self.history != topology.history() {
             *self = Self { history: topology.history(), ..Self::default() };
@@ -65,6 +76,7 @@ impl Follower {
     pub fn apply(&mut self, message: pb::FeedResponse) {
         if let Some(start) = message.start {
             self.feed = start.feed;
+            self.run = start.run;
             if start.gap {
                 self.replicas.clear();
                 self.frontier = Lsn(message.through);
@@ -78,6 +90,7 @@ impl Follower {
                 self.replicas.insert(id, known.remove(&id).unwrap_or_else(joining));
             }
             self.held = tables.held;
+            self.unobserved = tables.unobserved;
         }
         let events =
             Batch::parse(message.events.unwrap_or_default().data).expect("it is one piece");
@@ -99,7 +112,7 @@ impl Follower {
             match (&replica.seed, topology.table_by_id(*id)) {
                 (Some((seeded, ..)), _) => replica.is_ready = *seeded <= self.frontier,
                 (None, Some((name, table))) => {
-                    let copied = copy(source, name, &table.fingerprint);
+                    let copied = copy(source, self.run, name, &table.fingerprint);
                     let usable = copied.filter(|(position, _)| *position >= replica.joined);
                     replica.seed = usable.map(|(position, rows)| (position, rows, self.feed));
                 }
@@ -109,10 +122,16 @@ impl Follower {
     }
 }
 
-fn copy(source: &MemorySource, name: &TableName, fingerprint: &[u8]) -> Option<(Lsn, TableRows)> {
+fn copy(
+    source: &MemorySource,
+    run: u64,
+    name: &TableName,
+    fingerprint: &[u8],
+) -> Option<(Lsn, TableRows)> {
     let copy = async {
         let known = source.fingerprint_decoder()(fingerprint).ok()?;
         let snapshot = source.snapshot(&pb::SourceIdentity::default(), &drop).await.ok()?;
+        (snapshot.run() == run).then_some(())?;
         let rows = snapshot.copy(name, &*known, &[]).await.ok()?.next().await.ok()?;
         Some((snapshot.position(), rows_in(&rows.unwrap_or_default())))
     };

@@ -62,10 +62,7 @@ impl World {
         source.with(|database| database.is_slotless = queue.random.random_bool(0.3));
         let mut state = State::default();
         state.apply(Command::Found { unix_micros: 1 }, TERM);
-        let settings = ReaderSettings {
-            schema_check_interval: Duration::from_millis(250 * queue.random.random_range(0..2)),
-            halt_on_history_loss: false,
-        };
+        let settings = ReaderSettings { halt_on_history_loss: false };
         let mut nodes = Vec::new();
         for node in 0..queue.random.random_range(1..=3) {
             let call = Call { node, connection: 0 };
@@ -134,15 +131,13 @@ impl World {
     fn run_ddl(&mut self) {
         let (table, id) = self.new_row();
         let random = &mut self.queue.random;
-        // With an interval, progress is allowed to pass DDL that changes rows.
-        let may_change_rows = self.settings.schema_check_interval.is_zero();
-        let sets = (may_change_rows && random.random()).then_some((id, 0));
+        let sets = random.random::<bool>().then_some((id, 0));
         let is_hidden = random.random_bool(0.3);
         self.source.with(|database| {
-            if random.random_bool(0.3) {
-                database.alter(&table, sets)
-            } else {
-                database.rewrite(&table, sets)
+            match random.random_range(0..3) {
+                0 => database.alter(&table, sets),
+                1 => database.rewrite(&table, sets),
+                _ => database.do_and_undo(&table, id),
             }
             if is_hidden {
                 database.hide_ddl();
@@ -283,13 +278,12 @@ impl World {
         };
         let Some(reader) = self.nodes.iter().position(is_named) else { return Ok(()) };
         let open = self.nodes[reader].driver.feed().filter(|_| self.queue.now >= node.lags_until);
-        let Some((feed, checkpoint)) = open.map(|(feed, checkpoint)| (feed.clone(), checkpoint))
+        let Some((feed, checkpoint)) =
+            open.map(|(feed, checkpoint)| (feed.clone(), checkpoint.clone()))
         else {
             return Ok(());
         };
 
-        // A seed from a restored source, beside a feed from before, is an exception to the guarantees.
-        let may_seed = self.nodes[reader].driver.is_connected();
         let node = &mut self.nodes[index];
         node.subscription.take_if(|(subscribed, _)| !Arc::ptr_eq(subscribed, &feed));
         let mut news = None;
@@ -298,7 +292,7 @@ impl World {
         } else if let Err(fork) = node.subscribe(&feed, checkpoint) {
             news = Some(ReaderEvent::Failed(fork.into()));
         }
-        if node.subscription.is_some() && may_seed {
+        if node.subscription.is_some() {
             node.store.seed(&self.source, &node.topology);
             news = self.queue.random.random_bool(0.4).then(|| node.sync());
         }
@@ -311,18 +305,20 @@ impl World {
     /// The rows that a node shows must be those that the source had at that position, at some time.
     fn check_rows(&self, node: &Node) -> Result<(), Broken> {
         for (name, table) in &node.topology.tables {
-            let at = node.store.visible(table.id);
-            let replica = node.store.replicas.get(&table.id);
-            let Some(rows) = replica.and_then(|replica| replica.rows(at)) else { continue };
-            let had_them = |database: &Database| database.rows(name, at).as_ref() == Some(&rows);
-            if !self.source.with(|database| had_them(database))
-                && !self.lost_pasts.iter().any(had_them)
-            {
-                let ids = Vec::from_iter(rows.keys());
-                return Err((
-                    "Consistent",
-                    format!("{} shows {name} at {at} with the rows {ids:?}", node.name),
-                ));
+            for at in node.store.shown(table.id) {
+                let replica = node.store.replicas.get(&table.id);
+                let Some(rows) = replica.and_then(|replica| replica.rows(at)) else { continue };
+                let had_them =
+                    |database: &Database| database.rows(name, at).as_ref() == Some(&rows);
+                if !self.source.with(|database| had_them(database))
+                    && !self.lost_pasts.iter().any(had_them)
+                {
+                    let ids = Vec::from_iter(rows.keys());
+                    return Err((
+                        "Consistent",
+                        format!("{} shows {name} at {at} with the rows {ids:?}", node.name),
+                    ));
+                }
             }
         }
         Ok(())

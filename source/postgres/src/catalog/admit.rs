@@ -8,7 +8,7 @@ use std::fmt::Display;
 use watchd_proto::pb;
 
 use super::entries::{Attribute, Index, Publication, Relation, Types};
-use super::fingerprint::{Attachment, Column, Fingerprint};
+use super::fingerprint::{Attachment, Column, Fingerprint, Toast};
 use crate::doctor::{Finding, Severity};
 use crate::settings::{PostgresSource, partial_publication};
 use crate::wire::quote_ident;
@@ -88,6 +88,9 @@ impl Admission<'_> {
             storage: tree.iter().map(|relation| (relation.oid, relation.storage.clone())).collect(),
             attachments: tree.iter().filter_map(attachment).collect(),
             publication_changed_by: self.publication.changed_by.clone(),
+            mark: Some(table.schema_mark + tree.iter().map(|relation| relation.mark).sum::<i64>()),
+            toasts: tree.iter().filter_map(toast).collect(),
+            unlistings: Default::default(),
         })
     }
 
@@ -220,6 +223,21 @@ impl Admission<'_> {
                 table.name()
             )));
         }
+        let differs = |own: &&Attribute| {
+            let is_same = |root: &&Attribute| root.name == own.name && !root.dropped;
+            let root = table.attributes.iter().find(is_same);
+            root.is_some_and(|root| self.is_published(root, None) != self.is_published(own, None))
+        };
+        if let Some(column) = partition.attributes.iter().find(differs)
+            && !self.publication.via_root
+        {
+            let column = quote_ident(&column.name);
+            return Err(refusal(format!(
+                "column {column} is generated in only one of {} and its partition {name}, so their \
+                 changes have different columns. Remove that with ALTER COLUMN {column} DROP EXPRESSION",
+                table.name()
+            )));
+        }
         let has_key = |index: &&Index| {
             let columns = partition.columns_of(index);
             key.iter().all(|wanted| columns.iter().any(|column| column.name == wanted.name))
@@ -261,6 +279,13 @@ fn attachment(partition: &Relation) -> Option<(u32, Attachment)> {
     let by = partition.attach_xids.clone();
     let published_alone = partition.published_alone;
     (!by.is_empty()).then_some((partition.oid, Attachment { by, published_alone }))
+}
+
+/// A relation that the publication names cannot be made unlogged.
+fn toast(relation: &Relation) -> Option<(u32, Toast)> {
+    let columns_mark = relation.attributes.iter().map(|column| column.written_by).sum();
+    let toast = Toast { oid: relation.toast, columns_mark };
+    (relation.toast != 0 && relation.listing.is_none()).then_some((relation.oid, toast))
 }
 
 fn reordering(partition: &Relation, published: &[&Attribute]) -> Option<(u32, Vec<usize>)> {

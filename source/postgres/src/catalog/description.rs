@@ -3,26 +3,43 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use watchd_proto::{Malformed, pb};
+use watchd_proto::{Lsn, Malformed, pb};
 use watchd_source::{TableChange, TableDescription, downcast};
 
 use super::fingerprint::Fingerprint;
+use super::traces::Traces;
 
+/// Only the fingerprint is stored.
 #[derive(Debug)]
 pub struct Description {
     pub fingerprint: Arc<Fingerprint>,
-    /// The key columns that an update changes to move a row to another partition. Only the stream
-    /// needs them, so they are not stored.
+    encoded: Bytes,
+    /// The key columns that an update changes to move a row to another partition.
     pub movable: Vec<u32>,
+    pub traces: Traces,
+    /// Inclusive: it accounts for no DDL above this. Zero if that is unknown.
+    read_at: Lsn,
 }
 
 impl Description {
-    pub fn of(fingerprint: Arc<Fingerprint>) -> Arc<dyn TableDescription> {
-        Arc::new(Self { fingerprint, movable: Vec::new() })
+    pub fn new(fingerprint: Arc<Fingerprint>, read_at: Lsn) -> Self {
+        let encoded = fingerprint.encode();
+        Self { fingerprint, encoded, movable: Vec::new(), traces: Traces::default(), read_at }
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Arc<dyn TableDescription>, Malformed> {
-        Ok(Self::of(Arc::new(Fingerprint::decode(bytes)?)))
+        Ok(Arc::new(Self::new(Arc::new(Fingerprint::decode(bytes)?), Lsn(0))))
+    }
+
+    /// A table as a snapshot at `position` shows it. That has no traces, so it keeps those of `known`.
+    pub fn of_snapshot(table: &Fingerprint, known: &Fingerprint, position: Lsn) -> Self {
+        let table = Fingerprint { unlistings: known.unlistings.clone(), ..table.clone() };
+        Self::new(Arc::new(table), position)
+    }
+
+    /// The traces of DDL that may have come after `earlier`.
+    pub fn traces_since(&self, earlier: &Self) -> Traces {
+        if self.read_at > earlier.read_at { self.traces } else { Traces::default() }
     }
 }
 
@@ -36,10 +53,25 @@ impl TableDescription for Description {
     }
 
     fn fingerprint(&self) -> Bytes {
-        self.fingerprint.encode()
+        self.encoded.clone()
     }
 
     fn classify(&self, later: &dyn TableDescription) -> TableChange {
-        self.fingerprint.classify(fingerprint_of(later))
+        let later: &Self = downcast(later);
+        let traces = later.traces_since(self);
+        let known = &self.fingerprint.name_versions;
+        let has_new_names =
+            later.fingerprint.name_versions.keys().any(|it| !known.contains_key(it));
+        match self.fingerprint.classify(&later.fingerprint) {
+            change @ (TableChange::Breaking(_) | TableChange::Unknown(_)) => change,
+            _ if traces.other_filter => TableChange::Unknown(
+                "it may have been published through another filter for a time".into(),
+            ),
+            _ if traces.renamed_label && has_new_names => {
+                TableChange::Unknown("a new enum label may have been used, and then renamed".into())
+            }
+            _ if traces.lost_partition => TableChange::Harmless,
+            change => change,
+        }
     }
 }

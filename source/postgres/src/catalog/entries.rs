@@ -34,14 +34,21 @@ pub struct Publication {
 pub struct Relation {
     pub oid: u32,
     schema: String,
+    pub schema_oid: u32,
+    /// The transaction that last changed its schema.
+    pub schema_mark: i64,
     name: String,
+    /// See `mark.sql`.
+    pub mark: i64,
     pub kind: char,
     pub logged: bool,
     /// Changes when the relation is rewritten, truncated or attached again.
     pub storage: String,
+    /// The oid of the table for its large values, or zero.
+    pub toast: u32,
     /// The transactions that attached it or an ancestor, other than the one that created it.
     pub attach_xids: Vec<u32>,
-    /// It would be in the publication even if it were not a partition.
+    /// It may have been in the publication before it was a partition.
     pub published_alone: bool,
     pub identity: char,
     /// It is a partition of another table, or inherits from one.
@@ -53,8 +60,6 @@ pub struct Relation {
     pub attributes: Vec<Attribute>,
     /// The valid unique indexes on plain columns, oldest first.
     pub indexes: Vec<Index>,
-    /// Transactions that have changed one of its catalog rows, unseen by us: open or aborted.
-    pub changing: Vec<u32>,
 }
 
 #[derive(Deserialize)]
@@ -75,6 +80,8 @@ pub struct Attribute {
     pub not_null: bool,
     /// Its collation is nondeterministic.
     pub loose: bool,
+    /// The transaction that last changed it.
+    pub written_by: i64,
     /// Rows from before the column was added have its default.
     pub backfilled: bool,
     pub readable: Option<bool>,
@@ -97,13 +104,22 @@ pub struct Type {
     base: u32,
     element: u32,
     delimiter: char,
+    pub is_enum: bool,
+    /// The oid of the relation that has a composite's fields, or zero.
+    pub relation: u32,
     /// A composite's fields, with zero for one that was dropped.
     pub parts: Vec<u32>,
     subtypes: Vec<u32>,
     pub labels: Vec<(u32, String)>,
     /// By oid, a text that changes with any rename that its values may show, even one that is undone.
     pub name_versions: Vec<(u32, String)>,
-    pub changing: Vec<u32>,
+}
+
+impl Type {
+    /// As `regclass` does.
+    pub fn prints_names(&self) -> bool {
+        !self.is_enum && !self.name_versions.is_empty()
+    }
 }
 
 impl Relation {

@@ -1,6 +1,6 @@
 //! What we remember of a table's catalog entries, to notice DDL that changes rows with no event.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -46,6 +46,23 @@ pub struct Fingerprint {
     pub attachments: BTreeMap<u32, Attachment>,
     /// The transaction that last changed the publication's options.
     pub publication_changed_by: String,
+    /// It changes with any DDL on the table, its partitions or its schema, even DDL that is undone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mark: Option<i64>,
+    /// By oid, for the table and the partitions that could be made unlogged.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub toasts: BTreeMap<u32, Toast>,
+    /// By partition: how many entries of its own have lately been taken out of the publication.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unlistings: BTreeMap<u32, u32>,
+}
+
+/// ALTER TABLE gives a relation that it rewrites a new TOAST table, and VACUUM FULL, CLUSTER and
+/// TRUNCATE do not. So a new one under the same columns is the trace of SET UNLOGGED and SET LOGGED.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Toast {
+    pub oid: u32,
+    pub columns_mark: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -121,10 +138,10 @@ impl Fingerprint {
     pub fn classify(&self, now: &Fingerprint) -> TableChange {
         if let Some(change) = self.breaking_change(now) {
             TableChange::Breaking(change)
+        } else if let Some(change) = self.unpublished_time(now) {
+            TableChange::Breaking(format!("{change}, so some changes may not have been published"))
         } else if self.storage != now.storage {
             TableChange::Unknown(self.storage_change(now))
-        } else if self.publication_changed_by != now.publication_changed_by {
-            TableChange::Unknown("the publication was altered".into())
         } else if self.key_constraint != now.key_constraint {
             TableChange::Unknown("its key's index was made again".into())
         } else if self
@@ -133,6 +150,8 @@ impl Fingerprint {
             .any(|(oid, old)| now.name_versions.get(oid) != Some(old))
         {
             TableChange::Unknown("something that its values name may have been renamed".into())
+        } else if self.has_new_alterable_type(now) {
+            TableChange::Unknown("a new column's type may have changed since it was added".into())
         } else if self != now {
             TableChange::Harmless
         } else {
@@ -141,16 +160,47 @@ impl Fingerprint {
     }
 
     /// The partitions that have come or gone since, whose changes may be from a time outside the
-    /// table: the stream does not show when. With an xid, only those of older transactions may.
-    pub fn moved_partitions(&self, now: &Fingerprint) -> Vec<(u32, Option<u32>)> {
+    /// table: the stream does not show when. One that was not published before it came has none such.
+    pub fn moved_partitions(&self, now: &Fingerprint, was_elsewhere: bool) -> Vec<u32> {
         let gone = self.storage.keys().filter(|oid| !now.storage.contains_key(oid));
-        let mut moved: Vec<_> = gone.map(|oid| (*oid, None)).collect();
-        let known: BTreeSet<&u32> = self.attachments.values().flat_map(|known| &known.by).collect();
-        for (oid, Attachment { by, published_alone }) in &now.attachments {
-            let new = by.iter().filter(|xid| !known.contains(xid));
-            moved.extend(new.map(|xid| (*oid, (!published_alone).then_some(*xid))));
+        let is_new = |(oid, new): &(&u32, &Attachment)| {
+            self.attachments.get(oid).is_none_or(|old| old.by != new.by)
+        };
+        let come = || now.attachments.iter().filter(is_new);
+        // A partition is also published through any of those above it.
+        let was_published = was_elsewhere || come().any(|(_, new)| new.published_alone);
+        gone.chain(come().map(|(oid, _)| oid).filter(|_| was_published)).copied().collect()
+    }
+
+    /// Events may be missing after these, which no comparison of rows could show.
+    fn unpublished_time(&self, now: &Fingerprint) -> Option<&'static str> {
+        let is_more = |(oid, count): (&u32, &u32)| self.unlistings.get(oid) < Some(count);
+        let is_replaced = |(oid, old): (&u32, &Toast)| {
+            let new = now.toasts.get(oid);
+            new.is_some_and(|new| new.oid != old.oid && new.columns_mark == old.columns_mark)
+        };
+        if self.publication_changed_by != now.publication_changed_by {
+            Some("the publication was altered")
+        } else if now.unlistings.iter().any(is_more) {
+            Some("a partition had an entry of its own in the publication")
+        } else if self.toasts.iter().any(is_replaced) {
+            Some("it was rewritten as by SET UNLOGGED and SET LOGGED")
+        } else {
+            None
         }
-        moved
+    }
+
+    /// A composite, or a type that prints names, whose earlier state we never saw. An enum's labels
+    /// are in both maps, and leave traces instead.
+    fn has_new_alterable_type(&self, now: &Fingerprint) -> bool {
+        let is_label =
+            |oid| now.type_definitions.contains_key(oid) && now.name_versions.contains_key(oid);
+        let was_known =
+            |oid| self.type_definitions.contains_key(oid) || self.name_versions.contains_key(oid);
+        now.type_definitions
+            .keys()
+            .chain(now.name_versions.keys())
+            .any(|oid| !is_label(oid) && !was_known(oid))
     }
 
     fn breaking_change(&self, now: &Fingerprint) -> Option<String> {

@@ -42,7 +42,7 @@ pub struct PartitionKeys {
 
 impl PartitionKeys {
     pub async fn read(sql: &Client, tables: &PublishedTables) -> Result<Self, PostgresError> {
-        let (roots, members): (Vec<u32>, Vec<u32>) = (tables.values())
+        let (roots, members): (Vec<u32>, Vec<u32>) = (tables.tables.values())
             .flat_map(|table| &table.fingerprint)
             .filter(|table| table.partitioned)
             .flat_map(|table| table.storage.keys().map(|member| (table.oid, *member)))

@@ -3,17 +3,17 @@
 -- $1: the publication. $2: one table's oid, or NULL for all.
 -- Columns that older servers lack are read through to_jsonb.
 WITH RECURSIVE publication AS (
-  SELECT p.oid, p.xmin AS changed_by, p.xmax AS changing, p.puballtables, p.pubviaroot,
+  SELECT p.oid, p.xmin AS changed_by, p.puballtables, p.pubviaroot,
          p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate AS complete,
          to_jsonb(p) ->> 'pubgencols' = 's' AS generated
   FROM pg_publication p WHERE p.pubname = $1
 ), listed AS (
-  SELECT r.prrelid AS rel, r.oid, r.xmax AS changing,
+  SELECT r.prrelid AS rel, r.oid,
          to_jsonb(r) ->> 'prqual' IS NOT NULL AS filtered,
          nullif(to_jsonb(r) -> 'prattrs', 'null') AS columns
   FROM pg_publication_rel r JOIN publication p ON p.oid = r.prpubid
 ), schemas AS (
-  SELECT n.pnnspid AS namespace, n.oid, n.xmax AS changing
+  SELECT n.pnnspid AS namespace, n.oid
   FROM {publication_namespace} n JOIN publication p ON p.oid = n.pnpubid
 ), published AS (
   SELECT rel FROM listed
@@ -23,15 +23,15 @@ WITH RECURSIVE publication AS (
     AND c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND c.oid >= 16384
     AND ((SELECT puballtables FROM publication) OR c.relnamespace IN (SELECT namespace FROM schemas))
 ), tree AS (
-  SELECT rel AS root, rel, '' AS attached_by, '{}'::int8[] AS attach_xids, '0'::xid AS detaching FROM published
+  SELECT rel AS root, rel, '' AS attached_by, '{}'::int8[] AS attach_xids FROM published
   UNION ALL
   SELECT t.root, i.inhrelid, t.attached_by || ' ' || i.xmin::text,
          -- A system column's row keeps the transaction that created its table.
          t.attach_xids || ARRAY(
-           SELECT i.xmin::text::int8 FROM pg_attribute WHERE attrelid = i.inhrelid AND attnum = -1 AND xmin <> i.xmin),
-         i.xmax
+           SELECT i.xmin::text::int8 FROM pg_attribute WHERE attrelid = i.inhrelid AND attnum = -1 AND xmin <> i.xmin)
   FROM tree t JOIN pg_inherits i ON i.inhparent = t.rel
-  WHERE (SELECT relispartition FROM pg_class WHERE oid = i.inhrelid)
+  -- Queries leave out a partition once DETACH CONCURRENTLY has begun.
+  WHERE (SELECT relispartition FROM pg_class WHERE oid = i.inhrelid) AND NOT i.inhdetachpending
 ), members AS (
   SELECT * FROM tree
   WHERE root NOT IN (SELECT rel FROM tree WHERE rel <> root) AND ($2::oid IS NULL OR root = $2)
@@ -46,27 +46,20 @@ WITH RECURSIVE publication AS (
       || ARRAY(SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)))
     FROM pg_type t WHERE t.oid = types.oid
   ) part (oid) WHERE part.oid <> 0
-), named (types, namespace, mark) AS NOT MATERIALIZED (
-  -- Values of these types print the names of other objects.
-  SELECT '{regclass}'::regtype[], relnamespace, oid || ' ' || xmin FROM pg_class WHERE oid >= 16384
-  UNION ALL SELECT '{regtype, regprocedure, regoperator}', typnamespace, oid || ' ' || xmin FROM pg_type WHERE oid >= 16384
-  UNION ALL SELECT '{regproc, regprocedure}', pronamespace, oid || ' ' || xmin FROM pg_proc WHERE oid >= 16384
-  UNION ALL SELECT '{regoper, regoperator}', oprnamespace, oid || ' ' || xmin FROM pg_operator WHERE oid >= 16384
-  UNION ALL SELECT '{regcollation}', collnamespace, oid || ' ' || xmin FROM pg_collation WHERE oid >= 16384
-  UNION ALL SELECT '{regconfig}', cfgnamespace, oid || ' ' || xmin FROM pg_ts_config
-  UNION ALL SELECT '{regdictionary}', dictnamespace, oid || ' ' || xmin FROM pg_ts_dict
-  UNION ALL SELECT '{regnamespace}', oid, oid::text FROM pg_namespace
-  UNION ALL SELECT '{regrole, aclitem}', 'pg_catalog'::regnamespace, oid || ' ' || rolname FROM pg_roles
 ), relations AS (
   SELECT m.root, json_build_object(
     'oid', c.oid::int8,
     'schema', n.nspname,
+    'schema_oid', n.oid::int8,
+    'schema_mark', n.xmin::text::int8,
     'name', c.relname,
+    'mark', {mark},
     'kind', c.relkind,
     'logged', c.relpersistence = 'p',
     'storage', c.relfilenode::text || m.attached_by,
+    'toast', c.reltoastrelid::int8,
     'attach_xids', m.attach_xids,
-    'published_alone', m.rel IN (SELECT rel FROM published),
+    'published_alone', m.rel IN (SELECT rel FROM published) OR EXISTS (SELECT FROM schemas),
     'identity', c.relreplident,
     'has_parent', EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid),
     'hidden_rows', row_security_active(c.oid),
@@ -83,7 +76,7 @@ WITH RECURSIVE publication AS (
         'number', attnum, 'name', attname, 'dropped', attisdropped, 'generated', attgenerated,
         'type_oid', atttypid::int8, 'type_name', format_type(atttypid, atttypmod), 'not_null', attnotnull,
         'loose', attcollation IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic),
-        'backfilled', atthasmissing, 'readable', has_column_privilege(c.oid, attnum, 'SELECT'))
+        'written_by', xmin::text::int8, 'backfilled', atthasmissing, 'readable', has_column_privilege(c.oid, attnum, 'SELECT'))
       FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
     'indexes', ARRAY(
       SELECT json_build_object(
@@ -94,14 +87,7 @@ WITH RECURSIVE publication AS (
         'identity', indisreplident, 'immediate', indimmediate, 'columns', (indkey::int2[])[0:indnkeyatts - 1])
       FROM pg_index
       WHERE indrelid = c.oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
-      ORDER BY indexrelid),
-    'changing', ARRAY(
-      SELECT DISTINCT xid::text::int8 FROM (
-        SELECT unnest(ARRAY[c.xmax, n.xmax, m.detaching, s.changing])
-        UNION ALL SELECT xmax FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
-        UNION ALL SELECT changing FROM listed WHERE rel = c.oid
-        UNION ALL SELECT changing FROM publication
-      ) ids (xid) WHERE xid <> '0')
+      ORDER BY indexrelid)
   ) AS relation
   FROM members m
   JOIN pg_class c ON c.oid = m.rel
@@ -123,21 +109,15 @@ SELECT convert_to(json_build_object(
     SELECT json_build_object(
       'oid', t.oid::int8, 'base', t.typbasetype::int8,
       'element', CASE WHEN t.typoutput = 'array_out'::regproc THEN t.typelem::int8 ELSE 0 END,
-      'delimiter', t.typdelim,
+      'delimiter', t.typdelim, 'is_enum', t.typtype = 'e', 'relation', t.typrelid::int8,
       'parts', ARRAY(SELECT atttypid::int8 FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 ORDER BY attnum),
       'subtypes', ARRAY(SELECT rngsubtype::int8 FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)),
       'labels', ARRAY(SELECT json_build_array(oid::int8, enumlabel) FROM pg_enum WHERE enumtypid = t.oid ORDER BY oid),
       'name_versions', ARRAY(
         SELECT json_build_array(oid::int8, xmin::text) FROM pg_enum WHERE enumtypid = t.oid
         UNION ALL
-        SELECT json_build_array(t.oid::int8, md5(string_agg(mark || ' ' || n.xmin, ' ' ORDER BY mark)))
-        FROM named JOIN pg_namespace n ON n.oid = named.namespace
-        WHERE t.oid = ANY (named.types) AND n.nspname !~ '^pg_(temp|toast)' HAVING count(*) > 0),
-      'changing', ARRAY(
-        SELECT xmax::text::int8 FROM pg_enum WHERE enumtypid = t.oid AND xmax <> '0'
-        UNION SELECT xmax::text::int8 FROM pg_class WHERE oid = t.typrelid AND xmax <> '0'
-        UNION SELECT xmax::text::int8 FROM pg_attribute WHERE attrelid = t.typrelid AND xmax <> '0'))
+        SELECT json_build_array(t.oid::int8, md5(string_agg(mark, ' ' ORDER BY mark)))
+        FROM {named} named WHERE t.oid = ANY (named.types) HAVING count(*) > 0))
     FROM pg_type t WHERE t.oid = ANY (ARRAY(SELECT oid FROM types)) ORDER BY t.oid)
 -- As bytes, since one bad name in a SQL_ASCII database would fail a text.
-)::text, CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END),
-pg_snapshot_xmin(pg_current_snapshot())::text::int8
+)::text, CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END)

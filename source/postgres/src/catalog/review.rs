@@ -27,7 +27,7 @@ pub struct Review {
 impl CatalogReader {
     /// Leaves out what is wrong with the publication itself, which `PostgresSource::survey` reports.
     pub async fn review(mut self, sql: &Client) -> Result<Review, PostgresError> {
-        let published = self.read(sql, None).await?;
+        let published = &self.read(sql, None).await?.tables;
         let Document { role, publication, tables, types, .. } =
             serde_json::from_str(&self.last_document).map_err(|_| Malformed("catalog"))?;
         let Some(actual) = publication else { return Ok(Review::default()) };

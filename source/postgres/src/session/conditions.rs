@@ -10,7 +10,7 @@ const QUERY: &str = "
     SELECT NOT EXISTS (SELECT FROM pg_publication WHERE pubname = $1),
            (SELECT format('GRANT EXECUTE ON FUNCTION %s TO %I', oid::regprocedure, current_user)
             FROM pg_proc
-            WHERE (proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype OR proname = 'pg_current_xact_id')
+            WHERE proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype
               AND pronamespace = 'pg_catalog'::regnamespace AND NOT has_function_privilege(oid, 'EXECUTE')
             LIMIT 1),
            (SELECT safe_wal_size FROM pg_replication_slots WHERE slot_name = $2),

@@ -42,6 +42,7 @@ const ROWS_ESTIMATE: &str = "SELECT coalesce(sum(reltuples), 0)::int8 FROM pg_cl
 /// A session in which the source stands still.
 pub struct ExportedSnapshot {
     lsn: Lsn,
+    run: u64,
     sql: Client,
     source: PostgresSource,
 }
@@ -73,7 +74,7 @@ impl ExportedSnapshot {
         .await?;
         // From here on the copy holds back no WAL, however long it takes.
         replication.query(&format!("DROP_REPLICATION_SLOT {}", quote_ident(&name))).await?;
-        Ok(Self { lsn, sql, source: source.clone() })
+        Ok(Self { lsn, run: slot::run(&sql).await?, sql, source: source.clone() })
     }
 
     /// Runs `read`, and releases the locks that it took. If someone waits for those, it ends the
@@ -123,7 +124,7 @@ impl ExportedSnapshot {
         sql.batch_execute(&format!("SELECT FROM {} LIMIT 0", known.relation(name))).await?;
         let listing =
             CatalogReader::prepare(sql, &self.source).await?.read(sql, Some(known.oid)).await?;
-        let table = listing
+        let table = (listing.tables)
             .get(name)
             .and_then(|table| table.fingerprint.clone().ok())
             .ok_or_else(changed)?;
@@ -164,6 +165,10 @@ impl Snapshot for ExportedSnapshot {
         self.lsn
     }
 
+    fn run(&self) -> u64 {
+        self.run
+    }
+
     async fn copy(
         &self,
         name: &TableName,
@@ -186,7 +191,9 @@ impl Snapshot for ExportedSnapshot {
             while let Some(rows) = copy.read().await? {
                 visit(rows);
             }
-            Ok(Description::of(copy.fingerprint))
+            let table =
+                Description::of_snapshot(&copy.fingerprint, fingerprint_of(known), self.lsn);
+            Ok(Arc::new(table) as Arc<dyn TableDescription>)
         };
         Ok(self.giving_way(read).await?)
     }

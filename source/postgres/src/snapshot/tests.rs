@@ -39,7 +39,7 @@ impl Fixture {
         let mut replication = source.connection.replication().await.unwrap();
         let identity = slot::identify(&mut replication, source, database).await.unwrap();
         let snapshot = ExportedSnapshot::open(source, &identity, drop).await.unwrap();
-        (snapshot, listing[&t()].fingerprint.clone().unwrap())
+        (snapshot, listing.tables[&t()].fingerprint.clone().unwrap())
     }
 }
 

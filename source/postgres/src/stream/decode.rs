@@ -14,7 +14,7 @@ use watchd_proto::{
     BatchBuilder, Cell, Cells as RowCells, Header, Lsn, Malformed, Op, TableId, pb,
 };
 
-use super::tables::{Tables, Tracked};
+use super::tables::{Tables, Tracked, Writes};
 use crate::wire::pgoutput::{Message, Old, Relation, Tuple};
 
 /// The prefix of the logical messages that are our barriers.
@@ -43,14 +43,24 @@ enum Route {
     Map(Arc<Tracked>, Vec<usize>),
 }
 
+/// A relation as the stream last described it.
+struct Described {
+    relation: Relation,
+    route: Arc<Route>,
+    writes: Writes,
+}
+
+/// Stands for the open transaction's commit.
+const OPEN: Lsn = Lsn(u64::MAX);
+
 #[derive(Default)]
 pub struct Decoder {
     tables: Tables,
-    relations: HashMap<u32, (Relation, Arc<Route>)>,
+    relations: HashMap<u32, Described>,
     /// The frames of the open transaction that have not been taken yet.
     pub frames: BatchBuilder,
     /// Tables that must end before the feed advances, since a change may or may not be theirs.
-    pub disputed: BTreeSet<TableId>,
+    disputed: BTreeSet<TableId>,
     open: Option<Open>,
     /// The last change, if it was a delete that may be the first half of a move between partitions.
     pending: Option<PendingDelete>,
@@ -65,6 +75,7 @@ struct Open {
     header: Header,
     barrier: Option<Vec<u8>>,
     reseeded: BTreeSet<TableId>,
+    written: Vec<u32>,
     /// The relation that the last message described.
     described: Option<u32>,
     /// Tables whose changes were published as another's, while they were its partitions.
@@ -102,16 +113,24 @@ impl Decoder {
         self.open.is_some()
     }
 
-    pub fn use_tables(&mut self, tables: Tables) {
-        for (relation, known) in self.relations.values_mut() {
-            *known = Arc::new(route(&tables, relation));
+    /// Returns the tables that earlier changes dispute.
+    pub fn use_tables(&mut self, tables: Tables) -> BTreeSet<TableId> {
+        let mut disputed = BTreeSet::new();
+        for described in self.relations.values_mut() {
+            described.route = Arc::new(route(&tables, &described.relation));
+            disputed.extend(tables.disputed_by(&described.relation, described.writes));
         }
         self.tables = tables;
+        disputed
+    }
+
+    pub fn take_disputed(&mut self) -> BTreeSet<TableId> {
+        std::mem::take(&mut self.disputed)
     }
 
     /// Whether the relation's changes become events, given the tables that we have.
     pub fn fits(&self, oid: u32) -> bool {
-        self.relations.get(&oid).is_some_and(|(_, route)| matches!(**route, Route::Map(..)))
+        self.relations.get(&oid).is_some_and(|it| matches!(*it.route, Route::Map(..)))
     }
 
     pub fn decode(&mut self, message: Message<'_>) -> Result<Decoded, Malformed> {
@@ -126,7 +145,8 @@ impl Decoder {
             Message::Relation(relation) => {
                 let oid = relation.oid;
                 let route = Arc::new(route(&self.tables, &relation));
-                self.relations.insert(oid, (relation, route));
+                let writes = self.relations.get(&oid).map(|it| it.writes).unwrap_or_default();
+                self.relations.insert(oid, Described { relation, route, writes });
                 self.open.iter_mut().for_each(|open| open.described = Some(oid));
                 return Ok(Decoded::Relation { oid });
             }
@@ -156,8 +176,14 @@ impl Decoder {
 
     fn commit(&mut self, end: Lsn) -> Result<Decoded, Malformed> {
         self.flush_delete();
-        let Open { mut header, barrier, strayed, .. } =
+        let Open { mut header, barrier, strayed, written, .. } =
             self.open.take().ok_or(Malformed("stream"))?;
+        for oid in written {
+            let Described { relation, writes, .. } =
+                self.relations.get_mut(&oid).expect("it was described before its change");
+            *writes = Writes { any: end, ignored: writes.ignored.min(end) };
+            self.disputed.extend(self.tables.disputed_by(relation, *writes));
+        }
         for table in strayed {
             self.frames.push(Header { op: Op::Reseed, table, ..header }, &[], &[]);
             header.position.ordinal += 1;
@@ -187,16 +213,23 @@ impl Decoder {
         let open = self.open.as_mut().ok_or(Malformed("stream"))?;
         let header = Header { op, ..open.header };
         open.header.position.ordinal += if op == Op::Update && old.is_some() { 2 } else { 1 };
-        self.disputed.extend(self.tables.disputing(oid, header.xid));
+        let Described { route, writes, .. } =
+            self.relations.get_mut(&oid).ok_or(Malformed("stream"))?;
+        let route = route.clone();
+        if std::mem::replace(&mut writes.any, OPEN) != OPEN {
+            open.written.push(oid);
+        }
+        if matches!(*route, Route::Ignore) {
+            writes.ignored = OPEN;
+        }
         // Published by its root, a partition shows only in being described before its first change.
         let partition = open.described.take().filter(|last| *last != oid && op != Op::Truncate);
-        let partition = partition.and_then(|oid| Some(&self.relations.get(&oid)?.0));
+        let partition = partition.and_then(|oid| Some(&self.relations.get(&oid)?.relation));
         let trusted = partition.is_none_or(|partition| {
             let id = |oid| self.tables.of_relation(oid).map(|table| table.id);
             open.strayed.extend(id(partition.oid).filter(|own| Some(*own) != id(oid)));
             self.tables.of_relation(oid).is_some_and(|root| is_sound_partition(root, partition))
         });
-        let route = self.relations.get(&oid).ok_or(Malformed("stream"))?.1.clone();
         let table = match &*route {
             Route::Ignore => return Ok(()),
             Route::Misfit(table) => *table,

@@ -4,12 +4,13 @@ mod decode;
 mod share;
 mod tables;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout_at};
 use watchd_proto::pb::Reason;
-use watchd_proto::{BatchBuilder, Lsn, pb};
+use watchd_proto::{BatchBuilder, Lsn, TableId, pb};
 use watchd_source::{
     Barrier, ChangeStream, SourceError, StreamEvent, TrackedTable, Transactions, async_trait,
 };
@@ -122,9 +123,7 @@ impl PostgresStream {
             self.since_keepalive = self.since_keepalive.saturating_add(1);
             match self.decoder.decode(pgoutput::parse(&data)?)? {
                 Decoded::Nothing => {}
-                Decoded::Relation { oid } if self.decoder.fits(oid) => {
-                    self.gathered.suggest_ddl = true;
-                }
+                Decoded::Relation { oid } if self.decoder.fits(oid) => {}
                 Decoded::Relation { oid } => {
                     self.misfit = Some((oid, 0));
                     return Ok(Some(StreamEvent::Misfit { repeats: 0 }));
@@ -173,7 +172,7 @@ impl PostgresStream {
         Some(StreamEvent::Transactions(Transactions {
             changes: self.frames.finish(),
             budget_floor: Lsn(through.0.saturating_sub(self.budget_bytes)),
-            disputed: std::mem::take(&mut self.decoder.disputed),
+            disputed: self.decoder.take_disputed(),
             ..std::mem::replace(&mut self.gathered, next)
         }))
     }
@@ -191,9 +190,8 @@ impl ChangeStream for PostgresStream {
         })
     }
 
-    fn track(&mut self, tables: &[TrackedTable]) -> Result<(), SourceError> {
-        self.decoder.use_tables(Tables::new(tables)?);
-        Ok(())
+    fn track(&mut self, tables: &[TrackedTable]) -> Result<BTreeSet<TableId>, SourceError> {
+        Ok(self.decoder.use_tables(Tables::new(tables)?))
     }
 
     fn skip_misfit(&mut self) {

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use watchd_proto::{KeyCodec, Malformed, TableId};
+use watchd_proto::{KeyCodec, Lsn, Malformed, TableId};
 use watchd_source::{TrackedTable, downcast};
 
-use crate::catalog::{Description, Fingerprint, fingerprint_of};
+use crate::catalog::{Description, Fingerprint};
+use crate::wire::pgoutput::Relation;
 
 pub struct Tracked {
     pub id: TableId,
@@ -14,31 +15,62 @@ pub struct Tracked {
     pub codec: KeyCodec,
     /// The key columns that an update changes to move a row to another partition.
     pub movable: Vec<u32>,
+    /// It, or one of its partitions, has lately been a part of another table.
+    was_elsewhere: bool,
+}
+
+/// Inclusive: the last commits that changed a relation. Zero: none.
+#[derive(Clone, Copy, Default)]
+pub struct Writes {
+    pub any: Lsn,
+    /// While it was no tracked table's.
+    pub ignored: Lsn,
+}
+
+/// A table whose partitions have changed, at a place in the stream that nothing shows.
+struct Repartitioned {
+    table: Arc<Tracked>,
+    /// Exclusive: where that may begin.
+    after: Lsn,
+    before: Arc<Fingerprint>,
+    /// Those that it has now or had before, whose changes may be from a time outside it.
+    moved: Vec<u32>,
+    /// It may also have had partitions that neither description shows.
+    has_had_others: bool,
 }
 
 #[derive(Default)]
 pub struct Tables {
     /// By the oid of the table, and of each of its partitions.
     tracked: HashMap<u32, Arc<Tracked>>,
-    /// By oid: see [`Fingerprint::moved_partitions`].
-    moved: HashMap<u32, Vec<(TableId, Option<u32>)>>,
+    repartitioned: Vec<Repartitioned>,
 }
 
 impl Tables {
     pub fn new(tracked: &[TrackedTable]) -> Result<Self, Malformed> {
         let mut tables = Self::default();
-        for TrackedTable { id, current, verified } in tracked {
-            let Description { fingerprint, movable } = downcast(&**current);
-            for (oid, before) in fingerprint_of(&**verified).moved_partitions(fingerprint) {
-                tables.moved.entry(oid).or_default().push((*id, before));
-            }
+        for TrackedTable { id, current, verified, changed_after } in tracked {
+            let current: &Description = downcast(&**current);
+            let verified: &Description = downcast(&**verified);
+            let fingerprint = &current.fingerprint;
             let table = Arc::new(Tracked {
                 id: *id,
                 fingerprint: fingerprint.clone(),
                 codec: KeyCodec::new(&fingerprint.schema())?,
-                movable: movable.clone(),
+                movable: current.movable.clone(),
+                was_elsewhere: current.traces.was_elsewhere,
             });
             tables.tracked.extend(fingerprint.storage.keys().map(|oid| (*oid, table.clone())));
+            if let Some(after) = changed_after.filter(|_| fingerprint.partitioned) {
+                let traces = current.traces_since(verified);
+                tables.repartitioned.push(Repartitioned {
+                    table,
+                    after,
+                    before: verified.fingerprint.clone(),
+                    moved: verified.fingerprint.moved_partitions(fingerprint, traces.was_elsewhere),
+                    has_had_others: traces.lost_partition,
+                });
+            }
         }
         Ok(tables)
     }
@@ -47,10 +79,35 @@ impl Tables {
         self.tracked.get(&oid)
     }
 
-    /// The tables that a change to a relation, by transaction `xid`, may or may not belong to.
-    pub fn disputing(&self, oid: u32, xid: u32) -> impl Iterator<Item = TableId> {
-        let is_older = move |other: u32| (xid.wrapping_sub(other) as i32) < 0;
-        let moved = self.moved.get(&oid).into_iter().flatten();
-        moved.filter(move |(_, before)| before.is_none_or(is_older)).map(|(table, _)| *table)
+    /// The tables that may have got changes of this relation which were not theirs, or missed some that were.
+    pub fn disputed_by(
+        &self,
+        relation: &Relation,
+        writes: Writes,
+    ) -> impl Iterator<Item = TableId> {
+        let disputes = move |it: &&Repartitioned| {
+            let known = &it.table.fingerprint;
+            let is_new = !it.before.storage.contains_key(&relation.oid);
+            if writes.any <= it.after {
+                false
+            } else if it.moved.contains(&relation.oid) {
+                true
+            } else if known.storage.contains_key(&relation.oid) {
+                is_new && writes.ignored > it.after
+            } else {
+                let owner = self.of_relation(relation.oid);
+                it.has_had_others
+                    && owner.is_none_or(|owner| owner.was_elsewhere)
+                    && could_be_partition(relation, known)
+            }
+        };
+        self.repartitioned.iter().filter(disputes).map(|it| it.table.id)
     }
+}
+
+/// Whether it has the table's key, and no column that the table lacks.
+fn could_be_partition(relation: &Relation, table: &Fingerprint) -> bool {
+    let place = |name: &str| table.columns.iter().position(|it| it.described.name == name);
+    let places: Option<Vec<usize>> = relation.columns.iter().map(|it| place(&it.name)).collect();
+    places.is_some_and(|places| table.key.iter().all(|key| places.contains(&(*key as usize))))
 }

@@ -1,0 +1,148 @@
+//! Traces of DDL that was undone, and left no row in the catalog.
+//!
+//! A partition that came and went, or a table that was in a publication for a moment, leaves only
+//! a deleted catalog row. No query can read that row. But it keeps its index entry, since a logical
+//! slot keeps VACUUM from the catalog rows that its unread WAL may need. So an index scan that
+//! meets more entries than rows shows that something was there, and the session's own statistics
+//! count those entries.
+//!
+//! A trace lasts until some time after the slot has passed its DDL, so it may be old news.
+
+use std::collections::BTreeMap;
+
+use tokio_postgres::{Client, SimpleQueryMessage};
+use watchd_proto::Malformed;
+
+use super::{Published, PublishedTables, oid_array};
+use crate::wire::PostgresError;
+
+/// The counts are right only under a plain index scan, which also marks old entries as dead.
+const INDEX_SCANS_ONLY: &str = "SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true)";
+
+/// By oid, how many deleted rows there are of each kind. Those with none are left out.
+#[derive(Default)]
+pub struct DeletedRows {
+    /// By parent: its partitions.
+    partitions: BTreeMap<u32, u32>,
+    /// By relation: its parents.
+    parents: BTreeMap<u32, u32>,
+    /// By partition: its own entries in the publication.
+    entries: BTreeMap<u32, u32>,
+    /// By enum: its labels.
+    labels: BTreeMap<u32, u32>,
+    /// By publication: its schemas.
+    schemas: BTreeMap<u32, u32>,
+}
+
+/// What may have happened to one table.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Traces {
+    /// A partition has left it.
+    pub lost_partition: bool,
+    /// It, or one of its partitions, has been published as a part of something else.
+    pub was_elsewhere: bool,
+    /// Its changes may have been published through another filter or column list.
+    pub other_filter: bool,
+    pub renamed_label: bool,
+}
+
+/// The SQL that counts the deleted rows of `catalog` that meet `condition`, for each `key` of `keys`.
+fn count(kind: usize, catalog: &str, indexes: &[&str], condition: &str, keys: &[u32]) -> String {
+    let met = |index: &&str| format!("pg_stat_get_xact_tuples_returned('{index}'::regclass)");
+    let met = Vec::from_iter(indexes.iter().map(met)).join(" + ");
+    // The terms are evaluated from left to right.
+    format!(
+        "SELECT {kind}, key, -({met}) - (SELECT count(xmin) FROM {catalog} WHERE {condition}) + ({met})
+         FROM unnest({}) key",
+        oid_array(keys)
+    )
+}
+
+impl DeletedRows {
+    pub async fn read(sql: &Client, published: &PublishedTables) -> Result<Self, PostgresError> {
+        let Some(publication) = &published.publication else { return Ok(Self::default()) };
+        let tables = || published.tables.values();
+        let parents = Vec::from_iter(tables().flat_map(|table| table.parents.iter().copied()));
+        let relations = Vec::from_iter(published.marks.keys().copied());
+        let partitions = tables().flat_map(|table| table.relations[1..].iter().copied());
+        // As a range of both columns, which no other index serves.
+        let entry = format!(
+            "(prrelid, prpubid) >= (key, {0}) AND (prrelid, prpubid) <= (key, {0})",
+            format_args!("'{}'::oid", publication.oid)
+        );
+        let label_indexes = ["pg_enum_typid_label_index", "pg_enum_typid_sortorder_index"];
+        let mut counts = vec![
+            count(0, "pg_inherits", &["pg_inherits_parent_index"], "inhparent = key", &parents),
+            count(
+                1,
+                "pg_inherits",
+                &["pg_inherits_relid_seqno_index"],
+                "inhrelid = key",
+                &relations,
+            ),
+            count(
+                2,
+                "pg_publication_rel",
+                &["pg_publication_rel_prrelid_prpubid_index"],
+                &entry,
+                &Vec::from_iter(partitions),
+            ),
+            count(3, "pg_enum", &label_indexes, "enumtypid = key", &published.shared.enums),
+        ];
+        if publication.has_column_lists {
+            let index = ["pg_publication_namespace_pnnspid_pnpubid_index"];
+            let condition = "pnnspid > 0 AND pnpubid = key";
+            counts.push(count(
+                4,
+                "pg_publication_namespace",
+                &index,
+                condition,
+                &[publication.oid],
+            ));
+        }
+        let counts = counts.join(" UNION ALL ");
+        let found = format!("FROM ({counts} OFFSET 0) counts (kind, key, count) WHERE count <> 0");
+        // The first round only marks the entries that no slot needs any more.
+        let statements = format!("{INDEX_SCANS_ONLY}; SELECT {found}; SELECT * {found}");
+
+        let mut rows = Self::default();
+        let Self { partitions, parents, entries, labels, schemas } = &mut rows;
+        let kinds = [partitions, parents, entries, labels, schemas];
+        for message in sql.simple_query(&statements).await? {
+            if let SimpleQueryMessage::Row(row) = message
+                && row.len() == 3
+            {
+                // A count is negative if the server keeps no statistics.
+                let number = |column| row.get(column).and_then(|text| text.parse::<u32>().ok());
+                let number = |column| number(column).ok_or(Malformed("count of index entries"));
+                kinds[number(0)? as usize].insert(number(1)?, number(2)?);
+            }
+        }
+        Ok(rows)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        let Self { partitions, parents, entries, labels, schemas } = self;
+        [partitions, parents, entries, labels, schemas].iter().all(|rows| rows.is_empty())
+    }
+
+    /// By partition: how often it has lately been taken out of the publication, where that matters.
+    pub fn unlistings(&self, table: &Published) -> BTreeMap<u32, u32> {
+        let partitions = table.relations.iter().filter(|_| table.obeys_partitions_filters);
+        partitions.filter_map(|oid| Some((*oid, *self.entries.get(oid)?))).collect()
+    }
+
+    pub fn traces(&self, table: &Published) -> Traces {
+        let any =
+            |rows: &BTreeMap<u32, u32>| table.relations.iter().any(|it| rows.contains_key(it));
+        let is_filtered = table.fingerprint.as_ref().is_ok_and(|it| it.filtered);
+        // While its schema is published too, a table's filter does not apply.
+        let had_schema = !self.schemas.is_empty();
+        Traces {
+            lost_partition: any(&self.partitions),
+            was_elsewhere: any(&self.parents) || any(&self.entries) || had_schema,
+            other_filter: is_filtered && had_schema || !self.unlistings(table).is_empty(),
+            renamed_label: self.labels.keys().any(|oid| table.shared.contains(oid)),
+        }
+    }
+}
