@@ -9,7 +9,7 @@ HARNESS = $(if $(filter debug,$(PROFILE)),debug-build,build)
 SCENARIOS = $(addprefix test-,failover handoff sink sqlite archive relay access damage)
 
 .PHONY: build dist promise test test-postgres $(SCENARIOS) test-planted test-no-faults
-.PHONY: bench test-long test-chart test-kubernetes soak fuzz lint debug-build demo setup setup-clients
+.PHONY: bench test-ddl test-long test-chart test-kubernetes soak fuzz lint debug-build demo setup setup-clients
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
 build: setup
@@ -46,6 +46,10 @@ $(SCENARIOS): test-%: $(HARNESS)
 	for seed in $$(seq $(SEEDS)); do \
 	  "$(BIN)/watchd-jepsen" run $* --seconds 25 --seed $$seed || exit; \
 	done
+
+# Random DDL for MINUTES, from SEED or a random one, on the PostgreSQL in WATCHD_PG_BIN if that is set.
+test-ddl: $(HARNESS)
+	"$(BIN)/watchd-jepsen" ddl --minutes $(or $(MINUTES),10) $(if $(SEED),--seed $(SEED))
 
 # Every bug, or those in PLANTS.
 test-planted: $(HARNESS)

@@ -52,6 +52,21 @@ pub enum Command {
         #[arg(long, env = "WATCHD_MINUTES", value_name = "N", default_value_t = 45)]
         minutes: u32,
     },
+    /// Mix random writes and DDL, and hold every progress of a watch against the source
+    Ddl {
+        /// The first round's seed. Each later round has the next [default: a random one]
+        #[arg(long, env = "WATCHD_SEED", value_name = "N")]
+        seed: Option<u64>,
+        /// For how long new rounds begin. One round runs regardless
+        #[arg(long, env = "WATCHD_MINUTES", value_name = "N", default_value_t = 0)]
+        minutes: u32,
+        /// Go on after a violation
+        #[arg(long, env = "WATCHD_KEEP_GOING")]
+        keep_going: bool,
+        /// The binary to test [default: the one beside this one]
+        #[arg(long, env = "WATCHD_BINARY", value_name = "FILE")]
+        watchd: Option<PathBuf>,
+    },
     /// Measure watchd against its peers. Exits 1 if a figure misses its floor
     Bench {
         /// [default: all of them]

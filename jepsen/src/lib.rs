@@ -5,6 +5,7 @@ pub mod bench;
 pub mod check;
 mod cluster;
 mod command;
+pub mod ddl;
 pub mod history;
 mod injector;
 mod nats;

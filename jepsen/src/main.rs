@@ -9,6 +9,7 @@ use clap::{Parser, ValueEnum};
 use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
 use watchd_jepsen::bench::{self, Benchmark, Rig};
+use watchd_jepsen::ddl::Rounds;
 use watchd_jepsen::history::History;
 use watchd_jepsen::report::{Report, Verdict};
 use watchd_jepsen::run::{Run, Scenario, act_as_child};
@@ -48,6 +49,16 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
             judge(&history, report.as_deref())?
         }
         Command::Soak { minutes } => until_signal(soak(Duration::from_secs(60) * minutes))?,
+        Command::Ddl { seed, minutes, keep_going, watchd } => {
+            let rounds = Rounds {
+                watchd: watchd.unwrap_or(std::env::current_exe()?.with_file_name("watchd")),
+                first_seed: seed.unwrap_or_else(new_seed),
+                count: 1,
+                duration: Duration::from_secs(60) * minutes,
+                keeps_going: keep_going,
+            };
+            until_signal(rounds.run())?
+        }
         Command::Bench { benchmarks, rounds, percent, out, watchd } => {
             let rig = Rig::new(watchd, rounds.into(), percent)?;
             let chosen =

@@ -11,6 +11,7 @@ mod footprint;
 mod growth;
 mod handoff;
 mod items;
+mod partitions;
 mod peers;
 mod reads;
 mod relay;
@@ -44,6 +45,8 @@ pub enum Benchmark {
     IdleWatches,
     /// An owner's read against Redis, and a linearizable read against SELECT
     Reads,
+    /// A linearizable get beside a table of 1,000 partitions, against one partition
+    Partitions,
     /// The time that a range has no owner, against a Raft commit and the lease
     Handoff,
     /// Cost for each unit, against that at a tenth of the size
@@ -73,6 +76,7 @@ impl Benchmark {
             Self::Fanout => watchers::compare_fanout(rig).await,
             Self::IdleWatches => watchers::compare_memory(rig).await,
             Self::Reads => reads::compare(rig).await,
+            Self::Partitions => partitions::compare(rig).await,
             Self::Handoff => handoff::compare(rig).await,
             Self::Growth => growth::compare(rig).await,
             Self::Memory => footprint::peak_memory(rig).await,
