@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use futures::future::try_join_all;
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -18,9 +19,9 @@ use super::link::Link;
 use super::schema::{self, WATCHED};
 use super::sessions::Sessions;
 use super::watches::{WatchLog, Watcher};
-use crate::{Cluster, DEADLINE, Layout, POLL, Process};
+use crate::{Cluster, DEADLINE, Layout, POLL, Process, eventually};
 
-const EPISODES: u32 = 6;
+const EPISODES: u32 = 10;
 const MERGED: [&[&str]; 2] = [&["a", "b", "p"], &["p", "q"]];
 const MENDS_MAX: usize = 100;
 /// How long watches get to catch up while a table may be one that cannot be watched.
@@ -36,6 +37,7 @@ enum Condition {
     StreamHeld,
     QueriesHeld,
     Paused,
+    Stopped,
     Killed,
 }
 
@@ -73,7 +75,10 @@ impl<'a> Round<'a> {
         let layout = Layout { nodes: dice.one_of([1, 1, 1, 2, 2, 3]), ..Layout::default() };
         sessions.note(&format!("{} nodes start on:\n{};", layout.nodes, setup.join(";\n")));
         let cluster = Cluster::start_on(watchd, postgres, &url(&link.address), layout)?;
-        cluster.settled().await?;
+        for node in &cluster.nodes {
+            eventually("every node has joined", async || node.is_ready().await.then_some(()))
+                .await?;
+        }
         let client = cluster.client().await?;
         let selections = WATCHED.chunks(1).chain(MERGED);
         let watchers = selections.map(|tables| Watcher::start(&client, tables));
@@ -122,10 +127,14 @@ impl<'a> Round<'a> {
             6 | 7 => Condition::StreamHeld,
             8 => Condition::QueriesHeld,
             9 | 10 => Condition::Paused,
+            11 => Condition::Stopped,
             _ => Condition::Killed,
         };
-        self.sessions.note(&format!("episode {number}: {condition:?}"));
-        self.impose(condition, true)?;
+        // A signal goes to this many nodes, which is mostly all of them.
+        let all = self.cluster.nodes.len();
+        let nodes = dice.one_of([1, all, all, all]);
+        self.sessions.note(&format!("episode {number}: {condition:?}, nodes: {nodes}"));
+        self.impose(condition, nodes, true).await?;
         let barriers = (condition == Condition::Barriers).then(|| self.ask_for_barriers());
         Episode::new(dice, &mut self.sessions).play().await?;
         drop(barriers);
@@ -133,7 +142,7 @@ impl<'a> Round<'a> {
         if is_mended && dice.chance(0.5) {
             self.try_to_mend(dice, 10).await?;
         }
-        self.impose(condition, false)?;
+        self.impose(condition, nodes, false).await?;
         self.sessions.note("watchd is unhindered");
         if is_mended && !self.try_to_mend(dice, MENDS_MAX).await? {
             bail!("{MENDS_MAX} statements did not make every table watchable");
@@ -141,8 +150,13 @@ impl<'a> Round<'a> {
         Ok(())
     }
 
-    fn impose(&mut self, condition: Condition, is_on: bool) -> anyhow::Result<()> {
-        let nodes = &mut self.cluster.nodes;
+    async fn impose(
+        &mut self,
+        condition: Condition,
+        nodes: usize,
+        is_on: bool,
+    ) -> anyhow::Result<()> {
+        let nodes = &mut self.cluster.nodes[..nodes];
         match condition {
             Condition::Running | Condition::Barriers => return Ok(()),
             Condition::StreamHeld => self.link.replication.block(is_on),
@@ -152,7 +166,12 @@ impl<'a> Round<'a> {
                 nodes.iter().try_for_each(|node| node.signal(signal))?;
             }
             Condition::Killed if is_on => nodes.iter_mut().for_each(Process::kill),
-            Condition::Killed => nodes.iter_mut().try_for_each(Process::start)?,
+            Condition::Stopped if is_on => {
+                try_join_all(nodes.iter_mut().map(Process::terminate)).await?;
+            }
+            Condition::Stopped | Condition::Killed => {
+                nodes.iter_mut().try_for_each(Process::start)?
+            }
         }
         self.sessions.is_watchd_hindered = is_on;
         Ok(())
@@ -225,5 +244,5 @@ pub async fn drop_database(postgres: &ScratchPostgres, database: &str) -> anyhow
         sql.batch_execute(release).await.ok()?;
         sql.batch_execute(&drop).await.ok()
     };
-    crate::eventually("its slots are free", is_dropped).await.context(drop)
+    eventually("its slots are free", is_dropped).await.context(drop)
 }
