@@ -12,7 +12,7 @@ async fn every_progress_equals_the_source_under_random_ddl() {
     let rounds = Rounds {
         watchd: WATCHD.into(),
         first_seed: 1,
-        count: 2,
+        count: 3,
         duration: Duration::ZERO,
         keeps_going: false,
     };

@@ -176,3 +176,64 @@ fn check_inserts(
     }
     Ok(count)
 }
+
+#[cfg(test)]
+mod tests {
+    use watchd_proto::{Cursor, History, Version};
+
+    use super::super::oracle::{Effects, Insert};
+    use super::*;
+
+    const OID: u32 = 7;
+
+    fn row(id: &str) -> Row {
+        [("id".into(), id.into())].into()
+    }
+
+    fn commit(lsn: u64, ids: &[&str], inserted: &[&str]) -> Commit {
+        let rows = ids.iter().copied().map(row).collect();
+        let state = TableState::Published(Published { oid: OID, is_filtered: false, rows }.into());
+        let inserts = inserted.iter().map(|id| Insert { id: id.to_string(), tables: vec![OID] });
+        let effects = Effects { inserts: inserts.collect(), ..Effects::default() };
+        Commit { lsn, effects, tables: [("a", state)].into() }
+    }
+
+    fn progress(lsn: u64) -> Entry {
+        Entry::Progress(Cursor::new(1, Version { history: History(1), lsn: Lsn(lsn) }, [].into()))
+    }
+
+    fn insert(id: &str) -> Entry {
+        Entry::Put { table: 0, key: vec![id.into()], row: row(id), is_insert: true }
+    }
+
+    /// Row 1 is inserted at 10 and deleted at 20, and the table leaves the publication at 30.
+    fn violated(entries: &[Entry]) -> Option<&'static str> {
+        let gone =
+            Commit { tables: [("a", TableState::Unpublished)].into(), ..commit(30, &[], &[]) };
+        let commits = [commit(0, &[], &[]), commit(10, &["1"], &["1"]), commit(20, &[], &[]), gone];
+        let log = WatchLog { tables: vec!["a"], entries: entries.to_vec(), inherited: 0 };
+        check(&log, &commits, &mut Counts::default()).err().map(|violation| violation.guarantee)
+    }
+
+    #[test]
+    fn a_version_includes_the_commit_that_ends_at_it_and_no_later_one() {
+        assert_eq!(violated(&[progress(9), insert("1"), progress(10), progress(19)]), None);
+        assert_eq!(violated(&[progress(10)]), Some("Consistent"));
+        assert_eq!(violated(&[insert("1"), progress(9)]), Some("Consistent"));
+    }
+
+    #[test]
+    fn a_table_that_is_not_published_has_no_progress() {
+        assert_eq!(violated(&[progress(29)]), None);
+        assert_eq!(violated(&[progress(30)]), Some("Consistent"));
+    }
+
+    #[test]
+    fn a_missing_insert_needs_a_resync_though_the_rows_are_equal() {
+        let resync = Entry::Resync { table: 0, cause: String::new() };
+        let truncate = Entry::Truncate { table: 0 };
+        assert_eq!(violated(&[progress(9), progress(20)]), Some("Complete"));
+        assert_eq!(violated(&[progress(9), resync, progress(20)]), None);
+        assert_eq!(violated(&[progress(9), insert("1"), truncate, progress(20)]), None);
+    }
+}

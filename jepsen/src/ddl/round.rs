@@ -21,7 +21,7 @@ use super::sessions::Sessions;
 use super::watches::{WatchLog, Watcher};
 use crate::{Cluster, DEADLINE, Layout, POLL, Process, eventually};
 
-const EPISODES: u32 = 10;
+const EPISODES: u32 = 6;
 const MERGED: [&[&str]; 2] = [&["a", "b", "p"], &["p", "q"]];
 const MENDS_MAX: usize = 100;
 /// How long watches get to catch up while a table may be one that cannot be watched.

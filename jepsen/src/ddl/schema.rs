@@ -76,16 +76,20 @@ pub fn tables(dice: &mut Dice) -> Vec<String> {
 }
 
 pub fn publication(dice: &mut Dice, catalog: &Catalog) -> String {
+    let is_via_root = catalog.major > 14 && dice.chance(0.5);
     let is_listed = |table: &&Relation| !table.is_partition || catalog.major == 14;
     let listed = catalog.relations.iter().filter(is_listed);
-    let listed = Vec::from_iter(listed.map(|table| format!("ONLY {}", table.name)));
+    let listed = Vec::from_iter(listed.map(|table| {
+        let takes_filter = catalog.major > 14 && (is_via_root || !table.is_partitioned);
+        let filter = if takes_filter && dice.chance(0.25) { " WHERE (id % 2 <> 0)" } else { "" };
+        format!("ONLY {}{filter}", table.name)
+    }));
     let tables = match dice.number(1..=5) {
         1 => "ALL TABLES".to_owned(),
         2 if catalog.major > 14 => "TABLES IN SCHEMA public".to_owned(),
         2 => "ALL TABLES".to_owned(),
         _ => format!("TABLE {}", listed.join(", ")),
     };
-    let is_via_root = catalog.major > 14 && dice.chance(0.5);
     format!(
         "CREATE PUBLICATION watchd FOR {tables} WITH (publish_via_partition_root = {is_via_root})"
     )
