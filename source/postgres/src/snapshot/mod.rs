@@ -7,6 +7,8 @@
 //! One hole remains: TRUNCATE and rewrites are not MVCC-safe, so after one the snapshot would see an
 //! empty table. We lock the table, and then check that its files are still those of the snapshot.
 
+mod commits;
+
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -52,7 +54,7 @@ impl ExportedSnapshot {
     pub async fn open(
         source: &PostgresSource,
         expected: &pb::SourceIdentity,
-        waiting: impl Fn(String),
+        waiting: impl Fn(String) + Sync,
     ) -> Result<Self, PostgresError> {
         let (sql, mut replication) =
             tokio::try_join!(source.connection.sql(), source.connection.replication())?;
@@ -65,7 +67,7 @@ impl ExportedSnapshot {
         }
         let name = format!("{}{:016x}", slot::SEED_PREFIX, rand::random::<u64>());
         let (lsn, snapshot) =
-            slot::create(&mut replication, &sql, (&name, Purpose::Snapshot), waiting).await?;
+            slot::create(&mut replication, &sql, (&name, Purpose::Snapshot), &waiting).await?;
         let snapshot = quote_literal(&snapshot);
         let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
         sql.batch_execute(&format!(
@@ -74,6 +76,7 @@ impl ExportedSnapshot {
         .await?;
         // From here on the copy holds back no WAL, however long it takes.
         replication.query(&format!("DROP_REPLICATION_SLOT {}", quote_ident(&name))).await?;
+        commits::wait(&sql, waiting).await?;
         Ok(Self { lsn, run: slot::run(&sql).await?, sql, source: source.clone() })
     }
 

@@ -1,3 +1,5 @@
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use super::*;
 use crate::scratch::ScratchPostgres;
 use crate::wire::ConnectionConfig;
@@ -5,12 +7,14 @@ use crate::wire::ConnectionConfig;
 struct Fixture {
     source: PostgresSource,
     sql: Client,
-    _postgres: ScratchPostgres,
+    postgres: ScratchPostgres,
 }
 
 impl Fixture {
     async fn start() -> Self {
-        let postgres = ScratchPostgres::start(&[]).await.unwrap();
+        // Only a session that asks for it waits for this standby.
+        let settings = [("synchronous_standby_names", "absent"), ("synchronous_commit", "local")];
+        let postgres = ScratchPostgres::start(&settings).await.unwrap();
         let sql = postgres.client().await.unwrap();
         let setup = "CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
                      CREATE TABLE part PARTITION OF t DEFAULT;
@@ -26,7 +30,7 @@ impl Fixture {
             keys: Default::default(),
             wal_budget_bytes: 0,
         };
-        Self { source, sql, _postgres: postgres }
+        Self { source, sql, postgres }
     }
 
     /// A snapshot in which `t` has one row, and the table as it is known there.
@@ -35,11 +39,34 @@ impl Fixture {
         sql.batch_execute("DELETE FROM t; INSERT INTO t VALUES (1, 'a')").await.unwrap();
         let listing =
             CatalogReader::prepare(sql, source).await.unwrap().read(sql, None).await.unwrap();
+        (self.open(drop).await, listing.tables[&t()].fingerprint.clone().unwrap())
+    }
+
+    async fn open(&self, waiting: impl Fn(String) + Sync) -> ExportedSnapshot {
+        let Self { source, sql, .. } = self;
         let database = source.examine(sql).await.unwrap().database_oid;
         let mut replication = source.connection.replication().await.unwrap();
         let identity = slot::identify(&mut replication, source, database).await.unwrap();
-        let snapshot = ExportedSnapshot::open(source, &identity, drop).await.unwrap();
-        (snapshot, listing.tables[&t()].fingerprint.clone().unwrap())
+        ExportedSnapshot::open(source, &identity, waiting).await.unwrap()
+    }
+
+    /// A session with an open transaction that has written a row, and its pid.
+    async fn writer(&self, id: i32) -> (Client, i32) {
+        let writer = self.postgres.client().await.unwrap();
+        writer.batch_execute("BEGIN").await.unwrap();
+        let insert = "INSERT INTO t VALUES ($1) RETURNING pg_backend_pid()";
+        let pid = writer.query_one(insert, &[&id]).await.unwrap().get(0);
+        (writer, pid)
+    }
+
+    async fn until_a_session(&self, condition: &str) {
+        let query = format!("SELECT FROM pg_stat_activity WHERE {condition}");
+        let found = async {
+            while self.sql.query(&query, &[]).await.unwrap().is_empty() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), found).await.expect(condition);
     }
 }
 
@@ -93,4 +120,47 @@ async fn a_comparison_locks_only_while_it_reads_and_gives_way_to_ddl() {
     };
     let (read, ()) = tokio::join!(snapshot.giving_way(endless), ddl);
     assert!(read.unwrap_err().to_string().contains("gave way to PostgreSQL pid"));
+}
+
+/// A commit that waits for a standby stands in for one that has yet to write the commit log.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_snapshot_waits_for_the_commits_that_it_includes_and_for_no_other() {
+    let fixture = Fixture::start().await;
+    let (_, known) = fixture.snapshot().await;
+    let waits = tokio::sync::Notify::new();
+    let is_released = AtomicBool::new(false);
+    let (first, first_pid) = fixture.writer(2).await;
+    let open = async {
+        let notice =
+            |why: String| _ = why.contains("finish its commit").then(|| waits.notify_one());
+        let snapshot = fixture.open(notice).await;
+        assert!(is_released.load(Ordering::SeqCst), "it did not wait");
+        snapshot
+    };
+    // A new slot waits for two generations of writers, and not for a third.
+    let write = async {
+        fixture.until_a_session(&format!("{first_pid} = ANY (pg_blocking_pids(pid))")).await;
+        let (second, second_pid) = fixture.writer(3).await;
+        first.batch_execute("COMMIT").await.unwrap();
+        fixture.until_a_session(&format!("{second_pid} = ANY (pg_blocking_pids(pid))")).await;
+        let (uncommitted, _) = fixture.writer(4).await;
+        let (committing, pid) = fixture.writer(5).await;
+        let release = async {
+            fixture.until_a_session("wait_event = 'SyncRep'").await;
+            second.batch_execute("COMMIT").await.unwrap();
+            // A release that waits by itself does so before watchd can.
+            let server_waits = format!("{pid} = ANY (pg_blocking_pids(pid))");
+            tokio::select! {
+                () = waits.notified() => {}
+                () = fixture.until_a_session(&server_waits) => {}
+            }
+            is_released.store(true, Ordering::SeqCst);
+            fixture.sql.execute("SELECT pg_cancel_backend($1)", &[&pid]).await.unwrap();
+        };
+        let commit = committing.batch_execute("SET LOCAL synchronous_commit = on; COMMIT");
+        tokio::join!(commit, release).0.unwrap();
+        uncommitted
+    };
+    let (snapshot, _uncommitted) = tokio::join!(open, write);
+    assert_eq!(count(&snapshot, &known).await.unwrap(), 4);
 }
