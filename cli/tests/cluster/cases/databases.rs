@@ -45,6 +45,57 @@ async fn sql_ascii() {
     check(Plan { encoding: "SQL_ASCII", ..Plan::publishing(LISTED) }, cases).await;
 }
 
+/// 0x81 is no character, though a WIN1252 database stores it.
+#[tokio::test(flavor = "multi_thread")]
+async fn win1252() {
+    const BAD_ROW: &str = "Correct or delete";
+    let cases = [
+        equal("good values and keys", &["INSERT INTO t VALUES ('€', 'œ'); UPDATE t SET clé = 'Š' WHERE clé = 'é'"])
+            .on("CREATE TABLE t (clé text PRIMARY KEY, v text); INSERT INTO t VALUES ('é', 'ÿ'), ('a', '')")
+            .equal_to("SELECT * FROM t ORDER BY convert_to(clé, 'UTF8')"),
+        // As they are, these two bytes are UTF-8.
+        refused("a bad value", &[r"UPDATE t SET v = E'\xc3\x81' WHERE id = 7", WRITE], BAD_ROW)
+            .mended_by("UPDATE t SET v = 'café' WHERE id = 7"),
+        refused("a bad key", &[r"INSERT INTO t VALUES (E'\x81')"], BAD_ROW)
+            .on("CREATE TABLE t (id text PRIMARY KEY); INSERT INTO t VALUES ('a'), ('b')")
+            .mended_by(r"DELETE FROM t WHERE id = E'\x81'"),
+        resync(
+            "a bad row that is deleted, and so is in an old tuple",
+            &[r"INSERT INTO t VALUES (50, E'\x81'); DELETE FROM t WHERE id = 50"],
+        )
+        .after("ALTER TABLE t REPLICA IDENTITY FULL"),
+        equal(
+            "a bad byte in an unpublished table and in a logical message",
+            &[
+                r"CREATE TABLE other AS SELECT E'\x81'",
+                r"SELECT pg_logical_emit_message(whole, E'\x81', E'\x81'::text) FROM unnest('{t, f}'::bool[]) whole",
+                WRITE,
+            ],
+        ),
+        equal(
+            "a bad byte in an unpublished column or row",
+            &[r"UPDATE t SET hidden = E'\x81'; INSERT INTO t VALUES (-1, E'\x81')", WRITE],
+        )
+        .after("ALTER TABLE t ADD hidden text")
+        .publishing("TABLE t (id, v) WHERE (id > 0)")
+        .equal_to("SELECT id, v FROM t WHERE id > 0 ORDER BY 1")
+        .since(15),
+    ];
+    check(Plan { encoding: "WIN1252", ..Plan::publishing(LISTED) }, cases).await;
+}
+
+/// A9A1 is well formed, and no character.
+#[tokio::test(flavor = "multi_thread")]
+async fn euc_jp() {
+    let steps = ["UPDATE t SET v = '日本ｶ丂'", r"UPDATE t SET v = E'\xa9\xa1' WHERE id = 7"];
+    let cases = [
+        equal("characters of two and three bytes", &steps[..1]),
+        refused("a bad character", &steps, "Correct or delete")
+            .mended_by("UPDATE t SET v = '語' WHERE id = 7"),
+    ];
+    check(Plan { encoding: "EUC_JP", ..Plan::publishing(LISTED) }, cases).await;
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_standby_does_not_keep_every_write_to_a_table_that_cannot_be_seeded() {
     let plan = Plan { encoding: "SQL_ASCII", nodes: 2, ..Plan::publishing(LISTED) };

@@ -12,7 +12,7 @@ use tokio_postgres::Client;
 pub use self::finding::{Finding, Severity};
 use super::catalog::CatalogReader;
 use super::slot::READER_PREFIX;
-use super::wire::{PostgresError, quote_ident};
+use super::wire::{Charset, PostgresError, quote_ident};
 use crate::settings::PostgresSource;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,6 +62,9 @@ impl PostgresSource {
         let survey = self.survey(sql).await?;
         diagnosis.findings.extend(survey.obstacles);
         if let Err(error) = &survey.slot {
+            diagnosis.findings.push(Severity::Blocks.of(error));
+        }
+        if let Err(error) = Charset::of(sql).await {
             diagnosis.findings.push(Severity::Blocks.of(error));
         }
         let slot = survey.slot.as_deref().ok();

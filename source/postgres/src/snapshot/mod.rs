@@ -179,7 +179,7 @@ impl Snapshot for ExportedSnapshot {
         ranges: &[KeyRange],
     ) -> Result<Box<dyn Rows>, SourceError> {
         let copy = self.start_copy(name, fingerprint_of(known), ranges).await;
-        Ok(Box::new(copy.map_err(of_seed)?))
+        Ok(Box::new(copy.map_err(of_read)?))
     }
 
     async fn scan(
@@ -198,12 +198,12 @@ impl Snapshot for ExportedSnapshot {
                 Description::of_snapshot(&copy.fingerprint, fingerprint_of(known), self.lsn);
             Ok(Arc::new(table) as Arc<dyn TableDescription>)
         };
-        Ok(self.giving_way(read).await?)
+        self.giving_way(read).await.map_err(of_read)
     }
 }
 
-/// SQLSTATE class 22 is bad data, such as bytes that are not text in a SQL_ASCII database.
-fn of_seed(error: PostgresError) -> SourceError {
+/// SQLSTATE class 22 is bad data, such as bytes that cannot be converted to UTF-8.
+fn of_read(error: PostgresError) -> SourceError {
     match error.code().is_some_and(|code| code.starts_with("22")) {
         true => SourceError::BadRow(format!(
             "PostgreSQL cannot send one of its rows: {error}. Correct or delete that row"
@@ -282,7 +282,7 @@ impl Rows for TableCopy {
     }
 
     async fn next(&mut self) -> Result<Option<Batch>, SourceError> {
-        self.read().await.map_err(of_seed)
+        self.read().await.map_err(of_read)
     }
 }
 

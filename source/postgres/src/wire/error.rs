@@ -120,6 +120,10 @@ fn diagnose(code: &str, message: &str) -> (bool, Option<&'static str>) {
         "42501" if mentions(&["walsender", "WAL sender", "replication slots"]) => {
             "run ALTER ROLE <user> REPLICATION (on RDS: GRANT rds_replication TO <user>)"
         }
+        "42501" | "42704" if mentions(&["plpgsql"]) => {
+            "in a database that is not UTF8, watchd needs PL/pgSQL to learn the encoding: \
+             run CREATE EXTENSION IF NOT EXISTS plpgsql; GRANT USAGE ON LANGUAGE plpgsql TO <user>"
+        }
         "55000" if mentions(&["wal_level"]) => {
             "run ALTER SYSTEM SET wal_level = logical and restart PostgreSQL"
         }

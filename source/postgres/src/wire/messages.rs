@@ -1,12 +1,14 @@
 //! Cuts the server's bytes into messages without copying them.
 
+use std::sync::Arc;
+
 use bytes::{Buf, Bytes, BytesMut};
 use futures::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use watchd_proto::Malformed;
 
-use super::PostgresError;
 use super::socket::Socket;
+use super::{Charset, PostgresError};
 
 const HEADER_BYTES: usize = 5;
 /// PostgreSQL cannot build a larger message.
@@ -23,7 +25,7 @@ pub(super) struct BackendMessage {
 pub(super) fn split(socket: Socket) -> (MessageReader, MessageWriter) {
     let (read, write) = tokio::io::split(socket);
     (
-        MessageReader { socket: read, buffer: BytesMut::new() },
+        MessageReader { socket: read, buffer: BytesMut::new(), charset: None },
         MessageWriter { socket: write, buffer: BytesMut::new() },
     )
 }
@@ -31,6 +33,8 @@ pub(super) fn split(socket: Socket) -> (MessageReader, MessageWriter) {
 pub(super) struct MessageReader {
     socket: ReadHalf<Socket>,
     buffer: BytesMut,
+    /// The encoding of the server's text, once that is not UTF-8.
+    pub charset: Option<Arc<Charset>>,
 }
 
 impl MessageReader {
@@ -70,7 +74,12 @@ impl MessageReader {
             self.buffer.advance(HEADER_BYTES);
             let body = self.buffer.split_to(body_len).freeze();
             match tag {
-                b'E' => return Err(PostgresError::from_response(&body)),
+                b'E' => {
+                    let converted = self.charset.as_ref().map(|charset| charset.convert(&body));
+                    return Err(PostgresError::from_response(
+                        converted.as_deref().unwrap_or(&body),
+                    ));
+                }
                 // NoticeResponse, ParameterStatus and NotificationResponse.
                 b'N' | b'S' | b'A' => {}
                 _ => return Ok(Some(BackendMessage { tag, body })),

@@ -5,6 +5,7 @@
 
 mod auth;
 mod binding;
+mod charset;
 mod config;
 mod conninfo;
 pub mod copy_text;
@@ -20,8 +21,10 @@ mod service;
 mod session;
 mod socket;
 mod tls;
+mod transcode;
 mod wal;
 
+pub use charset::Charset;
 pub use config::ConnectionConfig;
 pub use error::PostgresError;
 pub(super) use error::STANDBY;

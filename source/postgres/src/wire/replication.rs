@@ -1,18 +1,22 @@
 //! A `replication=database` session up to the start of streaming. tokio-postgres has no such mode.
 
+use bytes::{BufMut, BytesMut};
 use postgres_protocol::message::frontend;
 use watchd_proto::Malformed;
 
 use super::fields::FieldReader;
 use super::messages::{self, MessageReader, MessageWriter, unexpected};
 use super::socket::Channel;
-use super::{ConnectionConfig, PostgresError, WalReceiver, WalSender, auth};
+use super::{
+    Charset, ConnectionConfig, PostgresError, WalReceiver, WalSender, auth, quote_literal,
+};
 
 const BACKEND_KEY_DATA: u8 = b'K';
 const COMMAND_COMPLETE: u8 = b'C';
 const COPY_BOTH_RESPONSE: u8 = b'W';
 const DATA_ROW: u8 = b'D';
 const EMPTY_QUERY_RESPONSE: u8 = b'I';
+const QUERY: u8 = b'Q';
 const READY_FOR_QUERY: u8 = b'Z';
 const ROW_DESCRIPTION: u8 = b'T';
 
@@ -64,7 +68,7 @@ impl Replication {
         &mut self,
         command: &str,
     ) -> Result<Vec<Vec<Option<String>>>, PostgresError> {
-        self.send(command).await?;
+        self.send(command.as_bytes()).await?;
         let mut rows = Vec::new();
         while !self.ready {
             let message = self.reader.receive().await?;
@@ -78,24 +82,51 @@ impl Replication {
         Ok(rows)
     }
 
+    /// The first column of the first row, which must not be NULL.
+    pub async fn query_value(&mut self, command: &str) -> Result<String, PostgresError> {
+        let value = self.query(command).await?.into_iter().flatten().next().flatten();
+        Ok(value.ok_or(Malformed("replication reply"))?)
+    }
+
     /// Sends a START_REPLICATION command, and returns once the server is streaming.
+    ///
+    /// The server would end the whole stream at one byte that it cannot convert. So it is told to
+    /// convert nothing, which goes for the command too, and we convert instead.
     pub async fn start(mut self, command: &str) -> Result<(WalReceiver, WalSender), PostgresError> {
-        self.send(command).await?;
+        let charset = Charset::learn(&mut self).await?;
+        let stop_converting = format!(
+            "SELECT encode(convert_to({}, getdatabaseencoding()), 'hex'),
+                    set_config('client_encoding', getdatabaseencoding(), false)",
+            quote_literal(command)
+        );
+        let command = hex::decode(self.query_value(&stop_converting).await?)
+            .map_err(|_| Malformed("replication reply"))?;
+        self.reader.charset = charset;
+        self.send(&command).await?;
         match self.reader.receive().await?.tag {
             COPY_BOTH_RESPONSE => Ok((WalReceiver(self.reader), WalSender(self.writer))),
             tag => Err(unexpected(tag)),
         }
     }
 
-    async fn send(&mut self, command: &str) -> Result<(), PostgresError> {
-        if command.contains('\0') {
+    async fn send(&mut self, command: &[u8]) -> Result<(), PostgresError> {
+        if command.contains(&0) {
             return Err(Malformed("command: it holds a NUL character").into());
         }
         while !self.ready {
             self.ready = self.reader.receive().await?.tag == READY_FOR_QUERY;
         }
         self.ready = false;
-        self.writer.send(|out| frontend::query(command, out)).await
+        // The library's encoder takes only UTF-8. The length counts itself and the NUL.
+        let len = u32::try_from(command.len() + 5).map_err(|_| Malformed("command: too long"))?;
+        let encode = |out: &mut BytesMut| {
+            out.put_u8(QUERY);
+            out.put_u32(len);
+            out.put_slice(command);
+            out.put_u8(0);
+            Ok(())
+        };
+        self.writer.send(encode).await
     }
 }
 

@@ -9,7 +9,7 @@ use watchd_proto::{Lsn, Malformed};
 
 use super::fields::FieldReader;
 use super::messages::{MessageReader, MessageWriter, unexpected};
-use super::{POSTGRES_EPOCH_UNIX_MICROS, PostgresError};
+use super::{POSTGRES_EPOCH_UNIX_MICROS, PostgresError, transcode};
 
 const COMMAND_COMPLETE: u8 = b'C';
 const COPY_DATA: u8 = b'd';
@@ -17,7 +17,8 @@ const COPY_DONE: u8 = b'c';
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Wal {
-    /// One pgoutput message. It shares the receive buffer, so copy what is to be kept for long.
+    /// One pgoutput message, in UTF-8 where its text can be converted. It may share
+    /// the receive buffer, so copy what is to be kept for long.
     Data(Bytes),
     /// The server has decoded the log up to `wal_end`.
     Keepalive { wal_end: Lsn, reply_requested: bool },
@@ -37,7 +38,10 @@ impl WalReceiver {
     pub fn next(&mut self) -> Result<Option<Wal>, PostgresError> {
         let Some(message) = self.0.buffered()? else { return Ok(None) };
         match message.tag {
-            COPY_DATA => Ok(Some(parse(message.body)?)),
+            COPY_DATA => Ok(Some(match (parse(message.body)?, &self.0.charset) {
+                (Wal::Data(data), Some(charset)) => Wal::Data(transcode::to_utf8(charset, data)?),
+                (wal, _) => wal,
+            })),
             COPY_DONE | COMMAND_COMPLETE => Err(PostgresError::transient(
                 "PostgreSQL ended the replication stream, as it does when it shuts down",
             )),

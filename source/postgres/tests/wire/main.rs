@@ -4,6 +4,7 @@
 
 mod conninfo;
 mod copy_text;
+mod encodings;
 mod errors;
 mod passfile;
 mod pgoutput;

@@ -23,7 +23,7 @@ async fn stream(server: &ScratchPostgres) -> (WalReceiver, WalSender) {
     session.start(START).await.unwrap()
 }
 
-async fn receive(receiver: &mut WalReceiver) -> Result<Wal, PostgresError> {
+pub async fn receive(receiver: &mut WalReceiver) -> Result<Wal, PostgresError> {
     loop {
         match receiver.next()? {
             Some(wal) => return Ok(wal),
