@@ -1,10 +1,10 @@
 //! `watchd doctor`: each finding goes when the SQL that it prints is run.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use tokio::process::Command;
-use watchd_jepsen::{DEADLINE, Layout, Process, eventually, free_address};
+use watchd_jepsen::{Cluster, DEADLINE, Layout, Process, eventually, free_address};
 use watchd_postgres::scratch::ScratchPostgres;
 use watchd_postgres::wire::ConnectionConfig;
 
@@ -68,6 +68,7 @@ fn as_app(postgres: &ScratchPostgres) -> String {
 async fn one_run_finds_all_that_is_wrong_with_a_server() {
     let settings = [
         ("wal_level", "minimal"),
+        ("track_counts", "off"),
         ("max_wal_senders", "0"),
         ("max_replication_slots", "0"),
         ("synchronous_standby_names", "*"),
@@ -83,6 +84,7 @@ async fn one_run_finds_all_that_is_wrong_with_a_server() {
     let mut postgres = postgres_with(&settings, setup).await;
     let report = Report::of(&as_app(&postgres), &[]).await.expect(&[
         ("error", "wal_level = minimal"),
+        ("error", "track_counts = off"),
         ("error", "no publication"),
         ("error", "max_replication_slots = 0"),
         ("error", "max_wal_senders = 0"),
@@ -339,4 +341,58 @@ async fn dev_and_nodes_give_the_advice_and_run_on() {
         assert_eq!(log.contains("(org_id, id)"), process.name == "dev");
     }
     assert_eq!(cluster.lines(&["scan", "t", "--endpoint", &dev.address]).await.unwrap().len(), 40);
+}
+
+/// After its server has come back with an obstacle: no change is read, no new node or `watchd dev`
+/// starts, and the slot can still be dropped.
+async fn assert_blocked(cluster: &Cluster, words: &str) {
+    cluster.sql("INSERT INTO t VALUES (100, 'unread')").await.unwrap();
+    let named = async || {
+        let status = cluster.status().await.ok()?;
+        status["source"]["problem"].as_str()?.contains(words).then_some(())
+    };
+    eventually("the status names the obstacle", named).await.unwrap();
+    let sql = cluster.postgres.client().await.unwrap();
+    let slots = "SELECT active FROM pg_replication_slots";
+    assert!(!sql.query_one(slots, &[]).await.unwrap().get::<_, bool>(0));
+
+    let root = tempfile::tempdir().unwrap();
+    let node = ["node", "--coordinators", &cluster.coordinators[0].address];
+    for arguments in [&["dev"][..], &node] {
+        let mut command = Command::new(WATCHD);
+        command.args(arguments).args(["--postgres", &cluster.postgres.url()]);
+        command.args(["--listen", "127.0.0.1:0", "--data-dir"]).arg(root.path().join(arguments[0]));
+        let output = tokio::time::timeout(DEADLINE, command.kill_on_drop(true).output()).await;
+        assert_refused(output.unwrap().unwrap(), &[words]);
+    }
+    cluster.lines(&["source", "detach"]).await.unwrap();
+    assert!(sql.query(slots, &[]).await.unwrap().is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_obstacle_that_appears_later_stops_the_reader_but_not_a_detach() {
+    let mut cluster = settled(postgres_with(&[WAL_LIMIT], TABLE_T).await, Layout::default()).await;
+    cluster.sql("ALTER DATABASE postgres SET track_counts = off").await.unwrap();
+    cluster.postgres.stop().await.unwrap();
+    cluster.postgres.resume().await.unwrap();
+    assert_blocked(&cluster, "track_counts = off").await;
+
+    let url = cluster.postgres.url();
+    let report = Report::of(&url, &[]).await.expect(&[("error", "track_counts = off")]);
+    report.obey(&mut cluster.postgres).await;
+    Report::of(&url, &[]).await.expect(&[]);
+}
+
+/// `WATCHD_PG_REFUSED_BIN` is PostgreSQL 17.4, and `WATCHD_PG_BIN` a later 17.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs two releases of PostgreSQL: make test-postgres runs it"]
+async fn a_release_that_loses_changes_is_refused() {
+    let refused = std::env::var_os("WATCHD_PG_REFUSED_BIN").expect("WATCHD_PG_REFUSED_BIN");
+    let mut cluster = settled(postgres_with(&[WAL_LIMIT], TABLE_T).await, Layout::default()).await;
+    cluster.postgres.stop().await.unwrap();
+    cluster.postgres.use_programs_in(PathBuf::from(refused));
+    cluster.postgres.resume().await.unwrap();
+    let advice = "Update it to 17.7";
+    assert_blocked(&cluster, advice).await;
+    Report::of(&cluster.postgres.url(), &[]).await.expect(&[("error", advice)]);
 }

@@ -7,6 +7,7 @@ use watchd_proto::pb;
 use watchd_proto::pb::Reason;
 use watchd_source::{Attached, Claim, Connection, Continuity, Result, SourceError, async_trait};
 
+use crate::release;
 use crate::session::PostgresSession;
 use crate::settings::PostgresSource;
 use crate::slot::{self, Purpose, Slot};
@@ -73,10 +74,7 @@ impl Connection for PostgresConnection {
         let Self { source, sql, mut replication, slot: name, .. } = *self;
         // Our own timeout for a silent server needs it to answer at least every half of this.
         replication.query("SET wal_sender_timeout = '30s'").await?;
-        // A SQL_ASCII database would end the whole stream at one bad byte. Let it through instead.
-        replication
-            .query("SELECT set_config('client_encoding', 'SQL_ASCII', false) WHERE getdatabaseencoding() = 'SQL_ASCII'")
-            .await?;
+        release::check(&mut replication).await?;
         let publication = quote_ident(&source.publication).replace('\'', "''");
         let options =
             format!("proto_version '1', messages 'true', publication_names '{publication}'");

@@ -7,6 +7,7 @@ mod catalog;
 mod cuts;
 pub mod doctor;
 mod invisible_xids;
+mod release;
 pub mod scratch;
 mod session;
 mod settings;

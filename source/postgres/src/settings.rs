@@ -6,7 +6,8 @@ use tokio_postgres::Client;
 use watchd_proto::TableName;
 
 use super::doctor::{Finding, Severity};
-use super::wire::{ConnectionConfig, PostgresError, STANDBY, quote_ident};
+use super::release::Release;
+use super::wire::{Charset, ConnectionConfig, PostgresError, STANDBY, quote_ident};
 
 /// PostgreSQL's limit for a name.
 const SLOT_NAME_BYTES_MAX: usize = 63;
@@ -45,7 +46,9 @@ pub(super) struct Survey {
 impl PostgresSource {
     /// Connects once, to fail at start on whatever only an operator can mend.
     pub async fn check(&self) -> Result<(), PostgresError> {
-        self.examine(&self.connection.sql().await?).await?;
+        let sql = self.connection.sql().await?;
+        self.examine(&sql).await?;
+        Charset::of(&sql).await?;
         self.connection.replication().await.map(drop)
     }
 
@@ -62,7 +65,8 @@ impl PostgresSource {
 
     pub(super) async fn survey(&self, sql: &Client) -> Result<Survey, PostgresError> {
         let query = "SELECT current_setting('wal_level'), pg_is_in_recovery(), d.oid, d.datname,
-                            p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate
+                            p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate,
+                            current_setting('server_version_num'), current_setting('track_counts')::bool
                      FROM pg_database d LEFT JOIN pg_publication p ON p.pubname = $1
                      WHERE d.datname = current_database()";
         let row = sql.query_one(query, &[&self.publication]).await?;
@@ -73,10 +77,15 @@ impl PostgresSource {
         if standby {
             obstacles.push(Severity::Blocks.of(STANDBY));
         }
+        let refusal = Release::from_number(row.get(5))?.refusal();
+        obstacles.extend(refusal.map(|why| Severity::Blocks.of(why)));
         if wal_level != "logical" {
             let problem =
                 format!("PostgreSQL has wal_level = {wal_level}, and watchd needs logical. Run");
             obstacles.push(Severity::Blocks.of(problem).after_restart("wal_level", "logical"));
+        }
+        if !row.get::<_, bool>(6) {
+            obstacles.push(counts_untracked(sql, database).await?);
         }
         match row.get::<_, Option<bool>>(4) {
             None => {
@@ -118,6 +127,23 @@ impl PostgresSource {
             }
         }
     }
+}
+
+async fn counts_untracked(sql: &Client, database: &str) -> Result<Finding, PostgresError> {
+    let query = "SELECT source = 'configuration file', session_user FROM pg_settings
+                 WHERE name = 'track_counts'";
+    let row = sql.query_one(query, &[]).await?;
+    let finding = Severity::Blocks.of(
+        "PostgreSQL has track_counts = off. watchd needs its own session's statistics to notice \
+         DDL that was undone, and autovacuum needs the setting too. Run:",
+    );
+    if row.get(0) {
+        return Ok(finding.after_reload("track_counts", "on"));
+    }
+    // This outranks the command line, and the settings of the database and of the role.
+    let role = quote_ident(row.get(1));
+    let database = quote_ident(database);
+    Ok(finding.sql([format!("ALTER ROLE {role} IN DATABASE {database} SET track_counts = on")]))
 }
 
 pub(super) fn partial_publication(name: &str, severity: Severity) -> Finding {

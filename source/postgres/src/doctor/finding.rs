@@ -46,7 +46,7 @@ impl Finding {
         self.sql([format!("ALTER SYSTEM SET {setting} = {value}")]).then("restart PostgreSQL")
     }
 
-    pub(super) fn after_reload(self, setting: &str, value: impl fmt::Display) -> Self {
+    pub(crate) fn after_reload(self, setting: &str, value: impl fmt::Display) -> Self {
         self.sql([
             format!("ALTER SYSTEM SET {setting} = {value}"),
             "SELECT pg_reload_conf()".into(),

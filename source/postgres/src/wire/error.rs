@@ -16,6 +16,8 @@ pub(super) const NOT_BOUND: &str = "channel_binding=require, but this login cann
     takes TLS, an RSA or ECDSA certificate on the server, and scram-sha-256 in pg_hba.conf. \
     Set those up, or use channel_binding=prefer";
 pub(crate) const STANDBY: &str = "PostgreSQL is a standby: point watchd at the primary";
+pub(crate) const TOO_OLD: &str = "watchd needs PostgreSQL 14 or later: upgrade to 14.18, or to the \
+    latest release of a later version";
 pub(super) const METHOD_UNSUPPORTED: &str = "PostgreSQL asks for an authentication method that \
     watchd lacks: choose scram-sha-256 or cert for this role in pg_hba.conf";
 
@@ -137,7 +139,7 @@ fn diagnose(code: &str, message: &str) -> (bool, Option<&'static str>) {
             // The senders of dead connections time out, so only a limit of zero is for good.
             return (mentions(&[" 0)"]), Some(fix));
         }
-        "42704" if mentions(&["idle_session_timeout"]) => "watchd needs PostgreSQL 14 or later",
+        "42704" if mentions(&["idle_session_timeout"]) => TOO_OLD,
         "08P01" if mentions(&["unsupported startup parameter"]) => POOLER_FIX,
         // A pooler that drops `replication=database` passes these commands to the SQL parser.
         "42601" if mentions(&["IDENTIFY_SYSTEM", "_REPLICATION"]) => POOLER_FIX,

@@ -27,7 +27,7 @@ mod wal;
 pub use charset::Charset;
 pub use config::ConnectionConfig;
 pub use error::PostgresError;
-pub(super) use error::STANDBY;
+pub(super) use error::{STANDBY, TOO_OLD};
 pub use postgres_protocol::escape::{
     escape_identifier as quote_ident, escape_literal as quote_literal,
 };
