@@ -18,7 +18,7 @@ impl Fixture {
         let sql = postgres.client().await.unwrap();
         let setup = "CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
                      CREATE TABLE part PARTITION OF t DEFAULT;
-                     CREATE PUBLICATION watchd FOR TABLE t;
+                     CREATE PUBLICATION watchd FOR TABLE t, part;
                      SET lock_timeout = '60s'";
         sql.batch_execute(setup).await.unwrap();
         let source = PostgresSource {

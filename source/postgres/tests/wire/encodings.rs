@@ -47,6 +47,7 @@ async fn inserted(receiver: &mut WalReceiver) -> Option<String> {
 
 /// Streams every character of `code_points` that the encoding has, and then every high byte that it
 /// stores: alone, doubled, and after the first byte of a UTF-8 sequence. Returns how many were bad.
+/// EUC_TW has characters that convert from UTF-8 but not back, and each of those gets its own row.
 async fn compare(
     server: &ScratchPostgres,
     encoding: &str,
@@ -57,12 +58,19 @@ async fn compare(
     let (mut receiver, _sender) = stream(&config, &encoding.to_lowercase(), "p").await.unwrap();
     let (first, last) = code_points.into_inner();
     let fill = format!(
-        r"DO $$ DECLARE characters text[]; bytes text; BEGIN
+        r"DO $$ DECLARE characters text[]; one_way text[]; one text; bytes text; BEGIN
             FOR code IN {first}..{last} LOOP
-              BEGIN characters := array_append(characters, unistr('\+' || lpad(to_hex(code), 6, '0')));
-              EXCEPTION WHEN OTHERS THEN END;
+              BEGIN
+                one := unistr('\+' || lpad(to_hex(code), 6, '0'));
+                PERFORM convert_to(one, 'UTF8');
+                characters := array_append(characters, one);
+              EXCEPTION
+                WHEN character_not_in_repertoire THEN one_way := array_append(one_way, one);
+                WHEN untranslatable_character OR syntax_error THEN
+              END;
             END LOOP;
             INSERT INTO public.t VALUES ('<' || array_to_string(characters, '') || '>');
+            INSERT INTO public.t SELECT unnest(one_way);
             FOR bytes IN SELECT unnest(ARRAY[byte, byte || byte, 'c3' || byte, 'a4' || byte])
                          FROM generate_series(128, 255) n, to_hex(n) byte LOOP
               BEGIN INSERT INTO public.t VALUES (convert_from(decode(bytes, 'hex'), '{encoding}'));
@@ -71,17 +79,16 @@ async fn compare(
           END $$"
     );
     sql.batch_execute(&fill).await.unwrap();
-    let stored =
-        "SELECT convert_to(v, getdatabaseencoding()) FROM public.t ORDER BY cmin::text::int";
-    let convert = sql.prepare("SELECT convert_from($1, getdatabaseencoding())").await.unwrap();
+    let stored = "SELECT ctid::text FROM public.t ORDER BY cmin::text::int, t.ctid";
+    let read = sql.prepare("SELECT v FROM public.t WHERE ctid = $1::text::tid").await.unwrap();
     let mut bad = 0;
     for (index, row) in sql.query(stored, &[]).await.unwrap().iter().enumerate() {
-        let bytes: &[u8] = row.get(0);
-        let converted = sql.query_one(&convert, &[&bytes]).await.ok();
+        let place: &str = row.get(0);
+        let converted = sql.query_one(&read, &[&place]).await.ok();
         let expected = converted.map(|row| row.get::<_, String>(0));
         assert!(index > 0 || expected.as_ref().is_some_and(|all| !all.is_ascii()), "{encoding}");
         bad += usize::from(expected.is_none());
-        assert_eq!(inserted(&mut receiver).await, expected, "{encoding}: {bytes:x?}");
+        assert_eq!(inserted(&mut receiver).await, expected, "{encoding}: row {index}");
     }
     bad
 }
@@ -95,7 +102,7 @@ async fn text_is_converted_as_the_server_would_and_only_then_is_it_utf8() {
 }
 
 #[tokio::test]
-#[ignore = "takes minutes: make test-postgres runs it"]
+#[ignore = "slow: make test-postgres runs it"]
 async fn every_character_of_every_encoding_is_converted_as_the_server_would() {
     let server = ScratchPostgres::start(&[("fsync", "off")]).await.unwrap();
     // Those that a database can have are numbered first. MULE_INTERNAL refuses a UTF8 session.
