@@ -6,6 +6,7 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use watchd_net::Backoff;
 use watchd_proto::{Lsn, TableId, pb};
+use watchd_source::SourceError;
 
 use super::events::{ComparisonOutcome, PendingComparison};
 use super::role::Role;
@@ -68,8 +69,14 @@ impl Comparisons {
             comparison.speaks_for_all_since(pending.since),
             "some of its replicas are away or still loading"
         );
-        let Finding { verdict, description } =
-            comparison.compare(&*pending.verified, false, report).await?;
+        let found = match comparison.compare(&*pending.verified, false, report).await {
+            // No replica can have that row. The seed that follows refuses the table.
+            Err(error) if matches!(error.downcast_ref(), Some(SourceError::BadRow(_))) => {
+                return Ok(ComparisonOutcome::Different);
+            }
+            found => found?,
+        };
+        let Finding { verdict, description } = found;
         let position = Lsn(verdict.version.unwrap_or_default().lsn);
         Ok(match verdict.ranges.is_empty() {
             true => ComparisonOutcome::Equal(position, description),

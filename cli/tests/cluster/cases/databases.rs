@@ -49,6 +49,8 @@ async fn sql_ascii() {
 #[tokio::test(flavor = "multi_thread")]
 async fn win1252() {
     const BAD_ROW: &str = "Correct or delete";
+    const WITH_ENUM: &str = "CREATE TYPE mood AS ENUM ('sad'); ALTER TABLE t ADD m mood";
+    const BAD_LABEL: &str = r"ALTER TYPE mood ADD VALUE E'\x81'";
     let cases = [
         equal("good values and keys", &["INSERT INTO t VALUES ('€', 'œ'); UPDATE t SET clé = 'Š' WHERE clé = 'é'"])
             .on("CREATE TABLE t (clé text PRIMARY KEY, v text); INSERT INTO t VALUES ('é', 'ÿ'), ('a', '')")
@@ -80,6 +82,30 @@ async fn win1252() {
         .publishing("TABLE t (id, v) WHERE (id > 0)")
         .equal_to("SELECT id, v FROM t WHERE id > 0 ORDER BY 1")
         .since(15),
+        refused(
+            "a bad byte that only a comparison meets",
+            &[r"ALTER TABLE t ALTER v TYPE text USING replace(v, 'v7', E'\x81')"],
+            BAD_ROW,
+        )
+        .mended_by("DELETE FROM t WHERE id = 7"),
+        refused(
+            "a bad byte in a column's name",
+            &[r"DO $$ BEGIN EXECUTE format('ALTER TABLE t ADD %I int', E'\xc3\x81'); END $$", WRITE],
+            "not UTF-8",
+        )
+        .mended_by(r"DO $$ BEGIN EXECUTE format('ALTER TABLE t RENAME %I TO é', E'\xc3\x81'); END $$"),
+        equal(
+            "a bad byte in the name of another published table",
+            &[
+                r"DO $$ BEGIN EXECUTE format('CREATE TABLE %1$I (id int PRIMARY KEY);
+                  ALTER PUBLICATION watchd ADD TABLE %1$I; INSERT INTO %1$I VALUES (1)', E'\x81'); END $$",
+                WRITE,
+            ],
+        ),
+        equal("a bad byte in an unused enum label", &[BAD_LABEL, WRITE]).after(WITH_ENUM),
+        refused("a bad byte in a label in use", &[BAD_LABEL, r"UPDATE t SET m = E'\x81'"], BAD_ROW)
+            .after(WITH_ENUM)
+            .mended_by(r"ALTER TYPE mood RENAME VALUE E'\x81' TO 'glad'"),
     ];
     check(Plan { encoding: "WIN1252", ..Plan::publishing(LISTED) }, cases).await;
 }
@@ -94,6 +120,16 @@ async fn euc_jp() {
             .mended_by("UPDATE t SET v = '語' WHERE id = 7"),
     ];
     check(Plan { encoding: "EUC_JP", ..Plan::publishing(LISTED) }, cases).await;
+}
+
+/// EUC_TW takes 丄 from a UTF-8 client, and stores bytes that it then calls invalid.
+#[tokio::test(flavor = "multi_thread")]
+async fn euc_tw() {
+    let case = refused("an invalid name", &["ALTER TABLE t ADD 丄 int", WRITE], "not UTF-8")
+        .after(r#"ALTER TABLE t ADD "臺\灣" int"#)
+        .mended_by("ALTER TABLE t DROP 丄")
+        .only_while_running();
+    check(Plan { encoding: "EUC_TW", ..Plan::publishing(LISTED) }, [case]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

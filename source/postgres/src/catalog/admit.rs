@@ -297,7 +297,7 @@ fn reordering(partition: &Relation, published: &[&Attribute]) -> Option<(u32, Ve
     (!places.is_sorted()).then_some((partition.oid, places))
 }
 
-/// Bad bytes in a SQL_ASCII database's names have been replaced by now, so no query could use them.
+/// Bytes in names that have no UTF-8 have been replaced by now, so no query could use them.
 fn check_names(table: &Relation, published: &[&Attribute]) -> Result<(), Finding> {
     let name = table.name();
     let columns = published.iter().map(|column| column.name.as_str());

@@ -26,7 +26,7 @@ pub use self::partition_keys::PartitionKeys;
 pub use self::traces::DeletedRows;
 pub use self::tripwire::Tripwire;
 use self::tripwire::{EVERY_TABLE, ROLES};
-use super::wire::PostgresError;
+use super::wire::{Charset, PostgresError};
 use crate::settings::PostgresSource;
 
 /// Publishing whole schemas came with version 15.
@@ -72,6 +72,7 @@ pub struct CatalogReader {
     statement: Statement,
     has_schemas: bool,
     source: PostgresSource,
+    charset: Option<Arc<Charset>>,
     last_document: String,
     /// What `last_document` describes.
     last_tables: Arc<PublishedTables>,
@@ -102,6 +103,7 @@ impl CatalogReader {
             statement: sql.prepare(&expand(include_str!("read.sql"), has_schemas)).await?,
             has_schemas,
             source: source.clone(),
+            charset: Charset::of(sql).await?,
             last_document: String::new(),
             last_tables: Arc::default(),
         })
@@ -119,7 +121,8 @@ impl CatalogReader {
         only: Option<u32>,
     ) -> Result<Arc<PublishedTables>, PostgresError> {
         let row = sql.query_one(&self.statement, &[&self.source.publication, &only]).await?;
-        let text = &*String::from_utf8_lossy(row.get(0));
+        let converted = self.charset.as_ref().map(|charset| charset.convert(row.get(0)));
+        let text = &*String::from_utf8_lossy(converted.as_deref().unwrap_or(row.get(0)));
         if text != self.last_document {
             let document = block_in_place(|| serde_json::from_str(text)).map_err(|error| {
                 tracing::error!(%error, "the catalog's document has an unexpected shape");

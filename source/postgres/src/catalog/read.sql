@@ -95,7 +95,7 @@ WITH RECURSIVE publication AS (
   LEFT JOIN schemas s ON s.namespace = n.oid
   ORDER BY m.root, m.rel <> m.root, m.rel
 )
-SELECT convert_to(json_build_object(
+SELECT decode(replace(json_build_object(
   'role', current_user,
   'publication', (
     SELECT json_build_object(
@@ -119,5 +119,5 @@ SELECT convert_to(json_build_object(
         SELECT json_build_array(t.oid::int8, md5(string_agg(mark, ' ' ORDER BY mark)))
         FROM {named} named WHERE t.oid = ANY (named.types) HAVING count(*) > 0))
     FROM pg_type t WHERE t.oid = ANY (ARRAY(SELECT oid FROM types)) ORDER BY t.oid)
--- As bytes, since one bad name in a SQL_ASCII database would fail a text.
-)::text, CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END)
+-- As bytes that nothing has converted or verified, since one bad name would fail the whole document.
+)::text, '\', '\\'), 'escape')

@@ -115,7 +115,7 @@ impl PostgresSource {
 async fn check_barriers(sql: &Client) -> Result<Vec<Finding>, PostgresError> {
     // `pg_logical_emit_message` has one more parameter from version 17.
     let query = "SELECT current_user, oid::regprocedure::text FROM pg_proc
-                 WHERE (proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype OR proname = 'pg_current_xact_id')
+                 WHERE proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype
                    AND pronamespace = 'pg_catalog'::regnamespace AND NOT has_function_privilege(oid, 'EXECUTE')";
     let finding = |row: &tokio_postgres::Row| {
         let role = quote_ident(row.get(0));

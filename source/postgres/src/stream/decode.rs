@@ -319,7 +319,7 @@ fn arrange<'a>(tuple: Option<Tuple<'a>>, places: &[usize]) -> Result<Cells<'a>, 
     let Some(tuple) = tuple else { return Ok(Cells::new()) };
     let cells: Cells<'a> = tuple.cells().collect();
     let cell = |place: &usize| match cells.get(*place) {
-        // Only a SQL_ASCII database can send this.
+        // It could not be converted from the database's encoding.
         Some(Cell::Text(text)) if std::str::from_utf8(text).is_err() => Err(Inexpressible),
         cell => cell.copied().ok_or(Inexpressible),
     };
