@@ -86,6 +86,7 @@ impl Seeder {
             let stored = store_rows(target, name, loads, &mut *rows, expected).await?;
             anyhow::Ok((rows.schema(), stored))
         };
+        // The snapshot keeps its locks until the reader has passed it, and so has seen the table as it does.
         let ((schema, stored), ()) = tokio::try_join!(copy, target.reach(lsn, before.feed))?;
         let mut are_all_ready = true;
         for load in loads.iter().filter(|load| !load.replica.is_retired()) {

@@ -70,6 +70,11 @@ impl TableDescription for Description {
             _ if traces.renamed_label && has_new_names => {
                 TableChange::Unknown("a new enum label may have been used, and then renamed".into())
             }
+            // A seed may have copied that partition's rows. The reader of that time would then have
+            // seen the partition too, so this matters only if it may have been an earlier reader.
+            _ if traces.lost_partition && self.read_at == Lsn(0) => {
+                TableChange::Unknown("a partition has come and gone".into())
+            }
             _ if traces.lost_partition => TableChange::Harmless,
             change => change,
         }

@@ -56,7 +56,8 @@ WITH RECURSIVE publication AS (
     'mark', {mark},
     'kind', c.relkind,
     'logged', c.relpersistence = 'p',
-    'storage', c.relfilenode::text || m.attached_by,
+    'storage', c.relfilenode::text || m.attached_by || coalesce(
+      (SELECT ' detaching ' || min(xmin::text) FROM pg_inherits WHERE inhparent = c.oid AND inhdetachpending), ''),
     'toast', c.reltoastrelid::int8,
     'attach_xids', m.attach_xids,
     'published_alone', m.rel IN (SELECT rel FROM published) OR EXISTS (SELECT FROM schemas),

@@ -4,10 +4,12 @@
 //! the feed carries exactly those after any point. So rows from this snapshot, followed by the
 //! feed's events after S, miss nothing and repeat nothing, provided that the feed was joined first.
 //!
-//! One hole remains: TRUNCATE and rewrites are not MVCC-safe, so after one the snapshot would see an
-//! empty table. We lock the table, and then check that its files are still those of the snapshot.
+//! DDL is not MVCC-safe, though. After TRUNCATE or a rewrite the snapshot would see an empty table,
+//! and after ATTACH a partition that it did not have. We lock the table, and then check that its files
+//! and its definition are still those of the snapshot.
 
 mod commits;
+mod definitions;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -20,10 +22,11 @@ use watchd_proto::{
 };
 use watchd_source::{Rows, Snapshot, SourceError, TableChange, TableDescription, async_trait};
 
+use self::definitions::Definitions;
 use crate::catalog::{CatalogReader, Description, Fingerprint, fingerprint_of};
 use crate::settings::PostgresSource;
 use crate::slot::{self, Purpose};
-use crate::wire::{PostgresError, copy_text, quote_ident, quote_literal};
+use crate::wire::{ConnectionConfig, PostgresError, copy_text, quote_ident, quote_literal};
 
 /// A table that stays locked is tried again later, so that it does not keep others from their turn.
 const LOCK_TIMEOUT: &str = "2s";
@@ -121,9 +124,7 @@ impl ExportedSnapshot {
         ranges: &[KeyRange],
     ) -> Result<TableCopy, PostgresError> {
         let sql = &self.sql;
-        let changed = || {
-            PostgresError::transient(format!("{name} changed while its snapshot was being taken"))
-        };
+        let changed = || changed(name);
         sql.batch_execute(&format!("SELECT FROM {} LIMIT 0", known.relation(name))).await?;
         let listing =
             CatalogReader::prepare(sql, &self.source).await?.read(sql, Some(known.oid)).await?;
@@ -157,8 +158,23 @@ impl ExportedSnapshot {
             "COPY (SELECT {columns} FROM {} WHERE true{narrowed}) TO STDOUT",
             table.relation(name)
         );
-        let lines = Box::pin(sql.copy_out(&query).await?);
-        Ok(TableCopy { schema, fingerprint: table, rows_estimate, codec, lines: Some(lines) })
+        let relations = Definitions::of_relations(sql, &table).await?;
+        let types = Definitions::of_types(sql, &table).await?;
+        let lines = Some(Box::pin(sql.copy_out(&query).await?));
+        let source = &self.source.connection;
+        if !relations.are_current(source).await? {
+            return Err(changed());
+        }
+        let types = types.map(|types| (types, source.clone()));
+        Ok(TableCopy {
+            name: name.clone(),
+            schema,
+            fingerprint: table,
+            rows_estimate,
+            codec,
+            lines,
+            types,
+        })
     }
 }
 
@@ -202,6 +218,10 @@ impl Snapshot for ExportedSnapshot {
     }
 }
 
+fn changed(name: &TableName) -> PostgresError {
+    PostgresError::transient(format!("{name} changed while its snapshot was being taken"))
+}
+
 /// SQLSTATE class 22 is bad data, such as bytes that cannot be converted to UTF-8.
 fn of_read(error: PostgresError) -> SourceError {
     match error.code().is_some_and(|code| code.starts_with("22")) {
@@ -234,6 +254,7 @@ fn key_condition(codec: &KeyCodec, ranges: &[KeyRange]) -> Option<String> {
 }
 
 struct TableCopy {
+    name: TableName,
     schema: pb::Schema,
     /// The table as the snapshot shows it.
     fingerprint: Arc<Fingerprint>,
@@ -241,6 +262,8 @@ struct TableCopy {
     codec: KeyCodec,
     /// `None` once all are read.
     lines: Option<Pin<Box<CopyOutStream>>>,
+    /// To be checked after the last line.
+    types: Option<(Definitions, ConnectionConfig)>,
 }
 
 impl TableCopy {
@@ -252,6 +275,11 @@ impl TableCopy {
             // The server sends each row as a message of its own.
             let Some(line) = lines.next().await.transpose()? else {
                 self.lines = None;
+                if let Some((types, source)) = self.types.take()
+                    && !types.are_current(&source).await?
+                {
+                    return Err(changed(&self.name));
+                }
                 break;
             };
             key.clear();

@@ -84,13 +84,18 @@ async fn count(snapshot: &ExportedSnapshot, known: &Fingerprint) -> Result<usize
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_table_that_is_emptied_or_rewritten_just_after_the_snapshot_is_not_copied() {
+async fn a_table_that_is_emptied_or_altered_just_after_the_snapshot_is_not_copied() {
     let fixture = Fixture::start().await;
     for (statement, copied) in [
         ("DELETE FROM t", Some(1)),
         ("TRUNCATE t", None),
         ("TRUNCATE part", None),
         ("ALTER TABLE t ALTER v TYPE text USING upper(v)", None),
+        ("ALTER TABLE t RENAME v TO w; ALTER TABLE t RENAME w TO v", None),
+        ("CREATE TABLE more (LIKE t); ALTER TABLE t ATTACH PARTITION more FOR VALUES FROM (5) TO (6);
+          ALTER PUBLICATION watchd ADD TABLE more", None),
+        ("CREATE TYPE mood AS ENUM ('sad'); ALTER TABLE t ADD m mood", None),
+        ("ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'", None),
     ] {
         let (snapshot, known) = fixture.snapshot().await;
         fixture.sql.batch_execute(statement).await.unwrap();
