@@ -80,6 +80,16 @@ impl LedgerEntry {
         KeyRange { start: self.start.clone().into(), end: self.end.clone().map(Key::from) }
     }
 
+    /// This entry and the next as one, if their cursors are at one place.
+    fn joined(&self, next: &Self) -> Option<Self> {
+        let cursor = match (&self.cursor, &next.cursor) {
+            (Some(ours), Some(its)) => Some(ours.joined(its)?),
+            (None, None) => None,
+            _ => return None,
+        };
+        Some(Self { start: self.start.clone(), end: next.end.clone(), epoch: self.epoch, cursor })
+    }
+
     fn with_keys(&self, keys: KeyRange) -> Self {
         Self { start: keys.start.0.into(), end: keys.end.map(|end| end.0.into()), ..self.clone() }
     }
@@ -190,9 +200,9 @@ impl Ledger {
                 cursor: cursor(entry),
                 ..entry.with_keys(claimed)
             };
-            match inside.last_mut() {
-                Some(last) if last.cursor == claimed.cursor => last.end = claimed.end,
-                _ => inside.push(claimed),
+            match inside.last_mut().and_then(|last| Some((last.joined(&claimed)?, last))) {
+                Some((joined, last)) => *last = joined,
+                None => inside.push(claimed),
             }
         }
         *self = Self::new([inside, outside].concat())?;

@@ -205,14 +205,8 @@ impl<S: Sink> Worker<'_, S> {
                 self.job.check_first_start().await?;
             }
             self.report_claim(claim, after);
-            let join = |joined: Option<Cursor>, entry: &&LedgerEntry| match (joined, &entry.cursor)
-            {
-                (Some(joined), Some(cursor)) => joined.joined(cursor).map(Some),
-                (None, None) => Some(None),
-                _ => None,
-            };
-            if let Some(level) = entries.iter().try_fold(after.cloned(), join) {
-                return self.follow(claim, level.as_ref(), None).await;
+            if entries.iter().all(|entry| entry.cursor == ahead.cursor) {
+                return self.follow(claim, after, None).await;
             }
             let part = Claim { keys: behind.keys(), ..claim.clone() };
             self.sink.claim(&part).await?;

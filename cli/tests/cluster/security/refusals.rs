@@ -22,7 +22,7 @@ const READERS: &str = "reader cache admin member";
 const CACHES: &str = "cache admin member";
 
 /// Who may call each RPC.
-const RPCS: [(&str, &str); 33] = [
+const RPCS: [(&str, &str); 34] = [
     ("grpc.health.v1.Health/Check", ANY),
     ("grpc.health.v1.Health/Watch", ANY),
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ANY),
@@ -37,6 +37,7 @@ const RPCS: [(&str, &str); 33] = [
     ("watchd.v1.CoordinatorService/UpdateSource", "member"),
     ("watchd.v1.CoordinatorService/WatchGroup", CACHES),
     ("watchd.v1.DataService/Barrier", READERS),
+    ("watchd.v1.DataService/CheckSighting", READERS),
     ("watchd.v1.DataService/Sample", READERS),
     ("watchd.v1.DataService/Seek", READERS),
     ("watchd.v1.DataService/Snapshot", READERS),
