@@ -14,13 +14,13 @@ use tonic::Status;
 use watchd_net::cluster::{Link, explain, within};
 use watchd_proto::pb::feed_request::Request;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
-use watchd_proto::{Assembler, Frame, Lsn, RangeId, Span, Topology, pb, planted};
+use watchd_proto::{Assembler, Batch, Frame, Lsn, RangeId, Span, Topology, pb, planted};
 
 use crate::feed::HEARTBEAT_INTERVAL;
 use crate::progress::ProgressNotifier;
 use crate::reader::role::{CUT_OFF_AFTER, CurrentRole};
 use crate::reader::subscribers;
-use crate::store::{Assigned, Store, StoreError, Update};
+use crate::store::{Assigned, Preview, Store, StoreError, Update};
 
 /// Each change of its ranges has a node join the feed anew. It stays for a turn, or else a run of
 /// splits or merges would keep it from ever hearing the reader.
@@ -186,8 +186,15 @@ impl Follower {
         let mut cautious_until = Instant::now();
         let has_spare_worker = tokio::runtime::Handle::current().metrics().num_workers() > 1;
         loop {
-            let pb::FeedResponse { start, tables, events, through, last_commit, callers } =
+            let pb::FeedResponse { start, tables, events, through, last_commit, callers, preview } =
                 next.ok_or_else(|| Status::unavailable("the reader ended the stream"))?;
+            if let Some(pb::Preview { after, events, sighting }) = preview {
+                let events = Batch::parse(events).map_err(Status::from)?;
+                let sighting = sighting.unwrap_or_default();
+                self.store.show_preview(Preview { after: Lsn(after), events, sighting });
+                next = within(SILENCE_MAX, messages.try_next()).await?;
+                continue;
+            }
             let events = assembler.push(events.unwrap_or_default()).map_err(Status::from)?;
             // An old row may be large and on disk.
             let is_small = events.bytes().len() <= QUICK_BYTES_MAX

@@ -60,6 +60,8 @@ pub struct Transactions {
     pub last_commit: Option<pb::Commit>,
     /// Keeping the log from below this would exceed the budget.
     pub budget_floor: Lsn,
+    /// The log shows that no table had DDL between its last change before these, and its changes here.
+    pub follow_no_ddl: bool,
     /// Tables that a change may or may not belong to, because of DDL whose place in the log is unknown.
     pub disputed: BTreeSet<TableId>,
     pub barrier: Option<Barrier>,

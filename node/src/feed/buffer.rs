@@ -90,6 +90,8 @@ pub(super) struct State {
     pub tables: Arc<pb::FeedTables>,
     /// The newest barrier, and who asked for it.
     barrier: (Lsn, Arc<[u64]>),
+    /// What follows `head`.
+    pub preview: Option<pb::Preview>,
     /// As in a checkpoint.
     pub earlier_runs: BTreeMap<u64, u64>,
     pub is_closed: bool,
@@ -170,6 +172,7 @@ impl Feed {
             memory_bytes: 0,
             tables: Arc::default(),
             barrier: Default::default(),
+            preview: None,
             earlier_runs: BTreeMap::new(),
             is_closed: false,
         };
@@ -235,6 +238,10 @@ impl Feed {
         Ok(())
     }
 
+    pub fn preview(&self, preview: pb::Preview) {
+        self.change(|state| state.preview = Some(preview));
+    }
+
     pub fn append(&self, append: Append) -> Result<(), FeedError> {
         let Append { changes, through, last_commit, barrier } = append;
         self.change(|state| {
@@ -244,6 +251,7 @@ impl Feed {
                 let data = Data::Unstamped(spilled);
                 state.chunks.push_back(Chunk { data, through: state.head, last_commit });
             }
+            state.preview = None;
             state.head = through;
             state.last_commit = last_commit;
             if let Some(barrier) = barrier {

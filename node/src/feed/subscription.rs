@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tonic::Status;
-use watchd_proto::{BatchBuilder, Lsn, Op, Span, SpanIndex, TableId, pb, planted};
+use watchd_proto::{Batch, BatchBuilder, Frame, Lsn, Op, Span, SpanIndex, TableId, pb, planted};
 
 use super::buffer::{Chunk, Feed, FeedError};
 
@@ -32,6 +32,8 @@ pub struct Subscription {
     /// Inclusive: every change through it has been sent.
     through: Lsn,
     next_chunk: u64,
+    /// Where the last preview that was looked at began.
+    previewed_after: Option<Lsn>,
     /// As last announced.
     tables: Arc<pb::FeedTables>,
 }
@@ -56,6 +58,7 @@ impl Subscription {
         let subscription = Self {
             spans: subscribe.spans.iter().map(|span| (Span::from(span.clone()), ())).collect(),
             through,
+            previewed_after: None,
             next_chunk: state.chunk_after(through),
             tables: state.tables.clone(),
         };
@@ -79,7 +82,7 @@ impl Subscription {
         let has_new_tables = !Arc::ptr_eq(&self.tables, &slice.tables);
         let is_quiet = slice.chunks.is_empty() && slice.through <= self.through && !has_new_tables;
         if is_quiet && !is_heartbeat_due {
-            return Ok(Vec::new());
+            return Ok(Vec::from_iter(self.preview(feed)));
         }
         let mut events = BatchBuilder::with_capacity(slice.chunks.iter().map(Chunk::size).sum());
         for chunk in &slice.chunks {
@@ -104,6 +107,18 @@ impl Subscription {
         last.callers = slice.callers;
         messages[0].tables = has_new_tables.then(|| self.announcement());
         Ok(messages)
+    }
+
+    fn preview(&mut self, feed: &Feed) -> Option<pb::FeedResponse> {
+        let preview = feed.state().preview.clone().filter(|it| it.after == self.through.0)?;
+        if self.previewed_after.replace(self.through) == Some(self.through) {
+            return None;
+        }
+        let is_wanted =
+            |frame: Frame<'_>| frame.op() != Op::Commit && !self.spans.concerned(frame).is_empty();
+        let events = Batch::parse(preview.events).ok()?.filter(is_wanted);
+        let preview = Some(pb::Preview { events: events.bytes().clone(), ..preview });
+        (!events.is_empty()).then_some(pb::FeedResponse { preview, ..Default::default() })
     }
 
     fn announcement(&self) -> pb::FeedTables {

@@ -322,6 +322,7 @@ impl Driver {
                 });
             }
             StreamingEffect::Spill(frames) => feed.spill(&frames)?,
+            StreamingEffect::Preview(preview) => feed.preview(preview),
             StreamingEffect::Append(append) => feed.append(append)?,
             StreamingEffect::Acknowledge(positions) => {
                 feed.trim(positions.acknowledged);

@@ -108,6 +108,8 @@ pub enum StreamingEffect {
     /// [`StreamingEvent::CheckpointAgrees`], once the replay has shown that.
     OpenFeed(pb::Checkpoint),
     Spill(Batch),
+    /// Changes that the next append will have, unless the connection ends.
+    Preview(pb::Preview),
     Append(Append),
     /// To the source, and the feed forgets as much.
     Acknowledge(Positions),

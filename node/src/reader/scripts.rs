@@ -132,6 +132,7 @@ impl Script {
                     }),
                     budget_floor: position("budget-floor"),
                     disputed: has("disputed").then_some(self.table_id()).into_iter().collect(),
+                    follow_no_ddl: has("plain"),
                     barrier: case.args.get("barrier").map(barrier),
                     ..Transactions::default()
                 })))
@@ -273,6 +274,7 @@ impl Script {
                 format!("announce tables {flowing:?}, held at {held:?}{unobserved}")
             }
             Effect::Streaming(OpenFeed(_)) => "open the feed".into(),
+            Effect::Streaming(Preview(preview)) => format!("preview after {}", preview.after),
             Effect::Streaming(Append(append)) => format!("append through {}", append.through.0),
             Effect::Streaming(Acknowledge(positions)) => {
                 format!("acknowledge {}", positions.acknowledged.0)

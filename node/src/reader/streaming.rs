@@ -1,7 +1,8 @@
 //! The reader's decisions during one connection.
 //!
 //! Nothing goes into the feed until a check of the catalog has covered it. So a verdict reaches the
-//! nodes before any progress that is past its DDL. While the catalog is being read, the stream is not,
+//! nodes before any progress that is past its DDL. Only a preview, which has no progress, goes ahead.
+//! While the catalog is being read, the stream is not,
 //! and the feed stands still. Writing a barrier counts as a check.
 
 use std::collections::BTreeSet;
@@ -19,6 +20,8 @@ use crate::feed::Append;
 
 /// How often to look for DDL that the stream shows and the catalog does not show yet.
 const MISFIT_CHECKS_MAX: u32 = 10;
+/// More takes longer to pass on than the catalog takes to check.
+const PREVIEW_BYTES_MAX: usize = 16 << 10;
 const REGISTRATION_RETRY: Duration = Duration::from_millis(500);
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -37,6 +40,8 @@ pub struct Streaming {
     pause: Option<Pause>,
     /// A position with no commit. It waits for a check, unless the stream brings more first.
     unchecked_progress: Option<Transactions>,
+    /// The start of the next transaction is in the feed's spill.
+    has_spilled: bool,
     /// They take effect with the next check, whose catalog is sure to be newer than they are.
     outcomes: Vec<(TableId, ComparisonOutcome)>,
     barrier: Option<Barrier>,
@@ -113,6 +118,7 @@ impl Streaming {
             check: None,
             pause: None,
             unchecked_progress: None,
+            has_spilled: false,
             outcomes: Vec::new(),
             barrier: None,
             barriers_written: 0,
@@ -231,6 +237,7 @@ impl Streaming {
             StreamEvent::Partial(frames) => {
                 // The next append must be the rest of this transaction.
                 self.unchecked_progress = None;
+                self.has_spilled = true;
                 self.effects.push(Effect::Spill(frames));
             }
             StreamEvent::Misfit { repeats: 0 } => self.pause = Some(Pause::Misfit(now)),
@@ -241,6 +248,8 @@ impl Streaming {
             }
             StreamEvent::Misfit { .. } => self.effects.push(Effect::SkipMisfit),
             StreamEvent::Transactions(mut read) => {
+                let is_rest = std::mem::take(&mut self.has_spilled);
+                read.follow_no_ddl &= read.disputed.is_empty();
                 self.dispute(std::mem::take(&mut read.disputed));
                 self.unchecked_progress = None;
                 if self.tracker.covers(read.through) {
@@ -248,10 +257,24 @@ impl Streaming {
                 } else if read.last_commit.is_none() && read.barrier.is_none() {
                     self.unchecked_progress = Some(read);
                 } else {
+                    self.effects
+                        .extend(self.preview(&read).filter(|_| !is_rest).map(Effect::Preview));
                     self.pause = Some(Pause::Unchecked(read));
                 }
             }
         }
+    }
+
+    /// Whatever the check finds, these are their tables' events.
+    fn preview(&self, read: &Transactions) -> Option<pb::Preview> {
+        let events = read.changes.bytes();
+        let sighting =
+            pb::Sighting { run: self.run, through: read.through.0, last_commit: read.last_commit };
+        (read.follow_no_ddl && events.len() <= PREVIEW_BYTES_MAX).then(|| pb::Preview {
+            after: self.head.0,
+            events: events.clone(),
+            sighting: Some(sighting),
+        })
     }
 
     fn append(&mut self, read: Transactions) {

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
 use tonic::Status;
-use watchd_proto::{History, Lsn, Merge, Position, Span, Step, TableId, pb, planted};
+use watchd_proto::{Frame, History, Lsn, Merge, Position, Span, Step, TableId, pb, planted};
 
 use super::replicas::{LocalReplicas, discarded};
 use crate::feed::HEARTBEAT_INTERVAL;
 use crate::progress::ProgressNotifier;
-use crate::store::{Frontier, LogRead, Piece, Store, WatchedKeys};
+use crate::store::{Frontier, LogRead, Piece, Preview, Store, WatchedKeys};
 
 /// What one watch reads ahead, shared among its spans.
 const READ_AHEAD_BYTES: usize = 512 << 10;
@@ -33,6 +33,8 @@ pub struct Watcher {
     /// The node's, as last sent, and those of the watched tables in one.
     unobserved: (Arc<BTreeMap<u64, pb::Unobserved>>, pb::Unobserved),
     sighting_sent: Option<pb::Sighting>,
+    /// Inclusive: the last event that was sent from a preview. `None` if the client wants none.
+    previewed: Option<Position>,
     frontiers: watch::Receiver<Frontier>,
     /// What wakes it besides `touched`. With none, every move of the frontier does.
     ticks: Option<watch::Receiver<()>>,
@@ -87,6 +89,7 @@ impl Watcher {
             lanes,
             unobserved: Default::default(),
             sighting_sent: None,
+            previewed: request.previews.then(Position::default),
             frontiers: replicas.store.frontiers(),
             ticks: (!request.eager_progress).then(|| notifier.ticks()),
             touched,
@@ -174,7 +177,9 @@ impl Watcher {
             self.pass_on(step, &frontier);
         }
         let sighting = frontier.sighting();
-        if has_more || is_short {
+        let is_caught_up = !has_more && !is_short;
+        let run = frontier.run;
+        if !is_caught_up {
             self.goal = Some(frontier);
         } else if self.sent_at.elapsed() >= HEARTBEAT_INTERVAL / 2 {
             self.due
@@ -185,7 +190,32 @@ impl Watcher {
             first.sighting = sighting;
             self.sighting_sent = sighting;
         }
+        if is_caught_up && self.previewed.is_some() {
+            self.store
+                .preview_after(visible.lsn, run)
+                .inspect(|preview| self.send_preview(preview));
+        }
         Ok(())
+    }
+
+    fn send_preview(&mut self, preview: &Preview) {
+        let is_wanted = |event: Frame<'_>| {
+            let is_its = |Lane { piece, read, .. }: &Lane| {
+                piece.replica.span.table == event.table()
+                    && piece.keys.contains(event.key())
+                    && *read < event.position()
+            };
+            self.previewed < Some(event.position()) && self.lanes.iter().any(is_its)
+        };
+        let events = preview.events.filter(is_wanted);
+        let Some(last) = events.last() else { return };
+        self.previewed = Some(last.position());
+        self.sighting_sent = Some(preview.sighting);
+        self.due.extend(events.pieces().map(|piece| pb::WatchResponse {
+            events: Some(piece),
+            sighting: Some(preview.sighting),
+            ..Default::default()
+        }));
     }
 
     /// Feeds each empty lane once. Says whether any has more to read, and which cannot go on.
@@ -228,7 +258,8 @@ impl Watcher {
         Ok((more, resyncs))
     }
 
-    fn pass_on(&mut self, step: Step, frontier: &Frontier) {
+    fn pass_on(&mut self, mut step: Step, frontier: &Frontier) {
+        self.previewed.inspect(|sent| _ = step.events.split_through(*sent));
         for (table, sent) in &mut self.columns_sent {
             if let Some(schema) =
                 frontier.schemas.get(table).filter(|schema| schema.columns.len() > *sent)

@@ -14,6 +14,7 @@ use super::db::{Db, IDENTITY, Identity, StoreError, WITNESSED, decode};
 use super::frontier::{Frontier, Update};
 use super::ingest::{RowIngest, remove_unfinished};
 use super::log_pins::LogPins;
+use super::preview::Preview;
 use super::replica::{Load, Replica};
 use super::replica_set::{Assigned, ReplicaIndex};
 use super::writer::Writer;
@@ -23,6 +24,7 @@ pub struct Store {
     pub(super) writer: Mutex<Writer>,
     frontier: watch::Sender<Frontier>,
     replicas: watch::Sender<Arc<ReplicaIndex>>,
+    pub(super) preview: Mutex<Option<Arc<Preview>>>,
     pub log_pins: LogPins,
     /// The last time that the disk cost us a replica.
     pub disk_problem: Mutex<String>,
@@ -37,6 +39,7 @@ impl Store {
             db,
             frontier: watch::Sender::default(),
             replicas: watch::Sender::default(),
+            preview: Mutex::default(),
             log_pins: LogPins::default(),
             disk_problem: Mutex::default(),
         };

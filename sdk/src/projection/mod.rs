@@ -36,7 +36,10 @@ impl<V: Send + Sync + 'static> Projection<V> {
         new_writer: NewWriter<V>,
         meter: Meter,
     ) -> Result<Self, Error> {
-        selections.iter_mut().for_each(|selection| selection.proves_reads = true);
+        for selection in &mut selections {
+            selection.proves_reads = true;
+            selection.wants_previews = false;
+        }
         let names = selections.iter().map(|selection| Ok(selection.name()?.to_string()));
         let names = names.collect::<Result<Vec<_>, Error>>()?.join(", ");
         let watch = client.watch(selections.clone())?;

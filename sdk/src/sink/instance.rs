@@ -291,7 +291,8 @@ fn watch(
     after: Option<&Cursor>,
     retries_outages: bool,
 ) -> Result<Signals, Error> {
-    let selections = claim.selections(tables);
+    let mut selections = claim.selections(tables);
+    selections.iter_mut().for_each(|selection| selection.wants_previews = false);
     let watch = match after {
         Some(cursor) => client.resume(selections, cursor)?,
         None => client.watch(selections)?,

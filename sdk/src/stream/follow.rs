@@ -52,16 +52,19 @@ struct Lane {
     node: String,
     stream: Streaming<pb::WatchResponse>,
     assembler: Assembler,
+    progress: Lsn,
     /// How long we have waited for it, not counting the time that others took.
     silent_for: Duration,
 }
 
 impl Follower {
-    /// Progress comes at once after the barriers of `caller`, if there is one.
+    /// Progress comes at once after the barriers of `caller`, if there is one. Previews come
+    /// only from a single node: with several, each event waits for the others' progress in any case.
     pub async fn open(
         link: &Link,
         topology: &Topology,
         caller: Option<u64>,
+        wants_previews: bool,
         pieces: impl IntoIterator<Item = Piece>,
     ) -> Result<Self, AttemptError> {
         let nodes = by_node(pieces.into_iter().map(|piece| (piece.node.clone(), piece)));
@@ -80,6 +83,7 @@ impl Follower {
                 eager_progress,
                 caller,
                 revision,
+                previews: wants_previews && !eager_progress,
             };
             match within(SILENCE_MAX, async { link.data(topology, &node)?.watch(request).await })
                 .await
@@ -88,6 +92,7 @@ impl Follower {
                     node,
                     stream: stream.into_inner(),
                     assembler: Assembler::default(),
+                    progress: Lsn(0),
                     silent_for: Duration::ZERO,
                 }),
                 Err(status) => Err(AttemptError::node(&node, status)),
@@ -95,6 +100,11 @@ impl Follower {
         }))
         .await?;
         Ok(Self { merge: Merge::new(lanes.len()), lanes, unfinished: None })
+    }
+
+    /// Inclusive: how far every node has sent progress. A step can be further, by its events.
+    pub fn progress(&self) -> Lsn {
+        self.lanes.iter().map(|lane| lane.progress).min().unwrap_or_default()
     }
 
     /// Safe to cancel.
@@ -122,6 +132,7 @@ impl Follower {
         self.merge
             .push(index, events.map_err(|malformed| AttemptError::node(&lane.node, malformed))?);
         if message.progress != 0 {
+            lane.progress = Lsn(message.progress);
             self.merge.advance(index, Position::end_of(Lsn(message.progress)));
         }
         Ok(if message.schemas.is_empty() {

@@ -63,6 +63,8 @@ pub struct Selection {
     pub(crate) changes_only: bool,
     /// Reads wait for its watch to pass this client's barriers.
     pub(crate) proves_reads: bool,
+    /// Its consumer acts on each event, and takes no version as complete but a progress.
+    pub(crate) wants_previews: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -89,6 +91,7 @@ impl Selection {
             limits: Vec::new(),
             changes_only: false,
             proves_reads: false,
+            wants_previews: true,
         }
     }
 

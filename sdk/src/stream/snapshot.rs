@@ -145,7 +145,7 @@ impl Snapshot {
         if behind.is_empty() {
             return Ok(true);
         }
-        let mut follower = Follower::open(client.link(), topology, None, behind).await?;
+        let mut follower = Follower::open(client.link(), topology, None, false, behind).await?;
         let mut bytes = 0;
         loop {
             match follower.next().await? {

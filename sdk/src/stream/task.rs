@@ -314,7 +314,9 @@ impl WatchTask {
 
         let proves = self.watched.iter().any(|watched| watched.selection.proves_reads);
         let caller = proves.then(|| self.client.barriers().caller);
-        let mut follower = Follower::open(self.client.link(), topology, caller, pieces).await?;
+        let mut follower =
+            Follower::open(self.client.link(), topology, caller, self.wants_previews(), pieces)
+                .await?;
         let opened = Instant::now();
         let mut tables = self.tables(copies);
         loop {
@@ -324,7 +326,11 @@ impl WatchTask {
                 event = follower.next() => event?,
             };
             match event {
-                FollowEvent::Step(step) => self.emit(topology, step, copies, &tables, &spans).await,
+                FollowEvent::Step(step) => {
+                    let vouched =
+                        if self.wants_previews() { follower.progress() } else { step.through.lsn };
+                    self.emit(topology, (step, vouched), copies, &tables, &spans).await
+                }
                 FollowEvent::Schemas(schemas) => {
                     for pb::TableSchema { table, schema } in schemas {
                         let Some(index) = copies.iter().position(|copy| copy.span.table.0 == table)
@@ -366,12 +372,18 @@ impl WatchTask {
         }
     }
 
-    /// A table's own position was vouched for when the consumer got there, whatever a later reader doubts.
+    fn wants_previews(&self) -> bool {
+        self.watched.iter().all(|watched| watched.selection.wants_previews)
+    }
+
+    /// A table's own position was vouched for when the consumer got there, whatever a later reader
+    /// doubts, unless it got there by a preview.
     fn note_unobserved(&mut self, tables: BTreeMap<u64, pb::Unobserved>, copies: &[ConsumerCopy]) {
         for copy in copies {
+            let vouched = if self.wants_previews() { Lsn(0) } else { copy.after.lsn };
             for interval in tables.get(&copy.span.table.0).into_iter().flat_map(|it| &it.intervals)
             {
-                self.unobserved.add(Lsn(interval.after).max(copy.after.lsn), Lsn(interval.before));
+                self.unobserved.add(Lsn(interval.after).max(vouched), Lsn(interval.before));
             }
         }
         self.unobserved.intervals.retain(|interval| interval.before > self.reached.0);
@@ -382,7 +394,7 @@ impl WatchTask {
     async fn emit(
         &mut self,
         topology: &Topology,
-        mut step: Step,
+        (mut step, vouched): (Step, Lsn),
         copies: &mut [ConsumerCopy],
         tables: &Arc<[(TableId, Table)]>,
         spans: &Arc<[(TableName, Span)]>,
@@ -398,9 +410,9 @@ impl WatchTask {
         parts.push((step, false));
         for (step, precedes_unobserved) in parts {
             // Until every table has been brought to the newest snapshot, no version fits them all.
-            let progress = step
-                .progress()
-                .filter(|lsn| *lsn >= self.reached && !self.unobserved.contains(*lsn));
+            let progress = step.progress().filter(|lsn| {
+                (self.reached..=vouched).contains(lsn) && !self.unobserved.contains(*lsn)
+            });
             copies.iter_mut().for_each(|copy| copy.after = copy.after.max(step.through));
             self.reached = self.reached.max(step.through.lsn);
             if !step.events.is_empty() {

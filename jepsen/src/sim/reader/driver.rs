@@ -133,6 +133,7 @@ impl Driver {
             Effect::Streaming(SkipMisfit) => self.attachment().stream.skip_misfit(),
             Effect::Streaming(Announce(tables)) => self.attachment().feed.announce(tables),
             Effect::Streaming(Spill(frames)) => self.attachment().feed.spill(&frames)?,
+            Effect::Streaming(Preview(preview)) => self.attachment().feed.preview(preview),
             Effect::Streaming(Append(append)) => self.attachment().feed.append(append)?,
             Effect::Streaming(Acknowledge(positions)) => {
                 self.attachment().feed.trim(positions.acknowledged);

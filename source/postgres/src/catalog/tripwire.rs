@@ -36,7 +36,7 @@ const LOCKS: &str = "
         WHEN 'relation' THEN database = $1 AND mode IN ('ShareUpdateExclusiveLock', 'AccessExclusiveLock')
                              OR relation = 'pg_authid'::regclass AND mode = 'RowExclusiveLock' END
       GROUP BY virtualtransaction)
-    SELECT (pg_current_wal_flush_lsn() - '0/0')::int8, pg_current_snapshot()::text,
+    SELECT (pg_current_wal_insert_lsn() - '0/0')::int8, pg_current_snapshot()::text,
            ARRAY(SELECT object::int8 << 32 | xid::text::int8 FROM holders, unnest(objects) object, unnest(xids) xid)";
 
 /// Of these pairs of an object and a transaction, the objects whose DDL may be in the WAL already.

@@ -61,6 +61,8 @@ pub struct Decoder {
     pub frames: BatchBuilder,
     /// Tables that must end before the feed advances, since a change may or may not be theirs.
     disputed: BTreeSet<TableId>,
+    /// A relation is described again after any DDL on it, but a partition not after all on its table.
+    may_follow_ddl: bool,
     open: Option<Open>,
     /// The last change, if it was a delete that may be the first half of a move between partitions.
     pending: Option<PendingDelete>,
@@ -124,6 +126,13 @@ impl Decoder {
         disputed
     }
 
+    /// Of the changes since the last call, and those of the open transaction.
+    pub fn take_may_follow_ddl(&mut self) -> bool {
+        let may = self.may_follow_ddl;
+        self.may_follow_ddl &= self.in_transaction();
+        may
+    }
+
     pub fn take_disputed(&mut self) -> BTreeSet<TableId> {
         std::mem::take(&mut self.disputed)
     }
@@ -144,6 +153,7 @@ impl Decoder {
             Message::Commit { end_lsn } => return self.commit(end_lsn),
             Message::Relation(relation) => {
                 let oid = relation.oid;
+                self.may_follow_ddl = true;
                 let route = Arc::new(route(&self.tables, &relation));
                 let writes = self.relations.get(&oid).map(|it| it.writes).unwrap_or_default();
                 self.relations.insert(oid, Described { relation, route, writes });
@@ -235,6 +245,7 @@ impl Decoder {
             Route::Misfit(table) => *table,
             Route::Map(table, _) if !trusted => table.id,
             Route::Map(table, places) => {
+                self.may_follow_ddl |= table.fingerprint.partitioned;
                 let header = Header { table: table.id, ..header };
                 let expressed = match op {
                     Op::Truncate if oid != table.fingerprint.oid => Err(Inexpressible),

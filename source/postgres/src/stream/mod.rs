@@ -170,6 +170,7 @@ impl PostgresStream {
         }
         let next = Transactions { through, ..Transactions::default() };
         Some(StreamEvent::Transactions(Transactions {
+            follow_no_ddl: !self.decoder.take_may_follow_ddl(),
             changes: self.frames.finish(),
             budget_floor: Lsn(through.0.saturating_sub(self.budget_bytes)),
             disputed: self.decoder.take_disputed(),
