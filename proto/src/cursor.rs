@@ -229,7 +229,10 @@ impl Cursor {
     /// The same selection at another version, which the caller must know to be complete for it.
     #[doc(hidden)]
     pub fn at(&self, lsn: Lsn) -> Self {
-        let evidence = Evidence { precedes_unobserved: false, ..self.evidence };
+        // A sighting that stopped short of the version would let a restore in between pass.
+        let cover = |seen: pb::Sighting| pb::Sighting { through: seen.through.max(lsn.0), ..seen };
+        let sighting = self.evidence.sighting.map(cover);
+        let evidence = Evidence { sighting, precedes_unobserved: false, ..self.evidence };
         Self { version: Version { lsn, ..self.version }, evidence, ..self.clone() }
     }
 

@@ -3,6 +3,7 @@
 use watchd_jepsen::{Cluster, Layout};
 
 use crate::continuity::copy_directory;
+use crate::sinks::{catch_up, sqlite};
 use crate::support::*;
 
 /// Has a consumer read a commit that only one node sees, and that no checkpoint has. That node is
@@ -47,6 +48,49 @@ async fn a_restore_is_noticed_while_the_source_is_behind_the_cursor() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_restore_is_noticed_once_the_source_has_overtaken_the_cursor() {
     assert_eq!(resume_ahead_of_the_cluster(true, 20).await, ["history_forked"]);
+}
+
+/// Its cursor is from the middle of a batch, and far ahead of the restored source.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_sync_is_not_at_its_goal_by_commits_that_were_lost() {
+    let layout = Layout { nodes: 1, ..Layout::default() };
+    let mut cluster = settled(postgres_with(&[], TABLE_T).await, layout).await;
+    let dir = tempfile::tempdir().unwrap();
+    let target = dir.path().join("copy.db");
+    let sync = format!("sync t --into sqlite:{}", target.display());
+    catch_up(&cluster, &sync).await;
+    cluster.kill_members();
+    cluster.postgres.stop().await.unwrap();
+    // The members' disks go back too, so that only the cursor is left to tell.
+    let members = cluster.nodes.iter().chain(&cluster.coordinators).map(|it| it.data_dir.clone());
+    let disks = Vec::from_iter(members.chain([cluster.postgres.data_dir().to_owned()]));
+    let copies =
+        || disks.iter().enumerate().map(|(n, disk)| (disk, dir.path().join(n.to_string())));
+    copies().for_each(|(disk, copy)| copy_directory(disk, &copy));
+    cluster.postgres.resume().await.unwrap();
+    let sql = cluster.postgres.client().await.unwrap();
+    let mut ends = Vec::new();
+    for first in [100, 1100, 2100] {
+        sql.batch_execute(&format!("INSERT INTO t SELECT generate_series({first}, {first} + 999)"))
+            .await
+            .unwrap();
+        let end = sql.query_one("SELECT pg_current_wal_lsn()::text", &[]).await.unwrap();
+        ends.push(end.get::<_, &str>(0).parse().unwrap());
+    }
+    cluster.start_members().unwrap();
+    let now = cluster.client().await.unwrap().barrier().await.unwrap();
+    let until = format!("{sync} --until {}", watchd_sdk::Version { lsn: ends[1], ..now });
+    cluster.lines(&Vec::from_iter(until.split(' '))).await.unwrap();
+    let count = || sqlite(&target, "SELECT count(*) || '' FROM t");
+    assert_eq!(count(), ["2040"]);
+
+    cluster.kill_members();
+    cluster.postgres.stop().await.unwrap();
+    copies().for_each(|(disk, copy)| copy_directory(&copy, disk));
+    cluster.postgres.resume().await.unwrap();
+    cluster.start_members().unwrap();
+    catch_up(&cluster, &sync).await;
+    assert_eq!(count(), ["40"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -201,7 +201,10 @@ impl Sessions {
         let sql = format!("ALTER TABLE {parent} DETACH PARTITION {partition} CONCURRENTLY");
         let block = format!("BEGIN; LOCK ONLY {parent} IN ACCESS SHARE MODE NOWAIT");
         let was_pending = self.pending_xid(partition).await?.is_some();
-        if was_pending || self.blocker.sql.batch_execute(&block).await.is_err() {
+        // There, pgoutput crashes the server at a change to a partition that is being detached.
+        let crashes = "SELECT FROM pg_publication WHERE puballtables AND pubviaroot";
+        let would_crash = self.blocker.sql.query_opt(crashes, &[]).await?.is_some();
+        if was_pending || would_crash || self.blocker.sql.batch_execute(&block).await.is_err() {
             return Ok(self.blocker.sql.batch_execute("ROLLBACK").await?);
         }
         // The task takes the connection, so that the statement goes on while the oracle reads.

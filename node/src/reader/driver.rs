@@ -293,6 +293,8 @@ impl Driver {
         let role = self.current.expect();
         match effect {
             StreamingEffect::ReadCatalog(scope) => self.call(async move {
+                // A preview goes out first, or the two would compete for a core.
+                tokio::task::yield_now().await;
                 Ok(StreamingEvent::CatalogRead(session.read_catalog(scope).await?).into())
             }),
             StreamingEffect::WriteBarrier(id) => self.call(async move {

@@ -97,7 +97,7 @@ impl<'a> Changes<'a> {
                 }
             }
             Op::Reseed | Op::Row | Op::Commit => {
-                let why = "a change came that does not fit the table's columns, key or partitions, or a partition was truncated";
+                let why = "a change came that does not fit the table's columns, key or partitions, or has bytes that are not text, or a partition was truncated";
                 self.failed
                     .insert(replica.id, (replica.clone(), Reason::SchemaChanged.because(why)));
                 return Ok(());

@@ -4,7 +4,7 @@
 //! just below an event's version, unless a resync has come since the last progress: until the next,
 //! the tables are at different versions. Nor is it if the last progress precedes unobserved versions.
 
-use watchd_proto::{Lsn, TableName};
+use watchd_proto::{Evidence, Lsn, TableName};
 
 use crate::{Cursor, Signal, Version};
 
@@ -95,7 +95,10 @@ impl Batches {
             Signal::Event(event) => {
                 let below = Version { lsn: Lsn(event.version.lsn.0 - 1), ..event.version };
                 if let Some(whole) = self.last_observed().filter(|whole| whole.version() < below) {
-                    self.cut_at(whole.at(below.lsn));
+                    let cut = whole.at(below.lsn);
+                    let sighting = event.sighting.or(cut.evidence().sighting);
+                    let evidence = Evidence { sighting, ..cut.evidence() };
+                    self.cut_at(cut.with_evidence(evidence));
                 }
             }
             _ => {}
@@ -165,7 +168,7 @@ mod tests {
         let change = Change::Truncate(table());
         let version = at(lsn).version();
         let commit_time = std::time::UNIX_EPOCH;
-        Signal::Event(Event { change, version, ordinal: 0, xid: 0, commit_time })
+        Signal::Event(Event { change, version, ordinal: 0, xid: 0, commit_time, sighting: None })
     }
 
     /// Each batch's size and commit, from LSN 10 on and three signals at a time.

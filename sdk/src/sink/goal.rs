@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::worker::Job;
 use super::{Ledger, Sink, SinkError};
+use crate::stream::lineage::Lineage;
 use crate::{Client, Cursor, Error, Version};
 
 /// How often the target is asked whether other instances have brought it to the goal.
@@ -33,6 +34,17 @@ pub async fn read_ledger(reader: &mut impl Sink, time_limit: Duration) -> Result
     }
 }
 
+/// After a restore, a cursor can be ahead of a barrier by commits that the source has lost.
+async fn is_still_in_source(client: &Client, ledger: &Ledger) -> bool {
+    let topology = client.link().topology();
+    for cursor in ledger.entries().iter().flat_map(|entry| &entry.cursor) {
+        if Lineage::new(cursor.evidence().sighting).check(client.link(), &topology).await.is_err() {
+            return false;
+        }
+    }
+    true
+}
+
 /// Returns once the target's own ledger shows every key of every table at the goal.
 pub async fn await_goal(
     client: &Client,
@@ -54,7 +66,9 @@ pub async fn await_goal(
         let is_at_goal = |cursor: Cursor| cursor.version() >= wanted;
         let mut cursors =
             ledger.entries().iter().map(|entry| entry.cursor.as_ref()?.of_whole(&job.tables));
-        if cursors.all(|cursor| cursor.is_some_and(is_at_goal)) {
+        if cursors.all(|cursor| cursor.is_some_and(is_at_goal))
+            && (!matches!(goal, Some(Goal::Now)) || is_still_in_source(client, &ledger).await)
+        {
             return Ok(ledger);
         }
         // This instance's own workers apply the time limit themselves.

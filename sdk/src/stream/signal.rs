@@ -299,6 +299,8 @@ pub struct Event {
     pub xid: u32,
     /// By the source's clock.
     pub commit_time: SystemTime,
+    /// It covers this event. `None` if the event is not from a node.
+    pub(crate) sighting: Option<pb::Sighting>,
 }
 
 impl Event {
@@ -319,6 +321,7 @@ impl Event {
             ordinal: header.position.ordinal,
             xid: header.xid,
             commit_time: time_of(header.time_micros),
+            sighting: None,
         })
     }
 }

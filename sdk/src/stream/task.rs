@@ -31,7 +31,7 @@ const ERROR_PAUSE: Duration = Duration::from_secs(5);
 pub enum Update {
     Signal(Signal),
     Rows(Table, Batch),
-    Events(History, Arc<[(TableId, Table)]>, Batch),
+    Events(History, Option<pb::Sighting>, Arc<[(TableId, Table)]>, Batch),
     Error(Error),
 }
 
@@ -417,7 +417,8 @@ impl WatchTask {
             self.reached = self.reached.max(step.through.lsn);
             if !step.events.is_empty() {
                 self.client.instruments().note_events(&step.events);
-                self.send(Update::Events(history, tables.clone(), step.events)).await;
+                self.send(Update::Events(history, self.lineage.seen, tables.clone(), step.events))
+                    .await;
             }
             if let Some(lsn) =
                 progress.filter(|lsn| self.announced != Some(*lsn) || precedes_unobserved)

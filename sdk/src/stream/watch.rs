@@ -101,7 +101,7 @@ impl Watch {
                 *rows = rest;
                 Ok(record.map(Signal::Row))
             }
-            Update::Events(history, tables, events) => {
+            Update::Events(history, sighting, tables, events) => {
                 let Some(id) = events.first().map(|frame| frame.table()) else { return Ok(None) };
                 let (_, table) =
                     tables.iter().find(|(known, _)| *known == id).ok_or(Malformed("event"))?;
@@ -109,7 +109,7 @@ impl Watch {
                 let event =
                     rest.pop_front().map(|frame| Event::new(table, *history, frame)).transpose()?;
                 *events = rest;
-                Ok(event.map(Signal::Event))
+                Ok(event.map(|event| Signal::Event(Event { sighting: *sighting, ..event })))
             }
             Update::Signal(_) | Update::Error(_) => Ok(None),
         }

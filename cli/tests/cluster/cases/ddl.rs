@@ -230,6 +230,15 @@ async fn ddl_that_is_undone_leaves_no_difference() {
         .publishing("TABLE t WHERE (id < 20)")
         .equal_to("SELECT * FROM t WHERE id < 20 ORDER BY 1")
         .since(15),
+        resync(
+            "a filter that a stay in a published schema overrode",
+            &["ALTER TABLE t SET SCHEMA $schema_open; INSERT INTO $schema_open.t VALUES (50);
+                 ALTER TABLE $schema_open.t SET SCHEMA $schema"],
+        )
+        .before("CREATE SCHEMA $schema_open")
+        .publishing("TABLE t WHERE (id < 20), TABLES IN SCHEMA $schema_open")
+        .equal_to("SELECT * FROM t WHERE id < 20 ORDER BY 1")
+        .since(15),
         equal(
             "a table renamed and back",
             &["ALTER TABLE t RENAME TO u; UPDATE u SET v = 'u'; ALTER TABLE u RENAME TO t"],

@@ -160,6 +160,20 @@ async fn published_by_root() {
     let own = [
         resync("a partition that comes, is written and goes", &[&visit()]),
         equal("the root truncated", &["TRUNCATE t; INSERT INTO t VALUES (1)"]),
+        resync(
+            "a table that was a partition of a filtered one for a write",
+            &[&format!(
+                "{ATTACH}; INSERT INTO spare VALUES (150); ALTER TABLE t DETACH PARTITION spare"
+            )],
+        )
+        .publishing("TABLE t WHERE (id < 50), spare")
+        .watching("spare"),
+        resync(
+            "a partition whose filtered root was published for a write",
+            &["ALTER PUBLICATION watchd ADD TABLE t WHERE (id > 5); DELETE FROM low WHERE id = 1;
+                 ALTER PUBLICATION watchd DROP TABLE t"],
+        )
+        .watching("low"),
         equal("a row filter on the root", &["UPDATE t SET id = id + 50 WHERE id % 3 = 0"])
             .publishing("TABLE t WHERE (id > 10)")
             .equal_to("SELECT * FROM t WHERE id > 10 ORDER BY 1"),

@@ -20,8 +20,9 @@ const LOSSES: [(&str, &str); 3] = [
     ),
     (
         "unlogged",
-        "ALTER TABLE unlogged SET UNLOGGED; INSERT INTO unlogged VALUES (1, 'a.x', '1');
-         DELETE FROM unlogged; ALTER TABLE unlogged SET LOGGED",
+        "BEGIN; ALTER TABLE unlogged SET UNLOGGED; INSERT INTO unlogged VALUES (1, 'a.x', '1');
+         DELETE FROM unlogged; ALTER TABLE unlogged SET LOGGED; COMMIT;
+         ALTER TABLE unlogged ALTER subject SET DEFAULT 'a.y'",
     ),
 ];
 

@@ -283,9 +283,8 @@ fn attachment(partition: &Relation) -> Option<(u32, Attachment)> {
 
 /// A relation that the publication names cannot be made unlogged.
 fn toast(relation: &Relation) -> Option<(u32, Toast)> {
-    let columns_mark = relation.attributes.iter().map(|column| column.written_by).sum();
-    let toast = Toast { oid: relation.toast, columns_mark };
-    (relation.toast != 0 && relation.listing.is_none()).then_some((relation.oid, toast))
+    let toast = Toast { oid: relation.toast, is_alone: relation.toast_is_alone == Some(true) };
+    relation.listing.is_none().then_some((relation.oid, toast))
 }
 
 fn reordering(partition: &Relation, published: &[&Attribute]) -> Option<(u32, Vec<usize>)> {

@@ -46,6 +46,10 @@ pub struct Relation {
     pub storage: String,
     /// The oid of the table for its large values, or zero.
     pub toast: u32,
+    /// The transaction that made that table neither made this one nor changed a column of it.
+    pub toast_is_alone: Option<bool>,
+    /// For a published partition of tables that are not published: those.
+    pub ancestors: Vec<u32>,
     /// The transactions that attached it or an ancestor, other than the one that created it.
     pub attach_xids: Vec<u32>,
     /// It may have been in the publication before it was a partition.
@@ -80,8 +84,6 @@ pub struct Attribute {
     pub not_null: bool,
     /// Its collation is nondeterministic.
     pub loose: bool,
-    /// The transaction that last changed it.
-    pub written_by: i64,
     /// Rows from before the column was added have its default.
     pub backfilled: bool,
     pub readable: Option<bool>,

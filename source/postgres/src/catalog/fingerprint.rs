@@ -52,17 +52,38 @@ pub struct Fingerprint {
     /// By oid, for the table and the partitions that could be made unlogged.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub toasts: BTreeMap<u32, Toast>,
-    /// By partition: how many entries of its own have lately been taken out of the publication.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub unlistings: BTreeMap<u32, u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unlistings: Option<Unlistings>,
+}
+
+/// The traces of times when a table's changes may have gone through another relation's filter.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unlistings {
+    /// By that relation's oid.
+    pub counts: BTreeMap<u32, u32>,
+    /// All of them are from transactions below this one.
+    pub next_xid: i64,
+    /// None is from a transaction below this one, since those traces have expired.
+    pub horizon: i64,
+}
+
+impl Unlistings {
+    fn has_more_than(&self, earlier: Option<&Self>) -> bool {
+        let lasting = earlier.filter(|earlier| earlier.next_xid > self.horizon);
+        self.counts
+            .iter()
+            .any(|(oid, count)| lasting.and_then(|it| it.counts.get(oid)) < Some(count))
+    }
 }
 
 /// ALTER TABLE gives a relation that it rewrites a new TOAST table, and VACUUM FULL, CLUSTER and
-/// TRUNCATE do not. So a new one under the same columns is the trace of SET UNLOGGED and SET LOGGED.
+/// TRUNCATE do not. So a new one with no change to a column is the trace of SET LOGGED.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Toast {
+    /// Zero: it has none.
     pub oid: u32,
-    pub columns_mark: i64,
+    /// It was made neither with its relation, nor with a change to a column.
+    pub is_alone: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -174,17 +195,24 @@ impl Fingerprint {
 
     /// Events may be missing after these, which no comparison of rows could show.
     fn unpublished_time(&self, now: &Fingerprint) -> Option<&'static str> {
-        let is_more = |(oid, count): (&u32, &u32)| self.unlistings.get(oid) < Some(count);
-        let is_replaced = |(oid, old): (&u32, &Toast)| {
-            let new = now.toasts.get(oid);
-            new.is_some_and(|new| new.oid != old.oid && new.columns_mark == old.columns_mark)
+        let is_replaced = |(oid, new): (&u32, &Toast)| match self.toasts.get(oid) {
+            Some(old) => new.is_alone && old.oid != 0 && old.oid != new.oid,
+            None => {
+                new.is_alone
+                    && !self.storage.contains_key(oid)
+                    && !now.attachments.contains_key(oid)
+            }
         };
         if self.publication_changed_by != now.publication_changed_by {
             Some("the publication was altered")
-        } else if now.unlistings.iter().any(is_more) {
-            Some("a partition had an entry of its own in the publication")
-        } else if self.toasts.iter().any(is_replaced) {
-            Some("it was rewritten as by SET UNLOGGED and SET LOGGED")
+        } else if now
+            .unlistings
+            .as_ref()
+            .is_some_and(|it| it.has_more_than(self.unlistings.as_ref()))
+        {
+            Some("it may have been published through the filter of a partition or a parent")
+        } else if now.toasts.iter().any(is_replaced) {
+            Some("it was rewritten as by SET LOGGED")
         } else {
             None
         }

@@ -42,8 +42,11 @@ pub struct Published {
     parents: Vec<u32>,
     /// The other objects that its rows depend on.
     shared: BTreeSet<u32>,
-    /// A partition that joins the publication with a filter or a column list is streamed through those.
-    obeys_partitions_filters: bool,
+    /// The relations whose filter or column list its changes would go through, if they joined the
+    /// publication with one: its partitions, or with `publish_via_partition_root` its ancestors.
+    other_filters: Vec<u32>,
+    /// The same holds for any table that it became a partition of.
+    obeys_parents: bool,
 }
 
 /// The objects that tables depend on besides their own relations, by oid and in order.
@@ -166,8 +169,13 @@ fn describe(admission: &Admission<'_>, tree: &[Relation]) -> Published {
     let fingerprint = admission.admit(tree).map(Arc::new).map_err(|it| it.to_string());
     let parents = tree.iter().filter(|relation| relation.kind == 'p');
     let parents = Vec::from_iter(parents.map(|relation| relation.oid));
-    let obeys_partitions_filters =
-        !parents.is_empty() && !publication.via_root && !publication.all_tables;
+    let relations = Vec::from_iter(tree.iter().map(|relation| relation.oid));
+    let other_filters = match (publication.all_tables, publication.via_root) {
+        (true, _) => Vec::new(),
+        (false, true) => tree[0].ancestors.clone(),
+        (false, false) => relations[1..].to_vec(),
+    };
+    let obeys_parents = publication.via_root && !publication.all_tables;
 
     let mut shared = BTreeSet::from([EVERY_TABLE]);
     shared.extend(tree.iter().map(|relation| relation.schema_oid));
@@ -178,9 +186,8 @@ fn describe(admission: &Admission<'_>, tree: &[Relation]) -> Published {
         );
     }
     // A change to the publication's list locks the publication, and can change what a filter lets through.
-    if obeys_partitions_filters || fingerprint.as_ref().is_ok_and(|table| table.filtered) {
+    if !other_filters.is_empty() || fingerprint.as_ref().is_ok_and(|table| table.filtered) {
         shared.insert(publication.oid);
     }
-    let relations = tree.iter().map(|relation| relation.oid).collect();
-    Published { fingerprint, relations, parents, shared, obeys_partitions_filters }
+    Published { fingerprint, relations, parents, shared, other_filters, obeys_parents }
 }

@@ -57,8 +57,18 @@ WITH RECURSIVE publication AS (
     'kind', c.relkind,
     'logged', c.relpersistence = 'p',
     'storage', c.relfilenode::text || m.attached_by || coalesce(
-      (SELECT ' detaching ' || min(xmin::text) FROM pg_inherits WHERE inhparent = c.oid AND inhdetachpending), ''),
+      (SELECT ' detaching ' || min(xmin::text) FROM pg_inherits WHERE inhparent = c.oid AND inhdetachpending), '')
+      -- While it is in a published schema, its filter does not apply.
+      || coalesce((
+        SELECT ' moved ' || min(xmin::text) FROM pg_depend
+        WHERE classid = 'pg_class'::regclass AND objid = c.oid AND refclassid = 'pg_namespace'::regclass
+          AND EXISTS (SELECT FROM schemas) AND c.oid IN (SELECT rel FROM listed WHERE filtered)), ''),
     'toast', c.reltoastrelid::int8,
+    'toast_is_alone', (
+      SELECT made.xmin <> ALL (SELECT xmin FROM pg_attribute WHERE attrelid = c.oid)
+      FROM pg_attribute made WHERE attrelid = c.reltoastrelid AND attnum = -1),
+    'ancestors', CASE WHEN m.rel = m.root AND c.relispartition
+      THEN ARRAY(SELECT relid::oid::int8 FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid) ELSE '{}' END,
     'attach_xids', m.attach_xids,
     'published_alone', m.rel IN (SELECT rel FROM published) OR EXISTS (SELECT FROM schemas),
     'identity', c.relreplident,
@@ -77,7 +87,7 @@ WITH RECURSIVE publication AS (
         'number', attnum, 'name', attname, 'dropped', attisdropped, 'generated', attgenerated,
         'type_oid', atttypid::int8, 'type_name', format_type(atttypid, atttypmod), 'not_null', attnotnull,
         'loose', attcollation IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic),
-        'written_by', xmin::text::int8, 'backfilled', atthasmissing, 'readable', has_column_privilege(c.oid, attnum, 'SELECT'))
+        'backfilled', atthasmissing, 'readable', has_column_privilege(c.oid, attnum, 'SELECT'))
       FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
     'indexes', ARRAY(
       SELECT json_build_object(

@@ -13,11 +13,20 @@ use std::collections::BTreeMap;
 use tokio_postgres::{Client, SimpleQueryMessage};
 use watchd_proto::Malformed;
 
-use super::{Published, PublishedTables, oid_array};
+use super::fingerprint::Unlistings;
+use super::{Published, PublishedTables, oid_array, sorted};
 use crate::wire::PostgresError;
 
 /// The counts are right only under a plain index scan, which also marks old entries as dead.
-const INDEX_SCANS_ONLY: &str = "SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true)";
+const INDEX_SCANS_ONLY: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_indexscan = on";
+
+/// The next transaction, and the oldest whose deleted catalog rows anything may still need.
+const HORIZON: &str = "
+    SELECT next::text::int8, next::text::int8 + age(xid(next)) - greatest(
+      (SELECT max(greatest(age(xmin), age(catalog_xmin))) FROM pg_replication_slots),
+      (SELECT max(greatest(age(backend_xmin), age(backend_xid))) FROM pg_stat_activity),
+      (SELECT max(age(transaction)) FROM pg_prepared_xacts))
+    FROM pg_snapshot_xmax(pg_current_snapshot()) next";
 
 /// By oid, how many deleted rows there are of each kind. Those with none are left out.
 #[derive(Default)]
@@ -26,12 +35,15 @@ pub struct DeletedRows {
     partitions: BTreeMap<u32, u32>,
     /// By relation: its parents.
     parents: BTreeMap<u32, u32>,
-    /// By partition: its own entries in the publication.
+    /// By partition, or unpublished ancestor: its own entries in the publication.
     entries: BTreeMap<u32, u32>,
     /// By enum: its labels.
     labels: BTreeMap<u32, u32>,
     /// By publication: its schemas.
     schemas: BTreeMap<u32, u32>,
+    /// See [`Unlistings`].
+    next_xid: i64,
+    horizon: i64,
 }
 
 /// What may have happened to one table.
@@ -64,7 +76,8 @@ impl DeletedRows {
         let tables = || published.tables.values();
         let parents = Vec::from_iter(tables().flat_map(|table| table.parents.iter().copied()));
         let relations = Vec::from_iter(published.marks.keys().copied());
-        let partitions = tables().flat_map(|table| table.relations[1..].iter().copied());
+        let partitions = tables()
+            .flat_map(|table| table.relations[1..].iter().chain(&table.other_filters).copied());
         // As a range of both columns, which no other index serves.
         let entry = format!(
             "(prrelid, prpubid) >= (key, {0}) AND (prrelid, prpubid) <= (key, {0})",
@@ -85,7 +98,7 @@ impl DeletedRows {
                 "pg_publication_rel",
                 &["pg_publication_rel_prrelid_prpubid_index"],
                 &entry,
-                &Vec::from_iter(partitions),
+                &sorted(partitions),
             ),
             count(3, "pg_enum", &label_indexes, "enumtypid = key", &published.shared.enums),
         ];
@@ -105,12 +118,14 @@ impl DeletedRows {
         // The first round only marks the entries that no slot needs any more.
         let statements = format!("{INDEX_SCANS_ONLY}; SELECT {found}; SELECT * {found}");
 
-        let mut rows = Self::default();
-        let Self { partitions, parents, entries, labels, schemas } = &mut rows;
+        // First, so that the traces below the horizon are gone when they are counted.
+        let horizon = sql.query_one(HORIZON, &[]).await?.get(1);
+        let mut rows = Self { horizon, ..Self::default() };
+        let Self { partitions, parents, entries, labels, schemas, .. } = &mut rows;
         let kinds = [partitions, parents, entries, labels, schemas];
         for message in sql.simple_query(&statements).await? {
             if let SimpleQueryMessage::Row(row) = message
-                && row.len() == 3
+                && !row.is_empty()
             {
                 // A count is negative if the server keeps no statistics.
                 let number = |column| row.get(column).and_then(|text| text.parse::<u32>().ok());
@@ -118,18 +133,25 @@ impl DeletedRows {
                 kinds[number(0)? as usize].insert(number(1)?, number(2)?);
             }
         }
+        rows.next_xid = sql.query_one(HORIZON, &[]).await?.get(0);
         Ok(rows)
     }
 
     pub fn is_empty(&self) -> bool {
-        let Self { partitions, parents, entries, labels, schemas } = self;
+        let Self { partitions, parents, entries, labels, schemas, .. } = self;
         [partitions, parents, entries, labels, schemas].iter().all(|rows| rows.is_empty())
     }
 
-    /// By partition: how often it has lately been taken out of the publication, where that matters.
-    pub fn unlistings(&self, table: &Published) -> BTreeMap<u32, u32> {
-        let partitions = table.relations.iter().filter(|_| table.obeys_partitions_filters);
-        partitions.filter_map(|oid| Some((*oid, *self.entries.get(oid)?))).collect()
+    pub fn unlistings(&self, table: &Published) -> Option<Unlistings> {
+        let count_in = |rows: &BTreeMap<u32, u32>, oid: &u32| Some((*oid, *rows.get(oid)?));
+        let entries = table.other_filters.iter().filter_map(|oid| count_in(&self.entries, oid));
+        let parents = count_in(&self.parents, &table.relations[0]).filter(|_| table.obeys_parents);
+        let counts = BTreeMap::from_iter(entries.chain(parents));
+        (!counts.is_empty()).then_some(Unlistings {
+            counts,
+            next_xid: self.next_xid,
+            horizon: self.horizon,
+        })
     }
 
     pub fn traces(&self, table: &Published) -> Traces {
@@ -141,7 +163,7 @@ impl DeletedRows {
         Traces {
             lost_partition: any(&self.partitions),
             was_elsewhere: any(&self.parents) || any(&self.entries) || had_schema,
-            other_filter: is_filtered && had_schema || !self.unlistings(table).is_empty(),
+            other_filter: is_filtered && had_schema || self.unlistings(table).is_some(),
             renamed_label: self.labels.keys().any(|oid| table.shared.contains(oid)),
         }
     }

@@ -12,6 +12,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use tokio_postgres::types::PgLsn;
 use tokio_postgres::{Client, Statement};
 use watchd_proto::{Lsn, SqlSnapshot, TableName};
 
@@ -23,21 +24,17 @@ pub const EVERY_TABLE: u32 = 0;
 /// `pg_authid`, which only a superuser may read. A lock on it is the one sign of a role's rename.
 pub const ROLES: u32 = 1260;
 
-/// The columns are evaluated from left to right. The last two pair each lock that DDL could have
-/// taken with its transaction, if that has written.
+/// The columns are evaluated from left to right. The last has each lock that DDL could have taken,
+/// and each on a transaction's own id. Pairing those here would double the statement's cost.
 const LOCKS: &str = "
-    WITH holders AS (
-      SELECT array_agg(coalesce(relation, objid)) FILTER (WHERE locktype <> 'transactionid') AS objects,
-             array_agg(transactionid) FILTER (WHERE locktype = 'transactionid') AS xids
+    SELECT pg_current_wal_insert_lsn(), pg_current_snapshot()::text, ARRAY(
+      SELECT concat(virtualtransaction, ' ', coalesce(relation, objid), ' ', transactionid)
       FROM pg_lock_status()
       WHERE granted AND CASE locktype
         WHEN 'transactionid' THEN mode = 'ExclusiveLock'
         WHEN 'object' THEN classid = 'pg_publication'::regclass AND database = $1
         WHEN 'relation' THEN database = $1 AND mode IN ('ShareUpdateExclusiveLock', 'AccessExclusiveLock')
-                             OR relation = 'pg_authid'::regclass AND mode = 'RowExclusiveLock' END
-      GROUP BY virtualtransaction)
-    SELECT (pg_current_wal_insert_lsn() - '0/0')::int8, pg_current_snapshot()::text,
-           ARRAY(SELECT object::int8 << 32 | xid::text::int8 FROM holders, unnest(objects) object, unnest(xids) xid)";
+                             OR relation = 'pg_authid'::regclass AND mode = 'RowExclusiveLock' END)";
 
 /// Of these pairs of an object and a transaction, the objects whose DDL may be in the WAL already.
 ///
@@ -140,6 +137,22 @@ fn suspects(pairs: Vec<i64>) -> Vec<Suspect> {
     pairs.into_iter().map(|pair| ((pair >> 32) as u32, pair as u32)).collect()
 }
 
+/// Pairs each locked object with the ids of its transaction. One that has none has written nothing.
+fn lock_holders(locks: Vec<&str>) -> Vec<Suspect> {
+    let mut holders = BTreeMap::<&str, (Vec<u32>, Vec<u32>)>::new();
+    for lock in locks {
+        let mut fields = lock.split(' ');
+        let (objects, xids) = holders.entry(fields.next().unwrap_or_default()).or_default();
+        for list in [objects, xids] {
+            list.extend(fields.next().and_then(|number| number.parse::<u32>().ok()));
+        }
+    }
+    let pairs = holders.values().map(|(objects, xids)| {
+        objects.iter().flat_map(move |object| xids.iter().map(move |xid| (*object, *xid)))
+    });
+    pairs.flatten().collect()
+}
+
 /// Stores `now`, and says whether it differs from what was there.
 fn differs(last: &mut Option<String>, now: String) -> bool {
     let differs = last.as_ref() != Some(&now);
@@ -203,11 +216,11 @@ impl Tripwire {
             async { sql.query_one(&self.armed.0, &[&publication]).await },
         )?;
         Ok(Look {
-            covers: Lsn(locks.get::<_, i64>(0).cast_unsigned()),
+            covers: Lsn(locks.get::<_, PgLsn>(0).into()),
             snapshot: locks.get::<_, &str>(1).parse()?,
             has_fired: differs(&mut self.analysed_at, tripwire.get(0)),
             has_changed: differs(&mut self.shared_marks, tripwire.get(1)),
-            locks: suspects(locks.get(2)),
+            locks: lock_holders(locks.get(2)),
             writers: suspects(tripwire.get(2)),
         })
     }

@@ -71,6 +71,11 @@ impl CatalogMonitor {
         let (look, membership) =
             tokio::try_join!(biased; tripwire.look(sql, publication), membership)?;
         invisible.refresh(look.snapshot.clone());
+        // A table's ancestor that joins the publication fires the tripwire, and changes no row of the table's.
+        let membership = match membership {
+            None if look.has_fired => Some(tripwire.read_membership(sql, publication).await?),
+            read => read,
+        };
         let has_changed =
             membership.is_some_and(|marks| tripwire.note_membership(marks)) || look.has_changed;
 
@@ -119,7 +124,7 @@ async fn describe(
     let describe = |table: &Published| {
         let mut fingerprint = table.fingerprint.clone()?;
         let unlistings = deleted.unlistings(table);
-        if !unlistings.is_empty() {
+        if unlistings.is_some() {
             fingerprint = Arc::new(Fingerprint { unlistings, ..Fingerprint::clone(&fingerprint) });
         }
         let mut description = Description::new(fingerprint, ddl_through);

@@ -105,9 +105,15 @@ impl Tables {
     }
 }
 
-/// Whether it has the table's key, and no column that the table lacks.
+/// Whether it has the table's key and no column that the table lacks, or its columns under other names.
 fn could_be_partition(relation: &Relation, table: &Fingerprint) -> bool {
     let place = |name: &str| table.columns.iter().position(|it| it.described.name == name);
     let places: Option<Vec<usize>> = relation.columns.iter().map(|it| place(&it.name)).collect();
+    let mut types = [
+        Vec::from_iter(relation.columns.iter().map(|column| column.type_oid)),
+        Vec::from_iter(table.columns.iter().map(|column| column.type_oid)),
+    ];
+    types.iter_mut().for_each(|types| types.sort_unstable());
     places.is_some_and(|places| table.key.iter().all(|key| places.contains(&(*key as usize))))
+        || types[0] == types[1]
 }
