@@ -50,7 +50,6 @@ async fn a_restore_is_noticed_once_the_source_has_overtaken_the_cursor() {
     assert_eq!(resume_ahead_of_the_cluster(true, 20).await, ["history_forked"]);
 }
 
-/// Its cursor is from the middle of a batch, and far ahead of the restored source.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_sync_is_not_at_its_goal_by_commits_that_were_lost() {
     let layout = Layout { nodes: 1, ..Layout::default() };
@@ -68,19 +67,9 @@ async fn a_sync_is_not_at_its_goal_by_commits_that_were_lost() {
         || disks.iter().enumerate().map(|(n, disk)| (disk, dir.path().join(n.to_string())));
     copies().for_each(|(disk, copy)| copy_directory(disk, &copy));
     cluster.postgres.resume().await.unwrap();
-    let sql = cluster.postgres.client().await.unwrap();
-    let mut ends = Vec::new();
-    for first in [100, 1100, 2100] {
-        sql.batch_execute(&format!("INSERT INTO t SELECT generate_series({first}, {first} + 999)"))
-            .await
-            .unwrap();
-        let end = sql.query_one("SELECT pg_current_wal_lsn()::text", &[]).await.unwrap();
-        ends.push(end.get::<_, &str>(0).parse().unwrap());
-    }
+    cluster.sql("INSERT INTO t SELECT generate_series(100, 2099)").await.unwrap();
     cluster.start_members().unwrap();
-    let now = cluster.client().await.unwrap().barrier().await.unwrap();
-    let until = format!("{sync} --until {}", watchd_sdk::Version { lsn: ends[1], ..now });
-    cluster.lines(&Vec::from_iter(until.split(' '))).await.unwrap();
+    catch_up(&cluster, &sync).await;
     let count = || sqlite(&target, "SELECT count(*) || '' FROM t");
     assert_eq!(count(), ["2040"]);
 

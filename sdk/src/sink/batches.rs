@@ -205,6 +205,23 @@ mod tests {
     }
 
     #[test]
+    fn nothing_is_committed_among_unobserved_versions() {
+        let evidence = Evidence { precedes_unobserved: true, ..Evidence::default() };
+        let edge = Signal::Progress(at(15).with_evidence(evidence));
+        let signals = vec![edge, event(20), event(30), Signal::Progress(at(50))];
+        assert_eq!(cut(Some(25), signals), [(0, Some(15)), (2, Some(50))]);
+    }
+
+    #[test]
+    fn a_cut_between_events_has_their_sighting() {
+        let sighting = Some(pb::Sighting { run: 2, through: 40, last_commit: None });
+        let Signal::Event(event) = event(30) else { unreachable!() };
+        let mut batches = Batches::new(&[name()], Some(&at(10)), None, 3);
+        batches.push(Signal::Event(Event { sighting, ..event }));
+        assert_eq!(batches.take().commit.unwrap().evidence().sighting, sighting);
+    }
+
+    #[test]
     fn it_ends_exactly_at_a_limit() {
         assert_eq!(cut(Some(25), [20, 30].map(event).into()), [(1, Some(25))]);
         assert_eq!(cut(Some(20), vec![event(20), Signal::Progress(at(50))]), [(1, Some(20))]);

@@ -141,6 +141,10 @@ async fn version_14_needs_each_partition_published() {
     let cases = [
         refused("a filled partition that is not published", &[ATTACH], "only through its root"),
         refused("a new partition that is not published", &[NEW], "only through its root"),
+        resync(
+            "a partition that is not published comes, is written and goes",
+            &[&format!("{NEW}; INSERT INTO t VALUES (200); DROP TABLE new")],
+        ),
         equal(
             "a new partition, published at once",
             &[&format!(

@@ -72,10 +72,10 @@ impl TableDescription for Description {
             }
             // A seed may have copied that partition's rows. The reader of that time would then have
             // seen the partition too, so this matters only if it may have been an earlier reader.
-            _ if traces.lost_partition && self.read_at == Lsn(0) => {
+            _ if traces.lost_partitions > 0 && self.read_at == Lsn(0) => {
                 TableChange::Unknown("a partition has come and gone".into())
             }
-            _ if traces.lost_partition => TableChange::Harmless,
+            _ if traces.lost_partitions > 0 => TableChange::Harmless,
             change => change,
         }
     }

@@ -56,7 +56,7 @@ pub struct Fingerprint {
     pub unlistings: Option<Unlistings>,
 }
 
-/// The traces of times when a table's changes may have gone through another relation's filter.
+/// The traces of times when a table's changes may have gone through another relation's filter, or nowhere.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Unlistings {
     /// By that relation's oid.
@@ -210,7 +210,7 @@ impl Fingerprint {
             .as_ref()
             .is_some_and(|it| it.has_more_than(self.unlistings.as_ref()))
         {
-            Some("it may have been published through the filter of a partition or a parent")
+            Some("a partition or a parent may have been published in another way for a time")
         } else if now.toasts.iter().any(is_replaced) {
             Some("it was rewritten as by SET LOGGED")
         } else {

@@ -47,6 +47,8 @@ pub struct Published {
     other_filters: Vec<u32>,
     /// The same holds for any table that it became a partition of.
     obeys_parents: bool,
+    /// As on version 14, where a partition that came and went may never have been streamed.
+    needs_partitions_listed: bool,
 }
 
 /// The objects that tables depend on besides their own relations, by oid and in order.
@@ -175,6 +177,7 @@ fn describe(admission: &Admission<'_>, tree: &[Relation]) -> Published {
         (false, true) => tree[0].ancestors.clone(),
         (false, false) => relations[1..].to_vec(),
     };
+    let needs_partitions_listed = !publication.follows_attachment && !publication.all_tables;
     let obeys_parents = publication.via_root && !publication.all_tables;
 
     let mut shared = BTreeSet::from([EVERY_TABLE]);
@@ -189,5 +192,13 @@ fn describe(admission: &Admission<'_>, tree: &[Relation]) -> Published {
     if !other_filters.is_empty() || fingerprint.as_ref().is_ok_and(|table| table.filtered) {
         shared.insert(publication.oid);
     }
-    Published { fingerprint, relations, parents, shared, other_filters, obeys_parents }
+    Published {
+        fingerprint,
+        relations,
+        parents,
+        shared,
+        other_filters,
+        obeys_parents,
+        needs_partitions_listed,
+    }
 }

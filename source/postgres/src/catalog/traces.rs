@@ -49,8 +49,8 @@ pub struct DeletedRows {
 /// What may have happened to one table.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Traces {
-    /// A partition has left it.
-    pub lost_partition: bool,
+    /// How many partitions have left it.
+    pub lost_partitions: usize,
     /// It, or one of its partitions, has been published as a part of something else.
     pub was_elsewhere: bool,
     /// Its changes may have been published through another filter or column list.
@@ -146,7 +146,9 @@ impl DeletedRows {
         let count_in = |rows: &BTreeMap<u32, u32>, oid: &u32| Some((*oid, *rows.get(oid)?));
         let entries = table.other_filters.iter().filter_map(|oid| count_in(&self.entries, oid));
         let parents = count_in(&self.parents, &table.relations[0]).filter(|_| table.obeys_parents);
-        let counts = BTreeMap::from_iter(entries.chain(parents));
+        let unlisted = table.parents.iter().filter(|_| table.needs_partitions_listed);
+        let unlisted = unlisted.filter_map(|oid| count_in(&self.partitions, oid));
+        let counts = BTreeMap::from_iter(entries.chain(parents).chain(unlisted));
         (!counts.is_empty()).then_some(Unlistings {
             counts,
             next_xid: self.next_xid,
@@ -161,7 +163,11 @@ impl DeletedRows {
         // While its schema is published too, a table's filter does not apply.
         let had_schema = !self.schemas.is_empty();
         Traces {
-            lost_partition: any(&self.partitions),
+            lost_partitions: table
+                .parents
+                .iter()
+                .filter_map(|oid| self.partitions.get(oid))
+                .sum::<u32>() as usize,
             was_elsewhere: any(&self.parents) || any(&self.entries) || had_schema,
             other_filter: is_filtered && had_schema || self.unlistings(table).is_some(),
             renamed_label: self.labels.keys().any(|oid| table.shared.contains(oid)),

@@ -7,6 +7,7 @@
 //! A delete's flags say how it relates to the insert that follows, since a relay must not take an
 //! update for a new row.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
@@ -223,8 +224,17 @@ impl Decoder {
         let open = self.open.as_mut().ok_or(Malformed("stream"))?;
         let header = Header { op, ..open.header };
         open.header.position.ordinal += if op == Op::Update && old.is_some() { 2 } else { 1 };
-        let Described { route, writes, .. } =
-            self.relations.get_mut(&oid).ok_or(Malformed("stream"))?;
+        let Described { route, writes, .. } = match self.relations.entry(oid) {
+            Entry::Occupied(described) => described.into_mut(),
+            // Version 14 describes no relation anew when publish_via_partition_root changes. That
+            // change ends every table, and later DDL is described, so the catalog is right for the rest.
+            Entry::Vacant(vacant) => {
+                let Some(relation) = self.tables.describe(oid) else { return Ok(()) };
+                self.may_follow_ddl = true;
+                let route = Arc::new(route(&self.tables, &relation));
+                vacant.insert(Described { relation, route, writes: Writes::default() })
+            }
+        };
         let route = route.clone();
         if std::mem::replace(&mut writes.any, OPEN) != OPEN {
             open.written.push(oid);

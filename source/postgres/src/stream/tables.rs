@@ -7,7 +7,7 @@ use watchd_proto::{KeyCodec, Lsn, Malformed, TableId};
 use watchd_source::{TrackedTable, downcast};
 
 use crate::catalog::{Description, Fingerprint};
-use crate::wire::pgoutput::Relation;
+use crate::wire::pgoutput::{Relation, RelationColumn};
 
 pub struct Tracked {
     pub id: TableId,
@@ -63,12 +63,15 @@ impl Tables {
             tables.tracked.extend(fingerprint.storage.keys().map(|oid| (*oid, table.clone())));
             if let Some(after) = changed_after.filter(|_| fingerprint.partitioned) {
                 let traces = current.traces_since(verified);
+                let before = verified.fingerprint.storage.keys();
+                let known_gone =
+                    before.filter(|oid| !fingerprint.storage.contains_key(oid)).count();
                 tables.repartitioned.push(Repartitioned {
                     table,
                     after,
                     before: verified.fingerprint.clone(),
                     moved: verified.fingerprint.moved_partitions(fingerprint, traces.was_elsewhere),
-                    has_had_others: traces.lost_partition,
+                    has_had_others: ![0, known_gone].contains(&traces.lost_partitions),
                 });
             }
         }
@@ -77,6 +80,19 @@ impl Tables {
 
     pub fn of_relation(&self, oid: u32) -> Option<&Arc<Tracked>> {
         self.tracked.get(&oid)
+    }
+
+    /// The relation as the stream would describe it now, if it is tracked.
+    pub fn describe(&self, oid: u32) -> Option<Relation> {
+        let table = &self.of_relation(oid)?.fingerprint;
+        let mut columns = Vec::from_iter(table.columns.iter().enumerate());
+        columns.sort_by_key(|(index, _)| table.place(oid, *index));
+        let columns = columns.into_iter().map(|(_, column)| RelationColumn {
+            name: column.described.name.clone(),
+            type_oid: column.type_oid,
+            identity: true,
+        });
+        Some(Relation { oid, columns: columns.collect() })
     }
 
     /// The tables that may have got changes of this relation which were not theirs, or missed some that were.
