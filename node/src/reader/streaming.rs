@@ -2,8 +2,8 @@
 //!
 //! Nothing goes into the feed until a check of the catalog has covered it. So a verdict reaches the
 //! nodes before any progress that is past its DDL. Only a preview, which has no progress, goes ahead.
-//! While the catalog is being read, the stream is not,
-//! and the feed stands still. Writing a barrier counts as a check.
+//! While the catalog is being read, the stream is not, and the feed stands still. Writing a barrier
+//! counts as a check.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -58,3 +58,11 @@ pub struct Update {
     pub through: Lsn,
     pub last_commit: Option<pb::Commit>,
 }
+
+/// Changes that the feed has yet to bring.
+pub struct Preview {
+    /// Exclusive: it has every change above this, through its sighting.
+    pub after: Lsn,
+    pub events: Batch,
+    pub sighting: pb::Sighting,
+}

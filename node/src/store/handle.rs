@@ -11,10 +11,9 @@ use tokio::sync::watch;
 use watchd_proto::{History, Lsn, RangeId, Version, pb};
 
 use super::db::{Db, IDENTITY, Identity, StoreError, WITNESSED, decode};
-use super::frontier::{Frontier, Update};
+use super::frontier::{Frontier, Preview, Update};
 use super::ingest::{RowIngest, remove_unfinished};
 use super::log_pins::LogPins;
-use super::preview::Preview;
 use super::replica::{Load, Replica};
 use super::replica_set::{Assigned, ReplicaIndex};
 use super::writer::Writer;

@@ -25,11 +25,10 @@ mod watch_index;
 mod writer;
 
 pub use self::db::{FORMAT, StoreError};
-pub use self::frontier::{Frontier, Update};
+pub use self::frontier::{Frontier, Preview, Update};
 pub use self::handle::Store;
 pub use self::loading::Origin;
 pub use self::pinned::Pinned;
-pub use self::preview::Preview;
 pub use self::replica::{Load, LogRead, Piece};
 pub use self::replica_set::{Assigned, ReplicaIndex};
 pub use self::retention::Retention;

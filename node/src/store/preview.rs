@@ -7,16 +7,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use watchd_proto::{Batch, Lsn, pb};
+use watchd_proto::Lsn;
 
+use super::frontier::Preview;
 use super::handle::Store;
-
-pub struct Preview {
-    /// Exclusive: it has every change above this, through its sighting.
-    pub after: Lsn,
-    pub events: Batch,
-    pub sighting: pb::Sighting,
-}
 
 impl Store {
     pub fn show_preview(&self, preview: Preview) {
