@@ -138,7 +138,7 @@ async fn a_rolling_restart_under_load_fails_no_request_and_reads_no_table() {
     let is_barrier = |text: &&String| text.contains("pg_logical_emit_message");
     // The checks of the catalog, and the reader's look at its slot each second.
     let is_upkeep = |text: &&String| {
-        ["pg_class", "pg_current_snapshot()", "pg_replication_slots"]
+        ["pg_class", "pg_publication", "pg_current_snapshot()", "pg_replication_slots"]
             .iter()
             .any(|mark| text.contains(mark))
     };
