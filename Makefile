@@ -28,9 +28,9 @@ promise: setup
 test: setup-clients
 	cargo test --workspace --locked
 
-# The tests that take half a minute or more each.
+# The tests that take half a minute or more each. The one that needs two servers is `test-postgres`'s.
 test-long: setup-clients
-	cargo test --workspace --locked --test cluster -- --ignored
+	cargo test --workspace --locked --test cluster -- --ignored --skip a_release_that_loses_changes_is_refused
 
 test-chart: debug-build
 	deploy/test/secrets/run "$(CARGO_TARGET_DIR)/debug/watchd"
