@@ -19,11 +19,13 @@ use crate::run::session::Session;
 const SQLITE_BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The rows that are there already count as claims of backend 0. The trigger is enabled always,
-/// since a sink's session fires no ordinary one.
+/// since a sink's session fires no ordinary one. Clearing the cursors is no commit: any session may
+/// do that, under no claim, and it only leads to a snapshot.
 const AUDIT: &str = "
     CREATE TABLE audit (
         turn bigserial, backend int, start_key text, end_key text, epoch bigint, is_commit boolean);
     CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        IF NEW.epoch = OLD.epoch AND NEW.cursor IS NULL THEN RETURN NULL; END IF;
         INSERT INTO public.audit VALUES (DEFAULT, pg_backend_pid(), NEW.start_key, NEW.end_key, NEW.epoch,
             NEW.epoch IS NOT DISTINCT FROM OLD.epoch);
         RETURN NULL; END $$;
