@@ -20,18 +20,21 @@ const HEADER: usize = 46;
 const PARTIAL: u8 = 1;
 const REKEYED: u8 = 2;
 const MAYBE_MOVED: u8 = 4;
+/// The cells are followed by the old row's, and then by the length of those in four bytes.
+const HAS_OLD: u8 = 8;
+const FILLED: u8 = 16;
 
 /// A batch is closed once it has reached this size.
 pub const BATCH_BYTES_TARGET: usize = 512 << 10;
 /// Well under gRPC's default limit of 4 MiB.
 const PIECE_BYTES_MAX: usize = 1 << 20;
-/// Above the 1 GiB that PostgreSQL allows a row.
-const BATCH_BYTES_MAX: usize = 2 << 30;
+/// Above a row and its old one, at the 1 GiB each that PostgreSQL allows.
+const BATCH_BYTES_MAX: usize = 3 << 30;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Op {
-    /// A row of a snapshot.
+    /// A row of a snapshot, or one that a repair puts.
     #[default]
     Row = 0,
     Insert = 1,
@@ -40,13 +43,16 @@ pub enum Op {
     Delete = 3,
     Truncate = 4,
     /// In the feed only: the table changed in a way that events cannot express.
+    /// With [`Header::partial`], no insert is lost by that.
     Reseed = 5,
     /// In the reader only: a commit, kept to recognise it in a replay.
     Commit = 6,
+    /// A row that a repair takes away. Its cells are the key's columns.
+    Remove = 7,
 }
 
-const OPS: [Op; 7] =
-    [Op::Row, Op::Insert, Op::Update, Op::Delete, Op::Truncate, Op::Reseed, Op::Commit];
+const OPS: [Op; 8] =
+    [Op::Row, Op::Insert, Op::Update, Op::Delete, Op::Truncate, Op::Reseed, Op::Commit, Op::Remove];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
@@ -59,6 +65,8 @@ pub struct Header {
     /// On a delete: the insert that follows may be the same row in another partition. Nodes fill
     /// in all of the deleted row's cells, so that the two can be compared.
     pub maybe_moved: bool,
+    /// A node has taken some of its values from its own copy of the row.
+    pub filled: bool,
     pub table: TableId,
     pub position: Position,
     pub xid: u32,
@@ -89,7 +97,7 @@ impl<'a> Frame<'a> {
         self.0[FLAGS] & MAYBE_MOVED != 0
     }
 
-    /// Whether a node must read the row as it was, to apply this event.
+    /// Whether only a node's copy of the row can complete this event.
     pub fn needs_old_row(self) -> bool {
         self.partial() || self.maybe_moved()
     }
@@ -113,6 +121,7 @@ impl<'a> Frame<'a> {
             partial: self.partial(),
             rekeyed: self.0[FLAGS] & REKEYED != 0,
             maybe_moved: self.maybe_moved(),
+            filled: self.0[FLAGS] & FILLED != 0,
             table: self.table(),
             position: self.position(),
             xid: u32::from_le_bytes(self.field(XID)),
@@ -134,14 +143,29 @@ impl<'a> Frame<'a> {
     }
 
     pub fn cells(self) -> &'a [u8] {
-        &self.0[self.key_end()..]
+        &self.0[self.key_end()..self.0.len() - self.old_size()]
+    }
+
+    /// With its length.
+    fn old_size(self) -> usize {
+        match self.0[FLAGS] & HAS_OLD {
+            0 => 0,
+            _ => u32::from_le_bytes(self.field(self.0.len() - 4)) as usize + 4,
+        }
+    }
+
+    /// The row before an update or a delete. In a node's log, a cell that is unchanged says so.
+    pub fn old(self) -> Option<&'a [u8]> {
+        let size = Some(self.old_size()).filter(|size| *size > 0)?;
+        Some(&self.0[self.0.len() - size..self.0.len() - 4])
     }
 
     /// The frame at the start of `bytes`, if it is whole and well formed.
     fn check(bytes: &'a [u8]) -> Option<Self> {
         let length = u32::from_le_bytes(*bytes.first_chunk()?) as usize;
         let frame = Frame(bytes.get(..length).filter(|_| length >= HEADER)?);
-        (usize::from(frame.0[OP]) < OPS.len() && frame.key_end() <= length).then_some(frame)
+        (usize::from(frame.0[OP]) < OPS.len() && frame.key_end() + frame.old_size() <= length)
+            .then_some(frame)
     }
 }
 
@@ -227,6 +251,16 @@ impl Batch {
         kept.finish()
     }
 
+    /// The same events with no old rows. Nothing is copied if they have none.
+    pub fn without_old(&self) -> Batch {
+        if self.frames().all(|frame| frame.old().is_none()) {
+            return self.clone();
+        }
+        let mut plain = BatchBuilder::with_capacity(self.bytes.len());
+        self.frames().for_each(|frame| plain.push(frame.header(), frame.key(), frame.cells()));
+        plain.finish()
+    }
+
     /// Cuts the batch to fit messages. There is always at least one piece.
     pub fn pieces(self) -> impl Iterator<Item = pb::Frames> {
         let mut rest = Some(self.bytes);
@@ -259,14 +293,20 @@ impl BatchBuilder {
     }
 
     pub fn push(&mut self, header: Header, key: &[u8], cells: &[u8]) {
-        let length = HEADER + key.len() + cells.len();
+        self.push_with_old(header, key, cells, None);
+    }
+
+    pub fn push_with_old(&mut self, header: Header, key: &[u8], cells: &[u8], old: Option<&[u8]>) {
+        let length = HEADER + key.len() + cells.len() + old.map_or(0, |old| old.len() + 4);
         assert!(length <= u32::MAX as usize, "PostgreSQL limits a row to 1 GiB");
         self.last = self.bytes.len();
         self.bytes.reserve(length);
         self.bytes.extend_from_slice(&(length as u32).to_le_bytes());
         let flags = (PARTIAL * u8::from(header.partial))
             | (REKEYED * u8::from(header.rekeyed))
-            | (MAYBE_MOVED * u8::from(header.maybe_moved));
+            | (MAYBE_MOVED * u8::from(header.maybe_moved))
+            | (HAS_OLD * u8::from(old.is_some()))
+            | (FILLED * u8::from(header.filled));
         self.bytes.extend_from_slice(&[header.op as u8, flags]);
         self.bytes.extend_from_slice(&header.table.0.to_le_bytes());
         self.bytes.extend_from_slice(&header.position.lsn.0.to_le_bytes());
@@ -276,6 +316,10 @@ impl BatchBuilder {
         self.bytes.extend_from_slice(&(key.len() as u32).to_le_bytes());
         self.bytes.extend_from_slice(key);
         self.bytes.extend_from_slice(cells);
+        if let Some(old) = old {
+            self.bytes.extend_from_slice(old);
+            self.bytes.extend_from_slice(&(old.len() as u32).to_le_bytes());
+        }
     }
 
     pub fn copy(&mut self, frame: Frame<'_>) {
@@ -326,7 +370,7 @@ impl Assembler {
             return Batch::parse(piece.data);
         }
         if self.0.len() + piece.data.len() > BATCH_BYTES_MAX {
-            return Err(Malformed("batch of more than 2 GiB"));
+            return Err(Malformed("batch of more than 3 GiB"));
         }
         self.0.extend_from_slice(&piece.data);
         if piece.more {
@@ -400,7 +444,7 @@ mod tests {
             if let Ok(batch) = Batch::parse(bytes.into()) {
                 let read: usize = batch.frames().map(|frame| {
                     frame.header();
-                    HEADER + frame.key().len() + frame.cells().len()
+                    HEADER + frame.key().len() + frame.cells().len() + frame.old().map_or(0, |old| old.len() + 4)
                 }).sum();
                 prop_assert_eq!(read, cut);
             }

@@ -100,8 +100,10 @@ fn interleave(mut batches: Vec<Batch>) -> Batch {
     let mut frames: Vec<(Position, Frame<'_>)> =
         batches.iter().flat_map(Batch::frames).map(|frame| (frame.position(), frame)).collect();
     frames.sort_by_key(|(position, _)| *position);
-    // A truncate comes from every range of its table.
-    frames.dedup_by_key(|(position, _)| *position);
+    // A truncate comes from every range of its table. Only two repairs' differences share a position.
+    frames.dedup_by(|(position, frame), (earlier, _)| {
+        position == earlier && *position < Position::of_differences(position.lsn)
+    });
     let mut merged = BatchBuilder::default();
     frames.into_iter().for_each(|(_, frame)| merged.copy(frame));
     merged.finish()

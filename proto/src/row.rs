@@ -28,7 +28,11 @@ pub enum Cell<'a> {
     Text(&'a [u8]),
 }
 
-impl Cell<'_> {
+impl<'a> Cell<'a> {
+    pub fn of(text: Option<&'a [u8]>) -> Self {
+        text.map_or(Cell::Null, Cell::Text)
+    }
+
     pub fn write(self, row: &mut Vec<u8>) {
         match self {
             Cell::Null => encode_varint(NULL, row),

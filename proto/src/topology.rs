@@ -27,6 +27,9 @@ pub struct Topology {
     pub attachment: pb::Attachment,
     /// It leaves out what our token may not read.
     pub partial: bool,
+    /// The latest tables whose ids have ended, oldest first, with only their keys' columns.
+    #[serde(default)]
+    pub ended: Vec<(TableName, Table)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +42,12 @@ pub struct Table {
     pub ranges: RangeMap<Assignment>,
     #[serde(default)]
     pub unobserved: pb::Unobserved,
+    /// `None` while it is that of [`pb::Layout::of`].
+    #[serde(default)]
+    pub layout: Option<Arc<pb::Layout>>,
+    /// It is from an earlier history, and the reader has yet to look at it in this one.
+    #[serde(default)]
+    pub is_inherited: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +66,10 @@ pub struct Assignment {
 }
 
 impl Table {
+    pub fn layout_revision(&self) -> u64 {
+        self.layout.as_ref().map_or(0, |layout| layout.revision)
+    }
+
     /// The revision of the latest repair of any of `keys`. Zero if there has been none.
     pub fn last_repair(&self, keys: &KeyRange) -> u64 {
         let repaired = self.ranges.iter().filter(|(_, range)| range.last_repair != 0);
@@ -88,6 +101,10 @@ impl Topology {
 
     pub fn table_by_id(&self, id: TableId) -> Option<(&TableName, &Table)> {
         self.tables.iter().find(|(_, table)| table.id == id)
+    }
+
+    pub fn ended_by_id(&self, id: TableId) -> Option<(&TableName, &Table)> {
+        self.ended.iter().find(|(_, table)| table.id == id).map(|(name, table)| (name, table))
     }
 
     pub fn is_live(&self, node: &str) -> bool {
@@ -122,6 +139,8 @@ impl From<&Topology> for pb::Topology {
             cause: Some(table.cause.clone()),
             ranges: table.ranges.iter().map(range).collect(),
             unobserved: Some(table.unobserved.clone()),
+            layout: table.layout.as_deref().cloned(),
+            is_inherited: table.is_inherited,
         };
         let refused = |(name, problem): (&TableName, &String)| pb::RefusedTable {
             name: name.to_string(),
@@ -138,6 +157,7 @@ impl From<&Topology> for pb::Topology {
             refused: topology.refused.iter().map(refused).collect(),
             attachment: topology.attachment.into(),
             partial: topology.partial,
+            ended: topology.ended.iter().map(|(name, ended)| table((name, ended))).collect(),
         }
     }
 }
@@ -161,6 +181,8 @@ impl TryFrom<pb::Topology> for Topology {
                 cause: table.cause.unwrap_or_default(),
                 ranges: table.ranges.into_iter().map(range).collect::<Vec<_>>().try_into()?,
                 unobserved: table.unobserved.unwrap_or_default(),
+                layout: table.layout.map(Arc::new),
+                is_inherited: table.is_inherited,
             };
             Ok((name(&table.name)?, checked))
         };
@@ -176,6 +198,7 @@ impl TryFrom<pb::Topology> for Topology {
             source: topology.source,
             tables: topology.tables.into_iter().map(table).collect::<Result<_, _>>()?,
             refused: topology.refused.into_iter().map(refused).collect::<Result<_, _>>()?,
+            ended: topology.ended.into_iter().map(table).collect::<Result<_, _>>()?,
         })
     }
 }

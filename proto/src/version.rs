@@ -128,6 +128,16 @@ pub struct Position {
 }
 
 impl Position {
+    /// Above every event of the commit at `lsn`: where an alter is that no event shows.
+    pub fn of_alter(lsn: Lsn) -> Self {
+        Self { lsn, ordinal: 1 << 62 }
+    }
+
+    /// Above that: where a repair's first difference is.
+    pub fn of_differences(lsn: Lsn) -> Self {
+        Self { lsn, ordinal: 1 << 63 }
+    }
+
     /// At or above every event through `lsn`, and below every later one.
     pub fn end_of(lsn: Lsn) -> Self {
         Self { lsn, ordinal: u64::MAX }
@@ -140,6 +150,11 @@ impl Position {
             None => Self::end_of(Lsn(self.lsn.0.saturating_sub(1))),
         }
     }
+}
+
+impl Lsn {
+    /// Above every real position: where a log leads out of its history.
+    pub const END: Lsn = Lsn(u64::MAX - 1);
 }
 
 impl From<pb::Position> for Position {

@@ -64,6 +64,7 @@ pub use group::forward::{Forward, ForwardLayer};
 pub use group::{Group, GroupBuilder, GroupRange, RangeChange, RangeChanges, Router};
 pub use options::{Options, connect};
 pub use scan::Scan;
+pub use stream::patch::{Alter, Missed, Repair};
 pub use stream::selection::{KeyValues, Selection};
 pub use stream::signal::{Cause, Change, Event, Record, Signal, Table};
 pub use stream::watch::Watch;

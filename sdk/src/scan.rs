@@ -8,7 +8,7 @@ use watchd_proto::{Batch, Moment, Row, Version};
 use crate::error::AttemptError;
 use crate::stream::lineage::Lineage;
 use crate::stream::signal::{Record, Table};
-use crate::stream::snapshot::Snapshot;
+use crate::stream::snapshot::{Snapshot, Wanted};
 use crate::{Client, Error, Fresh, Selection};
 
 /// The rows of a selection at one version, in key order, from [`Client::scan`].
@@ -79,8 +79,11 @@ impl Scan {
                     None => {}
                 }
                 let keys = spans.swap_remove(0).keys;
-                let wanted =
-                    (oldest.map(|oldest| oldest.lsn).unwrap_or_default(), Reason::Unspecified);
+                let wanted = Wanted {
+                    at_least: oldest.map(|oldest| oldest.lsn).unwrap_or_default(),
+                    reason: Reason::Unspecified,
+                    takes_frozen: true,
+                };
                 let lineage = &mut Lineage::default();
                 let selected = (&topology.tables[&name], &keys);
                 Ok((

@@ -13,8 +13,10 @@ const REPORT_GRACE: Duration = Duration::from_secs(1);
 
 /// Leaves out the bulk, so that a status fits one message.
 fn without_bulk(mut topology: pb::Topology) -> pb::Topology {
+    topology.ended.clear();
     for table in &mut topology.tables {
         table.fingerprint.clear();
+        table.layout = None;
         if let Some(schema) = &mut table.schema {
             schema.columns = schema
                 .key

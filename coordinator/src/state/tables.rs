@@ -11,6 +11,9 @@ use watchd_proto::{
 
 use super::{Outcome, Placement, State};
 
+/// How many tables' logs outlive their ids.
+const ENDED_MAX: usize = 64;
+
 impl State {
     pub(super) fn update_source(&mut self, request: pb::UpdateSourceRequest) -> Outcome {
         if self.topology.reader.as_ref().map(|reader| reader.epoch) != Some(request.reader_epoch) {
@@ -54,7 +57,8 @@ impl State {
         Outcome::Revised(self.bump_revision())
     }
 
-    fn begin_history(&mut self, pb::NewHistory { identity, cause, slot }: pb::NewHistory) {
+    fn begin_history(&mut self, new: pb::NewHistory) {
+        let pb::NewHistory { identity, cause, slot, keeps_tables } = new;
         let history = self.counter.draw();
         let losses = self.topology.source.as_ref().map_or(0, |ended| ended.losses + 1);
         self.topology.source = Some(pb::Source {
@@ -68,7 +72,14 @@ impl State {
             resume_token: Default::default(),
             slot,
         });
-        self.topology.tables.clear();
+        if !keeps_tables {
+            self.topology.tables.clear();
+            self.topology.ended.clear();
+        }
+        for table in self.topology.tables.values_mut() {
+            table.is_inherited = true;
+            table.unobserved = pb::Unobserved::default();
+        }
         self.topology.refused.clear();
         self.void_floors();
     }
@@ -76,7 +87,7 @@ impl State {
     fn change_tables(&mut self, changes: pb::TableChanges) {
         let parse = |name: &str| name.parse::<TableName>().ok();
         for name in changes.removed.iter().filter_map(|name| parse(name)) {
-            self.topology.tables.remove(&name);
+            self.end_table(&name);
         }
         for definition in changes.put {
             if let Some(name) = parse(&definition.name) {
@@ -94,22 +105,70 @@ impl State {
     fn put_table(&mut self, name: TableName, definition: pb::TableDefinition) {
         let schema = Arc::new(definition.schema.unwrap_or_default());
         let fingerprint = definition.fingerprint;
-        if let Some(cause) = definition.reseed {
+        let layout = definition.layout.map(Arc::new);
+        // A reader that knows no layouts has put the table's changes in other slots.
+        let is_void = layout.is_none()
+            && self
+                .topology
+                .tables
+                .get(&name)
+                .is_some_and(|it| it.layout.is_some() && definition.unobserved.is_none());
+        let void = || pb::Reason::SchemaChanged.because("an older release met a schema change");
+        if let Some(cause) = definition.reseed.or_else(|| is_void.then(void)) {
+            self.end_table(&name);
             let id = TableId(self.counter.draw());
             let ranges = RangeMap::cut(definition.cuts.into_iter().map(Key), || Assignment {
                 id: RangeId(self.counter.draw()),
                 ..Assignment::default()
             });
             let unobserved = pb::Unobserved::default();
-            let table = Table { id, schema, fingerprint, cause, ranges, unobserved };
+            let table = Table {
+                id,
+                schema,
+                fingerprint,
+                cause,
+                ranges,
+                unobserved,
+                layout: None,
+                is_inherited: false,
+            };
             self.topology.tables.insert(name, table);
         } else if let Some(table) = self.topology.tables.get_mut(&name) {
+            // A call that timed out can arrive after a later one.
+            let is_next =
+                layout.as_ref().is_some_and(|it| it.revision == table.layout_revision() + 1);
+            if !is_next && layout != table.layout {
+                return;
+            }
+            table.is_inherited &= !is_next;
+            table.layout = layout;
             table.schema = schema;
             table.fingerprint = fingerprint;
             if let Some(unobserved) = definition.unobserved {
                 table.unobserved = unobserved;
             }
         }
+    }
+
+    /// Keeps what a client needs to find the table's logs, and to be let read them.
+    fn end_table(&mut self, name: &TableName) {
+        let Some(table) = self.topology.tables.remove(name) else { return };
+        let key = table.schema.key.iter().filter_map(|it| table.schema.columns.get(*it as usize));
+        let schema = pb::Schema {
+            columns: key.cloned().collect(),
+            key: (0..table.schema.key.len() as u32).collect(),
+            ..Default::default()
+        };
+        let table = Table {
+            schema: Arc::new(schema),
+            fingerprint: Default::default(),
+            unobserved: Default::default(),
+            layout: None,
+            ..table
+        };
+        self.topology.ended.push((name.clone(), table));
+        let surplus = self.topology.ended.len().saturating_sub(ENDED_MAX);
+        self.topology.ended.drain(..surplus);
     }
 
     pub(super) fn detach(&mut self) {

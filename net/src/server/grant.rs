@@ -135,7 +135,9 @@ impl Grant {
             let span = Span::from(span.cloned().unwrap_or_default());
             if let std::collections::btree_map::Entry::Vacant(entry) = readable.entry(span.table) {
                 let unknown = || Status::unavailable("it does not know the table");
-                let (name, table) = topology.table_by_id(span.table).ok_or_else(unknown)?;
+                let (name, table) = (topology.table_by_id(span.table))
+                    .or_else(|| topology.ended_by_id(span.table))
+                    .ok_or_else(unknown)?;
                 entry
                     .insert(self.readable(name, &table.schema).map_err(Status::permission_denied)?);
             }
@@ -191,10 +193,18 @@ impl Grant {
                 Ok(readable) if readable.is_empty() => {}
                 Ok(readable) => {
                     table.fingerprint.clear();
+                    table.layout = None;
                     table.ranges = clip(table.ranges, whole, &readable);
                     shown.tables.push(table);
                 }
             }
+        }
+        for (table, (name, whole)) in
+            std::mem::take(&mut shown.ended).into_iter().zip(&topology.ended)
+        {
+            let readable = self.readable(name, &whole.schema).unwrap_or_default();
+            let ranges = clip(table.ranges, whole, &readable);
+            shown.ended.extend((!ranges.is_empty()).then_some(pb::Table { ranges, ..table }));
         }
         shown
     }

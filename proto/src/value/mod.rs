@@ -67,6 +67,26 @@ impl Row {
         Ok(Self { schema, cells })
     }
 
+    /// This row after an alter, which gives each column of `schema` its origin.
+    #[doc(hidden)]
+    pub fn altered(&self, schema: Arc<pb::Schema>, origins: &[pb::ColumnOrigin]) -> Row {
+        let before = Vec::from_iter(Cells(&self.cells).flatten());
+        let mut cells = Vec::with_capacity(self.cells.len());
+        for origin in origins {
+            match origin.index {
+                Some(index) => before.get(index as usize).copied().unwrap_or(Cell::Null),
+                None => Cell::of(origin.fill.as_deref()),
+            }
+            .write(&mut cells);
+        }
+        Self { schema, cells: cells.into() }
+    }
+
+    #[doc(hidden)]
+    pub fn cells(&self) -> &Bytes {
+        &self.cells
+    }
+
     /// A column's text, or `None` if it is NULL or the table has no such column.
     pub fn text(&self, column: &str) -> Option<&str> {
         self.text_at(self.schema.columns.iter().position(|each| each.name == column)?)

@@ -1,7 +1,7 @@
 //! Cuts a stream of signals into writes, and says after which of them to commit.
 //!
 //! A commit needs a version at which every table is whole. Each progress is one. So is the point
-//! just below an event's version, unless a resync has come since the last progress: until the next,
+//! just below an event's version, unless a resync or a patch has come since the last progress: until the next,
 //! the tables are at different versions. Nor is it if the last progress precedes unobserved versions.
 
 use watchd_proto::{Evidence, Lsn, TableName};
@@ -91,7 +91,7 @@ impl Batches {
             Signal::Progress(cursor) => {
                 return cursor.of_whole(&self.tables).into_iter().for_each(|at| self.cut_at(at));
             }
-            Signal::Resync(..) => self.whole = None,
+            Signal::Resync(..) | Signal::Alter(_) | Signal::Repair(_) => self.whole = None,
             Signal::Event(event) => {
                 let below = Version { lsn: Lsn(event.version.lsn.0 - 1), ..event.version };
                 if let Some(whole) = self.last_observed().filter(|whole| whole.version() < below) {
@@ -168,7 +168,15 @@ mod tests {
         let change = Change::Truncate(table());
         let version = at(lsn).version();
         let commit_time = std::time::UNIX_EPOCH;
-        Signal::Event(Event { change, version, ordinal: 0, xid: 0, commit_time, sighting: None })
+        Signal::Event(Event {
+            change,
+            version,
+            ordinal: 0,
+            xid: 0,
+            commit_time,
+            old: None,
+            sighting: None,
+        })
     }
 
     /// Each batch's size and commit, from LSN 10 on and three signals at a time.

@@ -10,7 +10,7 @@ use futures::future::try_join_all;
 use tokio::time::Instant;
 use tonic::{Status, Streaming};
 use watchd_net::cluster::{Link, within};
-use watchd_proto::{Assembler, Lsn, Merge, Position, Span, Step, Topology, pb};
+use watchd_proto::{Assembler, Lsn, Merge, Position, Step, Topology, pb};
 
 use super::by_node;
 use crate::error::AttemptError;
@@ -23,6 +23,8 @@ pub enum FollowEvent {
     Schemas(Vec<pb::TableSchema>),
     /// By table: versions at which there must be no progress.
     Unobserved(BTreeMap<u64, pb::Unobserved>),
+    Alters(Vec<pb::Alter>),
+    Repairs(Vec<pb::Repair>),
     /// It covers what follows.
     Sighting(pb::Sighting),
     /// The streams are of no further use.
@@ -34,9 +36,7 @@ pub enum FollowEvent {
 /// Keys of one range, and a node that has them.
 pub struct Piece {
     pub node: String,
-    pub span: Span,
-    /// Exclusive.
-    pub after: Position,
+    pub watched: pb::WatchedSpan,
     /// The revision of the range's last repair, which the node must have heard of.
     pub repaired: u64,
 }
@@ -58,32 +58,24 @@ struct Lane {
 }
 
 impl Follower {
-    /// Progress comes at once after the barriers of `caller`, if there is one. Previews come
-    /// only from a single node: with several, each event waits for the others' progress in any case.
+    /// `request` is for every node, without its spans. Previews come only from a single node: with
+    /// several, each event waits for the others' progress in any case.
     pub async fn open(
         link: &Link,
         topology: &Topology,
-        caller: Option<u64>,
-        wants_previews: bool,
+        request: &pb::WatchRequest,
         pieces: impl IntoIterator<Item = Piece>,
     ) -> Result<Self, AttemptError> {
         let nodes = by_node(pieces.into_iter().map(|piece| (piece.node.clone(), piece)));
-        let caller = caller.unwrap_or(0);
         let eager_progress = nodes.len() > 1;
         let lanes = try_join_all(nodes.into_iter().map(|(node, pieces)| async move {
             let revision = pieces.iter().map(|piece| piece.repaired).max().unwrap_or(0);
-            let watched = |Piece { span, after, .. }| pb::WatchedSpan {
-                span: Some(span.into()),
-                after: Some(after.into()),
-            };
-            let spans = pieces.into_iter().map(watched).collect();
             let request = pb::WatchRequest {
-                history: topology.history().0,
-                spans,
+                spans: pieces.into_iter().map(|piece| piece.watched).collect(),
                 eager_progress,
-                caller,
                 revision,
-                previews: wants_previews && !eager_progress,
+                previews: request.previews && !eager_progress,
+                ..request.clone()
             };
             match within(SILENCE_MAX, async { link.data(topology, &node)?.watch(request).await })
                 .await
@@ -124,6 +116,12 @@ impl Follower {
         }
         if !message.unobserved.is_empty() {
             return Ok(FollowEvent::Unobserved(message.unobserved));
+        }
+        if !message.alters.is_empty() {
+            return Ok(FollowEvent::Alters(message.alters));
+        }
+        if !message.repairs.is_empty() {
+            return Ok(FollowEvent::Repairs(message.repairs));
         }
         if !message.resyncs.is_empty() {
             return Ok(FollowEvent::Resyncs(message.resyncs));

@@ -1,7 +1,9 @@
 //! From many nodes' streams to one: snapshots at one version, and events in one order.
 
+mod copy;
 mod follow;
 pub mod lineage;
+pub mod patch;
 pub mod refusal;
 pub mod seek;
 pub mod selection;
@@ -42,7 +44,7 @@ fn by_node<T>(pieces: impl IntoIterator<Item = (String, T)>) -> BTreeMap<String,
     grouped
 }
 
-/// A table's schema only grows, so the widest one reads all of its rows.
+/// Between two alters a table's schema can only grow, so the widest one reads all of its rows.
 fn widen(schema: &mut Arc<pb::Schema>, other: pb::Schema) -> bool {
     let wider = other.columns.len() > schema.columns.len();
     if wider {

@@ -65,6 +65,10 @@ pub struct Selection {
     pub(crate) proves_reads: bool,
     /// Its consumer acts on each event, and takes no version as complete but a progress.
     pub(crate) wants_previews: bool,
+    pub(crate) mode: pb::WatchMode,
+    pub(crate) wants_old: bool,
+    /// When its table's id ends, it gets the events that are left before its resync.
+    pub(crate) keeps_history: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -92,6 +96,9 @@ impl Selection {
             changes_only: false,
             proves_reads: false,
             wants_previews: true,
+            mode: pb::WatchMode::Rows,
+            wants_old: false,
+            keeps_history: false,
         }
     }
 
@@ -108,6 +115,23 @@ impl Selection {
     /// Only keys whose leading columns have these values.
     pub fn prefix(self, key: impl Into<KeyValues>) -> Self {
         self.limit(Limit::Prefix(key.into()))
+    }
+
+    /// Where a watch would get a resync, it gets an [`Alter`](crate::Alter) or a
+    /// [`Repair`](crate::Repair) if it can. This holds for all tables of the watch.
+    pub fn patch(self) -> Self {
+        Self { mode: pb::WatchMode::Patches, ..self }
+    }
+
+    /// A watch's updates and deletes have the [old row](crate::Event::old). This holds for all of its tables.
+    pub fn old(self) -> Self {
+        Self { wants_old: true, ..self }
+    }
+
+    /// For a consumer that keeps no copy: it gets alters and no repairs, and a resync only at a gap.
+    #[doc(hidden)]
+    pub fn events_only(self) -> Self {
+        Self { mode: pb::WatchMode::Events, keeps_history: true, ..self }
     }
 
     #[doc(hidden)]

@@ -7,6 +7,8 @@ use watchd_proto::{
     Batch, Cell, Cursor, History, KeyRange, Malformed, Op, Row, TableName, Version, pb, time_of,
 };
 
+use super::patch::{Alter, Repair};
+
 /// One item of a [`Watch`](crate::Watch).
 ///
 /// A consumer that applies these in order holds, at each `Progress`, exactly what the source held
@@ -40,10 +42,10 @@ use watchd_proto::{
 pub enum Signal {
     /// Replace your copy of this table with the rows that follow.
     Resync(Table, Cause),
-    /// The table's columns, before its first row and whenever it gains one.
-    /// Earlier rows are NULL in the new columns.
+    /// The table's columns, before its first row and whenever they change.
+    /// Earlier rows are NULL in a new column, unless an `Alter` has just said otherwise.
     Schema(Table),
-    /// A row of the snapshot that follows a resync. They come in key order.
+    /// A row of the snapshot that follows a resync, in key order. After a `Repair`, a row to insert or replace.
     Row(Record),
     /// The snapshot is whole.
     SnapshotEnd(Table),
@@ -51,12 +53,18 @@ pub enum Signal {
     Event(Event),
     /// All that was asked for now equals the source at the cursor's version.
     Progress(Cursor),
+    /// Change the columns of every row that you hold. Only with [`Selection::patch`](crate::Selection::patch).
+    Alter(Alter),
+    /// The `Row`s and `Remove`s up to the next progress mend your copy. Only with `Selection::patch`.
+    Repair(Repair),
+    /// After a `Repair`, a row to delete if you hold it. Only the key's columns are set.
+    Remove(Record),
 }
 
 impl Signal {
     pub(crate) fn record(&self) -> Option<&Record> {
         match self {
-            Signal::Row(record) => Some(record),
+            Signal::Row(record) | Signal::Remove(record) => Some(record),
             Signal::Event(event) => match &event.change {
                 Change::Insert(record) | Change::Update(record) | Change::Delete(record) => {
                     Some(record)
@@ -74,6 +82,9 @@ impl Signal {
                 Some(table)
             }
             Signal::Event(Event { change: Change::Truncate(table), .. }) => Some(table),
+            Signal::Alter(Alter { table, .. }) | Signal::Repair(Repair { table, .. }) => {
+                Some(table)
+            }
             other => other.record().map(|record| &record.table),
         }
     }
@@ -299,6 +310,9 @@ pub struct Event {
     pub xid: u32,
     /// By the source's clock.
     pub commit_time: SystemTime,
+    /// The whole row before an update or a delete, with [`Selection::old`](crate::Selection::old).
+    /// Between a [`Repair`] and the next progress, it is the row as your copy has it.
+    pub old: Option<Row>,
     /// It covers this event. `None` if the event is not from a node.
     pub(crate) sighting: Option<pb::Sighting>,
 }
@@ -307,13 +321,16 @@ impl Event {
     /// `frame` is a batch of one.
     #[doc(hidden)]
     pub fn new(table: &Table, history: History, frame: Batch) -> Result<Self, Malformed> {
-        let header = frame.first().ok_or(Malformed("event"))?.header();
+        let first = frame.first().ok_or(Malformed("event"))?;
+        let header = first.header();
+        let old =
+            first.old().map(|old| Row::new(table.schema().clone(), frame.bytes().slice_ref(old)));
         let change = match header.op {
             Op::Insert => Change::Insert(Record::new(table, frame)?),
             Op::Update => Change::Update(Record::new(table, frame)?),
             Op::Delete => Change::Delete(Record::deleted(table, frame)?),
             Op::Truncate => Change::Truncate(table.clone()),
-            Op::Row | Op::Reseed | Op::Commit => return Err(Malformed("event")),
+            Op::Row | Op::Remove | Op::Reseed | Op::Commit => return Err(Malformed("event")),
         };
         Ok(Self {
             change,
@@ -321,6 +338,7 @@ impl Event {
             ordinal: header.position.ordinal,
             xid: header.xid,
             commit_time: time_of(header.time_micros),
+            old: old.transpose()?,
             sighting: None,
         })
     }

@@ -3,7 +3,7 @@
 //! Every node first pins a snapshot. The newest of their versions is the target. The events that
 //! take the others there are collected by key, and laid over their rows as those stream past.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use tonic::{Status, Streaming};
 use watchd_net::cluster::{Retry, within};
 use watchd_proto::pb::snapshot_response::Part;
 use watchd_proto::{
-    Assembler, Batch, BatchBuilder, Key, KeyRange, Lsn, Malformed, Op, Position, Span, Table,
-    Topology, Version, pb,
+    Assembler, Batch, BatchBuilder, History, Key, KeyRange, Lsn, Malformed, Op, Position, Span,
+    Table, Topology, Version, pb,
 };
 
 use super::follow::{FollowEvent, Follower, Piece};
@@ -26,8 +26,21 @@ use crate::error::AttemptError;
 const OVERLAY_BYTES_MAX: usize = 32 << 20;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Which rows will do.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    /// Inclusive. With zero, frozen rows may be of an earlier history.
+    pub at_least: Lsn,
+    /// Only for the nodes' metrics.
+    pub reason: pb::Reason,
+    /// Whether the rows from before a schema change or a repair that is under way will do.
+    pub takes_frozen: bool,
+}
+
 pub struct Snapshot {
     pub version: Version,
+    /// The run that the rows are from. Zero: unknown.
+    run: u64,
     pub schema: Arc<pb::Schema>,
     nodes: BTreeMap<String, NodeSnapshot>,
     /// Which node's span comes next.
@@ -38,6 +51,7 @@ pub struct Snapshot {
 
 struct NodeSnapshot {
     lsn: Lsn,
+    frozen_history: u64,
     stream: Streaming<pb::SnapshotResponse>,
     assembler: Assembler,
 }
@@ -54,13 +68,14 @@ impl Snapshot {
         client: &Client,
         topology: &Topology,
         (table, keys): (&Table, &KeyRange),
-        (mut at_least, mut reason): (Lsn, pb::Reason),
+        Wanted { mut at_least, mut reason, takes_frozen }: Wanted,
         retry: &Retry,
         lineage: &mut Lineage,
     ) -> Result<Self, AttemptError> {
         let pieces = route(topology, table, keys, retry)?.into_iter();
         let pieces: Vec<_> =
             pieces.map(|(node, keys)| (node, Span { table: table.id, keys })).collect();
+        let mut frozen = if takes_frozen { pb::Frozen::Allowed } else { pb::Frozen::Unspecified };
         loop {
             let version = Version { history: topology.history(), lsn: at_least };
             let request = pb::SnapshotRequest {
@@ -68,14 +83,23 @@ impl Snapshot {
                 at_least: Some(version.into()),
                 reason: reason.into(),
                 revision: 0,
+                frozen: frozen.into(),
             };
             let mut snapshot =
                 Self::pin(client, topology, (table, &pieces), &request, lineage).await?;
-            if snapshot.align(client, topology, &pieces, lineage).await? {
-                return Ok(snapshot);
-            }
-            at_least = snapshot.version.lsn;
             reason = pb::Reason::Unspecified;
+            let histories =
+                BTreeSet::from_iter(snapshot.nodes.values().map(|it| it.frozen_history));
+            let is_frozen = histories != [0].into();
+            if histories.len() == 1 && snapshot.align(client, topology, &pieces, lineage).await? {
+                return Ok(snapshot);
+            } else if !is_frozen {
+                at_least = snapshot.version.lsn;
+            } else if histories.contains(&0) {
+                frozen = pb::Frozen::Required;
+            } else {
+                frozen = pb::Frozen::Unspecified;
+            }
         }
     }
 
@@ -109,19 +133,27 @@ impl Snapshot {
         let order = pieces.iter().map(|(node, _)| node.clone()).collect();
         let mut snapshot = Self {
             version: request.at_least.unwrap_or_default().into(),
+            run: 0,
             schema: Arc::default(),
             nodes: BTreeMap::new(),
             order,
             overlay: BTreeMap::new(),
         };
         for (node, start, stream) in opened {
-            lineage.admit(client, topology, start.sighting).await?;
+            let frozen_history = start.frozen_history;
+            if [0, topology.history().0].contains(&frozen_history) {
+                lineage.admit(client, topology, start.sighting).await?;
+            } else {
+                snapshot.version.history = History(frozen_history);
+                snapshot.run = start.sighting.unwrap_or_default().run;
+            }
             let lsn = Lsn(start.lsn);
             snapshot.version.lsn = snapshot.version.lsn.max(lsn).max(Lsn(start.observed_lsn));
             widen(&mut snapshot.schema, start.schema.unwrap_or_default());
-            snapshot
-                .nodes
-                .insert(node, NodeSnapshot { lsn, stream, assembler: Assembler::default() });
+            snapshot.nodes.insert(
+                node,
+                NodeSnapshot { lsn, frozen_history, stream, assembler: Assembler::default() },
+            );
         }
         Ok(snapshot)
     }
@@ -136,16 +168,23 @@ impl Snapshot {
     ) -> Result<bool, AttemptError> {
         let target = Position::end_of(self.version.lsn);
         let behind: Vec<_> = (pieces.iter())
+            .filter(|(node, _)| self.nodes[node].lsn < self.version.lsn)
             .map(|(node, span)| {
-                let after = Position::end_of(self.nodes[node].lsn);
-                Piece { node: node.clone(), span: span.clone(), after, repaired: 0 }
+                let after = Some(Position::end_of(self.nodes[node].lsn).into());
+                let watched = pb::WatchedSpan { span: Some(span.clone().into()), after, repair: 0 };
+                Piece { node: node.clone(), watched, repaired: 0 }
             })
-            .filter(|piece| piece.after < target)
             .collect();
         if behind.is_empty() {
             return Ok(true);
         }
-        let mut follower = Follower::open(client.link(), topology, None, false, behind).await?;
+        let request = pb::WatchRequest {
+            history: self.version.history.0,
+            mode: pb::WatchMode::Patches.into(),
+            run: self.run,
+            ..Default::default()
+        };
+        let mut follower = Follower::open(client.link(), topology, &request, behind).await?;
         let mut bytes = 0;
         loop {
             match follower.next().await? {
@@ -171,6 +210,16 @@ impl Snapshot {
                     }
                 }
                 FollowEvent::Resyncs(_) => return Ok(false),
+                FollowEvent::Alters(alters) => {
+                    if alters.iter().any(|it| Position::from(it.at.unwrap_or_default()) <= target) {
+                        return Ok(false);
+                    }
+                }
+                FollowEvent::Repairs(repairs) => {
+                    if repairs.iter().any(|repair| repair.after < target.lsn.0) {
+                        return Ok(false);
+                    }
+                }
                 FollowEvent::Sighting(new) => lineage.admit(client, topology, Some(new)).await?,
                 // Another node has vouched for the target.
                 FollowEvent::Unobserved(_) | FollowEvent::Heartbeat => {}

@@ -1,8 +1,11 @@
 //! The task behind a watch. Each attempt compares what the consumer holds with the topology, sends
 //! a snapshot for each table that cannot be continued, and follows the nodes from there. Whatever
 //! ends an attempt, the next one starts at the last position that was passed on.
+//!
+//! Before that, an attempt may follow logs that have ended: to the repairs that lead out of an earlier
+//! history, or to the last events of a table's earlier id.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,21 +15,26 @@ use tokio::time::Instant;
 use watchd_net::cluster::Retry;
 use watchd_proto::pb::Reason;
 use watchd_proto::{
-    Batch, Cursor, Evidence, History, KeyRange, Lsn, Position, Span, Step, TableId, TableName,
-    Topology, Version, pb,
+    Batch, Cursor, Evidence, History, KeyCodec, KeyRange, Lsn, Malformed, Position, Span, Step,
+    TableId, TableName, Topology, Version, pb,
 };
 
+use super::copy::ConsumerCopy;
 use super::follow::{FollowEvent, Follower, Piece, SILENCE_MAX};
 use super::lineage::Lineage;
+use super::patch::{Alter, Repair};
 use super::selection::Selection;
 use super::signal::{Cause, Signal, Table};
-use super::snapshot::Snapshot;
+use super::snapshot::{Snapshot, Wanted};
 use super::{route, widen};
 use crate::error::AttemptError;
 use crate::{Client, Error};
 
 /// How often an error that the consumer has seen is checked again, if the topology stays as it is.
 const ERROR_PAUSE: Duration = Duration::from_secs(5);
+
+/// What a cursor covers.
+type Spans = Arc<[(TableName, Span)]>;
 
 pub enum Update {
     Signal(Signal),
@@ -40,6 +48,7 @@ pub struct WatchTask {
     pub retry: Retry,
     updates: mpsc::Sender<Update>,
     watched: Vec<WatchedTable>,
+    mode: pb::WatchMode,
     /// The cluster and history that the consumer's copies come from. Zero while it has none.
     origin: (u64, History),
     /// The newest version of which the consumer has seen anything. No snapshot may be older.
@@ -56,24 +65,6 @@ struct WatchedTable {
     selection: Selection,
     /// `Err`: the table needs a resync, for this cause.
     copy: Result<ConsumerCopy, pb::Cause>,
-}
-
-/// The consumer holds `span` exactly as it was at `after`.
-#[derive(Clone)]
-struct ConsumerCopy {
-    span: Span,
-    after: Position,
-    /// As last announced. Empty if it has not been.
-    schema: Arc<pb::Schema>,
-    /// It is from after every repair through this revision. `None` for a cursor that does not say.
-    last_repair: Option<u64>,
-}
-
-impl ConsumerCopy {
-    /// Whether it may have rows from a replica that a repair has since voided.
-    fn is_repaired(&self, table: &watchd_proto::Table, keys: &KeyRange) -> bool {
-        self.last_repair.is_some_and(|known| known < table.last_repair(keys))
-    }
 }
 
 impl WatchTask {
@@ -97,12 +88,11 @@ impl WatchTask {
                 Some((None, _)) => {
                     Err(Reason::SelectionWidened.because("the cursor does not cover this table"))
                 }
-                Some((Some(span), lsn)) => Ok(ConsumerCopy {
-                    span: span.clone(),
-                    after: Position::end_of(lsn),
-                    schema: Arc::default(),
-                    last_repair: evidence.last_repair,
-                }),
+                Some((Some(span), lsn)) => {
+                    let mut copy = ConsumerCopy::new(watched.len(), span.clone(), lsn);
+                    copy.last_repair = evidence.last_repair;
+                    Ok(copy)
+                }
             };
             watched.push(WatchedTable { name, selection, copy });
         }
@@ -116,6 +106,7 @@ impl WatchTask {
             retry: client.retry(),
             client,
             updates,
+            mode: watched.iter().map(|it| it.selection.mode).max().unwrap_or_default(),
             watched,
             origin,
             reached,
@@ -148,29 +139,80 @@ impl WatchTask {
     }
 
     async fn attempt(&mut self) -> Result<Infallible, AttemptError> {
+        let mut topology = self.client.link().topology();
+        let mut copies = self.copies_in_the_past(&topology)?;
+        if copies.is_empty() {
+            (topology, copies) = self.bring_to_the_present().await?;
+        }
+        let Err(failure) = self.follow(&topology, &mut copies).await;
+        for mut copy in copies {
+            if let Ok(kept) = &mut self.watched[copy.index].copy {
+                copy.forget_patches_ahead();
+                *kept = copy;
+            }
+        }
+        Err(failure)
+    }
+
+    /// The copies to follow through logs that have ended. None, if there is nothing to get from those.
+    fn copies_in_the_past(&self, topology: &Topology) -> Result<Vec<ConsumerCopy>, AttemptError> {
+        let (cluster, history) = self.origin;
+        let mut copies = Vec::new();
+        let mut has_ended_id = false;
+        for WatchedTable { selection, copy, .. } in &self.watched {
+            let Some(mut copy) = copy.clone().ok().filter(|copy| !copy.is_drained) else {
+                continue;
+            };
+            let ended = topology.ended_by_id(copy.span.table).filter(|_| selection.keeps_history);
+            let Some((_, table)) = ended.or(topology.table_by_id(copy.span.table)) else {
+                continue;
+            };
+            let keys = selection.keys(&KeyCodec::new(&table.schema)?)?;
+            if copy.span.keys.covers(&keys) && !copy.is_voided(table, &keys) {
+                has_ended_id |= ended.is_some();
+                copy.span.keys = keys;
+                copies.push(copy);
+            }
+        }
+        let is_past = match history < topology.history() {
+            true => self.mode != pb::WatchMode::Rows,
+            false => {
+                has_ended_id && history == topology.history() && copies.len() == self.watched.len()
+            }
+        };
+        copies.retain(|_| is_past && cluster == topology.cluster && self.lineage.loss.is_none());
+        Ok(copies)
+    }
+
+    /// Gives each table that cannot be continued a snapshot.
+    async fn bring_to_the_present(
+        &mut self,
+    ) -> Result<(Arc<Topology>, Vec<ConsumerCopy>), AttemptError> {
         let selections: Vec<_> = self.watched.iter().map(|watched| &watched.selection).collect();
-        let (topology, spans) = self.client.resolve(&selections).await?;
+        let resolved = self.client.resolve(&selections).await;
+        // Resolving may have brought news of an end.
+        let topology =
+            resolved.as_ref().map_or(self.client.link().topology(), |(it, _)| it.clone());
+        let past = self.copies_in_the_past(&topology)?;
+        if !past.is_empty() {
+            return Ok((topology, past));
+        }
+        let (_, spans) = resolved?;
         self.mark_resyncs(&topology, &spans)?;
 
         let mut copies = Vec::new();
         for (index, span) in spans.into_iter().enumerate() {
             let last_repair = topology.tables[&self.watched[index].name].last_repair(&span.keys);
             let mut copy = match self.watched[index].copy.clone() {
-                Ok(copy) => ConsumerCopy { span, ..copy },
-                Err(cause) => self.resync(&topology, index, span, cause).await?,
+                Ok(copy) => copy,
+                Err(cause) => self.resync(&topology, index, span.clone(), cause).await?,
             };
+            copy.span = span;
             copy.last_repair = copy.last_repair.max(Some(last_repair));
             self.watched[index].copy = Ok(copy.clone());
             copies.push(copy);
         }
-
-        let Err(failure) = self.follow(&topology, &mut copies).await;
-        for (watched, copy) in self.watched.iter_mut().zip(copies) {
-            if let Ok(kept) = &mut watched.copy {
-                *kept = copy;
-            }
-        }
-        Err(failure)
+        Ok((topology, copies))
     }
 
     fn mark_resyncs(&mut self, topology: &Topology, spans: &[Span]) -> Result<(), AttemptError> {
@@ -207,7 +249,7 @@ impl WatchTask {
             } else if !copy.span.keys.covers(&span.keys) {
                 watched.copy =
                     Err(Reason::SelectionWidened.because("the cursor covers fewer keys"));
-            } else if copy.is_repaired(&topology.tables[&watched.name], &span.keys) {
+            } else if copy.is_voided(&topology.tables[&watched.name], &span.keys) {
                 let why = "a replica differed from the source, so the range was seeded again";
                 watched.copy = Err(Reason::Repaired.because(why));
             }
@@ -226,11 +268,19 @@ impl WatchTask {
         let nothing = KeyRange { end: Some(span.keys.start.clone()), ..span.keys.clone() };
         let keys = if self.watched[index].selection.changes_only { &nothing } else { &span.keys };
         let selected = (&topology.tables[&name], keys);
+        let wanted = Wanted {
+            // Not zero, so that the rows are of this history.
+            at_least: self.reached.max(Lsn(1)),
+            reason: cause.reason(),
+            // Only a copy that can be patched gains by starting early.
+            takes_frozen: cause.reason() == Reason::Initial
+                && self.watched[index].selection.proves_reads,
+        };
         let opened = Snapshot::open(
             &self.client,
             topology,
             selected,
-            (self.reached, cause.reason()),
+            wanted,
             &self.retry,
             &mut self.lineage,
         )
@@ -255,23 +305,50 @@ impl WatchTask {
             "a snapshot is no older than what was emitted"
         );
         self.reached = snapshot.version.lsn;
-        let after = Position::end_of(self.reached);
-        Ok(ConsumerCopy { span, after, schema: snapshot.schema, last_repair: None })
+        let mut copy = ConsumerCopy::new(index, span, self.reached);
+        copy.schema = snapshot.schema;
+        Ok(copy)
+    }
+
+    fn table(&self, copy: &ConsumerCopy) -> Table {
+        let name = self.watched[copy.index].name.clone();
+        Table::new(name, copy.index, copy.span.keys.clone(), copy.schema.clone())
     }
 
     fn tables(&self, copies: &[ConsumerCopy]) -> Arc<[(TableId, Table)]> {
-        let table = |(index, copy): (usize, &ConsumerCopy)| {
-            (
-                copy.span.table,
-                Table::new(
-                    self.watched[index].name.clone(),
-                    index,
-                    copy.span.keys.clone(),
-                    copy.schema.clone(),
-                ),
-            )
+        copies.iter().map(|copy| (copy.span.table, self.table(copy))).collect()
+    }
+
+    async fn open(
+        &self,
+        topology: &Topology,
+        copies: &[ConsumerCopy],
+    ) -> Result<Follower, AttemptError> {
+        let mut pieces = Vec::new();
+        for copy in copies {
+            let table = topology.tables.get(&self.watched[copy.index].name);
+            let table = table.filter(|table| table.id == copy.span.table);
+            let table = table.or_else(|| Some(topology.ended_by_id(copy.span.table)?.1));
+            let table =
+                table.ok_or_else(|| AttemptError::Wait("a table is being seeded again".into()))?;
+            for (node, keys) in route(topology, table, &copy.span.keys, &self.retry)? {
+                let repaired = table.ranges.get(&keys.start.0).last_repair;
+                let piece = |watched| Piece { node: node.clone(), watched, repaired };
+                pieces.extend(copy.watched_spans(keys).into_iter().map(piece));
+            }
+        }
+        let selections = || self.watched.iter().map(|watched| &watched.selection);
+        let proves = selections().any(|selection| selection.proves_reads);
+        let request = pb::WatchRequest {
+            history: self.origin.1.0,
+            caller: if proves { self.client.barriers().caller } else { 0 },
+            previews: self.wants_previews(),
+            mode: self.mode.into(),
+            old: selections().any(|selection| selection.wants_old),
+            run: self.lineage.seen.unwrap_or_default().run,
+            ..Default::default()
         };
-        copies.iter().enumerate().map(table).collect()
+        Follower::open(self.client.link(), topology, &request, pieces).await
     }
 
     async fn follow(
@@ -279,44 +356,22 @@ impl WatchTask {
         topology: &Topology,
         copies: &mut [ConsumerCopy],
     ) -> Result<Infallible, AttemptError> {
-        let mut pieces = Vec::new();
-        for (watched, copy) in self.watched.iter().zip(&*copies) {
-            let routed =
-                route(topology, &topology.tables[&watched.name], &copy.span.keys, &self.retry)?;
-            let table = copy.span.table;
-            for (node, keys) in routed {
-                let repaired = topology.tables[&watched.name].ranges.get(&keys.start.0).last_repair;
-                pieces.push(Piece {
-                    node,
-                    span: Span { table, keys },
-                    after: copy.after,
-                    repaired,
-                });
-            }
-        }
-        let spans: Arc<[(TableName, Span)]> = self
-            .watched
-            .iter()
-            .zip(&*copies)
-            .map(|(watched, copy)| (watched.name.clone(), copy.span.clone()))
-            .collect();
+        let name = |copy: &ConsumerCopy| self.watched[copy.index].name.clone();
+        let spans: Spans = copies.iter().map(|copy| (name(copy), copy.span.clone())).collect();
         let mut topologies = self.client.link().topologies();
         let as_opened = copies.to_vec();
         let outdated = |newer: &Arc<Topology>| {
             spans.iter().zip(&as_opened).any(|((name, span), copy)| {
                 let is_void = |table: &watchd_proto::Table| {
-                    table.id != span.table || copy.is_repaired(table, &span.keys)
+                    table.id != span.table || copy.is_voided(table, &span.keys)
                 };
                 newer.tables.get(name).is_none_or(is_void)
+                    && topology.ended_by_id(span.table).is_none()
             })
         };
         let mut outdated = std::pin::pin!(async { _ = topologies.wait_for(outdated).await });
 
-        let proves = self.watched.iter().any(|watched| watched.selection.proves_reads);
-        let caller = proves.then(|| self.client.barriers().caller);
-        let mut follower =
-            Follower::open(self.client.link(), topology, caller, self.wants_previews(), pieces)
-                .await?;
+        let mut follower = self.open(topology, copies).await?;
         let opened = Instant::now();
         let mut tables = self.tables(copies);
         loop {
@@ -329,7 +384,7 @@ impl WatchTask {
                 FollowEvent::Step(step) => {
                     let vouched =
                         if self.wants_previews() { follower.progress() } else { step.through.lsn };
-                    self.emit(topology, (step, vouched), copies, &tables, &spans).await
+                    self.emit(topology, (step, vouched), copies, &mut tables, &spans).await?
                 }
                 FollowEvent::Schemas(schemas) => {
                     for pb::TableSchema { table, schema } in schemas {
@@ -344,20 +399,35 @@ impl WatchTask {
                         }
                     }
                 }
+                FollowEvent::Alters(alters) => {
+                    for alter in alters {
+                        copy_of(copies, alter.table)?.expect_alter(alter);
+                    }
+                }
+                FollowEvent::Repairs(repairs) => {
+                    for repair in repairs {
+                        let copy = copy_of(copies, repair.span.as_ref().map_or(0, |it| it.table))?;
+                        let cause = repair.cause.clone().unwrap_or_default();
+                        copy.expect_repair(repair);
+                        if copy.has_conflict() {
+                            self.watched[copy.index].copy = Err(cause);
+                            return Err(needs_resync());
+                        }
+                    }
+                }
                 FollowEvent::Sighting(new) => {
                     self.lineage.admit(&self.client, topology, Some(new)).await?
                 }
                 FollowEvent::Unobserved(tables) => self.note_unobserved(tables, copies),
                 FollowEvent::Resyncs(resyncs) => {
                     for pb::Resync { span, cause } in resyncs {
-                        let table = span.unwrap_or_default().table;
-                        if let Some(index) =
-                            copies.iter().position(|copy| copy.span.table.0 == table)
-                        {
-                            self.watched[index].copy = Err(cause.unwrap_or_default());
-                        }
+                        self.give_up(
+                            topology,
+                            copy_of(copies, span.unwrap_or_default().table)?,
+                            cause,
+                        );
                     }
-                    return Err(AttemptError::Wait("a table needs a resync".into()));
+                    return Err(needs_resync());
                 }
                 // Only by now would a silent node have ended the attempt.
                 FollowEvent::Heartbeat if opened.elapsed() > SILENCE_MAX * 2 => {
@@ -373,7 +443,7 @@ impl WatchTask {
     }
 
     fn wants_previews(&self) -> bool {
-        self.watched.iter().all(|watched| watched.selection.wants_previews)
+        self.watched.iter().all(|it| it.selection.wants_previews && !it.selection.wants_old)
     }
 
     /// A table's own position was vouched for when the consumer got there, whatever a later reader
@@ -389,47 +459,149 @@ impl WatchTask {
         self.unobserved.intervals.retain(|interval| interval.before > self.reached.0);
     }
 
-    /// It adds a progress at each edge of unobserved versions, and the first says what follows. A sink
-    /// or a replay takes any other version between two progresses for one at which it may stop.
+    /// For an id that has ended, the topology will have the better cause.
+    fn give_up(&mut self, topology: &Topology, copy: &mut ConsumerCopy, cause: Option<pb::Cause>) {
+        match topology.ended_by_id(copy.span.table) {
+            Some(_) => copy.is_drained = true,
+            None => self.watched[copy.index].copy = Err(cause.unwrap_or_default()),
+        }
+    }
+
+    /// Passes a step on, cut at each patch and at each edge of unobserved versions. An edge gets a
+    /// progress, and the first says what follows: a sink or a replay takes any other version between
+    /// two progresses for one at which it may stop.
     async fn emit(
         &mut self,
         topology: &Topology,
         (mut step, vouched): (Step, Lsn),
         copies: &mut [ConsumerCopy],
-        tables: &Arc<[(TableId, Table)]>,
-        spans: &Arc<[(TableName, Span)]>,
-    ) {
-        let (_, history) = self.origin;
-        let edges =
-            self.unobserved.intervals.iter().flat_map(|it| [(it.after, true), (it.before, false)]);
-        let passed = edges.filter(|(edge, _)| (self.reached.0..step.through.lsn.0).contains(edge));
-        let mut parts = Vec::from_iter(passed.map(|(edge, is_start)| {
-            let through = Position::end_of(Lsn(edge));
-            (Step { events: step.events.split_through(through), through }, is_start)
-        }));
-        parts.push((step, false));
-        for (step, precedes_unobserved) in parts {
-            // Until every table has been brought to the newest snapshot, no version fits them all.
-            let progress = step.progress().filter(|lsn| {
-                (self.reached..=vouched).contains(lsn) && !self.unobserved.contains(*lsn)
-            });
-            copies.iter_mut().for_each(|copy| copy.after = copy.after.max(step.through));
-            self.reached = self.reached.max(step.through.lsn);
-            if !step.events.is_empty() {
-                self.client.instruments().note_events(&step.events);
-                self.send(Update::Events(history, self.lineage.seen, tables.clone(), step.events))
-                    .await;
-            }
-            if let Some(lsn) =
-                progress.filter(|lsn| self.announced != Some(*lsn) || precedes_unobserved)
-            {
-                self.announced = Some(lsn);
-                let last_repair = copies.iter().filter_map(|copy| copy.last_repair).max();
-                let evidence =
-                    Evidence { sighting: self.lineage.seen, last_repair, precedes_unobserved };
-                let cursor = Cursor::issued(topology, Version { history, lsn }, spans.clone());
-                self.send(Update::Signal(Signal::Progress(cursor.with_evidence(evidence)))).await;
+        tables: &mut Arc<[(TableId, Table)]>,
+        spans: &Spans,
+    ) -> Result<(), AttemptError> {
+        let dead_ends = copies.iter().enumerate().filter_map(|(index, copy)| {
+            copy.dead_end(self.mode).map(|(base, repair)| (base, index, repair.cause.clone()))
+        });
+        let dead_end = dead_ends.filter(|(base, ..)| *base <= step.through).min_by_key(|it| it.0);
+        let end = dead_end.as_ref().map_or(step.through, |(base, ..)| *base);
+        let edges = self.unobserved.intervals.iter().flat_map(|it| [it.after, it.before]);
+        let edges = edges.filter(|edge| (self.reached.0..end.lsn.0).contains(edge));
+        let mut cuts = BTreeSet::from_iter(edges.map(|edge| Position::end_of(Lsn(edge))));
+        cuts.extend(copies.iter().flat_map(|copy| copy.patches_below(end)));
+        for through in cuts.into_iter().chain([end]) {
+            let part = Step { events: step.events.split_through(through), through };
+            let is_cut = through < end;
+            self.pass_on(topology, (part, vouched, is_cut), copies, tables, spans).await;
+            if is_cut {
+                self.send_patches(through, copies).await?;
+                *tables = self.tables(copies);
             }
         }
+        if let Some((_, index, cause)) = dead_end {
+            self.give_up(topology, &mut copies[index], cause);
+            return Err(needs_resync());
+        }
+        if end == Position::end_of(Lsn::END) {
+            self.cross(topology, copies);
+            return Err(AttemptError::Wait("a new history has begun".into()));
+        }
+        Ok(())
     }
+
+    async fn pass_on(
+        &mut self,
+        topology: &Topology,
+        (step, vouched, is_cut): (Step, Lsn, bool),
+        copies: &mut [ConsumerCopy],
+        tables: &Arc<[(TableId, Table)]>,
+        spans: &Spans,
+    ) {
+        let (_, history) = self.origin;
+        // Until every table has been brought to the newest snapshot, no version fits them all.
+        let progress = step.progress().filter(|lsn| {
+            (self.reached..=vouched).contains(lsn)
+                && !self.unobserved.contains(*lsn)
+                && *lsn != Lsn::END
+                && copies.len() == self.watched.len()
+        });
+        copies.iter_mut().for_each(|copy| copy.after = copy.after.max(step.through));
+        self.reached = self.reached.max(step.through.lsn);
+        if !step.events.is_empty() {
+            self.client.instruments().note_events(&step.events);
+            self.send(Update::Events(history, self.lineage.seen, tables.clone(), step.events))
+                .await;
+        }
+        let Some(lsn) = progress else { return };
+        let precedes_unobserved = is_cut && self.unobserved.contains(Lsn(lsn.0 + 1));
+        if self.announced != Some(lsn) || precedes_unobserved {
+            self.announced = Some(lsn);
+            let last_repair = copies.iter().filter_map(|copy| copy.last_repair).max();
+            let evidence =
+                Evidence { sighting: self.lineage.seen, last_repair, precedes_unobserved };
+            let cursor = Cursor::issued(topology, Version { history, lsn }, spans.clone());
+            self.send(Update::Signal(Signal::Progress(cursor.with_evidence(evidence)))).await;
+        }
+    }
+
+    /// Those that follow `position`.
+    async fn send_patches(
+        &mut self,
+        position: Position,
+        copies: &mut [ConsumerCopy],
+    ) -> Result<(), AttemptError> {
+        for copy in copies {
+            if let Some(repair) =
+                copy.begin_repairs(position).filter(|_| self.mode == pb::WatchMode::Patches)
+            {
+                let missed = repair.missed().into();
+                let repair = Repair::new(
+                    self.table(copy),
+                    Cause::new(repair.cause.unwrap_or_default()),
+                    missed,
+                );
+                self.send(Update::Signal(Signal::Repair(repair))).await;
+            }
+            while let Some(pb::Alter { at, schema, origins, .. }) = copy.take_alter(position) {
+                let before =
+                    std::mem::replace(&mut copy.schema, Arc::new(schema.unwrap_or_default()));
+                let version = match Lsn(at.unwrap_or_default().lsn) {
+                    Lsn::END => copy.next_version(),
+                    lsn => Some(Version { history: self.origin.1, lsn }),
+                };
+                let version = version.ok_or(Malformed("alter"))?;
+                let alter = Alter::new(&before, self.table(copy), version, origins)?;
+                if self.mode != pb::WatchMode::Rows && !alter.is_empty() {
+                    self.send(Update::Signal(Signal::Alter(alter))).await;
+                }
+                self.send(Update::Signal(Signal::Schema(self.table(copy)))).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves a history whose logs have been read to their ends. What was not followed there needs a resync.
+    fn cross(&mut self, topology: &Topology, copies: &mut [ConsumerCopy]) {
+        let next =
+            Vec::from_iter(copies.iter_mut().filter_map(|copy| Some((copy.index, copy.cross()?))));
+        let history = next.iter().map(|(_, version)| version.history).max();
+        let crossed = next.iter().filter(|(_, version)| Some(version.history) == history);
+        let cause = topology.source.as_ref().and_then(|source| source.cause.clone());
+        for (index, watched) in self.watched.iter_mut().enumerate() {
+            if watched.copy.is_ok() && !crossed.clone().any(|(crossed, _)| *crossed == index) {
+                watched.copy = Err(cause.clone().unwrap_or_default());
+            }
+        }
+        self.origin.1 = history.unwrap_or_default();
+        self.reached = crossed.map(|(_, version)| version.lsn).max().unwrap_or_default();
+        self.announced = None;
+        self.unobserved = pb::Unobserved::default();
+        self.lineage = Lineage::default();
+    }
+}
+
+fn copy_of(copies: &mut [ConsumerCopy], table: u64) -> Result<&mut ConsumerCopy, Malformed> {
+    copies.iter_mut().find(|copy| copy.span.table.0 == table).ok_or(Malformed("table id"))
+}
+
+fn needs_resync() -> AttemptError {
+    AttemptError::Wait("a table needs a resync".into())
 }

@@ -7,7 +7,7 @@ use futures::Stream;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use watchd_net::cluster::WaitReason;
-use watchd_proto::{Cursor, Malformed};
+use watchd_proto::{Cursor, Malformed, Op};
 
 use super::selection::Selection;
 use super::signal::{Event, Record, Signal};
@@ -102,14 +102,21 @@ impl Watch {
                 Ok(record.map(Signal::Row))
             }
             Update::Events(history, sighting, tables, events) => {
-                let Some(id) = events.first().map(|frame| frame.table()) else { return Ok(None) };
+                let mut rest = events.clone();
+                let Some(frame) = rest.pop_front() else { return Ok(None) };
+                let (id, op) = frame.first().map(|it| (it.table(), it.op())).unwrap_or_default();
                 let (_, table) =
                     tables.iter().find(|(known, _)| *known == id).ok_or(Malformed("event"))?;
-                let mut rest = events.clone();
-                let event =
-                    rest.pop_front().map(|frame| Event::new(table, *history, frame)).transpose()?;
+                let signal = match op {
+                    Op::Row => Signal::Row(Record::new(table, frame)?),
+                    Op::Remove => Signal::Remove(Record::new(table, frame)?),
+                    _ => Signal::Event(Event {
+                        sighting: *sighting,
+                        ..Event::new(table, *history, frame)?
+                    }),
+                };
                 *events = rest;
-                Ok(event.map(|event| Signal::Event(Event { sighting: *sighting, ..event })))
+                Ok(Some(signal))
             }
             Update::Signal(_) | Update::Error(_) => Ok(None),
         }

@@ -105,6 +105,8 @@ impl World {
         let id = TableId(self.ids.draw());
         let schema = schema_of(key, others).into();
         let created = Table {
+            layout: None,
+            is_inherited: false,
             unobserved: Default::default(),
             id,
             schema,

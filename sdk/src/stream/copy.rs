@@ -1,0 +1,165 @@
+//! What a watch's consumer holds of one table, and the patches that lie ahead of it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use watchd_proto::{KeyRange, Lsn, Position, Span, Version, pb};
+
+/// The consumer holds `span` exactly as it was at `after`, but for the keys of a repair that it is in.
+#[derive(Clone)]
+pub struct ConsumerCopy {
+    /// Its table's place among those that are watched.
+    pub index: usize,
+    pub span: Span,
+    pub after: Position,
+    /// As last announced. Empty if it has not been.
+    pub schema: Arc<pb::Schema>,
+    /// It is from after every `verify --repair` through this revision. `None` for a cursor that does not say.
+    pub last_repair: Option<u64>,
+    /// Its table's id has ended, and it has had all the events that are left.
+    pub is_drained: bool,
+    /// Keys that a repair from another history has taken further than `after`.
+    ahead: Vec<(KeyRange, Lsn)>,
+    alters: BTreeMap<Position, pb::Alter>,
+    /// Those that it has not reached, and those that it is in.
+    repairs_ahead: Vec<pb::Repair>,
+    repairs_begun: Vec<pb::Repair>,
+}
+
+fn keys_of(repair: &pb::Repair) -> KeyRange {
+    Span::from(repair.span.clone().unwrap_or_default()).keys
+}
+
+fn base(repair: &pb::Repair) -> Position {
+    Position::end_of(Lsn(repair.after))
+}
+
+impl ConsumerCopy {
+    pub fn new(index: usize, span: Span, version: Lsn) -> Self {
+        Self {
+            index,
+            span,
+            after: Position::end_of(version),
+            schema: Arc::default(),
+            last_repair: None,
+            is_drained: false,
+            ahead: Vec::new(),
+            alters: BTreeMap::new(),
+            repairs_ahead: Vec::new(),
+            repairs_begun: Vec::new(),
+        }
+    }
+
+    /// Whether it may have rows from a replica that `verify --repair` has since voided.
+    pub fn is_voided(&self, table: &watchd_proto::Table, keys: &KeyRange) -> bool {
+        self.last_repair.is_some_and(|known| known < table.last_repair(keys))
+    }
+
+    /// Another replica may have other repairs.
+    pub fn forget_patches_ahead(&mut self) {
+        self.alters.clear();
+        self.repairs_ahead.clear();
+    }
+
+    /// What to ask a node for, to go on with `keys`.
+    pub fn watched_spans(&self, keys: KeyRange) -> Vec<pb::WatchedSpan> {
+        let is_open = |repair: &&pb::Repair| self.after < Position::end_of(Lsn(repair.before));
+        let repairs = Vec::from_iter(
+            self.repairs_begun.iter().filter(is_open).map(|it| (keys_of(it), it.id)),
+        );
+        let ahead = self.ahead.iter().map(|(keys, lsn)| (keys.clone(), Position::end_of(*lsn)));
+        let ahead = Vec::from_iter(ahead.filter(|(_, position)| *position > self.after));
+        let mut spans = Vec::new();
+        for (keys, after) in cut(keys, &ahead, self.after) {
+            spans.extend(cut(keys, &repairs, 0).into_iter().map(|(keys, repair)| {
+                pb::WatchedSpan {
+                    span: Some(Span { table: self.span.table, keys }.into()),
+                    after: Some(after.into()),
+                    repair,
+                }
+            }));
+        }
+        spans
+    }
+
+    /// Each node of the table sends it.
+    pub fn expect_alter(&mut self, alter: pb::Alter) {
+        let at = alter.at.unwrap_or_default().into();
+        if at > self.after {
+            self.alters.insert(at, alter);
+        }
+    }
+
+    pub fn expect_repair(&mut self, repair: pb::Repair) {
+        let is_begun =
+            |it: &pb::Repair| it.id == repair.id && keys_of(it).covers(&keys_of(&repair));
+        if !self.repairs_begun.iter().any(is_begun) {
+            self.repairs_ahead.push(repair);
+        }
+    }
+
+    /// The positions below `through` that a patch follows.
+    pub fn patches_below(&self, through: Position) -> impl Iterator<Item = Position> {
+        let alters = self.alters.keys().map(|at| at.previous());
+        alters.chain(self.repairs_ahead.iter().map(base)).filter(move |at| *at < through)
+    }
+
+    /// The first repair that the consumer cannot pass, and its base.
+    pub fn dead_end(&self, mode: pb::WatchMode) -> Option<(Position, &pb::Repair)> {
+        let is_gap =
+            |it: &pb::Repair| mode == pb::WatchMode::Events && it.missed() == pb::Missed::Any;
+        let ends = self.repairs_ahead.iter().filter(|it| it.is_final || is_gap(it));
+        ends.map(|it| (base(it), it)).min_by_key(|(base, _)| *base)
+    }
+
+    /// Begins the repairs that follow `position`. Returns the worst, unless the consumer is in one as bad.
+    pub fn begin_repairs(&mut self, position: Position) -> Option<pb::Repair> {
+        self.repairs_begun.retain(|it| position <= Position::end_of(Lsn(it.before)));
+        let open =
+            self.repairs_begun.iter().filter(|it| position < Position::end_of(Lsn(it.before)));
+        let announced = open.map(|it| it.missed).max();
+        let begun = Vec::from_iter(self.repairs_ahead.extract_if(.., |it| base(it) <= position));
+        let worst = begun.iter().max_by_key(|it| it.missed).cloned();
+        self.repairs_begun.extend(begun);
+        worst.filter(|it| Some(it.missed) > announced)
+    }
+
+    /// The alter that follows `position`.
+    pub fn take_alter(&mut self, position: Position) -> Option<pb::Alter> {
+        Some(self.alters.first_entry().filter(|it| it.key().previous() <= position)?.remove())
+    }
+
+    /// Whether the nodes disagree on the columns with which a history ended.
+    pub fn has_conflict(&self) -> bool {
+        let all = self.repairs_ahead.iter().chain(&self.repairs_begun);
+        let mut ends = all.filter_map(|it| Some((it.next?.history, it.layout_revision)));
+        ends.next().is_some_and(|first| ends.any(|other| other != first))
+    }
+
+    /// Where one of its repairs leads, in another history.
+    pub fn next_version(&self) -> Option<Version> {
+        self.repairs_begun.iter().find_map(|it| it.next).map(Into::into)
+    }
+
+    /// At the end of a history, goes where its repairs lead. Returns the newest of those versions.
+    pub fn cross(&mut self) -> Option<Version> {
+        let next = |it: pb::Repair| Some((keys_of(&it), Version::from(it.next?)));
+        let next = Vec::from_iter(self.repairs_begun.drain(..).filter_map(next));
+        self.ahead = next.iter().map(|(keys, version)| (keys.clone(), version.lsn)).collect();
+        self.after = Position::end_of(self.ahead.iter().map(|(_, lsn)| *lsn).min()?);
+        next.into_iter().map(|(_, version)| version).max_by_key(|version| version.lsn)
+    }
+}
+
+/// Cuts `keys` at the edges of `marked`, whose keys are disjoint, and gives each piece its mark.
+fn cut<T: Copy>(keys: KeyRange, marked: &[(KeyRange, T)], unmarked: T) -> Vec<(KeyRange, T)> {
+    if keys.is_empty() {
+        return vec![(keys, marked.first().map_or(unmarked, |(_, mark)| *mark))];
+    }
+    let within = marked.iter().filter_map(|(other, mark)| Some((other.intersect(&keys)?, *mark)));
+    let mut pieces = Vec::from_iter(within);
+    pieces.sort_by(|left, right| left.0.start.cmp(&right.0.start));
+    let rest = keys.without(pieces.iter().map(|(keys, _)| keys));
+    pieces.extend(rest.into_iter().map(|keys| (keys, unmarked)));
+    pieces
+}
