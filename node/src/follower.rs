@@ -14,13 +14,13 @@ use tonic::Status;
 use watchd_net::cluster::{Link, explain, within};
 use watchd_proto::pb::feed_request::Request;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
-use watchd_proto::{Assembler, Batch, Frame, Lsn, RangeId, Span, Topology, pb, planted};
+use watchd_proto::{Assembler, Batch, Frame, Lsn, RangeId, Span, TableId, Topology, pb, planted};
 
 use crate::feed::HEARTBEAT_INTERVAL;
 use crate::progress::ProgressNotifier;
 use crate::reader::role::{CUT_OFF_AFTER, CurrentRole};
 use crate::reader::subscribers;
-use crate::store::{Assigned, Preview, Store, StoreError, Update};
+use crate::store::{Assigned, Assignment, Preview, Store, StoreError, Update};
 
 /// Each change of its ranges has a node join the feed anew. It stays for a turn, or else a run of
 /// splits or merges would keep it from ever hearing the reader.
@@ -98,7 +98,14 @@ impl Follower {
             let topology = topologies.borrow_and_update().clone();
             let spans = assigned(&topology, &self.node);
             let began = Instant::now();
-            block_in_place(|| self.store.assign(topology.history(), topology.revision, &spans))?;
+            let assignment = Assignment {
+                history: topology.history(),
+                cause: topology.source.as_ref().and_then(|it| it.cause.clone()).unwrap_or_default(),
+                revision: topology.revision,
+                ranges: spans.clone(),
+                ended: topology.ended.iter().map(|(_, table)| table.id).collect(),
+            };
+            block_in_place(|| self.store.assign(&assignment))?;
             self.followed.send_replace(topology.revision);
             let turn = TURN_MIN.max(began.elapsed() * TURN_PER_ASSIGNING);
             let outdated = async {
@@ -155,6 +162,7 @@ impl Follower {
             revision: topology.revision,
             repaired: spans.values().map(|range| range.repaired).max().unwrap_or(0),
             run: self.store.frontier().run,
+            reads_layouts: true,
         };
         let (requests, outgoing) = mpsc::channel(2);
         _ = requests.try_send(pb::FeedRequest { request: Some(Request::Subscribe(subscribe)) });
@@ -185,15 +193,31 @@ impl Follower {
         let mut assembler = Assembler::default();
         let mut cautious_until = Instant::now();
         let has_spare_worker = tokio::runtime::Handle::current().metrics().num_workers() > 1;
+        let writes_layouts =
+            next.as_ref().and_then(|first| first.start).is_some_and(|it| it.writes_layouts);
         loop {
-            let pb::FeedResponse { start, tables, events, through, last_commit, callers, preview } =
-                next.ok_or_else(|| Status::unavailable("the reader ended the stream"))?;
+            let pb::FeedResponse {
+                start,
+                mut tables,
+                events,
+                through,
+                last_commit,
+                callers,
+                preview,
+            } = next.ok_or_else(|| Status::unavailable("the reader ended the stream"))?;
             if let Some(pb::Preview { after, events, sighting }) = preview {
                 let events = Batch::parse(events).map_err(Status::from)?;
                 let sighting = sighting.unwrap_or_default();
                 self.store.show_preview(Preview { after: Lsn(after), events, sighting });
                 next = within(SILENCE_MAX, messages.try_next()).await?;
                 continue;
+            }
+            if let Some(tables) = tables.as_mut().filter(|_| !writes_layouts) {
+                let topology = self.link.topology();
+                let is_plain = |id| {
+                    topology.table_by_id(TableId(id)).is_some_and(|(_, it)| it.layout.is_none())
+                };
+                tables.tracked.retain(|tracked| is_plain(tracked.table));
             }
             let events = assembler.push(events.unwrap_or_default()).map_err(Status::from)?;
             // An old row may be large and on disk.

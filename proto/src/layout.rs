@@ -15,6 +15,7 @@ use crate::{Cell, Cells, Position, pb};
 /// Past these, the oldest alteration is forgotten, and the oldest two breaks become one.
 const ALTERATIONS_MAX: usize = 64;
 const BREAKS_MAX: usize = 8;
+const SLOTS_MAX: usize = 3200;
 
 impl pb::Layout {
     /// Of a table that nothing has happened to.
@@ -34,7 +35,11 @@ impl pb::Layout {
         self.slots.resize(self.slots.len().max(slots.len()), pb::Slot::default());
         let mut alteration = pb::Alteration { at: Some(at.into()), xid, ..Default::default() };
         for (index, slot) in (0..).zip(&mut self.slots) {
-            let new = slots.get(index as usize).cloned().unwrap_or_default();
+            let mut new = slots.get(index as usize).cloned().unwrap_or_default();
+            // Consumers have been given it.
+            if slot.column.is_some() && new.column.is_some() {
+                new.fill = slot.fill.clone();
+            }
             if *slot != new {
                 alteration.before.insert(index, std::mem::replace(slot, new));
             }
@@ -45,6 +50,34 @@ impl pb::Layout {
         if self.alterations.len() > ALTERATIONS_MAX {
             self.floor = self.alterations.remove(0).at;
         }
+    }
+
+    /// The slots for a table whose columns are known by their names alone. `None` if its key is
+    /// another, or if it would have too many.
+    pub fn slots_by_name(&self, schema: &pb::Schema) -> Option<Vec<pb::Slot>> {
+        let mut slots = vec![pb::Slot::default(); self.slots.len()];
+        let mut places = Vec::new();
+        for new in Self::of(schema).slots {
+            let name = |slot: &pb::Slot| slot.column.as_ref().map(|it| it.name.clone());
+            let place =
+                self.slots.iter().position(|old| name(old) == name(&new)).unwrap_or(slots.len());
+            slots.resize(slots.len().max(place + 1), pb::Slot::default());
+            slots[place] =
+                pb::Slot { fill: self.slots.get(place).and_then(|it| it.fill.clone()), ..new };
+            places.push(place as u32);
+        }
+        let is_same = |slot: &u32| {
+            let columns = self.slots[*slot as usize]
+                .column
+                .as_ref()
+                .zip(slots[*slot as usize].column.as_ref());
+            columns.is_some_and(|(old, new)| old.is_read_as(new))
+        };
+        let key = schema.key.iter().map(|column| places[*column as usize]);
+        (key.eq(self.key.iter().copied())
+            && self.key.iter().all(is_same)
+            && slots.len() <= SLOTS_MAX)
+            .then_some(slots)
     }
 
     /// Call it once the revision has risen.
@@ -65,6 +98,12 @@ impl pb::Layout {
 }
 
 impl pb::Break {
+    /// For DDL that may have changed rows.
+    pub fn of_ddl(why: impl Into<String>, missed: pb::Missed) -> Self {
+        let cause = Some(pb::Reason::SchemaChanged.because(why));
+        Self { cause, missed: missed.into(), ..Self::default() }
+    }
+
     /// Both as one, under the cause of the worse.
     pub fn and(self, later: &Self) -> Self {
         let is_worse = (later.missed, later.is_certain) > (self.missed, self.is_certain);

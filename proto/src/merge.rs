@@ -101,7 +101,7 @@ fn interleave(mut batches: Vec<Batch>) -> Batch {
         batches.iter().flat_map(Batch::frames).map(|frame| (frame.position(), frame)).collect();
     frames.sort_by_key(|(position, _)| *position);
     // A truncate comes from every range of its table. Only two repairs' differences share a position.
-    frames.dedup_by(|(position, frame), (earlier, _)| {
+    frames.dedup_by(|(position, _), (earlier, _)| {
         position == earlier && *position < Position::of_differences(position.lsn)
     });
     let mut merged = BatchBuilder::default();

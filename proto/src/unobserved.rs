@@ -29,6 +29,10 @@ impl Unobserved {
         self.intervals.insert(place, new);
     }
 
+    pub fn add_all(&mut self, other: &Self) {
+        other.intervals.iter().for_each(|it| self.add(Lsn(it.after), Lsn(it.before)));
+    }
+
     /// Keeps the list short, at the cost of progress for a watch that is many intervals behind.
     pub fn shorten(&mut self) {
         while self.intervals.len() > INTERVALS_MAX {

@@ -15,6 +15,9 @@ pub trait TableDescription: Any + Debug + Send + Sync {
     fn fingerprint(&self) -> Bytes;
     /// What has happened between this description and a later one.
     fn classify(&self, later: &dyn TableDescription) -> TableChange;
+    /// The slots of this description's columns, given those of an earlier one that it continues.
+    /// Every reader must find the same, whichever descriptions between the two it has seen.
+    fn slots(&self, earlier: &dyn TableDescription, slots: &[pb::Slot]) -> Vec<pb::Slot>;
 }
 
 /// The inverse of [`TableDescription::fingerprint`].
@@ -28,11 +31,13 @@ pub fn downcast<T: TableDescription>(table: &dyn TableDescription) -> &T {
 #[derive(Debug, PartialEq)]
 pub enum TableChange {
     None,
-    /// Copies equal the source again, though perhaps not at the versions between.
+    /// With the later slots, copies equal the source again, though perhaps not at the versions between.
     Harmless,
-    /// Only a comparison of rows can tell.
-    Unknown(String),
-    /// Copies cannot be continued.
+    /// Rows may have changed with no event. The reader fills in where.
+    Repair(pb::Break),
+    /// The same, with a gap in its events, and only their names match its columns with the earlier ones.
+    Replaced(String),
+    /// Its key is another, so copies cannot be continued.
     Breaking(String),
 }
 
@@ -69,6 +74,10 @@ pub struct TrackedTable {
     pub current: Arc<dyn TableDescription>,
     /// The last description under which the table's copies were known to be right.
     pub verified: Arc<dyn TableDescription>,
-    /// Exclusive: where the DDL between the two may begin. `None` if there has been none.
-    pub changed_after: Option<Lsn>,
+    /// Where the DDL between the two lies. `None` if there has been none.
+    pub changed: Option<pb::Interval>,
+    /// As of `verified`. Frames have each column in its slot.
+    pub layout: Arc<pb::Layout>,
+    /// Inclusive: through here, `layout` has the columns of every change.
+    pub settled_through: Lsn,
 }

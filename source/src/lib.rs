@@ -30,5 +30,6 @@ pub use self::error::{Result, SourceError};
 pub use self::snapshot::{Notice, Rows, SEEDS_MAX, Snapshot};
 pub use self::source::{Backlog, Connection, Continuity, Source};
 pub use self::stream::{
-    Attached, Barrier, ChangeStream, Positions, Session, SourceStatus, StreamEvent, Transactions,
+    Attached, Barrier, ChangeStream, Disputes, Positions, Reshape, Session, SourceStatus,
+    StreamEvent, Transactions,
 };

@@ -1,9 +1,7 @@
 //! A source's rows at one position of its stream.
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
-use watchd_proto::{Batch, KeyRange, Lsn, TableName, pb};
+use watchd_proto::{Batch, KeyRange, Lsn, TableName};
 
 use crate::catalog::TableDescription;
 use crate::error::Result;
@@ -14,7 +12,8 @@ pub const SEEDS_MAX: usize = 3;
 /// Is told what a call is doing or waiting for.
 pub type Notice<'a> = &'a (dyn Fn(String) + Send + Sync);
 
-/// Both ways to read fail if the table has had a breaking change since `known`.
+/// Both ways to read fail unless the table has the columns of `known`, and is known to hold the same
+/// kind of rows.
 #[async_trait]
 pub trait Snapshot: Send + Sync {
     /// Inclusive: the rows show every commit through it and none after it, so the stream's changes
@@ -24,27 +23,27 @@ pub trait Snapshot: Send + Sync {
     /// As in [`crate::Attached::run`].
     fn run(&self) -> u64;
 
-    /// For a seed: at least the rows in `ranges`.
+    /// For a seed: at least the rows in `ranges`. If it `gives_way`, it fails rather than keep the
+    /// application's DDL waiting.
     async fn copy(
         &self,
         name: &TableName,
         known: &dyn TableDescription,
         ranges: &[KeyRange],
+        gives_way: bool,
     ) -> Result<Box<dyn Rows>>;
 
-    /// For a comparison: visits every row, and returns the table as the snapshot shows it.
-    /// It fails rather than keep the application's DDL waiting.
+    /// For a comparison: visits every row, and gives way.
     async fn scan(
         &self,
         name: &TableName,
         known: &dyn TableDescription,
         visit: &mut (dyn FnMut(Batch) + Send),
-    ) -> Result<Arc<dyn TableDescription>>;
+    ) -> Result<()>;
 }
 
 #[async_trait]
 pub trait Rows: Send {
-    fn schema(&self) -> pb::Schema;
     /// About how many rows the whole table has. Zero if that is unknown.
     fn estimate(&self) -> u64;
     /// The next rows, in no order, or `None` after the last.

@@ -1,11 +1,11 @@
 //! What a reader has while it is attached to its slot.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use watchd_proto::{Batch, Lsn, TableId, pb};
+use watchd_proto::{Batch, Lsn, Position, TableId, pb};
 
 use crate::catalog::{Catalog, Scope, TrackedTable};
 use crate::error::{Result, SourceError};
@@ -29,8 +29,8 @@ pub trait ChangeStream: Send {
     async fn next(&mut self) -> Result<StreamEvent>;
     /// Names the tables whose changes become frames from now on. Returns those that changes which
     /// were streamed already turn out to dispute, as in [`Transactions::disputed`].
-    fn track(&mut self, tables: &[TrackedTable]) -> Result<BTreeSet<TableId>>;
-    /// Goes on past a [`StreamEvent::Misfit`]. Changes that do not fit then have their table seeded again.
+    fn track(&mut self, tables: &[TrackedTable]) -> Result<Disputes>;
+    /// Goes on past a [`StreamEvent::Misfit`]. Changes that do not fit then have their table repaired.
     fn skip_misfit(&mut self);
 }
 
@@ -62,9 +62,23 @@ pub struct Transactions {
     pub budget_floor: Lsn,
     /// The log shows that no table had DDL between its last change before these, and its changes here.
     pub follow_no_ddl: bool,
-    /// Tables that a change may or may not belong to, because of DDL whose place in the log is unknown.
-    pub disputed: BTreeSet<TableId>,
+    pub disputed: Disputes,
+    /// In order.
+    pub reshapes: Vec<Reshape>,
     pub barrier: Option<Barrier>,
+}
+
+/// Tables that need a repair, because a change can be read in several ways, around DDL whose place
+/// in the log is unknown.
+pub type Disputes = BTreeMap<TableId, pb::Break>;
+
+/// The first change of a table that has other columns than the one before it.
+#[derive(Clone, Debug)]
+pub struct Reshape {
+    pub table: TableId,
+    pub at: Position,
+    pub xid: u32,
+    pub slots: Vec<pb::Slot>,
 }
 
 #[derive(Debug)]

@@ -11,7 +11,8 @@ use crate::BadFile;
 
 const FILE: &str = "format";
 
-/// Makes `dir` a directory of this role and format, or else changes nothing in it.
+/// Makes `dir` a directory of this role and format, or else changes nothing in it. The caller
+/// migrates the data of an older format.
 pub fn claim_data_dir(dir: &Path, role: &str, format: u8) -> Result<(), BadFile> {
     let refuse =
         |why: String| BadFile(format!("cannot use data directory {}: {why}", dir.display()));
@@ -30,6 +31,9 @@ pub fn claim_data_dir(dir: &Path, role: &str, format: u8) -> Result<(), BadFile>
             format!("it is a {other}'s: give the {role} a directory of its own")
         }
         ["watchd", _, found] if found == format.to_string() => return Ok(()),
+        ["watchd", _, found] if found.parse().is_ok_and(|found| (1..format).contains(&found)) => {
+            return write_stamp(dir, &format!("watchd {role} {format}\n")).map_err(unusable);
+        }
         ["watchd", _, found, ..] => format!(
             "it has format {found}, and this release reads format {format}: run a newer watchd, \
              or start this {role} on an empty directory"

@@ -13,14 +13,14 @@ use watchd_proto::pb::checksum_request::Step;
 use watchd_proto::pb::checksum_response::Answer;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
 use watchd_proto::{
-    Batch, Key, KeyRange, Lsn, RangeId, Span, SpanIndex, TableId, TableName, Topology, Version, pb,
+    Batch, Key, KeyRange, RangeId, Span, SpanIndex, TableId, TableName, Topology, Version, pb,
 };
 use watchd_source::{Notice, Snapshot, Source, TableDescription};
 
 use super::digest::{Sums, bucket_of, hash_row};
 use crate::load::LoadStatus;
 
-/// Tables that a node compares at once for the reader, and as many for operators.
+/// Tables that a node compares at once.
 pub const COMPARISONS_MAX: usize = 3;
 const PIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// A replica reads a whole range for each answer.
@@ -52,14 +52,8 @@ struct Peer {
     name: String,
     requests: mpsc::Sender<pb::ChecksumRequest>,
     answers: Streaming<pb::ChecksumResponse>,
-    /// By index of range: an LSN by which its rows had been seeded.
-    pinned: BTreeMap<u32, u64>,
-}
-
-pub struct Finding {
-    pub verdict: pb::Verdict,
-    /// The table as the source's snapshot showed it.
-    pub description: Arc<dyn TableDescription>,
+    /// By index.
+    pinned: BTreeSet<u32>,
 }
 
 /// A bucket of a range in which a peer's sum differs.
@@ -82,9 +76,9 @@ impl Peer {
         let mut client =
             PeerServiceClient::new(link.channel(topology.address_of(name).unwrap_or_default())?);
         let answers = client.checksum(ReceiverStream::new(outgoing)).await?.into_inner();
-        let mut peer = Self { name: name.to_owned(), requests, answers, pinned: BTreeMap::new() };
+        let mut peer = Self { name: name.to_owned(), requests, answers, pinned: BTreeSet::new() };
         let Answer::Pinned(pinned) = peer.answer().await? else { bail!("node {name} did not pin") };
-        peer.pinned = pinned.spans;
+        peer.pinned = pinned.spans.into_keys().collect();
         Ok(peer)
     }
 
@@ -136,35 +130,23 @@ impl Comparison<'_> {
 
     pub fn has_every_range(&self) -> bool {
         (0..self.ranges.len() as u32)
-            .all(|range| self.peers.iter().any(|peer| peer.pinned.contains_key(&range)))
+            .all(|range| self.peers.iter().any(|peer| peer.pinned.contains(&range)))
     }
 
     /// The nodes of a range that have not pinned it.
     fn absent(&self, range: u32) -> impl Iterator<Item = &String> {
         let pinned = move |node: &String| {
-            self.peers.iter().any(|peer| peer.name == *node && peer.pinned.contains_key(&range))
+            self.peers.iter().any(|peer| peer.name == *node && peer.pinned.contains(&range))
         };
         self.ranges[range as usize].2.iter().filter(move |node| !pinned(node))
     }
 
-    /// Whether each range is pinned by all of its nodes, or by one that had its rows at `lsn`
-    /// already. That one speaks for the absent: whatever has happened since, happened to it too.
-    pub fn speaks_for_all_since(&self, lsn: Lsn) -> bool {
-        (0..self.ranges.len() as u32).all(|range| {
-            let mut seeded =
-                self.peers.iter().filter_map(|peer| peer.pinned.get(&range)).peekable();
-            seeded.peek().is_some()
-                && (self.absent(range).next().is_none() || seeded.any(|seeded| *seeded <= lsn.0))
-        })
-    }
-
-    /// With `name_keys`, the source is read a second time if anything differs.
+    /// The source is read a second time if anything differs.
     pub async fn compare(
         mut self,
         known: &dyn TableDescription,
-        name_keys: bool,
         activity: Notice<'_>,
-    ) -> anyhow::Result<Finding> {
+    ) -> anyhow::Result<pb::Verdict> {
         let identity = self.topology.source_identity().context("there is no source")?;
         let snapshot = &*self.comparer.source.snapshot(identity, activity).await?;
         for peer in &self.peers {
@@ -172,21 +154,20 @@ impl Comparison<'_> {
         }
         let mut source = vec![Sums::default(); self.ranges.len()];
         let mut rows = 0u64;
-        let description = self
-            .read_source(snapshot, known, |range, key, hash| {
-                source[range as usize].add(key, hash);
-                rows += 1;
-                if rows.is_multiple_of(50_000) {
-                    activity(format!("read {rows} rows of the source"));
-                }
-            })
-            .await?;
+        self.read_source(snapshot, known, |range, key, hash| {
+            source[range as usize].add(key, hash);
+            rows += 1;
+            if rows.is_multiple_of(50_000) {
+                activity(format!("read {rows} rows of the source"));
+            }
+        })
+        .await?;
 
         let mut mismatches = Vec::new();
         let mut differing = BTreeSet::new();
         let mut replicas_compared = 0;
         for (index, peer) in self.peers.iter_mut().enumerate() {
-            for range in peer.pinned.keys().copied().collect::<Vec<_>>() {
+            for range in peer.pinned.clone() {
                 let Answer::Sums(sums) = peer.answer().await? else {
                     bail!("node {} sent no sums", peer.name)
                 };
@@ -206,12 +187,12 @@ impl Comparison<'_> {
         }
         let unchecked: BTreeSet<String> =
             (0..self.ranges.len() as u32).flat_map(|range| self.absent(range)).cloned().collect();
-        let differences = if name_keys && !mismatches.is_empty() {
+        let differences = if !mismatches.is_empty() {
             self.name_keys(snapshot, known, &mismatches).await?
         } else {
             Vec::new()
         };
-        let verdict = pb::Verdict {
+        Ok(pb::Verdict {
             version: Some(
                 Version { history: self.topology.history(), lsn: snapshot.position() }.into(),
             ),
@@ -220,8 +201,7 @@ impl Comparison<'_> {
             unchecked: unchecked.into_iter().collect(),
             ranges: differing.into_iter().collect(),
             differences,
-        };
-        Ok(Finding { verdict, description })
+        })
     }
 
     /// Visits the range, key and hash of each of the source's rows.
@@ -230,7 +210,7 @@ impl Comparison<'_> {
         snapshot: &dyn Snapshot,
         known: &dyn TableDescription,
         mut visit: impl FnMut(u32, &[u8], u64) + Send,
-    ) -> anyhow::Result<Arc<dyn TableDescription>> {
+    ) -> anyhow::Result<()> {
         let index: SpanIndex<u32> = (self.ranges.iter().zip(0..))
             .map(|((_, keys, _), index)| (Span { table: self.table, keys: keys.clone() }, index))
             .collect();

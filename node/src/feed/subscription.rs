@@ -36,6 +36,7 @@ pub struct Subscription {
     previewed_after: Option<Lsn>,
     /// As last announced.
     tables: Arc<pb::FeedTables>,
+    reads_layouts: bool,
 }
 
 impl Subscription {
@@ -61,9 +62,15 @@ impl Subscription {
             previewed_after: None,
             next_chunk: state.chunk_after(through),
             tables: state.tables.clone(),
+            reads_layouts: subscribe.reads_layouts,
         };
         let first = pb::FeedResponse {
-            start: Some(pb::FeedStart { feed: feed.id, gap: after.is_none(), run: feed.run }),
+            start: Some(pb::FeedStart {
+                feed: feed.id,
+                gap: after.is_none(),
+                run: feed.run,
+                writes_layouts: true,
+            }),
             tables: Some(subscription.announcement()),
             through: through.0,
             last_commit: after.is_none().then_some(state.last_commit),
@@ -124,7 +131,9 @@ impl Subscription {
     fn announcement(&self) -> pb::FeedTables {
         let is_wanted = |table: u64| !self.spans.of_table(TableId(table)).is_empty();
         let mut tables = pb::FeedTables::clone(&self.tables);
-        tables.tracked.retain(|tracked| is_wanted(tracked.table));
+        tables.layouts.retain(|table, _| is_wanted(*table));
+        let is_readable = |table| self.reads_layouts || !tables.layouts.contains_key(&table);
+        tables.tracked.retain(|tracked| is_wanted(tracked.table) && is_readable(tracked.table));
         tables.held.retain(|table, _| is_wanted(*table));
         tables.unobserved.retain(|table, _| is_wanted(*table));
         tables

@@ -8,9 +8,10 @@ use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 use tonic::{Code, Streaming};
 use watchd_net::cluster::{Link, explain, within};
+use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::copy_response::Part;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
-use watchd_proto::{Assembler, Assignment, Lsn, Topology, Version, pb};
+use watchd_proto::{Assembler, Assignment, Lsn, Topology, Version, micros_of, pb};
 
 use super::status::Activity;
 use super::target::{Target, unless_of_store};
@@ -59,6 +60,8 @@ impl Copier {
                         span: Some(load.replica.span.clone().into()),
                         at_least,
                         revision: range.id.0,
+                        reads_repairs: true,
+                        layout_revision: load.replica.layout_revision,
                     })
                     .await
             };
@@ -117,7 +120,7 @@ async fn receive_copy(
                     block_in_place(|| anyhow::Ok(store.put_log(load, &assembler.push(piece)?)?))?
                 }
                 Part::Rows(piece) => {
-                    _ = block_in_place(|| anyhow::Ok(ingest.put(&assembler.push(piece)?)?))?
+                    _ = block_in_place(|| anyhow::Ok(ingest.put(&assembler.push(piece)?, None)?))?
                 }
                 Part::End(_) => break,
                 Part::Start(_) => bail!("the copy starts twice"),
@@ -130,10 +133,12 @@ async fn receive_copy(
     let origin = Origin {
         lsn,
         log_floor: start.log_floor.unwrap_or_default().into(),
-        horizon_micros: start.horizon_micros,
+        horizon_micros: start.horizon_micros.or(Some(micros_of(wall_clock()))),
         cause: start.cause.unwrap_or_default(),
-        schema: start.schema.unwrap_or_default(),
+        repairs: start.repairs,
+        unobserved: start.unobserved.unwrap_or_default(),
+        former: None,
     };
-    block_in_place(|| store.activate(load, origin))?;
+    target.finish(load, origin).await?;
     Ok(())
 }

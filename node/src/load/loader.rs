@@ -86,7 +86,11 @@ impl Loaders {
                         &mut backoff,
                     )
                     .await?;
-                if !unseeded.is_empty() && Instant::now() >= next_seed && topology.is_attached() {
+                // The feed and the topology each bring a new layout, and a seed needs both.
+                let layout =
+                    target.store.frontier().layouts.get(&table.id).map(|it| it.stored.revision);
+                let is_due = Instant::now() >= next_seed && layout == Some(table.layout_revision());
+                if !unseeded.is_empty() && is_due && topology.is_attached() {
                     self.seeder.seed_or_restart(&mut target, &topology, name, unseeded).await?;
                     backoff.reset();
                     next_seed =

@@ -8,7 +8,7 @@ use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 use tokio::time::Instant;
 use watchd_net::cluster::Link;
-use watchd_proto::{Position, TableName, Topology};
+use watchd_proto::{Shape, TableName, Topology};
 use watchd_source::{Rows, SEEDS_MAX, Source, SourceError};
 
 use super::status::Activity;
@@ -76,28 +76,29 @@ impl Seeder {
             "the source has restarted since the feed began"
         );
 
+        let layout = before.layouts.get(&target.table).context("the table has gone")?;
+        let is_repair = loads.iter().any(|load| target.store.base_of(load).is_some());
         let copy = async {
             let table = &topology.tables[name];
+            anyhow::ensure!(
+                table.layout_revision() == layout.stored.revision,
+                "the table has just been altered"
+            );
             let known = self.source.fingerprint_decoder()(&table.fingerprint)?;
             let ranges = Vec::from_iter(loads.iter().map(|load| load.replica.span.keys.clone()));
-            let mut rows = snapshot.copy(name, &*known, &ranges).await?;
+            let mut rows = snapshot.copy(name, &*known, &ranges, is_repair).await?;
             let expected =
                 rows.estimate() * loads.len() as u64 / table.ranges.values().len() as u64;
-            let stored = store_rows(target, name, loads, &mut *rows, expected).await?;
-            anyhow::Ok((rows.schema(), stored))
+            let stored =
+                store_rows(target, name, loads, (&mut *rows, layout.latest()), expected).await?;
+            anyhow::Ok((rows, stored))
         };
         // The snapshot keeps its locks until the reader has passed it, and so has seen the table as it does.
-        let ((schema, stored), ()) = tokio::try_join!(copy, target.reach(lsn, before.feed))?;
+        let ((rows, stored), ()) = tokio::try_join!(copy, target.reach(lsn, before.feed))?;
+        drop((rows, snapshot));
         let mut are_all_ready = true;
         for load in loads.iter().filter(|load| !load.replica.is_retired()) {
-            let origin = Origin {
-                lsn,
-                log_floor: Position::end_of(lsn),
-                horizon_micros: None,
-                cause: load.cause.clone(),
-                schema: schema.clone(),
-            };
-            are_all_ready &= block_in_place(|| target.store.activate(load, origin))?;
+            are_all_ready &= target.finish(load, Origin::seeded(lsn, load.cause.clone())).await?;
         }
         if !are_all_ready && target.failed_seeds + 1 == FAILED_SEEDS_MAX {
             let problem = format!(
@@ -120,14 +121,14 @@ async fn store_rows(
     target: &Target,
     name: &TableName,
     loads: &[Load],
-    rows: &mut dyn Rows,
+    (rows, shape): (&mut dyn Rows, &Shape),
     expected: u64,
 ) -> anyhow::Result<u64> {
     let mut ingest = target.store.ingest(loads);
     let mut stored = 0;
     let mut report_at = Instant::now() + REPORT_INTERVAL;
     while let Some(batch) = rows.next().await? {
-        stored += block_in_place(|| ingest.put(&batch))?;
+        stored += block_in_place(|| ingest.put(&batch, Some(shape)))?;
         target.status.note_headway();
         let of = if expected > stored { format!(" of about {expected}") } else { String::new() };
         if Instant::now() >= report_at {

@@ -6,7 +6,7 @@ use tokio::task::block_in_place;
 use watchd_proto::{Lsn, TableId};
 
 use super::status::{Activity, LoadStatus};
-use crate::store::{Load, Store, StoreError};
+use crate::store::{Load, Origin, Store, StoreError};
 
 pub const FAILED_SEEDS_MAX: u32 = 3;
 
@@ -35,6 +35,40 @@ impl Target {
     /// They join the feed anew, with nothing stashed.
     pub fn restart(&self, loads: &[Load]) -> Result<(), StoreError> {
         block_in_place(|| loads.iter().try_for_each(|load| self.store.discard(&load.replica, None)))
+    }
+
+    /// Makes a load ready, after the repair of what it replaces. False if it has to be loaded again.
+    pub async fn finish(&self, load: &Load, mut origin: Origin) -> Result<bool, StoreError> {
+        let is_seeded = origin.horizon_micros.is_none();
+        // A peer's log has that peer's repair, unless it is of another history.
+        let base = self
+            .store
+            .base_of(load)
+            .filter(|it| is_seeded || it.replica.continuity().past.is_some());
+        if let Some(base) = base {
+            let mut frontiers = self.store.frontiers();
+            let mut pinned = None;
+            // Until then, the table's columns at that version are not known.
+            let pinned = loop {
+                let visible = frontiers.borrow_and_update().visible(self.table);
+                if load.replica.is_retired() || !base.replica.covers(&base.keys) {
+                    return self.restart(std::slice::from_ref(load)).map(|()| false);
+                } else if pinned.is_none() {
+                    pinned = self.store.pin(std::slice::from_ref(&base))?;
+                }
+                match pinned.take_if(|pinned| pinned.lsn <= visible) {
+                    Some(pinned) => break pinned,
+                    None => _ = frontiers.changed().await,
+                }
+            };
+            self.set_activity(Activity::Busy("finding the rows that differ".into()));
+            match block_in_place(|| self.store.repair(load, &base, &pinned, origin)) {
+                Ok(Some(repaired)) => origin = repaired,
+                Err(error) if !base.replica.is_retired() => return Err(error),
+                _ => return self.restart(std::slice::from_ref(load)).map(|()| false),
+            }
+        }
+        block_in_place(|| self.store.activate(load, origin))
     }
 
     /// Waits for the frontier to reach a copy's version, on the connection that was up before the

@@ -1,15 +1,12 @@
 //! What goes into the reader, and what comes out.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
 use watchd_proto::pb::update_source_request::Update;
-use watchd_proto::{
-    Batch, Epoch, History, Lease, Lsn, SessionId, TableId, TableName, Topology, pb,
-};
+use watchd_proto::{Batch, Epoch, History, Lease, Lsn, SessionId, Topology, pb};
 use watchd_source::{
-    Backlog, Catalog, Continuity, Positions, Scope, SourceError, StreamEvent, TableDescription,
+    Backlog, Catalog, Continuity, Disputes, Positions, Scope, SourceError, StreamEvent,
     TrackedTable,
 };
 
@@ -49,14 +46,13 @@ pub enum StreamingEvent {
     CatalogRead(Catalog),
     BarrierWritten(Catalog),
     /// It must come before any other event, once the effects beside [`StreamingEffect::Track`] are done.
-    Disputed(BTreeSet<TableId>),
+    Disputed(Disputes),
     CheckpointAgrees,
     /// The feed continues what this node has, and the node has it on disk through `durable`.
     NodeAgrees {
         node: String,
         durable: Lsn,
     },
-    Compared(TableId, ComparisonOutcome),
     /// With the revision that shows them, unless the coordinators could not be told.
     TablesRegistered(Option<u64>),
     CheckpointSaved {
@@ -114,31 +110,10 @@ pub enum StreamingEffect {
     /// To the source, and the feed forgets as much.
     Acknowledge(Positions),
     AnswerBarrier(pb::BarrierResponse),
-    /// [`StreamingEvent::Compared`]. It is tried until it succeeds.
-    Compare(TableId, PendingComparison),
-    CancelComparison(TableId),
     /// [`StreamingEvent::TablesRegistered`]
     RegisterTables(Plan),
     /// [`StreamingEvent::CheckpointSaved`]. The feed adds the earlier runs.
     SaveCheckpoint(pb::Checkpoint),
-}
-
-/// A table's progress is held until its rows have been compared with the source's.
-#[derive(Clone, Debug)]
-pub struct PendingComparison {
-    pub name: TableName,
-    pub why: String,
-    /// The table's copies were known to be right when the stream was here.
-    pub since: Lsn,
-    /// The last description under which they were.
-    pub verified: Arc<dyn TableDescription>,
-}
-
-#[derive(Debug)]
-pub enum ComparisonOutcome {
-    /// The rows are equal at this position, and under this description.
-    Equal(Lsn, Arc<dyn TableDescription>),
-    Different,
 }
 
 /// Why the reader is not streaming.
@@ -158,7 +133,7 @@ impl fmt::Display for Problem {
             Self::Halted(cause) => write!(
                 f,
                 "halted, because the history is lost ({cause}). \
-                 Run `watchd source attach` to begin a new one, in which every consumer gets a resync"
+                 Run `watchd source attach` to begin a new one, in which every consumer gets a repair or a resync"
             ),
             Self::Detaching => f.write_str("letting go of the source"),
             Self::Detached => f.write_str(Topology::DETACHED),

@@ -239,10 +239,13 @@ impl Reader {
             return self.back_off(Problem::Halted(cause));
         }
         if known.is_some() {
-            tracing::error!("the history is broken, so every consumer gets a resync: {cause}");
+            tracing::error!(
+                "the history is broken, so every consumer gets a repair or a resync: {cause}"
+            );
         }
         let begun = pb::NewHistory {
             identity: Some(found.identity),
+            keeps_tables: matches!(cause.reason(), Reason::SlotLost | Reason::HistoryForked),
             cause: Some(cause),
             slot: Some(found.slot),
         };

@@ -11,7 +11,6 @@
 //! then proves that the replay agrees with what it has.
 
 mod acknowledgement;
-mod comparisons;
 pub(crate) mod driver;
 mod events;
 mod lifecycle;
@@ -25,8 +24,6 @@ mod streaming;
 pub(crate) mod subscribers;
 mod table_state;
 
-pub use self::events::{
-    ComparisonOutcome, Effect, Event, PendingComparison, Problem, StreamingEffect, StreamingEvent,
-};
+pub use self::events::{Effect, Event, Problem, StreamingEffect, StreamingEvent};
 pub use self::lifecycle::{Reader, ReaderSettings};
 pub use self::plan::Plan;

@@ -20,7 +20,7 @@ const UPDATE_BYTES_TARGET: usize = 1 << 20;
 pub enum Put {
     /// The table gets a new id, and this is why.
     Seed(pb::Cause),
-    Update(pb::Unobserved),
+    Update(pb::Unobserved, Option<Arc<pb::Layout>>),
 }
 
 pub type Entry = (TableName, Arc<dyn TableDescription>, Put);
@@ -83,9 +83,9 @@ impl Plan {
         let mut cuts = cuts.into_iter();
         let mut put = Vec::new();
         for (name, table, change) in self.put {
-            let (reseed, unobserved) = match change {
-                Put::Seed(cause) => (Some(cause), None),
-                Put::Update(unobserved) => (None, Some(unobserved)),
+            let (reseed, unobserved, layout) = match change {
+                Put::Seed(cause) => (Some(cause), None, None),
+                Put::Update(unobserved, layout) => (None, Some(unobserved), layout),
             };
             let cuts = reseed.as_ref().and_then(|_| cuts.next()).unwrap_or_default();
             put.push(pb::TableDefinition {
@@ -94,6 +94,7 @@ impl Plan {
                 fingerprint: table.fingerprint(),
                 reseed,
                 unobserved,
+                layout: layout.map(Arc::unwrap_or_clone),
                 cuts: cuts.into_iter().map(|cut| cut.0).collect(),
             });
         }

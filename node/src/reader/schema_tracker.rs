@@ -1,6 +1,7 @@
-//! Compares the catalog with the topology: which tables flow, which are held, and which start over.
+//! Compares the catalog with the topology: which tables flow, which are held, altered or broken, and
+//! which start over.
 //!
-//! A verdict takes effect in the feed at once, with or without the coordinators. They learn of it
+//! A hold takes effect in the feed at once, with or without the coordinators. They learn of it
 //! from the [`Plan`]. Until they have, the source must keep the log from which a new reader would
 //! reach the same verdict.
 
@@ -8,12 +9,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use watchd_proto::pb::Reason;
-use watchd_proto::{Lsn, Malformed, Table, TableId, TableName, Topology, pb};
-use watchd_source::{Catalog, DecodeFingerprint, TrackedTable};
+use watchd_proto::{Lsn, Table, TableId, TableName, Topology, pb};
+use watchd_source::{Catalog, DecodeFingerprint, Reshape, SourceError, TrackedTable};
 
-use super::events::{ComparisonOutcome, StreamingEffect as Effect};
-use super::plan::{Entry, Plan, Put};
-use super::table_state::{Bounds, Flowing, TableState};
+use super::events::StreamingEffect as Effect;
+use super::plan::{Plan, Put};
+use super::table_state::{Bounds, Flowing, TableState, inherit};
 
 pub struct SchemaTracker {
     decode: DecodeFingerprint,
@@ -57,7 +58,7 @@ impl SchemaTracker {
 
     /// Whether the feed may advance to `position` with no further check.
     pub fn covers(&self, position: Lsn) -> bool {
-        self.judged.is_some() && position <= self.checked_through
+        self.judged.is_some() && !self.is_outdated && position <= self.checked_through
     }
 
     /// Whether a check would end a hold, now that the stream is at `head`.
@@ -74,51 +75,47 @@ impl SchemaTracker {
         self.tables.values().filter_map(|(_, state)| state.flowing())
     }
 
-    /// No DDL at or below it is left for another reader to judge. So a replica that is no newer
-    /// has met all the DDL that such a reader may come to compare rows for.
+    /// No DDL at or below it is left for another reader to judge.
     pub fn judged_through(&self) -> Option<Lsn> {
-        let limits = self.flowing().flat_map(|table| table.held_at).chain(self.unregistered_after);
+        let limits = self.flowing().flat_map(Flowing::held_at).chain(self.unregistered_after);
         let has_ended = self.tables.values().any(|(_, state)| state.flowing().is_none());
         (!has_ended).then(|| limits.fold(self.checked_through, Lsn::min))
     }
 
-    /// Ends a comparison, if it is still pending. The next verdicts act on it.
-    pub fn settle(&mut self, id: TableId, outcome: ComparisonOutcome) {
-        let Some((name, state)) = self.tables.get_mut(&id) else { return };
-        let Some(why) = state.comparison().map(|pending| pending.why.clone()) else { return };
-        self.is_outdated = true;
-        match (outcome, state) {
-            (ComparisonOutcome::Equal(position, description), TableState::Flowing(table)) => {
-                tracing::info!(table = %name, "{why}, and its rows are still equal");
-                table.verify(position, description);
-            }
-            (_, state) => *state = TableState::changed(name, format!("{why}, and its rows differ")),
+    fn flowing_mut(&mut self, id: TableId) -> Option<&mut Flowing> {
+        match self.tables.get_mut(&id)? {
+            (_, TableState::Flowing(table)) => Some(table),
+            _ => None,
         }
     }
 
-    /// A change came that may or may not be the table's, which no later rows can show.
-    pub fn dispute(&mut self, id: TableId) -> Option<Effect> {
-        let why = "a partition was written and was attached or detached, in unknown order";
-        self.end(id, Reason::SchemaChanged.because(why))
+    pub fn note_reshapes(&mut self, reshapes: Vec<Reshape>) {
+        for reshape in reshapes {
+            if let Some(table) = self.flowing_mut(reshape.table) {
+                table.note_reshape(reshape);
+            }
+        }
+    }
+
+    /// A change at or below `through` can be read in several ways. The feed is at `head`.
+    /// Says whether the table has yet to be held for that.
+    pub fn dispute(&mut self, id: TableId, broken: pb::Break, head: Lsn, through: Lsn) -> bool {
+        let is_news =
+            self.flowing_mut(id).is_some_and(|table| table.dispute(head, through, broken));
+        self.is_outdated |= is_news;
+        is_news
     }
 
     /// Ends the tables whose verdicts the coordinators lack, since the source is about to forget
     /// what those were drawn from. Their nodes then drop them, whoever the next reader is.
-    pub fn end_unregistered(&mut self) -> Vec<Effect> {
-        let is_unregistered = |state: &TableState| {
-            state.flowing().is_some_and(|table| table.unregistered_after.is_some())
-        };
-        let ids = self.tables.iter().filter(|(_, (_, state))| is_unregistered(state));
-        let ids = Vec::from_iter(ids.map(|(id, _)| *id));
+    pub fn end_unregistered(&mut self) {
         let why = "the WAL budget ran out before the coordinators could be told of its DDL";
-        ids.into_iter().filter_map(|id| self.end(id, Reason::SlotAdvanced.because(why))).collect()
-    }
-
-    fn end(&mut self, id: TableId, cause: pb::Cause) -> Option<Effect> {
-        let (name, state) = self.tables.get_mut(&id).filter(|(_, it)| it.flowing().is_some())?;
-        self.is_outdated = true;
-        let before = std::mem::replace(state, TableState::ended(name, cause));
-        before.comparison().map(|_| Effect::CancelComparison(id))
+        for (name, state) in self.tables.values_mut() {
+            if state.flowing().is_some_and(|table| table.unregistered_after.is_some()) {
+                *state = TableState::ended(name, Reason::SlotAdvanced.because(why));
+                self.is_outdated = true;
+            }
+        }
     }
 
     pub fn has_judged(&self, catalog: &Catalog, revision: u64) -> bool {
@@ -135,7 +132,7 @@ impl SchemaTracker {
         topology: &Topology,
         catalog: Catalog,
         head: Lsn,
-    ) -> Result<Vec<Effect>, Malformed> {
+    ) -> Result<Vec<Effect>, SourceError> {
         let covers = catalog.covers.max(head);
         let mut effects = Vec::new();
         if std::mem::take(&mut self.is_outdated)
@@ -154,25 +151,54 @@ impl SchemaTracker {
         topology: &Topology,
         catalog: &Catalog,
         head: Lsn,
-    ) -> Result<Vec<Effect>, Malformed> {
+    ) -> Result<Vec<Effect>, SourceError> {
         let mut before = std::mem::take(&mut self.tables);
-        let was_compared = before.iter().filter(|(_, (_, state))| state.comparison().is_some());
-        let was_compared = Vec::from_iter(was_compared.map(|(id, _)| *id));
         let mut plan = Plan { revision: topology.revision, ..Plan::default() };
         let mut tracked = Vec::new();
         let mut announced = pb::FeedTables::default();
+        let history = topology.history();
+        let bounds = Bounds {
+            history,
+            checked_through: self.checked_through,
+            head,
+            ddl_through: catalog.ddl_through,
+        };
+        let history_cause =
+            topology.source.as_ref().and_then(|it| it.cause.clone()).unwrap_or_default();
         for (name, table) in &topology.tables {
-            let before = before.remove(&table.id).map(|(_, state)| state);
-            let mut state = self.judge_table(name, table, before, catalog, head)?;
-            match (&mut state, catalog.tables.get(name).and_then(|table| table.as_ref().ok())) {
-                (_, None) => plan.removed.push(name.clone()),
-                (TableState::Ended(cause), Some(current)) => {
-                    plan.put.push((name.clone(), current.clone(), Put::Seed(cause.clone())));
+            let mut state = self.resume(table, before.remove(&table.id).map(|(_, state)| state))?;
+            let Some(Ok(current)) = catalog.tables.get(name) else {
+                plan.removed.push(name.clone());
+                if !matches!(state, TableState::Ended(_)) {
+                    state = TableState::changed(name, "the table could not be watched for a time");
                 }
-                (TableState::Flowing(flowing), Some(_)) => {
+                self.tables.insert(table.id, (name.clone(), state));
+                continue;
+            };
+            let put = match &mut state {
+                TableState::Flowing(flowing) => flowing
+                    .judge(current, catalog.changing.contains(name), bounds)
+                    .and_then(|()| flowing.register(table, current, bounds))
+                    .map_err(|why| TableState::changed(name, why)),
+                TableState::Inherited => inherit(table, &**current, history, &history_cause)
+                    .map(|put| Some((current.clone(), put)))
+                    .ok_or_else(|| TableState::ended(name, history_cause.clone())),
+                TableState::Ended(_) => Ok(None),
+            };
+            match put {
+                Ok(put) => {
+                    plan.put.extend(put.map(|(description, put)| (name.clone(), description, put)))
+                }
+                Err(ended) => state = ended,
+            }
+            match &state {
+                TableState::Flowing(flowing) => {
                     tracked.push(track(table.id, flowing));
-                    announce(table.id, flowing, &mut announced);
-                    plan.put.extend(register(name, table, flowing));
+                    announce(table, flowing, &mut announced);
+                }
+                TableState::Inherited => {}
+                TableState::Ended(cause) => {
+                    plan.put.push((name.clone(), current.clone(), Put::Seed(cause.clone())))
                 }
             }
             self.tables.insert(table.id, (name.clone(), state));
@@ -185,43 +211,26 @@ impl SchemaTracker {
         self.awaited = settled.filter_map(|(_, state)| state.flowing()?.awaited()).min();
 
         // The stream first: once nodes hear of a table, they count on its changes.
-        let mut effects = vec![Effect::Track(tracked), Effect::Announce(announced)];
-        let comparison = |id: &TableId| self.tables.get(id)?.1.comparison();
-        let over = was_compared.iter().filter(|id| comparison(id).is_none());
-        effects.extend(over.copied().map(Effect::CancelComparison));
-        for id in self.tables.keys().filter(|id| !was_compared.contains(id)) {
-            effects.extend(comparison(id).map(|pending| Effect::Compare(*id, pending.clone())));
-        }
-        Ok(effects)
+        Ok(vec![Effect::Track(tracked), Effect::Announce(announced)])
     }
 
-    fn judge_table(
-        &self,
-        name: &TableName,
-        table: &Table,
-        before: Option<TableState>,
-        catalog: &Catalog,
-        head: Lsn,
-    ) -> Result<TableState, Malformed> {
-        let mut flowing = match before {
-            Some(ended @ TableState::Ended(_)) => return Ok(ended),
-            Some(TableState::Flowing(flowing)) => flowing,
-            None => {
-                let registered = (self.decode)(&table.fingerprint)?;
-                Box::new(Flowing::new(name, registered, table.unobserved.clone()))
+    /// A table's state as of the last check, brought up to date with the coordinators.
+    fn resume(&self, table: &Table, before: Option<TableState>) -> Result<TableState, SourceError> {
+        Ok(match before {
+            Some(ended @ TableState::Ended(_)) => ended,
+            Some(TableState::Flowing(mut flowing)) if !flowing.is_superseded(table) => {
+                if !flowing.follow(table) {
+                    return Err(SourceError::unavailable(
+                        "an earlier connection's update has arrived late",
+                    ));
+                }
+                TableState::Flowing(flowing)
             }
-        };
-        let Some(Ok(current)) = catalog.tables.get(name) else {
-            return Ok(TableState::changed(name, "the table could not be watched for a time"));
-        };
-        let bounds = Bounds {
-            checked_through: self.checked_through,
-            head,
-            ddl_through: catalog.ddl_through,
-        };
-        Ok(match flowing.judge(name, current, catalog.changing.contains(name), bounds) {
-            Ok(()) => TableState::Flowing(flowing),
-            Err(why) => TableState::changed(name, why),
+            _ if table.is_inherited => TableState::Inherited,
+            _ => TableState::Flowing(Box::new(Flowing::new(
+                table,
+                (self.decode)(&table.fingerprint)?,
+            ))),
         })
     }
 }
@@ -231,24 +240,20 @@ fn track(id: TableId, table: &Flowing) -> TrackedTable {
         id,
         current: table.current.clone(),
         verified: table.verified.clone(),
-        changed_after: table.unobserved.open_after.map(Lsn),
+        changed: table.changed(),
+        layout: table.layout.clone(),
+        settled_through: table.settled_through(),
     }
 }
 
-fn announce(id: TableId, table: &Flowing, announced: &mut pb::FeedTables) {
-    announced.tracked.push(pb::TableSchema { table: id.0, schema: Some(table.current.schema()) });
-    announced.held.extend(table.held_at.map(|at| (id.0, at.0)));
-    let intervals = table.unobserved.intervals.clone();
-    if !intervals.is_empty() {
-        announced.unobserved.insert(id.0, pb::Unobserved { intervals, open_after: None });
+fn announce(registered: &Table, table: &Flowing, announced: &mut pb::FeedTables) {
+    let TableId(id) = registered.id;
+    announced
+        .tracked
+        .push(pb::TableSchema { table: id, schema: Some((*registered.schema).clone()) });
+    announced.layouts.extend(registered.layout.as_deref().map(|layout| (id, layout.clone())));
+    announced.held.extend(table.held_at().map(|at| (id, at.0)));
+    if !table.unobserved.intervals.is_empty() {
+        announced.unobserved.insert(id, table.unobserved.clone());
     }
-}
-
-/// What the coordinators must be told, if they do not have the table as we do.
-fn register(name: &TableName, registered: &Table, table: &mut Flowing) -> Option<Entry> {
-    let is_registered = registered.unobserved == table.unobserved;
-    let is_open = |after: Lsn| registered.unobserved.open_after.is_some_and(|open| open <= after.0);
-    table.unregistered_after.take_if(|after| is_registered || is_open(*after));
-    (!is_registered || registered.fingerprint != table.verified.fingerprint())
-        .then(|| (name.clone(), table.verified.clone(), Put::Update(table.unobserved.clone())))
 }

@@ -36,9 +36,19 @@ fn table() -> TableName {
 }
 
 fn intervals(unobserved: &pb::Unobserved) -> String {
-    let closed = unobserved.intervals.iter().map(|it| format!("({}, {})", it.after, it.before));
-    let all = closed.chain(unobserved.open_after.map(|after| format!("({after}, ...)")));
-    all.map(|interval| format!(", unobserved {interval}")).collect()
+    unobserved
+        .intervals
+        .iter()
+        .map(|it| format!(", unobserved ({}, {})", it.after, it.before))
+        .collect()
+}
+
+fn breaks(layout: &pb::Layout) -> String {
+    layout
+        .breaks
+        .iter()
+        .map(|it| format!(", broken after {}: {}", it.after, it.cause.clone().unwrap().detail))
+        .collect()
 }
 
 impl Script {
@@ -131,7 +141,15 @@ impl Script {
                         time_micros: 1,
                     }),
                     budget_floor: position("budget-floor"),
-                    disputed: has("disputed").then_some(self.table_id()).into_iter().collect(),
+                    disputed: has("disputed")
+                        .then(|| {
+                            (
+                                self.table_id(),
+                                pb::Break::of_ddl("a change is in dispute", pb::Missed::Any),
+                            )
+                        })
+                        .into_iter()
+                        .collect(),
                     follow_no_ddl: has("plain"),
                     barrier: case.args.get("barrier").map(barrier),
                     ..Transactions::default()
@@ -149,14 +167,6 @@ impl Script {
                 streaming(StreamingEvent::BarrierRequested { callers: Arc::default() })
             }
             "barrier-written" => streaming(StreamingEvent::BarrierWritten(catalog())),
-            "compared" if has("equal-at") => {
-                let description = catalog().tables[&table()].clone().unwrap();
-                let equal = ComparisonOutcome::Equal(Lsn(number("equal-at")), description);
-                streaming(StreamingEvent::Compared(self.table_id(), equal))
-            }
-            "compared" => {
-                streaming(StreamingEvent::Compared(self.table_id(), ComparisonOutcome::Different))
-            }
             other => panic!("no command is named {other}"),
         };
         let effects = self.reader.handle(self.now, event);
@@ -190,29 +200,34 @@ impl Script {
                 ..Default::default()
             });
             let listed = self.source.with(|database| database.catalog()).tables[&table()].clone();
-            self.put_table(TableId(1), listed.unwrap().fingerprint(), None);
+            let listed = listed.unwrap();
+            self.put_table(
+                TableId(1),
+                pb::TableDefinition {
+                    schema: Some(listed.schema()),
+                    fingerprint: listed.fingerprint(),
+                    ..Default::default()
+                },
+            );
         }
         self.revise(|it| {
             it.reader = Some(pb::Reader { session: SESSION.0, epoch: 1, node: "a".into() })
         })
     }
 
-    fn put_table(
-        &mut self,
-        id: TableId,
-        fingerprint: bytes::Bytes,
-        unobserved: Option<pb::Unobserved>,
-    ) {
+    fn put_table(&mut self, id: TableId, put: pb::TableDefinition) {
         let range =
             || Assignment { replicas: vec!["a".into(), "b".into()], ..Assignment::default() };
         let ranges = RangeMap::cut([], range);
         let entry = Table {
             id,
-            schema: Arc::default(),
-            fingerprint,
+            schema: Arc::new(put.schema.unwrap()),
+            fingerprint: put.fingerprint,
+            layout: put.layout.map(Arc::new),
+            is_inherited: false,
             cause: Default::default(),
             ranges,
-            unobserved: unobserved.unwrap_or_default(),
+            unobserved: put.unobserved.unwrap_or_default(),
         };
         self.topology.tables.insert(table(), entry);
     }
@@ -224,7 +239,7 @@ impl Script {
             Update::NewHistory(pb::NewHistory { identity, .. }) => {
                 let history = self.topology.history().0 + 1;
                 self.topology.source = Some(pb::Source { history, identity, ..Default::default() });
-                self.topology.tables.clear();
+                self.topology.tables.values_mut().for_each(|table| table.is_inherited = true);
             }
             Update::Detached(_) => self.topology.attachment = pb::Attachment::Detached,
             Update::Checkpoint(_) => {
@@ -234,11 +249,7 @@ impl Script {
                 self.topology.source.as_mut().unwrap().listed = true;
                 for put in changes.put {
                     let id = self.topology.tables.get(&table()).map_or(0, |known| known.id.0);
-                    self.put_table(
-                        TableId(id + u64::from(put.reseed.is_some())),
-                        put.fingerprint,
-                        put.unobserved,
-                    );
+                    self.put_table(TableId(id + u64::from(put.reseed.is_some())), put);
                 }
                 let registered = StreamingEvent::TablesRegistered(Some(self.topology.revision));
                 assert!(self.reader.handle(self.now, Event::Streaming(registered)).is_empty());
@@ -268,10 +279,11 @@ impl Script {
                 )
             }
             Effect::Streaming(Track(_)) => return None,
-            Effect::Streaming(Announce(pb::FeedTables { tracked, held, unobserved })) => {
+            Effect::Streaming(Announce(pb::FeedTables { tracked, held, unobserved, layouts })) => {
                 let flowing = Vec::from_iter(tracked.iter().map(|tracked| tracked.table));
                 let unobserved = String::from_iter(unobserved.values().map(intervals));
-                format!("announce tables {flowing:?}, held at {held:?}{unobserved}")
+                let layouts = String::from_iter(layouts.values().map(breaks));
+                format!("announce tables {flowing:?}, held at {held:?}{unobserved}{layouts}")
             }
             Effect::Streaming(OpenFeed(_)) => "open the feed".into(),
             Effect::Streaming(Preview(preview)) => format!("preview after {}", preview.after),
@@ -282,16 +294,14 @@ impl Script {
             Effect::Streaming(AnswerBarrier(answer)) => {
                 format!("answer the barrier with {}", answer.version?.lsn)
             }
-            Effect::Streaming(Compare(table, pending)) => {
-                format!("compare table {}: {}", table.0, pending.why)
-            }
             Effect::Streaming(RegisterTables(plan)) => {
                 let changes = plan.into_changes(&self.source).now_or_never()?.unwrap();
                 let reseed = changes.put[0].reseed.clone();
                 let unobserved =
                     String::from_iter(changes.put[0].unobserved.as_ref().map(intervals));
+                let layout = String::from_iter(changes.put[0].layout.as_ref().map(breaks));
                 self.update = Some(Update::Tables(changes));
-                reseed.map_or(format!("register its description{unobserved}"), |it| {
+                reseed.map_or(format!("register its description{unobserved}{layout}"), |it| {
                     format!("register a seed: {}", it.detail)
                 })
             }

@@ -5,15 +5,16 @@
 //! While the catalog is being read, the stream is not, and the feed stands still. Writing a barrier
 //! counts as a check.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use watchd_proto::{History, Lsn, Moment, TableId, Topology, Version, pb};
-use watchd_source::{Catalog, DecodeFingerprint, Scope, SourceError, StreamEvent, Transactions};
+use watchd_proto::{History, Lsn, Moment, Topology, Version, pb};
+use watchd_source::{
+    Catalog, DecodeFingerprint, Disputes, Scope, SourceError, StreamEvent, Transactions,
+};
 
 use super::acknowledgement::Acknowledgement;
-use super::events::{ComparisonOutcome, StreamingEffect as Effect, StreamingEvent as Event};
+use super::events::{StreamingEffect as Effect, StreamingEvent as Event};
 use super::schema_checks::{CheckSchedule, Need, RECHECK_INTERVAL};
 use super::schema_tracker::SchemaTracker;
 use crate::feed::Append;
@@ -42,8 +43,6 @@ pub struct Streaming {
     unchecked_progress: Option<Transactions>,
     /// The start of the next transaction is in the feed's spill.
     has_spilled: bool,
-    /// They take effect with the next check, whose catalog is sure to be newer than they are.
-    outcomes: Vec<(TableId, ComparisonOutcome)>,
     barrier: Option<Barrier>,
     barriers_written: u64,
     acknowledgement: Acknowledgement,
@@ -119,7 +118,6 @@ impl Streaming {
             pause: None,
             unchecked_progress: None,
             has_spilled: false,
-            outcomes: Vec::new(),
             barrier: None,
             barriers_written: 0,
             acknowledgement: Acknowledgement::new(floor, &topology),
@@ -202,16 +200,12 @@ impl Streaming {
                 let barrier = self.barrier.as_mut().expect("a barrier was requested");
                 barrier.written = Some((self.barriers_written, response));
             }
-            Event::Disputed(tables) => self.dispute(tables),
+            Event::Disputed(disputes) => self.dispute(disputes, self.head),
             Event::CheckpointAgrees => {
                 self.phase = Phase::Continuing;
                 self.checkpointing = Call::NotBefore(now.plus(CHECKPOINT_INTERVAL));
             }
             Event::NodeAgrees { node, durable } => self.acknowledgement.note_durable(node, durable),
-            Event::Compared(table, outcome) => {
-                self.outcomes.push((table, outcome));
-                self.schedule.request();
-            }
             Event::TablesRegistered(Some(revision)) => {
                 self.registered = revision;
                 self.has_registration_failed = false;
@@ -250,7 +244,8 @@ impl Streaming {
             StreamEvent::Transactions(mut read) => {
                 let is_rest = std::mem::take(&mut self.has_spilled);
                 read.follow_no_ddl &= read.disputed.is_empty();
-                self.dispute(std::mem::take(&mut read.disputed));
+                self.dispute(std::mem::take(&mut read.disputed), read.through);
+                self.tracker.note_reshapes(std::mem::take(&mut read.reshapes));
                 self.unchecked_progress = None;
                 if self.tracker.covers(read.through) {
                     self.append(read);
@@ -353,9 +348,6 @@ impl Streaming {
             self.schedule.request();
         }
         let scope = self.schedule.start(now);
-        for (table, outcome) in std::mem::take(&mut self.outcomes) {
-            self.tracker.settle(table, outcome);
-        }
         self.barriers_written += u64::from(is_barrier_due);
         self.effects.push(match is_barrier_due {
             true => Effect::WriteBarrier(self.barriers_written),
@@ -382,11 +374,12 @@ impl Streaming {
         Ok(())
     }
 
-    /// Each is held already, and the next check ends it.
-    fn dispute(&mut self, tables: BTreeSet<TableId>) {
-        for table in tables {
-            self.effects.extend(self.tracker.dispute(table));
-            self.schedule.request();
+    /// The feed does not advance until a check has announced their holds.
+    fn dispute(&mut self, disputes: Disputes, through: Lsn) {
+        for (table, broken) in disputes {
+            if self.tracker.dispute(table, broken, self.head, through) {
+                self.schedule.request();
+            }
         }
     }
 
@@ -395,8 +388,8 @@ impl Streaming {
         let for_verdicts = self.tracker.unregistered_after();
         let kept = for_verdicts.map(|after| after.max(self.acknowledgement.acknowledged()));
         if kept.is_some_and(|kept| kept < self.budget_floor) {
-            if self.has_registration_failed {
-                self.effects.extend(self.tracker.end_unregistered());
+            if self.has_registration_failed || self.tracker.is_changing() {
+                self.tracker.end_unregistered();
                 self.schedule.request();
             }
             return;

@@ -7,7 +7,7 @@ use tokio::task::block_in_place;
 use tonic::{Status, Streaming};
 use watchd_proto::pb::checksum_request::Step;
 use watchd_proto::pb::checksum_response::Answer;
-use watchd_proto::{BATCH_BYTES_TARGET, History, Key, Lsn, Op, Position, Version, pb};
+use watchd_proto::{BATCH_BYTES_TARGET, History, Key, Lsn, Op, Position, Shape, Version, pb};
 
 use super::replicas::{Audience, LocalReplicas, discarded};
 use crate::comparison::digest::{Sums, bucket_of, hash_row};
@@ -47,17 +47,18 @@ pub async fn serve(
     let all: Vec<Piece> = spans.values().flatten().cloned().collect();
     let (pinned, ..) =
         local.pin(&all, Version { history: History(history), lsn: Lsn(0) }, Audience::Peer).await?;
-    let _log = store.log_pins.pin(all[0].replica.span.table, pinned.lsn);
-    let floors =
-        spans.iter().map(|(index, pieces)| Ok((*index, pinned.log_floor(pieces)?.0.lsn.0)));
-    answer(Answer::Pinned(pb::PinnedSpans { spans: floors.collect::<Result<_, Status>>()? }))
-        .await?;
+    let table = all[0].replica.span.table;
+    let _log = store.log_pins.pin(table, pinned.lsn);
+    answer(Answer::Pinned(pb::PinnedSpans {
+        spans: spans.keys().map(|index| (*index, 0)).collect(),
+    }))
+    .await?;
 
     let Some(Step::At(at)) = next().await? else { return Err(out_of_order()) };
     let at = Lsn(at);
     let mut frontiers = store.frontiers();
     let began = Instant::now();
-    while frontiers.borrow_and_update().through < at || at < pinned.lsn {
+    while frontiers.borrow_and_update().visible(table) < at || at < pinned.lsn {
         // A node that has given up its last replica leaves the feed, and would never get there.
         let is_covered = all.iter().all(|piece| piece.replica.covers(&piece.keys));
         if at < pinned.lsn || !is_covered || is_cut_off() || began.elapsed() > CATCH_UP_MAX {
@@ -65,6 +66,11 @@ pub async fn serve(
         }
         _ = tokio::time::timeout(CATCH_UP_POLL, frontiers.changed()).await;
     }
+    let layout = store.frontier().layouts.get(&table).cloned();
+    let layout = layout
+        .filter(|_| all.iter().all(|it| it.replica.is_ready_for(&it.keys)))
+        .ok_or_else(discarded)?;
+    let at = (at, layout.at(Position::end_of(at)));
     for pieces in spans.values() {
         let mut sums = Sums::default();
         block_in_place(|| each_row(store, &pinned, pieces, at, |key, hash| sums.add(key, hash)))?;
@@ -98,13 +104,13 @@ fn each_row(
     store: &Store,
     pinned: &Pinned<'_>,
     pieces: &[Piece],
-    at: Lsn,
+    (at, shape): (Lsn, &Shape),
     mut visit: impl FnMut(&[u8], u64),
 ) -> Result<(), Status> {
     for piece in pieces {
-        let (truncated, changed) = changes(store, piece, pinned.lsn, at)?;
+        let (truncated, changed) = changes(store, piece, pinned.lsn, at, shape)?;
         let mut rest = piece.clone();
-        while !truncated && let Some(rows) = pinned.rows(&mut rest)? {
+        while !truncated && let Some(rows) = pinned.rows(&mut rest, Some(shape))? {
             let unchanged = rows.frames().filter(|row| !changed.contains_key(row.key()));
             unchanged.for_each(|row| visit(row.key(), hash_row(row.key(), row.cells())));
         }
@@ -121,22 +127,25 @@ fn changes(
     piece: &Piece,
     after: Lsn,
     through: Lsn,
+    shape: &Shape,
 ) -> Result<(bool, BTreeMap<Key, Option<u64>>), Status> {
     let mut truncated = false;
     let mut changed = BTreeMap::new();
+    let mut shown = Vec::new();
     let mut read = Position::end_of(after);
     let end = Position::end_of(through);
     while read < end {
         let reading = store.checked(
             &piece.replica,
-            piece.replica.read_after(&piece.keys, read, BATCH_BYTES_TARGET),
+            piece.replica.read_after(&piece.keys, read, BATCH_BYTES_TARGET, false),
         )?;
         let LogRead::Events { batches, are_all } = reading else { return Err(discarded()) };
         for mut batch in batches {
             batch.split_through(read);
             read = batch.last().map_or(read, |last| last.position());
             for event in piece.select(batch.split_through(end)).frames() {
-                let hash = (event.op() != Op::Delete).then(|| hash_row(event.key(), event.cells()));
+                let hash = (event.op() != Op::Delete)
+                    .then(|| hash_row(event.key(), shape.show(event.cells(), &mut shown)));
                 match event.op() {
                     Op::Truncate => (truncated, changed) = (true, BTreeMap::new()),
                     _ => _ = changed.insert(Key::from(event.key().to_vec()), hash),

@@ -1,6 +1,7 @@
 //! A node's gRPC services.
 
 mod checksum;
+mod lanes;
 mod limits;
 mod replicas;
 mod resyncs;
@@ -9,6 +10,7 @@ mod seek;
 mod service;
 mod verify;
 mod watch;
+mod watched_table;
 
 pub use self::limits::ConcurrencyLimits;
 pub use self::replicas::LocalReplicas;

@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 use watchd_net::cluster::Link;
 use watchd_proto::transport::HEADWAY_HEADER;
-use watchd_proto::{Lsn, Span, Version, pb};
+use watchd_proto::{Layout, Lsn, Span, TableId, Version};
 
 use crate::load::{Activity, LoadStatus};
 use crate::store::{Frontier, Piece, Pinned, Store};
@@ -41,21 +41,25 @@ impl LocalReplicas {
     /// The pieces that cover `span`, or what the node is doing about it.
     /// A refusal from before `at_least` is not final, since its cause may have been mended.
     pub fn pieces_of(&self, span: &Span, at_least: Lsn) -> Result<Vec<Piece>, Status> {
-        if let Some(pieces) = self.store.replicas().cover(span) {
-            return Ok(pieces);
-        }
-        let name = self.link.topology().table_by_id(span.table).map(|(name, _)| name.to_string());
+        self.store.replicas().cover(span).ok_or_else(|| self.not_ready(span.table, at_least))
+    }
+
+    pub fn not_ready(&self, table: TableId, at_least: Lsn) -> Status {
+        let name = self.link.topology().table_by_id(table).map(|(name, _)| name.to_string());
         let name = name.as_deref().unwrap_or("the table");
-        let status = match self.loads.activity(span.table) {
+        let broken = self.store.replicas().broken(table).first().map(|it| it.replica.continuity());
+        let cause = broken.and_then(|it| it.broken.clone()?.cause);
+        let repair = cause.map(|it| format!(" is being repaired ({it})")).unwrap_or_default();
+        let status = match self.loads.activity(table) {
             Some(Activity::Refused(problem, as_of)) if as_of.is_none_or(|at| at >= at_least) => {
                 Status::failed_precondition(format!("table {name} cannot be watched: {problem}"))
             }
             Some(Activity::Busy(activity) | Activity::Refused(activity, _)) => {
-                Status::unavailable(format!("{name}: {activity}"))
+                Status::unavailable(format!("{name}{repair}: {activity}"))
             }
-            None => Status::unavailable(format!("{name}: it does not have these keys yet")),
+            None => Status::unavailable(format!("{name}{repair}: it does not have these keys yet")),
         };
-        Err(with_headway(status, self.loads.headway()))
+        with_headway(status, self.loads.headway())
     }
 
     /// Until then we might serve rows that a repair has voided.
@@ -64,14 +68,14 @@ impl LocalReplicas {
         (self.store.frontier().revision >= revision).then_some(()).ok_or_else(unheard)
     }
 
-    /// Pins pieces of one table at or above `at_least`. Also gives the schema of their rows, and a
+    /// Pins pieces of one table at or above `at_least`. Also gives the layout of their rows, and a
     /// frontier that has reached them.
     pub async fn pin(
         &self,
         pieces: &[Piece],
         at_least: Version,
         audience: Audience,
-    ) -> Result<(Pinned<'_>, pb::Schema, Frontier), Status> {
+    ) -> Result<(Pinned<'_>, Arc<Layout>, Frontier), Status> {
         let table = pieces.first().ok_or_else(discarded)?.replica.span.table;
         let mut frontiers = self.store.frontiers();
         let deadline = Instant::now() + WAIT_MAX;
@@ -79,7 +83,7 @@ impl LocalReplicas {
         loop {
             let frontier = frontiers.borrow_and_update().clone();
             if frontier.history != at_least.history
-                || pieces.iter().any(|piece| !piece.replica.covers(&piece.keys))
+                || pieces.iter().any(|piece| !piece.replica.is_ready_for(&piece.keys))
             {
                 return Err(discarded());
             }
@@ -97,14 +101,14 @@ impl LocalReplicas {
                 Audience::Peer => frontier.through,
             };
             if let Some(pinned) = waiting.take_if(|pinned| pinned.lsn <= shown) {
-                let schema = frontier.schemas.get(&table).ok_or_else(discarded)?;
-                return Ok((pinned, (**schema).clone(), frontier.clone()));
+                let layout = frontier.layouts.get(&table).ok_or_else(discarded)?.clone();
+                return Ok((pinned, layout, frontier));
             }
             if timeout_at(deadline, frontiers.changed()).await.is_err() {
                 let visible = frontier.visible(table);
                 let why = match visible < frontier.through {
                     true => {
-                        "it is waiting to learn what a schema change did to the table".to_owned()
+                        "it is waiting for a schema change of the table to end, and for the coordinators to log it".to_owned()
                     }
                     false => format!("it is at {visible}, and catching up to {}", at_least.lsn),
                 };

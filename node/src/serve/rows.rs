@@ -6,16 +6,26 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 use tonic::Status;
-use watchd_proto::{Lsn, Merge, Position, Span, Version, pb};
+use watchd_proto::{Layout, Lsn, Merge, Position, Shape, Span, TableId, Version, pb};
 
 use super::replicas::{Audience, LocalReplicas};
 use super::resyncs::Resyncs;
 use crate::outbox::Outbox;
-use crate::store::{Piece, Pinned};
+use crate::store::{Piece, Pinned, repairs_of};
 
 /// Batches of rows that are read at once, for all snapshots together.
 const TURNS: usize = 2;
 const SAMPLE_KEYS: usize = 128;
+
+/// What a snapshot sends.
+struct Chosen<'a> {
+    pinned: Pinned<'a>,
+    layout: Arc<Layout>,
+    /// For each span.
+    pieces: Vec<Vec<Piece>>,
+    /// Without its schema.
+    start: pb::SnapshotStart,
+}
 
 pub struct RowSender {
     replicas: Arc<LocalReplicas>,
@@ -38,14 +48,14 @@ impl RowSender {
     async fn send_rows<T>(
         &self,
         pinned: &Pinned<'_>,
-        mut rest: Piece,
+        (mut rest, shape): (Piece, Option<&Shape>),
         outbox: &Outbox<T>,
         message: impl Fn(pb::Frames) -> T,
     ) -> Result<(), Status> {
         while !rest.keys.is_empty() {
             outbox.has_room().await?;
             let turn = self.turns.acquire().await;
-            let rows = block_in_place(|| pinned.rows(&mut rest))?;
+            let rows = block_in_place(|| pinned.rows(&mut rest, shape))?;
             drop(turn);
             self.batches_served.fetch_add(1, Ordering::Relaxed);
             for piece in rows.into_iter().flat_map(|rows| rows.pieces()) {
@@ -53,6 +63,54 @@ impl RowSender {
             }
         }
         Ok(())
+    }
+
+    /// The rows from before a hold or a break, if they will do and there are no better.
+    fn choose_frozen(
+        &self,
+        spans: &[Span],
+        at_least: Version,
+        frozen: pb::Frozen,
+    ) -> Option<Chosen<'_>> {
+        let store = &self.replicas.store;
+        let frontier = store.frontier();
+        let table = spans[0].table;
+        let rows = frontier
+            .frozen
+            .get(&table)
+            .filter(|rows| at_least.lsn == Lsn(0) || rows.version >= at_least)?;
+        let is_current = frontier.history == at_least.history
+            && frontier.visible(table) == frontier.through
+            && spans.iter().all(|span| store.replicas().cover(span).is_some());
+        if frozen == pb::Frozen::Unspecified || (frozen == pb::Frozen::Allowed && is_current) {
+            return None;
+        }
+        let start = pb::SnapshotStart {
+            lsn: rows.version.lsn.0,
+            sighting: rows.sighting,
+            frozen_history: rows.version.history.0,
+            ..Default::default()
+        };
+        let pieces = spans.iter().map(|span| rows.cover(span)).collect::<Option<_>>()?;
+        Some(Chosen { pinned: store.pin_frozen(rows), layout: rows.layout.clone(), pieces, start })
+    }
+
+    async fn choose_current(
+        &self,
+        spans: &[Span],
+        at_least: Version,
+    ) -> Result<Chosen<'_>, Status> {
+        let pieces = spans.iter().map(|span| self.replicas.pieces_of(span, at_least.lsn));
+        let pieces = pieces.collect::<Result<Vec<_>, _>>()?;
+        let (pinned, layout, frontier) =
+            self.replicas.pin(&pieces.concat(), at_least, Audience::Consumer).await?;
+        let start = pb::SnapshotStart {
+            lsn: pinned.lsn.0,
+            sighting: frontier.sighting(),
+            observed_lsn: frontier.observed_from(spans[0].table, pinned.lsn).0,
+            ..Default::default()
+        };
+        Ok(Chosen { pinned, layout, pieces, start })
     }
 
     pub(super) async fn send_snapshot(
@@ -68,27 +126,30 @@ impl RowSender {
         self.replicas.require_revision(request.revision)?;
         let reason = request.reason();
         let at_least = Version::from(request.at_least.unwrap_or_default());
-        let spans = request
-            .spans
-            .into_iter()
-            .map(|span| self.replicas.pieces_of(&span.into(), at_least.lsn))
-            .collect::<Result<Vec<_>, _>>()?;
-        let (pinned, schema, frontier) =
-            self.replicas.pin(&spans.concat(), at_least, Audience::Consumer).await?;
-        let table = spans[0][0].replica.span.table;
+        let frozen = request.frozen();
+        let table = TableId(request.spans[0].table);
+        let spans = Vec::from_iter(request.spans.into_iter().map(Span::from));
+        let Chosen { pinned, layout, pieces, start } =
+            match self.choose_frozen(&spans, at_least, frozen) {
+                Some(chosen) => chosen,
+                None if frozen == pb::Frozen::Required => {
+                    return Err(Status::unavailable(
+                        "another node is repairing the table, and this one has no rows from before",
+                    ));
+                }
+                None => self.choose_current(&spans, at_least).await?,
+            };
         self.resyncs.note(reason, table, &self.replicas.link.topology());
         let _log = self.replicas.store.log_pins.pin(table, pinned.lsn);
-        outbox
-            .send(message(Part::Start(pb::SnapshotStart {
-                lsn: pinned.lsn.0,
-                schema: Some(schema),
-                sighting: frontier.sighting(),
-                observed_lsn: frontier.observed_from(table, pinned.lsn).0,
-            })))
-            .await?;
-        for (index, pieces) in (0..).zip(spans) {
+        let shape = layout.at(Position::end_of(pinned.lsn));
+        let schema = Some((*shape.schema).clone());
+        outbox.send(message(Part::Start(pb::SnapshotStart { schema, ..start }))).await?;
+        for (index, pieces) in (0..).zip(pieces) {
             for piece in pieces {
-                self.send_rows(&pinned, piece, &outbox, |rows| message(Part::Rows(rows))).await?;
+                self.send_rows(&pinned, (piece, Some(shape)), &outbox, |rows| {
+                    message(Part::Rows(rows))
+                })
+                .await?;
             }
             outbox.send(message(Part::SpanEnd(index))).await?;
         }
@@ -105,18 +166,36 @@ impl RowSender {
         self.replicas.require_revision(request.revision)?;
         let pieces = self.replicas.store.replicas().cover(&request.span.unwrap_or_default().into());
         let pieces = pieces.ok_or_else(|| Status::not_found("it does not have the range"))?;
-        let (pinned, schema, frontier) = self
+        let (pinned, layout, frontier) = self
             .replicas
             .pin(&pieces, request.at_least.unwrap_or_default().into(), Audience::Peer)
             .await?;
+        if layout.stored.revision < request.layout_revision {
+            return Err(Status::unavailable("it has not heard of a schema change yet"));
+        }
         let (floor, cause) = pinned.log_floor(&pieces)?;
+        let mut repairs = Vec::new();
+        let mut unobserved = pb::Unobserved::default();
+        for piece in &pieces {
+            let continuity = piece.replica.continuity();
+            repairs.extend(repairs_of(&continuity, piece, floor));
+            unobserved.add_all(&continuity.unobserved);
+        }
+        repairs.sort_by_key(|repair| repair.before);
+        if !request.reads_repairs && !repairs.is_empty() {
+            return Err(Status::unavailable(
+                "its log has a repair, which only a newer release can store",
+            ));
+        }
         let start = pb::CopyStart {
             lsn: pinned.lsn.0,
             log_floor: Some(floor.into()),
             horizon_micros: pieces.iter().map(|piece| piece.replica.horizon().time_micros).max(),
             cause: Some(cause),
             run: frontier.run,
-            schema: Some(schema),
+            schema: Some((*layout.latest().schema).clone()),
+            repairs,
+            unobserved: Some(unobserved),
         };
         outbox.send(message(Part::Start(start))).await?;
 
@@ -135,13 +214,16 @@ impl RowSender {
             }
             while let Some(step) = merge.pop() {
                 sent = step.through;
-                for events in step.events.pieces() {
+                let events =
+                    if request.reads_repairs { step.events } else { step.events.without_old() };
+                for events in events.pieces() {
                     outbox.send(message(Part::Log(events))).await?;
                 }
             }
         }
         for piece in pieces {
-            self.send_rows(&pinned, piece, &outbox, |rows| message(Part::Rows(rows))).await?;
+            self.send_rows(&pinned, (piece, None), &outbox, |rows| message(Part::Rows(rows)))
+                .await?;
         }
         outbox.send(message(Part::End(true))).await
     }

@@ -128,8 +128,12 @@ impl DataService for Service {
             request.get_ref().spans.iter().map(|watched| watched.span.as_ref()),
         )?;
         let permit = self.limits.watches.take()?;
-        let watcher =
-            Watcher::new(&self.replicas, self.progress.clone(), permit, request.into_inner())?;
+        let watcher = Watcher::new(
+            self.replicas.clone(),
+            self.progress.clone(),
+            permit,
+            request.into_inner(),
+        )?;
         // With no task or queue of its own, which would be most of what an idle watch takes.
         let next = async |mut watcher: Box<Watcher>| {
             Ok(watcher.next().await?.map(|message| (message, watcher)))

@@ -6,30 +6,42 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
 use tonic::Status;
-use watchd_proto::{Frame, History, Lsn, Merge, Position, Span, Step, TableId, pb, planted};
+use watchd_proto::faults::wall_clock;
+use watchd_proto::{
+    Batch, BatchBuilder, Frame, History, Lsn, Merge, Position, Span, Step, TableId, pb, planted,
+};
 
-use super::replicas::{LocalReplicas, discarded};
+use super::lanes::{LanePlan, Refusal, Wanted};
+use super::replicas::{LocalReplicas, discarded, with_headway};
+use super::watched_table::{Buffers, Style, WatchedTable};
 use crate::feed::HEARTBEAT_INTERVAL;
 use crate::progress::ProgressNotifier;
-use crate::store::{Frontier, LogRead, Piece, Preview, Store, WatchedKeys};
+use crate::store::{Continuity, Frontier, LogRead, Piece, Preview, WatchedKeys};
 
 /// What one watch reads ahead, shared among its spans.
 const READ_AHEAD_BYTES: usize = 512 << 10;
+/// How long a watch waits at a break, so that its client can take in the other nodes' events. It then
+/// ends, since another replica may be ready.
+const BREAK_WAIT: Duration = Duration::from_millis(250);
 
 pub struct Watcher {
-    store: Arc<Store>,
+    replicas: Arc<LocalReplicas>,
+    style: Style,
     notifier: Arc<ProgressNotifier>,
     history: History,
     caller: u64,
     lanes: Vec<Lane>,
     /// It has one more lane than `lanes`, with no events: the frontier.
     merge: Merge,
-    /// How many columns each table's schema had when it was last sent.
-    columns_sent: Vec<(TableId, usize)>,
+    /// By id.
+    tables: Vec<WatchedTable>,
+    /// Inclusive: where the first of its lanes is broken, and that one's table unless no repair will come.
+    end: (Lsn, Option<TableId>),
     /// The node's, as last sent, and those of the watched tables in one.
     unobserved: (Arc<BTreeMap<u64, pb::Unobserved>>, pb::Unobserved),
     sighting_sent: Option<pb::Sighting>,
@@ -43,6 +55,7 @@ pub struct Watcher {
     goal: Option<Frontier>,
     /// What one reading of the logs has given, and the client has not taken yet.
     due: VecDeque<pb::WatchResponse>,
+    has_reached_end: bool,
     has_ended: bool,
     progress: Lsn,
     sent_at: Instant,
@@ -51,6 +64,7 @@ pub struct Watcher {
 
 struct Lane {
     piece: Piece,
+    continuity: Arc<Continuity>,
     watched: Arc<WatchedKeys>,
     /// Inclusive: the log has been read through here.
     read: Position,
@@ -58,35 +72,39 @@ struct Lane {
 
 impl Watcher {
     pub fn new(
-        replicas: &LocalReplicas,
+        replicas: Arc<LocalReplicas>,
         notifier: Arc<ProgressNotifier>,
         permit: OwnedSemaphorePermit,
         request: pb::WatchRequest,
     ) -> Result<Self, Status> {
         replicas.require_revision(request.revision)?;
-        let touched = Arc::new(Notify::new());
-        let mut lanes = Vec::with_capacity(request.spans.len());
-        for pb::WatchedSpan { span, after } in request.spans {
+        let mut plans = Vec::with_capacity(request.spans.len());
+        let mut resyncs = Vec::new();
+        for pb::WatchedSpan { span, after, repair } in &request.spans {
             // A copy, or the keys would keep the whole request's buffer alive.
-            let span = Span::from(span.unwrap_or_default());
+            let span = Span::from(span.clone().unwrap_or_default());
             let span = Span { keys: span.keys.detached(), ..span };
-            for piece in replicas.pieces_of(&span, Lsn(0))? {
-                let watched = piece.replica.add_watcher(&piece.keys, &touched);
-                lanes.push(Lane { piece, watched, read: after.unwrap_or_default().into() });
+            let after = after.unwrap_or_default().into();
+            let wanted = Wanted { request: &request, span, after, repair: *repair };
+            match wanted.plan(&replicas) {
+                Ok(lanes) => plans.extend(lanes.into_iter().map(|lane| (lane, after))),
+                Err(Refusal::Resync(cause)) => {
+                    resyncs.push(pb::Resync { span: Some(wanted.span.into()), cause: Some(cause) })
+                }
+                Err(Refusal::Later(status)) => return Err(status),
             }
         }
-        let mut columns_sent =
-            Vec::from_iter(lanes.iter().map(|lane| (lane.piece.replica.span.table, 0)));
-        columns_sent.sort_unstable();
-        columns_sent.dedup();
+        let touched = Arc::new(Notify::new());
         notifier.add(request.caller, &touched);
         touched.notify_one();
-        Ok(Self {
+        let mut watcher = Self {
+            style: Style { mode: request.mode(), wants_old: request.old },
             history: History(request.history),
             caller: request.caller,
-            merge: Merge::new(lanes.len() + 1),
-            columns_sent,
-            lanes,
+            merge: Merge::new(plans.len() + 1),
+            tables: Vec::new(),
+            end: (Lsn::END, None),
+            lanes: Vec::with_capacity(plans.len()),
             unobserved: Default::default(),
             sighting_sent: None,
             previewed: request.previews.then(Position::default),
@@ -95,13 +113,67 @@ impl Watcher {
             touched,
             goal: None,
             due: VecDeque::new(),
+            has_reached_end: false,
             has_ended: false,
             progress: Lsn(0),
             sent_at: Instant::now(),
-            store: replicas.store.clone(),
+            replicas,
             notifier,
             _permit: permit,
-        })
+        };
+        match resyncs.is_empty() {
+            true => watcher.add_lanes(plans)?,
+            false => watcher.end_with(resyncs),
+        }
+        Ok(watcher)
+    }
+
+    fn add_lanes(&mut self, mut plans: Vec<(LanePlan, Position)>) -> Result<(), Status> {
+        // A table's columns are told from its earliest position on.
+        plans.sort_by_key(|(plan, after)| (plan.piece.replica.span.table, *after));
+        let layouts = self.frontiers.borrow().layouts.clone();
+        let mut unobserved = BTreeMap::<u64, pb::Unobserved>::new();
+        let mut all_repairs = Vec::new();
+        for (LanePlan { piece, continuity, repairs }, after) in plans {
+            let id = piece.replica.span.table;
+            let past = continuity.past.as_ref();
+            let layout =
+                past.map(|past| &past.layout).or(layouts.get(&id)).ok_or_else(discarded)?;
+            if self.tables.last().is_none_or(|last| last.id != id) {
+                self.tables.push(WatchedTable::new(id, layout.clone(), after));
+            }
+            let table = self.tables.last_mut().expect("it has just been added");
+            // A former replica's also has the alter that leads into the next history.
+            if layout.shapes().len() > table.layout.shapes().len() {
+                table.layout = layout.clone();
+            }
+            table.is_past = past.is_some();
+            table.is_forked |= past.is_some_and(|past| past.is_forked);
+            let span =
+                |repair: &pb::RepairWindow| Span::from(repair.span.clone().unwrap_or_default());
+            table.repairs.extend(repairs.iter().map(|repair| (span(repair), repair.clone())));
+
+            let unobserved = unobserved.entry(id.0).or_default();
+            unobserved.add_all(&continuity.unobserved);
+            repairs.iter().for_each(|repair| unobserved.add(Lsn(repair.after), Lsn(repair.before)));
+            all_repairs.extend(repairs);
+            if let Some(broken) = &continuity.broken {
+                let at = if table.is_forked { after.lsn.0.min(broken.after) } else { broken.after };
+                self.end = self.end.min((Lsn(at), (!continuity.is_former()).then_some(id)));
+            }
+            let watched = piece.replica.add_watcher(&piece.keys, &self.touched);
+            self.lanes.push(Lane { piece, continuity, watched, read: after });
+        }
+        self.send_unobserved(unobserved);
+        if !all_repairs.is_empty() {
+            self.due.push_back(pb::WatchResponse { repairs: all_repairs, ..Default::default() });
+        }
+        Ok(())
+    }
+
+    fn end_with(&mut self, resyncs: Vec<pb::Resync>) {
+        self.due.push_back(pb::WatchResponse { resyncs, ..Default::default() });
+        self.has_ended = true;
     }
 
     /// `None` after a resync.
@@ -120,20 +192,33 @@ impl Watcher {
     }
 
     fn visible(&self, frontier: &Frontier) -> Position {
-        let each = self.columns_sent.iter().map(|(table, _)| frontier.visible(*table));
-        Position::end_of(each.min().unwrap_or_default())
+        let each = self.tables.iter().filter(|it| !it.is_past).map(|it| frontier.visible(it.id));
+        Position::end_of(each.fold(self.end.0, Lsn::min))
     }
 
     fn set_goal(&mut self) -> Result<(), Status> {
         let frontier = self.frontiers.borrow_and_update().clone();
-        if frontier.history != self.history {
-            return Err(Status::unavailable("it is in another history"));
-        }
-        // A table that starts over is no longer held, and what we read past its hold is void.
-        if self.lanes.iter().any(|lane| !lane.piece.replica.covers(&lane.piece.keys)) {
+        // A table that starts over or breaks is no longer held, and what we read past its hold is void.
+        if !self
+            .lanes
+            .iter()
+            .all(|lane| lane.piece.replica.is_still(&lane.piece.keys, &lane.continuity))
+        {
             return Err(discarded());
         }
         let visible = self.visible(&frontier);
+        for table in &mut self.tables {
+            if !table.is_past {
+                let layout =
+                    frontier.layouts.get(&table.id).filter(|_| frontier.history == self.history);
+                table.layout = layout.ok_or_else(discarded)?.clone();
+            }
+            if let Err(cause) = table.tell_columns(visible, self.style.mode, &mut self.due) {
+                let resync = resync_of(table.id, cause);
+                self.end_with(vec![resync]);
+                return Ok(());
+            }
+        }
         self.merge.advance(self.lanes.len(), visible);
         if planted!(EarlyProgress) && self.progress != Lsn(0) {
             self.due.push_back(pb::WatchResponse { progress: visible.lsn.0, ..Default::default() });
@@ -144,19 +229,23 @@ impl Watcher {
     }
 
     fn note_unobserved(&mut self, frontier: &Frontier) {
-        let (sent, merged) = &mut self.unobserved;
+        let (sent, _) = &mut self.unobserved;
         if Arc::ptr_eq(sent, &frontier.unobserved) {
             return;
         }
         let mut unobserved = BTreeMap::new();
-        for (TableId(table), _) in &self.columns_sent {
+        for WatchedTable { id: TableId(table), .. } in self.tables.iter().filter(|it| !it.is_past) {
             let now = frontier.unobserved.get(table).filter(|now| sent.get(table) != Some(now));
             unobserved.extend(now.map(|now| (*table, now.clone())));
         }
         *sent = frontier.unobserved.clone();
-        for interval in unobserved.values().flat_map(|table| &table.intervals) {
-            merged.add(Lsn(interval.after), Lsn(interval.before));
-        }
+        self.send_unobserved(unobserved);
+    }
+
+    fn send_unobserved(&mut self, mut unobserved: BTreeMap<u64, pb::Unobserved>) {
+        unobserved.retain(|_, table| !table.intervals.is_empty());
+        let (_, merged) = &mut self.unobserved;
+        unobserved.values().for_each(|table| merged.add_all(table));
         merged.intervals.retain(|interval| interval.before > self.progress.0);
         if !unobserved.is_empty() {
             self.due.push_back(pb::WatchResponse { unobserved, ..Default::default() });
@@ -167,16 +256,18 @@ impl Watcher {
         let visible = self.visible(&frontier);
         let (has_more, resyncs) = self.read_logs(visible)?;
         if !resyncs.is_empty() {
-            self.due.push_back(pb::WatchResponse { resyncs, ..Default::default() });
-            self.has_ended = true;
+            self.end_with(resyncs);
             return Ok(());
         }
         let mut is_short = false;
         while let Some(step) = self.merge.pop() {
             is_short = step.through < visible;
-            self.pass_on(step, &frontier);
+            if let Err(resync) = self.pass_on(step) {
+                self.end_with(vec![resync]);
+                return Ok(());
+            }
         }
-        let sighting = frontier.sighting();
+        let sighting = frontier.sighting().filter(|_| frontier.history == self.history);
         let is_caught_up = !has_more && !is_short;
         let run = frontier.run;
         if !is_caught_up {
@@ -190,10 +281,9 @@ impl Watcher {
             first.sighting = sighting;
             self.sighting_sent = sighting;
         }
-        if is_caught_up && self.previewed.is_some() {
-            self.store
-                .preview_after(visible.lsn, run)
-                .inspect(|preview| self.send_preview(preview));
+        if is_caught_up && self.previewed.is_some() && self.end.0 == Lsn::END {
+            let preview = self.replicas.store.preview_after(visible.lsn, run);
+            preview.inspect(|preview| self.send_preview(preview));
         }
         Ok(())
     }
@@ -208,8 +298,9 @@ impl Watcher {
             self.previewed < Some(event.position()) && self.lanes.iter().any(is_its)
         };
         let events = preview.events.filter(is_wanted);
-        let Some(last) = events.last() else { return };
-        self.previewed = Some(last.position());
+        let Some(last) = events.last().map(|last| last.position()) else { return };
+        let Ok(events) = self.show(events) else { return };
+        self.previewed = Some(last);
         self.sighting_sent = Some(preview.sighting);
         self.due.extend(events.pieces().map(|piece| pb::WatchResponse {
             events: Some(piece),
@@ -230,7 +321,10 @@ impl Watcher {
             let Piece { replica, keys } = &lane.piece;
             let reading = match replica.has_nothing_for(keys, &lane.watched, lane.read) {
                 true => LogRead::Events { batches: Vec::new(), are_all: true },
-                false => self.store.checked(replica, replica.read_after(keys, lane.read, share))?,
+                false => {
+                    let read = replica.read_after(keys, lane.read, share, self.style.wants_old);
+                    self.replicas.store.checked(replica, read)?
+                }
             };
             match reading {
                 LogRead::Events { batches, are_all } => {
@@ -258,24 +352,35 @@ impl Watcher {
         Ok((more, resyncs))
     }
 
-    fn pass_on(&mut self, mut step: Step, frontier: &Frontier) {
+    fn show(&self, events: Batch) -> Result<Batch, pb::Resync> {
+        let Some(first) = events.first().map(|first| first.position()) else { return Ok(events) };
+        if !self.style.wants_old && self.tables.iter().all(|table| table.is_plain_from(first)) {
+            return Ok(events);
+        }
+        let mut shown = BatchBuilder::with_capacity(events.bytes().len());
+        let mut buffers = Buffers::default();
+        for event in events.frames() {
+            let table = &self.tables[self.tables.partition_point(|it| it.id < event.table())];
+            table
+                .show(event, self.style, &mut buffers, &mut shown)
+                .map_err(|cause| resync_of(table.id, cause))?;
+        }
+        Ok(shown.finish())
+    }
+
+    fn pass_on(&mut self, mut step: Step) -> Result<(), pb::Resync> {
         self.previewed.inspect(|sent| _ = step.events.split_through(*sent));
-        for (table, sent) in &mut self.columns_sent {
-            if let Some(schema) =
-                frontier.schemas.get(table).filter(|schema| schema.columns.len() > *sent)
-            {
-                *sent = schema.columns.len();
-                let schemas =
-                    vec![pb::TableSchema { table: table.0, schema: Some((**schema).clone()) }];
-                self.due.push_back(pb::WatchResponse { schemas, ..Default::default() });
-            }
-        }
-        let observed = |lsn| self.unobserved.1.floor(lsn).max(self.progress);
+        // A client that names a mode leaves out unobserved versions itself, and must learn of the end.
+        let is_end = |lsn| lsn == self.end.0 && self.style.mode != pb::WatchMode::Unspecified;
+        let observed =
+            |lsn| if is_end(lsn) { lsn } else { self.unobserved.1.floor(lsn).max(self.progress) };
         let progress = step.progress().map(observed);
-        if step.events.is_empty() && progress.is_none() {
-            return;
+        self.has_reached_end = step.progress() == Some(self.end.0);
+        let events = self.show(step.events)?;
+        if events.is_empty() && progress.is_none() {
+            return Ok(());
         }
-        for piece in step.events.pieces() {
+        for piece in events.pieces() {
             let progress = progress.filter(|_| !piece.more).unwrap_or_default().0;
             self.due.push_back(pb::WatchResponse {
                 events: Some(piece),
@@ -285,6 +390,7 @@ impl Watcher {
         }
         self.progress = progress.unwrap_or(self.progress);
         self.sent_at = Instant::now();
+        Ok(())
     }
 
     async fn wait(&mut self) -> Result<(), Status> {
@@ -294,11 +400,21 @@ impl Watcher {
                 None => self.frontiers.changed().await,
             }
         };
+        if let Some(table) = self.end.1.filter(|_| self.has_reached_end) {
+            _ = tokio::time::timeout(BREAK_WAIT, self.touched.notified()).await;
+            // As under a hold, a watch waits for as long as the repair does.
+            let seconds = wall_clock().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+            return Err(with_headway(self.replicas.not_ready(table, Lsn(0)), seconds));
+        }
         tokio::select! {
             () = self.touched.notified() => Ok(()),
             advanced = advanced => advanced.map_err(|_| Status::unavailable("it is stopping")),
         }
     }
+}
+
+fn resync_of(table: TableId, cause: pb::Cause) -> pb::Resync {
+    pb::Resync { span: Some(Span { table, ..Span::default() }.into()), cause: Some(cause) }
 }
 
 impl Drop for Watcher {

@@ -14,13 +14,14 @@ pub struct Changes<'a> {
     db: &'a Db,
     pub write: WriteBatch,
     logs: BTreeMap<ReplicaId, (Arc<Replica>, Family, BatchBuilder)>,
-    /// Replicas that met an event which they cannot apply exactly, and why.
-    pub failed: BTreeMap<ReplicaId, (Arc<Replica>, pb::Cause)>,
+    /// Replicas that met an event which they cannot apply exactly, and have passed over it.
+    pub failed: BTreeMap<ReplicaId, (Arc<Replica>, pb::Break)>,
     /// What `write` contains, kept only if some event will have to read a row.
     pending: Option<Pending>,
     /// A row that is moving to another key, and the position of the insert that needs it.
     moving: Option<(Position, Vec<u8>)>,
     row_key: Vec<u8>,
+    old_cells: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -32,7 +33,10 @@ struct Pending {
 impl<'a> Changes<'a> {
     /// For the frames of `events`, or some of them.
     pub fn new(db: &'a Db, events: &Batch) -> Self {
-        let pending = events.frames().any(Frame::needs_old_row).then(Pending::default);
+        let pending = events
+            .frames()
+            .any(|it| matches!(it.op(), Op::Update | Op::Delete))
+            .then(Pending::default);
         let write = WriteBatch::with_capacity_bytes(2 * events.bytes().len());
         Self {
             db,
@@ -42,6 +46,7 @@ impl<'a> Changes<'a> {
             pending,
             moving: None,
             row_key: Vec::new(),
+            old_cells: Vec::new(),
         }
     }
 
@@ -59,31 +64,31 @@ impl<'a> Changes<'a> {
     }
 
     pub fn apply(&mut self, replica: &Arc<Replica>, event: Frame<'_>) -> Result<(), StoreError> {
-        if self.failed.contains_key(&replica.id) {
-            return Ok(());
-        }
         self.row_key.clear();
         self.row_key.extend_from_slice(&replica.id.0.to_be_bytes());
         self.row_key.extend_from_slice(event.key());
         match event.op() {
-            Op::Insert | Op::Update if event.partial() => {
-                return self.apply_partial(replica, event);
+            Op::Insert if event.partial() => {
+                let before = self.moving.take().filter(|(insert, _)| *insert == event.position());
+                self.put(replica, event, before.map(|(_, row)| row));
             }
-            Op::Insert | Op::Update => self.set_row(Some(event.cells())),
-            Op::Delete if event.maybe_moved() => {
-                let row = self.row(replica.id)?;
-                self.set_row(None);
-                let cells = row.as_deref().unwrap_or(event.cells());
-                self.entry(replica, Family::Log).push(event.header(), event.key(), cells);
-                return Ok(());
-            }
+            Op::Insert => self.put(replica, event, None),
+            Op::Update => self.put(replica, event, self.row(replica.id)?),
             Op::Delete => {
+                let before = self.row(replica.id)?;
+                self.set_row(None);
+                let cells = before.as_deref().filter(|_| event.maybe_moved());
+                self.log(
+                    replica,
+                    (event.header(), event.key()),
+                    cells.unwrap_or(event.cells()),
+                    before.as_deref(),
+                );
                 if event.partial() {
                     let insert =
                         Position { ordinal: event.position().ordinal + 1, ..event.position() };
-                    self.moving = self.row(replica.id)?.map(|row| (insert, row));
+                    self.moving = before.map(|row| (insert, row));
                 }
-                self.set_row(None);
             }
             Op::Truncate => {
                 self.write.delete_range_cf(
@@ -95,45 +100,75 @@ impl<'a> Changes<'a> {
                     pending.rows.retain(|key, _| !key.starts_with(&replica.id.0.to_be_bytes()));
                     pending.truncated.insert(replica.id);
                 }
+                self.entry(replica, Family::Log).copy(event);
             }
-            Op::Reseed | Op::Row | Op::Commit => {
-                let why = "a change came that does not fit the table's columns, key or partitions, or has bytes that are not text, or a partition was truncated";
-                self.failed
-                    .insert(replica.id, (replica.clone(), Reason::SchemaChanged.because(why)));
-                return Ok(());
+            Op::Reseed if event.partial() => {
+                let why = "a partition was truncated, or an update or a delete did not fit the table's key";
+                self.fail(replica, event, Reason::SchemaChanged.because(why), pb::Missed::Updates);
+            }
+            Op::Reseed | Op::Row | Op::Remove | Op::Commit => {
+                let why = "a change came that does not fit the table's columns, key or partitions, or has bytes that are not text";
+                self.fail(replica, event, Reason::SchemaChanged.because(why), pb::Missed::Any);
             }
         }
-        self.entry(replica, Family::Log).copy(event);
         Ok(())
     }
 
-    /// Fills the values that PostgreSQL left out from the row as it was, and never guesses them.
-    fn apply_partial(
+    /// Takes the values that PostgreSQL left out from the row as it was, and never guesses them.
+    fn put(&mut self, replica: &Arc<Replica>, event: Frame<'_>, before: Option<Vec<u8>>) {
+        let filled =
+            before.as_ref().filter(|_| event.partial()).and_then(|it| fill(event.cells(), it));
+        if event.partial() && filled.is_none() {
+            let why = "a row with a large unchanged value entered the range, and the WAL does not hold that value. \
+                       REPLICA IDENTITY FULL on the table avoids this";
+            let missed =
+                if event.op() == Op::Update { pb::Missed::Updates } else { pb::Missed::Any };
+            return self.fail(replica, event, Reason::RowUnavailable.because(why), missed);
+        }
+        let cells = filled.as_deref().unwrap_or(event.cells());
+        self.set_row(Some(cells));
+        let header = Header { partial: false, filled: event.partial(), ..event.header() };
+        self.log(
+            replica,
+            (header, event.key()),
+            cells,
+            before.as_deref().filter(|_| event.op() == Op::Update),
+        );
+    }
+
+    /// Of the old row it keeps only the cells that differ.
+    fn log(
+        &mut self,
+        replica: &Arc<Replica>,
+        (header, key): (Header, &[u8]),
+        cells: &[u8],
+        old: Option<&[u8]>,
+    ) {
+        let mut kept = std::mem::take(&mut self.old_cells);
+        kept.clear();
+        let mut new = Cells(cells).flatten();
+        for cell in Cells(old.unwrap_or_default()).flatten() {
+            if new.next() == Some(cell) { Cell::Unchanged } else { cell }.write(&mut kept);
+        }
+        self.entry(replica, Family::Log).push_with_old(header, key, cells, old.map(|_| &*kept));
+        self.old_cells = kept;
+    }
+
+    fn fail(
         &mut self,
         replica: &Arc<Replica>,
         event: Frame<'_>,
-    ) -> Result<(), StoreError> {
-        let before = match event.op() {
-            Op::Update => self.row(replica.id)?,
-            _ => self
-                .moving
-                .take()
-                .filter(|(insert, _)| *insert == event.position())
-                .map(|(_, row)| row),
+        cause: pb::Cause,
+        missed: pb::Missed,
+    ) {
+        let new = pb::Break {
+            after: event.position().lsn.0 - 1,
+            cause: Some(cause),
+            missed: missed.into(),
+            ..Default::default()
         };
-        if let Some(row) = before.and_then(|before| fill(event.cells(), &before)) {
-            self.set_row(Some(&row));
-            self.entry(replica, Family::Log).push(
-                Header { partial: false, ..event.header() },
-                event.key(),
-                &row,
-            );
-        } else {
-            let why = "a row with a large unchanged value entered the range, and the WAL does not hold that value. \
-                       REPLICA IDENTITY FULL on the table avoids this";
-            self.failed.insert(replica.id, (replica.clone(), Reason::RowUnavailable.because(why)));
-        }
-        Ok(())
+        let (_, all) = self.failed.entry(replica.id).or_insert((replica.clone(), new.clone()));
+        *all = all.clone().and(&new);
     }
 
     /// The row at `row_key`, with the events so far applied.
@@ -157,6 +192,11 @@ impl<'a> Changes<'a> {
         if let Some(pending) = &mut self.pending {
             pending.rows.insert(self.row_key.clone(), cells.map(<[u8]>::to_vec));
         }
+    }
+
+    /// Leaves the logs as they are.
+    pub fn commit_rows(self) -> Result<(), StoreError> {
+        Ok(self.db.0.write(self.write)?)
     }
 
     /// Writes everything at once, and returns what was added to each replica's log.

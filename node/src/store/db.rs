@@ -4,29 +4,32 @@
 //! |---|---|---|
 //! | default | `format`, `identity`, `frontier` | the format's number, [`Identity`], [`Meta`] |
 //! | default | `witnessed` | the latest value of the coordinators' counter that the node has seen |
-//! | default | `r` + replica, `s` + table | [`ReplicaMeta`] of a ready replica, a schema |
+//! | default | `r` + replica, `l` + table | [`ReplicaMeta`] of a loaded replica, a layout |
 //! | default | `u` + table | the versions of it that were not observed |
-//! | rows | replica + key | cells |
+//! | rows | replica + key | cells, by slot |
 //! | log | replica + position of the last event | a batch of events |
 //! | stash | the same | events that wait for their replica's rows |
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use prost::Message;
 use rocksdb::{
     BlockBasedOptions, Cache, ColumnFamily, DBCompressionType, DBRawIterator, Options, ReadOptions,
     Snapshot, WriteBatch,
 };
-use watchd_proto::{Batch, KeyRange, Malformed, Position, pb};
+use watchd_proto::{Batch, KeyRange, Lsn, Malformed, Position, TableId, pb};
 use watchd_storage::Database;
 
-pub const FORMAT: u8 = 1;
+pub const FORMAT: u8 = 2;
 pub const IDENTITY: &[u8] = b"identity";
 pub const META: &[u8] = b"frontier";
 pub const WITNESSED: &[u8] = b"witnessed";
 pub const REPLICAS: u8 = b'r';
-pub const SCHEMAS: u8 = b's';
+pub const LAYOUTS: u8 = b'l';
+/// Format 1 has these in place of layouts.
+const SCHEMAS: u8 = b's';
 pub const UNOBSERVED: u8 = b'u';
 
 const MEMTABLE_BYTES: usize = 16 << 20;
@@ -102,6 +105,18 @@ pub struct Meta {
     pub run: u64,
 }
 
+impl Meta {
+    /// Whether the rows are between two transactions.
+    pub fn is_whole(&self) -> bool {
+        Position::from(self.applied) == Position::end_of(Lsn(self.through))
+    }
+
+    /// Inclusive: the progress that a table may show.
+    pub fn visible(&self, table: TableId) -> Lsn {
+        Lsn(self.held.get(&table.0).map_or(self.through, |held| self.through.min(*held)))
+    }
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct ReplicaMeta {
     /// The revision of the topology under which it was loaded.
@@ -122,6 +137,32 @@ pub struct ReplicaMeta {
     /// Inclusive: it has every commit from this time on.
     #[prost(int64, optional, tag = "6")]
     pub horizon_micros: Option<i64>,
+    /// The revision of the table's layout under which it was loaded.
+    #[prost(uint64, tag = "7")]
+    pub layout_revision: u64,
+    #[prost(message, optional, tag = "8")]
+    pub broken: Option<pb::Break>,
+    #[prost(message, optional, tag = "9")]
+    pub past: Option<PastMeta>,
+    #[prost(message, repeated, tag = "10")]
+    pub repairs: Vec<pb::RepairWindow>,
+    #[prost(message, required, tag = "11")]
+    pub unobserved: pb::Unobserved,
+}
+
+/// See [`super::replica::Past`].
+#[derive(Clone, PartialEq, Message)]
+pub struct PastMeta {
+    #[prost(uint64, tag = "1")]
+    pub history: u64,
+    #[prost(fixed64, tag = "2")]
+    pub run: u64,
+    #[prost(message, required, tag = "3")]
+    pub layout: pb::Layout,
+    #[prost(bool, tag = "4")]
+    pub is_forked: bool,
+    #[prost(int64, optional, tag = "5")]
+    pub emptied_micros: Option<i64>,
 }
 
 #[derive(Clone, Copy)]
@@ -176,6 +217,21 @@ pub fn decode<M: Message + Default>(bytes: Option<Vec<u8>>) -> Result<Option<M>,
 
 pub struct Db(pub Database, Options);
 
+self_cell::self_cell!(
+    /// The whole store at one moment.
+    pub struct DbSnapshot {
+        owner: Arc<Db>,
+        #[covariant]
+        dependent: Snapshot,
+    }
+);
+
+impl DbSnapshot {
+    pub fn of(db: &Arc<Db>) -> Arc<Self> {
+        Arc::new(Self::new(db.clone(), |db| db.0.snapshot()))
+    }
+}
+
 impl Db {
     pub fn open(dir: &Path) -> Result<Self, StoreError> {
         let mut blocks = BlockBasedOptions::default();
@@ -195,15 +251,28 @@ impl Db {
         options.set_max_open_files(OPEN_FILES_MAX);
         options.set_keep_log_file_num(2);
         let db = Database::open(dir, &options, &FAMILIES.map(|(_, name)| name), SCAN_BYTES)?;
+        let db = Self(db, options);
         // Also inside, for a store that was copied without the rest of its data directory.
-        match db.get(b"format")? {
-            None => db.put(b"format", FORMAT.to_string())?,
+        match db.0.get(b"format")? {
+            None => db.migrate_from_1()?,
+            Some(format) if format == b"1" => db.migrate_from_1()?,
             Some(format) if format == FORMAT.to_string().as_bytes() => {}
             Some(format) => {
                 return Err(StoreError::Newer(String::from_utf8_lossy(&format).into_owned()));
             }
         }
-        Ok(Self(db, options))
+        Ok(db)
+    }
+
+    /// Its rows and logs are valid as they are, with each column in the slot of its index.
+    fn migrate_from_1(&self) -> Result<(), StoreError> {
+        let mut write = WriteBatch::default();
+        for (table, schema) in self.records(SCHEMAS)? {
+            write.delete(meta_key(SCHEMAS, table));
+            write.put(meta_key(LAYOUTS, table), pb::Layout::of(&schema).encode_to_vec());
+        }
+        write.put(b"format", FORMAT.to_string());
+        Ok(self.0.write(write)?)
     }
 
     /// Those of every family.

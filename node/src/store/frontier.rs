@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use watchd_proto::{Batch, History, Lsn, TableId, pb};
+use watchd_proto::{Batch, History, Layout, Lsn, TableId, pb};
+
+use super::frozen::FrozenRows;
 
 /// How far the ready replicas are complete. Published again on every word from the reader.
 #[derive(Clone, Default)]
@@ -16,8 +18,9 @@ pub struct Frontier {
     pub(super) held: Arc<BTreeMap<u64, u64>>,
     /// By table, for those that have any.
     pub unobserved: Arc<BTreeMap<u64, pb::Unobserved>>,
-    /// Wide enough for every row and event through here.
-    pub schemas: Arc<BTreeMap<TableId, Arc<pb::Schema>>>,
+    /// Each is right for every version that its table may show.
+    pub layouts: Arc<BTreeMap<TableId, Arc<Layout>>>,
+    pub frozen: Arc<BTreeMap<TableId, Arc<FrozenRows>>>,
     /// The reader's connection that this came from.
     pub feed: u64,
     /// The start of the source's server that this came from. Zero: unknown.

@@ -1,6 +1,5 @@
 //! The store as its users share it. Other files add what concerns loading, pinning and trimming.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,15 +7,15 @@ use parking_lot::Mutex;
 use prost::Message;
 use rocksdb::WriteBatch;
 use tokio::sync::watch;
-use watchd_proto::{History, Lsn, RangeId, Version, pb};
+use watchd_proto::{History, Lsn, Version, pb};
 
 use super::db::{Db, IDENTITY, Identity, StoreError, WITNESSED, decode};
 use super::frontier::{Frontier, Preview, Update};
 use super::ingest::{RowIngest, remove_unfinished};
 use super::log_pins::LogPins;
 use super::replica::{Load, Replica};
-use super::replica_set::{Assigned, ReplicaIndex};
-use super::writer::Writer;
+use super::replica_set::ReplicaIndex;
+use super::writer::{Assignment, Writer};
 
 pub struct Store {
     pub(super) db: Arc<Db>,
@@ -94,15 +93,10 @@ impl Store {
         (Version { history: History(meta.history), lsn: Lsn(meta.through) }, meta.last_commit)
     }
 
-    /// Gives up the keys that are not in `ranges`, and makes room for those that are new.
+    /// Gives up the keys that are not assigned, and makes room for those that are new.
     /// The feed must be joined again afterwards, for exactly these ranges.
-    pub fn assign(
-        &self,
-        history: History,
-        revision: u64,
-        ranges: &BTreeMap<RangeId, Assigned>,
-    ) -> Result<(), StoreError> {
-        self.write(|writer| writer.assign(history, revision, ranges))
+    pub fn assign(&self, assignment: &Assignment) -> Result<(), StoreError> {
+        self.write(|writer| writer.assign(assignment))
     }
 
     pub fn apply(&self, update: Update) -> Result<(), StoreError> {

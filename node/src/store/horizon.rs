@@ -32,7 +32,7 @@ impl Piece {
             };
             loop {
                 let (batches, are_all) =
-                    match self.replica.read_after(&self.keys, after, BATCH_BYTES_TARGET)? {
+                    match self.replica.read_after(&self.keys, after, BATCH_BYTES_TARGET, false)? {
                         LogRead::Events { batches, are_all } => (batches, are_all),
                         // A trim has overtaken us.
                         LogRead::BelowFloor(_) => break,
@@ -56,7 +56,7 @@ impl Store {
     /// By table id.
     pub fn horizons(&self) -> BTreeMap<u64, pb::Horizon> {
         let mut horizons = BTreeMap::<u64, pb::Horizon>::new();
-        for replica in &self.replicas().all_ready {
+        for replica in self.replicas().loaded.iter().filter(|it| it.continuity().past.is_none()) {
             let horizon = horizons.entry(replica.span.table.0).or_default();
             *horizon = horizon.and(replica.horizon());
         }

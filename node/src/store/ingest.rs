@@ -8,7 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use rocksdb::{IngestExternalFileOptions, SstFileWriter, WriteBatch};
-use watchd_proto::{Batch, SpanIndex};
+use watchd_proto::{Batch, Shape, SpanIndex};
 
 use super::db::{Db, Family, StoreError};
 use super::replica::Load;
@@ -51,18 +51,21 @@ impl<'a> RowIngest<'a> {
     }
 
     /// Takes each row into the load whose span has it, and counts those. `rows` name no table.
-    pub fn put(&mut self, rows: &Batch) -> Result<u64, StoreError> {
+    /// With no shape they are in their slots already.
+    pub fn put(&mut self, rows: &Batch, shape: Option<&Shape>) -> Result<u64, StoreError> {
         let Some(table) = self.loads.tables().next() else { return Ok(0) };
         let db = self.db;
         let is_large = self.bytes >= UNFILED_BYTES;
         let mut write = WriteBatch::default();
         let mut key = Vec::new();
+        let mut slots = Vec::new();
         let mut count = 0;
         for row in rows.frames() {
             let Some((_, load)) = self.loads.containing(table, row.key()).first() else { continue };
             key.clear();
             key.extend_from_slice(&load.replica.id.0.to_be_bytes());
             key.extend_from_slice(row.key());
+            let cells = shape.map_or(row.cells(), |shape| shape.store(row.cells(), &mut slots));
             let is_in_order = key > self.highest;
             if is_large && is_in_order {
                 let (file, _) = match &mut self.file {
@@ -75,9 +78,9 @@ impl<'a> RowIngest<'a> {
                         none.insert((file, Unfinished(path)))
                     }
                 };
-                file.put(&key, row.cells())?;
+                file.put(&key, cells)?;
             } else {
-                write.put_cf(db.family(Family::Rows), &key, row.cells());
+                write.put_cf(db.family(Family::Rows), &key, cells);
             }
             if is_in_order {
                 std::mem::swap(&mut self.highest, &mut key);

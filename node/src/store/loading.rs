@@ -16,7 +16,7 @@ use watchd_proto::{
 use super::changes::Changes;
 use super::db::{Family, StoreError};
 use super::handle::Store;
-use super::replica::{Load, Replica};
+use super::replica::{Continuity, Load, Replica};
 
 /// What has been copied into a [`Load`].
 pub struct Origin {
@@ -27,7 +27,25 @@ pub struct Origin {
     /// Inclusive: it has every commit from this time on. `None` for a seed, which has no log.
     pub horizon_micros: Option<i64>,
     pub cause: pb::Cause,
-    pub schema: pb::Schema,
+    /// Those in the copied log.
+    pub repairs: Vec<pb::RepairWindow>,
+    pub unobserved: pb::Unobserved,
+    /// The log of an earlier history that leads to these rows.
+    pub former: Option<Arc<Replica>>,
+}
+
+impl Origin {
+    pub fn seeded(lsn: Lsn, cause: pb::Cause) -> Self {
+        Self {
+            lsn,
+            log_floor: Position::end_of(lsn),
+            horizon_micros: None,
+            cause,
+            repairs: Vec::new(),
+            unobserved: pb::Unobserved::default(),
+            former: None,
+        }
+    }
 }
 
 impl Store {
@@ -71,9 +89,21 @@ impl Store {
                 // The last commit counts too, since our clock may be behind the source's.
                 let now = micros_of(wall_clock()).max(writer.meta.last_commit.time_micros + 1);
                 log.horizon_micros = origin.horizon_micros.unwrap_or(now);
+                let Origin { repairs, unobserved, .. } = origin;
+                log.continuity =
+                    Arc::new(Continuity { repairs, unobserved, ..Continuity::default() });
             }
             let mut write = WriteBatch::default();
-            writer.widen(&mut write, replica.span.table, origin.schema);
+            for piece in writer.replicas.index().broken(replica.span.table) {
+                let parts = piece.replica.parts();
+                let kept = parts.iter().flat_map(|part| part.without([&replica.span.keys]));
+                writer.replicas.narrow(&mut write, piece.replica, kept.collect());
+            }
+            if let Some(former) = &origin.former {
+                former.record(&mut write);
+                writer.replicas.add_loaded(former);
+                writer.limit_formers(&mut write);
+            }
             replica.record(&mut write);
             if self.has_stash(replica) {
                 write.delete_range_cf(
@@ -85,10 +115,11 @@ impl Store {
             crash_point!(Before, Seed);
             self.db.0.write(write)?;
             crash_point!(After, Seed);
-            writer.replicas.make_ready(replica);
+            writer.replicas.add_loaded(replica);
             Ok(true)
         })?;
         if !is_ready {
+            origin.former.inspect(|former| former.log.lock().parts.clear());
             self.discard(replica, failed.as_ref())?;
         }
         Ok(is_ready)
@@ -119,8 +150,8 @@ impl Store {
             events.split_through(*applied);
             let mut changes = Changes::new(&self.db, &events);
             events.frames().try_for_each(|event| changes.apply(replica, event))?;
-            if let Some((_, (_, cause))) = changes.failed.pop_first() {
-                return Ok(Some(cause));
+            if let Some((_, (_, failure))) = changes.failed.pop_first() {
+                return Ok(failure.cause);
             }
             changes.commit()?.iter().for_each(|(_, logged)| replica.log.lock().note(logged));
             *applied = events.last().map_or(*applied, |last| last.position());

@@ -5,10 +5,12 @@
 //! for the disk. A transaction that spans batches moves `applied` but not the frontier, so it is
 //! never visible in part, and a crash in the middle of it resumes at the next event.
 
+mod breaks;
 mod changes;
 mod damage;
 mod db;
 mod frontier;
+mod frozen;
 mod handle;
 mod horizon;
 mod ingest;
@@ -16,6 +18,7 @@ mod loading;
 mod log_pins;
 mod pinned;
 mod preview;
+mod repair;
 mod replica;
 mod replica_set;
 mod retention;
@@ -29,7 +32,9 @@ pub use self::frontier::{Frontier, Preview, Update};
 pub use self::handle::Store;
 pub use self::loading::Origin;
 pub use self::pinned::Pinned;
-pub use self::replica::{Load, LogRead, Piece};
+pub use self::repair::repairs_of;
+pub use self::replica::{Continuity, Load, LogRead, Piece};
 pub use self::replica_set::{Assigned, ReplicaIndex};
 pub use self::retention::Retention;
 pub use self::watch_index::WatchedKeys;
+pub use self::writer::Assignment;

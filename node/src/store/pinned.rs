@@ -1,21 +1,26 @@
 //! Reading replicas as they are at one moment, while the feed goes on.
 
+use std::sync::Arc;
+
 use rocksdb::Snapshot;
 use watchd_proto::{
-    BATCH_BYTES_TARGET, Batch, BatchBuilder, Header, Key, Lsn, Malformed, Position, pb,
+    BATCH_BYTES_TARGET, Batch, BatchBuilder, Header, Key, Lsn, Malformed, Position, Shape, pb,
 };
 
-use super::db::{Family, META, Meta, REPLICAS, ReplicaMeta, StoreError, decode, meta_key};
+use super::db::{
+    DbSnapshot, Family, META, Meta, REPLICAS, ReplicaMeta, StoreError, decode, meta_key,
+};
+use super::frozen::FrozenRows;
 use super::handle::Store;
 use super::replica::{Piece, Replica};
 
-const PREFIX_BYTES: usize = size_of::<u64>();
+pub(super) const PREFIX_BYTES: usize = size_of::<u64>();
 /// Small, because a client that stops reading leaves two of these in our memory.
 const ROWS_BYTES_TARGET: usize = 128 << 10;
 
 pub struct Pinned<'a> {
     store: &'a Store,
-    snapshot: Snapshot<'a>,
+    snapshot: Arc<DbSnapshot>,
     /// The version of every row in here.
     pub lsn: Lsn,
 }
@@ -33,11 +38,15 @@ pub struct Sample {
 impl Store {
     /// Pins pieces of one table. `None` inside a transaction, or if one has been given up.
     pub fn pin(&self, pieces: &[Piece]) -> Result<Option<Pinned<'_>>, StoreError> {
-        let snapshot = self.db.0.snapshot();
-        let meta: Meta = decode(snapshot.get(META)?)?.unwrap_or_default();
-        let whole = Position::from(meta.applied) == Position::end_of(Lsn(meta.through));
-        let usable = whole && pieces.iter().all(|piece| piece.replica.covers(&piece.keys));
+        let snapshot = DbSnapshot::of(&self.db);
+        let meta: Meta = decode(snapshot.borrow_dependent().get(META)?)?.unwrap_or_default();
+        let usable =
+            meta.is_whole() && pieces.iter().all(|piece| piece.replica.covers(&piece.keys));
         Ok(usable.then(|| Pinned { store: self, snapshot, lsn: Lsn(meta.through) }))
+    }
+
+    pub fn pin_frozen(&self, rows: &FrozenRows) -> Pinned<'_> {
+        Pinned { store: self, snapshot: rows.snapshot.clone(), lsn: rows.version.lsn }
     }
 
     /// It shows every change that was counted before the call.
@@ -67,17 +76,28 @@ impl Store {
 }
 
 impl Pinned<'_> {
+    pub(super) fn snapshot(&self) -> &Snapshot<'_> {
+        self.snapshot.borrow_dependent()
+    }
+
     /// A batch of the rows of `rest`, which is narrowed to those that follow. `None` after the last.
-    pub fn rows(&self, rest: &mut Piece) -> Result<Option<Batch>, StoreError> {
+    /// With no shape they are as stored.
+    pub fn rows(
+        &self,
+        rest: &mut Piece,
+        shape: Option<&Shape>,
+    ) -> Result<Option<Batch>, StoreError> {
         let Piece { replica, keys } = rest;
         if keys.is_empty() {
             return Ok(None);
         }
         let (start, end) = replica.id.bounds(keys);
-        let mut stored = self.store.db.scan(Family::Rows, &start, end, Some(&self.snapshot));
+        let mut stored = self.store.db.scan(Family::Rows, &start, end, Some(self.snapshot()));
         let mut rows = BatchBuilder::default();
         let header = Header { table: replica.span.table, ..Header::default() };
+        let mut shown = Vec::new();
         while let Some((key, cells)) = stored.item().filter(|_| rows.size() < ROWS_BYTES_TARGET) {
+            let cells = shape.map_or(cells, |shape| shape.show(cells, &mut shown));
             rows.push(header, &key[PREFIX_BYTES..], cells);
             stored.next();
         }
@@ -94,7 +114,7 @@ impl Pinned<'_> {
         let mut highest = (Position::default(), pb::Cause::default());
         for piece in pieces {
             let stored: Option<ReplicaMeta> =
-                decode(self.snapshot.get(meta_key(REPLICAS, piece.replica.id.0))?)?;
+                decode(self.snapshot().get(meta_key(REPLICAS, piece.replica.id.0))?)?;
             let stored = stored.ok_or(Malformed("replica"))?;
             if Position::from(stored.floor) >= highest.0 {
                 highest = (stored.floor.into(), stored.cause);
@@ -109,7 +129,7 @@ impl Pinned<'_> {
             (Family::Log, replica.id),
             after,
             BATCH_BYTES_TARGET,
-            Some(&self.snapshot),
+            Some(self.snapshot()),
         );
         let mut events = BatchBuilder::default();
         self.store.checked(replica, entries)?.iter().for_each(|entry| events.append(entry));

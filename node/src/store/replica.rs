@@ -2,6 +2,13 @@
 //!
 //! A replica starts as one range, but is not bound to it. When ranges split or merge it stays as
 //! it is, and when some of its keys move away it gives up just those.
+//!
+//! | It is | Broken | Past | It serves |
+//! |---|---|---|---|
+//! | ready | no | no | everything |
+//! | stale | yes | no | its log through the break. It goes on getting changes, for its repair's sake. |
+//! | stranded | yes | yes | the same, in a history that has ended |
+//! | a former one | if its table's id has ended | yes, with no rows | its log, which may lead into a later history |
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,9 +20,12 @@ use prost::Message;
 use rocksdb::WriteBatch;
 use tokio::sync::Notify;
 use tokio::task::block_in_place;
-use watchd_proto::{Batch, Frame, Key, KeyRange, Lsn, Op, Position, Span, pb};
+use watchd_proto::faults::wall_clock;
+use watchd_proto::{
+    Batch, Frame, History, Key, KeyRange, Layout, Lsn, Op, Position, Span, micros_of, pb,
+};
 
-use super::db::{Db, Family, REPLICAS, ReplicaId, ReplicaMeta, StoreError, meta_key};
+use super::db::{Db, Family, PastMeta, REPLICAS, ReplicaId, ReplicaMeta, StoreError, meta_key};
 use super::watch_index::{WatchIndex, WatchedKeys};
 
 /// The log is trimmed in segments of about this size or this long, whichever is less.
@@ -28,8 +38,45 @@ pub struct Replica {
     pub span: Span,
     /// The revision of the topology under which it was loaded.
     pub(super) revision: u64,
+    /// The same for its table's layout.
+    pub layout_revision: u64,
     db: Arc<Db>,
     pub(super) log: Mutex<Log>,
+}
+
+/// What a replica that gets no more changes needs, to go on serving its log.
+#[derive(Clone)]
+pub struct Past {
+    pub history: History,
+    /// The source's run that it was last fed from.
+    pub run: u64,
+    pub layout: Arc<Layout>,
+    /// The source may have lost any of its commits.
+    pub is_forked: bool,
+    /// When it gave up its rows, if it has.
+    pub emptied_micros: Option<i64>,
+}
+
+/// All that says how far a replica's log can be trusted.
+#[derive(Clone, Default)]
+pub struct Continuity {
+    /// Its rows and events are right through `after`, and it waits for a repair.
+    pub broken: Option<pb::Break>,
+    pub past: Option<Past>,
+    /// Those in its log, oldest first.
+    pub repairs: Vec<pb::RepairWindow>,
+    /// The versions in its log that get no progress, besides its table's and its repairs'.
+    pub unobserved: pb::Unobserved,
+}
+
+impl Continuity {
+    pub fn is_ready(&self) -> bool {
+        self.broken.is_none() && self.past.is_none()
+    }
+
+    pub fn is_former(&self) -> bool {
+        self.past.as_ref().is_some_and(|past| past.emptied_micros.is_some())
+    }
 }
 
 /// A replica that waits for its rows. It is void once the replica is retired.
@@ -68,7 +115,7 @@ pub(super) struct Log {
     pub horizon_micros: i64,
     /// Inclusive: the newest event.
     last: Position,
-    /// The newest batches, shared by all watchers. It has every event above `tail_after`.
+    /// The newest batches without their old rows, shared by all watchers. It has every event above `tail_after`.
     tail: VecDeque<Batch>,
     tail_after: Position,
     pub segments: VecDeque<Segment>,
@@ -76,6 +123,8 @@ pub(super) struct Log {
     /// lack, and is empty once the replica is retired.
     pub parts: Vec<KeyRange>,
     pub watches: WatchIndex,
+    /// Replaced as a whole, so that a watch can tell whether it has changed.
+    pub continuity: Arc<Continuity>,
 }
 
 #[derive(Clone, Copy)]
@@ -136,14 +185,17 @@ impl Log {
         }
     }
 
-    /// The same for a batch that watchers are about to ask for.
-    pub fn note_live(&mut self, events: Batch) {
+    /// The same for a batch that watchers are about to ask for. Returns how much it keeps in memory.
+    pub fn note_live(&mut self, events: Batch) -> usize {
         if self.tail.is_empty() {
             self.tail_after = self.last;
         }
-        self.tail.push_back(events.clone());
+        let kept = events.without_old();
+        let bytes = kept.bytes().len();
+        self.tail.push_back(kept);
         self.watches.note(&events);
         self.note(&events);
+        bytes
     }
 
     /// For a planted bug: forgets what is trimmed, and gives a floor below the last delete in it.
@@ -179,15 +231,98 @@ pub enum LogRead {
 }
 
 impl Replica {
-    pub(super) fn new(db: Arc<Db>, id: ReplicaId, span: Span, revision: u64) -> Arc<Self> {
+    pub(super) fn new(
+        db: Arc<Db>,
+        id: ReplicaId,
+        span: Span,
+        revision: u64,
+        layout_revision: u64,
+    ) -> Arc<Self> {
         let log = Mutex::new(Log { parts: vec![span.keys.clone()], ..Log::default() });
-        Arc::new(Self { id, span, revision, db, log })
+        Arc::new(Self { id, span, revision, layout_revision, db, log })
+    }
+
+    pub(super) fn recover(
+        db: Arc<Db>,
+        id: ReplicaId,
+        stored: ReplicaMeta,
+    ) -> Result<Arc<Self>, StoreError> {
+        let replica =
+            Self::new(db, id, stored.span.into(), stored.revision, stored.layout_revision);
+        let past = stored.past.map(|past| Past {
+            history: History(past.history),
+            run: past.run,
+            layout: Arc::new(Layout::new(past.layout)),
+            is_forked: past.is_forked,
+            emptied_micros: past.emptied_micros,
+        });
+        let ReplicaMeta { broken, repairs, unobserved, .. } = stored;
+        {
+            let mut log = replica.log.lock();
+            log.floor = stored.floor.into();
+            log.cause = stored.cause;
+            log.horizon_micros = stored.horizon_micros.unwrap_or_else(|| micros_of(wall_clock()));
+            log.parts = stored.parts.into_iter().map(|part| Span::from(part).keys).collect();
+            log.continuity = Arc::new(Continuity { broken, past, repairs, unobserved });
+        }
+        replica.index_log()?;
+        Ok(replica)
+    }
+
+    /// Accounts for a log that is on disk already.
+    pub(super) fn index_log(&self) -> Result<(), StoreError> {
+        let mut entries = self.db.scan(Family::Log, &self.id.key(&[]), self.id.end(), None);
+        while let Some(events) = entries.value() {
+            self.log.lock().note(&Batch::parse(events.to_vec().into())?);
+            entries.next();
+        }
+        Ok(entries.status()?)
+    }
+
+    pub fn continuity(&self) -> Arc<Continuity> {
+        self.log.lock().continuity.clone()
+    }
+
+    /// Exclusive: the log has every event above it.
+    pub fn floor(&self) -> Position {
+        self.log.lock().floor
+    }
+
+    pub fn parts(&self) -> Vec<KeyRange> {
+        self.log.lock().parts.clone()
+    }
+
+    /// Whether it has these keys, and nothing has happened to it since `continuity` was its own.
+    pub fn is_still(&self, keys: &KeyRange, continuity: &Arc<Continuity>) -> bool {
+        let log = self.log.lock();
+        log.covers(keys) && Arc::ptr_eq(&log.continuity, continuity)
+    }
+
+    /// Whether it has these keys, and they are right.
+    pub fn is_ready_for(&self, keys: &KeyRange) -> bool {
+        let log = self.log.lock();
+        log.covers(keys) && log.continuity.is_ready()
     }
 
     pub(super) fn record(&self, write: &mut WriteBatch) {
         let log = self.log.lock();
         let part = |keys: &KeyRange| Span { table: self.span.table, keys: keys.clone() }.into();
+        let Continuity { broken, past, mut repairs, unobserved } =
+            Continuity::clone(&log.continuity);
+        repairs.retain(|repair| repair.before >= log.floor.lsn.0);
+        let past = past.map(|past| PastMeta {
+            history: past.history.0,
+            run: past.run,
+            layout: past.layout.stored.clone(),
+            is_forked: past.is_forked,
+            emptied_micros: past.emptied_micros,
+        });
         let meta = ReplicaMeta {
+            layout_revision: self.layout_revision,
+            broken,
+            past,
+            repairs,
+            unobserved,
             revision: self.revision,
             span: self.span.clone().into(),
             parts: log.parts.iter().map(part).collect(),
@@ -240,6 +375,7 @@ impl Replica {
         keys: &KeyRange,
         after: Position,
         bytes: usize,
+        with_old: bool,
     ) -> Result<LogRead, StoreError> {
         let refusal = |log: &Log| {
             let below_floor =
@@ -251,7 +387,7 @@ impl Replica {
             if let Some(refusal) = refusal(&log) {
                 return Ok(refusal);
             }
-            if after >= log.tail_after {
+            if after >= log.tail_after && !with_old || after >= log.last {
                 let first = log.tail.partition_point(|batch| {
                     batch.last().is_some_and(|last| last.position() <= after)
                 });
@@ -276,7 +412,11 @@ impl Replica {
         match refusal(&self.log.lock()) {
             Some(refusal) => Ok(refusal),
             None if batches.is_empty() => Err(watchd_proto::Malformed("log").into()),
-            None => Ok(LogRead::Events { batches, are_all: false }),
+            None if with_old => Ok(LogRead::Events { batches, are_all: false }),
+            None => {
+                let batches = batches.iter().map(Batch::without_old).collect();
+                Ok(LogRead::Events { batches, are_all: false })
+            }
         }
     }
 }

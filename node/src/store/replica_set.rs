@@ -1,18 +1,15 @@
 //! Which replicas the node has, matched against the ranges that it is given.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rocksdb::WriteBatch;
-use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::Reason;
-use watchd_proto::{
-    Batch, Frame, Key, KeyRange, Lsn, RangeId, Span, SpanIndex, TableId, micros_of, pb,
-};
+use watchd_proto::{Frame, Key, KeyRange, Lsn, RangeId, Span, SpanIndex, TableId, pb};
 
 use super::db::{Db, Family, REPLICAS, ReplicaId, ReplicaMeta, StoreError, meta_key};
-use super::replica::{Load, Piece, Replica};
+use super::replica::{Continuity, Load, Piece, Replica};
 
 /// A range that the node must have.
 #[derive(Clone, PartialEq)]
@@ -27,13 +24,17 @@ pub struct Assigned {
 pub struct ReplicaIndex {
     /// No entry crosses the edge of a range.
     pub ready: SpanIndex<Part>,
+    pub stale: SpanIndex<Part>,
+    /// The stranded ones and the former ones, whose keys may overlap.
+    pub past: Vec<Arc<Replica>>,
     /// They have joined the feed, and wait for their rows.
     pub loading: SpanIndex<Load>,
-    pub all_ready: Vec<Arc<Replica>>,
+    /// All but those.
+    pub loaded: Vec<Arc<Replica>>,
     pub ready_ranges: Vec<RangeId>,
 }
 
-/// Some keys of a ready replica.
+/// Some keys of a loaded replica.
 pub struct Part {
     pub replica: Arc<Replica>,
     pub counter: Arc<ChangeCounter>,
@@ -71,7 +72,22 @@ impl ReplicaIndex {
         })
     }
 
-    /// The pieces that have `span`, if they cover all of it.
+    /// The stale and the stranded pieces of a table, which wait for repairs.
+    pub fn broken(&self, table: TableId) -> Vec<Piece> {
+        let piece = |replica: &Arc<Replica>, keys| Piece { replica: replica.clone(), keys };
+        let stale = self.stale.of_table(table).iter();
+        let mut pieces =
+            Vec::from_iter(stale.map(|(keys, part)| piece(&part.replica, keys.clone())));
+        for replica in
+            self.past.iter().filter(|it| it.span.table == table && !it.continuity().is_former())
+        {
+            pieces.extend(replica.parts().into_iter().map(|keys| piece(replica, keys)));
+        }
+        pieces.sort_by(|left, right| left.keys.start.cmp(&right.keys.start));
+        pieces
+    }
+
+    /// The ready pieces that have `span`, if they cover all of it.
     pub fn cover(&self, span: &Span) -> Option<Vec<Piece>> {
         let mut pieces: Vec<Piece> = Vec::new();
         for (keys, part) in self.parts_of(span) {
@@ -93,7 +109,7 @@ impl ReplicaIndex {
 pub struct ReplicaSet {
     db: Arc<Db>,
     assigned: BTreeMap<RangeId, Assigned>,
-    ready: BTreeMap<ReplicaId, Arc<Replica>>,
+    loaded: BTreeMap<ReplicaId, Arc<Replica>>,
     loading: BTreeMap<ReplicaId, Load>,
     /// Why keys that are not ready were lost, for the cursors from before.
     losses: Vec<(Span, pb::Cause)>,
@@ -110,33 +126,21 @@ pub struct ReplicaSet {
 }
 
 impl ReplicaSet {
-    /// Finds the ready replicas again, and deletes whatever else was left.
+    /// Finds the loaded replicas again, and deletes whatever else was left.
     pub fn recover(db: Arc<Db>) -> Result<Self, StoreError> {
-        let mut ready = BTreeMap::new();
+        let mut loaded = BTreeMap::new();
         let mut unused = ReplicaId(0);
         for (id, stored) in db.records::<ReplicaMeta>(REPLICAS)? {
             let id = ReplicaId(id);
             db.purge(unused, id)?;
             unused = ReplicaId(id.0 + 1);
-            let replica = Replica::new(db.clone(), id, stored.span.into(), stored.revision);
-            let mut log = replica.log.lock();
-            (log.floor, log.cause) = (stored.floor.into(), stored.cause);
-            log.horizon_micros = stored.horizon_micros.unwrap_or_else(|| micros_of(wall_clock()));
-            log.parts = stored.parts.into_iter().map(|part| Span::from(part).keys).collect();
-            let mut entries = db.scan(Family::Log, &id.key(&[]), id.end(), None);
-            while let Some(events) = entries.value() {
-                log.note(&Batch::parse(events.to_vec().into())?);
-                entries.next();
-            }
-            entries.status()?;
-            drop(log);
-            ready.insert(id, replica);
+            loaded.insert(id, Replica::recover(db.clone(), id, stored)?);
         }
         db.purge(unused, ReplicaId(u64::MAX))?;
         Ok(Self {
             db,
             assigned: BTreeMap::new(),
-            ready,
+            loaded,
             loading: BTreeMap::new(),
             losses: Vec::new(),
             next_id: unused,
@@ -158,10 +162,20 @@ impl ReplicaSet {
         if let Some(index) = &self.index {
             return index.clone();
         }
-        let mut parts = Vec::new();
+        let mut ready = Vec::new();
+        let mut stale = Vec::new();
+        let mut past = Vec::new();
         let mut known = std::mem::take(&mut self.counters);
-        for replica in self.ready.values() {
-            for keys in replica.log.lock().parts.iter().cloned() {
+        for replica in self.loaded.values() {
+            let parts = match *replica.continuity() {
+                Continuity { past: Some(_), .. } => {
+                    past.push(replica.clone());
+                    continue;
+                }
+                Continuity { broken: Some(_), .. } => &mut stale,
+                _ => &mut ready,
+            };
+            for keys in replica.parts() {
                 let name = (replica.id, keys.start.clone());
                 let counter = known.remove(&name).unwrap_or_default();
                 self.counters.insert(name, counter.clone());
@@ -170,13 +184,15 @@ impl ReplicaSet {
             }
         }
         let mut index = ReplicaIndex {
-            ready: parts.into_iter().collect(),
+            ready: ready.into_iter().collect(),
+            stale: stale.into_iter().collect(),
+            past,
             loading: self
                 .loading
                 .values()
                 .map(|load| (load.replica.span.clone(), load.clone()))
                 .collect(),
-            all_ready: self.ready.values().cloned().collect(),
+            loaded: self.loaded.values().cloned().collect(),
             ready_ranges: Vec::new(),
         };
         let covered = self.assigned.iter().filter(|(_, range)| index.cover(&range.span).is_some());
@@ -188,7 +204,13 @@ impl ReplicaSet {
         std::mem::take(&mut self.unpublished).then(|| self.index())
     }
 
-    pub fn assign(&mut self, write: &mut WriteBatch, ranges: &BTreeMap<RangeId, Assigned>) {
+    /// The former replicas of the `ended` tables stay as they are.
+    pub fn assign(
+        &mut self,
+        write: &mut WriteBatch,
+        ranges: &BTreeMap<RangeId, Assigned>,
+        ended: &BTreeSet<TableId>,
+    ) {
         if self.assigned == *ranges && !ranges.is_empty() {
             return;
         }
@@ -209,23 +231,11 @@ impl ReplicaSet {
                 self.retire(write, replica.id, None);
             }
         }
-        for replica in self.ready.values().cloned().collect::<Vec<_>>() {
-            let before = replica.log.lock().parts.clone();
-            let kept = Vec::from_iter(before.iter().flat_map(|part| kept_of(&replica, part)));
-            if kept.is_empty() {
-                self.retire(write, replica.id, None);
-            } else if kept != before {
-                for (start, end) in before
-                    .iter()
-                    .flat_map(|part| part.without(part.among(&kept, |keys| keys)))
-                    .map(|lost| replica.id.bounds(&lost))
-                {
-                    write.delete_range_cf(self.db.family(Family::Rows), start, end);
-                }
-                replica.log.lock().parts = kept;
-                replica.log.lock().watches.note_loss();
-                replica.record(write);
-                self.touched.push(replica);
+        for replica in self.loaded.values().cloned().collect::<Vec<_>>() {
+            if !ended.contains(&replica.span.table) {
+                let kept =
+                    replica.parts().iter().flat_map(|part| kept_of(&replica, part)).collect();
+                self.narrow(write, replica, kept);
             }
         }
     }
@@ -233,7 +243,7 @@ impl ReplicaSet {
     /// Gives up a replica. With a cause, that is what cursors from before are told.
     pub fn retire(&mut self, write: &mut WriteBatch, id: ReplicaId, cause: Option<&pb::Cause>) {
         let Some(replica) =
-            self.ready.remove(&id).or_else(|| Some(self.loading.remove(&id)?.replica))
+            self.loaded.remove(&id).or_else(|| Some(self.loading.remove(&id)?.replica))
         else {
             return;
         };
@@ -251,30 +261,68 @@ impl ReplicaSet {
         self.changed();
     }
 
-    /// `should_retire` is told each replica's table, and whether it is ready.
-    pub fn retire_where(
+    pub fn retire_loads(
         &mut self,
         write: &mut WriteBatch,
-        cause: Option<&pb::Cause>,
-        should_retire: impl Fn(TableId, bool) -> bool,
+        should_retire: impl Fn(&Replica) -> bool,
     ) {
-        let loading = self.loading.values().map(|load| (&load.replica, false));
-        let all = self.ready.values().map(|replica| (replica, true)).chain(loading);
-        let ids: Vec<_> = all
-            .filter(|(replica, is_ready)| should_retire(replica.span.table, *is_ready))
-            .map(|(replica, _)| replica.id)
-            .collect();
-        ids.into_iter().for_each(|id| self.retire(write, id, cause));
+        let loads = self.loading.values().filter(|load| should_retire(&load.replica));
+        for id in Vec::from_iter(loads.map(|load| load.replica.id)) {
+            self.retire(write, id, None);
+        }
     }
 
-    pub fn make_ready(&mut self, replica: &Arc<Replica>) {
+    pub fn add_loaded(&mut self, replica: &Arc<Replica>) {
         self.loading.remove(&replica.id);
-        self.ready.insert(replica.id, replica.clone());
+        self.loaded.insert(replica.id, replica.clone());
         self.changed();
     }
 
-    /// Starts a load for all assigned keys of the `tracked` tables that have no replica.
-    pub fn fill_gaps(&mut self, tracked: &[TableId], joined: Lsn, revision: u64) {
+    /// One that is in no index yet.
+    pub fn create(&mut self, span: Span, revision: u64, layout_revision: u64) -> Arc<Replica> {
+        let id = self.next_id;
+        self.next_id.0 += 1;
+        Replica::new(self.db.clone(), id, span, revision, layout_revision)
+    }
+
+    /// Its watches end, and find it in its new state.
+    pub fn change(
+        &mut self,
+        write: &mut WriteBatch,
+        replica: &Arc<Replica>,
+        change: impl FnOnce(&mut Continuity),
+    ) {
+        let mut continuity = Continuity::clone(&replica.continuity());
+        change(&mut continuity);
+        replica.log.lock().continuity = Arc::new(continuity);
+        replica.log.lock().watches.note_loss();
+        replica.record(write);
+        self.touched.push(replica.clone());
+        self.changed();
+    }
+
+    /// Takes every other key from a loaded replica.
+    pub fn narrow(&mut self, write: &mut WriteBatch, replica: Arc<Replica>, kept: Vec<KeyRange>) {
+        let before = replica.parts();
+        if kept.is_empty() {
+            self.retire(write, replica.id, None);
+        } else if kept != before {
+            for lost in before.iter().flat_map(|part| part.without(part.among(&kept, |keys| keys)))
+            {
+                let (start, end) = replica.id.bounds(&lost);
+                write.delete_range_cf(self.db.family(Family::Rows), start, end);
+            }
+            replica.log.lock().parts = kept;
+            replica.log.lock().watches.note_loss();
+            replica.record(write);
+            self.touched.push(replica);
+            self.changed();
+        }
+    }
+
+    /// Starts a load for all assigned keys that have no ready replica, of the tables that are `tracked`
+    /// with their layouts' revisions. A load has the keys of at most one broken piece.
+    pub fn fill_gaps(&mut self, tracked: &BTreeMap<TableId, u64>, joined: Lsn, revision: u64) {
         if !std::mem::take(&mut self.may_have_gaps) {
             return;
         }
@@ -288,24 +336,34 @@ impl ReplicaSet {
 
         let mut gaps = Vec::new();
         for (_, Assigned { span, repaired }) in
-            unready().filter(|(_, range)| tracked.binary_search(&range.span.table).is_ok())
+            unready().filter(|(_, range)| tracked.contains_key(&range.span.table))
         {
             let ready: Vec<KeyRange> = index.parts_of(span).map(|(keys, _)| keys).collect();
             let loading = || index.loading.of_table(span.table).iter().map(|(keys, _)| keys);
             let missing =
                 span.keys.without(&ready).into_iter().flat_map(|keys| keys.without(loading()));
-            gaps.extend(missing.map(|keys| (Span { table: span.table, keys }, *repaired)));
+            let broken = index.broken(span.table);
+            let gap = |keys, cause| (Span { table: span.table, keys }, *repaired, cause);
+            for keys in missing {
+                for piece in &broken {
+                    let cause = piece.replica.continuity().broken.clone().and_then(|it| it.cause);
+                    gaps.extend(piece.keys.intersect(&keys).map(|keys| gap(keys, cause)));
+                }
+                let rest = keys.without(broken.iter().map(|piece| &piece.keys));
+                gaps.extend(rest.into_iter().map(|keys| gap(keys, None)));
+            }
         }
-        for (span, repaired) in gaps {
-            let cause = match self.losses.iter().rfind(|(lost, _)| overlap(lost, &span)) {
-                Some((_, cause)) => cause.clone(),
+        for (span, repaired, cause) in gaps {
+            let lost = self.losses.iter().rfind(|(lost, _)| overlap(lost, &span));
+            let cause = match cause.or_else(|| lost.map(|(_, cause)| cause.clone())) {
+                Some(cause) => cause,
                 None if repaired != 0 => Reason::Repaired
                     .because("a replica differed from the source, so the range was seeded again"),
                 None => Reason::Reseeded
                     .because("no replica had the range, so it was copied from the source again"),
             };
-            let replica = Replica::new(self.db.clone(), self.next_id, span, revision);
-            self.next_id.0 += 1;
+            let layout_revision = tracked[&span.table];
+            let replica = self.create(span, revision, layout_revision);
             self.loading
                 .insert(replica.id, Load { replica, joined, cause, stashed_bytes: Arc::default() });
             self.changed();

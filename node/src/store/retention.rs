@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use rocksdb::WriteBatch;
 use watchd_proto::pb::Reason;
-use watchd_proto::{crash_point, planted};
+use watchd_proto::{Lsn, Position, crash_point, micros_of, planted};
 
 use super::db::{Family, ReplicaId, StoreError};
 use super::handle::Store;
@@ -34,11 +34,20 @@ impl Store {
         let of = |replica: &Arc<Replica>| {
             replica.log.lock().segments.iter().map(|segment| segment.bytes).sum::<u64>()
         };
-        self.replicas().all_ready.iter().map(of).sum()
+        self.replicas().loaded.iter().map(of).sum()
     }
 
     pub fn trim(&self, retention: Retention, now: SystemTime) -> Result<(), StoreError> {
-        self.cut(self.choose_cuts(retention, now))
+        self.cut(self.choose_cuts(retention, now))?;
+        let oldest_kept =
+            micros_of(now) - retention.age_max.max(retention.age_min).as_micros() as i64;
+        let is_spent = |replica: &&Arc<Replica>| {
+            let continuity = replica.continuity();
+            let emptied = continuity.past.as_ref().and_then(|past| past.emptied_micros);
+            let base = continuity.repairs.last().map(|last| Position::end_of(Lsn(last.after)));
+            emptied.is_some_and(|emptied| emptied < oldest_kept || base < Some(replica.floor()))
+        };
+        self.replicas().past.iter().filter(is_spent).try_for_each(|it| self.discard(it, None))
     }
 
     pub(super) fn choose_cuts(&self, retention: Retention, now: SystemTime) -> Cuts {
@@ -48,7 +57,7 @@ impl Store {
             .saturating_sub(retention.age_max);
         let replicas = self.replicas();
         let mut segments = Vec::new();
-        for replica in &replicas.all_ready {
+        for replica in &replicas.loaded {
             segments.extend(replica.log.lock().segments.iter().map(|segment| (*segment, replica)));
         }
         segments.sort_by_key(|(segment, _)| segment.through);

@@ -40,9 +40,9 @@ fn batch_of(table: TableId, events: &[Event]) -> Batch {
 
 fn tables(held_at: &[u64]) -> Option<pb::FeedTables> {
     Some(pb::FeedTables {
-        unobserved: Default::default(),
         tracked: vec![pb::TableSchema { table: TABLE.0, schema: None }],
         held: held_at.iter().map(|lsn| (TABLE.0, *lsn)).collect(),
+        ..Default::default()
     })
 }
 
@@ -53,12 +53,18 @@ fn assigned(ranges: &[(u64, KeyRange)], repaired: u64) -> BTreeMap<RangeId, Assi
     ranges.iter().map(range).collect()
 }
 
+fn assign(store: &Store, revision: u64, ranges: BTreeMap<RangeId, Assigned>) {
+    store
+        .assign(&Assignment { history: History(1), revision, ranges, ..Assignment::default() })
+        .unwrap();
+}
+
 /// A store whose one replica has joined the feed at 10.
 fn joined() -> (TempDir, Store, Load) {
     let dir = TempDir::new().unwrap();
     let store = Store::open(dir.path()).unwrap();
-    store.assign(History(1), 1, &assigned(&[(RANGE.0, KeyRange::default())], 0)).unwrap();
-    let start = Some(pb::FeedStart { run: 1, feed: 1, gap: true });
+    assign(&store, 1, assigned(&[(RANGE.0, KeyRange::default())], 0));
+    let start = Some(pb::FeedStart { run: 1, feed: 1, gap: true, writes_layouts: true });
     store
         .apply(Update { start, tables: tables(&[]), through: Lsn(10), ..Update::default() })
         .unwrap();
@@ -67,14 +73,7 @@ fn joined() -> (TempDir, Store, Load) {
 }
 
 fn activate(store: &Store, load: Load, lsn: u64) {
-    let log_floor = Position::end_of(Lsn(lsn));
-    let origin = Origin {
-        lsn: Lsn(lsn),
-        log_floor,
-        horizon_micros: None,
-        cause: load.cause.clone(),
-        schema: pb::Schema::default(),
-    };
+    let origin = Origin::seeded(Lsn(lsn), load.cause.clone());
     assert!(store.activate(&load, origin).unwrap());
 }
 
@@ -91,7 +90,7 @@ fn feed(store: &Store, events: &[Event], through: u64) {
 }
 
 fn replica(store: &Store) -> Arc<Replica> {
-    store.replicas().all_ready[0].clone()
+    store.replicas().loaded[0].clone()
 }
 
 /// The version and `key=value` of each row, unless no snapshot can be taken.
@@ -101,7 +100,7 @@ fn rows(store: &Store) -> Option<(u64, String)> {
         .pin(&store.replicas().cover(&Span { table: TABLE, keys: key_range(1, 2) }).unwrap())
         .unwrap()
         .filter(|pinned| pinned.lsn <= store.frontier().visible(TABLE))?;
-    let batches = Vec::from_iter(std::iter::from_fn(|| pinned.rows(&mut piece).unwrap()));
+    let batches = Vec::from_iter(std::iter::from_fn(|| pinned.rows(&mut piece, None).unwrap()));
     let show = |row: watchd_proto::Frame<'_>| match Cells(row.cells()).next() {
         Some(Ok(Cell::Text(text))) => format!("{}={}", row.key()[0], String::from_utf8_lossy(text)),
         other => panic!("{other:?}"),
@@ -114,7 +113,7 @@ fn rows(store: &Store) -> Option<(u64, String)> {
 
 fn log_after(store: &Store, lsn: u64) -> Result<Vec<(u64, u64)>, Reason> {
     match replica(store)
-        .read_after(&key_range(1, 2), Position::end_of(Lsn(lsn)), usize::MAX)
+        .read_after(&key_range(1, 2), Position::end_of(Lsn(lsn)), usize::MAX, false)
         .unwrap()
     {
         LogRead::Events { batches, .. } => Ok(batches
@@ -141,7 +140,7 @@ fn the_seam_applies_exactly_the_events_after_the_snapshot() {
     );
     store
         .ingest(std::slice::from_ref(&load))
-        .put(&batch(&[(0, 0, Op::Row, 1, Some("a"))]))
+        .put(&batch(&[(0, 0, Op::Row, 1, Some("a"))]), None)
         .unwrap();
     activate(&store, load, 20);
     assert_eq!(rows(&store), Some((30, "1=a 2=b".into())));
@@ -156,7 +155,7 @@ fn a_large_load_keeps_rows_that_come_out_of_order_and_leaves_nothing_if_it_is_cu
     let order = (0..100).filter(|key| key % 7 != 0).chain((0..100).step_by(7)).chain(100..120);
     let mut ingest = store.ingest(std::slice::from_ref(&load));
     for key in order {
-        assert_eq!(ingest.put(&batch(&[(0, 0, Op::Row, key, Some(value))])).unwrap(), 1);
+        assert_eq!(ingest.put(&batch(&[(0, 0, Op::Row, key, Some(value))]), None).unwrap(), 1);
     }
     let files = |extension: &str| {
         let paths = std::fs::read_dir(dir.path()).unwrap().map(|entry| entry.unwrap().path());
@@ -164,7 +163,7 @@ fn a_large_load_keeps_rows_that_come_out_of_order_and_leaves_nothing_if_it_is_cu
     };
     assert_eq!(files("intake"), 1);
     ingest.flush().unwrap();
-    ingest.put(&batch(&[(0, 0, Op::Row, 200, Some("never flushed"))])).unwrap();
+    ingest.put(&batch(&[(0, 0, Op::Row, 200, Some("never flushed"))]), None).unwrap();
     drop(ingest);
     assert_eq!(files("intake"), 0);
     activate(&store, load, 10);
@@ -205,9 +204,8 @@ fn an_unchanged_value_follows_its_row_to_a_new_key_and_is_never_guessed() {
     );
     assert_eq!(rows(&store), Some((20, "2=big".into())));
 
-    let before = replica(&store);
     feed(&store, &[(30, 1, Op::Insert, 3, None)], 30);
-    assert!(before.is_retired());
+    assert_eq!(replica(&store).continuity().broken.as_ref().unwrap().after, 29);
     assert_eq!(
         store.replicas().loading.of_table(TABLE)[0].1.cause.reason(),
         Reason::RowUnavailable
@@ -219,9 +217,12 @@ fn a_held_table_shows_nothing_newer_until_it_is_let_go() {
     let (_dir, store) = ready();
     let events = batch(&[(20, 0, Op::Insert, 1, Some("a"))]);
     store
-        .apply(Update { tables: tables(&[5]), events, through: Lsn(20), ..Update::default() })
+        .apply(Update { tables: tables(&[15]), events, through: Lsn(20), ..Update::default() })
         .unwrap();
-    assert_eq!((store.frontier().visible(TABLE), rows(&store)), (Lsn(5), None));
+    assert_eq!((store.frontier().visible(TABLE), rows(&store)), (Lsn(15), None));
+    store.apply(Update { tables: tables(&[5]), ..Update::default() }).unwrap();
+    assert_eq!(store.frontier().visible(TABLE), Lsn(15), "a later reader takes nothing back");
+    assert_eq!(store.frontier().frozen[&TABLE].version.lsn, Lsn(10));
     store.apply(Update { tables: tables(&[30]), ..Update::default() }).unwrap();
     assert_eq!(store.frontier().visible(TABLE), Lsn(20), "the hold is ahead of this node");
     store.apply(Update { tables: tables(&[]), ..Update::default() }).unwrap();
@@ -287,7 +288,7 @@ fn a_replica_outlives_splits_gives_up_just_what_moves_and_is_voided_by_a_repair(
         20,
     );
     let outer = [(7, key_range(1, 2)), (9, key_range(3, 4))];
-    store.assign(History(1), 10, &assigned(&outer, 0)).unwrap();
+    assign(&store, 10, assigned(&outer, 0));
     assert_eq!(
         (rows(&store), &store.replicas().ready_ranges[..]),
         (Some((20, "1=a 3=c".into())), &[RangeId(7), RangeId(9)][..])
@@ -297,7 +298,7 @@ fn a_replica_outlives_splits_gives_up_just_what_moves_and_is_voided_by_a_repair(
     drop(store);
 
     let store = Store::open(dir.path()).unwrap();
-    store.assign(History(1), 12, &assigned(&[(11, key_range(1, 4))], 0)).unwrap();
+    assign(&store, 12, assigned(&[(11, key_range(1, 4))], 0));
     store.apply(Update { tables: tables(&[]), ..Update::default() }).unwrap();
     let loading = |store: &Store| {
         store
@@ -314,7 +315,7 @@ fn a_replica_outlives_splits_gives_up_just_what_moves_and_is_voided_by_a_repair(
         "what it gave up is not its own again"
     );
 
-    store.assign(History(1), 14, &assigned(&[(13, key_range(1, 4))], 13)).unwrap();
+    assign(&store, 14, assigned(&[(13, key_range(1, 4))], 13));
     store.apply(Update { tables: tables(&[]), ..Update::default() }).unwrap();
     assert_eq!(loading(&store), [(key_range(1, 4), Reason::Repaired)]);
 }
@@ -338,7 +339,7 @@ fn a_pin_costs_other_tables_none_of_their_log() {
     let mut ranges = assigned(&[(RANGE.0, KeyRange::default())], 0);
     let span = Span { table: busy, keys: KeyRange::default() };
     ranges.insert(RangeId(8), Assigned { span, repaired: 0 });
-    store.assign(History(1), 8, &ranges).unwrap();
+    assign(&store, 8, ranges);
     let tracked = [TABLE, busy].map(|table| pb::TableSchema { table: table.0, schema: None });
     let tables = Some(pb::FeedTables { tracked: tracked.into(), ..Default::default() });
     store.apply(Update { tables, ..Update::default() }).unwrap();
@@ -358,9 +359,58 @@ fn a_pin_costs_other_tables_none_of_their_log() {
 fn changes_stay_counted_when_another_range_is_assigned() {
     let (_dir, store) = ready();
     let mine = (RANGE.0, key_range(1, 2));
-    store.assign(History(1), 2, &assigned(std::slice::from_ref(&mine), 0)).unwrap();
+    assign(&store, 2, assigned(std::slice::from_ref(&mine), 0));
     feed(&store, &[(20, 0, Op::Insert, 1, Some("a"))], 20);
-    store.assign(History(1), 3, &assigned(&[mine, (7, key_range(2, 3))], 0)).unwrap();
+    assign(&store, 3, assigned(&[mine, (7, key_range(2, 3))], 0));
     let counter = store.replicas().ready.of_table(TABLE)[0].1.counter.clone();
     assert_eq!(counter.changes.load(std::sync::atomic::Ordering::Relaxed), 1);
+}
+
+#[test]
+fn a_repair_logs_exactly_what_differs_after_the_old_log_and_survives_a_restart() {
+    let (dir, store) = ready();
+    let before = [1, 2, 3].map(|key| (20, u64::from(key), Op::Insert, key, Some("a")));
+    feed(&store, &before, 20);
+    let start = Some(pb::FeedStart { run: 1, feed: 2, gap: true, writes_layouts: true });
+    store
+        .apply(Update { start, tables: tables(&[]), through: Lsn(30), ..Update::default() })
+        .unwrap();
+    feed(&store, &[(40, 0, Op::Insert, 5, Some("a")), (60, 0, Op::Update, 5, Some("b"))], 60);
+    assert_eq!(store.frontier().frozen[&TABLE].version.lsn, Lsn(20));
+
+    let load = store.replicas().loading.of_table(TABLE)[0].1.clone();
+    let seeded = [(1, "a"), (3, "b"), (4, "a"), (5, "a")]
+        .map(|(key, value)| (0, 0, Op::Row, key, Some(value)));
+    store.ingest(std::slice::from_ref(&load)).put(&batch(&seeded), None).unwrap();
+    let base = store.base_of(&load).unwrap();
+    let pinned = store.pin(std::slice::from_ref(&base)).unwrap().unwrap();
+    feed(&store, &[(70, 0, Op::Delete, 1, Some(""))], 70);
+    // One slot, so that rows can differ.
+    let schema = pb::Schema { columns: vec![pb::Column::default()], ..Default::default() };
+    let tracked = vec![pb::TableSchema { table: TABLE.0, schema: Some(schema) }];
+    store
+        .apply(Update {
+            tables: Some(pb::FeedTables { tracked, ..Default::default() }),
+            ..Update::default()
+        })
+        .unwrap();
+    let origin = store.repair(&load, &base, &pinned, Origin::seeded(Lsn(50), load.cause.clone()));
+    assert!(store.activate(&load, origin.unwrap().unwrap()).unwrap());
+    drop((pinned, base, load));
+    drop(store);
+
+    let store = Store::open(dir.path()).unwrap();
+    assert_eq!(rows(&store), Some((70, "3=b 4=a 5=b".into())));
+    let read =
+        replica(&store).read_after(&key_range(1, 2), Position::end_of(Lsn(10)), usize::MAX, false);
+    let Ok(LogRead::Events { batches, .. }) = read else { panic!("the old log is gone") };
+    let show = |it: watchd_proto::Frame<'_>| {
+        format!("{}:{:?}{}", it.position().lsn.0, it.op(), it.key()[0])
+    };
+    assert_eq!(
+        Vec::from_iter(batches.iter().flat_map(Batch::frames).map(show)).join(" "),
+        "20:Insert1 20:Insert2 20:Insert3 40:Insert5 60:Update5 60:Remove2 60:Row3 60:Row4 70:Delete1"
+    );
+    let [repair] = &replica(&store).continuity().repairs.clone()[..] else { panic!() };
+    assert_eq!((repair.after, repair.before, repair.missed()), (20, 60, pb::Missed::Any));
 }

@@ -1,17 +1,18 @@
 //! The one place where the frontier moves.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use prost::Message;
 use rocksdb::WriteBatch;
 use watchd_proto::pb::Reason;
-use watchd_proto::{Batch, History, Lsn, Position, RangeId, TableId, pb, planted};
+use watchd_proto::{Batch, History, Layout, Lsn, Position, RangeId, TableId, pb, planted};
 
 use super::changes::Changes;
-use super::db::{Db, META, Meta, SCHEMAS, StoreError, UNOBSERVED, decode, meta_key};
+use super::db::{Db, LAYOUTS, META, Meta, StoreError, UNOBSERVED, decode, meta_key};
 use super::frontier::{Frontier, Update};
+use super::frozen::Freezer;
 use super::replica::Replica;
 use super::replica_set::{Assigned, ReplicaSet};
 
@@ -19,14 +20,29 @@ use super::replica_set::{Assigned, ReplicaSet};
 const TAIL_BYTES_MAX: usize = 16 << 20;
 const TAIL_BATCHES_MAX: usize = 65_536;
 
+/// What a topology means for the store.
+#[derive(Default)]
+pub struct Assignment {
+    pub history: History,
+    /// Why the history before it ended.
+    pub cause: pb::Cause,
+    pub revision: u64,
+    pub ranges: BTreeMap<RangeId, Assigned>,
+    /// The tables whose logs outlive their ids.
+    pub ended: BTreeSet<TableId>,
+}
+
 pub struct Writer {
-    db: Arc<Db>,
+    pub(super) db: Arc<Db>,
     pub meta: Meta,
     pub replicas: ReplicaSet,
-    schemas: Arc<BTreeMap<TableId, Arc<pb::Schema>>>,
-    unobserved: Arc<BTreeMap<u64, pb::Unobserved>>,
-    /// The tables that the current subscription gets changes for.
-    tracked: Vec<TableId>,
+    pub(super) layouts: Arc<BTreeMap<TableId, Arc<Layout>>>,
+    pub(super) unobserved: Arc<BTreeMap<u64, pb::Unobserved>>,
+    pub(super) freezer: Freezer,
+    /// The tables that the current subscription gets changes for, with their layouts' revisions.
+    tracked: BTreeMap<TableId, u64>,
+    /// The held tables that have had changes from an earlier feed since their holds began.
+    held_across_feeds: BTreeSet<u64>,
     feed: u64,
     frontier_unpublished: bool,
 
@@ -37,15 +53,17 @@ pub struct Writer {
 
 impl Writer {
     pub fn recover(db: Arc<Db>) -> Result<Self, StoreError> {
-        let schemas =
-            db.records(SCHEMAS)?.into_iter().map(|(id, schema)| (TableId(id), Arc::new(schema)));
+        let layouts = db.records(LAYOUTS)?.into_iter();
+        let layouts = layouts.map(|(id, layout)| (TableId(id), Arc::new(Layout::new(layout))));
         Ok(Self {
             meta: decode(db.0.get(META)?)?.unwrap_or_default(),
             replicas: ReplicaSet::recover(db.clone())?,
-            schemas: Arc::new(schemas.collect()),
+            layouts: Arc::new(layouts.collect()),
+            freezer: Freezer::default(),
             unobserved: Arc::new(db.records(UNOBSERVED)?.into_iter().collect()),
             db,
-            tracked: Vec::new(),
+            tracked: BTreeMap::new(),
+            held_across_feeds: BTreeSet::new(),
             feed: 0,
             frontier_unpublished: true,
             tails: VecDeque::new(),
@@ -59,7 +77,8 @@ impl Writer {
             through: Lsn(self.meta.through),
             ordinal: self.meta.applied.ordinal,
             held: Arc::new(self.meta.held.clone()),
-            schemas: self.schemas.clone(),
+            layouts: self.layouts.clone(),
+            frozen: self.freezer.tables.clone(),
             unobserved: self.unobserved.clone(),
             feed: self.feed,
             run: self.meta.run,
@@ -68,37 +87,69 @@ impl Writer {
         })
     }
 
-    pub fn assign(
-        &mut self,
-        history: History,
-        revision: u64,
-        ranges: &BTreeMap<RangeId, Assigned>,
-    ) -> Result<(), StoreError> {
+    pub fn assign(&mut self, assignment: &Assignment) -> Result<(), StoreError> {
+        let Assignment { history, cause, revision, ranges, ended } = assignment;
         let mut write = WriteBatch::default();
-        let same_history = self.meta.history == history.0;
-        self.replicas.retire_where(&mut write, None, |_, _| !same_history);
-        self.replicas.assign(&mut write, ranges);
-        let unused = |table: &&TableId| ranges.values().all(|range| range.span.table != **table);
-        for table in self.schemas.keys().filter(unused).copied().collect::<Vec<_>>() {
-            Arc::make_mut(&mut self.schemas).remove(&table);
-            write.delete(meta_key(SCHEMAS, table.0));
-        }
-        if !same_history {
+        if self.meta.history != history.0 {
+            self.end_history(&mut write, cause);
             self.meta = Meta { history: history.0, ..Meta::default() };
         }
+        for replica in &self.replicas.index().loaded {
+            if ended.contains(&replica.span.table) && !replica.continuity().is_former() {
+                self.end_replica(&mut write, replica);
+            }
+        }
+        self.replicas.assign(&mut write, ranges, ended);
+        let mut repaired = BTreeMap::new();
+        for range in ranges.values() {
+            let latest = repaired.entry(range.span.table).or_default();
+            *latest = range.repaired.max(*latest);
+        }
+        self.drop_layouts(&mut write, |table| !repaired.contains_key(&table));
+        self.freezer.retain(|table, rows| {
+            let oldest = rows.pieces.iter().map(|piece| piece.replica.revision).min();
+            repaired.get(&table).is_some_and(|latest| oldest >= Some(*latest))
+        });
         self.frontier_unpublished = true;
-        self.meta.revision = revision;
+        self.meta.revision = *revision;
         self.tracked.clear();
         write.put(META, self.meta.encode_to_vec());
         Ok(self.db.0.write(write)?)
     }
 
-    /// Remembers `schema` if it has more columns than the one we have.
-    pub fn widen(&mut self, write: &mut WriteBatch, table: TableId, schema: pb::Schema) {
-        if self.schemas.get(&table).is_none_or(|known| known.columns.len() < schema.columns.len()) {
-            write.put(meta_key(SCHEMAS, table.0), schema.encode_to_vec());
-            Arc::make_mut(&mut self.schemas).insert(table, Arc::new(schema));
-            self.frontier_unpublished = true;
+    fn end_history(&mut self, write: &mut WriteBatch, cause: &pb::Cause) {
+        let replicas = self.replicas.index();
+        self.replicas.retire_loads(write, |_| true);
+        self.fed_replicas().iter().for_each(|replica| self.strand(write, replica, cause));
+        if cause.reason() == Reason::HistoryForked {
+            for replica in &self.replicas.index().past {
+                self.replicas.change(write, replica, |it| {
+                    it.past.iter_mut().for_each(|past| past.is_forked = true)
+                });
+            }
+        }
+        self.freeze(&self.meta.clone(), &replicas);
+        self.drop_layouts(write, |_| true);
+        for table in std::mem::take(&mut self.unobserved).keys() {
+            write.delete(meta_key(UNOBSERVED, *table));
+        }
+    }
+
+    fn drop_layouts(&mut self, write: &mut WriteBatch, is_unused: impl Fn(TableId) -> bool) {
+        for table in Vec::from_iter(self.layouts.keys().copied().filter(|table| is_unused(*table)))
+        {
+            Arc::make_mut(&mut self.layouts).remove(&table);
+            write.delete(meta_key(LAYOUTS, table.0));
+        }
+    }
+
+    /// A new reader may know less than the last one did, until it has the newest topology.
+    fn adopt(&mut self, write: &mut WriteBatch, table: TableId, layout: pb::Layout) {
+        let age = |it: &pb::Layout| (it.revision, it.slots.len());
+        let known = self.layouts.get(&table).map(|known| &known.stored);
+        if known.is_none_or(|known| *known != layout && age(known) <= age(&layout)) {
+            write.put(meta_key(LAYOUTS, table.0), layout.encode_to_vec());
+            Arc::make_mut(&mut self.layouts).insert(table, Arc::new(Layout::new(layout)));
         }
     }
 
@@ -110,28 +161,32 @@ impl Writer {
             events.split_through(self.meta.applied.into());
         }
         let mut changes = Changes::new(&db, &events);
+        let replicas_before = self.replicas.index();
         if let Some(start) = start {
-            self.feed = start.feed;
+            if std::mem::replace(&mut self.feed, start.feed) != start.feed {
+                self.held_across_feeds.extend(self.meta.held.keys());
+            }
             self.meta.run = start.run;
             if start.gap {
                 self.skip_gap(&mut changes.write, through, last_commit.unwrap_or_default());
             }
         }
         if let Some(tables) = tables {
-            self.follow_tables(&mut changes.write, tables);
+            self.follow_tables(&mut changes.write, tables, &before);
         }
 
         let replicas = self.replicas.index();
         for event in events.frames() {
-            let concerned = replicas.ready.concerned(event);
-            for (index, (_, part)) in concerned.iter().enumerate() {
-                part.counter.count(event);
-                // A truncate concerns each part of a replica, and must be logged once.
-                if !concerned[..index]
-                    .iter()
-                    .any(|(_, earlier)| earlier.replica.id == part.replica.id)
-                {
-                    changes.apply(&part.replica, event)?;
+            for concerned in [replicas.ready.concerned(event), replicas.stale.concerned(event)] {
+                for (index, (_, part)) in concerned.iter().enumerate() {
+                    part.counter.count(event);
+                    // A truncate concerns each part of a replica, and must be logged once.
+                    if !concerned[..index]
+                        .iter()
+                        .any(|(_, earlier)| earlier.replica.id == part.replica.id)
+                    {
+                        changes.apply(&part.replica, event)?;
+                    }
                 }
             }
             for (_, load) in replicas.loading.concerned(event) {
@@ -140,9 +195,12 @@ impl Writer {
                 load.stashed_bytes.fetch_add(bytes, Ordering::Relaxed);
             }
         }
-        for (replica, cause) in std::mem::take(&mut changes.failed).into_values() {
-            self.replicas.retire(&mut changes.write, replica.id, Some(&cause));
+        for (replica, failure) in std::mem::take(&mut changes.failed).into_values() {
+            let held = self.meta.held.get(&replica.span.table.0).copied();
+            let after = held.map_or(failure.after, |held| held.min(failure.after));
+            self.break_replica(&mut changes.write, &replica, pb::Break { after, ..failure });
         }
+        self.freeze(&before, &replicas_before);
 
         self.meta.through = self.meta.through.max(through.0);
         let applied = [
@@ -172,42 +230,69 @@ impl Writer {
         Ok(())
     }
 
-    /// Moves to a feed that does not reach back to us. No replica survives that.
+    /// Moves to a feed that does not reach back to us. Every replica needs a repair.
     fn skip_gap(&mut self, write: &mut WriteBatch, through: Lsn, last_commit: pb::Commit) {
         let cause = Reason::SlotAdvanced.because(format!(
             "the replication slot is past {}, where a node had stopped: \
              it was advanced or recreated, or the WAL budget ran out",
             Lsn(self.meta.through)
         ));
-        self.replicas.retire_where(write, Some(&cause), |_, is_ready| is_ready);
-        self.replicas.retire_where(write, None, |_, _| true);
+        self.fed_replicas().iter().for_each(|replica| self.cut_off(write, replica, &cause));
+        self.replicas.retire_loads(write, |_| true);
         self.meta.through = through.0;
         self.meta.last_commit = last_commit;
-        self.meta.applied = Position::end_of(through).into();
+        self.meta.applied = Position::end_of(through).max(self.meta.applied.into()).into();
     }
 
-    fn follow_tables(&mut self, write: &mut WriteBatch, tables: pb::FeedTables) {
-        let mut tracked: Vec<TableId> =
-            tables.tracked.iter().map(|tracked| TableId(tracked.table)).collect();
-        tracked.sort_unstable();
-        self.replicas.retire_where(write, None, |table, _| tracked.binary_search(&table).is_err());
-        self.replicas.may_have_gaps = true;
-        self.tracked = tracked;
+    fn follow_tables(&mut self, write: &mut WriteBatch, mut tables: pb::FeedTables, before: &Meta) {
+        self.tracked.clear();
         for pb::TableSchema { table, schema } in tables.tracked {
-            self.widen(write, TableId(table), schema.unwrap_or_default());
+            let layout = tables.layouts.remove(&table);
+            let table = TableId(table);
+            self.adopt(
+                write,
+                table,
+                layout.unwrap_or_else(|| pb::Layout::of(&schema.unwrap_or_default())),
+            );
+            self.tracked.insert(table, self.layouts[&table].stored.revision);
         }
-        self.meta.held = tables.held;
+        for replica in self.fed_replicas() {
+            if !self.tracked.contains_key(&replica.span.table) {
+                self.end_replica(write, &replica);
+            }
+        }
+        // What has been shown was vouched for, whatever a later reader doubts.
+        let hold = |(table, at): (u64, u64)| (table, at.max(before.visible(TableId(table)).0));
+        self.meta.held = tables.held.into_iter().map(hold).collect();
         if *self.unobserved != tables.unobserved {
-            let before = std::mem::replace(&mut self.unobserved, Arc::new(tables.unobserved));
-            for table in before.keys().filter(|table| !self.unobserved.contains_key(table)) {
+            let known = std::mem::replace(&mut self.unobserved, Arc::new(tables.unobserved));
+            for table in known.keys().filter(|table| !self.unobserved.contains_key(table)) {
                 write.delete(meta_key(UNOBSERVED, *table));
             }
             for (table, now) in
-                self.unobserved.iter().filter(|(table, now)| before.get(table) != Some(now))
+                self.unobserved.iter().filter(|(table, now)| known.get(table) != Some(now))
             {
                 write.put(meta_key(UNOBSERVED, *table), now.encode_to_vec());
             }
         }
+        for replica in self.fed_replicas() {
+            let table = replica.span.table;
+            if let Some(mut new) = self.layouts[&table].stored.break_since(replica.layout_revision)
+            {
+                new.after = new.after.max(before.visible(table).0);
+                if new.is_guess && self.held_across_feeds.contains(&table.0) {
+                    new.set_missed(pb::Missed::Any);
+                }
+                self.break_replica(write, &replica, new);
+            }
+        }
+        self.held_across_feeds.retain(|table| self.meta.held.contains_key(table));
+        let is_void = |it: &Replica| {
+            !self.tracked.contains_key(&it.span.table)
+                || self.layouts[&it.span.table].stored.break_since(it.layout_revision).is_some()
+        };
+        self.replicas.retire_loads(write, is_void);
+        self.replicas.may_have_gaps = true;
     }
 
     /// Lets the keys of tracked tables that no replica has join the feed where it is now.
@@ -217,9 +302,9 @@ impl Writer {
     }
 
     fn keep_in_memory(&mut self, replica: &Arc<Replica>, events: Batch) {
-        self.tails.push_back((Arc::downgrade(replica), events.bytes().len()));
-        self.tail_bytes += events.bytes().len();
-        replica.log.lock().note_live(events);
+        let bytes = replica.log.lock().note_live(events);
+        self.tails.push_back((Arc::downgrade(replica), bytes));
+        self.tail_bytes += bytes;
         while (self.tail_bytes > TAIL_BYTES_MAX || self.tails.len() > TAIL_BATCHES_MAX)
             && let Some((oldest, bytes)) = self.tails.pop_front()
         {

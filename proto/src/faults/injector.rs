@@ -28,6 +28,7 @@ pub enum Bug {
     KeptToken,
     IgnoredDamage,
     IgnoredRewrite,
+    MissedDifference,
 }
 
 /// A step that makes something durable.

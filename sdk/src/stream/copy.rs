@@ -22,15 +22,15 @@ pub struct ConsumerCopy {
     ahead: Vec<(KeyRange, Lsn)>,
     alters: BTreeMap<Position, pb::Alter>,
     /// Those that it has not reached, and those that it is in.
-    repairs_ahead: Vec<pb::Repair>,
-    repairs_begun: Vec<pb::Repair>,
+    repairs_ahead: Vec<pb::RepairWindow>,
+    repairs_begun: Vec<pb::RepairWindow>,
 }
 
-fn keys_of(repair: &pb::Repair) -> KeyRange {
+fn keys_of(repair: &pb::RepairWindow) -> KeyRange {
     Span::from(repair.span.clone().unwrap_or_default()).keys
 }
 
-fn base(repair: &pb::Repair) -> Position {
+fn base(repair: &pb::RepairWindow) -> Position {
     Position::end_of(Lsn(repair.after))
 }
 
@@ -63,7 +63,8 @@ impl ConsumerCopy {
 
     /// What to ask a node for, to go on with `keys`.
     pub fn watched_spans(&self, keys: KeyRange) -> Vec<pb::WatchedSpan> {
-        let is_open = |repair: &&pb::Repair| self.after < Position::end_of(Lsn(repair.before));
+        let is_open =
+            |repair: &&pb::RepairWindow| self.after < Position::end_of(Lsn(repair.before));
         let repairs = Vec::from_iter(
             self.repairs_begun.iter().filter(is_open).map(|it| (keys_of(it), it.id)),
         );
@@ -90,9 +91,9 @@ impl ConsumerCopy {
         }
     }
 
-    pub fn expect_repair(&mut self, repair: pb::Repair) {
+    pub fn expect_repair(&mut self, repair: pb::RepairWindow) {
         let is_begun =
-            |it: &pb::Repair| it.id == repair.id && keys_of(it).covers(&keys_of(&repair));
+            |it: &pb::RepairWindow| it.id == repair.id && keys_of(it).covers(&keys_of(&repair));
         if !self.repairs_begun.iter().any(is_begun) {
             self.repairs_ahead.push(repair);
         }
@@ -105,15 +106,15 @@ impl ConsumerCopy {
     }
 
     /// The first repair that the consumer cannot pass, and its base.
-    pub fn dead_end(&self, mode: pb::WatchMode) -> Option<(Position, &pb::Repair)> {
+    pub fn dead_end(&self, mode: pb::WatchMode) -> Option<(Position, &pb::RepairWindow)> {
         let is_gap =
-            |it: &pb::Repair| mode == pb::WatchMode::Events && it.missed() == pb::Missed::Any;
+            |it: &pb::RepairWindow| mode == pb::WatchMode::Events && it.missed() == pb::Missed::Any;
         let ends = self.repairs_ahead.iter().filter(|it| it.is_final || is_gap(it));
         ends.map(|it| (base(it), it)).min_by_key(|(base, _)| *base)
     }
 
     /// Begins the repairs that follow `position`. Returns the worst, unless the consumer is in one as bad.
-    pub fn begin_repairs(&mut self, position: Position) -> Option<pb::Repair> {
+    pub fn begin_repairs(&mut self, position: Position) -> Option<pb::RepairWindow> {
         self.repairs_begun.retain(|it| position <= Position::end_of(Lsn(it.before)));
         let open =
             self.repairs_begun.iter().filter(|it| position < Position::end_of(Lsn(it.before)));
@@ -143,7 +144,7 @@ impl ConsumerCopy {
 
     /// At the end of a history, goes where its repairs lead. Returns the newest of those versions.
     pub fn cross(&mut self) -> Option<Version> {
-        let next = |it: pb::Repair| Some((keys_of(&it), Version::from(it.next?)));
+        let next = |it: pb::RepairWindow| Some((keys_of(&it), Version::from(it.next?)));
         let next = Vec::from_iter(self.repairs_begun.drain(..).filter_map(next));
         self.ahead = next.iter().map(|(keys, version)| (keys.clone(), version.lsn)).collect();
         self.after = Position::end_of(self.ahead.iter().map(|(_, lsn)| *lsn).min()?);

@@ -24,7 +24,7 @@ pub enum FollowEvent {
     /// By table: versions at which there must be no progress.
     Unobserved(BTreeMap<u64, pb::Unobserved>),
     Alters(Vec<pb::Alter>),
-    Repairs(Vec<pb::Repair>),
+    Repairs(Vec<pb::RepairWindow>),
     /// It covers what follows.
     Sighting(pb::Sighting),
     /// The streams are of no further use.

@@ -443,7 +443,9 @@ impl WatchTask {
     }
 
     fn wants_previews(&self) -> bool {
-        self.watched.iter().all(|it| it.selection.wants_previews && !it.selection.wants_old)
+        // A preview could take the consumer past the base of a repair.
+        self.mode == pb::WatchMode::Rows
+            && self.watched.iter().all(|it| it.selection.wants_previews && !it.selection.wants_old)
     }
 
     /// A table's own position was vouched for when the consumer got there, whatever a later reader

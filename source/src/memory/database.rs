@@ -90,7 +90,7 @@ impl Database {
         self.append(Entry::Put { table: table.clone(), id, value });
     }
 
-    /// Creates the table, or changes its columns. `sets` is a row's id and new value.
+    /// Creates the table, or changes its key. `sets` is a row's id and new value.
     pub fn alter(&mut self, table: &TableName, sets: Option<(u64, u64)>) {
         self.append(Entry::Ddl { table: table.clone(), kind: DdlKind::Alter, sets });
     }

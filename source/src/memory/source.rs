@@ -1,6 +1,6 @@
 //! The contract, over a [`Database`].
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -18,7 +18,8 @@ use crate::error::{Result, SourceError};
 use crate::snapshot::{Notice, Snapshot};
 use crate::source::{Backlog, Connection, Continuity, Source};
 use crate::stream::{
-    Attached, Barrier, ChangeStream, Positions, Session, SourceStatus, StreamEvent, Transactions,
+    Attached, Barrier, ChangeStream, Disputes, Positions, Session, SourceStatus, StreamEvent,
+    Transactions,
 };
 
 /// Few, so that a backlog comes in several parts.
@@ -271,10 +272,10 @@ impl ChangeStream for MemoryStream {
         }
     }
 
-    fn track(&mut self, tables: &[TrackedTable]) -> Result<BTreeSet<TableId>> {
+    fn track(&mut self, tables: &[TrackedTable]) -> Result<Disputes> {
         let columns = |table: &TrackedTable| downcast::<Definition>(&*table.current).columns;
         self.tables = tables.iter().map(|table| (columns(table), table.id)).collect();
-        Ok(BTreeSet::new())
+        Ok(Disputes::new())
     }
 
     fn skip_misfit(&mut self) {}

@@ -54,13 +54,20 @@ impl TableDescription for Definition {
     fn classify(&self, later: &dyn TableDescription) -> TableChange {
         let later: &Self = downcast(later);
         if self.columns != later.columns {
-            TableChange::Breaking("a column was altered".into())
+            TableChange::Breaking("its key was altered".into())
         } else if self.storage != later.storage {
-            TableChange::Unknown("the table was rewritten".into())
+            TableChange::Repair(pb::Break::of_ddl(
+                "the table was rewritten",
+                pb::Missed::Unspecified,
+            ))
         } else if self.touched != later.touched {
             TableChange::Harmless
         } else {
             TableChange::None
         }
+    }
+
+    fn slots(&self, _: &dyn TableDescription, slots: &[pb::Slot]) -> Vec<pb::Slot> {
+        slots.to_vec()
     }
 }

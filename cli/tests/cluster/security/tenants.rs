@@ -54,8 +54,11 @@ pub async fn see_their_own_keys_alone(site: &Site) {
         span(salaries.id, 4, Some(4)),
     ] {
         let spans = vec![own.clone(), other.clone()];
-        let watched =
-            spans.iter().map(|span| pb::WatchedSpan { span: Some(span.clone()), after: None });
+        let watched = spans.iter().map(|span| pb::WatchedSpan {
+            repair: 0,
+            span: Some(span.clone()),
+            after: None,
+        });
         let watch = pb::WatchRequest { spans: watched.collect(), ..Default::default() };
         let codes = [
             data.watch(watch).await.err(),

@@ -1,24 +1,19 @@
 //! Performs a reader's effects as the node's own driver does, but with delays that the seed picks.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::FutureExt;
 use rand::RngExt;
 use watchd_node::feed::{Feed, ResumeCheck};
 use watchd_node::reader::{
-    ComparisonOutcome, Effect, Event as ReaderEvent, PendingComparison, Reader, ReaderSettings,
-    StreamingEffect, StreamingEvent,
+    Effect, Event as ReaderEvent, Reader, ReaderSettings, StreamingEffect, StreamingEvent,
 };
 use watchd_proto::pb::update_source_request::Update;
-use watchd_proto::{Epoch, History, Lease, Lsn, Moment, TableId, Topology, pb};
-use watchd_source::memory::{MemorySource, TableRows};
-use watchd_source::{
-    ChangeStream, Claim, Claimant, Connection, Result, Session, Source, TableDescription,
-};
+use watchd_proto::{Epoch, History, Lease, Lsn, Moment, Topology, pb};
+use watchd_source::memory::MemorySource;
+use watchd_source::{ChangeStream, Claim, Claimant, Connection, Result, Session, Source};
 
 use super::event::{Call, Event};
-use super::follower::{Follower, rows_in};
 use crate::sim::event_queue::EventQueue;
 
 pub struct Driver {
@@ -38,11 +33,7 @@ struct Attachment {
     feed: Arc<Feed>,
     /// Once nodes may subscribe.
     checkpoint: Option<pb::Checkpoint>,
-    /// For each table that is being compared, the source's side once it has been read.
-    comparisons: BTreeMap<TableId, Option<Scanned>>,
 }
-
-type Scanned = (Lsn, TableRows, Arc<dyn TableDescription>);
 
 struct HasLease(bool);
 
@@ -140,9 +131,6 @@ impl Driver {
                 self.attachment().session.acknowledge(positions);
             }
             Effect::Streaming(AnswerBarrier(answer)) => self.barrier = Some(answer),
-            Effect::Streaming(CancelComparison(table)) => {
-                _ = self.attachment().comparisons.remove(&table)
-            }
             Effect::Streaming(RegisterTables(plan)) => {
                 let changes = at_once(plan.into_changes(&self.source))?;
                 let history = self.attachment().feed.history;
@@ -153,14 +141,8 @@ impl Driver {
                 self.update(queue, history, Update::Checkpoint(checkpoint));
             }
             effect => {
-                match &effect {
-                    Effect::Streaming(OpenFeed(checkpoint)) => {
-                        self.attachment().checkpoint = Some(checkpoint.clone())
-                    }
-                    Effect::Streaming(Compare(table, _)) => {
-                        _ = self.attachment().comparisons.insert(*table, None)
-                    }
-                    _ => {}
+                if let Effect::Streaming(OpenFeed(checkpoint)) = &effect {
+                    self.attachment().checkpoint = Some(checkpoint.clone());
                 }
                 delay(queue, Event::Perform(self.call, effect));
             }
@@ -183,26 +165,13 @@ impl Driver {
         delay(queue, Event::Update(self.call, request));
     }
 
-    /// `followers` are all of the nodes' stores.
-    pub fn perform(
-        &mut self,
-        queue: &mut EventQueue<Event>,
-        effect: Effect,
-        topology: &Topology,
-        followers: &[&Follower],
-    ) {
-        let answer = self.try_perform(queue, &effect, topology, followers);
+    pub fn perform(&mut self, queue: &mut EventQueue<Event>, effect: Effect, topology: &Topology) {
+        let answer = self.try_perform(queue, &effect, topology);
         let event = match answer.unwrap_or_else(|error| Some(ReaderEvent::Failed(error))) {
             Some(answer) => Event::Answer(self.call, answer),
-            None if self.is_cancelled(&effect) => return,
             None => return queue.within(20..100, Event::Perform(self.call, effect)),
         };
         delay(queue, event);
-    }
-
-    fn is_cancelled(&mut self, effect: &Effect) -> bool {
-        matches!(effect, Effect::Streaming(StreamingEffect::Compare(table, _))
-            if !self.attachment().comparisons.contains_key(table))
     }
 
     /// `None` if it must be tried again.
@@ -211,7 +180,6 @@ impl Driver {
         queue: &mut EventQueue<Event>,
         effect: &Effect,
         topology: &Topology,
-        followers: &[&Follower],
     ) -> Result<Option<ReaderEvent>> {
         let has_lease = self.role.as_ref().is_some_and(|(_, lease)| lease.is_valid(moment(queue)));
         let claim = |topology| Claim::new(topology, Arc::new(HasLease(has_lease)));
@@ -244,22 +212,17 @@ impl Driver {
                     session: attached.session,
                     feed: Arc::new(feed),
                     checkpoint: None,
-                    comparisons: BTreeMap::new(),
                 });
                 ReaderEvent::Attached { floor: attached.floor, run: attached.run }
             }
             Effect::Streaming(effect) => {
-                return Ok(self.perform_streaming(effect, followers)?.map(ReaderEvent::Streaming));
+                return Ok(self.perform_streaming(effect)?.map(ReaderEvent::Streaming));
             }
             other => unreachable!("nothing here leads to {other:?}"),
         }))
     }
 
-    fn perform_streaming(
-        &mut self,
-        effect: &StreamingEffect,
-        followers: &[&Follower],
-    ) -> Result<Option<StreamingEvent>> {
+    fn perform_streaming(&mut self, effect: &StreamingEffect) -> Result<Option<StreamingEvent>> {
         let Attachment { session, feed, .. } = self.attachment();
         Ok(match effect {
             StreamingEffect::ReadCatalog(scope) => {
@@ -273,39 +236,7 @@ impl Driver {
                 let check = feed.check_resume(Lsn(checkpoint.through), seen)?;
                 (check != ResumeCheck::Unproved).then_some(StreamingEvent::CheckpointAgrees)
             }
-            StreamingEffect::Compare(table, pending) => self
-                .compare(*table, pending, followers)
-                .map(|outcome| StreamingEvent::Compared(*table, outcome)),
             other => unreachable!("{other:?} takes no time"),
-        })
-    }
-
-    /// Reads the source, and at a later call compares that with every node that has got as far.
-    fn compare(
-        &mut self,
-        table: TableId,
-        pending: &PendingComparison,
-        followers: &[&Follower],
-    ) -> Option<ComparisonOutcome> {
-        let source = self.source.clone();
-        let scanned = self.attachment().comparisons.get_mut(&table)?;
-        let Some((position, rows, description)) = scanned.take() else {
-            let snapshot = at_once(source.snapshot(&Default::default(), &drop)).ok()?;
-            let mut rows = TableRows::new();
-            let mut visit = |batch| rows.extend(rows_in(&batch));
-            let description = at_once(snapshot.scan(&pending.name, &*pending.verified, &mut visit));
-            *scanned = Some((snapshot.position(), rows, description.ok()?));
-            return None;
-        };
-        let mut are_equal = true;
-        for follower in followers {
-            let replica =
-                follower.replicas.get(&table).filter(|_| follower.frontier >= position)?;
-            are_equal &= replica.rows(position)? == rows;
-        }
-        Some(match are_equal {
-            true => ComparisonOutcome::Equal(position, description),
-            false => ComparisonOutcome::Different,
         })
     }
 }

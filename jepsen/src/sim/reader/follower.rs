@@ -30,6 +30,7 @@ pub struct Replica {
     /// Every change since it joined the feed.
     log: Vec<(Lsn, u64, u64)>,
     joined: Lsn,
+    layout_revision: u64,
 }
 
 fn row_of(frame: Frame<'_>) -> (u64, u64) {
@@ -40,7 +41,7 @@ fn row_of(frame: Frame<'_>) -> (u64, u64) {
     numbers.next().zip(numbers.next()).expect("a row is two numbers")
 }
 
-pub fn rows_in(batch: &Batch) -> TableRows {
+fn rows_in(batch: &Batch) -> TableRows {
     batch.frames().map(row_of).collect()
 }
 
@@ -86,8 +87,15 @@ impl Follower {
         if let Some(tables) = message.tables {
             let mut known = std::mem::take(&mut self.replicas);
             for id in tables.tracked.iter().map(|tracked| TableId(tracked.table)) {
-                let joining = || Replica { joined: self.frontier, ..Replica::default() };
-                self.replicas.insert(id, known.remove(&id).unwrap_or_else(joining));
+                let layout = tables.layouts.get(&id.0).cloned().unwrap_or_default();
+                let joining = || Replica {
+                    joined: self.frontier,
+                    layout_revision: layout.revision,
+                    ..Replica::default()
+                };
+                let kept =
+                    known.remove(&id).filter(|it| layout.break_since(it.layout_revision).is_none());
+                self.replicas.insert(id, kept.unwrap_or_else(joining));
             }
             self.held = tables.held;
             self.unobserved = tables.unobserved;
@@ -132,7 +140,7 @@ fn copy(
         let known = source.fingerprint_decoder()(fingerprint).ok()?;
         let snapshot = source.snapshot(&pb::SourceIdentity::default(), &drop).await.ok()?;
         (snapshot.run() == run).then_some(())?;
-        let rows = snapshot.copy(name, &*known, &[]).await.ok()?.next().await.ok()?;
+        let rows = snapshot.copy(name, &*known, &[], false).await.ok()?.next().await.ok()?;
         Some((snapshot.position(), rows_in(&rows.unwrap_or_default())))
     };
     copy.now_or_never()?

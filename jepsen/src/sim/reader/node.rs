@@ -67,6 +67,7 @@ impl Node {
         let span =
             |table: &watchd_proto::Table| Span { table: table.id, keys: KeyRange::default() };
         let subscribe = pb::Subscribe {
+            reads_layouts: true,
             after: Some(Version { history, lsn: frontier }.into()),
             spans: self.topology.tables.values().map(|table| span(table).into()).collect(),
             ..Default::default()

@@ -107,14 +107,8 @@ impl World {
             Event::Perform(call, _) | Event::Answer(call, _)
                 if call != self.nodes[call.node].driver.call => {}
             Event::Perform(call, effect) => {
-                let (drivers, stores): (Vec<_>, Vec<_>) = self
-                    .nodes
-                    .iter_mut()
-                    .map(|node| ((&mut node.driver, &node.topology), &node.store))
-                    .unzip();
-                if let Some((driver, topology)) = drivers.into_iter().nth(call.node) {
-                    driver.perform(&mut self.queue, effect, topology, &stores);
-                }
+                let node = &mut self.nodes[call.node];
+                node.driver.perform(&mut self.queue, effect, &node.topology);
             }
             Event::Answer(call, event) => {
                 self.nodes[call.node].driver.handle(&mut self.queue, event)

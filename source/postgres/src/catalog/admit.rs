@@ -89,6 +89,7 @@ impl Admission<'_> {
             attachments: tree.iter().filter_map(attachment).collect(),
             publication_changed_by: self.publication.changed_by.clone(),
             mark: Some(table.schema_mark + tree.iter().map(|relation| relation.mark).sum::<i64>()),
+            columns_mark: Some(tree.iter().flat_map(|relation| relation.columns_mark).sum()),
             toasts: tree.iter().filter_map(toast).collect(),
             unlistings: Default::default(),
         })

@@ -44,6 +44,10 @@ pub struct Relation {
     pub logged: bool,
     /// Changes when the relation is rewritten, truncated or attached again.
     pub storage: String,
+    /// Changes with any DDL on a column.
+    pub columns_mark: Option<i64>,
+    /// The transaction that made it as a partition, unless it has been truncated or rewritten since.
+    pub born_by: Option<u32>,
     /// The oid of the table for its large values, or zero.
     pub toast: u32,
     /// The transaction that made that table neither made this one nor changed a column of it.
@@ -86,6 +90,8 @@ pub struct Attribute {
     pub loose: bool,
     /// Rows from before the column was added have its default.
     pub backfilled: bool,
+    /// That default, unless it is long.
+    pub fill: Option<String>,
     pub readable: Option<bool>,
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use watchd_proto::pb::Missed;
 use watchd_proto::{Malformed, TableName, pb};
 use watchd_source::TableChange;
 
@@ -49,6 +50,9 @@ pub struct Fingerprint {
     /// It changes with any DDL on the table, its partitions or its schema, even DDL that is undone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mark: Option<i64>,
+    /// The same for DDL on columns alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub columns_mark: Option<i64>,
     /// By oid, for the table and the partitions that could be made unlogged.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub toasts: BTreeMap<u32, Toast>,
@@ -103,7 +107,7 @@ pub struct Attachment {
 }
 
 impl Column {
-    fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         &self.described.name
     }
 
@@ -115,6 +119,11 @@ impl Column {
             now.described.type_name
         )
     }
+}
+
+/// Only the rows can tell whether this has changed any.
+pub fn doubtful(why: impl Into<String>) -> TableChange {
+    TableChange::Repair(pb::Break::of_ddl(why, Missed::Unspecified))
 }
 
 impl Fingerprint {
@@ -156,23 +165,38 @@ impl Fingerprint {
         self.reordered.get(&relation).map_or(column, |places| places[column])
     }
 
-    pub fn classify(&self, now: &Fingerprint) -> TableChange {
-        if let Some(change) = self.breaking_change(now) {
+    pub fn column(&self, number: i16) -> Option<&Column> {
+        self.columns.iter().find(|column| column.number == number)
+    }
+
+    /// `is_streamed` says that what has happened to its files and partitions needs no repair.
+    pub fn classify(&self, now: &Fingerprint, is_streamed: bool) -> TableChange {
+        if let Some(change) = self.replacement(now) {
+            TableChange::Replaced(change)
+        } else if let Some(change) = self.key_change(now) {
             TableChange::Breaking(change)
         } else if let Some(change) = self.unpublished_time(now) {
-            TableChange::Breaking(format!("{change}, so some changes may not have been published"))
-        } else if self.storage != now.storage {
-            TableChange::Unknown(self.storage_change(now))
+            TableChange::Repair(pb::Break::of_ddl(
+                format!("{change}, so some changes may not have been published"),
+                Missed::Any,
+            ))
+        } else if let Some(change) = self.value_change(now) {
+            TableChange::Repair(pb::Break {
+                is_certain: true,
+                ..pb::Break::of_ddl(change, Missed::Unspecified)
+            })
+        } else if self.storage != now.storage && !is_streamed {
+            doubtful(self.storage_change(now))
         } else if self.key_constraint != now.key_constraint {
-            TableChange::Unknown("its key's index was made again".into())
+            doubtful("its key's index was made again")
         } else if self
             .name_versions
             .iter()
-            .any(|(oid, old)| now.name_versions.get(oid) != Some(old))
+            .any(|(oid, old)| now.name_versions.get(oid).is_some_and(|new| new != old))
         {
-            TableChange::Unknown("something that its values name may have been renamed".into())
+            doubtful("something that its values name may have been renamed")
         } else if self.has_new_alterable_type(now) {
-            TableChange::Unknown("a new column's type may have changed since it was added".into())
+            doubtful("a new column's type may have changed since it was added")
         } else if self != now {
             TableChange::Harmless
         } else {
@@ -203,7 +227,9 @@ impl Fingerprint {
                     && !now.attachments.contains_key(oid)
             }
         };
-        if self.publication_changed_by != now.publication_changed_by {
+        if self.membership != now.membership {
+            Some("the table was published again, or its filter or column list changed")
+        } else if self.publication_changed_by != now.publication_changed_by {
             Some("the publication was altered")
         } else if now
             .unlistings
@@ -231,38 +257,41 @@ impl Fingerprint {
             .any(|oid| !is_label(oid) && !was_known(oid))
     }
 
-    fn breaking_change(&self, now: &Fingerprint) -> Option<String> {
-        let altered = |(index, old): (usize, &Column)| {
-            let Some(new) = now.columns.iter().find(|new| new.number == old.number) else {
-                return Some(format!("column {} was dropped", old.name()));
-            };
-            if old.name() != new.name() {
-                Some(format!("column {} was renamed to {}", old.name(), new.name()))
-            } else if old.type_oid != new.type_oid {
-                Some(old.type_change(new))
-            } else {
-                let ahead = now.columns.get(index).filter(|ahead| ahead.number != old.number)?;
-                Some(format!("column {} is now published", ahead.name()))
-            }
+    /// After these, a column's number does not say which slot it has.
+    fn replacement(&self, now: &Fingerprint) -> Option<String> {
+        if self.oid != now.oid || now.last_attribute < self.last_attribute {
+            return Some("another table has taken its name".into());
+        }
+        let is_revealed =
+            |new: &&Column| new.number <= self.last_attribute && self.column(new.number).is_none();
+        Some(format!("column {} is now published", now.columns.iter().find(is_revealed)?.name()))
+    }
+
+    fn key_change(&self, now: &Fingerprint) -> Option<String> {
+        if !self.key_columns().map(|it| it.number).eq(now.key_columns().map(|it| it.number)) {
+            return Some(format!(
+                "its key changed from ({}) to ({})",
+                self.key_names(),
+                now.key_names()
+            ));
+        }
+        let mut pairs = self.key_columns().zip(now.key_columns());
+        pairs
+            .find(|(old, new)| !old.described.is_read_as(&new.described))
+            .map(|(old, new)| old.type_change(new))
+    }
+
+    /// What changes the text of values, or what they mean.
+    fn value_change(&self, now: &Fingerprint) -> Option<String> {
+        let retyped = |old: &Column| {
+            now.column(old.number)
+                .filter(|new| new.type_oid != old.type_oid)
+                .map(|new| old.type_change(new))
         };
-        let mut added = now.columns.iter().skip(self.columns.len());
-        let is_redefined =
-            |&(oid, old): &(&u32, &String)| now.type_definitions.get(oid) != Some(old);
-        if self.oid != now.oid {
-            Some("another table has taken its name".into())
-        } else if self.membership != now.membership {
-            Some("the table was published again, or its filter or column list changed".into())
-        } else if let Some(change) = self.columns.iter().enumerate().find_map(altered) {
-            Some(change)
-        } else if let Some(column) =
-            added.find(|new| new.backfilled || new.number <= self.last_attribute)
-        {
-            Some(format!("column {} was added with values for existing rows", column.name()))
-        } else if self.dropped != now.dropped {
-            Some("a column was added and dropped again".into())
-        } else if self.key != now.key {
-            Some(format!("its key changed from ({}) to ({})", self.key_names(), now.key_names()))
-        } else {
+        let is_redefined = |&(oid, old): &(&u32, &String)| {
+            now.type_definitions.get(oid).is_some_and(|new| new != old)
+        };
+        self.columns.iter().find_map(retyped).or_else(|| {
             let (oid, _) = self.type_definitions.iter().find(is_redefined)?;
             Some(match self.columns.iter().find(|column| column.type_oid == *oid) {
                 Some(column) => format!(
@@ -272,14 +301,14 @@ impl Fingerprint {
                 ),
                 None => "an enum label or a composite type within its columns changed".into(),
             })
-        }
+        })
     }
 
     /// Names the column whose change may have caused a rewrite, if there is one.
     fn storage_change(&self, now: &Fingerprint) -> String {
-        let mut kept = self.columns.iter().zip(&now.columns);
+        let mut kept = self.columns.iter().filter_map(|old| Some((old, now.column(old.number)?)));
         let resized = kept.find(|(old, new)| old.described.type_name != new.described.type_name);
-        match (resized, now.columns.get(self.columns.len())) {
+        match (resized, now.columns.iter().find(|new| new.number > self.last_attribute)) {
             (Some((old, new)), _) => format!("{}, which rewrote the table", old.type_change(new)),
             (None, Some(new)) => format!("column {} was added and the table rewritten", new.name()),
             (None, None) => {
@@ -288,8 +317,12 @@ impl Fingerprint {
         }
     }
 
+    pub fn key_columns(&self) -> impl Iterator<Item = &Column> {
+        self.key.iter().map(|index| &self.columns[*index as usize])
+    }
+
     fn key_names(&self) -> String {
-        Vec::from_iter(self.key.iter().map(|index| self.columns[*index as usize].name())).join(", ")
+        Vec::from_iter(self.key_columns().map(Column::name)).join(", ")
     }
 }
 

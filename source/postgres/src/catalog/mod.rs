@@ -7,6 +7,7 @@ mod fingerprint;
 mod key_advice;
 mod partition_keys;
 mod review;
+mod storage;
 mod traces;
 mod tripwire;
 
@@ -23,6 +24,7 @@ pub use self::description::{Description, fingerprint_of};
 use self::entries::{Document, Publication, Relation, Types};
 pub use self::fingerprint::Fingerprint;
 pub use self::partition_keys::PartitionKeys;
+pub use self::storage::Storage;
 pub use self::traces::DeletedRows;
 pub use self::tripwire::Tripwire;
 use self::tripwire::{EVERY_TABLE, ROLES};
@@ -36,6 +38,7 @@ const NO_SCHEMAS: &str = "(SELECT 0::oid AS oid, 0::oid AS pnpubid, 0::oid AS pn
 pub struct Published {
     /// An error says why the table cannot be watched.
     pub fingerprint: Result<Arc<Fingerprint>, String>,
+    pub storage: Arc<Storage>,
     /// The oids of the table, and then of its partitions.
     relations: Vec<u32>,
     /// Those of them that can have partitions.
@@ -194,6 +197,7 @@ fn describe(admission: &Admission<'_>, tree: &[Relation]) -> Published {
     }
     Published {
         fingerprint,
+        storage: Arc::new(Storage::new(tree, publication)),
         relations,
         parents,
         shared,

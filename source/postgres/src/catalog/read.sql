@@ -63,6 +63,14 @@ WITH RECURSIVE publication AS (
         SELECT ' moved ' || min(xmin::text) FROM pg_depend
         WHERE classid = 'pg_class'::regclass AND objid = c.oid AND refclassid = 'pg_namespace'::regclass
           AND EXISTS (SELECT FROM schemas) AND c.oid IN (SELECT rel FROM listed WHERE filtered)), ''),
+    'columns_mark', (SELECT sum(xmin::text::int8)::int8 FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0),
+    -- ATTACH writes every column's row, and PARTITION OF leaves them as it made them with the system columns'.
+    'born_by', CASE WHEN c.relispartition AND c.relfilenode IN (0, c.oid) THEN (
+      SELECT made.xmin::text::int8 FROM pg_attribute made
+      WHERE attrelid = c.oid AND attnum = -1 AND EXISTS (
+        SELECT FROM pg_attribute a
+        WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND a.attinhcount > 0
+          AND a.xmin = made.xmin AND a.cmin = made.cmin AND a.xmax = '0')) END,
     'toast', c.reltoastrelid::int8,
     'toast_is_alone', (
       SELECT made.xmin <> ALL (SELECT xmin FROM pg_attribute WHERE attrelid = c.oid)
@@ -87,7 +95,9 @@ WITH RECURSIVE publication AS (
         'number', attnum, 'name', attname, 'dropped', attisdropped, 'generated', attgenerated,
         'type_oid', atttypid::int8, 'type_name', format_type(atttypid, atttypmod), 'not_null', attnotnull,
         'loose', attcollation IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic),
-        'backfilled', atthasmissing, 'readable', has_column_privilege(c.oid, attnum, 'SELECT'))
+        'backfilled', atthasmissing,
+        'fill', CASE WHEN octet_length(array_to_string(attmissingval, '')) <= 8192 THEN array_to_string(attmissingval, '') END,
+        'readable', has_column_privilege(c.oid, attnum, 'SELECT'))
       FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
     'indexes', ARRAY(
       SELECT json_build_object(

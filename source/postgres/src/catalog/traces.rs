@@ -41,6 +41,8 @@ pub struct DeletedRows {
     labels: BTreeMap<u32, u32>,
     /// By publication: its schemas.
     schemas: BTreeMap<u32, u32>,
+    /// By relation: the new heaps into which it has been rewritten.
+    rewrites: BTreeMap<u32, u32>,
     /// See [`Unlistings`].
     next_xid: i64,
     horizon: i64,
@@ -56,6 +58,8 @@ pub struct Traces {
     /// Its changes may have been published through another filter or column list.
     pub other_filter: bool,
     pub renamed_label: bool,
+    /// By anything that copies its rows, which TRUNCATE does not.
+    pub was_rewritten: bool,
 }
 
 /// The SQL that counts the deleted rows of `catalog` that meet `condition`, for each `key` of `keys`.
@@ -101,6 +105,13 @@ impl DeletedRows {
                 &sorted(partitions),
             ),
             count(3, "pg_enum", &label_indexes, "enumtypid = key", &published.shared.enums),
+            count(
+                5,
+                "pg_class",
+                &["pg_class_relname_nsp_index"],
+                "relname = ('pg_temp_' || key)::name",
+                &relations,
+            ),
         ];
         if publication.has_column_lists {
             let index = ["pg_publication_namespace_pnnspid_pnpubid_index"];
@@ -121,8 +132,8 @@ impl DeletedRows {
         // First, so that the traces below the horizon are gone when they are counted.
         let horizon = sql.query_one(HORIZON, &[]).await?.get(1);
         let mut rows = Self { horizon, ..Self::default() };
-        let Self { partitions, parents, entries, labels, schemas, .. } = &mut rows;
-        let kinds = [partitions, parents, entries, labels, schemas];
+        let Self { partitions, parents, entries, labels, schemas, rewrites, .. } = &mut rows;
+        let kinds = [partitions, parents, entries, labels, schemas, rewrites];
         for message in sql.simple_query(&statements).await? {
             if let SimpleQueryMessage::Row(row) = message
                 && !row.is_empty()
@@ -138,8 +149,8 @@ impl DeletedRows {
     }
 
     pub fn is_empty(&self) -> bool {
-        let Self { partitions, parents, entries, labels, schemas, .. } = self;
-        [partitions, parents, entries, labels, schemas].iter().all(|rows| rows.is_empty())
+        let Self { partitions, parents, entries, labels, schemas, rewrites, .. } = self;
+        [partitions, parents, entries, labels, schemas, rewrites].iter().all(|rows| rows.is_empty())
     }
 
     pub fn unlistings(&self, table: &Published) -> Option<Unlistings> {
@@ -170,6 +181,7 @@ impl DeletedRows {
                 .sum::<u32>() as usize,
             was_elsewhere: any(&self.parents) || any(&self.entries) || had_schema,
             other_filter: is_filtered && had_schema || self.unlistings(table).is_some(),
+            was_rewritten: any(&self.rewrites),
             renamed_label: self.labels.keys().any(|oid| table.shared.contains(oid)),
         }
     }

@@ -129,6 +129,7 @@ async fn describe(
         }
         let mut description = Description::new(fingerprint, ddl_through);
         description.movable = partition_keys.movable(&description.fingerprint);
+        description.storage = table.storage.clone();
         description.traces = deleted.traces(table);
         Ok(Arc::new(description) as Arc<dyn TableDescription>)
     };

@@ -11,11 +11,13 @@
 mod commits;
 mod definitions;
 
+use std::convert::Infallible;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tokio_postgres::{Client, CopyOutStream};
 use watchd_proto::{
     Batch, BatchBuilder, Cell, Cells, Header, KeyCodec, KeyRange, Lsn, Malformed, TableName, pb,
@@ -23,7 +25,7 @@ use watchd_proto::{
 use watchd_source::{Rows, Snapshot, SourceError, TableChange, TableDescription, async_trait};
 
 use self::definitions::Definitions;
-use crate::catalog::{CatalogReader, Description, Fingerprint, fingerprint_of};
+use crate::catalog::{CatalogReader, Fingerprint, fingerprint_of};
 use crate::settings::PostgresSource;
 use crate::slot::{self, Purpose};
 use crate::wire::{ConnectionConfig, PostgresError, copy_text, quote_ident, quote_literal};
@@ -83,37 +85,24 @@ impl ExportedSnapshot {
         Ok(Self { lsn, run: slot::run(&sql).await?, sql, source: source.clone() })
     }
 
-    /// Runs `read`, and releases the locks that it took. If someone waits for those, it ends the
-    /// session instead: every query on the table would queue behind that someone.
+    async fn pid(&self) -> Result<i32, PostgresError> {
+        Ok(self.sql.query_one("SELECT pg_backend_pid()", &[]).await?.get(0))
+    }
+
+    /// Runs `read`, and releases the locks that it took. If someone waits for those, it ends the session instead.
     async fn giving_way<T>(
         &self,
         read: impl Future<Output = Result<T, PostgresError>>,
     ) -> Result<T, PostgresError> {
-        let pid: i32 = self.sql.query_one("SELECT pg_backend_pid()", &[]).await?.get(0);
+        let pid = self.pid().await?;
         self.sql.batch_execute("SAVEPOINT unlocked").await?;
-        let blocked = async {
-            tokio::time::sleep(BLOCKING_MAX).await;
-            let monitor = self.source.connection.sql().await?;
-            loop {
-                if let Some(blocked) = monitor.query_opt(BLOCKED, &[&pid]).await? {
-                    return Ok::<(_, i32), PostgresError>((monitor, blocked.get(0)));
-                }
-                tokio::time::sleep(BLOCKING_MAX).await;
-            }
+        let result = tokio::select! {
+            biased;
+            Err(why) = end_when_blocking(self.source.connection.clone(), pid) => return Err(why),
+            result = read => result?,
         };
-        let (monitor, blocked) = tokio::select! {
-            result = read => {
-                let result = result?;
-                self.sql.batch_execute("ROLLBACK TO unlocked").await?;
-                return Ok(result);
-            }
-            blocked = blocked => blocked?,
-        };
-        // Dropping the client would not do: its connection reads a COPY to the end first.
-        monitor.execute("SELECT pg_terminate_backend($1)", &[&pid]).await?;
-        Err(PostgresError::transient(format!(
-            "it gave way to PostgreSQL pid {blocked}, which needs a lock on the table"
-        )))
+        self.sql.batch_execute("ROLLBACK TO unlocked").await?;
+        Ok(result)
     }
 
     /// Starts to copy at least the rows in `ranges` of a table that is known as `known`.
@@ -135,7 +124,14 @@ impl ExportedSnapshot {
         let relations: Vec<u32> = table.storage.keys().copied().collect();
         let unchanged =
             sql.query_one(FILES_UNCHANGED, &[&name.quoted(), &table.oid, &relations]).await?;
-        if matches!(known.classify(&table), TableChange::Breaking(_))
+        // The reader finds whatever else has happened, and then has the rows loaded again.
+        let is_known = match known.classify(&table, true) {
+            TableChange::None | TableChange::Harmless => true,
+            TableChange::Repair(it) => !it.is_certain && it.missed() == pb::Missed::Unspecified,
+            TableChange::Replaced(_) | TableChange::Breaking(_) => false,
+        };
+        if !is_known
+            || known.schema() != table.schema()
             || unchanged.get::<_, Option<bool>>(0) != Some(true)
         {
             return Err(changed());
@@ -169,7 +165,7 @@ impl ExportedSnapshot {
         Ok(TableCopy {
             name: name.clone(),
             schema,
-            fingerprint: table,
+            yielding: JoinSet::new(),
             rows_estimate,
             codec,
             lines,
@@ -193,9 +189,14 @@ impl Snapshot for ExportedSnapshot {
         name: &TableName,
         known: &dyn TableDescription,
         ranges: &[KeyRange],
+        gives_way: bool,
     ) -> Result<Box<dyn Rows>, SourceError> {
+        let mut yielding = JoinSet::new();
+        if gives_way {
+            yielding.spawn(end_when_blocking(self.source.connection.clone(), self.pid().await?));
+        }
         let copy = self.start_copy(name, fingerprint_of(known), ranges).await;
-        Ok(Box::new(copy.map_err(of_read)?))
+        Ok(Box::new(TableCopy { yielding, ..copy.map_err(of_read)? }))
     }
 
     async fn scan(
@@ -203,18 +204,36 @@ impl Snapshot for ExportedSnapshot {
         name: &TableName,
         known: &dyn TableDescription,
         visit: &mut (dyn FnMut(Batch) + Send),
-    ) -> Result<Arc<dyn TableDescription>, SourceError> {
+    ) -> Result<(), SourceError> {
         let read = async {
             let mut copy =
                 self.start_copy(name, fingerprint_of(known), &[KeyRange::default()]).await?;
             while let Some(rows) = copy.read().await? {
                 visit(rows);
             }
-            let table =
-                Description::of_snapshot(&copy.fingerprint, fingerprint_of(known), self.lsn);
-            Ok(Arc::new(table) as Arc<dyn TableDescription>)
+            Ok(())
         };
         self.giving_way(read).await.map_err(of_read)
+    }
+}
+
+/// Every query on a table would queue behind a session that waits for our locks on it.
+async fn end_when_blocking(
+    source: ConnectionConfig,
+    pid: i32,
+) -> Result<Infallible, PostgresError> {
+    tokio::time::sleep(BLOCKING_MAX).await;
+    let monitor = source.sql().await?;
+    loop {
+        if let Some(blocked) = monitor.query_opt(BLOCKED, &[&pid]).await? {
+            // Dropping the client would not do: its connection reads a COPY to the end first.
+            monitor.execute("SELECT pg_terminate_backend($1)", &[&pid]).await?;
+            let blocked: i32 = blocked.get(0);
+            return Err(PostgresError::transient(format!(
+                "it gave way to PostgreSQL pid {blocked}, which needs a lock on the table"
+            )));
+        }
+        tokio::time::sleep(BLOCKING_MAX).await;
     }
 }
 
@@ -256,8 +275,8 @@ fn key_condition(codec: &KeyCodec, ranges: &[KeyRange]) -> Option<String> {
 struct TableCopy {
     name: TableName,
     schema: pb::Schema,
-    /// The table as the snapshot shows it.
-    fingerprint: Arc<Fingerprint>,
+    /// Has the task that ends the session if it is in somebody's way.
+    yielding: JoinSet<Result<Infallible, PostgresError>>,
     rows_estimate: u64,
     codec: KeyCodec,
     /// `None` once all are read.
@@ -301,16 +320,20 @@ impl TableCopy {
 
 #[async_trait]
 impl Rows for TableCopy {
-    fn schema(&self) -> pb::Schema {
-        self.schema.clone()
-    }
-
     fn estimate(&self) -> u64 {
         self.rows_estimate
     }
 
     async fn next(&mut self) -> Result<Option<Batch>, SourceError> {
-        self.read().await.map_err(of_read)
+        let read = self.read().await;
+        // That task returns just after it has ended the session.
+        if read.is_err()
+            && let Ok(Some(Ok(Err(why)))) =
+                timeout(BLOCKING_MAX / 10, self.yielding.join_next()).await
+        {
+            return Err(why.into());
+        }
+        read.map_err(of_read)
     }
 }
 

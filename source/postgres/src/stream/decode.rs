@@ -12,10 +12,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use watchd_proto::{
-    BatchBuilder, Cell, Cells as RowCells, Header, Lsn, Malformed, Op, TableId, pb,
+    BatchBuilder, Cell, Cells as RowCells, Header, Lsn, Malformed, Op, Position, TableId, pb,
 };
+use watchd_source::{Disputes, Reshape};
 
-use super::tables::{Tables, Tracked, Writes};
+use super::routes::{Place, Route, Router, Stage, stage_of};
+use super::tables::{Tables, Tracked, Writes, dispute};
 use crate::wire::pgoutput::{Message, Old, Relation, Tuple};
 
 /// The prefix of the logical messages that are our barriers.
@@ -35,19 +37,13 @@ pub enum Decoded {
     },
 }
 
-/// How a relation's tuples become rows.
-enum Route {
-    Ignore,
-    /// They do not fit the table as we know it. Harmless if they are older than its seed.
-    Misfit(TableId),
-    /// For each of the table's columns that the relation has, its place in a tuple.
-    Map(Arc<Tracked>, Vec<usize>),
-}
-
 /// A relation as the stream last described it.
 struct Described {
     relation: Relation,
-    route: Arc<Route>,
+    /// The start of the commit record of the transaction that did.
+    at: Lsn,
+    /// That of its last change, and for as long as these stay the same.
+    route: Option<(Arc<Route>, u64, Stage)>,
     writes: Writes,
 }
 
@@ -60,8 +56,10 @@ pub struct Decoder {
     relations: HashMap<u32, Described>,
     /// The frames of the open transaction that have not been taken yet.
     pub frames: BatchBuilder,
-    /// Tables that must end before the feed advances, since a change may or may not be theirs.
-    disputed: BTreeSet<TableId>,
+    router: Router,
+    disputed: Disputes,
+    /// Of the transactions that have ended.
+    reshapes: Vec<Reshape>,
     /// A relation is described again after any DDL on it, but a partition not after all on its table.
     may_follow_ddl: bool,
     open: Option<Open>,
@@ -76,13 +74,26 @@ pub struct Decoder {
 struct Open {
     /// Its position holds the next ordinal.
     header: Header,
+    commit_lsn: Lsn,
     barrier: Option<Vec<u8>>,
-    reseeded: BTreeSet<TableId>,
+    /// With whether an insert has been lost.
+    reseeded: BTreeSet<(TableId, bool)>,
     written: Vec<u32>,
     /// The relation that the last message described.
     described: Option<u32>,
     /// Tables whose changes were published as another's, while they were its partitions.
     strayed: BTreeSet<TableId>,
+}
+
+impl Open {
+    /// Of the next change.
+    fn place(&self) -> Place {
+        Place {
+            commit_lsn: self.commit_lsn,
+            xid: self.header.xid,
+            ordinal: self.header.position.ordinal,
+        }
+    }
 }
 
 struct PendingDelete {
@@ -96,9 +107,8 @@ impl PendingDelete {
     /// Whether moving the deleted row would give the insert of `new` into `relation`.
     fn may_move_to(&self, table: &Tracked, relation: u32, new: &[Cell<'_>]) -> bool {
         let old: Cells<'_> = RowCells(&self.row).flatten().collect();
-        let mut changed = (table.fingerprint.key.iter())
-            .filter(|column| old.get(**column as usize) != new.get(**column as usize))
-            .peekable();
+        let mut changed =
+            table.key.iter().filter(|slot| old.get(**slot) != new.get(**slot)).peekable();
         // Published by its root, a change does not name its partition.
         let is_same_partition = relation == self.relation && relation != table.fingerprint.oid;
         self.header.table == table.id
@@ -117,12 +127,12 @@ impl Decoder {
     }
 
     /// Returns the tables that earlier changes dispute.
-    pub fn use_tables(&mut self, tables: Tables) -> BTreeSet<TableId> {
-        let mut disputed = BTreeSet::new();
-        for described in self.relations.values_mut() {
-            described.route = Arc::new(route(&tables, &described.relation));
-            disputed.extend(tables.disputed_by(&described.relation, described.writes));
+    pub fn use_tables(&mut self, tables: Tables) -> Disputes {
+        let mut disputed = Disputes::new();
+        for described in self.relations.values() {
+            tables.add_disputes(&described.relation, described.writes, &mut disputed);
         }
+        self.router.use_tables(&tables, &mut disputed);
         self.tables = tables;
         disputed
     }
@@ -134,19 +144,28 @@ impl Decoder {
         may
     }
 
-    pub fn take_disputed(&mut self) -> BTreeSet<TableId> {
+    pub fn take_disputed(&mut self) -> Disputes {
         std::mem::take(&mut self.disputed)
+    }
+
+    pub fn take_reshapes(&mut self) -> Vec<Reshape> {
+        std::mem::take(&mut self.reshapes)
     }
 
     /// Whether the relation's changes become events, given the tables that we have.
     pub fn fits(&self, oid: u32) -> bool {
-        self.relations.get(&oid).is_some_and(|it| matches!(*it.route, Route::Map(..)))
+        let place = self.open.as_ref().map(Open::place).unwrap_or_default();
+        let known = self.tables.of_relation(oid).zip(self.relations.get(&oid));
+        known.is_some_and(|(table, it)| {
+            self.router.fits(table, &it.relation, stage_of(table, place))
+        })
     }
 
     pub fn decode(&mut self, message: Message<'_>) -> Result<Decoded, Malformed> {
         match message {
-            Message::Begin { xid, time_micros } => {
+            Message::Begin { commit_lsn, xid, time_micros } => {
                 self.open = Some(Open {
+                    commit_lsn,
                     header: Header { xid, time_micros, ..Header::default() },
                     ..Open::default()
                 });
@@ -155,9 +174,9 @@ impl Decoder {
             Message::Relation(relation) => {
                 let oid = relation.oid;
                 self.may_follow_ddl = true;
-                let route = Arc::new(route(&self.tables, &relation));
+                let at = self.open.as_ref().map_or(OPEN, |open| open.commit_lsn);
                 let writes = self.relations.get(&oid).map(|it| it.writes).unwrap_or_default();
-                self.relations.insert(oid, Described { relation, route, writes });
+                self.relations.insert(oid, Described { relation, at, route: None, writes });
                 self.open.iter_mut().for_each(|open| open.described = Some(oid));
                 return Ok(Decoded::Relation { oid });
             }
@@ -170,11 +189,7 @@ impl Decoder {
             Message::Delete { relation, old } => {
                 self.change(relation, Op::Delete, Some(old), None)?
             }
-            Message::Truncate { relations } => {
-                relations
-                    .into_iter()
-                    .try_for_each(|relation| self.change(relation, Op::Truncate, None, None))?;
-            }
+            Message::Truncate { relations } => self.truncate(&relations)?,
             Message::Logical { transactional: true, prefix, content }
                 if prefix == BARRIER_PREFIX.as_bytes() =>
             {
@@ -193,8 +208,10 @@ impl Decoder {
             let Described { relation, writes, .. } =
                 self.relations.get_mut(&oid).expect("it was described before its change");
             *writes = Writes { any: end, ignored: writes.ignored.min(end) };
-            self.disputed.extend(self.tables.disputed_by(relation, *writes));
+            self.tables.add_disputes(relation, *writes, &mut self.disputed);
         }
+        let stamped = |it: Reshape| Reshape { at: Position { lsn: end, ..it.at }, ..it };
+        self.reshapes.extend(self.router.reshapes.drain(..).map(stamped));
         for table in strayed {
             self.frames.push(Header { op: Op::Reseed, table, ..header }, &[], &[]);
             header.position.ordinal += 1;
@@ -214,6 +231,54 @@ impl Decoder {
         }
     }
 
+    /// A table is truncated if it is named, or all of its partitions are. Its first one stands for it.
+    fn truncate(&mut self, relations: &[u32]) -> Result<(), Malformed> {
+        let mut emptied = BTreeSet::new();
+        for &oid in relations {
+            let open = self.open.as_mut().ok_or(Malformed("stream"))?;
+            let header = Header { op: Op::Truncate, ..open.header };
+            open.header.position.ordinal += 1;
+            open.described = None;
+            self.note_write(oid);
+            let Some(table) = self.tables.of_relation(oid).cloned() else { continue };
+            self.may_follow_ddl = true;
+            if oid != table.fingerprint.oid
+                && !table.storage.leaves.iter().all(|it| relations.contains(it))
+            {
+                self.reseed(header, table.id, false);
+            } else if emptied.insert(table.id) {
+                self.flush_delete();
+                self.frames.push(Header { table: table.id, ..header }, &[], &[]);
+            }
+        }
+        Ok(())
+    }
+
+    fn note_write(&mut self, oid: u32) {
+        let (Some(open), Some(Described { writes, .. })) =
+            (&mut self.open, self.relations.get_mut(&oid))
+        else {
+            return;
+        };
+        if std::mem::replace(&mut writes.any, OPEN) != OPEN {
+            open.written.push(oid);
+        }
+        if self.tables.of_relation(oid).is_none() {
+            writes.ignored = OPEN;
+        }
+    }
+
+    fn reseed(&mut self, header: Header, table: TableId, loses_insert: bool) {
+        if self.open.as_mut().is_some_and(|open| open.reseeded.insert((table, loses_insert))) {
+            self.flush_delete();
+            self.frames.push(
+                Header { op: Op::Reseed, table, partial: !loses_insert, ..header },
+                &[],
+                &[],
+            );
+        }
+    }
+
     fn change(
         &mut self,
         oid: u32,
@@ -223,55 +288,76 @@ impl Decoder {
     ) -> Result<(), Malformed> {
         let open = self.open.as_mut().ok_or(Malformed("stream"))?;
         let header = Header { op, ..open.header };
+        let place = open.place();
         open.header.position.ordinal += if op == Op::Update && old.is_some() { 2 } else { 1 };
-        let Described { route, writes, .. } = match self.relations.entry(oid) {
-            Entry::Occupied(described) => described.into_mut(),
-            // Version 14 describes no relation anew when publish_via_partition_root changes. That
-            // change ends every table, and later DDL is described, so the catalog is right for the rest.
-            Entry::Vacant(vacant) => {
-                let Some(relation) = self.tables.describe(oid) else { return Ok(()) };
-                self.may_follow_ddl = true;
-                let route = Arc::new(route(&self.tables, &relation));
-                vacant.insert(Described { relation, route, writes: Writes::default() })
-            }
-        };
-        let route = route.clone();
-        if std::mem::replace(&mut writes.any, OPEN) != OPEN {
-            open.written.push(oid);
-        }
-        if matches!(*route, Route::Ignore) {
-            writes.ignored = OPEN;
-        }
         // Published by its root, a partition shows only in being described before its first change.
-        let partition = open.described.take().filter(|last| *last != oid && op != Op::Truncate);
-        let partition = partition.and_then(|oid| Some(&self.relations.get(&oid)?.relation));
-        let trusted = partition.is_none_or(|partition| {
-            let id = |oid| self.tables.of_relation(oid).map(|table| table.id);
-            open.strayed.extend(id(partition.oid).filter(|own| Some(*own) != id(oid)));
-            self.tables.of_relation(oid).is_some_and(|root| is_sound_partition(root, partition))
+        let partition = open.described.take().filter(|last| *last != oid);
+        // Version 14 describes no relation anew when publish_via_partition_root changes. That
+        // change is a gap for every table, and later DDL is described, so the catalog is right for the rest.
+        if let Entry::Vacant(vacant) = self.relations.entry(oid) {
+            let Some(relation) = self.tables.describe(oid) else { return Ok(()) };
+            self.may_follow_ddl = true;
+            vacant.insert(Described {
+                relation,
+                at: place.commit_lsn,
+                route: None,
+                writes: Writes::default(),
+            });
+        }
+        self.note_write(oid);
+        let is_trusted = partition.is_none_or(|partition| self.check_partition(oid, partition));
+        let Some(table) = self.tables.of_relation(oid).cloned() else { return Ok(()) };
+        let route = self.route(&table, oid, place);
+        self.may_follow_ddl |= table.fingerprint.partitioned;
+        let header = Header { table: table.id, ..header };
+        let places =
+            route.places.as_ref().filter(|_| is_trusted && (route.is_keyed || op == Op::Insert));
+        let expressed = places.ok_or(Inexpressible).and_then(|places| {
+            self.express(header, oid, &table, places, old.map(|old| old.tuple), new)
         });
-        let table = match &*route {
-            Route::Ignore => return Ok(()),
-            Route::Misfit(table) => *table,
-            Route::Map(table, _) if !trusted => table.id,
-            Route::Map(table, places) => {
-                self.may_follow_ddl |= table.fingerprint.partitioned;
-                let header = Header { table: table.id, ..header };
-                let expressed = match op {
-                    Op::Truncate if oid != table.fingerprint.oid => Err(Inexpressible),
-                    _ => self.express(header, oid, table, places, old.map(|old| old.tuple), new),
-                };
-                if expressed.is_ok() {
-                    return Ok(());
-                }
-                table.id
-            }
-        };
-        if self.open.as_mut().is_some_and(|open| open.reseeded.insert(table)) {
-            self.flush_delete();
-            self.frames.push(Header { op: Op::Reseed, table, ..header }, &[], &[]);
+        if expressed.is_err() {
+            // A partition that is not known may have any later change in this transaction too.
+            self.reseed(header, table.id, op == Op::Insert || !is_trusted);
         }
         Ok(())
+    }
+
+    fn route(&mut self, table: &Tracked, oid: u32, place: Place) -> Arc<Route> {
+        let described = self.relations.get_mut(&oid).expect("it was described before its change");
+        let stage = stage_of(table, place);
+        if let Some((route, ..)) = described
+            .route
+            .as_ref()
+            .filter(|(_, generation, at)| (*generation, *at) == (self.router.generation, stage))
+        {
+            return route.clone();
+        }
+        let route = Arc::new(self.router.route(
+            table,
+            (&described.relation, described.at),
+            place,
+            &mut self.disputed,
+        ));
+        described.route = Some((route.clone(), self.router.generation, stage));
+        route
+    }
+
+    /// For the first change of a partition that is published as `root`. Whether that is an event of the root's table.
+    fn check_partition(&mut self, root: u32, partition: u32) -> bool {
+        let (Some(open), Some(described)) = (&mut self.open, self.relations.get(&partition)) else {
+            return true;
+        };
+        let id = |oid| self.tables.of_relation(oid).map(|table| table.id);
+        open.strayed.extend(id(partition).filter(|own| Some(*own) != id(root)));
+        let Some(table) = self.tables.of_relation(root) else { return false };
+        // The transaction that makes a partition can truncate it and leave no sign. A parent's xid is below its children's.
+        let may_have_made = |by: &u32| by.wrapping_sub(open.header.xid).cast_signed() >= 0;
+        if table.changed.is_some() && table.storage.born.get(&partition).is_some_and(may_have_made)
+        {
+            let why = "a partition was written by the transaction that made it";
+            dispute(&mut self.disputed, table.id, pb::Break::of_ddl(why, pb::Missed::Unspecified));
+        }
+        is_sound_partition(table, &described.relation)
     }
 
     fn express(
@@ -279,13 +365,13 @@ impl Decoder {
         mut header: Header,
         relation: u32,
         table: &Tracked,
-        places: &[usize],
+        places: &[Option<usize>],
         old: Option<Tuple<'_>>,
         new: Option<Tuple<'_>>,
     ) -> Result<(), Inexpressible> {
         let old = arrange(old, places)?;
         let mut new = arrange(new, places)?;
-        let key = &table.fingerprint.key;
+        let key = &table.key;
         // An unchanged value is never NULL, so a NULL in the old tuple only means "not logged".
         for (cell, old) in new.iter_mut().zip(&old) {
             if *cell == Cell::Unchanged && matches!(old, Cell::Text(_)) {
@@ -293,7 +379,7 @@ impl Decoder {
             }
         }
         let partial = new.contains(&Cell::Unchanged);
-        let same_key = |column: &u32| old.get(*column as usize) == new.get(*column as usize);
+        let same_key = |slot: &usize| old.get(*slot) == new.get(*slot);
         let deletes = !old.is_empty() && !key.iter().all(same_key);
         if !new.is_empty() {
             encode_key(table, &new, &mut self.key)?;
@@ -326,8 +412,6 @@ impl Decoder {
             self.row.clear();
             new.iter().for_each(|cell| cell.write(&mut self.row));
             self.frames.push(Header { partial, ..header }, &self.key, &self.row);
-        } else if header.op == Op::Truncate {
-            self.frames.push(header, &[], &[]);
         }
         Ok(())
     }
@@ -335,11 +419,14 @@ impl Decoder {
 
 type Cells<'a> = smallvec::SmallVec<[Cell<'a>; 16]>;
 
-/// A tuple's cells in the table's order. Empty if there is no tuple.
-fn arrange<'a>(tuple: Option<Tuple<'a>>, places: &[usize]) -> Result<Cells<'a>, Inexpressible> {
+/// A tuple's cells by slot. Empty if there is no tuple.
+fn arrange<'a>(
+    tuple: Option<Tuple<'a>>,
+    places: &[Option<usize>],
+) -> Result<Cells<'a>, Inexpressible> {
     let Some(tuple) = tuple else { return Ok(Cells::new()) };
     let cells: Cells<'a> = tuple.cells().collect();
-    let cell = |place: &usize| match cells.get(*place) {
+    let cell = |place: &Option<usize>| match place.map_or(Some(&Cell::Null), |it| cells.get(it)) {
         // It could not be converted from the database's encoding.
         Some(Cell::Text(text)) if std::str::from_utf8(text).is_err() => Err(Inexpressible),
         cell => cell.copied().ok_or(Inexpressible),
@@ -349,8 +436,8 @@ fn arrange<'a>(tuple: Option<Tuple<'a>>, places: &[usize]) -> Result<Cells<'a>, 
 
 fn encode_key(table: &Tracked, cells: &[Cell<'_>], key: &mut Vec<u8>) -> Result<(), Inexpressible> {
     key.clear();
-    for (position, column) in table.fingerprint.key.iter().enumerate() {
-        let Some(Cell::Text(text)) = cells.get(*column as usize) else { return Err(Inexpressible) };
+    for (position, slot) in table.key.iter().enumerate() {
+        let Some(Cell::Text(text)) = cells.get(*slot) else { return Err(Inexpressible) };
         table.codec.push(position, text, key).map_err(|_| Inexpressible)?;
     }
     Ok(())
@@ -359,34 +446,7 @@ fn encode_key(table: &Tracked, cells: &[Cell<'_>], key: &mut Vec<u8>) -> Result<
 /// Whether we know it as one of the table's partitions, and it logs the table's key.
 fn is_sound_partition(table: &Tracked, partition: &Relation) -> bool {
     let known = &table.fingerprint;
-    let in_key = |name: &str| {
-        known.key.iter().any(|column| known.columns[*column as usize].described.name == name)
-    };
+    let in_key = |name: &str| known.key_columns().any(|column| column.name() == name);
     known.storage.contains_key(&partition.oid)
         && partition.columns.iter().all(|column| column.identity || !in_key(&column.name))
-}
-
-fn route(tables: &Tables, relation: &Relation) -> Route {
-    let Some(table) = tables.of_relation(relation.oid) else { return Route::Ignore };
-    let known = &table.fingerprint;
-    // By place as well as by name, since columns can trade names. A relation from before a column
-    // was added has only the first ones.
-    let places: Vec<usize> = (known.columns.iter().enumerate())
-        .map_while(|(index, column)| {
-            let place = known.place(relation.oid, index);
-            let sent = relation.columns.get(place)?;
-            (sent.name == column.described.name && sent.type_oid == column.type_oid)
-                .then_some(place)
-        })
-        .collect();
-    // A partitioned table's own replica identity is not the one that is logged.
-    let logged = |place: &usize| {
-        relation.columns[*place].identity || (known.partitioned && relation.oid == known.oid)
-    };
-    let keyed = known.key.iter().all(|column| places.get(*column as usize).is_some_and(logged));
-    if keyed && places.len() == relation.columns.len() {
-        Route::Map(table.clone(), places)
-    } else {
-        Route::Misfit(table.id)
-    }
 }

@@ -1,18 +1,20 @@
 //! The replication stream, gathered into whole transactions.
 
+mod columns;
 mod decode;
+mod routes;
 mod share;
 mod tables;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout_at};
 use watchd_proto::pb::Reason;
-use watchd_proto::{BatchBuilder, Lsn, TableId, pb};
+use watchd_proto::{BatchBuilder, Lsn, pb};
 use watchd_source::{
-    Barrier, ChangeStream, SourceError, StreamEvent, TrackedTable, Transactions, async_trait,
+    Barrier, ChangeStream, Disputes, SourceError, StreamEvent, TrackedTable, Transactions,
+    async_trait,
 };
 
 pub use self::decode::BARRIER_PREFIX;
@@ -174,6 +176,7 @@ impl PostgresStream {
             changes: self.frames.finish(),
             budget_floor: Lsn(through.0.saturating_sub(self.budget_bytes)),
             disputed: self.decoder.take_disputed(),
+            reshapes: self.decoder.take_reshapes(),
             ..std::mem::replace(&mut self.gathered, next)
         }))
     }
@@ -191,7 +194,7 @@ impl ChangeStream for PostgresStream {
         })
     }
 
-    fn track(&mut self, tables: &[TrackedTable]) -> Result<BTreeSet<TableId>, SourceError> {
+    fn track(&mut self, tables: &[TrackedTable]) -> Result<Disputes, SourceError> {
         Ok(self.decoder.use_tables(Tables::new(tables)?))
     }
 

@@ -3,20 +3,104 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use watchd_proto::{KeyCodec, Lsn, Malformed, TableId};
-use watchd_source::{TrackedTable, downcast};
+use watchd_proto::{KeyCodec, Layout, Lsn, Malformed, TableId, pb};
+use watchd_source::{Disputes, TableDescription, TrackedTable, downcast};
 
-use crate::catalog::{Description, Fingerprint};
+use super::columns::Columns;
+use crate::catalog::{Description, Fingerprint, Storage};
 use crate::wire::pgoutput::{Relation, RelationColumn};
 
 pub struct Tracked {
     pub id: TableId,
     pub fingerprint: Arc<Fingerprint>,
     pub codec: KeyCodec,
-    /// The key columns that an update changes to move a row to another partition.
-    pub movable: Vec<u32>,
+    pub storage: Arc<Storage>,
+    /// The slots of its key, and those of them that an update changes to move a row to another partition.
+    pub key: Vec<usize>,
+    pub movable: Vec<usize>,
+    /// As in [`TrackedTable`].
+    pub layout: Layout,
+    pub changed: Option<pb::Interval>,
+    pub settled_through: Lsn,
+    /// Its columns before and after the DDL in `changed`.
+    pub verified: Columns,
+    pub current: Columns,
+    /// Every slot of `current` in the order in which the table has their columns, and by oid for
+    /// the partitions that have another.
+    order: Vec<usize>,
+    other_orders: HashMap<u32, Vec<usize>>,
     /// It, or one of its partitions, has lately been a part of another table.
     was_elsewhere: bool,
+}
+
+fn columns_of(slots: Vec<pb::Slot>, table: &Fingerprint) -> Columns {
+    let type_oid = |slot: &pb::Slot| table.column(slot.number as i16).map_or(0, |it| it.type_oid);
+    Columns { type_oids: slots.iter().map(type_oid).collect(), slots }
+}
+
+/// The slots of a relation's columns, in its order.
+fn slots_in_order(columns: &Columns, table: &Fingerprint, relation: u32) -> Vec<usize> {
+    let mut indexes = Vec::from_iter(0..table.columns.len());
+    indexes.sort_by_key(|index| table.place(relation, *index));
+    indexes.into_iter().filter_map(|index| slot_of(columns, table, index)).collect()
+}
+
+fn slot_of(columns: &Columns, table: &Fingerprint, index: usize) -> Option<usize> {
+    columns.slots.iter().position(|slot| slot.number == i32::from(table.columns[index].number))
+}
+
+impl Tracked {
+    fn new(table: &TrackedTable) -> Result<Self, Malformed> {
+        let now: &Description = downcast(&*table.current);
+        let before = &downcast::<Description>(&*table.verified).fingerprint;
+        let fingerprint = &now.fingerprint;
+        let verified = columns_of(table.layout.slots.clone(), before);
+        let current = columns_of(now.slots(&*table.verified, &verified.slots), fingerprint);
+        // Every relation gets a new column at its end.
+        let extended = |relation| {
+            let added = verified.slots.len()..current.slots.len();
+            Vec::from_iter(slots_in_order(&verified, before, relation).into_iter().chain(added))
+        };
+        let attached = fingerprint.reordered.keys().filter(|oid| !before.storage.contains_key(oid));
+        let attached = attached.map(|oid| (*oid, slots_in_order(&current, fingerprint, *oid)));
+        let movable =
+            now.movable.iter().filter_map(|it| slot_of(&current, fingerprint, *it as usize));
+        Ok(Self {
+            id: table.id,
+            fingerprint: fingerprint.clone(),
+            codec: KeyCodec::new(&fingerprint.schema())?,
+            storage: now.storage.clone(),
+            key: table.layout.key.iter().map(|slot| *slot as usize).collect(),
+            movable: movable.collect(),
+            layout: Layout::new((*table.layout).clone()),
+            changed: table.changed,
+            settled_through: table.settled_through,
+            order: extended(before.oid),
+            other_orders: before
+                .reordered
+                .keys()
+                .map(|oid| (*oid, extended(*oid)))
+                .chain(attached)
+                .collect(),
+            was_elsewhere: now.traces.was_elsewhere,
+            verified,
+            current,
+        })
+    }
+
+    pub fn order(&self, relation: u32) -> &[usize] {
+        self.other_orders.get(&relation).unwrap_or(&self.order)
+    }
+
+    /// The table's oid, unless the relation has an order of its own.
+    pub fn ordered_as(&self, relation: u32) -> u32 {
+        if self.other_orders.contains_key(&relation) { relation } else { self.fingerprint.oid }
+    }
+}
+
+pub fn dispute(disputes: &mut Disputes, table: TableId, new: pb::Break) {
+    let all = disputes.remove(&table).map_or(new.clone(), |known| known.and(&new));
+    disputes.insert(table, all);
 }
 
 /// Inclusive: the last commits that changed a relation. Zero: none.
@@ -49,19 +133,14 @@ pub struct Tables {
 impl Tables {
     pub fn new(tracked: &[TrackedTable]) -> Result<Self, Malformed> {
         let mut tables = Self::default();
-        for TrackedTable { id, current, verified, changed_after } in tracked {
+        for table @ TrackedTable { current, verified, changed, .. } in tracked {
             let current: &Description = downcast(&**current);
             let verified: &Description = downcast(&**verified);
             let fingerprint = &current.fingerprint;
-            let table = Arc::new(Tracked {
-                id: *id,
-                fingerprint: fingerprint.clone(),
-                codec: KeyCodec::new(&fingerprint.schema())?,
-                movable: current.movable.clone(),
-                was_elsewhere: current.traces.was_elsewhere,
-            });
+            let table = Arc::new(Tracked::new(table)?);
             tables.tracked.extend(fingerprint.storage.keys().map(|oid| (*oid, table.clone())));
-            if let Some(after) = changed_after.filter(|_| fingerprint.partitioned) {
+            if let Some(after) = changed.filter(|_| fingerprint.partitioned).map(|it| Lsn(it.after))
+            {
                 let traces = current.traces_since(verified);
                 let before = verified.fingerprint.storage.keys();
                 let known_gone =
@@ -76,6 +155,13 @@ impl Tables {
             }
         }
         Ok(tables)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Tracked>> {
+        self.tracked
+            .iter()
+            .filter(|(oid, table)| table.fingerprint.oid == **oid)
+            .map(|(_, table)| table)
     }
 
     pub fn of_relation(&self, oid: u32) -> Option<&Arc<Tracked>> {
@@ -95,13 +181,9 @@ impl Tables {
         Some(Relation { oid, columns: columns.collect() })
     }
 
-    /// The tables that may have got changes of this relation which were not theirs, or missed some that were.
-    pub fn disputed_by(
-        &self,
-        relation: &Relation,
-        writes: Writes,
-    ) -> impl Iterator<Item = TableId> {
-        let disputes = move |it: &&Repartitioned| {
+    /// Adds the tables that may have got changes of this relation which were not theirs, or missed some that were.
+    pub fn add_disputes(&self, relation: &Relation, writes: Writes, disputes: &mut Disputes) {
+        let is_disputed = move |it: &&Repartitioned| {
             let known = &it.table.fingerprint;
             let is_new = !it.before.storage.contains_key(&relation.oid);
             if writes.any <= it.after {
@@ -117,7 +199,10 @@ impl Tables {
                     && could_be_partition(relation, known)
             }
         };
-        self.repartitioned.iter().filter(disputes).map(|it| it.table.id)
+        let why = "a partition was written and was attached or detached, in unknown order";
+        for it in self.repartitioned.iter().filter(is_disputed) {
+            dispute(disputes, it.table.id, pb::Break::of_ddl(why, pb::Missed::Any));
+        }
     }
 }
 

@@ -8,6 +8,8 @@ use super::fields::FieldReader;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Message<'a> {
     Begin {
+        /// Where its commit record starts: at or above the end of every earlier commit.
+        commit_lsn: Lsn,
         xid: u32,
         /// The commit's time, since the Unix epoch.
         time_micros: i64,
@@ -92,9 +94,9 @@ pub fn parse(message: &[u8]) -> Result<Message<'_>, Malformed> {
     let input = &mut FieldReader::new(message);
     let message = match input.u8()? {
         b'B' => {
-            let _commit_lsn = input.u64()?;
+            let commit_lsn = Lsn(input.u64()?);
             let time_micros = input.u64()?.cast_signed().saturating_add(POSTGRES_EPOCH_UNIX_MICROS);
-            Message::Begin { xid: input.u32()?, time_micros }
+            Message::Begin { commit_lsn, xid: input.u32()?, time_micros }
         }
         b'C' => {
             let _flags = input.u8()?;

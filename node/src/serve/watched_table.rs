@@ -1,0 +1,186 @@
+//! One table of a watch: from stored events to those that its consumer gets, with their columns.
+
+use std::sync::Arc;
+
+use watchd_proto::pb::{Reason, WatchMode};
+use watchd_proto::{
+    BatchBuilder, Cell, Cells, Frame, Header, Layout, Lsn, Op, Position, Span, TableId, pb,
+};
+
+pub struct WatchedTable {
+    pub id: TableId,
+    pub layout: Arc<Layout>,
+    /// Its logs get no more changes, and `layout` is theirs.
+    pub is_past: bool,
+    /// The source may have lost any commit in its logs.
+    pub is_forked: bool,
+    /// Those of all its lanes.
+    pub repairs: Vec<(Span, pb::RepairWindow)>,
+    /// Inclusive: the consumer has been told of every alter through here.
+    told_through: Position,
+    /// How many columns it has been told of.
+    columns_told: usize,
+}
+
+/// What the consumer has asked for.
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub mode: WatchMode,
+    pub wants_old: bool,
+}
+
+#[derive(Default)]
+pub struct Buffers {
+    cells: Vec<u8>,
+    stored_old: Vec<u8>,
+    old: Vec<u8>,
+}
+
+impl WatchedTable {
+    pub fn new(id: TableId, layout: Arc<Layout>, after: Position) -> Self {
+        Self {
+            id,
+            layout,
+            is_past: false,
+            is_forked: false,
+            repairs: Vec::new(),
+            told_through: after,
+            columns_told: 0,
+        }
+    }
+
+    /// Adds the messages that must precede the events through `visible`. Fails if it needs a resync instead.
+    pub fn tell_columns(
+        &mut self,
+        visible: Position,
+        mode: WatchMode,
+        due: &mut impl Extend<pb::WatchResponse>,
+    ) -> Result<(), pb::Cause> {
+        if self.told_through < self.layout.floor() {
+            return Err(Reason::SchemaChanged
+                .because("the table has been altered too often since the cursor"));
+        }
+        let table = self.id.0;
+        let schemas = |schema| pb::WatchResponse {
+            schemas: vec![pb::TableSchema { table, schema }],
+            ..Default::default()
+        };
+        let schema = &self.layout.at(self.told_through).schema;
+        if schema.columns.len() > self.columns_told {
+            self.columns_told = schema.columns.len();
+            due.extend([schemas(Some((**schema).clone()))]);
+        }
+        let steps =
+            self.layout.between(self.told_through, visible.max(self.told_through)).len() - 1;
+        for (before, alter) in self.layout.alters_after(self.told_through).take(steps) {
+            if mode < WatchMode::Patches && !alter.is_widening(&before.schema) {
+                return Err(Reason::SchemaChanged.because(describe(&before.schema, &alter)));
+            }
+            self.columns_told = alter.origins.len();
+            due.extend([match mode {
+                WatchMode::Unspecified => schemas(alter.schema),
+                _ => pb::WatchResponse {
+                    alters: vec![pb::Alter { table, ..alter }],
+                    ..Default::default()
+                },
+            }]);
+        }
+        self.told_through = self.told_through.max(visible);
+        Ok(())
+    }
+
+    /// Whether its stored events from `first` on can be sent as they are.
+    pub fn is_plain_from(&self, first: Position) -> bool {
+        self.layout.at(first).is_plain && self.repairs.iter().all(|(_, it)| it.before < first.lsn.0)
+    }
+
+    /// Fails if the consumer needs a resync instead.
+    pub fn show(
+        &self,
+        event: Frame<'_>,
+        style: Style,
+        buffers: &mut Buffers,
+        shown: &mut BatchBuilder,
+    ) -> Result<(), pb::Cause> {
+        let mut header = event.header();
+        let is_around = |(span, it): &&(Span, pb::RepairWindow)| {
+            Lsn(it.after) < header.position.lsn
+                && header.position.lsn <= Lsn(it.before)
+                && (event.is_table_wide() || span.keys.contains(event.key()))
+        };
+        let repair = self.repairs.iter().find(is_around).map(|(_, repair)| repair);
+        let lacks_old = style.wants_old
+            && event.old().is_none()
+            && matches!(header.op, Op::Update | Op::Delete);
+        match repair {
+            Some(repair) if header.op == Op::Truncate && self.is_forked => {
+                return Err(repair.cause.clone().unwrap_or_default());
+            }
+            // The copy needs it, and it may not be what happened.
+            Some(repair) if repair.missed() == pb::Missed::Any || header.filled || lacks_old => {
+                let op = match header.op {
+                    Op::Insert | Op::Update => Op::Row,
+                    Op::Delete => Op::Remove,
+                    other => other,
+                };
+                // A relay must have a row that an update moved, though it does not send it.
+                let is_needed = style.mode == WatchMode::Events && header.op == Op::Insert;
+                header = Header { op: if is_needed { header.op } else { op }, ..header };
+            }
+            None if lacks_old => {
+                return Err(
+                    Reason::BehindRetention.because("the log after the cursor has no old rows")
+                );
+            }
+            _ => {}
+        }
+        let is_difference = matches!(header.op, Op::Row | Op::Remove);
+        if event.is_table_wide() {
+            shown.copy(event);
+        } else if !is_difference || style.mode == WatchMode::Patches {
+            let shape = self.layout.at(header.position);
+            let old = event.old().filter(|_| style.wants_old && !is_difference).map(|old| {
+                buffers.stored_old.clear();
+                let mut new = Cells(event.cells()).flatten();
+                for cell in Cells(old).flatten() {
+                    let new = new.next().filter(|_| cell == Cell::Unchanged);
+                    new.unwrap_or(cell).write(&mut buffers.stored_old);
+                }
+                shape.show(&buffers.stored_old, &mut buffers.old)
+            });
+            shown.push_with_old(
+                header,
+                event.key(),
+                shape.show(event.cells(), &mut buffers.cells),
+                old,
+            );
+        }
+        Ok(())
+    }
+}
+
+/// The first thing in it that a consumer cannot follow by a `schema` line.
+fn describe(before: &pb::Schema, alter: &pb::Alter) -> String {
+    let columns = alter.schema.iter().flat_map(|schema| &schema.columns);
+    let is_dropped = |index: &usize| alter.origins.iter().all(|it| it.index != Some(*index as u32));
+    let dropped = (0..before.columns.len()).find(is_dropped);
+    let dropped = dropped.map(|index| format!("column {} was dropped", before.columns[index].name));
+    let changed = columns.zip(&alter.origins).find_map(|(new, origin)| {
+        let Some(old) = origin.index.and_then(|index| before.columns.get(index as usize)) else {
+            return origin
+                .fill
+                .is_some()
+                .then(|| format!("column {} was added with values for existing rows", new.name));
+        };
+        if old.name != new.name {
+            return Some(format!("column {} was renamed to {}", old.name, new.name));
+        }
+        (!old.is_read_as(new)).then(|| {
+            format!(
+                "column {} changed its type from {} to {}",
+                old.name, old.type_name, new.type_name
+            )
+        })
+    });
+    dropped.or(changed).unwrap_or_else(|| "the order of its columns changed".into())
+}
