@@ -322,7 +322,8 @@ mod tests {
                 for (_, alter) in layout.alters_after(position) {
                     patched = patched.altered(Arc::new(alter.schema.unwrap()), &alter.origins);
                 }
-                prop_assert_eq!(patched.cells().to_vec(), layout.latest().show(&row, &mut Vec::new()).to_vec());
+                let shown = layout.latest().cells(&row);
+                prop_assert!(patched.columns().map(|(_, text)| Cell::of(text.map(str::as_bytes))).eq(shown));
             }
         }
     }

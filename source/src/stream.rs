@@ -27,7 +27,8 @@ pub struct Attached {
 pub trait ChangeStream: Send {
     /// Cancel-safe. It fails if the database stays silent for long.
     async fn next(&mut self) -> Result<StreamEvent>;
-    /// Names the tables whose changes become frames from now on. Returns those that changes which
+    /// Names the tables whose changes become frames from now on. Of two that are one in the source, the
+    /// later gets them. Returns those that changes which
     /// were streamed already turn out to dispute, as in [`Transactions::disputed`].
     fn track(&mut self, tables: &[TrackedTable]) -> Result<Disputes>;
     /// Goes on past a [`StreamEvent::Misfit`]. Changes that do not fit then have their table repaired.

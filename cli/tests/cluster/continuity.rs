@@ -8,6 +8,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use watchd_jepsen::{Cluster, Layout, Proxy, eventually};
 use watchd_postgres::wire::ConnectionConfig;
 
+use crate::patched::Patched;
 use crate::support::*;
 
 /// Forty events, in every range.
@@ -141,10 +142,12 @@ async fn the_slot_waits_for_a_node_that_has_not_stored_a_change() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_slot_that_was_dropped_advanced_or_recreated_is_a_resync_that_says_so() {
+async fn a_slot_that_was_dropped_advanced_or_recreated_is_a_resync_or_a_repair_that_says_so() {
     const DROP: &str = "SELECT pg_drop_replication_slot('watchd_postgres')";
     let mut cluster = cluster_with(TABLE_T).await;
     let mut consumer = Consumer::of_t(&cluster).await;
+    let client = cluster.client().await.unwrap();
+    let mut patched = Patched::of(&client, "t").await;
     for (tampering, reason) in [
         (DROP.to_owned(), "slot_lost"),
         (
@@ -160,10 +163,17 @@ async fn a_slot_that_was_dropped_advanced_or_recreated_is_a_resync_that_says_so(
     ] {
         cluster.settled().await.unwrap();
         kill_and_free_the_slot(&mut cluster).await;
-        cluster.sql(WRITE).await.unwrap();
+        cluster.sql("UPDATE t SET v = v || '.' WHERE id % 10 = 0").await.unwrap();
         cluster.sql(&tampering).await.unwrap();
         cluster.start_members().unwrap();
         assert_eq!(consumer.check_t(&cluster).await, [reason], "{tampering}");
+        let cost = patched.catch_up(&client, "t").await;
+        assert_eq!(
+            (cost.repairs, cost.resyncs, cost.rows),
+            (vec![reason], vec![], 4),
+            "{tampering}"
+        );
+        assert_eq!(patched.rows(), consumer.rows());
     }
 }
 
@@ -176,6 +186,7 @@ pub fn copy_directory(from: &Path, to: &Path) {
 async fn a_source_restored_from_a_disk_copy_is_a_resync_that_says_so() {
     let mut cluster = cluster_with(TABLE_T).await;
     let mut consumer = Consumer::of_t(&cluster).await;
+    let client = cluster.client().await.unwrap();
     let disk = cluster.postgres.data_dir().to_owned();
     let backups = tempfile::tempdir().unwrap();
     // First the restored source is behind the nodes. Then it has overtaken them with other commits.
@@ -186,6 +197,7 @@ async fn a_source_restored_from_a_disk_copy_is_a_resync_that_says_so() {
         cluster.postgres.resume().await.unwrap();
         cluster.sql("UPDATE t SET v = 'lost with the disk'").await.unwrap();
         assert_eq!(consumer.check_t(&cluster).await, NO_RESYNC);
+        let mut patched = Patched::of(&client, "t").await;
         if wipes_nodes {
             let seen = consumer
                 .cursor
@@ -226,6 +238,9 @@ async fn a_source_restored_from_a_disk_copy_is_a_resync_that_says_so() {
         let evidence = consumer.resyncs[0]["detail"].to_string();
         assert_eq!(evidence.contains("its WAL ends at"), writes_after_restore == 0, "{evidence}");
         assert_eq!(consumer.check_t(&cluster).await, ["history_forked"]);
+        let cost = patched.catch_up(&client, "t").await;
+        assert_eq!(if wipes_nodes { cost.resyncs } else { cost.repairs }, ["history_forked"]);
+        assert_eq!(patched.rows(), consumer.rows());
     }
 }
 

@@ -193,7 +193,9 @@ impl SchemaTracker {
             }
             match &state {
                 TableState::Flowing(flowing) => {
-                    tracked.push(track(table.id, flowing));
+                    // The later counts, if a replaced table's relation now has another's name.
+                    let place = if flowing.is_replaced() { 0 } else { tracked.len() };
+                    tracked.insert(place, track(table.id, flowing));
                     announce(table, flowing, &mut announced);
                 }
                 TableState::Inherited => {}

@@ -184,7 +184,7 @@ impl Flowing {
         self.is_replaced() && broken.is_some_and(|it| it.missed() == pb::Missed::Any)
     }
 
-    fn is_replaced(&self) -> bool {
+    pub fn is_replaced(&self) -> bool {
         self.doubt.as_ref().is_some_and(|doubt| doubt.is_replaced)
     }
 

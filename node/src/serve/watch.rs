@@ -148,17 +148,24 @@ impl Watcher {
                 table.layout = layout.clone();
             }
             table.is_past = past.is_some();
-            table.is_forked |= past.is_some_and(|past| past.is_forked);
             let span =
                 |repair: &pb::RepairWindow| Span::from(repair.span.clone().unwrap_or_default());
             table.repairs.extend(repairs.iter().map(|repair| (span(repair), repair.clone())));
 
             let unobserved = unobserved.entry(id.0).or_default();
             unobserved.add_all(&continuity.unobserved);
-            repairs.iter().for_each(|repair| unobserved.add(Lsn(repair.after), Lsn(repair.before)));
+            // The client stops at the base of a final one, and goes on in this history.
+            repairs
+                .iter()
+                .filter(|it| !it.is_final)
+                .for_each(|repair| unobserved.add(Lsn(repair.after), Lsn(repair.before)));
             all_repairs.extend(repairs);
             if let Some(broken) = &continuity.broken {
-                let at = if table.is_forked { after.lsn.0.min(broken.after) } else { broken.after };
+                let at = if past.is_some_and(|past| past.is_forked) {
+                    after.lsn.0.min(broken.after)
+                } else {
+                    broken.after
+                };
                 self.end = self.end.min((Lsn(at), (!continuity.is_former()).then_some(id)));
             }
             let watched = piece.replica.add_watcher(&piece.keys, &self.touched);

@@ -12,8 +12,6 @@ pub struct WatchedTable {
     pub layout: Arc<Layout>,
     /// Its logs get no more changes, and `layout` is theirs.
     pub is_past: bool,
-    /// The source may have lost any commit in its logs.
-    pub is_forked: bool,
     /// Those of all its lanes.
     pub repairs: Vec<(Span, pb::RepairWindow)>,
     /// Inclusive: the consumer has been told of every alter through here.
@@ -42,7 +40,6 @@ impl WatchedTable {
             id,
             layout,
             is_past: false,
-            is_forked: false,
             repairs: Vec::new(),
             told_through: after,
             columns_told: 0,
@@ -113,7 +110,12 @@ impl WatchedTable {
             && event.old().is_none()
             && matches!(header.op, Op::Update | Op::Delete);
         match repair {
-            Some(repair) if header.op == Op::Truncate && self.is_forked => {
+            // Other nodes may have missed it, and then have no differences for the rows that it takes.
+            Some(repair)
+                if header.op == Op::Truncate
+                    && repair.missed() == pb::Missed::Any
+                    && style.mode == WatchMode::Patches =>
+            {
                 return Err(repair.cause.clone().unwrap_or_default());
             }
             // The copy needs it, and it may not be what happened.

@@ -1,6 +1,6 @@
 //! What becomes of replicas that can no longer follow the source by events alone.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rocksdb::WriteBatch;
@@ -17,7 +17,22 @@ use super::writer::Writer;
 /// Former replicas on one node. Past this, the oldest goes.
 const FORMERS_MAX: usize = 4096;
 
+/// The store as it is on disk, while a write is being prepared.
+pub(super) struct Before {
+    pub meta: Meta,
+    replicas: Arc<ReplicaIndex>,
+    unobserved: Arc<BTreeMap<u64, pb::Unobserved>>,
+}
+
 impl Writer {
+    pub(super) fn before(&mut self) -> Before {
+        Before {
+            meta: self.meta.clone(),
+            replicas: self.replicas.index(),
+            unobserved: self.unobserved.clone(),
+        }
+    }
+
     /// The ready and the stale ones.
     pub(super) fn fed_replicas(&mut self) -> Vec<Arc<Replica>> {
         let index = self.replicas.index();
@@ -29,11 +44,8 @@ impl Writer {
         &mut self,
         write: &mut WriteBatch,
         replica: &Arc<Replica>,
-        mut new: pb::Break,
+        new: pb::Break,
     ) {
-        if let Some(unobserved) = self.unobserved.get(&replica.span.table.0) {
-            new.after = unobserved.floor(Lsn(new.after)).0;
-        }
         let known = replica.continuity().broken.clone();
         let all = known.clone().map_or(new.clone(), |known| known.and(&new));
         if known.is_none() && replica.floor() > Position::end_of(Lsn(all.after)) {
@@ -115,8 +127,9 @@ impl Writer {
     }
 
     /// Before a write that may take held or broken tables past their last version. The disk still
-    /// has what `before` and `replicas` describe.
-    pub(super) fn freeze(&mut self, before: &Meta, replicas: &ReplicaIndex) {
+    /// has what `before` describes.
+    pub(super) fn freeze(&mut self, before: &Before) {
+        let Before { meta: before, replicas, unobserved } = before;
         let index = self.replicas.index();
         let stranded = index.past.iter().filter(|it| !it.continuity().is_former());
         let broken =
@@ -133,7 +146,7 @@ impl Writer {
             if !before.is_whole()
                 || self.meta.held.get(&table.0).is_some_and(|held| *held < before.through)
                 || before.visible(table) < through
-                || self.unobserved.get(&table.0).is_some_and(|it| it.contains(through))
+                || unobserved.get(&table.0).is_some_and(|it| it.contains(through))
                 || !index.broken(table).iter().all(is_right)
             {
                 continue;

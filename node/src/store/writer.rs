@@ -118,7 +118,7 @@ impl Writer {
     }
 
     fn end_history(&mut self, write: &mut WriteBatch, cause: &pb::Cause) {
-        let replicas = self.replicas.index();
+        let before = self.before();
         self.replicas.retire_loads(write, |_| true);
         self.fed_replicas().iter().for_each(|replica| self.strand(write, replica, cause));
         if cause.reason() == Reason::HistoryForked {
@@ -128,7 +128,7 @@ impl Writer {
                 });
             }
         }
-        self.freeze(&self.meta.clone(), &replicas);
+        self.freeze(&before);
         self.drop_layouts(write, |_| true);
         for table in std::mem::take(&mut self.unobserved).keys() {
             write.delete(meta_key(UNOBSERVED, *table));
@@ -156,12 +156,11 @@ impl Writer {
     pub fn apply(&mut self, update: Update) -> Result<(), StoreError> {
         let Update { start, tables, mut events, through, last_commit } = update;
         let db = self.db.clone();
-        let before = self.meta.clone();
+        let before = self.before();
         if !planted!(NoDedup) {
             events.split_through(self.meta.applied.into());
         }
         let mut changes = Changes::new(&db, &events);
-        let replicas_before = self.replicas.index();
         if let Some(start) = start {
             if std::mem::replace(&mut self.feed, start.feed) != start.feed {
                 self.held_across_feeds.extend(self.meta.held.keys());
@@ -172,7 +171,7 @@ impl Writer {
             }
         }
         if let Some(tables) = tables {
-            self.follow_tables(&mut changes.write, tables, &before);
+            self.follow_tables(&mut changes.write, tables, &before.meta);
         }
 
         let replicas = self.replicas.index();
@@ -200,7 +199,7 @@ impl Writer {
             let after = held.map_or(failure.after, |held| held.min(failure.after));
             self.break_replica(&mut changes.write, &replica, pb::Break { after, ..failure });
         }
-        self.freeze(&before, &replicas_before);
+        self.freeze(&before);
 
         self.meta.through = self.meta.through.max(through.0);
         let applied = [
@@ -216,7 +215,7 @@ impl Writer {
         }
         let frontier = Position::end_of(Lsn(self.meta.through));
         assert!(frontier <= self.meta.applied.into(), "the frontier must not pass the events");
-        if self.meta != before {
+        if self.meta != before.meta {
             changes.write.put(META, self.meta.encode_to_vec());
         }
         if !changes.write.is_empty() {

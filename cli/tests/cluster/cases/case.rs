@@ -41,6 +41,10 @@ pub struct Case {
     /// Where the refusal gives no SQL.
     mend: Option<&'static str>,
     may_vanish: bool,
+    /// A patched watch gets alters, and no row.
+    is_alter: bool,
+    /// It gets a resync too, and not a repair.
+    is_rekeyed: bool,
     while_stopped: bool,
     major_min: i32,
 }
@@ -57,6 +61,8 @@ fn case(name: &str, steps: &[&str], ending: Ending) -> Case {
         key: None,
         mend: None,
         may_vanish: false,
+        is_alter: false,
+        is_rekeyed: false,
         while_stopped: true,
         major_min: 0,
     }
@@ -67,9 +73,14 @@ pub fn equal(name: &str, steps: &[&str]) -> Case {
     case(name, steps, Ending::Equal)
 }
 
-/// Ends equal, after a resync for `schema_changed`.
+/// Ends equal, after a resync for `schema_changed`. A patched watch gets none.
 pub fn resync(name: &str, steps: &[&str]) -> Case {
     case(name, steps, Ending::Resync("schema_changed"))
+}
+
+/// The same, and a patched watch gets no row either.
+pub fn alter(name: &str, steps: &[&str]) -> Case {
+    Case { is_alter: true, ..resync(name, steps) }
 }
 
 pub fn refused(name: &str, steps: &[&str], words: &'static str) -> Case {
@@ -127,6 +138,10 @@ impl Case {
 
     pub fn may_vanish(self) -> Self {
         Self { may_vanish: true, ..self }
+    }
+
+    pub fn rekeyed(self) -> Self {
+        Self { is_rekeyed: true, ..self }
     }
 
     pub fn only_while_running(self) -> Self {
@@ -192,6 +207,15 @@ impl Trial {
                 subject.assert_resync(bench, "schema_changed").await;
             }
         }
+        let cost = &subject.cost;
+        assert!(
+            self.case.may_vanish || cost.resyncs.is_empty() != self.case.is_rekeyed,
+            "{cost:?}"
+        );
+        assert!(
+            !self.case.is_alter || (cost.alters > 0 && cost.rows == 0 && cost.repairs.is_empty()),
+            "{cost:?}"
+        );
         // It must flow again, not only be equal once.
         let table = self.case.table;
         subject

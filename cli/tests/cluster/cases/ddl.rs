@@ -95,9 +95,13 @@ async fn routine_ddl_causes_no_resync() {
 #[tokio::test(flavor = "multi_thread")]
 async fn ddl_that_changes_rows_is_a_resync() {
     let cases = [
-        resync("a column with a default", &[SECOND_COLUMN]),
-        resync(
-            "a column with a volatile default",
+        alter("a column with a default", &[SECOND_COLUMN]),
+        alter("a default that later writes overrule", &["ALTER TABLE t ADD w int DEFAULT 7; UPDATE t SET w = 9 WHERE id < 9; UPDATE t SET w = NULL WHERE id = 9; ALTER TABLE t ALTER w DROP DEFAULT"]),
+        alter("defaults of awkward types", &[r#"ALTER TABLE t ADD a text[] DEFAULT '{"a,b",NULL}', ADD b box DEFAULT '(1,1),(0,0)', ADD c text DEFAULT '', ADD d timestamptz DEFAULT now(), ADD e bytea DEFAULT 'x', ADD f jsonb DEFAULT '{"\\": 1}'"#]),
+        alter("a column replaced by one of another type", &["ALTER TABLE t ADD next int; UPDATE t SET next = length(v); ALTER TABLE t DROP v; ALTER TABLE t RENAME next TO v; UPDATE t SET v = 0 WHERE id = 1"]),
+        resync("a column replaced by one of its own type", &["ALTER TABLE t DROP v; ALTER TABLE t ADD v text DEFAULT 'new'; UPDATE t SET v = 'newer' WHERE id < 9"]),
+        resync("a wider key", &[WRITE, "ALTER TABLE t ALTER id TYPE bigint", WRITE]),
+        resync("a column with a volatile default",
             &["ALTER TABLE t ADD w float8 DEFAULT random()"],
         ),
         resync("a default that VACUUM FULL writes out", &[SECOND_COLUMN, "VACUUM FULL t"]),
@@ -107,10 +111,9 @@ async fn ddl_that_changes_rows_is_a_resync() {
             &["ALTER TABLE t ALTER v TYPE text USING upper(v)"],
         ),
         resync("other keys of the same type", &["ALTER TABLE t ALTER id TYPE int USING id + 100"]),
-        resync("a column dropped", &[WRITE, "ALTER TABLE t DROP v"]),
-        resync("a column dropped and added again", &["ALTER TABLE t DROP v, ADD v text"]),
-        resync(
-            "a column renamed",
+        alter("a column dropped", &[WRITE, "ALTER TABLE t DROP v"]),
+        alter("a column dropped and added again", &["ALTER TABLE t DROP v, ADD v text"]),
+        alter("a column renamed",
             &["ALTER TABLE t RENAME v TO w", "UPDATE t SET w = 'w' WHERE id = 1"],
         ),
         resync("an enum label renamed", &["ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'"]).on(ENUM),
@@ -142,7 +145,7 @@ async fn ddl_that_changes_rows_is_a_resync() {
         resync(
             "another primary key",
             &["ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, v)"],
-        ),
+        ).rekeyed(),
         resync(
             "a generated column made plain",
             &["ALTER TABLE t ALTER g DROP EXPRESSION; CREATE OR REPLACE VIEW shown AS TABLE t"],
@@ -190,16 +193,16 @@ async fn ddl_that_changes_rows_is_a_resync() {
 #[tokio::test(flavor = "multi_thread")]
 async fn ddl_that_is_undone_leaves_no_difference() {
     let cases = [
-        resync(
+        alter(
             "a column renamed and back",
             &["ALTER TABLE t RENAME v TO w; UPDATE t SET w = 'w'; ALTER TABLE t RENAME w TO v"],
         ),
-        resync(
+        alter(
             "two columns swapped and back",
             &[&format!("{SWAP_COLUMNS}; {WRITE}; {SWAP_COLUMNS}")],
         )
         .after(SECOND_COLUMN),
-        resync(
+        equal(
             "a column added and dropped",
             &[&format!("{SECOND_COLUMN}; {WRITE}; ALTER TABLE t DROP w")],
         ),

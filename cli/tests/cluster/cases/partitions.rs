@@ -26,7 +26,7 @@ fn visit() -> String {
     format!("{ATTACH}; INSERT INTO t VALUES (150, 'visitor'); ALTER TABLE t DETACH PARTITION spare")
 }
 
-/// Ends with just the rows that the stream has shown, so that no comparison finds a difference.
+/// Ends with just the rows that the stream has shown, so that no repair finds a difference.
 fn staged(create: &str, more: &str) -> Case {
     let attach = format!("{more}; ALTER TABLE t ATTACH PARTITION stage {NEW_BOUNDS}");
     let fill = "INSERT INTO stage VALUES (200), (999)";
@@ -75,7 +75,7 @@ fn either_way() -> Vec<Case> {
             &[WRITE, "ALTER TABLE t ADD x int", "UPDATE t SET x = id"],
         ),
         equal("VACUUM FULL of partitions", &["VACUUM FULL t", WRITE]),
-        resync("a column with a default on partitions", &["ALTER TABLE t ADD x int DEFAULT 1"]),
+        alter("a column with a default on partitions", &["ALTER TABLE t ADD x int DEFAULT 1"]),
         resync("a filled partition attached", &[ATTACH]),
         resync("a partition detached", &["ALTER TABLE t DETACH PARTITION high"]),
         resync("a partition dropped", &["DROP TABLE low"]),
@@ -130,7 +130,7 @@ async fn published_by_leaf() {
         staged("CREATE TABLE stage PARTITION OF u DEFAULT", "ALTER TABLE u DETACH PARTITION stage")
             .after("CREATE TABLE u (LIKE t INCLUDING ALL) PARTITION BY RANGE (id)")
             .publishing("TABLE t, u"),
-        resync("the root truncated", &["TRUNCATE t; INSERT INTO t VALUES (1)"]),
+        equal("the root truncated", &["TRUNCATE t; INSERT INTO t VALUES (1)"]),
     ];
     let publication = if major() >= 15 { LISTED } else { ALL };
     check(Plan::publishing(publication), on_partitions(either_way().into_iter().chain(own))).await;

@@ -1,4 +1,4 @@
-//! One table, as three kinds of consumer see it: a scan, an open watch, and a resumed one.
+//! One table, as four kinds of consumer see it: a scan, an open watch, a resumed one, and a patched one.
 
 use std::collections::BTreeSet;
 use std::process::Stdio;
@@ -11,6 +11,7 @@ use watchd_jepsen::DEADLINE;
 use watchd_sdk::Version;
 
 use super::bench::{Bench, run};
+use crate::patched::{Cost, Patched};
 use crate::support::{Consumer, NO_RESYNC, select, sorted};
 
 const SHOWN_CHARS_MAX: usize = 400;
@@ -26,6 +27,9 @@ pub struct Subject {
     open: Option<Running>,
     following: Consumer,
     resuming: Consumer,
+    patched: Patched,
+    /// What the last check cost the patched watch.
+    pub cost: Cost,
 }
 
 struct Running {
@@ -39,8 +43,17 @@ pub type Reasons = [BTreeSet<String>; 2];
 impl Subject {
     /// `sql` is in the table's schema.
     pub fn new(sql: Client, table: String, query: &str) -> Self {
-        let (open, following, resuming) = Default::default();
-        Self { sql, table, query: query.into(), may_vanish: false, open, following, resuming }
+        Self {
+            sql,
+            table,
+            query: query.into(),
+            may_vanish: false,
+            open: None,
+            following: Consumer::default(),
+            resuming: Consumer::default(),
+            patched: Patched::default(),
+            cost: Cost::default(),
+        }
     }
 
     /// Creates `schema`, and its table `t` by `create`. The first check is done.
@@ -61,6 +74,7 @@ impl Subject {
         self.assert_followed(bench).await;
         assert_eq!(self.following.take_reasons(), ["initial"]);
         self.resuming = self.following.clone();
+        self.patched = Patched::of(&bench.client, &self.table).await;
     }
 
     /// Checks only the open watch, which starts no process.
@@ -94,7 +108,9 @@ impl Subject {
         let source = self.assert_followed(bench).await;
         assert_same("the scan", &scanned, &source);
         self.resuming.catch_up(&bench.cluster, &self.table).await;
-        assert_same("the resumed watch", &self.resuming.rows(), &sorted(source));
+        assert_same("the resumed watch", &self.resuming.rows(), &sorted(source.clone()));
+        self.cost = self.patched.catch_up(&bench.client, &self.table).await;
+        assert_same("the patched watch", &self.patched.rows(), &sorted(source));
         [&mut self.following, &mut self.resuming]
             .map(|consumer| consumer.take_reasons().into_iter().collect())
     }
