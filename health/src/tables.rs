@@ -147,7 +147,7 @@ impl Tables<'_> {
         range.replicas.iter().find_map(|node| self.nodes.root_if_down(node))
     }
 
-    /// The problem that keeps a load or a repair of the table from ending, if any.
+    /// The problem that keeps a load or a comparison of the table from ending, if any.
     fn obstacle(&self, name: &str, problems: &mut Problems) -> Option<RootCause> {
         let blocker = self.activities.get(name).and_then(|it| blocker_in(it).or(self.blocker));
         self.source.root.or_else(|| Some(problems.add(open_transaction(blocker?))))
@@ -179,7 +179,7 @@ impl Tables<'_> {
             Problem::new(Kind::TableBehind, "table", name, format!("fresh reads fail: {why}"))
         };
         let problem = match self.activities.get(name) {
-            Some(activity) => held(activity).fix("It goes on when the repair ends."),
+            Some(activity) => held(activity).fix("It goes on when the comparison ends."),
             None => held("its progress is held while a transaction changes its definition")
                 .fix("It goes on when that transaction ends. Look for it in pg_stat_activity."),
         };

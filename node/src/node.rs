@@ -127,8 +127,14 @@ fn parts(
     let replicas =
         Arc::new(LocalReplicas { store: store.clone(), link: link.clone(), loads: loads.clone() });
 
-    let reader =
-        Driver::new(config.reader, source.clone(), link.clone(), role.clone(), data_dir.clone());
+    let reader = Driver::new(
+        config.reader,
+        source.clone(),
+        link.clone(),
+        comparer.clone(),
+        role.clone(),
+        data_dir.clone(),
+    );
     let (followed, followed_revisions) = watch::channel(0);
     let follower = Follower {
         followed,

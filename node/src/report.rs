@@ -38,6 +38,7 @@ impl Reporter {
             let is_loading = !store.replicas().loading.of_table(table.id).is_empty();
             is_loading.then(|| pb::Load { table: name.to_string(), activity })
         };
+        let comparisons = role.iter().flat_map(|role| role.comparisons());
         let hold = |table: &Table| {
             let visible = frontier.visible(table.id);
             (visible < frontier.through).then_some((table.id.0, visible.0))
@@ -53,7 +54,7 @@ impl Reporter {
             frontier: Some(Version { history: frontier.history, lsn: frontier.through }.into()),
             ready: Vec::new(),
             revision: None,
-            loads: topology.tables.iter().filter_map(load).collect(),
+            loads: topology.tables.iter().filter_map(load).chain(comparisons).collect(),
             reader: role.map(|role| role.report()),
             usage: self.usage.lock().clone(),
             log_bytes: store.log_bytes(),

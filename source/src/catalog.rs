@@ -33,6 +33,9 @@ pub enum TableChange {
     None,
     /// With the later slots, copies equal the source again, though perhaps not at the versions between.
     Harmless,
+    /// Something outside the table may have changed its rows' text, and rarely has. It can recur faster
+    /// than any repair ends, so the rows are first compared.
+    Unknown(String),
     /// Rows may have changed with no event. The reader fills in where.
     Repair(pb::Break),
     /// The same, with a gap in its events, and only their names match its columns with the earlier ones.

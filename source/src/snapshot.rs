@@ -1,5 +1,7 @@
 //! A source's rows at one position of its stream.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use watchd_proto::{Batch, KeyRange, Lsn, TableName};
 
@@ -33,13 +35,13 @@ pub trait Snapshot: Send + Sync {
         gives_way: bool,
     ) -> Result<Box<dyn Rows>>;
 
-    /// For a comparison: visits every row, and gives way.
+    /// For a comparison: visits every row, and returns the table as the snapshot shows it. It gives way.
     async fn scan(
         &self,
         name: &TableName,
         known: &dyn TableDescription,
         visit: &mut (dyn FnMut(Batch) + Send),
-    ) -> Result<()>;
+    ) -> Result<Arc<dyn TableDescription>>;
 }
 
 #[async_trait]

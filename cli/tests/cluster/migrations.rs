@@ -1,7 +1,7 @@
 //! What a schema change costs while an unrelated transaction is open, which any read of the source waits for.
 
 use watchd_jepsen::{Cluster, DEADLINE, eventually};
-use watchd_sdk::{Change, Client, Cursor, Selection, Signal};
+use watchd_sdk::{Change, Client, Cursor, Fresh, Selection, Signal};
 
 use crate::patched::Patched;
 use crate::support::*;
@@ -77,7 +77,15 @@ async fn a_table_stays_readable_while_its_repair_waits_and_only_the_differences_
     let cluster = cluster_with(TABLES).await;
     let client = cluster.client().await.unwrap();
     let mut patched = Patched::of(&client, "t").await;
-    let before = cluster.lines(&["scan", "t"]).await.unwrap();
+    let any = async || {
+        let mut scan = client.scan_with("t", Fresh::Any).await.unwrap();
+        let mut rows = Vec::new();
+        while let Some(row) = scan.next().await.unwrap() {
+            rows.push(format!("{row:?}"));
+        }
+        rows
+    };
+    let before = any().await;
     let writer = open_writer(&cluster).await;
     cluster
         .sql("ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'; UPDATE t SET v = 'later' WHERE id < 4")
@@ -85,7 +93,7 @@ async fn a_table_stays_readable_while_its_repair_waits_and_only_the_differences_
         .unwrap();
 
     let names_the_wait = async || {
-        assert_eq!(cluster.lines(&["scan", "t", "--fresh", "any"]).await.unwrap(), before);
+        assert_eq!(any().await, before);
         let fresh = cluster.run(&["scan", "t", "--timeout", "1s"]).await.unwrap();
         let told = assert_refused(fresh, &[]);
         (told.contains("is being repaired") && told.contains("PostgreSQL pid")).then_some(())

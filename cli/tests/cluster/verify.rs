@@ -166,7 +166,7 @@ async fn a_rewrite_is_routine_also_while_a_node_is_down() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_held_table_is_held_on_a_new_replica_and_under_a_new_reader() {
+async fn a_table_that_waits_for_its_repair_shows_no_progress_while_its_range_and_the_reader_move() {
     /// Only a wrong answer could come in this time.
     const QUIET: Duration = Duration::from_secs(2);
     let layout = Layout { nodes: 2, coordinator_flags: &["--copies", "1"], ..Layout::default() };
@@ -180,7 +180,7 @@ async fn a_held_table_is_held_on_a_new_replica_and_under_a_new_reader() {
     let lines = cluster.lines(&[&watch[..], &["now"]].concat()).await.unwrap();
     lines.into_iter().for_each(|line| first_key.apply(line));
 
-    // The comparison waits for every open writer.
+    // The repair waits for every open writer.
     let writer = cluster.postgres.client().await.unwrap();
     writer.batch_execute("BEGIN; SELECT pg_current_xact_id()").await.unwrap();
     let pid: i32 = writer.query_one("SELECT pg_backend_pid()", &[]).await.unwrap().get(0);
@@ -194,12 +194,16 @@ async fn a_held_table_is_held_on_a_new_replica_and_under_a_new_reader() {
 
     let resume = [&watch[..], &[&barrier, "--after", first_key.cursor.as_ref().unwrap()]].concat();
     cluster.lines(&["drain", other, "--undo"]).await.unwrap();
-    for step in [&["range", "move", "t", "1", other][..], &["drain", reader]] {
-        cluster.lines(step).await.unwrap();
+    let commit = async {
+        let has_moved =
+            async || (cluster.status().await.ok()?["source"]["reader"] != reader).then_some(());
+        eventually("another node is the reader", has_moved).await.unwrap();
         let passed = tokio::time::timeout(QUIET, cluster.lines(&resume)).await;
-        assert!(passed.is_err(), "after {step:?}: {passed:?}");
-    }
-    writer.batch_execute("COMMIT").await.unwrap();
+        assert!(passed.is_err(), "{passed:?}");
+        writer.batch_execute("COMMIT").await.unwrap();
+    };
+    let drain = ["drain", reader];
+    tokio::join!(cluster.lines(&drain), commit).0.unwrap();
     cluster.lines(&resume).await.unwrap().into_iter().for_each(|line| first_key.apply(line));
     assert_eq!(first_key.take_reasons(), ["initial", "schema_changed"]);
     assert_eq!(first_key.rows()[0]["v"], "V1");

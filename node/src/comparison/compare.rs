@@ -20,7 +20,7 @@ use watchd_source::{Notice, Snapshot, Source, TableDescription};
 use super::digest::{Sums, bucket_of, hash_row};
 use crate::load::LoadStatus;
 
-/// Tables that a node compares at once.
+/// Tables that a node compares at once for the reader, and as many for operators.
 pub const COMPARISONS_MAX: usize = 3;
 const PIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// A replica reads a whole range for each answer.
@@ -54,6 +54,12 @@ struct Peer {
     answers: Streaming<pb::ChecksumResponse>,
     /// By index.
     pinned: BTreeSet<u32>,
+}
+
+pub struct Finding {
+    pub verdict: pb::Verdict,
+    /// The table as the source's snapshot showed it.
+    pub description: Arc<dyn TableDescription>,
 }
 
 /// A bucket of a range in which a peer's sum differs.
@@ -128,6 +134,10 @@ impl Comparison<'_> {
         Ok(decode(&self.topology.tables[&self.name].fingerprint)?)
     }
 
+    pub fn has_every_replica(&self) -> bool {
+        (0..self.ranges.len() as u32).all(|range| self.absent(range).next().is_none())
+    }
+
     pub fn has_every_range(&self) -> bool {
         (0..self.ranges.len() as u32)
             .all(|range| self.peers.iter().any(|peer| peer.pinned.contains(&range)))
@@ -141,12 +151,13 @@ impl Comparison<'_> {
         self.ranges[range as usize].2.iter().filter(move |node| !pinned(node))
     }
 
-    /// The source is read a second time if anything differs.
+    /// With `name_keys`, the source is read a second time if anything differs.
     pub async fn compare(
         mut self,
         known: &dyn TableDescription,
+        name_keys: bool,
         activity: Notice<'_>,
-    ) -> anyhow::Result<pb::Verdict> {
+    ) -> anyhow::Result<Finding> {
         let identity = self.topology.source_identity().context("there is no source")?;
         let snapshot = &*self.comparer.source.snapshot(identity, activity).await?;
         for peer in &self.peers {
@@ -154,14 +165,15 @@ impl Comparison<'_> {
         }
         let mut source = vec![Sums::default(); self.ranges.len()];
         let mut rows = 0u64;
-        self.read_source(snapshot, known, |range, key, hash| {
-            source[range as usize].add(key, hash);
-            rows += 1;
-            if rows.is_multiple_of(50_000) {
-                activity(format!("read {rows} rows of the source"));
-            }
-        })
-        .await?;
+        let description = self
+            .read_source(snapshot, known, |range, key, hash| {
+                source[range as usize].add(key, hash);
+                rows += 1;
+                if rows.is_multiple_of(50_000) {
+                    activity(format!("read {rows} rows of the source"));
+                }
+            })
+            .await?;
 
         let mut mismatches = Vec::new();
         let mut differing = BTreeSet::new();
@@ -187,12 +199,12 @@ impl Comparison<'_> {
         }
         let unchecked: BTreeSet<String> =
             (0..self.ranges.len() as u32).flat_map(|range| self.absent(range)).cloned().collect();
-        let differences = if !mismatches.is_empty() {
+        let differences = if name_keys && !mismatches.is_empty() {
             self.name_keys(snapshot, known, &mismatches).await?
         } else {
             Vec::new()
         };
-        Ok(pb::Verdict {
+        let verdict = pb::Verdict {
             version: Some(
                 Version { history: self.topology.history(), lsn: snapshot.position() }.into(),
             ),
@@ -201,7 +213,8 @@ impl Comparison<'_> {
             unchecked: unchecked.into_iter().collect(),
             ranges: differing.into_iter().collect(),
             differences,
-        })
+        };
+        Ok(Finding { verdict, description })
     }
 
     /// Visits the range, key and hash of each of the source's rows.
@@ -210,7 +223,7 @@ impl Comparison<'_> {
         snapshot: &dyn Snapshot,
         known: &dyn TableDescription,
         mut visit: impl FnMut(u32, &[u8], u64) + Send,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Arc<dyn TableDescription>> {
         let index: SpanIndex<u32> = (self.ranges.iter().zip(0..))
             .map(|((_, keys, _), index)| (Span { table: self.table, keys: keys.clone() }, index))
             .collect();

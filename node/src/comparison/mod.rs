@@ -7,4 +7,4 @@
 mod compare;
 pub mod digest;
 
-pub use self::compare::{COMPARISONS_MAX, Comparer};
+pub use self::compare::{COMPARISONS_MAX, Comparer, Finding};

@@ -1,12 +1,12 @@
 //! Performs the reader's effects, and brings it events.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::future::{BoxFuture, OptionFuture};
+use futures::future::{AbortHandle, BoxFuture, OptionFuture, abortable};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
@@ -14,15 +14,17 @@ use tokio::task::block_in_place;
 use watchd_net::cluster::{CALL_TIMEOUT, Link};
 use watchd_net::{Backoff, clock};
 use watchd_proto::pb::update_source_request::Update;
-use watchd_proto::{History, Topology, pb};
+use watchd_proto::{History, TableId, Topology, pb};
 use watchd_source::{
     Attached, ChangeStream, Claim, Claimant, Connection, Continuity, Disputes, Result, Session,
     Source, SourceError,
 };
 
+use super::comparisons::Comparisons;
 use super::events::{Effect, Event, StreamingEffect, StreamingEvent};
 use super::lifecycle::{Reader, ReaderSettings};
 use super::role::{BARRIERS_WAITING_MAX, BarrierRequest, CurrentRole, OpenFeed, Role};
+use crate::comparison::Comparer;
 use crate::feed::Feed;
 use crate::lease::Leases;
 
@@ -39,6 +41,7 @@ pub struct Driver {
     reader: Reader,
     source: Arc<dyn Source>,
     link: Arc<Link>,
+    comparisons: Arc<Comparisons>,
     current: Arc<CurrentRole>,
     spill_dir: PathBuf,
     backoff: Backoff,
@@ -71,6 +74,7 @@ struct Attachment {
     barrier_requests: mpsc::Receiver<BarrierRequest>,
     /// Those who were waiting when the barrier under way began.
     barrier_callers: Vec<BarrierRequest>,
+    comparisons: BTreeMap<TableId, AbortHandle>,
     /// What the stream has just answered to [`StreamingEffect::Track`].
     disputed: Disputes,
 }
@@ -105,6 +109,7 @@ impl Driver {
         settings: ReaderSettings,
         source: Arc<dyn Source>,
         link: Arc<Link>,
+        comparer: Comparer,
         current: Arc<CurrentRole>,
         spill_dir: PathBuf,
     ) -> Self {
@@ -112,6 +117,7 @@ impl Driver {
             reader: Reader::new(settings, source.fingerprint_decoder()),
             source,
             link,
+            comparisons: Arc::new(Comparisons::new(comparer)),
             current,
             spill_dir,
             backoff: Backoff::new(RETRY_PAUSE_MIN, RETRY_PAUSE_MAX),
@@ -251,6 +257,7 @@ impl Driver {
         let mut health = role.health();
         health.spill_failed_at = feed.spill_failed().then(|| (feed.history, feed.head()));
         health.barrier_began_at = None;
+        health.comparisons.clear();
         self.backoff.reset();
     }
 
@@ -273,6 +280,7 @@ impl Driver {
             events,
             barrier_requests,
             barrier_callers: Vec::new(),
+            comparisons: BTreeMap::new(),
             disputed: Disputes::new(),
         });
         Event::Attached { floor, run }
@@ -327,6 +335,18 @@ impl Driver {
                     _ = caller.send(response.clone());
                 }
                 role.health().barrier_began_at = None;
+            }
+            StreamingEffect::Compare(table, pending) => {
+                let comparisons = self.comparisons.clone();
+                let (compared, handle) = abortable(async move {
+                    StreamingEvent::Compared(table, comparisons.run(&role, table, pending).await)
+                });
+                attachment.comparisons.insert(table, handle);
+                self.call(compared.map(|event| Ok(event.map_or(Answer::Nothing, Answer::from))));
+            }
+            StreamingEffect::CancelComparison(table) => {
+                attachment.comparisons.remove(&table).inspect(AbortHandle::abort);
+                role.health().comparisons.remove(&table);
             }
             StreamingEffect::RegisterTables(plan) => {
                 let known = self.link.topology();

@@ -4,10 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use watchd_proto::pb::update_source_request::Update;
-use watchd_proto::{Batch, Epoch, History, Lease, Lsn, SessionId, Topology, pb};
+use watchd_proto::{
+    Batch, Epoch, History, Lease, Lsn, SessionId, TableId, TableName, Topology, pb,
+};
 use watchd_source::{
     Backlog, Catalog, Continuity, Disputes, Positions, Scope, SourceError, StreamEvent,
-    TrackedTable,
+    TableDescription, TrackedTable,
 };
 
 use super::plan::Plan;
@@ -53,6 +55,7 @@ pub enum StreamingEvent {
         node: String,
         durable: Lsn,
     },
+    Compared(TableId, ComparisonOutcome),
     /// With the revision that shows them, unless the coordinators could not be told.
     TablesRegistered(Option<u64>),
     CheckpointSaved {
@@ -110,10 +113,30 @@ pub enum StreamingEffect {
     /// To the source, and the feed forgets as much.
     Acknowledge(Positions),
     AnswerBarrier(pb::BarrierResponse),
+    /// [`StreamingEvent::Compared`]
+    Compare(TableId, PendingComparison),
+    CancelComparison(TableId),
     /// [`StreamingEvent::TablesRegistered`]
     RegisterTables(Plan),
     /// [`StreamingEvent::CheckpointSaved`]. The feed adds the earlier runs.
     SaveCheckpoint(pb::Checkpoint),
+}
+
+/// A table's progress is held until its rows have been compared with the source's.
+#[derive(Clone, Debug)]
+pub struct PendingComparison {
+    pub name: TableName,
+    pub why: String,
+    /// The last description under which the table's copies were known to be right.
+    pub verified: Arc<dyn TableDescription>,
+}
+
+#[derive(Debug)]
+pub enum ComparisonOutcome {
+    /// Every replica's rows are equal at this position, and under this description.
+    Equal(Lsn, Arc<dyn TableDescription>),
+    /// Or that could not be shown.
+    NotEqual,
 }
 
 /// Why the reader is not streaming.

@@ -11,6 +11,7 @@
 //! then proves that the replay agrees with what it has.
 
 mod acknowledgement;
+mod comparisons;
 pub(crate) mod driver;
 mod events;
 mod lifecycle;

@@ -1,6 +1,6 @@
 //! What the rest of the node sees of its reader.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 use watchd_net::clock;
 use watchd_net::cluster::Link;
-use watchd_proto::{Epoch, History, Lease, Lsn, pb};
+use watchd_proto::{Epoch, History, Lease, Lsn, TableId, pb};
 use watchd_source::{Claimant, SourceError, SourceStatus};
 
 use super::events::{Event, Problem};
@@ -80,6 +80,8 @@ pub(super) struct Health {
     pub barrier_failures: Option<(u32, String)>,
     /// Where a feed last ended because our disk failed.
     pub spill_failed_at: Option<(History, Lsn)>,
+    /// What each held table's comparison is doing.
+    pub comparisons: BTreeMap<TableId, pb::Load>,
 }
 
 impl Role {
@@ -93,6 +95,7 @@ impl Role {
             barrier_began_at: None,
             barrier_failures: None,
             spill_failed_at: None,
+            comparisons: BTreeMap::new(),
         };
         let connecting = Problem::Failed("connecting to the source".into());
         Self {
@@ -177,6 +180,10 @@ impl Role {
             tokio::time::sleep(BARRIER_RETRY).await;
         }
         _ = self.barrier(0).await;
+    }
+
+    pub fn comparisons(&self) -> Vec<pb::Load> {
+        self.health().comparisons.values().cloned().collect()
     }
 
     pub fn report(&self) -> pb::ReaderReport {

@@ -5,14 +5,14 @@
 //! from the [`Plan`]. Until they have, the source must keep the log from which a new reader would
 //! reach the same verdict.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use watchd_proto::pb::Reason;
 use watchd_proto::{Lsn, Table, TableId, TableName, Topology, pb};
 use watchd_source::{Catalog, DecodeFingerprint, Reshape, SourceError, TrackedTable};
 
-use super::events::StreamingEffect as Effect;
+use super::events::{ComparisonOutcome, PendingComparison, StreamingEffect as Effect};
 use super::plan::{Plan, Put};
 use super::table_state::{Bounds, Flowing, TableState, inherit};
 
@@ -30,6 +30,8 @@ pub struct SchemaTracker {
     /// The least of the tables' own, as of the verdicts.
     awaited: Option<Lsn>,
     unregistered_after: Option<Lsn>,
+    /// Those for which a comparison has been started, and has not ended.
+    compared: BTreeSet<TableId>,
     plan: Plan,
 }
 
@@ -43,6 +45,7 @@ impl SchemaTracker {
             is_outdated: false,
             awaited: None,
             unregistered_after: None,
+            compared: BTreeSet::new(),
             plan: Plan::default(),
         }
     }
@@ -54,6 +57,11 @@ impl SchemaTracker {
     /// Whether DDL was under way at the last check, so that some table waits for another.
     pub fn is_changing(&self) -> bool {
         self.judged.as_ref().is_some_and(|(catalog, _)| !catalog.changing.is_empty())
+    }
+
+    /// Whether a doubt waits for some transaction to end, and not only for the stream.
+    pub fn may_wait_long(&self) -> bool {
+        self.is_changing() || !self.compared.is_empty()
     }
 
     /// Whether the feed may advance to `position` with no further check.
@@ -86,6 +94,16 @@ impl SchemaTracker {
         match self.tables.get_mut(&id)? {
             (_, TableState::Flowing(table)) => Some(table),
             _ => None,
+        }
+    }
+
+    /// The next verdicts act on it.
+    pub fn end_comparison(&mut self, id: TableId, outcome: ComparisonOutcome) {
+        if self.compared.remove(&id)
+            && let Some(table) = self.flowing_mut(id)
+        {
+            table.end_comparison(outcome);
+            self.is_outdated = true;
         }
     }
 
@@ -213,7 +231,25 @@ impl SchemaTracker {
         self.awaited = settled.filter_map(|(_, state)| state.flowing()?.awaited()).min();
 
         // The stream first: once nodes hear of a table, they count on its changes.
-        Ok(vec![Effect::Track(tracked), Effect::Announce(announced)])
+        let mut effects = vec![Effect::Track(tracked), Effect::Announce(announced)];
+        let mut over = std::mem::take(&mut self.compared);
+        for (id, (name, state)) in &self.tables {
+            let Some((table, why)) = state.flowing().and_then(|it| Some((it, it.comparison()?)))
+            else {
+                continue;
+            };
+            self.compared.insert(*id);
+            if !over.remove(id) {
+                let pending = PendingComparison {
+                    name: name.clone(),
+                    why: why.to_owned(),
+                    verified: table.verified.clone(),
+                };
+                effects.push(Effect::Compare(*id, pending));
+            }
+        }
+        effects.extend(over.into_iter().map(Effect::CancelComparison));
+        Ok(effects)
     }
 
     /// A table's state as of the last check, brought up to date with the coordinators.

@@ -8,13 +8,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use watchd_proto::{History, Lsn, Moment, Topology, Version, pb};
+use watchd_proto::{History, Lsn, Moment, TableId, Topology, Version, pb};
 use watchd_source::{
     Catalog, DecodeFingerprint, Disputes, Scope, SourceError, StreamEvent, Transactions,
 };
 
 use super::acknowledgement::Acknowledgement;
-use super::events::{StreamingEffect as Effect, StreamingEvent as Event};
+use super::events::{ComparisonOutcome, StreamingEffect as Effect, StreamingEvent as Event};
 use super::schema_checks::{CheckSchedule, Need, RECHECK_INTERVAL};
 use super::schema_tracker::SchemaTracker;
 use crate::feed::Append;
@@ -43,6 +43,8 @@ pub struct Streaming {
     unchecked_progress: Option<Transactions>,
     /// The start of the next transaction is in the feed's spill.
     has_spilled: bool,
+    /// They take effect with the next check, whose catalog is sure to be newer than they are.
+    outcomes: Vec<(TableId, ComparisonOutcome)>,
     barrier: Option<Barrier>,
     barriers_written: u64,
     acknowledgement: Acknowledgement,
@@ -118,6 +120,7 @@ impl Streaming {
             pause: None,
             unchecked_progress: None,
             has_spilled: false,
+            outcomes: Vec::new(),
             barrier: None,
             barriers_written: 0,
             acknowledgement: Acknowledgement::new(floor, &topology),
@@ -206,6 +209,10 @@ impl Streaming {
                 self.checkpointing = Call::NotBefore(now.plus(CHECKPOINT_INTERVAL));
             }
             Event::NodeAgrees { node, durable } => self.acknowledgement.note_durable(node, durable),
+            Event::Compared(table, outcome) => {
+                self.outcomes.push((table, outcome));
+                self.schedule.request();
+            }
             Event::TablesRegistered(Some(revision)) => {
                 self.registered = revision;
                 self.has_registration_failed = false;
@@ -348,6 +355,9 @@ impl Streaming {
             self.schedule.request();
         }
         let scope = self.schedule.start(now);
+        for (table, outcome) in std::mem::take(&mut self.outcomes) {
+            self.tracker.end_comparison(table, outcome);
+        }
         self.barriers_written += u64::from(is_barrier_due);
         self.effects.push(match is_barrier_due {
             true => Effect::WriteBarrier(self.barriers_written),
@@ -388,7 +398,7 @@ impl Streaming {
         let for_verdicts = self.tracker.unregistered_after();
         let kept = for_verdicts.map(|after| after.max(self.acknowledgement.acknowledged()));
         if kept.is_some_and(|kept| kept < self.budget_floor) {
-            if self.has_registration_failed || self.tracker.is_changing() {
+            if self.has_registration_failed || self.tracker.may_wait_long() {
                 self.tracker.end_unregistered();
                 self.schedule.request();
             }

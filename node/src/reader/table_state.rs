@@ -14,6 +14,7 @@ use watchd_proto::pb::Reason;
 use watchd_proto::{History, Lsn, Position, Table, TableName, pb, planted};
 use watchd_source::{Reshape, TableChange, TableDescription};
 
+use super::events::ComparisonOutcome;
 use super::plan::Put;
 
 /// More than a layout keeps.
@@ -54,6 +55,8 @@ struct Doubt {
     broken: Option<pb::Break>,
     /// It ends instead when the coordinators have a layout for the new table.
     is_replaced: bool,
+    /// Why it ends instead at a comparison. With anything more to it, that becomes a break.
+    comparison: Option<String>,
 }
 
 /// What one check says of all tables.
@@ -146,9 +149,45 @@ impl Flowing {
 
     /// Where the stream must be for the next check to end the doubt.
     pub fn awaited(&self) -> Option<Lsn> {
-        let doubt =
-            self.doubt.as_ref().filter(|it| !it.is_replaced && self.layout_hold.is_none())?;
+        let doubt = self.doubt.as_ref().filter(|it| {
+            !it.is_replaced && it.comparison.is_none() && self.layout_hold.is_none()
+        })?;
         Some(doubt.through)
+    }
+
+    pub fn comparison(&self) -> Option<&str> {
+        self.doubt.as_ref()?.comparison.as_deref()
+    }
+
+    /// Progress gets as far as equal rows, even if there is more DDL by now.
+    pub fn end_comparison(&mut self, outcome: ComparisonOutcome) {
+        match (outcome, self.ddl_hold) {
+            (ComparisonOutcome::Equal(position, description), Some(held_at))
+                if self.comparison().is_some() && self.has_only_names_in_doubt() =>
+            {
+                self.unobserved.add(held_at, position);
+                self.unobserved.shorten();
+                self.ddl_hold = Some(position);
+                self.verified = description.clone();
+                self.current = description;
+                self.doubt = None;
+            }
+            _ => self.give_up_comparison(),
+        }
+    }
+
+    fn has_only_names_in_doubt(&self) -> bool {
+        self.doubt.as_ref().is_some_and(|doubt| doubt.broken.is_none())
+            && self.reshapes.is_empty()
+            && self.layout_hold.is_none()
+            && self.current.slots(&*self.verified, &self.layout.slots) == self.layout.slots
+    }
+
+    fn give_up_comparison(&mut self) {
+        let Some(doubt) = &mut self.doubt else { return };
+        let names =
+            doubt.comparison.take().map(|why| pb::Break::of_ddl(why, pb::Missed::Unspecified));
+        doubt.broken = doubt.broken.take().or(names);
     }
 
     pub fn note_reshape(&mut self, reshape: Reshape) {
@@ -170,7 +209,12 @@ impl Flowing {
         let after = self.ddl_hold.map_or(after, |held| held.min(after));
         self.ddl_hold = Some(after);
         self.unregistered_after = Some(self.unregistered_after.map_or(after, |it| it.min(after)));
-        let doubt = self.doubt.get_or_insert(Doubt { through, broken: None, is_replaced: false });
+        let doubt = self.doubt.get_or_insert(Doubt {
+            through,
+            broken: None,
+            is_replaced: false,
+            comparison: None,
+        });
         doubt.through = doubt.through.max(through);
         if let Some(new) = broken {
             doubt.broken = Some(doubt.broken.take().map_or(new.clone(), |known| known.and(&new)));
@@ -219,12 +263,18 @@ impl Flowing {
         for change in [whole, latest].into_iter().filter(|_| !is_quiet) {
             let broken = match change {
                 TableChange::Breaking(why) => return Err(why),
+                TableChange::Unknown(why) => {
+                    self.doubt(held_at, bounds.ddl_through, None);
+                    self.doubt.iter_mut().for_each(|doubt| doubt.comparison = Some(why.clone()));
+                    continue;
+                }
                 TableChange::Replaced(why) => {
                     self.doubt(
                         held_at,
                         bounds.ddl_through,
                         Some(pb::Break::of_ddl(why, pb::Missed::Any)),
                     );
+                    self.give_up_comparison();
                     self.doubt.iter_mut().for_each(|doubt| doubt.is_replaced = true);
                     return Ok(());
                 }
@@ -236,6 +286,9 @@ impl Flowing {
             self.doubt(held_at, bounds.ddl_through, broken);
         }
         self.current = current.clone();
+        if self.comparison().is_some() && !self.has_only_names_in_doubt() {
+            self.give_up_comparison();
+        }
         if is_quiet && !is_changing && self.awaited().is_some_and(|end| end <= bounds.head) {
             self.settle(held_at, bounds.history);
         }

@@ -58,7 +58,7 @@ pub async fn serve(
     let at = Lsn(at);
     let mut frontiers = store.frontiers();
     let began = Instant::now();
-    while frontiers.borrow_and_update().visible(table) < at || at < pinned.lsn {
+    while frontiers.borrow_and_update().through < at || at < pinned.lsn {
         // A node that has given up its last replica leaves the feed, and would never get there.
         let is_covered = all.iter().all(|piece| piece.replica.covers(&piece.keys));
         if at < pinned.lsn || !is_covered || is_cut_off() || began.elapsed() > CATCH_UP_MAX {
@@ -70,6 +70,7 @@ pub async fn serve(
     let layout = layout
         .filter(|_| all.iter().all(|it| it.replica.is_ready_for(&it.keys)))
         .ok_or_else(discarded)?;
+    // The source's snapshot has shown that no DDL on columns is in doubt at that version.
     let at = (at, layout.at(Position::end_of(at)));
     for pieces in spans.values() {
         let mut sums = Sums::default();

@@ -23,7 +23,7 @@ pub async fn serve(
         let comparison = comparer.pin(table).await?;
         anyhow::ensure!(comparison.has_every_range(), "some range has no ready replica");
         let known = comparison.registered()?;
-        comparison.compare(&*known, &|what| *activity.lock() = what).await
+        comparison.compare(&*known, true, &|what| *activity.lock() = what).await
     };
     let mut compare = std::pin::pin!(while_attached(&comparer.link, compare));
     loop {
@@ -32,7 +32,7 @@ pub async fn serve(
             outbox.send(pb::VerifyResponse { part }).await?;
             continue;
         };
-        let verdict = finding.map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        let verdict = finding.map_err(|error| Status::unavailable(format!("{error:#}")))?.verdict;
         return outbox.send(pb::VerifyResponse { part: Some(Part::Verdict(verdict)) }).await;
     }
 }

@@ -1,5 +1,7 @@
 //! A copy of the whole database is its snapshot.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use watchd_proto::{Batch, BatchBuilder, Header, KeyRange, Lsn, TableName};
 
@@ -48,9 +50,9 @@ impl Snapshot for Database {
         name: &TableName,
         known: &dyn TableDescription,
         visit: &mut (dyn FnMut(Batch) + Send),
-    ) -> Result<()> {
+    ) -> Result<Arc<dyn TableDescription>> {
         visit(self.copy_of(name, known)?.0);
-        Ok(())
+        Ok(Arc::new(self.definitions(self.end())[name]))
     }
 }
 

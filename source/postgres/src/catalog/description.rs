@@ -40,6 +40,12 @@ impl Description {
         Ok(Arc::new(Self::new(Arc::new(Fingerprint::decode(bytes)?), Lsn(0))))
     }
 
+    /// A table as a snapshot at `position` shows it. That has no traces, so it keeps those of `known`.
+    pub fn of_snapshot(table: &Fingerprint, known: &Fingerprint, position: Lsn) -> Self {
+        let table = Fingerprint { unlistings: known.unlistings.clone(), ..table.clone() };
+        Self::new(Arc::new(table), position)
+    }
+
     /// The traces of DDL that may have come after `earlier`.
     pub fn traces_since(&self, earlier: &Self) -> Traces {
         if self.read_at > earlier.read_at { self.traces } else { Traces::default() }
@@ -87,7 +93,7 @@ impl TableDescription for Description {
             _ if traces.lost_partitions > 0 && self.read_at == Lsn(0) => {
                 doubtful("a partition has come and gone")
             }
-            _ if traces.lost_partitions > 0 => TableChange::Harmless,
+            TableChange::None if traces.lost_partitions > 0 => TableChange::Harmless,
             change => change,
         }
     }

@@ -189,14 +189,14 @@ impl Fingerprint {
             doubtful(self.storage_change(now))
         } else if self.key_constraint != now.key_constraint {
             doubtful("its key's index was made again")
+        } else if self.has_new_alterable_type(now) {
+            doubtful("a new column's type may have changed since it was added")
         } else if self
             .name_versions
             .iter()
             .any(|(oid, old)| now.name_versions.get(oid).is_some_and(|new| new != old))
         {
-            doubtful("something that its values name may have been renamed")
-        } else if self.has_new_alterable_type(now) {
-            doubtful("a new column's type may have changed since it was added")
+            TableChange::Unknown("something that its values name may have been renamed".into())
         } else if self != now {
             TableChange::Harmless
         } else {

@@ -13,6 +13,7 @@ mod definitions;
 
 use std::convert::Infallible;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -25,7 +26,7 @@ use watchd_proto::{
 use watchd_source::{Rows, Snapshot, SourceError, TableChange, TableDescription, async_trait};
 
 use self::definitions::Definitions;
-use crate::catalog::{CatalogReader, Fingerprint, fingerprint_of};
+use crate::catalog::{CatalogReader, Description, Fingerprint, fingerprint_of};
 use crate::settings::PostgresSource;
 use crate::slot::{self, Purpose};
 use crate::wire::{ConnectionConfig, PostgresError, copy_text, quote_ident, quote_literal};
@@ -126,7 +127,7 @@ impl ExportedSnapshot {
             sql.query_one(FILES_UNCHANGED, &[&name.quoted(), &table.oid, &relations]).await?;
         // The reader finds whatever else has happened, and then has the rows loaded again.
         let is_known = match known.classify(&table, true) {
-            TableChange::None | TableChange::Harmless => true,
+            TableChange::None | TableChange::Harmless | TableChange::Unknown(_) => true,
             TableChange::Repair(it) => !it.is_certain && it.missed() == pb::Missed::Unspecified,
             TableChange::Replaced(_) | TableChange::Breaking(_) => false,
         };
@@ -165,6 +166,7 @@ impl ExportedSnapshot {
         Ok(TableCopy {
             name: name.clone(),
             schema,
+            fingerprint: table,
             yielding: JoinSet::new(),
             rows_estimate,
             codec,
@@ -204,14 +206,16 @@ impl Snapshot for ExportedSnapshot {
         name: &TableName,
         known: &dyn TableDescription,
         visit: &mut (dyn FnMut(Batch) + Send),
-    ) -> Result<(), SourceError> {
+    ) -> Result<Arc<dyn TableDescription>, SourceError> {
         let read = async {
             let mut copy =
                 self.start_copy(name, fingerprint_of(known), &[KeyRange::default()]).await?;
             while let Some(rows) = copy.read().await? {
                 visit(rows);
             }
-            Ok(())
+            let table =
+                Description::of_snapshot(&copy.fingerprint, fingerprint_of(known), self.lsn);
+            Ok(Arc::new(table) as Arc<dyn TableDescription>)
         };
         self.giving_way(read).await.map_err(of_read)
     }
@@ -275,6 +279,8 @@ fn key_condition(codec: &KeyCodec, ranges: &[KeyRange]) -> Option<String> {
 struct TableCopy {
     name: TableName,
     schema: pb::Schema,
+    /// The table as the snapshot shows it.
+    fingerprint: Arc<Fingerprint>,
     /// Has the task that ends the session if it is in somebody's way.
     yielding: JoinSet<Result<Infallible, PostgresError>>,
     rows_estimate: u64,
