@@ -54,6 +54,7 @@ impl Reporter {
             frontier: Some(Version { history: frontier.history, lsn: frontier.through }.into()),
             ready: Vec::new(),
             revision: None,
+            broken: store.replicas().broken_ranges.iter().map(|range| range.0).collect(),
             loads: topology.tables.iter().filter_map(load).chain(comparisons).collect(),
             reader: role.map(|role| role.report()),
             usage: self.usage.lock().clone(),

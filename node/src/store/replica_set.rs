@@ -32,6 +32,8 @@ pub struct ReplicaIndex {
     /// All but those.
     pub loaded: Vec<Arc<Replica>>,
     pub ready_ranges: Vec<RangeId>,
+    /// Those of which some keys wait for a repair.
+    pub broken_ranges: Vec<RangeId>,
 }
 
 /// Some keys of a loaded replica.
@@ -194,9 +196,13 @@ impl ReplicaSet {
                 .collect(),
             loaded: self.loaded.values().cloned().collect(),
             ready_ranges: Vec::new(),
+            broken_ranges: Vec::new(),
         };
         let covered = self.assigned.iter().filter(|(_, range)| index.cover(&range.span).is_some());
         index.ready_ranges = covered.map(|(id, _)| *id).collect();
+        let is_broken = |Span { table, keys }: &Span| index.broken(*table).iter().any(|it| it.keys.intersect(keys).is_some());
+        let unready = self.assigned.iter().filter(|(id, _)| index.ready_ranges.binary_search(id).is_err());
+        index.broken_ranges = unready.filter(|(_, range)| is_broken(&range.span)).map(|(id, _)| *id).collect();
         self.index.insert(Arc::new(index)).clone()
     }
 
