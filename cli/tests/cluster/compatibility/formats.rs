@@ -146,7 +146,7 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
 async fn a_directory_of_a_newer_format_or_another_role_is_refused_untouched() {
     let node = "node --coordinators 127.0.0.1:1 --postgres postgres://127.0.0.1:1";
     for (command, name, stamp, words) in [
-        (node, "node", "watchd node 2", ["format 2", "newer watchd"]),
+        (node, "node", "watchd node 3", ["format 3", "newer watchd"]),
         ("coordinator", "coordinator", "watchd coordinator 2", ["format 2", "newer watchd"]),
         (node, "coordinator", "watchd coordinator 1", ["a coordinator's", "of its own"]),
         ("coordinator", "node", "watchd node 1", ["a node's", "of its own"]),
