@@ -152,8 +152,16 @@ impl Leader {
             let may_be_seeding = is_owner && !serves;
             let chosen = (!eligible.contains_key(node), !may_be_seeding, Some(node) != pinned);
             // The owner seeds, and only one with the old rows and log can spare consumers a resync.
-            let can_repair = self.report_of(topology, node).is_some_and(|it| it.broken.contains(&range.id.0));
-            (!serves, !is_live, serves || !can_repair, chosen, owned.get(node).copied().unwrap_or(0), !is_owner)
+            let can_repair =
+                self.report_of(topology, node).is_some_and(|it| it.broken.contains(&range.id.0));
+            (
+                !serves,
+                !is_live,
+                serves || !can_repair,
+                chosen,
+                owned.get(node).copied().unwrap_or(0),
+                !is_owner,
+            )
         };
         if let Some(owner) = (0..replicas.len()).min_by_key(|index| rank(&replicas[*index])) {
             replicas[..=owner].rotate_right(1);

@@ -81,14 +81,7 @@ impl Wanted<'_> {
         } else if let Some(ready) = replicas.cover(&self.span) {
             return Ok(ready);
         } else {
-            let parts =
-                replicas.ready.of_table(*table).iter().chain(replicas.stale.of_table(*table));
-            pieces.extend(
-                parts.map(|(keys, part)| Piece {
-                    replica: part.replica.clone(),
-                    keys: keys.clone(),
-                }),
-            );
+            pieces = replicas.fed(*table);
         }
         cover(keys, pieces).ok_or_else(|| {
             match topology.source.as_ref().and_then(|it| it.cause.clone()) {
@@ -115,6 +108,7 @@ impl Wanted<'_> {
         let continuity = piece.replica.continuity();
         let mode = self.request.mode();
         let mut repairs = repairs_of(&continuity, &piece, self.after);
+        repairs.retain(|it| self.request.old || !it.is_quiet);
         let refuse =
             |cause: &Option<pb::Cause>| Err(Refusal::Resync(cause.clone().unwrap_or_default()));
         if let Some(first) =

@@ -15,7 +15,7 @@ use super::replica_set::ReplicaIndex;
 use super::writer::Writer;
 
 /// Former replicas on one node. Past this, the oldest goes.
-const FORMERS_MAX: usize = 4096;
+const FORMERS_MAX: usize = 16_384;
 
 /// The store as it is on disk, while a write is being prepared.
 pub(super) struct Before {
@@ -131,9 +131,7 @@ impl Writer {
     pub(super) fn freeze(&mut self, before: &Before) {
         let Before { meta: before, replicas, unobserved } = before;
         let index = self.replicas.index();
-        let stranded = index.past.iter().filter(|it| !it.continuity().is_former());
-        let broken =
-            BTreeSet::from_iter(index.stale.tables().chain(stranded.map(|it| it.span.table)));
+        let broken = BTreeSet::from_iter(index.broken_tables());
         let held = self.meta.held.keys().copied().map(TableId);
         let mut snapshot = None;
         for table in BTreeSet::from_iter(held.chain(broken.iter().copied())) {
@@ -152,13 +150,6 @@ impl Writer {
                 continue;
             }
             let Some(layout) = self.layouts.get(&table).cloned() else { continue };
-            let parts = replicas.ready.of_table(table).iter().chain(replicas.stale.of_table(table));
-            let mut pieces =
-                Vec::from_iter(parts.map(|(keys, part)| Piece {
-                    replica: part.replica.clone(),
-                    keys: keys.clone(),
-                }));
-            pieces.sort_by(|left, right| left.keys.start.cmp(&right.keys.start));
             let rows = FrozenRows {
                 snapshot: snapshot.get_or_insert_with(|| DbSnapshot::of(&self.db)).clone(),
                 version: Version { history: History(before.history), lsn: through },
@@ -168,7 +159,7 @@ impl Writer {
                     last_commit: Some(before.last_commit),
                 }),
                 layout,
-                pieces,
+                pieces: replicas.fed(table),
             };
             self.freezer.put(table, rows);
         }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use rocksdb::WriteBatch;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{
-    BATCH_BYTES_TARGET, BatchBuilder, Cell, Header, Layout, Lsn, Op, Position, Shape, Span,
+    BATCH_BYTES_TARGET, BatchBuilder, Cell, Frame, Header, Layout, Lsn, Op, Position, Shape, Span,
     Version, micros_of, pb, planted,
 };
 
@@ -27,6 +27,24 @@ use super::replica::{Continuity, Load, Past, Piece, Replica};
 
 /// In one log. Past this, the log begins after the oldest.
 const REPAIRS_MAX: usize = 32;
+
+/// What the events after a break have taken from rows that may have been wrong.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reliance {
+    None,
+    OldRows,
+    Values,
+}
+
+impl Reliance {
+    fn of(event: Frame<'_>) -> Self {
+        match event.op() {
+            _ if event.header().filled => Self::Values,
+            Op::Update | Op::Delete => Self::OldRows,
+            _ => Self::None,
+        }
+    }
+}
 
 /// How rows are compared.
 struct Comparison<'a> {
@@ -115,18 +133,24 @@ impl Store {
             &comparison,
             (&load.replica, pinned.lsn),
         )?;
-        let has_filled = self.copy_log(base, pinned, &load.replica, broken)?;
+        let reliance = self.copy_log(base, pinned, &load.replica, broken)?;
 
         let (mut log_floor, mut cause) = pinned.log_floor(std::slice::from_ref(base))?;
         let mut repairs = repairs_of(&continuity, base, log_floor);
         let mut unobserved = continuity.unobserved.clone();
-        if differences == 0 && !broken.is_certain && broken.missed() == pb::Missed::Unspecified {
+        let is_quiet =
+            differences == 0 && !broken.is_certain && broken.missed() == pb::Missed::Unspecified;
+        if is_quiet {
             unobserved.add(Lsn(broken.after), pinned.lsn);
             unobserved.shorten();
-        } else {
-            let mut repair = repair_of(broken, load.replica.span.clone(), pinned.lsn);
+        }
+        if !is_quiet || reliance > Reliance::None {
+            let mut repair = pb::RepairWindow {
+                is_quiet,
+                ..repair_of(broken, load.replica.span.clone(), pinned.lsn)
+            };
             // A value that was taken from a wrong row is no event's.
-            if has_filled {
+            if reliance == Reliance::Values {
                 repair.set_missed(repair.missed().max(pb::Missed::Updates));
             }
             repairs.push(repair);
@@ -316,29 +340,29 @@ impl Store {
         Ok(count)
     }
 
-    /// Completes the log of `into`. Says whether an event after the break took values from its row.
+    /// Completes the log of `into`.
     fn copy_log(
         &self,
         base: &Piece,
         pinned: &Pinned<'_>,
         into: &Replica,
         broken: &pb::Break,
-    ) -> Result<bool, StoreError> {
+    ) -> Result<Reliance, StoreError> {
         let (mut after, _) = pinned.log_floor(std::slice::from_ref(base))?;
-        let mut has_filled = false;
+        let mut reliance = Reliance::None;
         loop {
             let events = pinned.log(&base.replica, after)?;
             let Some(last) = events.last() else { break };
             after = last.position();
             let events = base.select(events);
-            has_filled |=
-                events.frames().any(|it| it.header().filled && it.position().lsn.0 > broken.after);
+            let later = events.frames().filter(|it| it.position().lsn.0 > broken.after);
+            reliance = later.map(Reliance::of).fold(reliance, Reliance::max);
             let mut write = WriteBatch::default();
             self.db.put_batch(&mut write, (Family::Log, into.id), &events);
             self.db.0.write(write)?;
         }
         into.index_log()?;
-        Ok(has_filled)
+        Ok(reliance)
     }
 }
 

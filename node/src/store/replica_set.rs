@@ -25,6 +25,7 @@ pub struct ReplicaIndex {
     /// No entry crosses the edge of a range.
     pub ready: SpanIndex<Part>,
     pub stale: SpanIndex<Part>,
+    stranded: SpanIndex<Part>,
     /// The stranded ones and the former ones, whose keys may overlap.
     pub past: Vec<Arc<Replica>>,
     /// They have joined the feed, and wait for their rows.
@@ -40,6 +41,12 @@ pub struct ReplicaIndex {
 pub struct Part {
     pub replica: Arc<Replica>,
     pub counter: Arc<ChangeCounter>,
+}
+
+impl Part {
+    fn piece(&self, keys: &KeyRange) -> Piece {
+        Piece { replica: self.replica.clone(), keys: keys.clone() }
+    }
 }
 
 /// A part's changes since these were last taken.
@@ -76,15 +83,20 @@ impl ReplicaIndex {
 
     /// The stale and the stranded pieces of a table, which wait for repairs.
     pub fn broken(&self, table: TableId) -> Vec<Piece> {
-        let piece = |replica: &Arc<Replica>, keys| Piece { replica: replica.clone(), keys };
-        let stale = self.stale.of_table(table).iter();
-        let mut pieces =
-            Vec::from_iter(stale.map(|(keys, part)| piece(&part.replica, keys.clone())));
-        for replica in
-            self.past.iter().filter(|it| it.span.table == table && !it.continuity().is_former())
-        {
-            pieces.extend(replica.parts().into_iter().map(|keys| piece(replica, keys)));
-        }
+        let parts = self.stale.of_table(table).iter().chain(self.stranded.of_table(table));
+        let mut pieces = Vec::from_iter(parts.map(|(keys, part)| part.piece(keys)));
+        pieces.sort_by(|left, right| left.keys.start.cmp(&right.keys.start));
+        pieces
+    }
+
+    pub fn broken_tables(&self) -> impl Iterator<Item = TableId> {
+        self.stale.tables().chain(self.stranded.tables())
+    }
+
+    /// The ready and the stale pieces of a table.
+    pub fn fed(&self, table: TableId) -> Vec<Piece> {
+        let parts = self.ready.of_table(table).iter().chain(self.stale.of_table(table));
+        let mut pieces = Vec::from_iter(parts.map(|(keys, part)| part.piece(keys)));
         pieces.sort_by(|left, right| left.keys.start.cmp(&right.keys.start));
         pieces
     }
@@ -166,14 +178,15 @@ impl ReplicaSet {
         }
         let mut ready = Vec::new();
         let mut stale = Vec::new();
+        let mut stranded = Vec::new();
         let mut past = Vec::new();
         let mut known = std::mem::take(&mut self.counters);
         for replica in self.loaded.values() {
-            let parts = match *replica.continuity() {
-                Continuity { past: Some(_), .. } => {
-                    past.push(replica.clone());
-                    continue;
-                }
+            let continuity = replica.continuity();
+            past.extend(continuity.past.as_ref().map(|_| replica.clone()));
+            let parts = match *continuity {
+                _ if continuity.is_former() => continue,
+                Continuity { past: Some(_), .. } => &mut stranded,
                 Continuity { broken: Some(_), .. } => &mut stale,
                 _ => &mut ready,
             };
@@ -188,6 +201,7 @@ impl ReplicaSet {
         let mut index = ReplicaIndex {
             ready: ready.into_iter().collect(),
             stale: stale.into_iter().collect(),
+            stranded: stranded.into_iter().collect(),
             past,
             loading: self
                 .loading
@@ -200,9 +214,13 @@ impl ReplicaSet {
         };
         let covered = self.assigned.iter().filter(|(_, range)| index.cover(&range.span).is_some());
         index.ready_ranges = covered.map(|(id, _)| *id).collect();
-        let is_broken = |Span { table, keys }: &Span| index.broken(*table).iter().any(|it| it.keys.intersect(keys).is_some());
-        let unready = self.assigned.iter().filter(|(id, _)| index.ready_ranges.binary_search(id).is_err());
-        index.broken_ranges = unready.filter(|(_, range)| is_broken(&range.span)).map(|(id, _)| *id).collect();
+        let is_broken = |Span { table, keys }: &Span| {
+            index.broken(*table).iter().any(|it| it.keys.intersect(keys).is_some())
+        };
+        let unready =
+            self.assigned.iter().filter(|(id, _)| index.ready_ranges.binary_search(id).is_err());
+        index.broken_ranges =
+            unready.filter(|(_, range)| is_broken(&range.span)).map(|(id, _)| *id).collect();
         self.index.insert(Arc::new(index)).clone()
     }
 

@@ -83,8 +83,8 @@ async fn win1252() {
         .equal_to("SELECT id, v FROM t WHERE id > 0 ORDER BY 1")
         .since(15),
         refused(
-            "a bad byte that only a comparison meets",
-            &[r"ALTER TABLE t ALTER v TYPE text USING replace(v, 'v7', E'\x81')"],
+            "a bad byte that only a repair meets",
+            &[r"ALTER TABLE t ALTER v TYPE text USING replace(v, 'v7', E'\x81') || '!'"],
             BAD_ROW,
         )
         .mended_by("DELETE FROM t WHERE id = 7"),
