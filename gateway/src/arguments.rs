@@ -47,6 +47,20 @@ impl Bounds {
     }
 }
 
+/// What a watch asks for beyond the plain stream.
+#[derive(Clone, Copy)]
+pub struct Extras {
+    pub patch: bool,
+    pub old: bool,
+}
+
+impl Extras {
+    pub fn add_to(self, selection: Selection) -> Selection {
+        let selection = if self.patch { selection.patch() } else { selection };
+        if self.old { selection.old() } else { selection }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Until {
     Now,

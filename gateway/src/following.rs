@@ -1,6 +1,6 @@
 //! A watch with a chosen start and end, as `watchd watch` and the gateway give it.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures::stream::{self, BoxStream, StreamExt};
 use watchd_sdk::{Client, Cursor, Error, Selection, Signal, Version, Watch};
@@ -13,10 +13,24 @@ pub enum Start {
     Since(SystemTime),
 }
 
-/// What a watch does when one of its tables is refused, or leaves the publication.
+#[derive(Clone, Copy)]
+pub struct End {
+    pub until: Until,
+    /// How long to wait for a table that has gone. A watch with no end waits for ever.
+    pub timeout: Duration,
+}
+
+pub enum Item<Why = Error> {
+    Signal(Signal),
+    /// Nothing will come until this table is served again.
+    Waiting(Why),
+}
+
+/// What a watch does if a table is refused, or not published, before its first signal.
 #[derive(Clone, Copy, PartialEq)]
-enum OnRefusal {
-    End,
+pub enum EarlyRefusal {
+    Fail,
+    /// Only with no end, and if a cursor or the watch's other tables show that it is worth it.
     Wait,
 }
 
@@ -24,56 +38,38 @@ struct Following {
     client: Client,
     selections: Vec<Selection>,
     watch: Watch,
-    /// The version to end at, and the argument that it came from.
-    goal: Option<(Version, Until)>,
+    /// The version to end at, and the arguments that it came from.
+    goal: Option<(Version, End)>,
     /// For `Start::Since`: its time, and the version up to which a resync would lose asked-for events.
     replay: Option<(SystemTime, Version)>,
     /// The version of the last signal, if it was a progress.
     reached: Option<Version>,
-    on_refusal: OnRefusal,
-    /// The watch has had a cursor or a signal, so none of its tables is misspelt.
+    early_refusal: EarlyRefusal,
+    /// The watch has had a signal, or may wait by its cursor, so none of its tables is misspelt.
     has_begun: bool,
+    /// The error of the last item, if that was `Waiting`.
+    refusal: Option<Error>,
 }
 
-/// It ends after its first error, and otherwise only at `until`.
+/// It ends after its first error, and otherwise only at `end`. Once it has begun, it waits for a
+/// table that is refused or leaves the publication.
 pub async fn follow(
     client: Client,
     selections: Vec<Selection>,
     start: Start,
-    until: Option<Until>,
-) -> Result<BoxStream<'static, Result<Signal, Error>>, Error> {
-    open(client, selections, start, until, OnRefusal::End).await
-}
-
-/// The same, for a process with a log. With several tables and no `until`, it waits for a table
-/// that is refused, so that one table does not end the others' watch for good.
-pub async fn follow_past_refusals(
-    client: Client,
-    selections: Vec<Selection>,
-    start: Start,
-    until: Option<Until>,
-) -> Result<BoxStream<'static, Result<Signal, Error>>, Error> {
-    let waits = selections.len() > 1 && until.is_none();
-    let on_refusal = if waits { OnRefusal::Wait } else { OnRefusal::End };
-    open(client, selections, start, until, on_refusal).await
-}
-
-async fn open(
-    client: Client,
-    selections: Vec<Selection>,
-    start: Start,
-    until: Option<Until>,
-    on_refusal: OnRefusal,
-) -> Result<BoxStream<'static, Result<Signal, Error>>, Error> {
+    end: Option<End>,
+    early_refusal: EarlyRefusal,
+) -> Result<BoxStream<'static, Result<Item, Error>>, Error> {
+    let early_refusal = if end.is_none() { early_refusal } else { EarlyRefusal::Fail };
     let has_begun = match &start {
-        Start::After(cursor) => {
+        Start::After(cursor) if early_refusal == EarlyRefusal::Wait => {
             selections.iter().flat_map(Selection::name).all(|name| cursor.span_of(&name).is_some())
         }
-        Start::Snapshot | Start::Since(_) => false,
+        _ => false,
     };
-    let goal = match until {
-        Some(Until::Now) => Some((client.barrier().await?, Until::Now)),
-        Some(until @ Until::Version(version)) => Some((version, until)),
+    let goal = match end {
+        Some(end @ End { until: Until::Now, .. }) => Some((client.barrier().await?, end)),
+        Some(end @ End { until: Until::Version(version), .. }) => Some((version, end)),
         None => None,
     };
     let (watch, replay) = match start {
@@ -92,29 +88,34 @@ async fn open(
         goal,
         replay,
         reached: None,
-        on_refusal,
+        early_refusal,
         has_begun,
+        refusal: None,
     });
     let next = async |mut following: Box<Following>| {
-        Ok(following.next().await?.map(|signal| (signal, following)))
+        Ok(following.next().await?.map(|item| (item, following)))
     };
     Ok(stream::try_unfold(following, next).boxed())
 }
 
 impl Following {
-    async fn next(&mut self) -> Result<Option<Signal>, Error> {
+    async fn next(&mut self) -> Result<Option<Item>, Error> {
         if let Some(reached) = self.reached.take()
             && Box::pin(self.ends_at(reached)).await?
         {
             return Ok(None);
         }
-        let signal = match self.watch.next().await {
-            Ok(signal) => signal,
-            Err(error) if self.waits() => {
-                Box::pin(self.watch.next_after_refusal(&self.client, &self.selections, error))
-                    .await?
-            }
-            Err(error) => return Err(error),
+        let signal = match self.refusal.take() {
+            Some(refusal) => Box::pin(self.wait_out(refusal)).await?,
+            None => match self.watch.next().await {
+                Ok(signal) => signal,
+                Err(error) if !self.waits() => return Err(error),
+                Err(error @ Error::Table { .. }) => {
+                    self.refusal = Some(error.clone());
+                    return Ok(Some(Item::Waiting(error)));
+                }
+                Err(error) => Box::pin(self.wait_out(error)).await?,
+            },
         };
         self.has_begun = true;
         match (&signal, self.replay) {
@@ -127,16 +128,27 @@ impl Following {
                 )));
             }
             (Signal::Progress(cursor), _) => {
-                self.replay.take_if(|(_, now)| cursor.version() >= *now);
-                self.reached = self.goal.map(|_| cursor.version());
+                let version = cursor.version();
+                self.replay.take_if(|(_, now)| version >= *now || version.history > now.history);
+                self.reached = self.goal.map(|_| version);
             }
             _ => {}
         }
-        Ok(Some(signal))
+        Ok(Some(Item::Signal(signal)))
+    }
+
+    /// The signal that follows `error`, if that is a table's refusal.
+    async fn wait_out(&mut self, error: Error) -> Result<Signal, Error> {
+        let next = self.watch.next_after_refusal(&self.client, &self.selections, error.clone());
+        match self.goal {
+            Some((_, end)) => tokio::time::timeout(end.timeout, next).await.unwrap_or(Err(error)),
+            None => next.await,
+        }
     }
 
     fn waits(&self) -> bool {
-        self.on_refusal == OnRefusal::Wait && (self.has_begun || self.knows_every_table())
+        let has_others = self.early_refusal == EarlyRefusal::Wait && self.selections.len() > 1;
+        self.has_begun || (has_others && self.knows_every_table())
     }
 
     fn knows_every_table(&self) -> bool {
@@ -147,9 +159,14 @@ impl Following {
     }
 
     async fn ends_at(&mut self, reached: Version) -> Result<bool, Error> {
-        let Some((wanted, until)) = &mut self.goal else { return Ok(false) };
+        let Some((wanted, end)) = &mut self.goal else { return Ok(false) };
+        // A patched watch finishes its cursor's history before it crosses into the present one.
+        let present = self.client.link().topology().history();
+        if reached.history < wanted.history && wanted.history == present {
+            return Ok(false);
+        }
         if reached.history != wanted.history {
-            if let Until::Version(_) = until {
+            if let Until::Version(_) = end.until {
                 return Err(Error::Invalid(format!(
                     "version {wanted} is from another history, so it will never be reached: use --until now"
                 )));

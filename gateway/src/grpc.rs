@@ -12,10 +12,10 @@ use watchd_proto::pb::signal::Type;
 use watchd_proto::{micros_of, pb};
 use watchd_sdk::{Change, Fresh, Row, Selection, Signal, Table};
 
-use crate::arguments::parse_fresh;
+use crate::arguments::{Extras, parse_fresh};
 use crate::batches::{Batches, Collected};
-use crate::following::Start;
-use crate::lines::write_row;
+use crate::following::{Item, Start};
+use crate::lines::{missed_word, write_row};
 use crate::reads::{Reads, status_of};
 use crate::stall;
 
@@ -37,13 +37,24 @@ fn with_key(signal: pb::Signal, row: &Row) -> pb::Signal {
     pb::Signal { key: row.key().into_iter().map(str::to_owned).collect(), ..signal }
 }
 
-fn with_row(signal: pb::Signal, row: &Row, text: bool) -> pb::Signal {
+fn json_of(row: &Row, text: bool) -> Bytes {
     let mut json = Vec::new();
     write_row(row, text, &mut json);
-    pb::Signal { row: json.into(), ..with_key(signal, row) }
+    json.into()
 }
 
-fn convert(signal: Signal, text: bool) -> Result<pb::Signal, Status> {
+fn with_row(signal: pb::Signal, row: &Row, text: bool) -> pb::Signal {
+    pb::Signal { row: json_of(row, text), ..with_key(signal, row) }
+}
+
+fn convert(item: Item<Status>, text: bool) -> Result<pb::Signal, Status> {
+    let signal = match item {
+        Item::Signal(signal) => signal,
+        Item::Waiting(why) => {
+            let detail = why.message().into();
+            return Ok(pb::Signal { r#type: Type::Heartbeat.into(), detail, ..Default::default() });
+        }
+    };
     Ok(match signal {
         Signal::Resync(table, cause) => pb::Signal {
             reason: cause.reason.into(),
@@ -68,6 +79,7 @@ fn convert(signal: Signal, text: bool) -> Result<pb::Signal, Status> {
             ordinal: event.ordinal,
             xid: event.xid,
             time_micros: micros_of(event.commit_time),
+            old: event.old.as_ref().map(|old| json_of(old, text)).unwrap_or_default(),
             ..match &event.change {
                 Change::Insert(new) => with_row(about(Type::Insert, &new.table), &new.row, text),
                 Change::Update(new) => with_row(about(Type::Update, &new.table), &new.row, text),
@@ -81,6 +93,20 @@ fn convert(signal: Signal, text: bool) -> Result<pb::Signal, Status> {
             cursor: cursor.to_string(),
             ..Default::default()
         },
+        Signal::Alter(alter) => pb::Signal {
+            drop: alter.dropped,
+            rename: alter.renamed.into_iter().collect(),
+            add: json_of(&alter.added, text),
+            version: alter.version.to_string(),
+            ..about(Type::Alter, &alter.table)
+        },
+        Signal::Repair(repair) => pb::Signal {
+            reason: repair.cause.reason.into(),
+            detail: repair.cause.detail,
+            missed: missed_word(repair.missed).into(),
+            ..about(Type::Repair, &repair.table)
+        },
+        Signal::Remove(record) => with_key(about(Type::Delete, &record.table), &record.row),
         other => return Err(Status::internal(format!("there is no message for {other:?}"))),
     })
 }
@@ -96,9 +122,16 @@ struct Packer {
 impl Packer {
     fn add(&mut self, mut signal: pb::Signal) -> usize {
         self.bytes += signal.encoded_len();
-        while signal.row.len() > PIECE_BYTES_MAX {
-            let row: Bytes = signal.row.split_to(PIECE_BYTES_MAX);
-            self.open.push(pb::Signal { r#type: Type::Piece.into(), row, ..Default::default() });
+        while signal.row.len() + signal.old.len() + signal.add.len() > PIECE_BYTES_MAX {
+            let mut room = PIECE_BYTES_MAX;
+            let [row, old, add] = [&mut signal.row, &mut signal.old, &mut signal.add].map(|json| {
+                let front = json.split_to(json.len().min(room));
+                room -= front.len();
+                front
+            });
+            let piece =
+                pb::Signal { r#type: Type::Piece.into(), row, old, add, ..Default::default() };
+            self.open.push(piece);
             self.full.push_back(std::mem::take(&mut self.open));
         }
         self.open.push(signal);
@@ -130,15 +163,17 @@ impl GatewayService for Reads {
         request: Request<pb::GatewayServiceWatchRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
         let grant = Grant::of(&request)?;
-        let pb::GatewayServiceWatchRequest { selections, after, text } = request.into_inner();
+        let pb::GatewayServiceWatchRequest { selections, after, text, patch, old } =
+            request.into_inner();
         let start = match after.parse() {
             _ if after.is_empty() => Start::Snapshot,
             Ok(cursor) => Start::After(cursor),
             Err(bad) => return Err(Status::invalid_argument(format!("after: {bad}"))),
         };
-        let selections = selections.into_iter().map(selection).collect();
+        let extras = Extras { patch, old };
+        let selections = selections.into_iter().map(|it| extras.add_to(selection(it))).collect();
         let signals = Reads::watch(self, grant, selections, start, None).await?;
-        let messages = pack(signals, move |signal| convert(signal, text));
+        let messages = pack(signals, move |item| convert(item, text));
         Ok(Response::new(
             messages.map_ok(|signals| pb::GatewayServiceWatchResponse { signals }).boxed(),
         ))

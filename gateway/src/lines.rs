@@ -1,9 +1,10 @@
 //! Signals and rows as JSON lines.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use serde::Serialize;
-use watchd_sdk::{Change, Event, Record, Row, Signal, Table, TableName, Version};
+use watchd_sdk::{Alter, Change, Event, Missed, Record, Row, Signal, Table, TableName, Version};
 
 /// It keeps the text that neighbouring lines share, which is most of what they cost.
 #[derive(Default)]
@@ -21,6 +22,14 @@ pub struct Encoder {
 
 pub fn write_row(row: &Row, text: bool, line: &mut Vec<u8>) {
     if text { row.write_text_json(line) } else { row.write_json(line) }
+}
+
+pub(crate) fn missed_word(missed: Missed) -> &'static str {
+    match missed {
+        Missed::Nothing => "nothing",
+        Missed::Updates => "updates",
+        Missed::Anything => "anything",
+    }
 }
 
 fn field(line: &mut Vec<u8>, name: &str, value: impl Serialize) -> io::Result<()> {
@@ -57,6 +66,14 @@ impl Encoder {
                 let version = cursor.version();
                 write!(line, r#"{{"type":"progress","version":"{version}","cursor":"{cursor}""#)?;
             }
+            Signal::Alter(alter) => self.write_alter(line, alter)?,
+            Signal::Repair(repair) => {
+                self.begin(line, "repair", &repair.table)?;
+                field(line, "reason", repair.cause.reason)?;
+                field(line, "detail", &repair.cause.detail)?;
+                field(line, "missed", missed_word(repair.missed))?;
+            }
+            Signal::Remove(record) => self.write_key(line, "delete", record)?,
             other => return Err(io::Error::other(format!("there is no line for {other:?}"))),
         }
         line.push(b'}');
@@ -86,12 +103,25 @@ impl Encoder {
         Ok(())
     }
 
+    fn write_alter(&mut self, line: &mut Vec<u8>, alter: &Alter) -> io::Result<()> {
+        self.begin(line, "alter", &alter.table)?;
+        field(line, "drop", &alter.dropped)?;
+        field(line, "rename", BTreeMap::from_iter(alter.renamed.iter().cloned()))?;
+        line.extend_from_slice(b",\"add\":");
+        write_row(&alter.added, self.text, line);
+        field(line, "version", alter.version.to_string())
+    }
+
     fn write_event(&mut self, line: &mut Vec<u8>, event: &Event) -> io::Result<()> {
         match &event.change {
             Change::Insert(record) => self.write_record(line, "insert", record)?,
             Change::Update(record) => self.write_record(line, "update", record)?,
             Change::Delete(record) => self.write_key(line, "delete", record)?,
             Change::Truncate(table) => self.begin(line, "truncate", table)?,
+        }
+        if let Some(old) = &event.old {
+            line.extend_from_slice(b",\"old\":");
+            write_row(old, self.text, line);
         }
         if self.version != Some(event.version) {
             let time = humantime::format_rfc3339_micros(event.commit_time);

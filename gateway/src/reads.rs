@@ -11,11 +11,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 use watchd_net::server::Grant;
 use watchd_proto::KeyCodec;
-use watchd_sdk::{Client, Error, Fresh, Row, Selection, Signal, Table, Version};
+use watchd_sdk::{Alter, Client, Error, Fresh, Row, Selection, Signal, Table, Version};
 
-use crate::arguments::Until;
 use crate::batches::Batches;
-use crate::following::{Start, follow};
+use crate::following::{EarlyRefusal, End, Item, Start, follow};
 
 /// A stream whose client has stopped reading holds about 10 MiB, until `stall` ends it.
 const STREAMS_MAX: usize = 10_000;
@@ -95,19 +94,25 @@ impl Reads {
         grant: Arc<Grant>,
         selections: Vec<Selection>,
         start: Start,
-        until: Option<Until>,
-    ) -> Result<Batches<Signal>, Status> {
+        end: Option<End>,
+    ) -> Result<Batches<Item<Status>>, Status> {
         let permit = self.admit(&grant, &selections).await?;
         let client = self.client.clone();
-        let signals = follow(client.clone(), selections, start, until).await;
-        let signals = signals.map_err(|error| status_for(&client, &grant, error))?;
-        let checked = signals.map(move |signal| {
+        let items = follow(client.clone(), selections, start, end, EarlyRefusal::Fail).await;
+        let items = items.map_err(|error| status_for(&client, &grant, error))?;
+        let checked = items.map(move |item| {
             let _permit = &permit;
-            let signal = signal.map_err(|error| status_for(&client, &grant, error))?;
-            if let Signal::Resync(table, _) | Signal::Schema(table) = &signal {
+            let signal = match item.map_err(|error| status_for(&client, &grant, error))? {
+                Item::Signal(signal) => signal,
+                Item::Waiting(why) => return Ok(Item::Waiting(status_for(&client, &grant, why))),
+            };
+            if let Signal::Resync(table, _)
+            | Signal::Schema(table)
+            | Signal::Alter(Alter { table, .. }) = &signal
+            {
                 check(&grant, table)?;
             }
-            Ok(signal)
+            Ok(Item::Signal(signal))
         });
         Batches::begin(checked.boxed()).await
     }

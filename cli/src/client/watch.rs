@@ -3,9 +3,10 @@
 use std::time::SystemTime;
 
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use futures::{FutureExt, StreamExt};
-use watchd_gateway::arguments::{Until, parse_since, parse_until};
-use watchd_gateway::following::{Start, follow_past_refusals};
+use watchd_gateway::arguments::{Extras, Until, parse_since, parse_until};
+use watchd_gateway::following::{EarlyRefusal, End, Item, Start, follow};
 use watchd_net::TextFile;
 use watchd_sdk::Cursor;
 
@@ -23,6 +24,12 @@ pub struct Watch {
     format: Format,
     #[command(flatten)]
     keys: Keys,
+    /// Print an alter or a repair in place of a resync, where that can be done
+    #[arg(long, env = "WATCHD_PATCH", value_parser = BoolishValueParser::new())]
+    patch: bool,
+    /// Give each update and delete the row as it was before
+    #[arg(long, env = "WATCHD_OLD", value_parser = BoolishValueParser::new())]
+    old: bool,
     /// Resume after the `cursor` of a progress line, with no snapshot if that can be done. Or file:PATH
     #[arg(long, env = "WATCHD_AFTER", value_name = "CURSOR", value_parser = parse_after)]
     after: Option<Cursor>,
@@ -51,23 +58,29 @@ impl Watch {
 
     async fn print_until_done(&self) -> anyhow::Result<()> {
         let client = self.connection.connect().await?;
-        let selections = self.tables.iter().map(|table| self.keys.of(table)).collect();
+        let extras = Extras { patch: self.patch, old: self.old };
+        let selections =
+            self.tables.iter().map(|table| extras.add_to(self.keys.of(table))).collect();
         let start = self.after.clone().map(Start::After).or(self.since.map(Start::Since));
-        let mut signals =
-            follow_past_refusals(client, selections, start.unwrap_or(Start::Snapshot), self.until)
-                .await?;
+        let start = start.unwrap_or(Start::Snapshot);
+        let end = self.until.map(|until| End { until, timeout: self.connection.timeout });
+        let mut items = follow(client, selections, start, end, EarlyRefusal::Wait).await?;
         let mut lines = Lines::default();
         let mut encoder = self.format.encoder();
         loop {
-            let next = match signals.next().now_or_never() {
-                Some(signal @ Some(Ok(_))) => signal,
+            let next = match items.next().now_or_never() {
+                Some(item @ Some(Ok(_))) => item,
                 ready => {
                     lines.flush()?;
-                    if let Some(ended) = ready { ended } else { signals.next().await }
+                    if let Some(ended) = ready { ended } else { items.next().await }
                 }
             };
-            let Some(signal) = next.transpose()? else { return Ok(()) };
-            lines.print(|line| encoder.write(&signal, line))?;
+            match next.transpose()? {
+                Some(Item::Signal(signal)) => lines.print(|line| encoder.write(&signal, line))?,
+                // The SDK logs it.
+                Some(Item::Waiting(_)) => {}
+                None => return Ok(()),
+            }
         }
     }
 }

@@ -115,7 +115,7 @@ async fn every_client_resumes(tables: usize) {
     let request = pb::GatewayServiceWatchRequest {
         selections: names.iter().map(whole).collect(),
         after: format!("{cursor}\r\n"),
-        text: false,
+        ..Default::default()
     };
     let mut messages =
         GatewayServiceClient::new(channel).watch(request).await.unwrap().into_inner();

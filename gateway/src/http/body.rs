@@ -9,6 +9,7 @@ use watchd_net::server::describe_error;
 use watchd_sdk::{Row, Signal};
 
 use crate::batches::{Batches, Collected};
+use crate::following::Item;
 use crate::lines::{Encoder, write_row};
 use crate::stall;
 
@@ -45,9 +46,17 @@ impl Framing {
     fn write(
         self,
         encoder: &mut Encoder,
-        signal: &Signal,
+        item: &Item<Status>,
         out: &mut Vec<u8>,
     ) -> Result<(), Status> {
+        let signal = match item {
+            Item::Signal(signal) => signal,
+            Item::Waiting(why) => {
+                let detail = serde_json::Value::from(why.message());
+                out.extend(self.frame(&format!(r#"{{"type":"heartbeat","detail":{detail}}}"#)));
+                return Ok(());
+            }
+        };
         let (before, after) = self.around();
         if let (Self::Events, Signal::Progress(cursor)) = (self, signal) {
             out.extend_from_slice(format!("id: {cursor}\n").as_bytes());
@@ -69,13 +78,12 @@ impl Framing {
     }
 }
 
-pub fn of_signals(signals: Batches<Signal>, framing: Framing, text: bool) -> Body {
+pub fn of_signals(signals: Batches<Item<Status>>, framing: Framing, text: bool) -> Body {
     let chunks = stream::try_unfold(
         (signals, Encoder::new(text)),
         move |(mut signals, mut encoder)| async move {
             let mut chunk = Vec::new();
-            let write =
-                |signal| framing.write(&mut encoder, &signal, &mut chunk).map(|()| chunk.len());
+            let write = |item| framing.write(&mut encoder, &item, &mut chunk).map(|()| chunk.len());
             Ok(match signals.collect(write).await? {
                 Collected::Items => Some((chunk, (signals, encoder))),
                 Collected::Silence => {

@@ -20,11 +20,12 @@ use watchd_sdk::{Cursor, Fresh, Version};
 use self::body::Framing;
 use self::query::Query;
 use crate::arguments::{parse_fresh, parse_key, parse_since, parse_until};
-use crate::following::Start;
+use crate::following::{End, Start};
 use crate::reads::{Reads, status_of};
 use crate::report::{Report, fetch};
 
 const JSON: &str = "application/json";
+const LAST_EVENT_ID: &str = "last-event-id";
 const VERSION_HEADER: &str = "watchd-version";
 /// Short, so that a dashboard soon shows that no coordinator leads.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -82,7 +83,7 @@ fn check_end_is_marked(protocol: Protocol) -> Result<(), Status> {
 }
 
 fn start(query: &Query, headers: &HeaderMap) -> Result<Start, Status> {
-    let resumed = headers.get("last-event-id").filter(|id| !id.is_empty()).map(|id| {
+    let resumed = headers.get(LAST_EVENT_ID).filter(|id| !id.is_empty()).map(|id| {
         let cursor = String::from_utf8_lossy(id.as_bytes()).parse::<Cursor>();
         cursor.map_err(|bad| Status::invalid_argument(format!("Last-Event-ID: {bad}")))
     });
@@ -124,7 +125,10 @@ async fn watch(
     let query = Query::with_form(
         &uri,
         &form,
-        &["table", "from", "to", "prefix", "text", "after", "since", "until", "timeout"],
+        &[
+            "table", "from", "to", "prefix", "text", "patch", "old", "after", "since", "until",
+            "timeout",
+        ],
     )?;
     let names_events = |accepted: &HeaderValue| {
         accepted.to_str().is_ok_and(|accepted| accepted.contains(Framing::Events.content_type()))
@@ -135,16 +139,20 @@ async fn watch(
         Framing::Lines
     };
     let start = start(&query, &headers)?;
-    let until = query.optional("until", parse_until)?;
-    let text = query.text()?;
-    let body = match reads
-        .with_timeout(query.timeout()?)
-        .watch(grant, query.selections()?, start, until)
-        .await
+    let timeout = query.timeout()?;
+    let end = query.optional("until", parse_until)?.map(|until| End { until, timeout });
+    let text = query.flag("text")?;
+    let may_pass = |status: &Status| match status.code() {
+        Code::Unavailable => true,
+        // The table was there when the watch began, and may come back.
+        Code::FailedPrecondition => headers.contains_key(LAST_EVENT_ID),
+        _ => false,
+    };
+    let body = match reads.with_timeout(timeout).watch(grant, query.selections()?, start, end).await
     {
         Ok(signals) => body::of_signals(signals, framing, text),
         // An EventSource tries again after a broken stream, and never after a refusal.
-        Err(status) if framing == Framing::Events && status.code() == Code::Unavailable => {
+        Err(status) if framing == Framing::Events && may_pass(&status) => {
             Body::from_stream(framing.failure(status))
         }
         Err(status) => return Err(status.into()),
@@ -165,7 +173,7 @@ async fn scan(
     check_end_is_marked(protocol)?;
     let query = Query::of(&uri, &["table", "from", "to", "prefix", "text", "fresh", "timeout"])?;
     let reads = reads.with_timeout(query.timeout()?);
-    let text = query.text()?;
+    let text = query.flag("text")?;
     let (version, rows) = reads.scan(&grant, query.selection()?, fresh(&query)?).await?;
     Ok(at(version, answer(Framing::Lines.content_type(), body::of_rows(rows, text))))
 }
@@ -173,7 +181,7 @@ async fn scan(
 async fn get_row(State(reads): State<Reads>, Extension(grant): Caller, uri: Uri) -> Answer {
     let query = Query::of(&uri, &["table", "key", "text", "fresh", "timeout"])?;
     let reads = reads.with_timeout(query.timeout()?);
-    let text = query.text()?;
+    let text = query.flag("text")?;
     let selection = query.selection()?.whole_key(query.required("key", parse_key)?.into());
     let (version, mut rows) = reads.scan(&grant, selection, fresh(&query)?).await?;
     Ok(at(

@@ -24,6 +24,14 @@ paths:
         - $ref: "#/components/parameters/to"
         - $ref: "#/components/parameters/prefix"
         - $ref: "#/components/parameters/text"
+        - name: patch
+          in: query
+          description: Send an `alter` or a `repair` in place of a resync, where that can be done.
+          schema: { type: boolean, default: false }
+        - name: old
+          in: query
+          description: Give each update and delete the row as it was before.
+          schema: { type: boolean, default: false }
         - name: after
           in: query
           description: The cursor of a progress line.
@@ -235,6 +243,13 @@ components:
         table: { type: string }
         key: { $ref: "#/components/schemas/Texts" }
         row: { $ref: "#/components/schemas/Row" }
+        old: { $ref: "#/components/schemas/Row" }
+        drop: { $ref: "#/components/schemas/Texts" }
+        rename: { type: object, additionalProperties: { type: string } }
+        add: { $ref: "#/components/schemas/Row" }
+        missed:
+          description: The events that do not come. With `updates`, every insert does.
+          enum: [nothing, updates, anything]
         version: { $ref: "#/components/schemas/Version" }
         ordinal: { type: integer }
         xid: { type: integer }
@@ -254,10 +269,10 @@ components:
         - description: Replace your copy of the table with the rows that follow.
           properties: { type: { const: resync } }
           required: [table, reason]
-        - description: The table's columns. Earlier rows are null in new ones.
+        - description: The table's columns. Earlier rows are null in new ones, unless an alter has just said otherwise.
           properties: { type: { const: schema } }
           required: [table, columns, key_columns]
-        - description: A row of a snapshot.
+        - description: A row of a snapshot, or one that a repair inserts or replaces.
           properties: { type: { const: row } }
           required: [table, key, row]
         - properties: { type: { const: snapshot_end } }
@@ -266,12 +281,24 @@ components:
           required: [table, key, row, version, ordinal, xid, time]
         - properties: { type: { const: delete } }
           required: [table, key, version, ordinal, xid, time]
+        - description: A row that a repair deletes, if you hold it. It is no event.
+          properties: { type: { const: delete } }
+          required: [table, key]
+          not: { required: [version] }
+        - description: For every row that you hold, drop, rename all at once, and add. A schema follows.
+          properties: { type: { const: alter } }
+          required: [table, drop, rename, add, version]
+        - description: The rows, and the deletes with no version, up to the next progress mend your copy.
+          properties: { type: { const: repair } }
+          required: [table, reason, detail, missed]
         - properties: { type: { const: truncate } }
           required: [table, version, ordinal, xid, time]
         - description: All that was asked for now equals the source at this version.
           properties: { type: { const: progress } }
           required: [version, cursor]
-        - description: After 2 seconds with nothing to say. It proves the connection, and no freshness.
+        - description: >-
+            After 2 seconds with nothing to say. It proves the connection, and no freshness.
+            One with a `detail` says that the watch has begun to wait for a table, and why.
           properties: { type: { const: heartbeat } }
         - description: Why the stream is about to be broken off.
           properties: { type: { const: error } }
@@ -279,4 +306,7 @@ components:
         - description: A type that a later release has added. Ignore it.
           properties:
             type:
-              not: { enum: [resync, schema, row, snapshot_end, insert, update, delete, truncate, progress, heartbeat, error] }
+              not:
+                enum:
+                  [resync, schema, row, snapshot_end, insert, update, delete, truncate, alter, repair, progress,
+                   heartbeat, error]

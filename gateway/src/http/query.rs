@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use tonic::Status;
 use watchd_sdk::Selection;
 
-use crate::arguments::{Bounds, parse_duration, parse_key};
+use crate::arguments::{Bounds, Extras, parse_duration, parse_key};
 
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
 const TIMEOUT_MAX: Duration = Duration::from_secs(600);
@@ -81,16 +81,17 @@ impl Query {
 
     pub fn selections(&self) -> Result<Vec<Selection>, Status> {
         let bounds = self.bounds()?;
-        Ok(self.all("table").map(|table| bounds.of(table)).collect())
+        let extras = Extras { patch: self.flag("patch")?, old: self.flag("old")? };
+        Ok(self.all("table").map(|table| extras.add_to(bounds.of(table))).collect())
     }
 
-    pub fn text(&self) -> Result<bool, Status> {
+    pub fn flag(&self, name: &str) -> Result<bool, Status> {
         let flag = |value: &str| match value {
             "" | "true" | "1" => Ok(true),
             "false" | "0" => Ok(false),
             _ => Err("expected true or false"),
         };
-        Ok(self.optional("text", flag)?.unwrap_or(false))
+        Ok(self.optional(name, flag)?.unwrap_or(false))
     }
 
     pub fn timeout(&self) -> Result<Duration, Status> {
