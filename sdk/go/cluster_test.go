@@ -61,6 +61,13 @@ func eventually(t *testing.T, what string, holds func() bool) {
 	}
 }
 
+func dropSlot(t *testing.T) {
+	eventually(t, "the slot is dropped", func() bool {
+		_, err := query(t, "SELECT pg_terminate_backend(active_pid), pg_sleep(0.005), pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE NOT temporary")
+		return err == nil
+	})
+}
+
 func sum(rows watchd.Rows[account]) (sum int) {
 	for account := range rows.All() {
 		sum += account.Balance
@@ -183,10 +190,7 @@ func TestViewThroughAKilledNodeAndADroppedSlot(t *testing.T) {
 		t.Errorf("a killed node cost resyncs: %v", reasons)
 	}
 
-	eventually(t, "the slot is dropped", func() bool {
-		_, err := query(t, "SELECT pg_terminate_backend(active_pid), pg_sleep(0.005), pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE NOT temporary")
-		return err == nil
-	})
+	dropSlot(t)
 	if reasons := raw.reasonsThrough(t, readOwnWrite()); !slices.Contains(reasons, "slot_lost") {
 		t.Errorf("a dropped slot cost only %v", reasons)
 	}

@@ -66,7 +66,8 @@ func (r Rows[T]) Prefixed(prefix ...string) (iter.Seq[T], error) {
 	return func(yield func(T) bool) { r.root.walk(join(prefix), yield) }, nil
 }
 
-// Apply implements [State]. It refuses a second table.
+// Apply implements [State]. It refuses a second table. It also refuses an [Alter], since it keeps only
+// decoded rows: a [View] turns that into a resync from memory.
 func (r Rows[T]) Apply(signal Signal) (Rows[T], error) {
 	if r.table == "" {
 		r.table = signal.Table
@@ -80,6 +81,8 @@ func (r Rows[T]) Apply(signal Signal) (Rows[T], error) {
 			return r, err
 		}
 		r.selection, r.keyColumns, r.strict = signal.selection, signal.KeyColumns, strict
+	case Alter:
+		return r, fmt.Errorf("%w: Rows cannot apply an alter: keep them in a View, or watch without Patch", ErrInvalid)
 	case Resync, Truncate:
 		r.root = nil
 	case Delete:

@@ -12,9 +12,10 @@ type Kind string
 const (
 	// Resync tells you to replace your copy of Table with the rows that follow.
 	Resync Kind = "resync"
-	// Schema gives a table's columns, before its first row and when it gains one. Earlier rows are null there.
+	// Schema gives a table's columns, before its first row and when they change.
+	// Earlier rows are null in a new column, unless an Alter has just said otherwise.
 	Schema Kind = "schema"
-	// Row is a row of a snapshot.
+	// Row is a row of a snapshot, or one that a Repair inserts or replaces.
 	Row Kind = "row"
 	// SnapshotEnd follows a snapshot's last row.
 	SnapshotEnd Kind = "snapshot_end"
@@ -22,12 +23,19 @@ const (
 	Insert Kind = "insert"
 	// Update has the whole row as it now is. A change of key is a Delete and an Insert.
 	Update Kind = "update"
-	// Delete has only the key.
+	// Delete has the key. One with a zero Version is part of a Repair, and its row may be absent.
 	Delete Kind = "delete"
 	// Truncate means that every row of Table is gone.
 	Truncate Kind = "truncate"
 	// Progress means that all that was asked for now equals the source at Version.
 	Progress Kind = "progress"
+	// Alter tells you to change every row that you hold: Drop, then Rename all at once, then Add.
+	// A Schema follows. It comes only with [Selection.Patch].
+	Alter Kind = "alter"
+	// Repair means that rows of Table have changed with no event. Keep your copy: the Row and Delete
+	// signals up to the next Progress mend it. Until then an Insert may find its key present, and an
+	// Update may find it absent. It comes only with [Selection.Patch].
+	Repair Kind = "repair"
 )
 
 // Cursor is where a watch has come to. It is valid on every node, and safe to store.
@@ -51,8 +59,10 @@ type Signal struct {
 	Key []string `json:"key"`
 	// Row is an object, by column name. Its numbers keep every digit.
 	Row json.RawMessage `json:"row"`
+	// Old is the whole row before an Update or a Delete, with [Selection.Old].
+	Old json.RawMessage `json:"old"`
 
-	// Version is that of a change's commit, or of a Progress.
+	// Version is that of a change's commit, of an Alter, or of a Progress.
 	Version Version `json:"version"`
 	// Ordinal rises within a transaction, and may skip numbers.
 	Ordinal uint64 `json:"ordinal"`
@@ -63,10 +73,18 @@ type Signal struct {
 
 	// Cursor is set on a Progress.
 	Cursor Cursor `json:"cursor"`
-	// Reason is one word for why a Resync is needed, such as "initial" or "slot_lost".
+	// Reason is one word for why a Resync or a Repair is needed, such as "initial" or "slot_lost".
 	Reason string `json:"reason"`
 	// Detail says the same for people.
 	Detail string `json:"detail"`
+	// Missed says which events a Repair stands in for: "nothing", "updates" or "anything".
+	Missed string `json:"missed"`
+	// Drop names the columns that an Alter takes away.
+	Drop []string `json:"drop"`
+	// Rename has an Alter's new names, by the old ones.
+	Rename map[string]string `json:"rename"`
+	// Add is an object with an Alter's new columns, and the value that existing rows get in each.
+	Add json.RawMessage `json:"add"`
 	// Columns is set on a Schema.
 	Columns []Column `json:"columns"`
 	// KeyColumns is set on a Schema, in key order.

@@ -16,6 +16,9 @@ const rebuildPauseMax = time.Minute
 //
 // It begins as its zero value, and gets every signal but [Progress]. Apply must leave its receiver
 // as it was, because readers may still hold that.
+//
+// It never gets an [Alter] or a [Repair]. The view applies those to its own copy of each row's JSON,
+// and then gives the state a [Resync] from that copy, in the order of the keys' text.
 type State[S any] interface {
 	// Apply returns the state after the signal. After an error the view stays at its last version,
 	// and starts again from a snapshot.
@@ -74,6 +77,7 @@ type View[S State[S]] struct {
 func NewView[S State[S]](ctx context.Context, client *Client, selection Selection) (*View[S], error) {
 	keeping, stop := context.WithCancel(context.WithoutCancel(ctx))
 	v := &View[S]{client: client, stop: stop, done: make(chan struct{}), changed: make(chan struct{})}
+	selection.Patch = true
 	go v.keep(keeping, selection)
 	for headway, loaded := time.Now(), uint64(0); ; {
 		held, changed, trouble := v.now()
@@ -139,18 +143,22 @@ func (v *View[S]) keep(ctx context.Context, selection Selection) {
 // follow returns after an error that another connection would not mend.
 func (v *View[S]) follow(ctx context.Context, selection Selection) {
 	var working S
+	apply := func(signal Signal) (err error) {
+		v.signals.Add(1)
+		if working, err = working.Apply(signal); err != nil {
+			return fmt.Errorf("watchd: cannot apply %s of %s %q: %w", signal.Kind, signal.Table, signal.Key, err)
+		}
+		return nil
+	}
+	tables := mirror{}
 	for signal, err := range v.client.attempts(ctx, selection, "") {
-		switch {
-		case err != nil:
+		if err != nil {
 			v.publish(nil, err)
-		case signal.Kind == Progress:
+		} else if err := tables.apply(signal, apply); err != nil {
+			v.publish(nil, err)
+			return
+		} else if signal.Kind == Progress {
 			v.publish(&Answer[S]{working, signal.Version}, nil)
-		default:
-			v.signals.Add(1)
-			if working, err = working.Apply(signal); err != nil {
-				v.publish(nil, fmt.Errorf("watchd: cannot apply %s of %s %q: %w", signal.Kind, signal.Table, signal.Key, err))
-				return
-			}
 		}
 	}
 }

@@ -23,6 +23,8 @@ func progress(position int) string {
 
 func resync(table string) string { return fmt.Sprintf(`{"type":"resync","table":%q}`, table) }
 
+func repair(table string) string { return fmt.Sprintf(`{"type":"repair","table":%q}`, table) }
+
 // A real node cannot be made to break at a chosen line, so these connections are scripted.
 func TestWatchAcrossBrokenConnections(t *testing.T) {
 	for name, story := range map[string]struct {
@@ -62,6 +64,38 @@ func TestWatchAcrossBrokenConnections(t *testing.T) {
 			cursors: ",c1,c3",
 			told:    "progress 1, insert a 3.0, insert b 3.1, resync a, insert a 3.0, progress 3",
 		},
+		"half a patch is never continued from the old cursor": {
+			connections: [][]string{
+				{progress(1), `{"type":"alter","table":"a"}`},
+				{resync("a"), progress(2), repair("a")},
+			},
+			cursors: ",,",
+			told:    "progress 1, alter a, resync a, progress 2, repair a",
+		},
+		"a repair is not applied to a copy that has passed its base": {
+			connections: [][]string{
+				{progress(1), change("a", 2, 0), change("a", 3, 0)},
+				{change("a", 2, 0), repair("a"), progress(4)},
+			},
+			cursors: ",c1,",
+			told:    "progress 1, insert a 2.0, insert a 3.0",
+		},
+		"a repair that follows the repeats is applied whole": {
+			connections: [][]string{
+				{progress(1), change("a", 2, 0)},
+				{change("a", 2, 0), repair("a"), `{"type":"delete","table":"a"}`, `{"type":"delete","table":"a"}`, progress(4)},
+			},
+			cursors: ",c1,c4",
+			told:    "progress 1, insert a 2.0, repair a, delete a, delete a, progress 4",
+		},
+		"a watch that has begun outlasts a node that says that its table is gone": {
+			connections: [][]string{
+				{progress(1), `{"type":"error","error":{"code":"no_table"}}`},
+				{resync("a"), progress(2)},
+			},
+			cursors: ",c1,c2",
+			told:    "progress 1, resync a, progress 2",
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			var mutex sync.Mutex
@@ -81,8 +115,8 @@ func TestWatchAcrossBrokenConnections(t *testing.T) {
 					t.Fatal(err)
 				case signal.Kind == Progress:
 					told = append(told, fmt.Sprint("progress ", signal.Version.position))
-				case signal.Kind == Resync:
-					told = append(told, "resync "+signal.Table)
+				case slices.Contains([]Kind{Resync, Alter, Repair, Delete}, signal.Kind):
+					told = append(told, string(signal.Kind)+" "+signal.Table)
 				case signal.Kind == Insert:
 					told = append(told, fmt.Sprintf("insert %s %d.%d", signal.Table, signal.Version.position, signal.Ordinal))
 				}
@@ -94,6 +128,28 @@ func TestWatchAcrossBrokenConnections(t *testing.T) {
 				t.Errorf("resumed from %s", got)
 			}
 		})
+	}
+}
+
+func TestAViewLoadsFromANodeThatKnowsNoPatches(t *testing.T) {
+	for _, isRefused := range []bool{true, false} {
+		node := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if isRefused && r.URL.Query().Has("patch") {
+				http.Error(w, `{"error":{"code":"invalid"}}`, http.StatusBadRequest)
+				return
+			}
+			fmt.Fprint(w, resync("a"), `{"type":"row","table":"a","key":["1"],"row":7}`, progress(1))
+		}))
+		defer node.Close()
+		client, _ := NewClient(Config{Endpoints: []string{node.URL}})
+		view, err := NewView[Rows[int]](t.Context(), client, Tables("a"))
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer view.Close()
+		if answer, err := view.Read(t.Context(), Any()); !slices.Equal(slices.Collect(answer.Value.All()), []int{7}) {
+			t.Errorf("it holds %v: %v", answer.Value, err)
+		}
 	}
 }
 
