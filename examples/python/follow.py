@@ -25,14 +25,21 @@ OPTIONS = [
 
 
 def apply(rows: Rows, signals: list[Signal]) -> None:
+    # No signal has both a `row` and an `add`.
     pieces = b""
     for signal in signals:
         if signal.type == Signal.TYPE_PIECE:
-            pieces += signal.row
+            pieces += signal.row + signal.add
         elif signal.type in (Signal.TYPE_ROW, Signal.TYPE_INSERT, Signal.TYPE_UPDATE):
             rows[tuple(signal.key)], pieces = json.loads(pieces + signal.row), b""
         elif signal.type == Signal.TYPE_DELETE:
-            del rows[tuple(signal.key)]
+            # In a repair, the row may be absent.
+            rows.pop(tuple(signal.key), None)
+        elif signal.type == Signal.TYPE_ALTER:
+            added, pieces = json.loads(pieces + signal.add), b""
+            for key, row in rows.items():
+                kept = (name for name in row if name not in signal.drop)
+                rows[key] = {signal.rename.get(name, name): row[name] for name in kept} | added
         elif signal.type == Signal.TYPE_TRUNCATE:
             rows.clear()
         elif signal.type == Signal.TYPE_SCHEMA:
@@ -46,7 +53,7 @@ def apply(rows: Rows, signals: list[Signal]) -> None:
 def follow(table: str, nodes: list[str]) -> Iterator[tuple[str, Rows]]:
     """Yields each version, with the rows that the source held at it."""
     rows: Rows = {}
-    request = GatewayServiceWatchRequest(selections=[Selection(table=table)])
+    request = GatewayServiceWatchRequest(selections=[Selection(table=table)], patch=True)
     for node in itertools.cycle(nodes):
         # What comes after the last progress is sent again, so it must not outlive its stream.
         staged: list[Signal] = []

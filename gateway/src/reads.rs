@@ -54,6 +54,34 @@ fn check(grant: &Grant, table: &Table) -> Result<(), Status> {
     grant.check_keys(table.name(), table.schema(), table.keys())
 }
 
+/// Checks a watch's tables against its grant, each time that it says what one of them is.
+struct KeyChecker {
+    client: Client,
+    grant: Arc<Grant>,
+    /// By table: it is resumed, and perhaps from before its key's columns got the names that the grant has.
+    may_be_behind: Vec<bool>,
+}
+
+impl KeyChecker {
+    fn check(&mut self, signal: &Signal) -> Result<(), Status> {
+        let (table, may_be_past) = match signal {
+            Signal::Resync(table, _) => (table, false),
+            Signal::Schema(table) | Signal::Alter(Alter { table, .. }) => {
+                (table, self.may_be_behind[table.index()])
+            }
+            _ => return Ok(()),
+        };
+        let checked = check(&self.grant, table);
+        self.may_be_behind[table.index()] &= checked.is_err();
+        match self.client.link().topology().tables.get(table.name()) {
+            Some(present) if may_be_past && checked.is_err() => {
+                self.grant.check_keys(table.name(), &present.schema, table.keys())
+            }
+            _ => checked,
+        }
+    }
+}
+
 impl Reads {
     pub fn new(client: Client) -> Self {
         Self { client, permits: Arc::new(Semaphore::new(STREAMS_MAX)) }
@@ -98,6 +126,11 @@ impl Reads {
     ) -> Result<Batches<Item<Status>>, Status> {
         let permit = self.admit(&grant, &selections).await?;
         let client = self.client.clone();
+        let mut checker = KeyChecker {
+            client: client.clone(),
+            grant: grant.clone(),
+            may_be_behind: vec![!matches!(start, Start::Snapshot); selections.len()],
+        };
         let items = follow(client.clone(), selections, start, end, EarlyRefusal::Fail).await;
         let items = items.map_err(|error| status_for(&client, &grant, error))?;
         let checked = items.map(move |item| {
@@ -106,12 +139,7 @@ impl Reads {
                 Item::Signal(signal) => signal,
                 Item::Waiting(why) => return Ok(Item::Waiting(status_for(&client, &grant, why))),
             };
-            if let Signal::Resync(table, _)
-            | Signal::Schema(table)
-            | Signal::Alter(Alter { table, .. }) = &signal
-            {
-                check(&grant, table)?;
-            }
+            checker.check(&signal)?;
             Ok(Item::Signal(signal))
         });
         Batches::begin(checked.boxed()).await

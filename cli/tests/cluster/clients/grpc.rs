@@ -1,3 +1,4 @@
+use futures::stream::{self, StreamExt};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -5,6 +6,7 @@ use tonic::Code;
 use watchd_jepsen::{Cluster, DEADLINE};
 use watchd_proto::pb;
 use watchd_proto::pb::gateway_service_client::GatewayServiceClient;
+use watchd_proto::pb::signal::Type;
 
 use super::*;
 use crate::support::*;
@@ -66,6 +68,15 @@ async fn the_python_example_keeps_a_right_copy_through_a_failover() {
     let large = format!("UPDATE accounts SET note = repeat('é', {LARGE_BYTES} / 2) WHERE id = 2");
     sql.batch_execute(&large).await.unwrap();
     catch_up(&cluster).await;
+    for migration in [
+        "ALTER TABLE accounts ADD tier int DEFAULT 7, ADD spare int",
+        "ALTER TABLE accounts DROP spare; ALTER TABLE accounts RENAME tier TO rank",
+        "ALTER PUBLICATION watchd DROP TABLE accounts; UPDATE accounts SET id = 42 WHERE id = 41;
+         ALTER PUBLICATION watchd ADD TABLE accounts",
+    ] {
+        sql.batch_execute(migration).await.unwrap();
+        catch_up(&cluster).await;
+    }
 
     python.start_kill().unwrap();
     let said = String::from_utf8(python.wait_with_output().await.unwrap().stderr).unwrap();
@@ -75,6 +86,41 @@ async fn the_python_example_keeps_a_right_copy_through_a_failover() {
         ["resync: initial"]
     );
     scans_and_barriers(&cluster).await;
+    old_rows_come_in_pieces_and_a_table_is_waited_for(&cluster).await;
+}
+
+async fn old_rows_come_in_pieces_and_a_table_is_waited_for(cluster: &Cluster) {
+    let channel = cluster.client().await.unwrap().link().channel(&cluster.nodes[1].address);
+    let selections = vec![pb::Selection { table: "accounts".into(), ..Default::default() }];
+    let request = pb::GatewayServiceWatchRequest { selections, old: true, ..Default::default() };
+    let messages = GatewayServiceClient::new(channel.unwrap()).watch(request).await.unwrap();
+    let mut signals = messages.into_inner().flat_map(|it| stream::iter(it.unwrap().signals));
+    // The row and the old row of the next signal of a type.
+    let mut next = async |wanted: Type| {
+        let mut row = Vec::new();
+        let mut old = Vec::new();
+        loop {
+            let signal = tokio::time::timeout(DEADLINE, signals.next()).await.unwrap().unwrap();
+            row.extend_from_slice(&signal.row);
+            old.extend_from_slice(&signal.old);
+            if signal.r#type() == wanted {
+                return [row, old];
+            }
+            if signal.r#type() != Type::Piece {
+                row.clear();
+                old.clear();
+            }
+        }
+    };
+    next(Type::Progress).await;
+    cluster.sql("UPDATE accounts SET note = note || '!' WHERE id = 2").await.unwrap();
+    let rows = next(Type::Update).await.map(|json| serde_json::from_slice::<Value>(&json).unwrap());
+    assert_eq!(rows.map(|row| row["note"].as_str().unwrap().len()), [LARGE_BYTES + 1, LARGE_BYTES]);
+
+    cluster.sql("ALTER PUBLICATION watchd DROP TABLE accounts").await.unwrap();
+    next(Type::Heartbeat).await;
+    cluster.sql("ALTER PUBLICATION watchd ADD TABLE accounts").await.unwrap();
+    next(Type::Resync).await;
 }
 
 async fn scans_and_barriers(cluster: &Cluster) {

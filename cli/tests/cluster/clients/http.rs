@@ -92,6 +92,8 @@ async fn curl_is_enough_and_the_description_fits() {
     let curl = Curl { address: cluster.nodes[0].address.clone(), exchanges: RefCell::default() };
     reads_mirror_their_commands(&cluster, &curl).await;
     watches_resume(&cluster, &curl).await;
+    patches_and_old_rows_mirror_the_command(&cluster, &curl).await;
+    a_watch_waits_for_its_table(&cluster, &curl).await;
     bad_requests_say_why(&curl).await;
     a_watch_outlives_another_node(&mut cluster, &curl).await;
     what_cannot_be_proved_is_refused(&cluster, &curl).await;
@@ -183,6 +185,92 @@ async fn watches_resume(cluster: &Cluster, curl: &Curl) {
     assert_eq!(both.kinds(), "schema update delete insert truncate");
 }
 
+/// Without what varies from one run to the next.
+fn essence(mut lines: Vec<Value>) -> Vec<Value> {
+    lines.retain(|line| {
+        !["schema", "progress", "heartbeat"].contains(&line["type"].as_str().unwrap())
+    });
+    for line in lines.iter_mut().flat_map(Value::as_object_mut) {
+        assert_eq!(line.remove("table").unwrap(), "public.m");
+        line.retain(|name, _| !["ordinal", "xid", "time"].contains(&&**name));
+        for name in ["version", "detail"] {
+            line.entry(name).and_modify(|value| *value = json!("..."));
+        }
+    }
+    lines
+}
+
+async fn patches_and_old_rows_mirror_the_command(cluster: &Cluster, curl: &Curl) {
+    let create = "CREATE TABLE m (id int PRIMARY KEY, a int, d int); INSERT INTO m VALUES (1, 1), (2, 2), (3, 3);
+        ALTER PUBLICATION watchd ADD TABLE m";
+    cluster.sql(create).await.unwrap();
+    let first = curl.get("/v1/watch?table=m&until=now").await.lines();
+    let cursor = first.last().unwrap()["cursor"].as_str().unwrap();
+    for step in [
+        "ALTER TABLE m DROP d, ADD c int DEFAULT 7; ALTER TABLE m RENAME a TO b",
+        "UPDATE m SET c = 9 WHERE id = 1; DELETE FROM m WHERE id = 2",
+        "ALTER TABLE m ADD e text",
+        "ALTER PUBLICATION watchd DROP TABLE m; UPDATE m SET id = 4 WHERE id = 3; ALTER PUBLICATION watchd ADD TABLE m",
+    ] {
+        cluster.sql(step).await.unwrap();
+        curl.get("/v1/scan?table=m").await;
+    }
+    let version = "...";
+    let expected = [
+        json!({ "type": "alter", "drop": ["d"], "rename": { "a": "b" }, "add": { "c": 7 }, "version": version }),
+        json!({ "type": "update", "key": ["1"], "row": { "id": 1, "b": 1, "c": 9 }, "old": { "id": 1, "b": 1, "c": 7 }, "version": version }),
+        json!({ "type": "delete", "key": ["2"], "old": { "id": 2, "b": 2, "c": 7 }, "version": version }),
+        json!({ "type": "alter", "drop": [], "rename": {}, "add": { "e": null }, "version": version }),
+        json!({ "type": "repair", "reason": "schema_changed", "detail": "...", "missed": "anything" }),
+        json!({ "type": "delete", "key": ["3"] }),
+        json!({ "type": "row", "key": ["4"], "row": { "id": 4, "b": 3, "c": 7, "e": null } }),
+    ];
+    let target = format!("/v1/watch?table=m&until=now&after={cursor}");
+    let command = ["watch", "m", "--patch", "--old", "--until", "now", "--after", cursor];
+    for lines in [
+        cluster.lines(&command).await.unwrap(),
+        curl.get(&format!("{target}&patch=true&old=true")).await.lines(),
+        curl.send(&target, &["--data", "patch=true&old=true", "--header", EVENTS]).await.lines(),
+    ] {
+        let mut lines = essence(lines);
+        lines[5..].sort_by_key(|line| line["key"].to_string());
+        assert_eq!(lines, expected);
+    }
+    let as_text = essence(curl.get(&format!("{target}&patch&old&text")).await.lines());
+    assert_eq!([&as_text[0]["add"]["c"], &as_text[1]["old"]["c"]], ["7"; 2]);
+    let plain = curl.get(&target).await;
+    assert!(plain.kinds().ends_with("resync schema row snapshot_end"), "{}", plain.body);
+    assert!(
+        ["alter", "repair", "old"].iter().all(|word| !plain.body.contains(&format!("\"{word}\"")))
+    );
+}
+
+async fn a_watch_waits_for_its_table(cluster: &Cluster, curl: &Curl) {
+    let mut watch = curl.command("/v1/watch?table=m").stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
+    let mut next_with = async |field: &str| loop {
+        let line = lines.next_line().await.unwrap().expect("it has ended");
+        let line: Value = serde_json::from_str(&line).unwrap();
+        if line.get(field).is_some() {
+            break line;
+        }
+    };
+    let cursor = next_with("cursor").await["cursor"].as_str().unwrap().to_owned();
+    cluster.sql("ALTER PUBLICATION watchd DROP TABLE m").await.unwrap();
+    let waiting = next_with("detail").await;
+    assert_eq!(waiting["type"], "heartbeat");
+    assert!(waiting["detail"].as_str().unwrap().contains("not in publication"), "{waiting}");
+
+    curl.assert_refused(&format!("/v1/watch?table=m&after={cursor}"), 404, "no_table", "").await;
+    let resumed = ["--header", EVENTS, "--header", &format!("Last-Event-ID: {cursor}")];
+    let retried = curl.send("/v1/watch?table=m", &resumed).await;
+    assert_eq!((retried.status, retried.kinds()), (200, "error".into()));
+
+    cluster.sql("ALTER PUBLICATION watchd ADD TABLE m").await.unwrap();
+    assert_eq!(next_with("reason").await["type"], "resync");
+    next_with("cursor").await;
+}
+
 async fn bad_requests_say_why(curl: &Curl) {
     for route in ["watch", "scan", "get", "barrier"] {
         curl.assert_refused(&format!("/v1/{route}?tabel=t"), 400, "invalid", "this route takes")
@@ -256,12 +344,15 @@ async fn what_cannot_be_proved_is_refused(cluster: &Cluster, curl: &Curl) {
         (metrics.unwrap().contains("watchd_node_watches 0\n") != wanted).then_some(())
     };
     eventually("closed watches are let go", async || has_watches(false).await).await.unwrap();
+    let history = cluster.client().await.unwrap().barrier().await.unwrap().history.0;
+    let bounded = format!(
+        "/v1/watch?table=t&table=%22a%26b%22&until={history:x}-7fffffffffffffff&timeout=2s"
+    );
     let dropping = async {
         eventually("the watch has begun", async || has_watches(true).await).await.unwrap();
         cluster.sql(r#"DROP TABLE "a&b""#).await.unwrap();
     };
-    let (broken, ()) =
-        tokio::join!(curl.send("/v1/watch?table=t&table=%22a%26b%22", &[]), dropping);
+    let (broken, ()) = tokio::join!(curl.send(&bounded, &[]), dropping);
     assert_eq!(
         (broken.is_whole, &broken.lines().last().unwrap()["error"]["code"]),
         (false, &json!("no_table"))

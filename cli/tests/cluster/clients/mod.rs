@@ -5,6 +5,7 @@ mod dashboard;
 mod go;
 mod grpc;
 mod http;
+mod patches;
 
 use std::path::Path;
 use std::process::Stdio;
