@@ -65,9 +65,6 @@ async fn the_python_example_keeps_a_right_copy_through_a_failover() {
     }
     sql.batch_execute("UPDATE accounts SET id = 41 WHERE id = 1").await.unwrap();
     catch_up(&cluster).await;
-    let large = format!("UPDATE accounts SET note = repeat('é', {LARGE_BYTES} / 2) WHERE id = 2");
-    sql.batch_execute(&large).await.unwrap();
-    catch_up(&cluster).await;
     for migration in [
         "ALTER TABLE accounts ADD tier int DEFAULT 7, ADD spare int",
         "ALTER TABLE accounts DROP spare; ALTER TABLE accounts RENAME tier TO rank",
@@ -77,6 +74,9 @@ async fn the_python_example_keeps_a_right_copy_through_a_failover() {
         sql.batch_execute(migration).await.unwrap();
         catch_up(&cluster).await;
     }
+    let large = format!("UPDATE accounts SET note = repeat('é', {LARGE_BYTES} / 2) WHERE id = 2");
+    sql.batch_execute(&large).await.unwrap();
+    catch_up(&cluster).await;
 
     python.start_kill().unwrap();
     let said = String::from_utf8(python.wait_with_output().await.unwrap().stderr).unwrap();

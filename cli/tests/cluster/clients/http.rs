@@ -346,7 +346,7 @@ async fn what_cannot_be_proved_is_refused(cluster: &Cluster, curl: &Curl) {
     eventually("closed watches are let go", async || has_watches(false).await).await.unwrap();
     let history = cluster.client().await.unwrap().barrier().await.unwrap().history.0;
     let bounded = format!(
-        "/v1/watch?table=t&table=%22a%26b%22&until={history:x}-7fffffffffffffff&timeout=2s"
+        "/v1/watch?table=t&table=%22a%26b%22&until={history:x}-7fffffffffffffff&timeout=5s"
     );
     let dropping = async {
         eventually("the watch has begun", async || has_watches(true).await).await.unwrap();

@@ -14,7 +14,15 @@ async fn until_is_reached_in_the_history_that_a_repair_leads_into() {
     let cursor = Consumer::of_t(&cluster).await.cursor.unwrap();
     cluster.sql("UPDATE t SET v = 'seen' WHERE id = 1").await.unwrap();
     let old = cluster.client().await.unwrap().barrier().await.unwrap();
-    cluster.lines(&["scan", "t"]).await.unwrap();
+    // The slot moves only past what every node has stored.
+    let sql = cluster.postgres.client().await.unwrap();
+    let moved = format!(
+        "SELECT FROM pg_replication_slots WHERE NOT temporary AND confirmed_flush_lsn >= '{}'",
+        old.lsn
+    );
+    eventually("the update is stored", async || sql.query_opt(&moved, &[]).await.unwrap())
+        .await
+        .unwrap();
     cluster.kill_members();
     let drop_slot = "SELECT pg_drop_replication_slot('watchd_postgres')";
     eventually("the slot is dropped", async || cluster.sql(drop_slot).await.ok()).await.unwrap();
@@ -53,7 +61,7 @@ async fn a_watch_outlasts_its_only_table_being_swapped() {
     let history = cluster.client().await.unwrap().barrier().await.unwrap().history;
     let never = format!("{:x}-7fffffffffffffff", history.0);
     let mut endless = start(&[]);
-    let mut bounded = start(&["--until", &never, "--timeout", "2s"]);
+    let mut bounded = start(&["--until", &never, "--timeout", "5s"]);
     let mut outputs =
         [&mut endless, &mut bounded].map(|it| BufReader::new(it.stdout.take().unwrap()).lines());
     let mut next = async |watch: usize, kind: &str| loop {
