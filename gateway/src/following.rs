@@ -20,6 +20,7 @@ pub struct End {
     pub timeout: Duration,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every item is a signal")]
 pub enum Item<Why = Error> {
     Signal(Signal),
     /// Nothing will come until this table is served again.
