@@ -40,6 +40,7 @@ pub struct Case {
     key: Option<&'static str>,
     /// Where the refusal gives no SQL.
     mend: Option<&'static str>,
+    /// The table may be gone for a moment, which is a resync for a patched watch too.
     may_vanish: bool,
     /// A patched watch gets alters, and no row.
     is_alter: bool,
@@ -178,7 +179,6 @@ impl Trial {
         }
         subject.run(&create.replace("$schema", schema)).await;
         subject.open(bench).await;
-        subject.may_vanish = case.may_vanish;
         self.subject = Some(subject);
     }
 

@@ -140,7 +140,6 @@ async fn a_standby_does_not_keep_every_write_to_a_table_that_cannot_be_seeded() 
     let create = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1);
                   ALTER PUBLICATION watchd ADD TABLE t";
     let mut subject = Subject::create(&bench, "s", create).await;
-    subject.may_vanish = true;
     subject.run(r"INSERT INTO t VALUES (2, E'\xff')").await;
     assert!(subject.refusal(&bench).await.contains("Correct or delete"));
     for _ in 0..20 {

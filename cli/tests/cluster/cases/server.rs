@@ -75,7 +75,6 @@ async fn transactions_that_overlap_each_other_or_a_seed() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_publication_that_is_narrowed_or_made_again() {
     let (mut bench, mut subject) = bench_with_t().await;
-    subject.may_vanish = true;
     subject.run("ALTER PUBLICATION watchd SET (publish = 'insert')").await;
     subject.run("DELETE FROM t WHERE id = 1").await;
     let told = subject.refusal(&bench).await;

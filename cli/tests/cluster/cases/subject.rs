@@ -15,15 +15,12 @@ use crate::patched::{Cost, Patched};
 use crate::support::{Consumer, NO_RESYNC, select, sorted};
 
 const SHOWN_CHARS_MAX: usize = 400;
-const REFUSED: &str = "cannot be watched";
 
 pub struct Subject {
     pub sql: Client,
     table: String,
     /// Its rows, in the order of their keys.
     pub query: String,
-    /// Whether the table may be gone for a moment, which ends a `watchd watch`.
-    pub may_vanish: bool,
     open: Option<Running>,
     following: Consumer,
     resuming: Consumer,
@@ -47,7 +44,6 @@ impl Subject {
             sql,
             table,
             query: query.into(),
-            may_vanish: false,
             open: None,
             following: Consumer::default(),
             resuming: Consumer::default(),
@@ -143,9 +139,7 @@ impl Subject {
             let Some(line) = running.lines.next_line().await.unwrap() else {
                 let ended = self.open.take().unwrap().process.wait_with_output().await.unwrap();
                 let told = String::from_utf8(ended.stderr).unwrap();
-                assert!(self.may_vanish && told.contains(REFUSED), "the open watch ended: {told}");
-                unproved.clear();
-                continue;
+                panic!("the open watch ended: {told}");
             };
             let line: Value = serde_json::from_str(&line).unwrap();
             let progress: Option<Version> = (line["type"] == "progress")
