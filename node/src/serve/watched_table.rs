@@ -119,7 +119,7 @@ impl WatchedTable {
                 return Err(repair.cause.clone().unwrap_or_default());
             }
             // The copy needs it, and it may not be what happened.
-            Some(repair) if repair.missed() == pb::Missed::Any || header.filled || lacks_old => {
+            Some(repair) if repair.missed() == pb::Missed::Any || header.filled => {
                 let op = match header.op {
                     Op::Insert | Op::Update => Op::Row,
                     Op::Delete => Op::Remove,

@@ -311,7 +311,7 @@ pub struct Event {
     /// By the source's clock.
     pub commit_time: SystemTime,
     /// The whole row before an update or a delete, with [`Selection::old`](crate::Selection::old).
-    /// Between a [`Repair`] and the next progress, it is the row as your copy has it.
+    /// Between a [`Repair`] and the next progress, it is the row as your copy has it, if it has one.
     pub old: Option<Row>,
     /// It covers this event. `None` if the event is not from a node.
     pub(crate) sighting: Option<pb::Sighting>,
