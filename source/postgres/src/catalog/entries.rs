@@ -30,14 +30,14 @@ pub struct Publication {
     pub follows_attachment: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Relation {
     pub oid: u32,
-    schema: String,
+    pub schema: String,
     pub schema_oid: u32,
     /// The transaction that last changed its schema.
     pub schema_mark: i64,
-    name: String,
+    pub name: String,
     /// See `mark.sql`.
     pub mark: i64,
     pub kind: char,
@@ -77,7 +77,7 @@ pub struct PublicationEntry {
     pub columns: Option<Vec<i16>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Attribute {
     pub number: i16,
     pub name: String,

@@ -1,8 +1,8 @@
 //! Reading the publication's tables from PostgreSQL's catalog.
 
-mod admit;
+pub mod admit;
 mod description;
-mod entries;
+pub mod entries;
 mod fingerprint;
 mod key_advice;
 mod partition_keys;
@@ -94,7 +94,7 @@ fn sorted(oids: impl Iterator<Item = u32>) -> Vec<u32> {
     BTreeSet::from_iter(oids).into_iter().collect()
 }
 
-fn expand(sql: &str, has_schemas: bool) -> String {
+pub fn expand(sql: &str, has_schemas: bool) -> String {
     let schemas = if has_schemas { "pg_publication_namespace" } else { NO_SCHEMAS };
     (sql.replace("{publication_namespace}", schemas))
         .replace("{mark}", include_str!("mark.sql"))
