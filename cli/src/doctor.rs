@@ -1,18 +1,27 @@
 //! `watchd doctor`, and the same advice when a cluster starts.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use clap::Args;
 use watchd_postgres::PostgresSource;
+use watchd_postgres::doctor::migration::{Effect, Forecast};
 use watchd_postgres::doctor::{Diagnosis, Finding, Occasion, Severity};
 
 use crate::server::SourceSettings;
+
+/// How much of a statement is printed.
+const EXCERPT_CHARS_MAX: usize = 100;
 
 #[derive(Args)]
 pub struct Doctor {
     /// The source: a URL, key=value pairs, or file:PATH. PG* variables fill in what it leaves out
     #[arg(long, env = "WATCHD_POSTGRES", hide_env_values = true, value_name = "URL")]
     postgres: String,
+    /// Say what each statement of this SQL file would cost and break, and run none. - is standard input
+    #[arg(long, value_name = "FILE")]
+    migration: Option<PathBuf>,
     #[command(flatten)]
     settings: SourceSettings,
 }
@@ -20,6 +29,9 @@ pub struct Doctor {
 impl Doctor {
     pub async fn run(self) -> anyhow::Result<()> {
         let source = self.settings.source(&self.postgres)?;
+        if let Some(path) = &self.migration {
+            return judge_migration(&source, path).await;
+        }
         let diagnosis = source.diagnose(Occasion::Checkup).await;
         let printed = report(&mut io::stdout().lock(), &source, &diagnosis);
         // Before any failure to print, since a closed pipe counts as success.
@@ -49,15 +61,81 @@ fn report(out: &mut impl Write, source: &PostgresSource, diagnosis: &Diagnosis) 
 }
 
 fn print(out: &mut impl Write, finding: &Finding) -> io::Result<()> {
-    let label = match finding.severity {
-        Severity::Blocks | Severity::RefusesTable => "error",
-        Severity::Warning => "warning",
-        Severity::Hint => "hint",
-    };
-    writeln!(out, "{label}: {}", finding.text)?;
+    writeln!(out, "{}: {}", label(finding.severity), finding.text)?;
     finding.sql.iter().try_for_each(|statement| writeln!(out, "    {statement};"))?;
     finding.then.iter().try_for_each(|step| writeln!(out, "  then {step}"))?;
     writeln!(out)
+}
+
+fn label(severity: Severity) -> &'static str {
+    match severity {
+        Severity::Blocks | Severity::RefusesTable => "error",
+        Severity::Warning => "warning",
+        Severity::Hint => "hint",
+    }
+}
+
+async fn judge_migration(source: &PostgresSource, path: &Path) -> anyhow::Result<()> {
+    let bytes = if path == "-" {
+        let mut bytes = Vec::new();
+        io::stdin().read_to_end(&mut bytes).map(|_| bytes)
+    } else {
+        std::fs::read(path)
+    };
+    let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
+    let (sql, ..) = encoding_rs::UTF_8.decode(&bytes);
+    // As when the command before a pipe has failed.
+    anyhow::ensure!(
+        !sql.trim().is_empty(),
+        "the migration is empty. Check what should have written it"
+    );
+    let forecast = source.forecast(&sql).await?;
+    let printed = report_forecast(&mut io::stdout().lock(), source, &forecast);
+    match lines_with(&forecast, |severity| severity < Severity::Warning) {
+        None => Ok(printed?),
+        Some(lines) => anyhow::bail!("the migration breaks something, at {lines}"),
+    }
+}
+
+fn report_forecast(
+    out: &mut impl Write,
+    source: &PostgresSource,
+    forecast: &Forecast,
+) -> io::Result<()> {
+    let Forecast { role, search_path, verdicts } = forecast;
+    let search_path = search_path.join(", ");
+    writeln!(out, "{}, as if run by {role} with search_path {search_path}\n", source.connection)?;
+    for verdict in verdicts {
+        let mut text = Vec::from_iter(verdict.text.split_whitespace()).join(" ");
+        if let Some((end, _)) = text.char_indices().nth(EXCERPT_CHARS_MAX) {
+            text.replace_range(end.., "...");
+        }
+        writeln!(out, "line {}: {text}", verdict.line)?;
+        if verdict.effects.is_empty() {
+            writeln!(out, "  nothing")?;
+        }
+        for effect in &verdict.effects {
+            match effect.cost.severity() {
+                Some(severity) => writeln!(out, "  {}: {effect}", label(severity))?,
+                None => writeln!(out, "  {effect}")?,
+            }
+        }
+    }
+    write!(out, "\n{}.", counted(verdicts.len(), "statement"))?;
+    match lines_with(forecast, |severity| severity == Severity::Warning) {
+        Some(lines) => writeln!(out, " Not judged, and taken to change nothing: {lines}."),
+        None => writeln!(out, " All were judged."),
+    }
+}
+
+/// Such as "lines 3, 8".
+fn lines_with(forecast: &Forecast, is_wanted: fn(Severity) -> bool) -> Option<String> {
+    let counts = |effect: &Effect| effect.cost.severity().is_some_and(is_wanted);
+    let verdicts = forecast.verdicts.iter().filter(|verdict| verdict.effects.iter().any(counts));
+    let mut lines = Vec::from_iter(verdicts.map(|verdict| verdict.line.to_string()));
+    lines.dedup();
+    let noun = if lines.len() == 1 { "line" } else { "lines" };
+    (!lines.is_empty()).then(|| format!("{noun} {}", lines.join(", ")))
 }
 
 fn counted(count: usize, noun: &str) -> String {

@@ -13,6 +13,7 @@ mod coordinators;
 mod detaching;
 mod disks;
 mod doctor;
+mod forecasts;
 mod generated_ddl;
 mod groups;
 mod handoff;

@@ -4,6 +4,7 @@
 //! doctor cannot disagree with a running cluster.
 
 mod finding;
+pub mod migration;
 mod slots;
 mod standbys;
 
