@@ -110,14 +110,6 @@ impl WatchedTable {
             && event.old().is_none()
             && matches!(header.op, Op::Update | Op::Delete);
         match repair {
-            // Other nodes may have missed it, and then have no differences for the rows that it takes.
-            Some(repair)
-                if header.op == Op::Truncate
-                    && repair.missed() == pb::Missed::Any
-                    && style.mode == WatchMode::Patches =>
-            {
-                return Err(repair.cause.clone().unwrap_or_default());
-            }
             // The copy needs it, and it may not be what happened.
             Some(repair) if repair.missed() == pb::Missed::Any || header.filled => {
                 let op = match header.op {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use watchd_proto::{KeyRange, Lsn, Position, Span, Version, pb};
+use watchd_proto::{Batch, KeyRange, Lsn, Op, Position, Span, Version, pb};
 
 /// The consumer holds `span` exactly as it was at `after`, but for the keys of a repair that it is in.
 #[derive(Clone)]
@@ -123,6 +123,20 @@ impl ConsumerCopy {
         let worst = begun.iter().max_by_key(|it| it.missed).cloned();
         self.repairs_begun.extend(begun);
         worst.filter(|it| Some(it.missed) > announced)
+    }
+
+    /// Why it cannot take `events`. A node with a gap may have missed a truncate that another has, and
+    /// then has no differences for the rows that this would take from its keys.
+    pub fn refusal_of(&self, events: &Batch) -> Option<pb::Cause> {
+        let all = self.repairs_ahead.iter().chain(&self.repairs_begun);
+        let mut gaps = all.filter(|it| it.missed() == pb::Missed::Any);
+        let has_truncate = |gap: &&pb::RepairWindow| {
+            let mut truncates = events
+                .frames()
+                .filter(|it| it.op() == Op::Truncate && it.table() == self.span.table);
+            truncates.any(|it| (gap.after + 1..=gap.before).contains(&it.position().lsn.0))
+        };
+        Some(gaps.find(has_truncate)?.cause.clone().unwrap_or_default())
     }
 
     /// The alter that follows `position`.
