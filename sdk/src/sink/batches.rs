@@ -28,7 +28,8 @@ pub struct Batches {
     /// Nothing above this is taken, unless a snapshot is.
     limit: Option<Version>,
     has_ended: bool,
-    /// The cut is at an edge of unobserved versions, which an archive must record.
+    /// The cut must be committed, and no later one in its place. It is next to unobserved versions,
+    /// a resync or a patch: an archive must record it, and a sink may stop at what follows.
     is_at_edge: bool,
     /// Something has been taken, and no commit after it.
     is_open: bool,
@@ -91,7 +92,10 @@ impl Batches {
             Signal::Progress(cursor) => {
                 return cursor.of_whole(&self.tables).into_iter().for_each(|at| self.cut_at(at));
             }
-            Signal::Resync(..) | Signal::Alter(_) | Signal::Repair(_) => self.whole = None,
+            Signal::Resync(..) | Signal::Alter(_) | Signal::Repair(_) => {
+                self.whole = None;
+                self.is_at_edge = self.cut.is_some();
+            }
             Signal::Event(event) => {
                 let below = Version { lsn: Lsn(event.version.lsn.0 - 1), ..event.version };
                 if let Some(whole) = self.last_observed().filter(|whole| whole.version() < below) {
@@ -124,8 +128,8 @@ impl Batches {
             self.has_ended = true;
         }
         let before = self.whole.replace(cursor.clone());
-        self.is_at_edge =
-            before.iter().chain([&cursor]).any(|it| it.evidence().precedes_unobserved);
+        self.is_at_edge = before.is_none_or(|before| before.evidence().precedes_unobserved)
+            || cursor.evidence().precedes_unobserved;
         self.cut = Some((self.signals.len(), cursor));
     }
 
@@ -210,6 +214,13 @@ mod tests {
         let resync = Signal::Resync(table(), Cause::new(pb::Cause::default()));
         let signals = vec![resync, event(20), event(30), event(40), Signal::Progress(at(50))];
         assert_eq!(cut(Some(25), signals), [(3, None), (1, Some(50))]);
+    }
+
+    #[test]
+    fn what_precedes_a_resync_is_committed_alone() {
+        let resync = Signal::Resync(table(), Cause::new(pb::Cause::default()));
+        let signals = vec![event(20), Signal::Progress(at(30)), resync, Signal::Progress(at(50))];
+        assert_eq!(cut(None, signals), [(1, Some(30)), (1, Some(50))]);
     }
 
     #[test]

@@ -2,11 +2,11 @@
 
 use futures::FutureExt;
 use futures::future::{self, BoxFuture};
-use watchd_proto::KeyRange;
+use watchd_proto::{KeyRange, pb};
 
 use super::goal::Goal;
 use super::instance::{Exit, Instance};
-use super::table_wait::TableWait;
+use super::table_wait::{TableWait, latest};
 use super::{Sink, SinkRecord};
 use crate::{Client, Error, Table, Version};
 
@@ -49,6 +49,42 @@ impl SinkBuilder {
         self
     }
 
+    /// Where the sink would get a resync, it gets an [`Alter`](crate::Alter) or a
+    /// [`Repair`](crate::Repair) if it can. No commit falls within a repair.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::sink::Sink;
+    /// # use watchd_sdk::{Client, Error};
+    /// # async fn example<S: Sink>(watchd: Client, new_sink: fn() -> S) -> Result<(), Error> {
+    /// watchd.sink("search", ["products"]).patch().run(new_sink).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn patch(mut self) -> Self {
+        self.instance.signals.mode = pb::WatchMode::Patches;
+        self
+    }
+
+    /// Its updates and deletes have the [old row](crate::Event::old).
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::sink::Sink;
+    /// # use watchd_sdk::{Client, Error};
+    /// # async fn example<S: Sink>(watchd: Client, new_sink: fn() -> S) -> Result<(), Error> {
+    /// watchd.sink("audit", ["payments"]).keeps_history().old().run(new_sink).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn old(mut self) -> Self {
+        self.instance.signals.wants_old = true;
+        self
+    }
+
+    /// As [`Selection::events_only`](crate::Selection::events_only).
+    #[doc(hidden)]
+    pub fn events_only(mut self) -> Self {
+        self.instance.signals.mode = pb::WatchMode::Events;
+        self.keeps_history()
+    }
+
     /// Ends once the target is at or past `version`, whichever instances take it there.
     /// It then gives up after [`Options::timeout`](crate::Options::timeout) with no headway.
     ///
@@ -88,6 +124,8 @@ impl SinkBuilder {
     /// If the cluster remembers a commit and [`Sink::claim`] returns no cursor, the sink stops
     /// rather than start anew. To resume instead, see [`SinkRecord`].
     ///
+    /// When a table is dropped or leaves the publication, the sink first gets the changes before that.
+    ///
     /// ```no_run
     /// # use watchd_sdk::sink::Sink;
     /// # use watchd_sdk::{Client, Error};
@@ -96,7 +134,7 @@ impl SinkBuilder {
     /// # Ok(()) }
     /// ```
     pub fn keeps_history(mut self) -> Self {
-        self.instance.keeps_history = true;
+        self.instance.signals.keeps_history = true;
         self
     }
 
@@ -123,7 +161,8 @@ impl SinkBuilder {
         self
     }
 
-    /// Its tables, with the columns that they have now, once none is refused.
+    /// Its tables, with the columns that they have now, once none is refused. A sink that keeps
+    /// history may get one that has ended, with only its key's columns.
     /// `None` if it was told to end first, and it must not be run then.
     #[doc(hidden)]
     pub async fn tables(&mut self) -> Result<Option<Vec<Table>>, Error> {
@@ -135,10 +174,10 @@ impl SinkBuilder {
             let topology = instance.await_tables(waiting).await?;
             let names = instance.record.table_names()?.into_iter().enumerate();
             let tables = names.map(|(index, name)| {
-                let schema = topology.tables[&name].schema.clone();
-                Table::new(name, index, KeyRange::default(), schema)
+                let schema = latest(&topology, &name)?.schema.clone();
+                Ok(Table::new(name, index, KeyRange::default(), schema))
             });
-            Ok(tables.collect())
+            tables.collect()
         };
         let exit = tokio::select! {
             resolved = resolve => match resolved {

@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::goal::{Goal, await_goal, read_ledger};
 use super::range_workers::{InstanceContext, RangeWorkers};
-use super::table_wait::TableWait;
+use super::table_wait::{TableWait, latest};
 use super::worker::{Commit, Job, Signals};
 use super::{Claim, Sink, SinkRecord, predecessor, shared_target};
 use crate::error::AttemptError;
@@ -34,9 +34,17 @@ pub struct Instance {
     pub record: SinkRecord,
     pub sharded: bool,
     pub goal: Option<Goal>,
-    pub keeps_history: bool,
+    pub signals: WantedSignals,
     pub command: String,
     pub target: String,
+}
+
+/// What each of its watches asks for.
+#[derive(Clone, Copy)]
+pub struct WantedSignals {
+    pub mode: pb::WatchMode,
+    pub wants_old: bool,
+    pub keeps_history: bool,
 }
 
 pub enum Exit {
@@ -51,7 +59,11 @@ impl Instance {
             record,
             sharded: false,
             goal: None,
-            keeps_history: false,
+            signals: WantedSignals {
+                mode: pb::WatchMode::Rows,
+                wants_old: false,
+                keeps_history: false,
+            },
             command: String::new(),
             target: String::new(),
         }
@@ -120,7 +132,9 @@ impl Instance {
     pub async fn await_tables(&self, waiting: &mut TableWait) -> Result<Arc<Topology>, Error> {
         // The same check as each range's watch will make, but before anything is claimed.
         drop(self.record.client.watch(&self.record.tables)?);
-        waiting.for_tables(&self.record, &self.role()?, self.time_limit()).await
+        // A sharded sink cuts its ranges from the rows, which a table that has ended lacks.
+        let takes_ended = self.signals.keeps_history && !self.sharded;
+        waiting.for_tables(&self.record, &self.role()?, takes_ended, self.time_limit()).await
     }
 
     pub async fn exit_unjoined(&self, exit: Exit, waiting: &mut TableWait) -> Result<(), Error> {
@@ -180,7 +194,7 @@ impl Instance {
         let names = self.record.table_names()?;
         let sink = pb::SinkRole {
             work: self.work()?,
-            keeps_history: self.keeps_history,
+            keeps_history: self.signals.keeps_history,
             target: xxh3_64(self.target.as_bytes()),
             ..Default::default()
         };
@@ -209,7 +223,7 @@ impl Instance {
                 Err(failure) => retry.pause_after(client.link(), failure).await?,
             }
         };
-        if self.keeps_history && !self.record.has_position().await? {
+        if self.signals.keeps_history && !self.record.has_position().await? {
             self.record.launched().await?;
         }
         let ledger = read_ledger(reader, client.timeout()).await?;
@@ -234,14 +248,15 @@ impl Instance {
         }
         let time_limit = self.time_limit();
         let record = self.record.clone();
+        let wanted = self.signals;
         let job = Job {
             tables: tables.clone(),
             time_limit,
             open: Box::new(move |claim, after| {
-                watch(&record.client, &tables, claim, after, time_limit.is_none())
+                watch(&record.client, wanted.select(claim, &tables), after, time_limit.is_none())
             }),
             record: Some(self.record.clone()),
-            keeps_history: self.keeps_history,
+            keeps_history: self.signals.keeps_history,
             last_commit: Default::default(),
             goal: watch::Sender::default(),
             goal_commits: watch::Sender::default(),
@@ -268,7 +283,7 @@ impl Instance {
         retry: &Retry,
     ) -> Result<(pb::Kind, pb::MemberRole), AttemptError> {
         let client = &self.record.client;
-        let first = &topology.tables[first];
+        let first = latest(topology, first)?;
         let kind = key_kinds(&KeyCodec::new(&first.schema)?)[0];
         let mut role = self.role()?;
         if self.sharded {
@@ -284,15 +299,25 @@ impl Instance {
     }
 }
 
+impl WantedSignals {
+    fn select(self, claim: &Claim, tables: &[TableName]) -> Vec<Selection> {
+        let mut selections = claim.selections(tables);
+        for selection in &mut selections {
+            selection.wants_previews = false;
+            selection.mode = self.mode;
+            selection.wants_old = self.wants_old;
+            selection.keeps_history = self.keeps_history;
+        }
+        selections
+    }
+}
+
 fn watch(
     client: &Client,
-    tables: &[TableName],
-    claim: &Claim,
+    selections: Vec<Selection>,
     after: Option<&Cursor>,
     retries_outages: bool,
 ) -> Result<Signals, Error> {
-    let mut selections = claim.selections(tables);
-    selections.iter_mut().for_each(|selection| selection.wants_previews = false);
     let watch = match after {
         Some(cursor) => client.resume(selections, cursor)?,
         None => client.watch(selections)?,

@@ -10,7 +10,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use watchd_net::cluster::Session;
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::renew_request::Report;
-use watchd_proto::{Topology, pb};
+use watchd_proto::{Table, TableName, Topology, pb};
 
 use super::{SinkRecord, predecessor};
 use crate::error::AttemptError;
@@ -28,12 +28,21 @@ pub struct TableWait {
     session: Option<(DropGuard, JoinHandle<()>)>,
 }
 
+/// The table of that name, or else the last one that had it.
+pub fn latest<'a>(topology: &'a Topology, name: &TableName) -> Result<&'a Table, Error> {
+    let ended = || Some(&topology.ended.iter().rfind(|(ended, _)| ended == name)?.1);
+    let table = topology.tables.get(name).or_else(ended);
+    table.ok_or_else(|| Error::Unavailable(format!("the cluster does not know {name}")))
+}
+
 impl TableWait {
-    /// Returns a topology that has all of the sink's tables. `limit` bounds the wait for a refused one.
+    /// Returns a topology that has all of the sink's tables. With `takes_ended`, one that has ended
+    /// will do, since its log may have events left. `limit` bounds the wait for a refused one.
     pub async fn for_tables(
         &mut self,
         record: &SinkRecord,
         role: &pb::MemberRole,
+        takes_ended: bool,
         limit: Option<Duration>,
     ) -> Result<Arc<Topology>, Error> {
         let client = &record.client;
@@ -61,6 +70,11 @@ impl TableWait {
             let keeps_history = role.sink.as_ref().is_some_and(|sink| sink.keeps_history);
             if keeps_history && !record.has_position().await? {
                 return Err(refusal);
+            }
+            let topology = client.link().topology();
+            let names = record.table_names()?;
+            if takes_ended && names.iter().all(|name| latest(&topology, name).is_ok()) {
+                return Ok(topology);
             }
             if let Some(limit) = limit.filter(|limit| began.elapsed() > *limit) {
                 return Err(Error::Unavailable(format!("no headway for {limit:?}: {refusal}")));

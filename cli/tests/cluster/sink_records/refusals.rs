@@ -52,8 +52,8 @@ async fn a_sync_and_a_watch_wait_for_a_refused_table_and_go_on() {
     waiting(&client, "copy", "REPLICA IDENTITY").await;
     goes_on_after("ALTER TABLE b REPLICA IDENTITY DEFAULT").await;
 
-    // Only a seed finds this out, and the new column calls for one.
-    sql("REVOKE SELECT ON b FROM reader; ALTER TABLE b ADD n int DEFAULT 1").await;
+    // Only a read of the table finds this out, and the new column calls for one.
+    sql("REVOKE SELECT ON b FROM reader; ALTER TABLE b ADD n float8 DEFAULT random()").await;
     waiting(&client, "copy", "GRANT SELECT").await;
     goes_on_after("GRANT SELECT ON b TO reader").await;
 

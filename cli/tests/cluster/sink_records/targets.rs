@@ -143,7 +143,7 @@ async fn a_sink_of_the_sdk_resumes_from_its_record(cluster: &Cluster, client: &C
     send(2).await;
     assert_eq!(run(false).await, ["committed", "2"]);
 
-    // The table's log begins again, and so lacks this insert.
+    // It has not asked for patches, so an alter is a resync.
     send(3).await;
     cluster.sql("ALTER TABLE b ADD n int DEFAULT 1").await.unwrap();
     assert_eq!(run(false).await, ["committed", "resync"]);
