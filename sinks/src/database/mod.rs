@@ -18,7 +18,7 @@ use watchd_postgres::wire::ConnectionConfig;
 use watchd_sdk::sink::SinkError;
 
 pub use self::error::DatabaseError;
-pub use self::store::{LedgerStore, clear_cursors};
+pub use self::store::{LedgerStore, clear_cursors, narrow_cursors};
 use crate::{inline_or_file, stop};
 
 const SQLITE_BUSY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -187,6 +187,17 @@ impl Database {
     /// The first column of the first row, unless there is none or it is NULL.
     pub async fn value(&mut self, sql: &str) -> Result<Option<String>, DatabaseError> {
         Ok(self.query(sql).await?.into_iter().flatten().next().flatten())
+    }
+
+    /// Runs a statement that may be refused with no harm to the transaction, and gives the refusal.
+    pub async fn attempt(&mut self, sql: &str) -> Result<Option<String>, DatabaseError> {
+        match self.run(&format!("SAVEPOINT step; {sql}; RELEASE step")).await {
+            Err(error) if !error.is_transient => {
+                self.run("ROLLBACK TO step; RELEASE step").await?;
+                Ok(Some(error.why))
+            }
+            outcome => outcome.map(|()| None),
+        }
     }
 
     /// Looks only where the sinks keep their own tables.

@@ -7,7 +7,7 @@
 
 use watchd_proto::{crash_point, planted};
 use watchd_sdk::sink::{Claim, Ledger, LedgerEntry, SinkError};
-use watchd_sdk::{Cursor, Epoch};
+use watchd_sdk::{Cursor, Epoch, TableName};
 
 use super::sqlite_files::SqliteFiles;
 use super::{Access, Database, DatabaseUrl, TextRow, comma_list, literal};
@@ -43,6 +43,33 @@ pub async fn clear_cursors(database: &mut Database, sink: &str) -> Result<(), Si
     let sql =
         format!("UPDATE watchd_cursors SET version = NULL, cursor = NULL WHERE sink = {sink}");
     Ok(database.run(&sql).await?)
+}
+
+/// Like [`clear_cursors`], but the `kept` tables go on from where they are. Call it in a transaction.
+pub async fn narrow_cursors(
+    database: &mut Database,
+    sink: &str,
+    kept: &[TableName],
+) -> Result<(), SinkError> {
+    let rows = format!("sink = {}", literal(sink));
+    let lock = if database.is_postgres() { "FOR UPDATE" } else { "" };
+    let select = format!("SELECT cursor FROM watchd_cursors WHERE {rows} {lock}");
+    for text in database.query(&select).await?.into_iter().flatten().flatten() {
+        let narrowed = text.parse().ok().and_then(|cursor: Cursor| {
+            let covered = kept.iter().filter(|table| cursor.span_of(table).is_some());
+            let covered = Vec::from_iter(covered.cloned());
+            cursor.of_whole(&covered).filter(|_| !covered.is_empty())
+        });
+        let change = match narrowed {
+            Some(cursor) => format!("cursor = '{cursor}'"),
+            None => "cursor = NULL, version = NULL".into(),
+        };
+        let old = literal(&text);
+        database
+            .run(&format!("UPDATE watchd_cursors SET {change} WHERE {rows} AND cursor = {old}"))
+            .await?;
+    }
+    Ok(())
 }
 
 fn start_keys<'a>(entries: impl IntoIterator<Item = &'a LedgerEntry>) -> String {

@@ -9,11 +9,14 @@ use std::collections::{BTreeMap, HashMap};
 
 use watchd_proto::{Key, KeyCodec};
 use watchd_sdk::sink::SinkError;
-use watchd_sdk::{Cause, Change, Client, Cursor, Error, Event, Record, Row, Scan, Signal};
+use watchd_sdk::{
+    Alter, Cause, Change, Client, Cursor, Error, Event, Record, Row, Scan, Selection, Signal,
+};
 
 use super::Settings;
 use super::message::ColumnIndexes;
 use super::moves::MoveDetector;
+use super::renames::Renames;
 use crate::stop;
 
 const WRITTEN_KEYS_MAX: usize = 1 << 22;
@@ -68,7 +71,7 @@ impl Undo {
         self.written.len() > WRITTEN_KEYS_MAX || self.moved_bytes > MOVED_BYTES_MAX
     }
 
-    fn note(&mut self, event: Event, indexes: &ColumnIndexes) {
+    fn note(&mut self, event: Event, indexes: Option<&ColumnIndexes>) {
         let is_moved = self.moves.observe(&event, indexes).is_some();
         match event.change {
             Change::Delete(old) => {
@@ -109,40 +112,59 @@ pub struct Backlog {
 
 impl Backlog {
     /// Opens a scan of the rows that the table had at `cursor`, with keys above `sent`.
+    /// They have the columns that it has now. `renames` are as of the cursor.
     pub async fn open(
         client: &Client,
         settings: &Settings,
         cursor: &Cursor,
         sent: Option<Key>,
+        mut renames: Renames,
     ) -> Result<Self, SinkError> {
         let name = settings.table.name().to_string();
         let scan = client.scan(&name).await.map_err(from_watchd)?;
         let end = scan.version();
-        let mut backlog = Self {
-            indexes: settings.indexes(scan.table())?,
-            gap: None,
-            codec: KeyCodec::new(scan.table().schema()).map_err(stop)?,
-            scan,
-            scanned: None,
-            undo: Undo { sent, ..Undo::default() },
-        };
-        let mut events = client.resume([&name], cursor).map_err(from_watchd)?;
-        while !backlog.undo.is_full() {
+        let mut undo = Undo { sent, ..Undo::default() };
+        let mut gap = None;
+        let mut indexes = None;
+        let mut events =
+            client.resume([Selection::table(&name).events_only()], cursor).map_err(from_watchd)?;
+        loop {
             match events.next().await.map_err(from_watchd)? {
                 Signal::Resync(_, cause) => {
-                    return Ok(Self { gap: Some(cause), undo: Undo::default(), ..backlog });
+                    gap = Some(cause);
+                    undo = Undo::default();
+                    break;
                 }
-                Signal::Progress(cursor) if cursor.version() >= end => return Ok(backlog),
-                Signal::Event(event) if event.version > end => return Ok(backlog),
-                Signal::Event(event) => backlog.undo.note(event, &backlog.indexes),
+                Signal::Progress(cursor) if cursor.version() >= end => break,
+                Signal::Event(Event { version, .. }) | Signal::Alter(Alter { version, .. })
+                    if version > end =>
+                {
+                    break;
+                }
+                Signal::Event(event) if !undo.is_full() => undo.note(event, indexes.as_ref()),
+                Signal::Alter(alter) => {
+                    renames.follow(&settings.columns, &alter);
+                    undo.moved.values_mut().for_each(|row| *row = alter.apply(row));
+                }
+                Signal::Schema(table) => indexes = settings.indexes(&table, &renames).ok(),
                 _ => {}
             }
         }
-        tracing::warn!(
-            "{name} has changed too much since the relay first started to tell its old rows from \
-             the new: sending all of them, and the new ones again as inserts"
-        );
-        Ok(Self { undo: Undo { removals: backlog.undo.removals, ..Undo::default() }, ..backlog })
+        if undo.is_full() {
+            tracing::warn!(
+                "{name} has changed too much since the relay first started to tell its old rows from \
+                 the new: sending all of them, and the new ones again as inserts"
+            );
+            undo = Undo { removals: undo.removals, ..Undo::default() };
+        }
+        Ok(Self {
+            indexes: settings.indexes(scan.table(), &renames)?,
+            codec: KeyCodec::new(scan.table().schema()).map_err(stop)?,
+            gap,
+            scan,
+            scanned: None,
+            undo,
+        })
     }
 
     /// Whether rows may have left the table before they were sent.

@@ -7,6 +7,7 @@ use watchd_sdk::Cursor;
 use watchd_sdk::sink::{Claim, Ledger, SinkError};
 
 use super::nats::Bucket;
+use super::renames::Renames;
 use crate::database::LedgerStore;
 use crate::{parse_stored, stop};
 
@@ -21,6 +22,9 @@ pub struct State {
     pub destination: String,
     /// A digest of the user in that URL, and of the messages' columns. The first release stored none.
     pub sender: Option<String>,
+    /// As of the cursor.
+    #[serde(default, skip_serializing_if = "Renames::is_empty")]
+    pub renames: Renames,
 }
 
 pub enum CursorStore {

@@ -1,5 +1,7 @@
 //! From an outbox row to a message.
 
+use std::collections::BTreeSet;
+
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -7,6 +9,7 @@ use watchd_proto::pb::Kind;
 use watchd_sdk::sink::SinkError;
 use watchd_sdk::{Row, Table, TableName, Version};
 
+use super::renames::Renames;
 use crate::{digest, stop};
 
 /// Bytes that a header cannot carry, or would lose at its ends.
@@ -78,15 +81,23 @@ fn hash(parts: &Value) -> String {
 }
 
 impl Columns {
+    /// Those that may be read, as they were given or are by default.
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        let roles = [(&self.subject, "subject"), (&self.key, "key"), (&self.payload, "payload")];
+        let names = roles.into_iter().map(|(named, role)| named.as_deref().unwrap_or(role));
+        BTreeSet::from_iter(names.chain(self.id.as_deref())).into_iter()
+    }
+
     pub(super) fn in_table(
         &self,
         table: &Table,
+        renames: &Renames,
         needs_subject: bool,
     ) -> Result<ColumnIndexes, SinkError> {
         let names = Vec::from_iter(table.columns().map(|(name, _)| name));
         let find = |role: &str, named: &Option<String>, is_needed: bool| {
             let name = named.as_deref().unwrap_or(role);
-            match names.iter().position(|column| *column == name) {
+            match renames.find(table, name) {
                 None if is_needed || named.is_some() => Err(stop(format!(
                     "{} has no column {name:?}: name one of {} with --{role}-column",
                     table.name(),

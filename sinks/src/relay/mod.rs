@@ -7,6 +7,7 @@ mod delivery;
 mod message;
 mod moves;
 mod nats;
+mod renames;
 mod settings;
 mod webhook;
 
@@ -14,7 +15,7 @@ use std::sync::Arc;
 
 use watchd_proto::{Key, planted, time_of};
 use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError, Start};
-use watchd_sdk::{Cause, Change, Client, Cursor, Event, Signal, Version};
+use watchd_sdk::{Cause, Change, Client, Cursor, Event, Missed, Repair, Signal, Version};
 
 use self::backlog::{Backlog, from_watchd};
 use self::cursor_store::{CursorStore, State};
@@ -24,6 +25,7 @@ pub use self::message::Columns;
 use self::message::{ColumnIndexes, Message, RowOrigin};
 use self::moves::MoveDetector;
 use self::nats::{Bucket, Nats};
+use self::renames::Renames;
 use self::settings::Address;
 pub use self::settings::{Destination, Origin, Settings};
 use self::webhook::Webhook;
@@ -51,7 +53,13 @@ impl StartWith {
 pub struct RelaySink {
     settings: Arc<Settings>,
     connections: Option<(Publisher, CursorStore)>,
-    indexes: Option<ColumnIndexes>,
+    /// `Err` while the outbox lacks a column that the relay needs.
+    indexes: Result<ColumnIndexes, SinkError>,
+    /// As of the last signal, and as of the cursor that was last stored.
+    renames: Renames,
+    committed_renames: Renames,
+    /// The rows that follow make up for a gap. Those of any other repair were never inserted.
+    sends_rows: bool,
     /// A hash that stands for the source database in message ids.
     source: u64,
     moves: MoveDetector,
@@ -69,7 +77,10 @@ impl RelaySink {
         Self {
             settings,
             connections: None,
-            indexes: None,
+            indexes: Err(stop("a row came before its table's columns")),
+            renames: Renames::default(),
+            committed_renames: Renames::default(),
+            sends_rows: false,
             source: 0,
             moves: MoveDetector::default(),
             committed: None,
@@ -133,11 +144,13 @@ impl RelaySink {
     ) -> Result<(), SinkError> {
         let sent = self.sent_backlog.clone().filter(|_| backlog);
         let destination = self.settings.destination.digest.clone();
-        let state = State { backlog, sent, destination, sender: Some(self.settings.sender()) };
+        let sender = Some(self.settings.sender());
+        let state = State { backlog, sent, destination, sender, renames: self.renames.clone() };
         let (publisher, cursor_store) = self.connections().await?;
         cursor_store.commit(claim, cursor, &state).await?;
         cursor_store.replicate(publisher.replicas()).await;
         self.committed = Some((cursor.clone(), StartWith::resumed(backlog)));
+        self.committed_renames = state.renames;
         Ok(())
     }
 
@@ -212,7 +225,8 @@ impl RelaySink {
         start_with: StartWith,
     ) -> Result<(), SinkError> {
         let sent = self.sent_backlog.clone();
-        let mut backlog = Backlog::open(client, &self.settings, cursor, sent).await?;
+        let mut backlog =
+            Backlog::open(client, &self.settings, cursor, sent, self.renames.clone()).await?;
         if let Some(cause) = &backlog.gap {
             self.handle_gap(cause).await?;
         }
@@ -251,45 +265,67 @@ impl RelaySink {
         self.connections().await?.0.deliver(&settings, messages, delivered).await
     }
 
-    /// The messages among `signals` that this process has not sent.
-    fn messages<'a>(&mut self, signals: &'a [Signal]) -> Result<Vec<Message<'a>>, SinkError> {
-        let mut messages = Vec::new();
+    /// Adds the messages among `signals` that this process has not sent, up to the first that cannot be made.
+    fn collect_messages<'a>(
+        &mut self,
+        signals: &'a [Signal],
+        messages: &mut Vec<Message<'a>>,
+    ) -> Result<(), SinkError> {
         for signal in signals {
-            match (signal, &self.indexes) {
-                (Signal::Schema(table), _) => self.indexes = Some(self.settings.indexes(table)?),
-                (Signal::Row(_) | Signal::Event(_), None) => {
-                    return Err(stop("a row came before its table's columns"));
-                }
-                (Signal::Row(record), Some(indexes)) => {
+            match signal {
+                Signal::Alter(alter) => self.renames.follow(&self.settings.columns, alter),
+                Signal::Schema(table) => self.indexes = self.settings.indexes(table, &self.renames),
+                Signal::Row(record) if self.sends_rows => {
+                    let indexes = self.indexes.as_ref().map_err(Clone::clone)?;
                     let origin = RowOrigin::Table(record.encoded_key());
                     messages.push(indexes.message(self.source, &record.row, origin));
                 }
-                (Signal::Event(event), Some(indexes)) => {
-                    let Event { change, version, ordinal, .. } = event;
-                    let is_sent = self.sent_event.is_some_and(|sent| (*version, *ordinal) <= sent);
-                    match (self.moves.observe(event, indexes), change) {
-                        _ if is_sent => {}
-                        (Some(delete), _) if delete.is_rekeyed() => {}
-                        (Some(delete), _) => tracing::info!(
-                            "the row of {} with key {:?} moved to another partition at version {version}, and is not sent again",
-                            self.settings.table.name(),
-                            delete.row.key()
-                        ),
-                        (None, Change::Insert(record)) => {
-                            let origin = RowOrigin::Event(*version, *ordinal);
-                            messages.push(indexes.message(self.source, &record.row, origin));
-                        }
-                        (None, _) => {}
-                    }
-                }
+                Signal::Event(event) => messages.extend(self.message(event)?),
                 _ => {}
             }
         }
-        Ok(messages)
+        Ok(())
+    }
+
+    fn message<'a>(&mut self, event: &'a Event) -> Result<Option<Message<'a>>, SinkError> {
+        let Event { change, version, ordinal, .. } = event;
+        let table = self.settings.table.name();
+        let is_sent = self.sent_event.is_some_and(|sent| (*version, *ordinal) <= sent);
+        match (self.moves.observe(event, self.indexes.as_ref().ok()), change, &self.indexes) {
+            _ if is_sent => {}
+            (Some(delete), ..) if delete.is_rekeyed() => {}
+            (Some(delete), ..) => tracing::info!(
+                "the row of {table} with key {:?} moved to another partition at version {version}, and is not sent again",
+                delete.row.key()
+            ),
+            (None, Change::Insert(record), Ok(indexes)) => {
+                let origin = RowOrigin::Event(*version, *ordinal);
+                return Ok(Some(indexes.message(self.source, &record.row, origin)));
+            }
+            (None, Change::Insert(record), Err(lack)) => {
+                let why = format!(
+                    "the row with key {:?} makes no message, since at version {version} {lack}",
+                    record.row.key()
+                );
+                // The flag must not let a misspelt name discard every message.
+                let is_mended = self.settings.indexes(&self.settings.table, &self.renames).is_ok()
+                    && self.settings.check_served_columns(&self.renames).is_ok();
+                if !(self.settings.accepts_gaps && is_mended) {
+                    let why = format!(
+                        "{why}. If the outbox has that column again, --on-gap continue leaves such rows out"
+                    );
+                    return Err(SinkError::Rejected { version: *version, why });
+                }
+                tracing::warn!("{why}. It is left out");
+            }
+            (None, ..) => {}
+        }
+        Ok(None)
     }
 
     async fn send(&mut self, signals: &[Signal]) -> Result<(), SinkError> {
-        let messages = self.messages(signals)?;
+        let mut messages = Vec::new();
+        let collected = self.collect_messages(signals, &mut messages);
         let mut delivered = 0;
         let outcome = self.deliver(&messages, &mut delivered).await;
         if let Some(last) = messages[..delivered].iter().rev().find_map(Message::position) {
@@ -297,7 +333,7 @@ impl RelaySink {
             assert!(!is_repeat, "the relay went back to {last:?} from {:?}", self.sent_event);
             self.sent_event = Some(last);
         }
-        outcome
+        outcome.and(collected)
     }
 }
 
@@ -312,6 +348,10 @@ impl Sink for RelaySink {
     async fn ledger(&mut self) -> Result<Ledger, SinkError> {
         let (mut ledger, state) = self.connections().await?.1.read().await?;
         self.check_destination(&state)?;
+        // With a cursor, an alter after that may say what has become of a column.
+        if ledger.entries()[0].cursor.is_none() {
+            self.settings.check_served_columns(&state.renames)?;
+        }
         if state.backlog {
             ledger.forget();
         }
@@ -329,6 +369,10 @@ impl Sink for RelaySink {
         self.sent_backlog = self.sent_backlog.take().max(state.sent);
         let mut start = (ledger.entries()[0].cursor.clone())
             .map(|cursor| (cursor, StartWith::resumed(state.backlog)));
+        if start.is_some() {
+            self.committed_renames = state.renames;
+        }
+        self.renames = self.committed_renames.clone();
         if start.is_none() {
             start = self.recover_cursor().await?;
             if let Some((cursor, start_with)) = &start {
@@ -353,9 +397,17 @@ impl Sink for RelaySink {
     }
 
     async fn write(&mut self, signals: &[Signal]) -> Result<(), SinkError> {
-        for run in signals.chunk_by(|_, next| !matches!(next, Signal::Resync(..))) {
-            if let Signal::Resync(_, cause) = &run[0] {
-                self.handle_gap(cause).await?;
+        for run in
+            signals.chunk_by(|_, next| !matches!(next, Signal::Resync(..) | Signal::Repair(_)))
+        {
+            match &run[0] {
+                Signal::Resync(_, cause)
+                | Signal::Repair(Repair { cause, missed: Missed::Anything, .. }) => {
+                    self.handle_gap(cause).await?;
+                    self.sends_rows = true;
+                }
+                Signal::Repair(_) => self.sends_rows = false,
+                _ => {}
             }
             if planted!(EarlyCursor) {
                 self.postponed.extend_from_slice(run);
@@ -371,6 +423,11 @@ impl Sink for RelaySink {
         if planted!(EarlyCursor) {
             let postponed = std::mem::take(&mut self.postponed);
             self.send(&postponed).await?;
+        }
+        // Only now, so that a relay with other columns can go on from here. If the outbox has the
+        // column again by now, a later alter brings it.
+        if self.indexes.is_err() {
+            self.settings.check_served_columns(&self.renames)?;
         }
         Ok(())
     }

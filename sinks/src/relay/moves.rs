@@ -15,7 +15,7 @@ pub struct MoveDetector {
 
 impl MoveDetector {
     /// Takes each event in turn. For the insert of a row that is not new, gives that row's delete.
-    pub fn observe(&mut self, event: &Event, indexes: &ColumnIndexes) -> Option<Record> {
+    pub fn observe(&mut self, event: &Event, indexes: Option<&ColumnIndexes>) -> Option<Record> {
         let previous = self.delete.take();
         match &event.change {
             Change::Delete(old) => {
@@ -24,7 +24,8 @@ impl MoveDetector {
             }
             Change::Insert(new) => {
                 let (_, old) = previous.filter(|(at, _)| *at == (event.version, event.ordinal))?;
-                let is_same = |whole| indexes.contents(&whole) == indexes.contents(&new.row);
+                let is_same =
+                    |whole| indexes.is_some_and(|it| it.contents(&whole) == it.contents(&new.row));
                 (old.is_rekeyed() || old.maybe_moved_row().is_some_and(is_same)).then_some(old)
             }
             Change::Update(_) | Change::Truncate(_) => None,

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use watchd_proto::KeyRange;
 use watchd_sdk::sink::{SinkError, SinkRecord};
 use watchd_sdk::{Client, Cursor, Table};
 
 use super::dead_letters::DeadLetterTable;
 use super::message::{ColumnIndexes, Columns};
 use super::nats::Servers;
+use super::renames::Renames;
 use super::webhook::Endpoint;
 use crate::{DatabaseUrl, digest, inline_or_file, stop};
 
@@ -99,8 +101,22 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(super) fn indexes(&self, table: &Table) -> Result<ColumnIndexes, SinkError> {
-        self.columns.in_table(table, matches!(self.destination.address, Address::Nats(_)))
+    pub(super) fn indexes(
+        &self,
+        table: &Table,
+        renames: &Renames,
+    ) -> Result<ColumnIndexes, SinkError> {
+        self.columns.in_table(table, renames, matches!(self.destination.address, Address::Nats(_)))
+    }
+
+    /// Fails if the cluster serves the outbox now, and that lacks a column.
+    pub(super) fn check_served_columns(&self, renames: &Renames) -> Result<(), SinkError> {
+        let Origin::Cluster { client, .. } = &self.origin else { return Ok(()) };
+        let name = self.table.name();
+        let topology = client.link().topology();
+        let Some(served) = topology.tables.get(name) else { return Ok(()) };
+        let table = Table::new(name.clone(), 0, KeyRange::default(), served.schema.clone());
+        self.indexes(&table, renames).map(drop)
     }
 
     /// Relays that differ in this send other messages, or to others, and so cannot share a cursor.
@@ -118,6 +134,6 @@ impl Settings {
                  such as --cursor-store sqlite:relay.db",
             ));
         }
-        self.indexes(&self.table).map(drop)
+        Ok(())
     }
 }

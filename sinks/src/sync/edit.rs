@@ -1,9 +1,9 @@
 //! One row's change, and what can go wrong with it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use watchd_sdk::sink::SinkError;
-use watchd_sdk::{Change, Event, Record, Signal, Version};
+use watchd_sdk::{Change, Event, Record, Signal, TableName, Version};
 
 use crate::database::DatabaseError;
 use crate::stop;
@@ -22,7 +22,7 @@ pub enum Op {
 pub struct Edit<'a> {
     pub op: Op,
     pub record: &'a Record,
-    /// `None` for a row of a snapshot.
+    /// `None` for a row of a snapshot or of a repair.
     version: Option<Version>,
 }
 
@@ -44,6 +44,8 @@ impl<E: Into<DatabaseError>> From<E> for Rejection {
 pub enum WriteError {
     /// Somebody has deleted a row from the target, so it must be copied again.
     RowMissing(String),
+    /// A patch of this source table cannot be applied exactly, for this reason.
+    NeedsSnapshot(TableName, String),
     Other(SinkError),
 }
 
@@ -57,6 +59,7 @@ impl<'a> Edit<'a> {
     pub fn of(signal: &'a Signal) -> Option<Self> {
         let (op, record, version) = match signal {
             Signal::Row(record) => (Op::Load, record, None),
+            Signal::Remove(record) => (Op::Delete, record, None),
             Signal::Event(Event { change, version, .. }) => match change {
                 Change::Insert(record) => (Op::Insert, record, Some(*version)),
                 Change::Update(record) => (Op::Update, record, Some(*version)),
@@ -66,6 +69,22 @@ impl<'a> Edit<'a> {
             _ => return None,
         };
         Some(Self { op, record, version })
+    }
+
+    /// The table's index, and the row's key.
+    pub fn key(&self) -> (usize, &'a [u8]) {
+        (self.record.table.index(), self.record.encoded_key())
+    }
+
+    /// Within a repair, an edit says only whether its row is to be there. This gives the edit that
+    /// makes it so, and keeps up `present`, which has the keys that the target has.
+    pub fn reconcile(self, present: &mut HashSet<(usize, &'a [u8])>) -> Option<Self> {
+        let op = match self.op {
+            Op::Delete => present.remove(&self.key()).then_some(Op::Delete)?,
+            _ if present.insert(self.key()) => Op::Insert,
+            _ => Op::Update,
+        };
+        Some(Self { op, ..self })
     }
 
     /// `triggers` are those that fire on its table.
@@ -122,16 +141,15 @@ fn net(first: Op, last: Op) -> Option<Op> {
 
 /// The rows to write so that each key changes once, by the table's index and the statement.
 pub fn coalesce<'a>(edits: &[Edit<'a>]) -> BTreeMap<(usize, Op), Vec<&'a Record>> {
-    let key = |edit: &Edit<'a>| (edit.record.table.index(), edit.record.encoded_key());
     let mut first_op_and_last_position = HashMap::with_capacity(edits.len());
     for (position, edit) in edits.iter().enumerate().filter(|(_, edit)| edit.op != Op::Load) {
-        first_op_and_last_position.entry(key(edit)).or_insert((edit.op, position)).1 = position;
+        first_op_and_last_position.entry(edit.key()).or_insert((edit.op, position)).1 = position;
     }
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for (position, edit) in edits.iter().enumerate() {
         let op = match edit.op {
             Op::Load => Some(Op::Load),
-            last => match first_op_and_last_position[&key(edit)] {
+            last => match first_op_and_last_position[&edit.key()] {
                 (first, last_position) if last_position == position => net(first, last),
                 _ => None,
             },

@@ -82,6 +82,20 @@ impl Plan {
         })
     }
 
+    /// The number of the source column that `column` copies, where that is known.
+    pub fn source_number(&self, column: &Column) -> Option<i32> {
+        let numbers = &self.schema.column_numbers;
+        match column.value {
+            Value::Copied(at) if numbers.len() == self.schema.columns.len() => Some(numbers[at]),
+            _ => None,
+        }
+    }
+
+    /// The target's column that copies this one of the source's.
+    pub fn copy_of(&self, source_index: usize) -> Option<&str> {
+        self.copied().find(|(_, at)| *at == source_index).map(|(name, _)| name)
+    }
+
     pub fn key_names(&self) -> Vec<String> {
         self.key.iter().map(|(name, _)| name.clone()).collect()
     }

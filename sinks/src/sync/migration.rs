@@ -1,10 +1,11 @@
 //! Giving a target table the columns and the key that a plan needs, and sparing what the user added.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use watchd_sdk::sink::SinkError;
 
-use super::mapping::{Column, Plan, Value};
+use super::mapping::Column;
 use super::postgres;
 use super::steps::{Step, run};
 use super::target::{ManagedLayout, Target};
@@ -17,7 +18,7 @@ use crate::stop;
 pub enum AlterMode {
     /// All rows stay, so columns may only be added.
     KeepRows,
-    /// Rows of other ranges stay until their own resync, so no type or key may change.
+    /// Rows of other ranges stay until their own resync, so the key may only get wider types.
     PartialResync,
     /// This transaction empties the table. Its key may change only with `rekey`.
     FullResync { rekey: bool },
@@ -36,13 +37,6 @@ pub struct Migration<'a> {
     pub needs_no_rows: bool,
     /// The user's columns, whose values can be kept through a resync.
     pub user_columns: Vec<TargetColumn>,
-}
-
-fn source_number(plan: &Plan, column: &Column) -> Option<i32> {
-    match column.value {
-        Value::Copied(at) => plan.schema.column_numbers.get(at).copied(),
-        Value::Computed { .. } => None,
-    }
 }
 
 fn definition(name: &str, type_name: &str) -> String {
@@ -84,7 +78,12 @@ impl<'a> Migration<'a> {
         }
         for column in &target.plan.columns {
             migration.layout.retired.remove(&column.name);
-            migration.layout.filled.insert(column.name.clone(), source_number(target.plan, column));
+            migration.layout.filled.insert(column.name.clone(), target.plan.source_number(column));
+        }
+        if matches!(mode, AlterMode::FullResync { .. })
+            || (mode == AlterMode::PartialResync && migration.is_needed())
+        {
+            migration.layout.last_alter = None;
         }
         Ok(migration)
     }
@@ -95,7 +94,7 @@ impl<'a> Migration<'a> {
 
     /// Makes only the renames, after which the key's columns have the plan's names.
     pub async fn rename(&mut self, database: &mut Database) -> Result<(), SinkError> {
-        run(database, self.target.plan, std::mem::take(&mut self.renames)).await
+        Ok(run(database, self.target.plan, std::mem::take(&mut self.renames)).await?)
     }
 
     /// Runs the steps, and registers the table as this sink's.
@@ -158,13 +157,16 @@ impl<'a> Migration<'a> {
         if mode != AlterMode::KeepRows
             && has_key
             && !user_columns.is_empty()
-            && self.has_row(database, "1 = 1").await?
+            && target_schema::has_row(database, plan, "1 = 1").await?
         {
             self.user_columns.extend(user_columns.iter().filter(|own| !own.is_generated).cloned());
         }
-        let retyped = self.retyped(database, types).await?;
-        // SQLite cannot alter a key column.
-        let is_key_retyped = !database.is_postgres()
+        let mut retyped = self.retyped(database, types).await?;
+        if mode == AlterMode::PartialResync {
+            self.widen(&mut retyped);
+        }
+        // SQLite cannot alter a key column, and other ranges' rows cannot do without theirs.
+        let is_key_retyped = (!database.is_postgres() || mode == AlterMode::PartialResync)
             && self.layout.key.iter().any(|name| retyped.contains_key(name));
         let is_rekeyed =
             !self.layout.key.is_empty() && (self.layout.key != plan.key_names() || is_key_retyped);
@@ -172,9 +174,7 @@ impl<'a> Migration<'a> {
             return Err(self.needs_rebuild("the key"));
         }
         let is_retired_retyped = retyped.keys().any(|name| self.layout.retired.contains(name));
-        if (mode == AlterMode::PartialResync && !retyped.is_empty())
-            || (mode == AlterMode::KeepRows && is_retired_retyped)
-        {
+        if mode == AlterMode::KeepRows && is_retired_retyped {
             return Err(self.needs_rebuild("the type of a column"));
         }
         self.needs_no_rows = is_rekeyed || (!retyped.is_empty() && mode != AlterMode::KeepRows);
@@ -186,6 +186,8 @@ impl<'a> Migration<'a> {
         }
         if matches!(mode, AlterMode::FullResync { .. }) {
             self.drop_columns();
+        }
+        if mode != AlterMode::KeepRows {
             self.retype(database, retyped);
         }
         if mode != AlterMode::KeepRows && database.is_postgres() {
@@ -205,7 +207,7 @@ impl<'a> Migration<'a> {
     fn follow_renames(&mut self) {
         let plan = self.target.plan;
         for column in &plan.columns {
-            let Some(number) = source_number(plan, column) else { continue };
+            let Some(number) = plan.source_number(column) else { continue };
             let is_old_name = |(name, filled): &(&String, &Option<i32>)| {
                 **filled == Some(number) && plan.columns.iter().all(|kept| kept.name != **name)
             };
@@ -278,6 +280,20 @@ impl<'a> Migration<'a> {
         Ok(retyped)
     }
 
+    /// Takes out of `retyped` the columns that can keep their values.
+    fn widen(&mut self, retyped: &mut BTreeMap<String, String>) {
+        for (name, wanted) in std::mem::take(retyped) {
+            match postgres::compare_widths(&self.layout.columns[&name], &wanted) {
+                Some(Ordering::Less) => {
+                    self.require(format!("ALTER COLUMN {} TYPE {wanted}", identifier(&name)));
+                    self.layout.columns.insert(name, wanted);
+                }
+                Some(_) => {}
+                None => _ = retyped.insert(name, wanted),
+            }
+        }
+    }
+
     fn retype(&mut self, database: &Database, retyped: BTreeMap<String, String>) {
         // SQLite can only drop the column and add it again, which an index would prevent.
         if !database.is_postgres() && !retyped.is_empty() {
@@ -340,14 +356,6 @@ impl<'a> Migration<'a> {
         }
     }
 
-    async fn has_row(&self, database: &mut Database, condition: &str) -> Result<bool, SinkError> {
-        let rows = target_schema::from_clause(database, self.target.plan).await?;
-        Ok(database
-            .value(&format!("SELECT 1 FROM {rows} WHERE {condition} LIMIT 1"))
-            .await?
-            .is_some())
-    }
-
     /// Fails if a column that sync is about to start filling has values that are in the way.
     async fn check_unused(
         &self,
@@ -355,29 +363,14 @@ impl<'a> Migration<'a> {
         name: &str,
         mode: AlterMode,
     ) -> Result<(), SinkError> {
-        let plan = self.target.plan;
-        let column = identifier(name);
         let is_made_by_user = self.layout.key.is_empty();
-        let used = match mode {
-            AlterMode::FullResync { rekey: true } => return Ok(()),
-            _ if is_made_by_user && self.layout.filled.is_empty() => return Ok(()),
-            // One value in every row is what the source's migration leaves, when it is run here first.
-            AlterMode::FullResync { .. } | AlterMode::PartialResync if is_made_by_user => {
-                let rows = target_schema::from_clause(database, plan).await?;
-                format!(
-                    "CAST({column} AS text) IS DISTINCT FROM (SELECT CAST({column} AS text) FROM {rows} LIMIT 1)"
-                )
-            }
-            _ => format!("{column} IS NOT NULL"),
-        };
-        match self.has_row(database, &used).await? {
-            false => Ok(()),
-            true => Err(stop(format!(
-                "{} has a new column {name:?}, and the target has values in one by that name: \
-                 rename that, or run once with --rebuild to replace them",
-                plan.source
-            ))),
+        if mode == (AlterMode::FullResync { rekey: true })
+            || (is_made_by_user && self.layout.filled.is_empty())
+        {
+            return Ok(());
         }
+        let allows_one_value = is_made_by_user && mode != AlterMode::KeepRows;
+        target_schema::check_unused(database, self.target.plan, name, allows_one_value).await
     }
 
     async fn add_column(
@@ -389,12 +382,7 @@ impl<'a> Migration<'a> {
     ) -> Result<(), SinkError> {
         let is_ours = self.layout.names().any(|ours| self.target_schema.is_same_name(ours, name));
         let is_retired = self.layout.retired.contains(name);
-        let has_rows = !matches!(mode, AlterMode::FullResync { .. });
         match self.target_schema.column(name) {
-            // Rows that were there before would be NULL in a column that somebody dropped.
-            None if is_ours && has_rows && !is_retired => {
-                return Err(self.needs_rebuild("the target's copy"));
-            }
             None => self.require(format!("ADD COLUMN {}", definition(name, type_name))),
             // In the source, a column that comes with no resync is NULL in every row.
             Some(_) if is_retired && mode == AlterMode::KeepRows => {

@@ -1,7 +1,8 @@
 //! `watchd sync`: tables in a database that equal the source's at the cursor beside them.
 //!
 //! A resync deletes and inserts within the transaction that commits the next cursor, so readers see
-//! the old rows of every table until they see the new rows of all.
+//! the old rows of every table until they see the new rows of all. A patch is applied in that
+//! transaction too. One that cannot be applied exactly is given up for a resync of its table.
 //!
 //! The target is not trusted to do as it is told. Each write is checked to have stored what was sent
 //! and nothing else, each commit that the tables are still those that were inspected, and each claim,
@@ -12,6 +13,7 @@ mod compare;
 mod edit;
 mod mapping;
 mod migration;
+mod patch;
 mod postgres;
 mod row_counts;
 mod saved_columns;
@@ -74,19 +76,30 @@ pub struct SyncSink {
 impl SyncSink {
     pub fn new(settings: Arc<Settings>) -> Self {
         let store = LedgerStore::new(&settings.url, &settings.name, "sync");
-        let session = Session::new(settings.clone(), (None, None));
+        let session = Session::new(settings.clone(), (None, None), None);
         Self { settings, store, session, recount: JoinSet::new(), has_counted: false }
     }
 
     async fn take_over(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
         self.recount = JoinSet::new();
-        self.session = Session::new(self.settings.clone(), claim.bounds()?);
+        let bounds = claim.bounds()?;
         let ledger = claim::take_over(&mut self.store, &self.settings, claim).await?;
+        let cursor = ledger.entries_of(claim).next().and_then(|entry| entry.cursor.clone());
+        self.session = Session::new(self.settings.clone(), bounds, cursor);
         if claim::counts_rows(claim)? {
             let plans = self.settings.plans(self.store.database().await?).await?;
             self.recount.spawn(row_counts::recount_until_wrong(self.settings.url.clone(), plans));
         }
         Ok(ledger)
+    }
+
+    async fn recover_from<T>(&mut self, outcome: Result<T, WriteError>) -> Result<T, SinkError> {
+        let error = match outcome {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        let (Ok(error) | Err(error)) = self.recover(error).await;
+        self.store.close_on_error(Err(error))
     }
 
     /// Rolls a failed write back, and says what should follow.
@@ -104,6 +117,12 @@ impl SyncSink {
             WriteError::RowMissing(why) => {
                 clear_cursors(self.store.database().await?, &self.settings.name).await?;
                 Ok(SinkError::Retry(format!("{why}: starting from a snapshot")))
+            }
+            WriteError::NeedsSnapshot(table, why) => {
+                let database = self.store.begin_exclusive().await?;
+                self.settings.forget_table(database, &table).await?;
+                database.run("COMMIT").await?;
+                Ok(SinkError::Retry(format!("{table} needs a snapshot: {why}")))
             }
         }
     }
@@ -142,19 +161,20 @@ impl Sink for SyncSink {
     }
 
     async fn write(&mut self, signals: &[Signal]) -> Result<(), SinkError> {
-        let Err(error) = self.session.apply(&mut self.store, signals).await else { return Ok(()) };
-        let (Ok(error) | Err(error)) = self.recover(error).await;
-        self.store.close_on_error(Err(error))
+        let outcome = self.session.apply(&mut self.store, signals).await;
+        self.recover_from(outcome).await
     }
 
     async fn commit(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {
+        let outcome = self.session.check_reached(cursor);
+        self.recover_from(outcome).await?;
         let outcome = async {
             if self.recount.try_join_next().is_some() {
                 return Err(SinkError::Retry(
                     "somebody else has deleted or inserted rows in the target".into(),
                 ));
             }
-            let statements = self.session.finish(self.store.transaction().await?).await?;
+            let statements = self.session.finish(self.store.transaction().await?, cursor).await?;
             self.store.commit_after(claim, cursor, statements).await
         };
         let outcome = outcome.await;

@@ -10,7 +10,7 @@ use watchd_sdk::{Table, TableName};
 use super::mapping::{Mapping, Plan};
 use super::target::Target;
 use super::{postgres, sqlite, target_schema};
-use crate::database::{Database, LedgerStore, literal};
+use crate::database::{Database, LedgerStore, literal, narrow_cursors};
 use crate::{DatabaseUrl, stop};
 
 pub struct Settings {
@@ -46,6 +46,16 @@ impl Settings {
             plans.push(self.plan(database, table).await?);
         }
         Ok(plans)
+    }
+
+    /// Makes every range take a snapshot of this table, and of no other. Call it in a transaction.
+    pub(super) async fn forget_table(
+        &self,
+        database: &mut Database,
+        source: &TableName,
+    ) -> Result<(), SinkError> {
+        let others = self.tables.iter().map(Table::name).filter(|name| *name != source);
+        narrow_cursors(database, &self.name, &Vec::from_iter(others.cloned())).await
     }
 
     /// Finds what would stop the sink, before anything is written.

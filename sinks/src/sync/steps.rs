@@ -2,11 +2,9 @@
 
 use std::collections::VecDeque;
 
-use watchd_sdk::sink::SinkError;
-
 use super::mapping::Plan;
 use super::sqlite;
-use crate::database::{Database, identifier};
+use crate::database::{Database, DatabaseError, identifier};
 
 pub enum Step {
     Required(String),
@@ -20,7 +18,11 @@ pub enum Step {
     RecreateUserObjects,
 }
 
-pub async fn run(database: &mut Database, plan: &Plan, steps: Vec<Step>) -> Result<(), SinkError> {
+pub async fn run(
+    database: &mut Database,
+    plan: &Plan,
+    steps: Vec<Step>,
+) -> Result<(), DatabaseError> {
     let mut steps = VecDeque::from(steps);
     while let Some(step) = steps.pop_front() {
         match step {
@@ -29,12 +31,8 @@ pub async fn run(database: &mut Database, plan: &Plan, steps: Vec<Step>) -> Resu
                 error
             })?,
             Step::Optional { sql, warning } => {
-                match database.run(&format!("SAVEPOINT step; {sql}; RELEASE step")).await {
-                    Err(error) if !error.is_transient => {
-                        database.run("ROLLBACK TO step; RELEASE step").await?;
-                        tracing::warn!("{warning} ({})", error.why);
-                    }
-                    outcome => outcome?,
+                if let Some(refusal) = database.attempt(&sql).await? {
+                    tracing::warn!("{warning} ({refusal})");
                 }
             }
             Step::Warn(warning) => tracing::warn!("{warning}"),

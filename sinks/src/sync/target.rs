@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use watchd_sdk::sink::SinkError;
 
-use super::mapping::Plan;
+use super::mapping::{Column, Plan, Value};
+use super::patch::AlterId;
 use super::target_schema::from_clause;
 use super::{Settings, postgres, row_counts, sqlite};
 use crate::database::{Database, clear_cursors, comma_list, literal};
@@ -28,16 +29,49 @@ pub struct ManagedLayout {
     /// that it copies, where that is known.
     #[serde(default)]
     pub filled: BTreeMap<String, Option<i32>>,
-    /// The columns that a sharded sync no longer writes. They keep old values until each range is
-    /// copied again.
+    /// The columns that a sharded sync no longer writes. They keep old values until each range has
+    /// cleared its own.
     #[serde(default)]
     pub retired: BTreeSet<String>,
+    /// The alter that one range of a sharded sync has applied for all. Others may not have reached it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_alter: Option<AlterId>,
 }
 
 impl ManagedLayout {
     /// The names of the columns that are not the user's.
     pub fn names(&self) -> impl Iterator<Item = &String> {
         self.columns.keys().chain(self.filled.keys()).chain(&self.retired)
+    }
+
+    /// Whether the table has since been altered for other columns than the plan's.
+    pub fn contradicts(&self, plan: &Plan) -> bool {
+        plan.columns.iter().any(|column| {
+            let Some(number) = plan.source_number(column) else { return false };
+            let differs = |(name, filled): (&String, &Option<i32>)| {
+                filled.is_some_and(|filled| (*name == column.name) != (filled == number))
+            };
+            self.retired.contains(&column.name) || self.filled.iter().any(differs)
+        })
+    }
+
+    /// The plan with the names that later alters have given its columns, and without those that they
+    /// have dropped. `None` if the columns' numbers do not tell.
+    pub fn translate(&self, plan: &Plan) -> Option<Plan> {
+        let mut translated = Plan { columns: Vec::new(), ..plan.clone() };
+        for column in &plan.columns {
+            if matches!(column.value, Value::Computed { .. }) {
+                translated.columns.push(column.clone());
+                continue;
+            }
+            let number = plan.source_number(column)?;
+            let found = self.filled.iter().find(|(_, filled)| **filled == Some(number));
+            let renamed = |(name, _): (&String, _)| Column { name: name.clone(), ..column.clone() };
+            translated.columns.extend(found.map(renamed));
+        }
+        let key = plan.key.iter().map(|(_, at)| Some((translated.copy_of(*at)?.to_owned(), *at)));
+        translated.key = key.collect::<Option<_>>()?;
+        Some(translated)
     }
 
     pub fn rename(&mut self, old: &str, new: &str) {
@@ -95,6 +129,20 @@ impl<'a> Target<'a> {
                 plan.target, plan.source
             ))
         })
+    }
+
+    /// The same, and no other range alters the table before the transaction ends. Only for PostgreSQL.
+    pub async fn inspect_locked(
+        database: &mut Database,
+        plan: &'a Plan,
+        settings: &'a Settings,
+    ) -> Result<Self, SinkError> {
+        if identity(database, plan).await?.is_some() {
+            let table = plan.target.quoted();
+            // If the role may not, opening the table's writer says what to grant.
+            database.attempt(&format!("LOCK ONLY {table} IN ROW EXCLUSIVE MODE")).await?;
+        }
+        Self::inspect(database, plan, settings).await
     }
 
     /// Reads only the registry, so it waits for no lock on the table.

@@ -5,7 +5,8 @@ use watchd_sdk::sink::SinkError;
 
 use super::mapping::Plan;
 use super::{postgres, sqlite};
-use crate::database::{Database, TextRow};
+use crate::database::{Database, TextRow, identifier};
+use crate::stop;
 
 #[derive(Clone)]
 pub struct TargetColumn {
@@ -76,6 +77,41 @@ pub async fn from_clause(database: &mut Database, plan: &Plan) -> Result<String,
     match database {
         Database::Postgres(client) => Ok(postgres::from_clause(client, plan).await?),
         Database::Sqlite(_) => Ok(sqlite::table(plan)),
+    }
+}
+
+pub async fn has_row(
+    database: &mut Database,
+    plan: &Plan,
+    condition: &str,
+) -> Result<bool, SinkError> {
+    let rows = from_clause(database, plan).await?;
+    Ok(database.value(&format!("SELECT 1 FROM {rows} WHERE {condition} LIMIT 1")).await?.is_some())
+}
+
+/// Fails if a column that sync is about to start filling has values that are in the way.
+/// One value in every row is what the source's migration leaves, when it is run here first.
+pub async fn check_unused(
+    database: &mut Database,
+    plan: &Plan,
+    name: &str,
+    allows_one_value: bool,
+) -> Result<(), SinkError> {
+    let column = identifier(name);
+    let rows = from_clause(database, plan).await?;
+    let used = match allows_one_value {
+        true => format!(
+            "CAST({column} AS text) IS DISTINCT FROM (SELECT CAST({column} AS text) FROM {rows} LIMIT 1)"
+        ),
+        false => format!("{column} IS NOT NULL"),
+    };
+    match has_row(database, plan, &used).await? {
+        false => Ok(()),
+        true => Err(stop(format!(
+            "{} has a new column {name:?}, and the target has values in one by that name: \
+             rename that, or run once with --rebuild to replace them",
+            plan.source
+        ))),
     }
 }
 

@@ -148,6 +148,6 @@ impl Relay {
         let is_named = self.instance.name.is_some();
         let origin = Origin::Cluster { client, record: sink.record(), cursor, is_named };
         let settings = self.messages.settings(name, tables.remove(0), origin, destination)?;
-        Ok(sink.run(move || RelaySink::new(settings.clone())).await?)
+        Ok(sink.events_only().run(move || RelaySink::new(settings.clone())).await?)
     }
 }

@@ -94,7 +94,7 @@ impl SyncTables {
         settings
             .check(topology.source.as_ref().and_then(|source| source.identity.as_ref()))
             .await?;
-        let sink = if self.sharded { sink.sharded() } else { sink };
+        let sink = if self.sharded { sink.sharded() } else { sink }.patch();
         Ok(sink.run(move || SyncSink::new(settings.clone())).await?)
     }
 }

@@ -12,6 +12,10 @@ use watchd_jepsen::{Cluster, Layout};
 
 use crate::support::{assert_refused, postgres_with, settled};
 
+/// For a moment, inserts are not published.
+pub const GAP: &str = "ALTER PUBLICATION watchd SET (publish = 'update');
+    ALTER PUBLICATION watchd SET (publish = 'insert, update, delete, truncate')";
+
 async fn small_cluster(setup: &str, nodes: usize) -> Cluster {
     let layout = Layout { nodes, coordinator_flags: &["--lease", "2s"], ..Layout::default() };
     settled(postgres_with(&[], setup).await, layout).await
@@ -37,6 +41,14 @@ fn words(line: &str) -> Vec<&str> {
 /// Runs a command until it has every commit so far.
 pub async fn catch_up(cluster: &Cluster, line: &str) {
     cluster.lines(&words(&format!("{line} --until now"))).await.unwrap();
+}
+
+/// Like `catch_up`, and gives what it logged.
+async fn logged(cluster: &Cluster, line: &str) -> String {
+    let output = cluster.run(&words(&format!("{line} --until now"))).await.unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{log}");
+    log
 }
 
 pub async fn refused(cluster: &Cluster, line: &str, expected: &[&str]) -> String {

@@ -5,6 +5,8 @@ mod side_effects;
 mod statements;
 mod writers;
 
+use std::cmp::Ordering;
+
 use tokio_postgres::Client;
 use watchd_proto::pb::{self, Kind};
 use watchd_sdk::sink::SinkError;
@@ -75,6 +77,22 @@ fn type_of(kind: Kind) -> &'static str {
 /// raise those limits without a watch being told, and the old limits would cut values short.
 pub fn without_modifiers(name: &str) -> String {
     format!("pg_catalog.format_type(pg_catalog.to_regtype({name})::oid, -1)")
+}
+
+/// `Less` if `other` stores every value of `one` with the same text. `None` if neither does so for the other.
+pub fn compare_widths(one: &str, other: &str) -> Option<Ordering> {
+    const FAMILIES: [&[&str]; 2] =
+        [&["smallint", "integer", "bigint", "numeric"], &["character varying", "text"]];
+    FAMILIES.iter().find_map(|family| {
+        let rank = |name: &str| family.iter().position(|member| *member == name);
+        Some(rank(one)?.cmp(&rank(other)?))
+    })
+}
+
+/// An expression for a value's text, or NULL. Unlike a cast, `concat` gives every type's own text.
+/// IS NULL would also take a row of NULLs.
+pub fn text_of(value: &str) -> String {
+    format!("CASE pg_catalog.num_nulls({value}) WHEN 0 THEN pg_catalog.concat({value}) END")
 }
 
 /// The source's own types without modifiers, or stand-ins for those that the target lacks.

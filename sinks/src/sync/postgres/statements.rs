@@ -6,7 +6,7 @@ use tokio_postgres::{Client, Statement};
 use watchd_proto::pb::{self, Kind};
 use watchd_sdk::Record;
 
-use super::{from_clause, oid, source_row, source_types};
+use super::{from_clause, oid, source_row, source_types, text_of};
 use crate::database::{DatabaseError, comma_list, identifier};
 use crate::sync::compare::is_same;
 use crate::sync::edit::{Op, Rejection};
@@ -19,11 +19,12 @@ pub struct Statements {
     insert: Statement,
     update: Statement,
     delete: Statement,
+    find: Statement,
     /// An update that can also set an identity column, if there is one.
     reinsert: Option<Statement>,
-    /// The source columns that the statements but `delete` take, in the source's order.
+    /// The source columns that the statements but `delete` and `find` take, in the source's order.
     inputs: Vec<usize>,
-    /// The source columns that `delete` takes.
+    /// The source columns that `delete` and `find` take.
     key: Vec<usize>,
     checked: Vec<CheckedColumn>,
 }
@@ -84,6 +85,24 @@ fn sent(inputs: &[usize]) -> String {
     format!("ROWS FROM ({arrays}) WITH ORDINALITY sent({names}, place)")
 }
 
+/// For each input, its text in each record.
+fn arrays<'a>(inputs: &[usize], records: &[&'a Record]) -> Vec<Vec<Option<&'a str>>> {
+    let mut arrays = vec![Vec::with_capacity(records.len()); inputs.len()];
+    for record in records {
+        let mut cells = record.row.columns();
+        let mut next = 0;
+        for (array, at) in arrays.iter_mut().zip(inputs) {
+            array.push(cells.nth(at - next).and_then(|(_, text)| text));
+            next = at + 1;
+        }
+    }
+    arrays
+}
+
+fn parameters<'a>(arrays: &'a [Vec<Option<&str>>]) -> Vec<&'a (dyn ToSql + Sync)> {
+    arrays.iter().map(|array| array as &(dyn ToSql + Sync)).collect()
+}
+
 impl Statements {
     /// With `has_triggers`, any column may be changed on its way in.
     pub async fn prepare(
@@ -127,11 +146,9 @@ impl Statements {
                 });
             }
         }
-        // Unlike a cast, `concat` gives every type's own text. IS NULL would also take a row of NULLs.
-        let stored = comma_list(checked.iter().map(|column| {
-            let name = identifier(&column.name);
-            format!("CASE pg_catalog.num_nulls(target_row.{name}) WHEN 0 THEN pg_catalog.concat(target_row.{name}) END")
-        }));
+        let stored =
+            checked.iter().map(|it| text_of(&format!("target_row.{}", identifier(&it.name))));
+        let stored = comma_list(stored);
         let returning = |place: &str| match checked.is_empty() {
             true => String::new(),
             false => format!("RETURNING {place}, ARRAY[{stored}]"),
@@ -177,6 +194,8 @@ impl Statements {
         let mut key = Vec::from_iter(plan.key.iter().map(|(_, at)| *at));
         key.sort_unstable();
         let delete = format!("DELETE FROM {rows} target_row USING {} WHERE {matches}", sent(&key));
+        let find =
+            format!("SELECT sent.place FROM {rows} target_row, {} WHERE {matches}", sent(&key));
         let mut reinsert = None;
         if !written().all(|column| is_settable(&column)) {
             let is_own = |own: &&TargetColumn| {
@@ -197,6 +216,7 @@ impl Statements {
             reinsert,
             update: client.prepare(&update).await?,
             delete: client.prepare(&delete).await?,
+            find: client.prepare(&find).await?,
             inputs: plan.inputs.clone(),
             key,
             checked,
@@ -216,6 +236,17 @@ impl Statements {
             Op::Delete => (&self.delete, &self.key),
         };
         self.run(client, statement, inputs, records).await
+    }
+
+    /// Those of the records whose keys the table has.
+    pub async fn find<'a>(
+        &self,
+        client: &Client,
+        records: &[&'a Record],
+    ) -> Result<Vec<&'a Record>, DatabaseError> {
+        let arrays = arrays(&self.key, records);
+        let rows = client.query(&self.find, &parameters(&arrays)).await?;
+        Ok(rows.iter().map(|row| records[row.get::<_, i64>(0) as usize - 1]).collect())
     }
 
     /// Makes one edit, and gives the number of rows that it wrote.
@@ -240,16 +271,8 @@ impl Statements {
         inputs: &[usize],
         records: &[&Record],
     ) -> Result<(), Rejection> {
-        let mut arrays = vec![Vec::with_capacity(records.len()); inputs.len()];
-        for record in records {
-            let mut cells = record.row.columns();
-            let mut next = 0;
-            for (array, at) in arrays.iter_mut().zip(inputs) {
-                array.push(cells.nth(at - next).and_then(|(_, text)| text));
-                next = at + 1;
-            }
-        }
-        let parameters = Vec::from_iter(arrays.iter().map(|array| array as &(dyn ToSql + Sync)));
+        let arrays = arrays(inputs, records);
+        let parameters = parameters(&arrays);
         if statement.columns().is_empty() {
             let count = client.execute(statement, &parameters).await?;
             return if count == records.len() as u64 {

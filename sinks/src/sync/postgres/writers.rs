@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tokio_postgres::{Client, Statement};
+use watchd_sdk::Record;
 use watchd_sdk::sink::SinkError;
 
 use super::sequences::{self, Sequence, SequenceAdvances};
@@ -111,6 +112,33 @@ impl Writers {
             }
         }
         Ok(count)
+    }
+
+    /// Those of one table's records whose keys it has.
+    pub async fn find<'a>(
+        &self,
+        client: &Client,
+        index: usize,
+        records: &[&'a Record],
+    ) -> Result<Vec<&'a Record>, SinkError> {
+        let writer = &self.writers[&index];
+        // With the lock that keeps it true, or a range that alters the table could mislead the query.
+        let lock = format!("LOCK ONLY {} IN ROW EXCLUSIVE MODE", writer.plan.target.quoted());
+        client.batch_execute(&lock).await.map_err(|_| changed_in_target(&writer.plan))?;
+        self.check_signatures(client, &BTreeSet::from([index])).await?;
+        Ok(writer.statements.find(client, records).await?)
+    }
+
+    /// Runs the checks that are deferred, since PostgreSQL alters no table that has some pending.
+    pub async fn run_pending_checks(&self, client: &Client) -> Result<(), DatabaseError> {
+        let refused = |error: SinkError| DatabaseError {
+            is_transient: matches!(error, SinkError::Retry(_)),
+            why: error.to_string(),
+        };
+        run_deferred(client, &self.side_effects(&self.written)).await.map_err(refused)?;
+        Ok(client
+            .batch_execute("SET CONSTRAINTS ALL IMMEDIATE; SET CONSTRAINTS ALL DEFERRED")
+            .await?)
     }
 
     fn side_effects(&self, tables: &BTreeSet<usize>) -> Vec<&SideEffects> {

@@ -92,6 +92,17 @@ fn typed(column: &pb::Column, text: &str) -> Option<Owned> {
     }
 }
 
+/// The literal for what a value of the source's is stored as.
+pub fn literal_of(column: &pb::Column, text: &str) -> String {
+    match typed(column, text) {
+        Some(Owned::Integer(number)) => number.to_string(),
+        // SQLite has no word for infinity, but rounds to it.
+        Some(Owned::Real(number)) => format!("{number:e}").replace("inf", "9e999"),
+        Some(Owned::Blob(bytes)) => format!("X'{}'", hex::encode(bytes)),
+        _ => literal(text),
+    }
+}
+
 /// A stored value, as PostgreSQL might spell it.
 pub fn text_of(value: ValueRef<'_>) -> Option<String> {
     match value {

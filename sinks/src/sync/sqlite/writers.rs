@@ -3,10 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use rusqlite::Connection;
 use rusqlite::types::Value as Owned;
+use rusqlite::{Connection, Statement};
 use watchd_proto::pb::Kind;
 use watchd_proto::planted;
+use watchd_sdk::Record;
 use watchd_sdk::sink::SinkError;
 
 use super::triggers::TriggerGuard;
@@ -26,6 +27,7 @@ struct Writer {
     insert: String,
     update: String,
     delete: String,
+    find: String,
     /// The columns whose stored values are returned, each with the source column's index.
     checked: Vec<(String, usize)>,
     signature: Option<String>,
@@ -114,6 +116,7 @@ impl Writer {
             insert: format!("{} {returning}", insert(Vec::new())),
             update: format!("UPDATE {abort} {table} SET {assignments} WHERE {matches} {returning}"),
             delete: format!("DELETE FROM {table} WHERE {matches}"),
+            find: format!("SELECT 1 FROM {table} WHERE {matches}"),
             signature: signature(connection, &plan)?,
             checked,
             plan,
@@ -129,6 +132,19 @@ impl Writer {
         (varies && is_key).then(|| Owned::Text(canonical(column, text).into_owned()))
     }
 
+    fn bind(&self, statement: &mut Statement<'_>, record: &Record) -> rusqlite::Result<()> {
+        let columns = &self.plan.schema.columns;
+        for (at, (_, text)) in record.row.columns().enumerate().take(statement.parameter_count()) {
+            match text
+                .and_then(|text| self.canonical_key(at, text).or_else(|| typed(&columns[at], text)))
+            {
+                Some(value) => statement.raw_bind_parameter(at + 1, value)?,
+                None => statement.raw_bind_parameter(at + 1, text)?,
+            }
+        }
+        Ok(())
+    }
+
     fn write(&self, connection: &Connection, edit: &Edit<'_>) -> Result<(), Rejection> {
         let mut statement = connection.prepare_cached(match edit.op {
             Op::Load => &self.load,
@@ -138,19 +154,12 @@ impl Writer {
             Op::Delete => &self.delete,
         })?;
         let columns = &self.plan.schema.columns;
-        let cells = Vec::from_iter(edit.record.row.columns().map(|(_, text)| text));
-        for (at, text) in cells.iter().enumerate().take(statement.parameter_count()) {
-            match text
-                .and_then(|text| self.canonical_key(at, text).or_else(|| typed(&columns[at], text)))
-            {
-                Some(value) => statement.raw_bind_parameter(at + 1, value)?,
-                None => statement.raw_bind_parameter(at + 1, text)?,
-            }
-        }
+        self.bind(&mut statement, edit.record)?;
         let mut rows = statement.raw_query();
         while let Some(row) = rows.next()? {
             for (place, (name, at)) in self.checked.iter().enumerate() {
-                if !is_same(&columns[*at], cells[*at], text_of(row.get_ref(place)?).as_deref()) {
+                let sent = edit.record.row.columns().nth(*at).and_then(|(_, text)| text);
+                if !is_same(&columns[*at], sent, text_of(row.get_ref(place)?).as_deref()) {
                     return Err(Rejection::ValueChanged(name.clone()));
                 }
             }
@@ -184,8 +193,8 @@ impl Writers {
         saved: Option<&SavedColumns>,
     ) -> Result<(), SinkError> {
         self.guard.protect(connection, &plan)?;
-        // Four statements and a stamp for each table.
-        connection.set_prepared_statement_cache_capacity(5 * (self.writers.len() + 1));
+        // Five statements and a signature for each table.
+        connection.set_prepared_statement_cache_capacity(6 * (self.writers.len() + 1));
         let writer = Writer::new(connection, plan.clone(), target_schema, saved);
         self.writers.insert(index, writer.map_err(|error| unusable_key(&plan, error))?);
         Ok(())
@@ -201,6 +210,23 @@ impl Writers {
             true => Err(kept_by_trigger(plan, &triggers(connection, plan)?)),
             false => Ok(count as u64),
         }
+    }
+
+    /// Those of one table's records whose keys it has.
+    pub fn find<'a>(
+        &self,
+        connection: &Connection,
+        index: usize,
+        records: &[&'a Record],
+    ) -> Result<Vec<&'a Record>, DatabaseError> {
+        let writer = &self.writers[&index];
+        let mut statement = connection.prepare_cached(&writer.find)?;
+        let mut found = Vec::new();
+        for record in records {
+            writer.bind(&mut statement, record)?;
+            found.extend(statement.raw_query().next()?.map(|_| *record));
+        }
+        Ok(found)
     }
 
     pub fn write(&self, connection: &Connection, edits: &[Edit<'_>]) -> Result<(), WriteError> {

@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 use watchd_jepsen::Nats;
 
 use super::receiver::Receiver;
-use super::{OUTBOX, await_count, fill, payloads};
+use super::{GAP, OUTBOX, await_count, fill, payloads};
 use crate::sinks::{catch_up, refused, small_cluster, spawn, words};
 use crate::support::assert_refused;
 
@@ -51,9 +51,9 @@ async fn a_cursor_that_is_missing_or_old_loses_no_message() {
     cluster.sql(&fill("'a.x'", 11, 15)).await.unwrap();
     deliver_in("first", 15).await;
 
-    // The cluster no longer has the changes after the position that it remembers.
+    // A gap follows the position that the cluster remembers.
     cluster.sql(&fill("'a.x'", 16, 20)).await.unwrap();
-    cluster.sql("ALTER TABLE outbox ADD tries int DEFAULT 0").await.unwrap();
+    cluster.sql(GAP).await.unwrap();
     assert_refused(run_in("third").await, &["missing", "--on-gap continue"]);
     nats.call("STREAM.DELETE.KV_watchd_cursors", Value::Null).await.unwrap();
     refused(&cluster, &format!("{to_nats} --until now"), &["missing", "--on-gap continue"]).await;

@@ -3,7 +3,7 @@
 use serde_json::json;
 use watchd_jepsen::Nats;
 
-use super::{await_count, logged, payloads, stored};
+use super::{GAP, await_count, logged, payloads, stored};
 use crate::sinks::{catch_up, small_cluster, words};
 
 const TWO_OUTBOXES: &str = "
@@ -74,14 +74,14 @@ async fn outboxes_relays_and_databases_share_a_stream_and_lose_nothing() {
     catch_up(&cluster, &format!("archive one --into {archive}")).await;
     cluster.succeed(&words(&format!("replay --archive {archive} {by_id}"))).await.unwrap();
     assert_gained(0).await;
-    cluster.sql("ALTER TABLE one ADD tries int DEFAULT 0").await.unwrap();
+    cluster.sql(GAP).await.unwrap();
     let log = logged(&cluster, &format!("relay one {by_id} --on-gap continue")).await;
     assert!(log.contains("already had 10"), "{log}");
     assert_gained(0).await;
 
     // With no id column, the ten inserts that remain come again as rows, and then keep those ids.
-    for (column, count) in [("tries", 10), ("errors", 0)] {
-        cluster.sql(&format!("ALTER TABLE two ADD {column} int DEFAULT 0")).await.unwrap();
+    for count in [10, 0] {
+        cluster.sql(GAP).await.unwrap();
         catch_up(&cluster, &format!("relay two {into} --name plain --on-gap continue")).await;
         assert_gained(count).await;
     }

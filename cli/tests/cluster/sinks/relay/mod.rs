@@ -1,8 +1,9 @@
 mod cursors;
 mod ids;
+mod migrations;
 mod moves;
 mod nats_cluster;
-mod receiver;
+pub mod receiver;
 mod webhooks;
 
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use watchd_jepsen::{Cluster, Nats, eventually};
 
-use super::{catch_up, refused, small_cluster, spawn, words};
+use super::{GAP, catch_up, logged, refused, small_cluster, spawn, words};
 
 const OUTBOX: &str = "
     CREATE TABLE outbox (id int PRIMARY KEY, subject text, key text, payload jsonb);
@@ -33,14 +34,6 @@ fn fill(subject: &str, first: u32, last: u32) -> String {
         "INSERT INTO outbox SELECT n, {subject}, 'k', to_jsonb(n) FROM generate_series({first}, {last}) n;
          DELETE FROM outbox WHERE id BETWEEN {first} AND {last};"
     )
-}
-
-/// Like `catch_up`, and gives what it logged.
-async fn logged(cluster: &Cluster, line: &str) -> String {
-    let output = cluster.run(&words(&format!("{line} --until now"))).await.unwrap();
-    let log = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success(), "{log}");
-    log
 }
 
 /// Makes `127.0.0.1.crt` and its key in the cluster's directory, and gives the authority's path.
@@ -149,7 +142,7 @@ async fn an_outbox_reaches_jetstream_in_commit_order_and_a_gap_stops_it() {
     catch_up(&cluster, &line).await;
     assert_eq!(payloads(&nats, "a").await, [1, 3, 5, 2, 8]);
 
-    cluster.sql("ALTER TABLE outbox ADD tries int DEFAULT 0").await.unwrap();
+    cluster.sql(GAP).await.unwrap();
     refused(&cluster, &line, &["after version", "missing", "schema_changed", "--on-gap continue"])
         .await;
     catch_up(&cluster, &format!("{line} --on-gap continue")).await;

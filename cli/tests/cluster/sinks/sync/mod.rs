@@ -1,6 +1,7 @@
 mod dump;
 mod losses;
 mod own_objects;
+mod patches;
 mod reactions;
 mod values;
 mod verify;
@@ -12,7 +13,7 @@ use tempfile::TempDir;
 use tokio_postgres::Client;
 use watchd_jepsen::{Cluster, eventually};
 
-use super::{catch_up, database, refused, small_cluster, spawn, sqlite};
+use super::{catch_up, database, logged, refused, small_cluster, spawn, sqlite};
 use crate::support::{select, sorted};
 
 const TABLES: &str = r#"
@@ -160,7 +161,7 @@ async fn tables_stay_equal_through_changes_mappings_and_refusals() {
     let kinds = "SELECT id || m || hex(b) || f || yes || a || j || c FROM kinds";
     assert_eq!(sqlite(&file, kinds), [r#"1it's00FFNaN1{1,NULL}{"a":  1}x  "#]);
 
-    // A resync removes what went meanwhile, and follows the columns.
+    // A repair follows the columns.
     cluster.sql("TRUNCATE users; INSERT INTO users VALUES (1, 'a', 'Ann', 'Lee'), (2, 'b', 'Bo', 'Yu');
         DELETE FROM kinds; INSERT INTO kinds VALUES (2); ALTER TABLE kinds DROP j, ALTER f TYPE text").await.unwrap();
     check().await;

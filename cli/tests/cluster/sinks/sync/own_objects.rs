@@ -93,7 +93,7 @@ async fn values_are_neither_lost_to_a_namesake_nor_left_over_from_one() {
     let own = "SELECT string_agg(notes || score, ' ') FROM t";
     assert_eq!(made.value(own).await, "mine99 mine99");
     cluster.sql("ALTER TABLE t ADD adm bool").await.unwrap();
-    sharded.stops(&[r#"new column "adm""#, "--rebuild"]).await;
+    sharded.catches_up(&["(SELECT notes, adm FROM t) t"]).await;
 
     // As after a restore from a dump.
     made.run("UPDATE watchd_tables SET identity = '1'; ALTER TABLE t DROP notes").await;
