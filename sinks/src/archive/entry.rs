@@ -1,13 +1,16 @@
 //! The event log's tables, and signals as their rows.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use watchd_proto::{BatchBuilder, Cell, Header, KeyCodec, Op, Position, micros_of, pb};
 use watchd_sdk::sink::SinkError;
-use watchd_sdk::{Cause, Change, Cursor, Event, Record, Signal, Table, TableName, Version};
+use watchd_sdk::{
+    Alter, Cause, Change, Cursor, Event, Missed, Record, Repair, Row, Signal, Table, TableName,
+    Version,
+};
 
 use crate::database::{Database, DatabaseError};
 use crate::parse_stored;
@@ -20,6 +23,17 @@ pub const TYPES: [&str; 10] =
 const NEXT_INSERT: &str = "";
 const SAME_ROW: &str = "same_row";
 const MAYBE_SAME_ROW: &str = "maybe_same_row";
+
+const MISSED: [(Missed, &str); 3] =
+    [(Missed::Nothing, "nothing"), (Missed::Updates, "updates"), (Missed::Anything, "anything")];
+
+/// The `data` of an alter.
+#[derive(Serialize, Deserialize)]
+struct AlterData {
+    drop: Vec<String>,
+    rename: BTreeMap<String, String>,
+    add: BTreeMap<String, Option<String>>,
+}
 
 /// The archive's own state, which commits with its cursor.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -57,6 +71,20 @@ pub fn format_time(time: SystemTime) -> String {
     humantime::format_rfc3339_micros(time).to_string()
 }
 
+fn row_json(row: &Row) -> Option<String> {
+    let mut json = Vec::new();
+    row.write_text_json(&mut json);
+    String::from_utf8(json).ok()
+}
+
+fn cells_of(table: &Table, row: &serde_json::Value) -> Vec<u8> {
+    let mut cells = Vec::new();
+    for (name, _) in table.columns() {
+        Cell::of(row[name].as_str().map(str::as_bytes)).write(&mut cells);
+    }
+    cells
+}
+
 /// One row of `watchd_events`, without its archive and its number.
 pub struct Entry {
     pub kind: String,
@@ -76,12 +104,10 @@ impl Entry {
     }
 
     pub fn of_record(kind: &str, record: &Record, time: SystemTime) -> Self {
-        let mut row = Vec::new();
-        record.row.write_text_json(&mut row);
         let key = Some(json!(record.row.key()).to_string());
         Self {
             key,
-            data: String::from_utf8(row).ok(),
+            data: row_json(&record.row),
             ..Self::new(kind, Some(record.table.name()), time)
         }
     }
@@ -110,6 +136,42 @@ impl Entry {
             ordinal_and_xid: Some((event.ordinal, event.xid)),
             ..entry
         }
+    }
+
+    /// It goes just before the event's own entry.
+    pub fn of_old_row(event: &Event) -> Option<Self> {
+        let data = row_json(event.old.as_ref()?);
+        Some(Self { kind: "old".into(), data, ..Self::of_event(event) })
+    }
+
+    pub fn is_old_row(&self) -> bool {
+        self.kind == "old"
+    }
+
+    pub fn of_alter(alter: &Alter, time: SystemTime) -> Self {
+        let added =
+            alter.added.columns().map(|(name, fill)| (name.to_owned(), fill.map(str::to_owned)));
+        let data = AlterData {
+            drop: alter.dropped.clone(),
+            rename: alter.renamed.iter().cloned().collect(),
+            add: added.collect(),
+        };
+        let data = Some(json!(data).to_string());
+        Self {
+            version: Some(alter.version),
+            data,
+            ..Self::new("alter", Some(alter.table.name()), time)
+        }
+    }
+
+    /// `version` is the last before it.
+    pub fn of_repair(repair: &Repair, version: Option<Version>, time: SystemTime) -> Self {
+        let Cause { reason, detail, .. } = &repair.cause;
+        let missed =
+            MISSED.iter().find(|(missed, _)| *missed == repair.missed).map(|(_, word)| word);
+        let data =
+            Some(json!({ "reason": reason, "detail": detail, "missed": missed }).to_string());
+        Self { version, data, ..Self::new("repair", Some(repair.table.name()), time) }
     }
 
     /// The table's changes after `version` are not in the log.
@@ -180,8 +242,31 @@ impl Entry {
         self.json()?["cursor"].as_str()?.parse().ok()
     }
 
-    /// The signal that an entry other than a progress stands for. `None` if the entry is damaged.
-    pub fn signal(&self, table: &Table) -> Option<Signal> {
+    fn cause(&self) -> Option<Cause> {
+        let data = self.json()?;
+        let mut reasons = (0..).map_while(|number| pb::Reason::try_from(number).ok());
+        let reason = reasons.find(|reason| data["reason"] == reason.word()).unwrap_or_default();
+        Some(Cause::new(reason.because(data["detail"].as_str()?)))
+    }
+
+    /// The alter that gave the table `before` the columns of `after`. `None` if the entry is damaged.
+    pub fn alter(&self, before: &Table, after: Table) -> Option<Signal> {
+        let mut data: AlterData = serde_json::from_str(self.data.as_ref()?).ok()?;
+        let origin = |(name, _): (&str, &str)| {
+            if let Some(fill) = data.add.remove(name) {
+                return Some(pb::ColumnOrigin { index: None, fill: fill.map(Into::into) });
+            }
+            let renamed = data.rename.iter().find(|(_, new)| *new == name);
+            let old = renamed.map_or(name, |(old, _)| old);
+            let index = before.columns().position(|(column, _)| column == old)?;
+            Some(pb::ColumnOrigin { index: Some(index as u32), fill: None })
+        };
+        let origins = after.columns().map(origin).collect::<Option<_>>()?;
+        Alter::new(before.schema(), after, self.version?, origins).ok().map(Signal::Alter)
+    }
+
+    /// The signal of an entry that leaves the table's columns as they are. `None` if it is damaged.
+    pub fn signal(&self, table: &Table, old: Option<&Self>) -> Option<Signal> {
         let op = match self.kind.as_str() {
             "resync" => {
                 return Some(Signal::Resync(
@@ -189,19 +274,15 @@ impl Entry {
                     Cause::new(pb::Reason::Initial.because("the archive starts here")),
                 ));
             }
-            "gap" => {
+            "gap" => return Some(Signal::Resync(table.clone(), self.cause()?)),
+            "repair" => {
                 let data = self.json()?;
-                let mut reasons = (0..).map_while(|number| pb::Reason::try_from(number).ok());
-                let reason =
-                    reasons.find(|reason| data["reason"] == reason.word()).unwrap_or_default();
-                return Some(Signal::Resync(
-                    table.clone(),
-                    Cause::new(reason.because(data["detail"].as_str()?)),
-                ));
+                let (missed, _) = MISSED.into_iter().find(|(_, word)| data["missed"] == *word)?;
+                return Some(Signal::Repair(Repair::new(table.clone(), self.cause()?, missed)));
             }
-            "schema" => return Some(Signal::Schema(table.clone())),
             "snapshot_end" => return Some(Signal::SnapshotEnd(table.clone())),
             "row" => Op::Row,
+            "remove" => Op::Remove,
             "insert" => Op::Insert,
             "update" => Op::Update,
             "delete" => Op::Delete,
@@ -215,12 +296,7 @@ impl Entry {
             let row = self.json()?;
             header.rekeyed = row[NEXT_INSERT] == SAME_ROW;
             header.maybe_moved = row[NEXT_INSERT] == MAYBE_SAME_ROW;
-            for (name, _) in table.columns() {
-                row[name]
-                    .as_str()
-                    .map_or(Cell::Null, |text| Cell::Text(text.as_bytes()))
-                    .write(&mut cells);
-            }
+            cells = cells_of(table, &row);
             let values: Vec<&str> =
                 table.key_columns().map(|name| row[name].as_str()).collect::<Option<_>>()?;
             key = KeyCodec::new(table.schema()).ok()?.whole(&values).ok()?.0;
@@ -228,13 +304,19 @@ impl Entry {
         let (ordinal, xid) = self.ordinal_and_xid.unwrap_or_default();
         let mut frame = BatchBuilder::default();
         let position = Position { lsn: self.version.map(|at| at.lsn).unwrap_or_default(), ordinal };
-        frame.push(
+        let old = match old {
+            Some(old) => Some(cells_of(table, &old.json()?)),
+            None => None,
+        };
+        frame.push_with_old(
             Header { op, position, xid, time_micros: micros_of(self.time), ..header },
             &key,
             &cells,
+            old.as_deref(),
         );
         match op {
             Op::Row => Record::new(table, frame.finish()).ok().map(Signal::Row),
+            Op::Remove => Record::new(table, frame.finish()).ok().map(Signal::Remove),
             _ => Event::new(table, self.version?.history, frame.finish()).ok().map(Signal::Event),
         }
     }

@@ -1,15 +1,17 @@
 //! `watchd archive`: a watch's signals as rows of an event log, appended with their cursor.
 
+mod copy;
 mod entry;
+mod log;
 mod replay;
 
 use watchd_proto::faults::wall_clock;
 use watchd_proto::{pb, planted};
 use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError};
-use watchd_sdk::{Change, Cursor, Event, Signal, TableName};
+use watchd_sdk::{Change, Cursor, Event, Missed, Signal, TableName};
 
 use self::entry::{Entry, State, TYPES, ensure_tables};
-pub use self::replay::{Archive, Start};
+pub use self::replay::{Archive, Delivery, Request, Start};
 use crate::database::{LedgerStore, comma_list, literal};
 use crate::{DatabaseUrl, stop};
 
@@ -89,6 +91,9 @@ impl ArchiveSink {
             entries.extend(dropped.map(|table| Entry::gap(table, version, &left, now)));
         }
         for signal in signals {
+            if let Signal::Event(event) = signal {
+                entries.extend(Entry::of_old_row(event));
+            }
             entries.push(match signal {
                 Signal::Resync(table, cause) => match self.state.known.contains(table.name()) {
                     true => {
@@ -107,6 +112,15 @@ impl ArchiveSink {
                     Entry::new("schema", Some(table.name()), now)
                 }
                 Signal::Row(record) => Entry::of_record("row", record, now),
+                Signal::Remove(record) => Entry::of_record("remove", record, now),
+                Signal::Alter(alter) => Entry::of_alter(alter, now),
+                Signal::Repair(repair) => {
+                    if repair.missed != Missed::Nothing {
+                        let table = repair.table.name();
+                        tracing::warn!("recording a gap in {table}: {}", repair.cause.detail);
+                    }
+                    Entry::of_repair(repair, version, now)
+                }
                 Signal::SnapshotEnd(table) => Entry::new("snapshot_end", Some(table.name()), now),
                 Signal::Event(Event { change: Change::Truncate(_), .. }) if planted!(LostEntry) => {
                     continue;

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::archive::ArchiveSink;
 
@@ -16,6 +17,9 @@ pub struct Archive {
     /// postgres://..., sqlite:PATH, or file: and the path of either
     #[arg(long, env = "WATCHD_INTO", hide_env_values = true, value_name = "URL")]
     into: String,
+    /// Also store the row that each update or delete found
+    #[arg(long, env = "WATCHD_OLD", value_parser = BoolishValueParser::new())]
+    old: bool,
     #[command(flatten)]
     instance: Instance,
 }
@@ -40,6 +44,7 @@ impl Archive {
         let prepared = self.instance.prepare(identity, &self.tables).await?;
         let Some(Prepared { name, tables, sink, .. }) = prepared else { return Ok(()) };
         let is_named = self.instance.name.is_some();
+        let sink = if self.old { sink.old() } else { sink }.patch();
         Ok(sink.run(move || ArchiveSink::new(&url, &name, is_named, names(&tables))).await?)
     }
 }

@@ -5,12 +5,13 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use futures::StreamExt;
 use watchd_gateway::arguments::parse_since;
 use watchd_sdk::sink::replay;
 use watchd_sdk::{Cursor, TableName, Version};
 use watchd_sinks::DatabaseUrl;
-use watchd_sinks::archive::{Archive, Start};
+use watchd_sinks::archive::{Archive, Delivery, Request, Start};
 use watchd_sinks::relay::{Origin, RelaySink};
 use watchd_sinks::sync::SyncSink;
 
@@ -40,6 +41,12 @@ pub struct Replay {
     /// End exactly at this version [default: at the archive's end]
     #[arg(long, env = "WATCHD_UNTIL", value_name = "VERSION")]
     until: Option<Version>,
+    /// Print `alter` and `repair` lines, and not a resync in their place
+    #[arg(long, env = "WATCHD_PATCH", value_parser = BoolishValueParser::new())]
+    patch: bool,
+    /// Print the old row with each update and delete. `archive --old` must have stored it
+    #[arg(long, env = "WATCHD_OLD", value_parser = BoolishValueParser::new())]
+    old: bool,
     #[command(flatten)]
     format: Format,
     /// Print nothing, and feed a database as `sync` does, or NATS or a webhook as `relay` does
@@ -73,17 +80,25 @@ impl Replay {
         let archive = Archive::open(url, self.name, self.tables).await?;
         let start = self.after.map(Start::After).or(self.since.map(Start::Since));
         let tables = archive.tables.clone();
-        let until = self.until;
         let origin = Origin::Archive { end: archive.end().clone() };
-        let open = move |cursor: Option<&Cursor>| {
-            archive.signals(start.unwrap_or(Start::Beginning), cursor.cloned(), until)
-        };
         let destination =
             self.into.as_ref().map(|into| self.messages.destination(into)).transpose()?;
         ensure!(
             !self.table_options.is_given() || matches!(destination, Some(None)),
             "--mapping, --rebuild and --overwrite need --into with a database's URL"
         );
+        let request = Request {
+            start: start.unwrap_or(Start::Beginning),
+            until: self.until,
+            delivery: match destination {
+                Some(Some(_)) => Delivery::Events,
+                Some(None) => Delivery::PatchesAfterCursor,
+                None if self.patch => Delivery::Patches,
+                None => Delivery::Resyncs,
+            },
+            wants_old: self.old && destination.is_none(),
+        };
+        let open = move |cursor: Option<&Cursor>| archive.signals(request, cursor.cloned());
         let Some(into) = &self.into else {
             let mut signals = open(None);
             let mut lines = Lines::default();

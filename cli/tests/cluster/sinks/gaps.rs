@@ -48,7 +48,8 @@ async fn a_relay_stops_and_an_archive_records_it() {
         cluster.start_members().unwrap();
         refused(&cluster, &format!("{} --until now", relay(table)), &["schema_changed"]).await;
         catch_up(&cluster, &archive).await;
-        let gaps = "SELECT DISTINCT table_name FROM watchd_events WHERE type = 'gap' ORDER BY 1";
+        let gaps = "SELECT DISTINCT table_name FROM watchd_events \
+            WHERE type = 'gap' OR data ->> 'missed' = 'anything' ORDER BY 1";
         let gaps = select(&log, gaps).await;
         assert_eq!(gaps[0], json!({ "table_name": format!("public.{table}") }));
     }
