@@ -11,6 +11,7 @@ use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
 /// One or more tables in memory, from [`Client::view`] or [`Client::view_of`]. Clones share them.
 ///
 /// Every answer equals the source at its version, and within a history that version never falls.
+/// It follows migrations and repairs by itself, and answers [`Fresh::Any`] throughout.
 ///
 /// ```no_run
 /// # use watchd_sdk::Fresh;
@@ -33,8 +34,7 @@ impl<S> Clone for View<S> {
 
 impl<S: Tables> View<S> {
     pub(crate) async fn open(client: &Client, selections: Vec<Selection>) -> Result<Self, Error> {
-        let empty = RowWriter::<S>::new(vec![false; selections.len()].into())?;
-        let new_writer = Arc::new(move || Box::new(empty.clone()) as _);
+        let new_writer = RowWriter::<S>::new(vec![false; selections.len()].into())?.into_template();
         let view =
             Self(Arc::new(Projection::start(client, selections, new_writer, Meter::default())?));
         view.0.wait_for(|_| true).await?;

@@ -60,7 +60,7 @@ async fn printed(cluster: &Cluster, arguments: &[&str]) -> String {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cold_start_and_the_loss_of_half_the_members_overfill_nobody() {
-    const CAPACITY: u64 = 400_000;
+    const CAPACITY: u64 = 740_000;
     let cluster = cluster_with(
         "CREATE TABLE t (id int PRIMARY KEY, v text);
          INSERT INTO t SELECT id, repeat('x', 1000) FROM generate_series(1, 1000) id;

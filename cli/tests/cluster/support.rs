@@ -181,3 +181,14 @@ impl Consumer {
 }
 
 pub const NO_RESYNC: [&str; 0] = [];
+
+/// The reasons for which the client's watches have taken a snapshot, other than their start.
+pub fn resyncs(client: &watchd_sdk::Client) -> Vec<String> {
+    let metrics = client.metrics();
+    let counts = metrics.lines().filter_map(|line| line.strip_prefix("watchd_sdk_resyncs_total"));
+    let reasons =
+        counts.filter(|line| !line.ends_with(" 0")).map(|it| it.split('"').nth(1).unwrap());
+    let (initial, others): (Vec<_>, _) = reasons.map(str::to_owned).partition(|it| it == "initial");
+    assert!(!initial.is_empty(), "{metrics}");
+    others
+}

@@ -9,15 +9,16 @@ use watchd_proto::{Key, Version};
 
 use super::tables::ShardedTables;
 use super::{CacheWriter, Contents, Flow, Found};
-use crate::{BoxError, Change, Error, Event, Record, Signal};
+use crate::{Alter, BoxError, Change, Error, Event, Record, Signal};
 
 /// State that is computed from the rows under one shard key: see
 /// [`GroupBuilder::derived`](crate::GroupBuilder::derived).
 ///
 /// It starts as `default()`, which is also what a key with no rows reads as. Readers see it only
-/// between transactions. After a resync or a truncate it is built again from a snapshot, so a
-/// handler meets neither. An error or a panic fails this key's reads. After its rows change
-/// the range is built again, within seconds at first and less often if that does not help.
+/// between transactions. After a resync, a truncate, an alter or a repair of its range, it is built
+/// again from a snapshot, so a handler meets none of them. An error or a panic fails this key's reads.
+/// After its rows change the range is built again, within seconds at first and less often if that
+/// does not help.
 ///
 /// It is cloned before a batch of changes is applied, so keep large collections in persistent
 /// ones, such as `imbl`'s.
@@ -49,6 +50,9 @@ use crate::{BoxError, Change, Error, Event, Record, Signal};
 /// }
 /// ```
 pub trait Derive: Clone + Default + Send + Sync + 'static {
+    /// Whether each update and delete has the [old row](Event::old).
+    const OLD_ROWS: bool = false;
+
     /// A row of a snapshot. The tables come one after another, in the order that they were named.
     fn row(&mut self, record: &Record) -> Result<(), BoxError>;
 
@@ -60,6 +64,16 @@ pub trait Derive: Clone + Default + Send + Sync + 'static {
     fn progress(&mut self, version: Version) -> Result<(), BoxError> {
         _ = version;
         Ok(())
+    }
+
+    /// Whether the state stays right through `alter`, and so need not be built again.
+    /// By default it does if the alter only adds columns that are NULL.
+    ///
+    /// A handler that reads none of the columns that are dropped, renamed or added can say so here.
+    fn survives(alter: &Alter) -> bool {
+        alter.dropped.is_empty()
+            && alter.renamed.is_empty()
+            && alter.added.columns().all(|(_, text)| text.is_none())
     }
 }
 
@@ -77,6 +91,8 @@ pub struct DerivedWriter<D> {
     changed: BTreeSet<Key>,
     /// The tables whose snapshot has begun.
     begun: BTreeSet<usize>,
+    /// The tables that are in a repair. Their rows and events may not follow from what is held.
+    repairing: BTreeSet<usize>,
     bytes: u64,
     published: bool,
     rebuild_may_help: bool,
@@ -106,6 +122,7 @@ impl<D: Derive> DerivedWriter<D> {
             entries: OrdMap::new(),
             changed: BTreeSet::new(),
             begun: BTreeSet::new(),
+            repairing: BTreeSet::new(),
             bytes: 0,
             published: false,
             rebuild_may_help: false,
@@ -140,12 +157,24 @@ impl<D: Derive> CacheWriter<D> for DerivedWriter<D> {
                 return Flow::Rebuild;
             }
             Signal::Event(Event { change: Change::Truncate(_), .. }) => return Flow::Rebuild,
+            Signal::Alter(alter)
+                if !catch_unwind(AssertUnwindSafe(|| D::survives(alter))).unwrap_or(false) =>
+            {
+                return Flow::Rebuild;
+            }
+            Signal::Repair(repair) => {
+                self.repairing.insert(repair.table.index());
+                None
+            }
             Signal::Event(event) => Some(event),
             _ => None,
         };
         if let Some(record) = signal.record()
             && let Some(key) = self.tables.shard_key_of(record)
         {
+            if self.repairing.contains(&record.table.index()) {
+                return Flow::Rebuild;
+            }
             self.apply_record(key, record, event);
         }
         Flow::Continue
@@ -161,6 +190,7 @@ impl<D: Derive> CacheWriter<D> for DerivedWriter<D> {
             }
         }
         self.published = true;
+        self.repairing.clear();
         Arc::new(self.entries.clone())
     }
 

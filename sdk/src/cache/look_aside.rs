@@ -5,8 +5,10 @@
 //! loader saw each of those commits. Both steps and every invalidation hold one lock, so a commit
 //! either stops the fill or finds its entry.
 //!
-//! Entries belong to a generation, which ends with the copy, at a resync and at a truncate.
-//! A fill that outlasts its generation is cancelled.
+//! Entries belong to a generation, which ends with the copy, and at a resync, a truncate, an alter
+//! or a repair. A fill that outlasts its generation is cancelled, and the next generation takes no
+//! fill before its first progress. Only after a repair does it inherit the entries: the repair's
+//! differences drop those that are wrong, but have no commit by which to judge a fill.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -141,6 +143,7 @@ pub fn factory<V: Send + Sync + 'static>(
         new_writer: new_writer(true),
         new_transient_writer: new_writer(false),
         changes_only: true,
+        wants_old: false,
     })
 }
 
@@ -160,6 +163,8 @@ impl<V> LookAsideWriter<V> {
 impl<V> Drop for LookAsideWriter<V> {
     fn drop(&mut self) {
         self.0.ended.cancel();
+        // A fill that has its value already must not add to entries that are inherited.
+        self.0.fills.lock().running.clear();
     }
 }
 
@@ -170,15 +175,26 @@ impl<V: Send + Sync + 'static> CacheWriter<V> for LookAsideWriter<V> {
             (Signal::Event(event), Some(record)) => {
                 let mut fills = fills.lock();
                 fills.reached = Some(event.version);
-                if let Some(key) = store.tables.shard_key_of(record) {
-                    fills.running.get_mut(&key).into_iter().for_each(|fill| fill.note(event));
-                    store.entries.remove(&self.0.entry_key(&key));
-                } else {
-                    fills.running.values_mut().for_each(|fill| fill.note(event));
-                    id.store(store.generations.fetch_add(1, Ordering::Relaxed), Ordering::SeqCst);
+                let key = store.tables.shard_key_of(record);
+                match &key {
+                    Some(key) => {
+                        fills.running.get_mut(key).into_iter().for_each(|it| it.note(event))
+                    }
+                    None => fills.running.values_mut().for_each(|fill| fill.note(event)),
                 }
+                self.0.invalidate(key);
             }
-            (Signal::Event(_) | Signal::Resync(..), _) => *self = Self::new(store, *keeps_fills),
+            (Signal::Row(record) | Signal::Remove(record), _) => {
+                self.0.invalidate(store.tables.shard_key_of(record))
+            }
+            (Signal::Repair(_), _) => {
+                let next = Self::new(store, *keeps_fills);
+                next.0.id.store(id.load(Ordering::SeqCst), Ordering::SeqCst);
+                *self = next;
+            }
+            (Signal::Event(_) | Signal::Resync(..) | Signal::Alter(_), _) => {
+                *self = Self::new(store, *keeps_fills)
+            }
             _ => {}
         }
         Flow::Continue
@@ -239,6 +255,17 @@ impl<V: Send + Sync + 'static> Contents<V> for Generation<V> {
 impl<V: Send + Sync + 'static> Generation<V> {
     fn entry_key(&self, key: &Key) -> (u64, Key) {
         (self.id.load(Ordering::SeqCst), key.clone())
+    }
+
+    /// Drops the entry of `key`. With none, as for a row of a shared table, drops all.
+    fn invalidate(&self, key: Option<Key>) {
+        match key {
+            Some(key) => _ = self.store.entries.remove(&self.entry_key(&key)),
+            None => {
+                let id = self.store.generations.fetch_add(1, Ordering::Relaxed);
+                self.id.store(id, Ordering::SeqCst);
+            }
+        }
     }
 
     async fn run(self: Arc<Self>, key: Key, reached: Version, mut retry: Retry) -> Filled<V> {

@@ -28,6 +28,11 @@ pub trait CacheWriter<V>: Send {
     /// Takes every signal but progress.
     fn apply(&mut self, signal: &Signal) -> Flow;
 
+    /// Does a little of the work that must precede [`Self::publish`]. False once there is none.
+    fn prepare(&mut self) -> bool {
+        false
+    }
+
     /// Its contents now, which are the source's state at `version`.
     fn publish(&mut self, version: Version) -> Arc<dyn Contents<V>>;
 
@@ -59,4 +64,13 @@ pub struct Found<V> {
     pub value: Arc<V>,
     /// It is right at this version, or at that of the contents if that is later.
     pub since: Option<Version>,
+}
+
+impl<V> Found<V> {
+    /// The version at which it is right, if the contents are at `published`. A value can outlast a
+    /// repair that leads into a new history, so `since` may be of another one.
+    pub fn version(&self, published: Version) -> Version {
+        let is_later = |since: &Version| *since > published || since.history > published.history;
+        self.since.filter(is_later).unwrap_or(published)
+    }
 }

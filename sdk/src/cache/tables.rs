@@ -79,12 +79,19 @@ pub struct ProjectionFactory<V> {
     /// For a read through the nodes, which must leave nothing behind.
     pub new_transient_writer: NewWriter<V>,
     pub changes_only: bool,
+    pub wants_old: bool,
 }
 
 impl<V: Send + Sync + 'static> ProjectionFactory<V> {
     /// For a kind that holds all of its rows.
     pub fn whole(tables: Arc<ShardedTables>, new_writer: NewWriter<V>) -> Self {
-        Self { tables, new_transient_writer: new_writer.clone(), new_writer, changes_only: false }
+        Self {
+            tables,
+            new_transient_writer: new_writer.clone(),
+            new_writer,
+            changes_only: false,
+            wants_old: false,
+        }
     }
 
     pub fn copy(&self, keys: &KeyRange, meter: Meter) -> Result<Projection<V>, Error> {
@@ -98,7 +105,10 @@ impl<V: Send + Sync + 'static> ProjectionFactory<V> {
         meter: Meter,
     ) -> Result<Projection<V>, Error> {
         let mut selections = self.tables.selections(keys);
-        selections.iter_mut().for_each(|selection| selection.changes_only = self.changes_only);
+        for selection in &mut selections {
+            selection.changes_only = self.changes_only;
+            selection.wants_old = self.wants_old;
+        }
         Projection::start(&self.tables.client, selections, new_writer.clone(), meter)
     }
 

@@ -136,10 +136,11 @@ impl GroupBuilder {
                     "derived state has no shared tables: hold rows, or keep those in a view".into(),
                 ));
             }
-            Ok(ProjectionFactory::whole(
+            let factory = ProjectionFactory::whole(
                 tables.clone(),
                 Arc::new(move || Box::new(DerivedWriter::<D>::new(tables.clone()))),
-            ))
+            );
+            Ok(ProjectionFactory { wants_old: D::OLD_ROWS, ..factory })
         };
         self.with_kind(tables, Box::new(kind))
     }
@@ -202,7 +203,8 @@ fn rows<S: Tables>(
     _: Option<u64>,
 ) -> Result<ProjectionFactory<S>, Error> {
     let empty = RowWriter::<S>::new(tables.shared.clone())?;
-    Ok(ProjectionFactory::whole(tables, Arc::new(move || Box::new(empty.clone()))))
+    let factory = ProjectionFactory::whole(tables, empty.clone().into_template());
+    Ok(ProjectionFactory { new_transient_writer: empty.transient().into_template(), ..factory })
 }
 
 impl<V: Send + Sync + 'static> GroupBuilder<V> {

@@ -16,7 +16,7 @@ use watchd_proto::{Key, Moment, Version, planted};
 
 pub use self::meter::{Budget, Meter};
 use self::updater::{Published, Updater, VersionedContents};
-use crate::cache::{Found, NewWriter};
+use crate::cache::NewWriter;
 use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
 
 pub struct Projection<V> {
@@ -32,10 +32,11 @@ pub struct Projection<V> {
 impl<V: Send + Sync + 'static> Projection<V> {
     pub fn start(
         client: &Client,
-        mut selections: Vec<Selection>,
+        selections: Vec<Selection>,
         new_writer: NewWriter<V>,
         meter: Meter,
     ) -> Result<Self, Error> {
+        let mut selections = Vec::from_iter(selections.into_iter().map(Selection::patch));
         for selection in &mut selections {
             selection.proves_reads = true;
             selection.wants_previews = false;
@@ -99,6 +100,13 @@ impl<V: Send + Sync + 'static> Projection<V> {
             .or_else(|| published.error.as_ref().map(Error::to_string))
     }
 
+    /// Whether `error` is about a table that has come back since, or that the reader may be adding.
+    fn may_be_mended(&self, error: &Error) -> bool {
+        let Error::Table { table, .. } = error else { return false };
+        self.client.barriers().latest().is_some_and(|barrier| barrier.listing)
+            || self.client.link().topology().tables.contains_key(table)
+    }
+
     /// Waits for contents that `wanted` accepts, or for an error that `ends` the wait.
     async fn wait(
         &self,
@@ -112,7 +120,9 @@ impl<V: Send + Sync + 'static> Projection<V> {
                 if let Some(contents) = now.contents.as_ref().filter(|contents| wanted(contents)) {
                     return Ok(contents.clone());
                 }
-                if let Some(error) = now.error.as_ref().filter(|error| ends(error)) {
+                if let Some(error) =
+                    now.error.as_ref().filter(|it| ends(it) && !self.may_be_mended(it))
+                {
                     return Err(error.clone());
                 }
             }
@@ -168,7 +178,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
             && let Some(contents) = &self.published.borrow().contents
             && !matches!(fresh, Fresh::AtLeast(version) if version.partial_cmp(&contents.version).is_none_or(|order| order.is_gt()))
             && let Some(found) = contents.value.lookup(key)?
-            && found.since.is_none_or(|since| since <= contents.version)
+            && found.version(contents.version) == contents.version
         {
             return Ok(Some(Answer::new(found.value, contents.version)));
         }
@@ -273,11 +283,9 @@ impl<V: Send + Sync + 'static> Projection<V> {
         retry: &mut Retry,
     ) -> Result<Option<Answer<Arc<V>>>, Error> {
         let answer = loop {
-            if let Some(Found { value, since }) = contents.value.lookup(key)? {
-                break Answer::new(
-                    value,
-                    since.filter(|since| *since > contents.version).unwrap_or(contents.version),
-                );
+            if let Some(found) = contents.value.lookup(key)? {
+                let version = found.version(contents.version);
+                break Answer::new(found.value, version);
             }
             self.meter.note_miss(key);
             let Some(fill) = contents.value.clone().fill(key)? else {
@@ -309,12 +317,12 @@ impl<V: Send + Sync + 'static> Projection<V> {
             matches!(why, Error::Stale(_) | Error::Unavailable(_) | Error::LeaseLapsed);
         let proved = self.proved();
         let Some(contents) = self.current().filter(|_| lacks_proof) else { return Err(why) };
-        let Some(Found { value, since }) = contents.value.lookup(key)? else { return Err(why) };
+        let Some(found) = contents.value.lookup(key)? else { return Err(why) };
         let reached =
             self.client.barriers().latest().filter(|barrier| barrier.version <= contents.version);
         let proved = proved.max(reached.map_or(Moment(0), |barrier| barrier.asked));
         let age = (proved > Moment(0)).then(|| clock::now().since(proved));
-        let version = since.filter(|since| *since > contents.version).unwrap_or(contents.version);
-        Ok(Degraded::Unproved { last: Answer::new(read(&value), version), age, why })
+        let version = found.version(contents.version);
+        Ok(Degraded::Unproved { last: Answer::new(read(&found.value), version), age, why })
     }
 }

@@ -8,11 +8,10 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 use watchd_net::Backoff;
 use watchd_net::cluster::WaitReason;
-use watchd_proto::Version;
 
 use super::Meter;
 use crate::cache::{Contents, Flow, NewWriter};
-use crate::{Answer, Client, Error, Selection, Signal, Watch};
+use crate::{Answer, Client, Cursor, Error, Selection, Signal, Watch};
 
 /// After an error or a rebuild, and while waiting for room.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -21,6 +20,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 const RETRY_PAUSE_MIN: Duration = Duration::from_secs(5);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(640);
 const RETRY_PAUSE_PER_LOAD: u32 = 20;
+/// Freeing contents that are larger could hold up the lease's renewal.
+const FREE_INLINE_BYTES_MAX: u64 = 4 << 20;
 
 pub type VersionedContents<V> = Answer<Arc<dyn Contents<V>>>;
 
@@ -45,15 +46,16 @@ enum Ending {
     OutOfRoom,
 }
 
-impl<V> Updater<V> {
+impl<V: 'static> Updater<V> {
     pub async fn run(self, mut watch: Watch) {
         let mut backoff = Backoff::new(RETRY_PAUSE_MIN, RETRY_PAUSE_MAX);
+        let mut last = None;
         loop {
             self.publisher
                 .send_modify(|published| published.wait_reason = watch.wait_reason.clone());
             let began = Instant::now();
             let retry_pause = backoff.next_pause();
-            let ending = self.follow(watch, retry_pause).await;
+            let ending = self.follow(watch, retry_pause, &mut last).await;
             let is_in_a_row =
                 matches!(ending, Ending::RetryFailedKeys) && began.elapsed() < retry_pause * 4;
             if !is_in_a_row {
@@ -74,14 +76,20 @@ impl<V> Updater<V> {
         }
     }
 
-    async fn follow(&self, mut watch: Watch, retry_pause: Duration) -> Ending {
+    /// `last` is the cursor of what is published.
+    async fn follow(
+        &self,
+        mut watch: Watch,
+        retry_pause: Duration,
+        last: &mut Option<Cursor>,
+    ) -> Ending {
         let mut writer = (self.new_writer)();
         let began = Instant::now();
-        let mut version: Option<Version> =
-            self.publisher.borrow().contents.as_ref().map(|contents| contents.version);
-        // Until the next progress, what was published stays in memory.
         let mut retry_at = None;
-        let mut published_bytes = version.map_or(0, |_| self.meter.bytes());
+        // Until the next progress, what was published stays in memory.
+        let mut published_bytes = last.as_ref().map_or(0, |_| self.meter.bytes());
+        // Whether the next contents may share few rows with those.
+        let mut is_replaced = false;
         loop {
             let signal = match retry_at.filter(|_| writer.rebuild_may_help()) {
                 None => watch.next().await,
@@ -92,28 +100,34 @@ impl<V> Updater<V> {
             };
             match signal {
                 // A rebuild may begin on a node that is behind what has been published.
-                Ok(Signal::Progress(cursor)) if version.is_some_and(|at| cursor.version() < at) => {
-                }
+                Ok(Signal::Progress(cursor))
+                    if last.as_ref().is_some_and(|it| precedes(&cursor, it)) => {}
                 Ok(Signal::Progress(cursor)) => {
-                    version = Some(cursor.version());
+                    while writer.prepare() {
+                        tokio::task::yield_now().await;
+                    }
+                    let is_slow_to_free =
+                        std::mem::take(&mut is_replaced) && published_bytes > FREE_INLINE_BYTES_MAX;
                     published_bytes = writer.bytes();
                     retry_at.get_or_insert_with(|| {
                         Instant::now() + retry_pause.max(began.elapsed() * RETRY_PAUSE_PER_LOAD)
                     });
                     let contents = Answer::new(writer.publish(cursor.version()), cursor.version());
                     self.meter.note_whole(published_bytes, writer.shared_bytes());
-                    self.publisher.send_modify(|published| {
-                        published.contents = Some(contents);
-                        published.error = None;
-                    });
+                    let replaced = self.publish(contents);
+                    if is_slow_to_free {
+                        tokio::task::spawn_blocking(|| drop(replaced));
+                    }
+                    *last = Some(cursor);
                 }
                 Ok(signal) => {
                     if let Flow::Rebuild = writer.apply(&signal) {
                         return Ending::Rebuild;
                     }
+                    is_replaced |= !matches!(signal, Signal::Event(_));
                     self.note(&signal, writer.bytes().max(published_bytes));
                     // A copy that may be served is never dropped: the coordinator moves a range instead.
-                    if version.is_none() && writer.bytes() > 0 && !self.meter.has_room(0) {
+                    if last.is_none() && writer.bytes() > 0 && !self.meter.has_room(0) {
                         return Ending::OutOfRoom;
                     }
                     // Loading a large table must not keep the lease's renewal from running.
@@ -128,15 +142,31 @@ impl<V> Updater<V> {
         }
     }
 
+    /// Returns the contents that it replaces, so that readers do not wait while those are freed.
+    fn publish(&self, contents: VersionedContents<V>) -> Option<VersionedContents<V>> {
+        let mut replaced = None;
+        self.publisher.send_modify(|published| {
+            replaced = published.contents.replace(contents);
+            published.error = None;
+        });
+        replaced
+    }
+
     fn note(&self, signal: &Signal, bytes: u64) {
         self.meter.set_bytes(bytes);
         signal.record().into_iter().for_each(|record| self.meter.note_row(record));
         match signal {
             Signal::Event(_) => self.meter.note_work(),
-            Signal::Resync(..) => {
+            Signal::Resync(..) | Signal::Repair(_) => {
                 _ = self.publisher.send_if_modified(|published| published.error.take().is_some())
             }
             _ => {}
         }
     }
+}
+
+/// A node that has yet to be repaired is still in an earlier history.
+fn precedes(cursor: &Cursor, other: &Cursor) -> bool {
+    let order = |cursor: &Cursor| (cursor.version().history, cursor.version().lsn);
+    cursor.cluster() == other.cluster() && order(cursor) < order(other)
 }

@@ -1,11 +1,12 @@
 //! The simulated database: a log of changes. A commit's LSN is also its transaction id.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::Value;
 use watchd_proto::pb::Kind;
-use watchd_proto::{Cell, Key, KeyCodec, Lsn, Op, Position, TableName, Topology, pb};
+use watchd_proto::{Cell, Key, KeyCodec, Layout, Lsn, Op, Position, TableName, pb};
 
 use crate::KeyValues;
 
@@ -29,7 +30,11 @@ use crate::KeyValues;
 /// # Ok(()) }
 /// ```
 #[derive(Default)]
-pub struct Transaction(Vec<(TableName, Write)>);
+pub struct Transaction {
+    writes: Vec<(TableName, Write)>,
+    /// Its writes are no events, and only a repair finds them.
+    pub(super) is_unpublished: bool,
+}
 
 enum Write {
     Put(Value),
@@ -41,12 +46,12 @@ impl Transaction {
     /// Columns that it leaves out are NULL, and a string is taken as PostgreSQL's text.
     pub fn put(&mut self, table: &str, row: impl Serialize) {
         let row = serde_json::to_value(row).expect("a row must serialize as JSON");
-        self.0.push((table_name(table), Write::Put(row)));
+        self.writes.push((table_name(table), Write::Put(row)));
     }
 
     /// Deletes the row with this key, if there is one.
     pub fn delete(&mut self, table: &str, key: impl Into<KeyValues>) {
-        self.0.push((table_name(table), Write::Delete(key.into())));
+        self.writes.push((table_name(table), Write::Delete(key.into())));
     }
 }
 
@@ -55,14 +60,23 @@ pub struct Change {
     pub position: Position,
     pub op: Op,
     pub key: Key,
+    /// In the slots of the table's layout, as `old` is.
     pub cells: Vec<u8>,
+    pub old: Option<Vec<u8>>,
+}
+
+impl Change {
+    pub fn is_difference(&self) -> bool {
+        matches!(self.op, Op::Row | Op::Remove)
+    }
 }
 
 #[derive(Default)]
 pub struct Database {
     pub head: Lsn,
     pub log: Vec<Change>,
-    present: BTreeSet<(TableName, Key)>,
+    pub layouts: BTreeMap<TableName, Layout>,
+    present: BTreeMap<(TableName, Key), Vec<u8>>,
 }
 
 pub fn table_name(table: &str) -> TableName {
@@ -104,7 +118,7 @@ pub fn schema_of(key: &[(&str, &str)], others: &[(&str, &str)]) -> pb::Schema {
 }
 
 /// As PostgreSQL would print it.
-fn text_of(value: &Value, column: &pb::Column) -> Option<String> {
+pub fn text_of(value: &Value, column: &pb::Column) -> Option<String> {
     let quoted = |element: &Value| match text_of(element, column) {
         Some(text) if element.is_array() => text,
         Some(text) => format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"")),
@@ -133,14 +147,15 @@ fn texts_of(row: &Value, schema: &pb::Schema) -> Vec<Option<String>> {
 }
 
 impl Database {
-    pub fn commit(&mut self, topology: &Topology, transaction: Transaction) {
+    pub fn commit(&mut self, transaction: Transaction) {
         self.head.0 += 1;
-        for (ordinal, (table, write)) in (0..).zip(transaction.0) {
-            let schema = &topology
-                .tables
+        for (ordinal, (table, write)) in (0..).zip(transaction.writes) {
+            let shape = self
+                .layouts
                 .get(&table)
                 .unwrap_or_else(|| panic!("there is no table {table}"))
-                .schema;
+                .latest();
+            let schema = &shape.schema;
             let (texts, key_columns) = match &write {
                 Write::Put(row) => (texts_of(row, schema), schema.key.len()),
                 Write::Delete(key) => {
@@ -151,26 +166,47 @@ impl Database {
             let codec = KeyCodec::new(schema).expect("every table has a key");
             let key = codec.whole(&values).unwrap_or_else(|error| panic!("in {table}: {error}"));
             let row = (table.clone(), key.clone());
-            let op = match write {
-                Write::Put(_) if self.present.insert(row.clone()) => Op::Insert,
-                Write::Put(_) => Op::Update,
-                Write::Delete(_) if self.present.remove(&row) => Op::Delete,
-                Write::Delete(_) => continue,
-            };
             let mut cells = Vec::new();
             texts.iter().for_each(|text| {
                 text.as_ref()
                     .map_or(Cell::Null, |text| Cell::Text(text.as_bytes()))
                     .write(&mut cells)
             });
-            self.log.push(Change {
-                table,
-                position: Position { lsn: self.head, ordinal },
-                op,
-                key,
-                cells,
-            });
+            let cells = shape.store(&cells, &mut Vec::new()).to_vec();
+            let old = match write {
+                Write::Put(_) => self.present.insert(row, cells.clone()),
+                Write::Delete(_) => self.present.remove(&row),
+            };
+            let op = match (write, &old) {
+                (Write::Delete(_), None) => continue,
+                (Write::Put(_), _) if transaction.is_unpublished => Op::Row,
+                (Write::Delete(_), _) if transaction.is_unpublished => Op::Remove,
+                (Write::Put(_), None) => Op::Insert,
+                (Write::Put(_), Some(_)) => Op::Update,
+                (Write::Delete(_), Some(_)) => Op::Delete,
+            };
+            let position = Position { lsn: self.head, ordinal };
+            self.log.push(Change { table, position, op, key, cells, old });
         }
+    }
+
+    /// Commits a change of the table's columns, and returns those that it now has.
+    pub fn alter(
+        &mut self,
+        table: &TableName,
+        change: impl FnOnce(&mut Vec<pb::Slot>),
+    ) -> Arc<pb::Schema> {
+        let layout =
+            self.layouts.get_mut(table).unwrap_or_else(|| panic!("there is no table {table}"));
+        let mut stored = layout.stored.clone();
+        let mut slots = stored.slots.clone();
+        change(&mut slots);
+        let keeps_key = stored.key.iter().all(|slot| slots[*slot as usize].column.is_some());
+        assert!(keeps_key, "a column of the key cannot be dropped");
+        self.head.0 += 1;
+        stored.alter(Position::of_alter(self.head), 0, &slots);
+        *layout = Layout::new(stored);
+        layout.latest().schema.clone()
     }
 
     pub fn rows_at(&self, table: &TableName, lsn: Lsn) -> BTreeMap<&Key, &[u8]> {
@@ -179,7 +215,7 @@ impl Database {
             self.log.iter().filter(|change| change.table == *table && change.position.lsn <= lsn)
         {
             match change.op {
-                Op::Delete => rows.remove(&change.key),
+                Op::Delete | Op::Remove => rows.remove(&change.key),
                 _ => rows.insert(&change.key, &change.cells[..]),
             };
         }

@@ -36,6 +36,7 @@ mod coordinator;
 mod database;
 mod node;
 mod sinks;
+mod watch_feed;
 mod world;
 
 use std::sync::Arc;
@@ -51,9 +52,10 @@ use watchd_proto::pb::cluster_service_server::ClusterServiceServer;
 use watchd_proto::pb::coordinator_service_server::CoordinatorServiceServer;
 use watchd_proto::pb::data_service_server::DataServiceServer;
 use watchd_proto::pb::sink_service_server::SinkServiceServer;
-use watchd_proto::{GroupMap, Key, KeyCodec, SessionId, Version};
+use watchd_proto::{GroupMap, Key, KeyCodec, SessionId, Version, pb};
 
 pub use self::database::Transaction;
+use self::database::{schema_of, text_of};
 use self::world::{ADDRESS, LEASE, Service, World};
 use crate::{Client, KeyValues, Options};
 
@@ -149,6 +151,68 @@ impl Source {
         let mut transaction = Transaction::default();
         write(&mut transaction);
         self.change(|world| world.commit(transaction))
+    }
+
+    /// Commits writes that PostgreSQL does not publish, as while a slot is lost. A watch gets them
+    /// as a [`Repair`](crate::Repair) if it asks for patches, and otherwise by a resync.
+    pub fn repair(&self, write: impl FnOnce(&mut Transaction)) -> Version {
+        self.commit(|transaction| {
+            transaction.is_unpublished = true;
+            write(transaction);
+        })
+    }
+
+    /// Adds a column, in which the rows that exist have `default`.
+    ///
+    /// ```
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::Error;
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("grants", &[("tenant", "int"), ("resource", "text")], &[]);
+    /// # source.commit(|rows| rows.put("grants", json!({"tenant": 42, "resource": "report"})));
+    /// # let watchd = source.connect().await;
+    /// source.add_column("grants", ("level", "int"), 1);
+    /// source.rename_column("grants", "level", "rank");
+    /// let grant = watchd.get("grants", (42, "report")).await?.value.unwrap();
+    /// assert_eq!(grant.text("rank"), Some("1"));
+    /// # Ok(()) }
+    /// ```
+    pub fn add_column(
+        &self,
+        table: &str,
+        column: (&str, &str),
+        default: impl serde::Serialize,
+    ) -> Version {
+        let column = schema_of(&[], &[column]).columns.remove(0);
+        let default = serde_json::to_value(default).expect("a default must serialize as JSON");
+        let fill = text_of(&default, &column).map(Into::into);
+        let slot = pb::Slot { column: Some(column), number: 0, fill };
+        self.change(|world| world.alter(table, |slots| slots.push(slot)))
+    }
+
+    /// Renames a column. [`add_column`](Self::add_column) has an example.
+    pub fn rename_column(&self, table: &str, old: &str, new: &str) -> Version {
+        self.alter_column(table, old, |slot| {
+            slot.column.iter_mut().for_each(|it| it.name = new.into())
+        })
+    }
+
+    /// Drops a column that is not in the key.
+    pub fn drop_column(&self, table: &str, column: &str) -> Version {
+        self.alter_column(table, column, |slot| *slot = pb::Slot::default())
+    }
+
+    fn alter_column(&self, table: &str, name: &str, change: impl FnOnce(&mut pb::Slot)) -> Version {
+        let has_name =
+            |slot: &&mut pb::Slot| slot.column.as_ref().is_some_and(|it| it.name == name);
+        let change = |slots: &mut Vec<pb::Slot>| {
+            let slot = slots.iter_mut().find(has_name);
+            change(slot.unwrap_or_else(|| panic!("there is no column {name:?}")))
+        };
+        self.change(|world| world.alter(table, change))
     }
 
     /// What `pg_current_snapshot()::text` would be now, for a stand-in for a SQL loader.

@@ -6,64 +6,14 @@ use futures::stream::{self, StreamExt};
 use tonic::{Request, Response, Status};
 use watchd_proto::pb::data_service_server::DataService;
 use watchd_proto::pb::snapshot_response::Part;
-use watchd_proto::{BatchBuilder, Header, Op, Position, Span, TableName, pb};
+use watchd_proto::{BatchBuilder, Header, Op, Position, Span, pb};
 
 use super::Transaction;
 use super::coordinator::not_simulated;
-use super::world::{Reply, Service, Updates, World};
+use super::watch_feed::WatchFeed;
+use super::world::{Reply, Service, Updates};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
-
-impl World {
-    fn table_of(&self, span: &Span) -> Result<(&TableName, pb::Schema), Status> {
-        let seeded_again = || Status::unavailable("the table has been seeded again");
-        let (name, table) = self.topology.table_by_id(span.table).ok_or_else(seeded_again)?;
-        Ok((name, (*table.schema).clone()))
-    }
-
-    /// All that is visible after each span's position, which it moves on.
-    fn events_after(
-        &self,
-        spans: &mut [(Span, Position)],
-    ) -> Result<Vec<pb::WatchResponse>, Status> {
-        let end = Position::end_of(self.visible());
-        let mut events = BatchBuilder::default();
-        let tables =
-            spans.iter().map(|(span, _)| self.table_of(span)).collect::<Result<Vec<_>, _>>()?;
-        for change in self.database.log.iter().take_while(|change| change.position <= end) {
-            let mut watched =
-                spans.iter().zip(&tables).filter(|(_, (name, _))| **name == change.table);
-            let concerns = |(span, after): &(Span, Position)| {
-                change.position > *after && span.keys.contains(&change.key.0)
-            };
-            if let Some(((span, _), _)) = watched.find(|(watched, _)| concerns(watched)) {
-                let op = change.op;
-                let position = change.position;
-                let header = Header {
-                    op,
-                    table: span.table,
-                    position,
-                    xid: position.lsn.0 as u32,
-                    ..Header::default()
-                };
-                events.push(header, &change.key.0, &change.cells);
-            }
-        }
-        let schema = |((span, _), (_, schema)): (&(Span, Position), (&TableName, pb::Schema))| {
-            pb::TableSchema { table: span.table.0, schema: Some(schema) }
-        };
-        let schemas = pb::WatchResponse {
-            schemas: spans.iter().zip(tables).map(schema).collect(),
-            ..Default::default()
-        };
-        spans.iter_mut().for_each(|(_, after)| *after = end.max(*after));
-        let pieces = events.finish().pieces().map(|piece| {
-            let progress = if piece.more { 0 } else { end.lsn.0 };
-            pb::WatchResponse { events: Some(piece), progress, ..Default::default() }
-        });
-        Ok([schemas].into_iter().chain(pieces).collect())
-    }
-}
 
 #[tonic::async_trait]
 impl DataService for Service {
@@ -79,12 +29,13 @@ impl DataService for Service {
         }
         let mut parts = Vec::new();
         for (index, span) in (0..).zip(spans.into_iter().map(Span::from)) {
-            let (name, schema) = world.table_of(&span)?;
+            let (name, layout) = world.table_of(&span)?;
+            let shape = layout.at(Position::end_of(world.visible()));
             let mut rows = BatchBuilder::default();
             parts.extend((index == 0).then(|| {
                 Part::Start(pb::SnapshotStart {
                     lsn: world.visible().0,
-                    schema: Some(schema),
+                    schema: Some((*shape.schema).clone()),
                     ..Default::default()
                 })
             }));
@@ -93,7 +44,7 @@ impl DataService for Service {
                     rows.push(
                         Header { op: Op::Row, table: span.table, ..Header::default() },
                         &key.0,
-                        cells,
+                        shape.show(cells, &mut Vec::new()),
                     );
                 }
             }
@@ -105,14 +56,10 @@ impl DataService for Service {
     }
 
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Reply<Self::WatchStream> {
-        let watched = |watched: pb::WatchedSpan| {
-            (watched.span.unwrap_or_default().into(), watched.after.unwrap_or_default().into())
-        };
-        let spans: Vec<(Span, Position)> =
-            request.into_inner().spans.into_iter().map(watched).collect();
+        let feed = WatchFeed::new(request.into_inner());
         let rounds = stream::unfold(
-            (self.0.subscribe(), spans, None),
-            |(mut worlds, mut spans, sent)| async move {
+            (self.0.subscribe(), feed, None),
+            |(mut worlds, mut feed, sent)| async move {
                 let advanced =
                     async { worlds.wait_for(|world| Some(world.visible()) != sent).await.is_ok() };
                 tokio::time::timeout(HEARTBEAT_INTERVAL, advanced)
@@ -121,13 +68,13 @@ impl DataService for Service {
                     .then_some(())?;
                 let (messages, sent) = {
                     let world = worlds.borrow();
-                    (world.events_after(&mut spans), world.visible())
+                    (feed.advance(&world), world.visible())
                 };
                 let messages: Vec<_> = messages.map_or_else(
                     |status| vec![Err(status)],
                     |all| all.into_iter().map(Ok).collect(),
                 );
-                Some((stream::iter(messages), (worlds, spans, Some(sent))))
+                Some((stream::iter(messages), (worlds, feed, Some(sent))))
             },
         );
         Ok(Response::new(rounds.flatten().boxed()))

@@ -9,8 +9,8 @@ use tokio::time::Instant;
 use tonic::{Response, Status};
 use watchd_proto::pb::Reason;
 use watchd_proto::{
-    Assignment, Counter, GroupMap, History, Lsn, RangeMap, SessionId, Table, TableId, Topology,
-    Version, pb,
+    Assignment, Counter, GroupMap, History, Layout, Lsn, RangeMap, SessionId, Span, Table, TableId,
+    TableName, Topology, Version, pb,
 };
 
 use super::database::{Database, Transaction, schema_of, table_name};
@@ -96,6 +96,12 @@ impl World {
         self.stalled_at.unwrap_or(self.database.head)
     }
 
+    pub fn table_of(&self, span: &Span) -> Result<(&TableName, &Layout), Status> {
+        let seeded_again = || Status::unavailable("the table has been seeded again");
+        let (name, _) = self.topology.table_by_id(span.table).ok_or_else(seeded_again)?;
+        Ok((name, &self.database.layouts[name]))
+    }
+
     pub fn create_table(&mut self, table: &str, key: &[(&str, &str)], others: &[(&str, &str)]) {
         assert!(!key.is_empty(), "table {table} needs a key");
         let ranges = RangeMap::cut([], || Assignment {
@@ -103,13 +109,14 @@ impl World {
             ..Assignment::default()
         });
         let id = TableId(self.ids.draw());
-        let schema = schema_of(key, others).into();
+        let schema = schema_of(key, others);
+        self.database.layouts.insert(table_name(table), Layout::new(pb::Layout::of(&schema)));
         let created = Table {
             layout: None,
             is_inherited: false,
             unobserved: Default::default(),
             id,
-            schema,
+            schema: schema.into(),
             fingerprint: Default::default(),
             cause: Default::default(),
             ranges,
@@ -134,7 +141,15 @@ impl World {
     }
 
     pub fn commit(&mut self, transaction: Transaction) -> Version {
-        self.database.commit(&self.topology, transaction);
+        self.database.commit(transaction);
+        Version { history: HISTORY, lsn: self.database.head }
+    }
+
+    pub fn alter(&mut self, table: &str, change: impl FnOnce(&mut Vec<pb::Slot>)) -> Version {
+        let name = table_name(table);
+        let schema = self.database.alter(&name, change);
+        self.topology.tables.entry(name).and_modify(|table| table.schema = schema);
+        self.topology.revision = self.ids.draw();
         Version { history: HISTORY, lsn: self.database.head }
     }
 

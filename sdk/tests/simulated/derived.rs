@@ -70,3 +70,54 @@ async fn a_handler_that_fails_or_panics_fails_one_key_until_its_rows_change() {
         assert_eq!(dearest(&a, 1).await.unwrap(), Some(7));
     }
 }
+
+/// It would count a row twice if it were handed a repair's, and keeps no row to subtract.
+#[derive(Clone, Default)]
+struct Sum {
+    cents: u32,
+    /// Since it was last built.
+    events: u32,
+}
+
+impl Derive for Sum {
+    const OLD_ROWS: bool = true;
+
+    fn row(&mut self, record: &Record) -> Result<(), BoxError> {
+        self.cents += record.row.decode::<Price>()?.cents;
+        Ok(())
+    }
+
+    fn event(&mut self, event: &Event) -> Result<(), BoxError> {
+        self.events += 1;
+        if let Some(old) = &event.old {
+            self.cents -= old.decode::<Price>()?.cents;
+        }
+        match &event.change {
+            Change::Insert(record) | Change::Update(record) => self.row(record),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_gets_old_rows_and_is_built_again_only_where_a_patch_changes_its_rows() {
+    let source = source();
+    let a = ready(builder(&source).await.derived::<Sum>(["prices"]), "a").await;
+    source.split_range("g", 5).await;
+    let sum = async |tenant: i32| {
+        a.read(tenant, Fresh::Linearizable, |sum| (sum.cents, sum.events)).await.unwrap().value
+    };
+    set(&source, 1, 10);
+    set(&source, 9, 90);
+    source.add_column("prices", ("note", "text"), json!(null));
+    assert_eq!([sum(1).await, sum(9).await], [(10, 1), (90, 1)]);
+
+    source.repair(|rows| rows.put("prices", json!({"tenant": 1, "item": "tea", "cents": 11})));
+    assert_eq!([sum(1).await, sum(9).await], [(11, 0), (90, 1)]);
+    set(&source, 9, 91);
+    assert_eq!(sum(9).await, (91, 2));
+
+    source.drop_column("prices", "cents");
+    source.add_column("prices", ("cents", "int"), 3);
+    assert_eq!([sum(1).await, sum(9).await], [(3, 0), (3, 0)]);
+}

@@ -160,18 +160,28 @@ async fn a_loaders_failure_is_the_reads_and_is_not_kept() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_fill_does_not_outlive_a_resync() {
-    let source = source();
-    let (group, mut queries) = by_sql(&source, "a").await;
-    let race = async {
-        let stale = queries.run(&source, 100).await;
-        set(&source, 1, 200);
-        source.resync("prices");
-        let current = queries.run(&source, 200).await;
-        stale();
-        current();
-    };
-    assert_eq!(tokio::join!(get(&group, 1, Fresh::Any), race).0.unwrap().value, 200);
+async fn a_fill_does_not_outlive_a_resync_a_repair_or_an_alter() {
+    let changes: [fn(&Source); 3] = [
+        |source| {
+            set(source, 1, 200);
+            source.resync("prices");
+        },
+        |source| _ = source.repair(|rows| rows.delete("prices", (1, "tea"))),
+        |source| _ = source.add_column("prices", ("tax", "int"), 100),
+    ];
+    for change in changes {
+        let source = source();
+        let (group, mut queries) = by_sql(&source, "a").await;
+        let race = async {
+            let stale = queries.run(&source, 100).await;
+            change(&source);
+            let current = queries.run(&source, 200).await;
+            stale();
+            current();
+        };
+        let both = async { tokio::join!(get(&group, 1, Fresh::Any), race).0.unwrap().value };
+        assert_eq!(tokio::time::timeout(60 * SECOND, both).await, Ok(200));
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -202,4 +212,25 @@ async fn a_shard_key_with_several_spellings_is_refused_for_sql() {
     source.create_table("logins", &[("name", "citext")], &[]);
     let refused = sql_builder(&source, &["users", "logins"]).await.0.advertise("a").join().await;
     assert!(matches!(refused, Err(Error::Invalid(why)) if why.contains("citext")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repair_drops_the_keys_that_it_names_and_an_alter_drops_all() {
+    let source = source();
+    set(&source, 5, 100);
+    let (group, loads) = by_nodes(&source, 1 << 20).await;
+    let all = async || {
+        let answers =
+            join_all([1, 5, 9].map(|tenant| get(&group, tenant, Fresh::Linearizable))).await;
+        (Vec::from_iter(answers.into_iter().map(|answer| answer.unwrap().value)), loads())
+    };
+    assert_eq!(all().await, (vec![100, 100, 100], 3));
+    source.repair(|rows| {
+        rows.put("prices", json!({"tenant": 1, "item": "tea", "cents": 200}));
+        rows.delete("prices", (5, "tea"));
+    });
+    assert_eq!(all().await, (vec![200, 0, 100], 5));
+    source.drop_column("prices", "cents");
+    source.add_column("prices", ("cents", "int"), 7);
+    assert_eq!(all().await, (vec![7, 0, 7], 8));
 }

@@ -5,6 +5,7 @@ mod derived;
 mod forwarding;
 mod handoff;
 mod look_aside;
+mod patches;
 mod rows;
 
 use std::time::Duration;

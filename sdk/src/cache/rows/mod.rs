@@ -1,19 +1,19 @@
 //! Typed tables in memory.
 
+mod fields;
+mod shapes;
+mod table_data;
+
 use std::fmt;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use imbl::OrdMap;
 use serde::de::DeserializeOwned;
-use smallvec::SmallVec;
-use watchd_proto::{Key, KeyCodec, KeyRange, RowError, Version};
+use watchd_proto::{Key, KeyCodec, KeyRange, Version};
 
-use super::{CacheWriter, Contents, Flow, Found};
-use crate::{Change, Error, KeyValues, Record, Signal};
-
-/// Most keys fit in the map's own nodes, where a search finds them with no pointer to follow.
-type RowKey = SmallVec<[u8; 16]>;
+use self::table_data::{RowKey, TableData};
+use super::{CacheWriter, Contents, Flow, Found, NewWriter};
+use crate::{Error, KeyValues, Signal};
 
 /// A table's rows at one version, in key order. Cheap to clone, and never changes.
 ///
@@ -45,41 +45,9 @@ pub struct Rows<T> {
     shard_key: RowKey,
 }
 
-struct TableData<T> {
-    /// Each with its share of `bytes`.
-    rows: OrdMap<RowKey, Arc<(T, u64)>>,
-    bytes: u64,
-    /// Rows that do not fit `T`. They fail the reads that cover them, so none is ever skipped.
-    undecodable: OrdMap<RowKey, RowError>,
-    codec: Option<KeyCodec>,
-    selected: KeyRange,
-}
-
-impl<T> TableData<T> {
-    fn empty(codec: Option<KeyCodec>, selected: KeyRange) -> Self {
-        Self { rows: OrdMap::new(), bytes: 0, undecodable: OrdMap::new(), codec, selected }
-    }
-}
-
-impl<T> Clone for TableData<T> {
-    fn clone(&self) -> Self {
-        let Self { rows, bytes, undecodable, codec, selected } = self;
-        Self {
-            rows: rows.clone(),
-            bytes: *bytes,
-            undecodable: undecodable.clone(),
-            codec: codec.clone(),
-            selected: selected.clone(),
-        }
-    }
-}
-
 impl<T> Default for Rows<T> {
     fn default() -> Self {
-        Self {
-            data: Arc::new(TableData::empty(None, KeyRange::default())),
-            shard_key: RowKey::new(),
-        }
+        Self { data: Arc::default(), shard_key: RowKey::new() }
     }
 }
 
@@ -101,7 +69,7 @@ impl<T> Rows<T> {
     pub fn get(&self, key: impl Into<KeyValues>) -> Result<Option<&T>, Error> {
         let Key(key) = self.codec()?.whole(&key.into().0)?;
         check_scope(key.starts_with(&self.shard_key) && self.data.selected.contains(&key))?;
-        Ok(self.data.rows.get(&*key).map(|row| &row.0))
+        Ok(self.data.rows.get(&*key).and_then(|row| row.value.as_ref()))
     }
 
     /// Every row.
@@ -122,7 +90,7 @@ impl<T> Rows<T> {
     fn starting_with(&self, prefix: RowKey) -> impl Iterator<Item = &T> {
         let onwards =
             self.data.rows.range::<_, [u8]>((Bound::Included(&*prefix), Bound::Unbounded));
-        onwards.take_while(move |(key, _)| key.starts_with(&prefix)).map(|(_, row)| &row.0)
+        onwards.take_while(move |(key, _)| key.starts_with(&prefix)).flat_map(|(_, row)| &row.value)
     }
 
     fn codec(&self) -> Result<&KeyCodec, Error> {
@@ -137,65 +105,40 @@ fn check_scope(is_selected: bool) -> Result<(), Error> {
     is_selected.then_some(()).ok_or_else(outside)
 }
 
-impl<T: DeserializeOwned> TableData<T> {
-    fn put(&mut self, record: &Record) {
-        let key = RowKey::from_slice(record.encoded_key());
-        match record.row.decode() {
-            Ok(row) => {
-                let bytes = record.bytes() + size_of::<T>() as u64;
-                self.undecodable.remove(&key);
-                self.bytes += bytes;
-                self.bytes -= self.rows.insert(key, Arc::new((row, bytes))).map_or(0, |old| old.1);
-            }
-            Err(error) => {
-                self.remove(&key);
-                self.undecodable.insert(key, error);
-            }
-        }
-    }
-
-    fn remove(&mut self, key: &[u8]) {
-        self.bytes -= self.rows.remove(key).map_or(0, |old| old.1);
-        self.undecodable.remove(key);
-    }
-}
-
 /// One or more [`Rows`] that a watch keeps. Other crates cannot name it.
 pub trait Tables: Clone + Default + Send + Sync + 'static {
     const COUNT: usize;
 
     /// Applies a signal to the table at `index`.
-    fn apply(&mut self, index: usize, signal: &Signal);
+    fn apply(&mut self, index: usize, signal: &Signal) -> Flow;
+
+    /// Decodes some rows again whose columns have changed. False if there were none.
+    fn decode_outdated(&mut self) -> bool;
 
     /// The rows under `shard_key`, and all of each `shared` table, unless one does not fit its type.
     fn narrow(&self, shard_key: &[u8], shared: &[bool]) -> Result<Self, Error>;
 
-    fn bytes(&self, index: usize) -> u64;
+    /// With `values_only`, it leaves out the text that is kept for alters.
+    fn bytes(&self, index: usize, values_only: bool) -> u64;
 }
 
 impl<T: DeserializeOwned + Send + Sync + 'static> Tables for Rows<T> {
     const COUNT: usize = 1;
 
-    fn apply(&mut self, _: usize, signal: &Signal) {
-        let data = Arc::make_mut(&mut self.data);
-        match signal {
-            Signal::Resync(table, _) => {
-                *data = TableData::empty(KeyCodec::new(table.schema()).ok(), table.keys().clone());
-            }
-            Signal::Row(record) => data.put(record),
-            Signal::Event(event) => match &event.change {
-                Change::Insert(record) | Change::Update(record) => data.put(record),
-                Change::Delete(record) => data.remove(record.encoded_key()),
-                Change::Truncate(_) => {
-                    *data = TableData::empty(data.codec.clone(), data.selected.clone())
-                }
-            },
-            _ => {}
-        }
+    fn apply(&mut self, _: usize, signal: &Signal) -> Flow {
+        Arc::make_mut(&mut self.data).apply(signal)
     }
 
-    fn bytes(&self, _: usize) -> u64 {
-        self.data.bytes
+    fn decode_outdated(&mut self) -> bool {
+        let is_outdated = self.data.is_outdated();
+        if is_outdated {
+            Arc::make_mut(&mut self.data).decode_outdated();
+        }
+        is_outdated
+    }
+
+    fn bytes(&self, _: usize, values_only: bool) -> u64 {
+        self.data.bytes(values_only)
     }
 
     fn narrow(&self, shard_key: &[u8], shared: &[bool]) -> Result<Self, Error> {
@@ -217,24 +160,40 @@ impl<T: DeserializeOwned + Send + Sync + 'static> Tables for Rows<T> {
 pub struct RowWriter<S> {
     tables: S,
     shared: Arc<[bool]>,
+    is_transient: bool,
 }
 
 impl<S: Tables> RowWriter<S> {
     /// `shared` has an entry for each table that was named.
     pub fn new(shared: Arc<[bool]>) -> Result<Self, Error> {
         match shared.len() {
-            named if named == S::COUNT => Ok(Self { tables: S::default(), shared }),
+            named if named == S::COUNT => {
+                Ok(Self { tables: S::default(), shared, is_transient: false })
+            }
             named => {
                 Err(Error::Invalid(format!("{named} tables are named for {} row types", S::COUNT)))
             }
         }
     }
+
+    /// For a copy that lasts for one read. Its size stands for that of a value made from its rows.
+    pub fn transient(self) -> Self {
+        Self { is_transient: true, ..self }
+    }
+
+    /// Each new writer is a clone of this one.
+    pub fn into_template(self) -> NewWriter<S> {
+        Arc::new(move || Box::new(self.clone()))
+    }
 }
 
 impl<S: Tables> CacheWriter<S> for RowWriter<S> {
     fn apply(&mut self, signal: &Signal) -> Flow {
-        self.tables.apply(signal.table().map_or(0, |table| table.index()), signal);
-        Flow::Continue
+        self.tables.apply(signal.table().map_or(0, |table| table.index()), signal)
+    }
+
+    fn prepare(&mut self) -> bool {
+        self.tables.decode_outdated()
     }
 
     fn publish(&mut self, _: Version) -> Arc<dyn Contents<S>> {
@@ -242,13 +201,13 @@ impl<S: Tables> CacheWriter<S> for RowWriter<S> {
     }
 
     fn bytes(&self) -> u64 {
-        (0..S::COUNT).map(|index| self.tables.bytes(index)).sum()
+        (0..S::COUNT).map(|index| self.tables.bytes(index, self.is_transient)).sum()
     }
 
     fn shared_bytes(&self) -> u64 {
         (0..S::COUNT)
             .filter(|index| self.shared[*index])
-            .map(|index| self.tables.bytes(index))
+            .map(|index| self.tables.bytes(index, self.is_transient))
             .sum()
     }
 }
@@ -290,18 +249,23 @@ macro_rules! tuples {
         impl<$($row: DeserializeOwned + Send + Sync + 'static),*> Tables for ($(Rows<$row>,)*) {
             const COUNT: usize = [$($index),*].len();
 
-            fn apply(&mut self, index: usize, signal: &Signal) {
-                $(if index == $index {
-                    self.$index.apply(0, signal);
-                })*
+            fn apply(&mut self, index: usize, signal: &Signal) -> Flow {
+                match index {
+                    $($index => self.$index.apply(0, signal),)*
+                    _ => Flow::Continue,
+                }
+            }
+
+            fn decode_outdated(&mut self) -> bool {
+                $(self.$index.decode_outdated())||*
             }
 
             fn narrow(&self, shard_key: &[u8], shared: &[bool]) -> Result<Self, Error> {
                 Ok(($(self.$index.narrow(shard_key, &shared[$index..])?,)*))
             }
 
-            fn bytes(&self, index: usize) -> u64 {
-                [$(self.$index.bytes(0)),*][index]
+            fn bytes(&self, index: usize, values_only: bool) -> u64 {
+                [$(self.$index.bytes(0, values_only)),*][index]
             }
         }
     )*};

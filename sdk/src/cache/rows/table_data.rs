@@ -1,0 +1,168 @@
+//! One table's typed rows, and how each signal changes them.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use serde::de::DeserializeOwned;
+use smallvec::SmallVec;
+use watchd_proto::{KeyCodec, KeyRange, Row, RowError, pb};
+
+use super::fields::fields_of;
+use super::shapes::{Effect, RowText, Shapes};
+use crate::cache::Flow;
+use crate::{Change, Signal, Table};
+
+/// What a row takes beyond its text and its type's own size.
+const ENTRY_BYTES: usize = 130;
+/// The rows that are decoded again before other tasks get a turn.
+const STEP_ROWS: usize = 256;
+
+/// Most keys fit in the map's own nodes, where a search finds them with no pointer to follow.
+pub type RowKey = SmallVec<[u8; 16]>;
+
+pub struct HeldRow<T> {
+    /// `None` if it is undecodable.
+    pub value: Option<T>,
+    text: RowText,
+}
+
+pub struct TableData<T> {
+    pub rows: OrdMap<RowKey, Arc<HeldRow<T>>>,
+    /// Rows that do not fit `T`. They fail the reads that cover them, so none is ever skipped.
+    pub undecodable: OrdMap<RowKey, RowError>,
+    pub codec: Option<KeyCodec>,
+    pub selected: KeyRange,
+    shapes: Arc<Shapes>,
+    /// Of the rows' keys and text.
+    text_bytes: usize,
+    /// Inclusive: the rows from this key on may have been decoded under other columns.
+    outdated_from: Option<RowKey>,
+}
+
+impl<T> Clone for TableData<T> {
+    fn clone(&self) -> Self {
+        Self {
+            rows: self.rows.clone(),
+            undecodable: self.undecodable.clone(),
+            codec: self.codec.clone(),
+            selected: self.selected.clone(),
+            shapes: self.shapes.clone(),
+            text_bytes: self.text_bytes,
+            outdated_from: self.outdated_from.clone(),
+        }
+    }
+}
+
+impl<T> Default for TableData<T> {
+    fn default() -> Self {
+        Self {
+            rows: OrdMap::new(),
+            undecodable: OrdMap::new(),
+            codec: None,
+            selected: KeyRange::default(),
+            shapes: Arc::new(Shapes::new(None, &Arc::default())),
+            text_bytes: 0,
+            outdated_from: None,
+        }
+    }
+}
+
+impl<T: DeserializeOwned> TableData<T> {
+    fn empty(table: &Table) -> Self {
+        Self {
+            codec: KeyCodec::new(table.schema()).ok(),
+            selected: table.keys().clone(),
+            shapes: Arc::new(Shapes::new(fields_of::<T>(), table.schema())),
+            ..Self::default()
+        }
+    }
+
+    pub fn apply(&mut self, signal: &Signal) -> Flow {
+        match signal {
+            Signal::Resync(table, _) => *self = Self::empty(table),
+            Signal::Row(record) => self.put(record.encoded_key(), &record.row),
+            Signal::Remove(record) => self.remove(record.encoded_key()),
+            Signal::Event(event) => match &event.change {
+                Change::Insert(record) | Change::Update(record) => {
+                    self.put(record.encoded_key(), &record.row)
+                }
+                Change::Delete(record) => self.remove(record.encoded_key()),
+                Change::Truncate(table) => *self = Self::empty(table),
+            },
+            Signal::Alter(alter) => return self.alter(&alter.table, alter.origins().to_vec()),
+            Signal::Schema(table) if table.schema() != self.shapes.schema() => {
+                let known = self.shapes.schema().columns.len();
+                let in_place = |index| pb::ColumnOrigin {
+                    index: (index < known).then_some(index as u32),
+                    fill: None,
+                };
+                return self
+                    .alter(table, (0..table.schema().columns.len()).map(in_place).collect());
+            }
+            _ => {}
+        }
+        Flow::Continue
+    }
+
+    fn put(&mut self, key: &[u8], row: &Row) {
+        let key = RowKey::from_slice(key);
+        let value = row.decode();
+        match &value {
+            Ok(_) => self.undecodable.remove(&key),
+            Err(error) => self.undecodable.insert(key.clone(), error.clone()),
+        };
+        let held = HeldRow { value: value.ok(), text: self.shapes.keep(row) };
+        let key_bytes = key.len();
+        self.text_bytes += key_bytes + held.text.cells.len();
+        if let Some(old) = self.rows.insert(key, Arc::new(held)) {
+            self.text_bytes -= key_bytes + old.text.cells.len();
+        }
+    }
+
+    fn remove(&mut self, key: &[u8]) {
+        self.text_bytes -= self.rows.remove(key).map_or(0, |old| key.len() + old.text.cells.len());
+        self.undecodable.remove(key);
+    }
+
+    /// Rows are decoded again only before the next progress: a repair may replace them first.
+    fn alter(&mut self, table: &Table, origins: Vec<pb::ColumnOrigin>) -> Flow {
+        self.codec = KeyCodec::new(table.schema()).ok();
+        let is_outdated = match Arc::make_mut(&mut self.shapes).push(table.schema(), origins) {
+            Effect::MissingValues => return Flow::Rebuild,
+            Effect::OtherValues => true,
+            // A type may deny unknown fields, and then all rows fare as the first does.
+            Effect::None => {
+                let first = self.rows.get_min().and_then(|(_, it)| self.shapes.altered(&it.text));
+                !self.undecodable.is_empty() || first.is_some_and(|row| row.decode::<T>().is_err())
+            }
+        };
+        if is_outdated {
+            self.outdated_from = Some(RowKey::new());
+        }
+        Flow::Continue
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.outdated_from.is_some()
+    }
+
+    /// Decodes some of the outdated rows again.
+    pub fn decode_outdated(&mut self) {
+        let Some(from) = self.outdated_from.take() else { return };
+        let before = self.rows.clone();
+        let mut rest = before.range::<_, [u8]>((Bound::Included(&*from), Bound::Unbounded));
+        for (key, held) in rest.by_ref().take(STEP_ROWS) {
+            if let Some(row) = self.shapes.altered(&held.text) {
+                self.put(key, &row);
+            }
+        }
+        self.outdated_from = rest.next().map(|(key, _)| key.clone());
+    }
+
+    /// A type that owns memory is taken to hold the text once more, unless only `values` count.
+    pub fn bytes(&self, values_only: bool) -> u64 {
+        let copies = if std::mem::needs_drop::<T>() && !values_only { 2 } else { 1 };
+        (self.rows.len() * (ENTRY_BYTES + size_of::<T>()) + self.text_bytes * copies) as u64
+    }
+}
