@@ -13,6 +13,7 @@ mod continuity;
 mod coordinators;
 mod detaching;
 mod disks;
+mod django;
 mod doctor;
 mod forecasts;
 mod generated_ddl;

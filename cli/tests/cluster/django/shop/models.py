@@ -1,0 +1,1 @@
+"""Migrations need the module, and take their models from one another."""
