@@ -200,7 +200,7 @@ async fn day(rig: &Rig) -> anyhow::Result<[[f64; 3]; 4]> {
 
 pub async fn measure_bad_day(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let mut figures =
-        ["in calm", "in a rolling restart", "in a bulk import", "in a re-seed"].map(|phase| {
+        ["in calm", "in a rolling restart", "in a bulk import", "in a repair"].map(|phase| {
             [
                 Figure::new(format!("Reads {phase}, p99.9"), "ms"),
                 Figure::new(format!("Reads {phase}"), "% refused"),

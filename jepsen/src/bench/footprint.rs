@@ -12,7 +12,7 @@ use super::usage::{cpu_seconds, peak_mib};
 
 const SEEDED: u64 = 10_000_000;
 /// Less than the rows' own size, so nothing that keeps them all in memory can pass.
-const MEMORY_MIB_MAX: f64 = 512.0;
+pub const MEMORY_MIB_MAX: f64 = 512.0;
 const IDLE_SECONDS: u64 = 10;
 const IDLE_PERCENT_MAX: f64 = 5.0;
 

@@ -11,6 +11,7 @@ mod footprint;
 mod growth;
 mod handoff;
 mod items;
+mod migration;
 mod partitions;
 mod peers;
 mod reads;
@@ -37,6 +38,10 @@ pub enum Benchmark {
     Backlog,
     /// Seeding a table, against a subscription's copy
     Seed,
+    /// A fresh read after a column with a default is added, against one after an update
+    AddColumn,
+    /// A repair that finds 1% of the rows changed, against a seed
+    Repair,
     /// From COMMIT to the consumer, against LISTEN/NOTIFY
     Delay,
     /// Many watchers of one range, against etcd
@@ -57,7 +62,7 @@ pub enum Benchmark {
     Idle,
     /// The source's processor time under pgbench, against pg_recvlogical
     Source,
-    /// Reads through a rolling restart, a bulk import and a re-seed
+    /// Reads through a rolling restart, a bulk import and a repair
     BadDay,
     /// What the reader, a node and the coordinator each spend
     Costs,
@@ -72,6 +77,8 @@ impl Benchmark {
         match self {
             Self::Backlog => backlog::compare(rig).await,
             Self::Seed => seed::compare(rig).await,
+            Self::AddColumn => migration::add_column(rig).await,
+            Self::Repair => migration::repair(rig).await,
             Self::Delay => delay::compare(rig).await,
             Self::Fanout => watchers::compare_fanout(rig).await,
             Self::IdleWatches => watchers::compare_memory(rig).await,
