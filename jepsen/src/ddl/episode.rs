@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::changes::{self, Change, Step};
+use super::changes::{self, Change, Scope, Step};
 use super::dice::Dice;
 use super::schema::WATCHED;
 use super::sessions::{SESSIONS, Sessions};
@@ -15,6 +15,7 @@ const DRAWS_MAX: usize = 20;
 pub struct Episode<'a> {
     dice: &'a mut Dice,
     sessions: &'a mut Sessions,
+    scope: Scope,
     /// The table that most statements are about.
     focus: &'static str,
     /// How many sessions take part, and which is next.
@@ -27,8 +28,9 @@ pub struct Episode<'a> {
 }
 
 impl<'a> Episode<'a> {
-    pub fn new(dice: &'a mut Dice, sessions: &'a mut Sessions) -> Self {
+    pub fn new(dice: &'a mut Dice, sessions: &'a mut Sessions, scope: Scope) -> Self {
         Self {
+            scope,
             focus: dice.one_of(["a", "a", "b", "child", "spare_6_8", "p", "p", "p", "p", "q"]),
             width: dice.one_of([1, 1, 1, 2, SESSIONS]),
             session: 0,
@@ -73,17 +75,21 @@ impl<'a> Episode<'a> {
     async fn draw(&mut self) -> anyhow::Result<Option<Change>> {
         let catalog = self.sessions.catalog(self.session).await?;
         let Some(table) = catalog.named(self.focus) else { return Ok(None) };
-        Ok((0..DRAWS_MAX).find_map(|_| changes::draw(self.dice, &catalog, table)))
+        Ok((0..DRAWS_MAX).find_map(|_| changes::draw(self.dice, &catalog, table, self.scope)))
+    }
+
+    async fn draw_write(&mut self, subject: &str) -> anyhow::Result<Vec<String>> {
+        let catalog = self.sessions.catalog(self.session).await?;
+        let any = self.dice.one_of(WATCHED);
+        let name = self.dice.one_of([subject, subject, subject, self.focus, any]);
+        let table = catalog.named(name).or(catalog.named(any));
+        Ok(table.map(|table| writes::write(self.dice, &catalog, table)).unwrap_or_default())
     }
 
     /// Writes up to `most` times, mainly to `subject`.
     async fn write_around(&mut self, subject: &str, most: u32) -> anyhow::Result<()> {
         for _ in 0..self.dice.number(0..=most) {
-            let catalog = self.sessions.catalog(self.session).await?;
-            let any = self.dice.one_of(WATCHED);
-            let name = self.dice.one_of([subject, subject, subject, self.focus, any]);
-            let Some(table) = catalog.named(name).or(catalog.named(any)) else { continue };
-            for statement in writes::write(self.dice, &catalog, table) {
+            for statement in self.draw_write(subject).await? {
                 self.execute(&statement, false).await?;
                 self.move_on().await?;
             }
@@ -97,6 +103,11 @@ impl<'a> Episode<'a> {
         for (index, step) in steps.into_iter().enumerate() {
             match step {
                 Step::Ddl(statement) => self.execute(&statement, true).await?,
+                Step::Writes(subject) => {
+                    for statement in self.draw_write(&subject).await? {
+                        self.execute(&statement, false).await?;
+                    }
+                }
                 Step::Maintenance(sql) => self.sessions.maintain(self.session, &sql).await?,
                 Step::DetachConcurrently { parent, partition, is_left_pending } => {
                     let session = self.session;

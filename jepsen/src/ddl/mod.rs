@@ -1,5 +1,6 @@
 //! A generator of DDL. Random writes and DDL run on the source while watchd runs, lags and is
-//! stopped, and at every progress a watch's copy must equal the source at that version.
+//! stopped, and at every progress a watch's copy must equal the source at that version,
+//! whether it came by resyncs or by alters and repairs.
 //!
 //! A seed fixes a round's choices but not its timing, so a failure may take several runs to repeat.
 
@@ -14,6 +15,7 @@ mod round;
 mod row;
 mod schema;
 mod sessions;
+mod slot;
 mod watches;
 mod writes;
 
@@ -66,10 +68,9 @@ impl Rounds {
             played += 1;
         }
         println!("{played} rounds, {} with a violation: {counts}", violated.len());
-        let needed = [counts.after_ddl, counts.replayed, counts.inserts, counts.resyncs];
         Ok(match violated.first() {
             Some(guarantee) => Verdict::Violated(guarantee),
-            None if needed.contains(&0) || counts.unchecked > counts.progresses => {
+            None if !counts.is_enough() => {
                 Verdict::Inconclusive("too little was checked: run more rounds".into())
             }
             None => Verdict::Pass,
@@ -94,7 +95,7 @@ async fn play(
     counts.ddl_commits += commits.iter().filter(|commit| commit.effects.has_ddl).count();
     // A round that was cut short may have a commit that the oracle has not read.
     let outcome = outcome.map(|stall| {
-        logs.iter().find_map(|log| check::check(log, &commits, counts).err()).or(stall)
+        logs.iter().find_map(|log| check::check(log, &commits, round.scope, counts).err()).or(stall)
     });
     let finding = match &outcome {
         Ok(None) => {

@@ -32,9 +32,18 @@ pub struct Published {
     pub rows: Vec<Row>,
 }
 
-/// A row that was inserted into a logged relation.
-pub struct Insert {
-    pub id: String,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Op {
+    Insert,
+    Update,
+    Delete,
+}
+
+/// A change of one row of a logged relation.
+pub struct Write {
+    pub op: Op,
+    /// As the statement returned it.
+    pub row: Row,
     /// That relation, and the partitioned tables that it was then part of.
     pub tables: Vec<u32>,
 }
@@ -46,7 +55,7 @@ pub struct Effects {
     pub has_ddl: bool,
     /// The relations that it had locked.
     pub locked: Vec<u32>,
-    pub inserts: Vec<Insert>,
+    pub writes: Vec<Write>,
 }
 
 pub struct Commit {

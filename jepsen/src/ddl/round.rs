@@ -12,13 +12,15 @@ use watchd_postgres::scratch::ScratchPostgres;
 use watchd_sdk::Client;
 
 use super::catalog::Connection;
+use super::changes::Scope;
 use super::check::Violation;
 use super::dice::Dice;
 use super::episode::Episode;
 use super::link::Link;
 use super::schema::{self, WATCHED};
 use super::sessions::Sessions;
-use super::watches::{WatchLog, Watcher};
+use super::slot::SlotFault;
+use super::watches::{Mode, Request, WatchLog, Watcher};
 use crate::{Cluster, DEADLINE, Layout, POLL, Process, eventually};
 
 const EPISODES: u32 = 6;
@@ -43,6 +45,8 @@ enum Condition {
 
 pub struct Round<'a> {
     seed: u64,
+    pub scope: Scope,
+    owner: Connection,
     pub cluster: Cluster<&'a ScratchPostgres>,
     link: Link,
     client: Client,
@@ -80,10 +84,29 @@ impl<'a> Round<'a> {
                 .await?;
         }
         let client = cluster.client().await?;
-        let selections = WATCHED.chunks(1).chain(MERGED);
-        let watchers = selections.map(|tables| Watcher::start(&client, tables));
-        let watchers = watchers.collect::<anyhow::Result<_>>()?;
-        Ok(Self { seed, cluster, link, client, sessions, watchers, replays: Vec::new() })
+        let mut watchers = Vec::new();
+        for tables in WATCHED.chunks(1).chain(MERGED) {
+            for (mode, old_chance) in
+                [(Mode::Plain, 0.2), (Mode::Patched, 0.6), (Mode::EventsOnly, 0.0)]
+            {
+                let request =
+                    Request { tables: tables.to_vec(), mode, has_old: dice.chance(old_chance) };
+                watchers.push(Watcher::start(&client, request)?);
+            }
+        }
+        // Any three successive seeds have both.
+        let scope = if seed.is_multiple_of(3) { Scope::Migrations } else { Scope::Everything };
+        Ok(Self {
+            seed,
+            scope,
+            owner,
+            cluster,
+            link,
+            client,
+            sessions,
+            watchers,
+            replays: Vec::new(),
+        })
     }
 
     /// Ends early if watchd does not come back. All else is judged afterwards.
@@ -105,7 +128,7 @@ impl<'a> Round<'a> {
                 if is_last {
                     *mark = dice.number(0..=*mark as u32) as usize;
                 }
-                if dice.chance(0.4) {
+                if dice.chance(0.3) {
                     replays.extend(watcher.replay(&self.client, *mark)?);
                 }
             }
@@ -136,7 +159,9 @@ impl<'a> Round<'a> {
         self.sessions.note(&format!("episode {number}: {condition:?}, nodes: {nodes}"));
         self.impose(condition, nodes, true).await?;
         let barriers = (condition == Condition::Barriers).then(|| self.ask_for_barriers());
-        Episode::new(dice, &mut self.sessions).play().await?;
+        self.disturb_slot(dice, 0.04).await?;
+        Episode::new(dice, &mut self.sessions, self.scope).play().await?;
+        self.disturb_slot(dice, 0.1).await?;
         drop(barriers);
         // Mending before watchd is back is one more way to undo DDL unseen.
         if is_mended && dice.chance(0.5) {
@@ -146,6 +171,15 @@ impl<'a> Round<'a> {
         self.sessions.note("watchd is unhindered");
         if is_mended && !self.try_to_mend(dice, MENDS_MAX).await? {
             bail!("{MENDS_MAX} statements did not make every table watchable");
+        }
+        Ok(())
+    }
+
+    async fn disturb_slot(&mut self, dice: &mut Dice, chance: f64) -> anyhow::Result<()> {
+        if self.scope == Scope::Everything && dice.chance(chance) {
+            let fault = dice.one_of([SlotFault::Drop, SlotFault::Advance]);
+            fault.inject(&self.owner.sql).await?;
+            self.sessions.note(&format!("the slot: {fault:?}"));
         }
         Ok(())
     }

@@ -7,7 +7,8 @@ use futures::future::try_join_all;
 use tokio_postgres::SimpleQueryMessage;
 
 use super::catalog::{Catalog, Connection};
-use super::oracle::{Commit, Effects, Insert, Oracle};
+use super::oracle::{Commit, Effects, Op, Oracle, Write};
+use super::row::row_of;
 
 pub const SESSIONS: usize = 3;
 /// For a lock whose holder cannot move until the statement ends: another session, or a halted node.
@@ -29,7 +30,7 @@ pub struct Line {
 #[derive(Default)]
 struct Transaction {
     effects: Effects,
-    /// For each savepoint, how many inserts came before it.
+    /// For each savepoint, how many writes came before it.
     savepoints: Vec<usize>,
 }
 
@@ -112,7 +113,7 @@ impl Sessions {
     }
 
     /// Runs `sql` in the session's transaction. If PostgreSQL rejects it, that is rolled back to its
-    /// last savepoint, or else as a whole. Rows that it returns are taken as `tableoid, id` of inserts.
+    /// last savepoint, or else as a whole. It returns `tableoid, *` of the rows that it writes, or nothing.
     pub async fn execute(&mut self, session: usize, sql: &str, is_ddl: bool) -> anyhow::Result<()> {
         self.begin(session).await?;
         self.set_lock_timeout(session).await?;
@@ -120,15 +121,22 @@ impl Sessions {
             return self.roll_back(session).await;
         };
         self.transaction(session)?.effects.has_ddl |= is_ddl;
+        let op = match sql.split(' ').next() {
+            _ if is_ddl => return Ok(()),
+            Some("INSERT") => Op::Insert,
+            Some("UPDATE") => Op::Update,
+            _ => Op::Delete,
+        };
+        let catalog = self.catalog(session).await?;
         for message in messages {
             let SimpleQueryMessage::Row(row) = message else { continue };
-            let (oid, id) = row.get(0).zip(row.get(1)).context("an insert returns its row")?;
-            let catalog = self.catalog(session).await?;
-            let leaf = catalog.with_oid(oid.parse()?).context("an insert has a table")?;
+            let oid = row.get(0).context("a write returns its table")?;
+            let leaf = catalog.with_oid(oid.parse()?).context("a write has a table")?;
             if !leaf.is_unlogged {
                 let tables = catalog.lineage(leaf).map(|table| table.oid).collect();
-                let insert = Insert { id: id.to_owned(), tables };
-                self.transaction(session)?.effects.inserts.push(insert);
+                let columns = row.columns().iter().enumerate().skip(1);
+                let row = row_of(columns.map(|(index, column)| (column.name(), row.get(index))));
+                self.transaction(session)?.effects.writes.push(Write { op, row, tables });
             }
         }
         Ok(())
@@ -143,15 +151,15 @@ impl Sessions {
     pub async fn savepoint(&mut self, session: usize) -> anyhow::Result<()> {
         self.begin(session).await?;
         let transaction = self.transaction(session)?;
-        transaction.savepoints.push(transaction.effects.inserts.len());
+        transaction.savepoints.push(transaction.effects.writes.len());
         self.control(session, "SAVEPOINT s").await
     }
 
     /// To the last savepoint, or else the whole transaction.
     pub async fn roll_back(&mut self, session: usize) -> anyhow::Result<()> {
         let Some(transaction) = &mut self.open[session] else { return Ok(()) };
-        if let Some(inserts) = transaction.savepoints.pop() {
-            transaction.effects.inserts.truncate(inserts);
+        if let Some(writes) = transaction.savepoints.pop() {
+            transaction.effects.writes.truncate(writes);
             self.control(session, "ROLLBACK TO s; RELEASE s").await?;
         } else {
             self.open[session] = None;
@@ -221,7 +229,7 @@ impl Sessions {
         if let Some(xid) = self.pending_xid(partition).await? {
             self.log(Some(session), &format!("{sql} -- its first transaction"), None);
             // What is not committed by now was never in the parent.
-            self.open.iter_mut().flatten().for_each(|open| open.effects.inserts.clear());
+            self.open.iter_mut().flatten().for_each(|open| open.effects.writes.clear());
             self.record(Effects { xid, has_ddl: true, ..Effects::default() }).await?;
         }
         // Otherwise it ends at its own brief timeout, which a late cancel could outlive.

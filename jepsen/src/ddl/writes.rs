@@ -51,24 +51,27 @@ pub fn insert(
     format!("INSERT INTO {target} ({}) VALUES ({})", names.join(", "), values.join(", "))
 }
 
-/// One or two statements on `table` or a partition of it. An insert returns its `tableoid` and `id`.
+/// One or two statements on `table` or a partition of it. Each returns the rows that it writes.
 pub fn write(dice: &mut Dice, catalog: &Catalog, table: &Relation) -> Vec<String> {
     let leaf = dice.pick(catalog.leaves(table)).unwrap_or(table);
     let target = dice.pick(catalog.lineage(leaf)).unwrap_or(leaf);
     let name = &target.name;
     let order = dice.one_of(["min", "max"]);
     let one_row = format!("id = (SELECT {order}(id) FROM {})", leaf.name);
-    let inserted = insert(dice, catalog, target, name, &leaf.name) + " RETURNING tableoid, id";
+    let inserted = insert(dice, catalog, target, name, &leaf.name);
     let payload = payload(dice, catalog, target);
     let mut changes =
         Vec::from_iter(payload.iter().map(|(name, value)| format!("{name} = {value}")));
     changes.push(format!("u = {}", dice.one_of(["u", "u", "u + 1"])));
-    vec![match dice.number(1..=20) {
+    let returning = |statement: String| statement + " RETURNING tableoid, *";
+    vec![returning(match dice.number(1..=20) {
         1..=7 => inserted,
         // As an outbox is written, which leaves no row to compare.
         8..=10 => {
             let is_newest = format!("id % {BLOCK_IDS} = {}", dice.serial() - 1);
-            return vec![inserted, format!("DELETE FROM {name} WHERE {is_newest}")];
+            return [inserted, format!("DELETE FROM {name} WHERE {is_newest}")]
+                .map(returning)
+                .into();
         }
         11..=13 => {
             let change = dice.pick(changes).unwrap_or_default();
@@ -81,6 +84,6 @@ pub fn write(dice: &mut Dice, catalog: &Catalog, table: &Relation) -> Vec<String
         }
         17 | 18 => format!("DELETE FROM {name} WHERE {one_row}"),
         19 => format!("DELETE FROM {name}"),
-        _ => format!("TRUNCATE {name}"),
-    }]
+        _ => return vec![format!("TRUNCATE {name}")],
+    })]
 }

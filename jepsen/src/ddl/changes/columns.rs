@@ -5,16 +5,35 @@ use crate::ddl::catalog::{Catalog, Relation};
 use crate::ddl::dice::Dice;
 use crate::ddl::writes::value;
 
-pub fn draw(dice: &mut Dice, catalog: &Catalog, table: &Relation) -> Option<Change> {
-    // A partition can move only between tables that have the same columns.
+/// Makes the statements for an action on `table`, and at times on every partitioned table, since a
+/// partition can move only between tables that have the same columns.
+pub fn alter_with_twins<'a>(
+    dice: &mut Dice,
+    catalog: &'a Catalog,
+    table: &'a Relation,
+) -> impl Fn(String) -> Vec<String> + use<'a> {
     let is_twin = |other: &&Relation| other.is_partitioned && !other.is_partition;
     let altered = match table.is_partitioned && dice.chance(0.6) {
         true => catalog.relations.iter().filter(is_twin).collect(),
         false => vec![table],
     };
-    let alter = |action: String| {
+    move |action| {
         Vec::from_iter(altered.iter().map(|table| format!("ALTER TABLE {} {action}", table.name)))
+    }
+}
+
+/// Changes how a generated column is computed, or makes it an ordinary one.
+pub fn draw_expression(dice: &mut Dice, catalog: &Catalog, table: &Relation) -> Option<Change> {
+    let name = &dice.pick(table.payload().filter(|column| column.generated == "s"))?.name;
+    let action = match catalog.major >= 17 && dice.chance(0.5) {
+        true => format!("ALTER {name} SET EXPRESSION AS (u * 3)"),
+        false => format!("ALTER {name} DROP EXPRESSION"),
     };
+    Some(Change::new(&table.name, alter_with_twins(dice, catalog, table)(action)))
+}
+
+pub fn draw(dice: &mut Dice, catalog: &Catalog, table: &Relation) -> Option<Change> {
+    let alter = alter_with_twins(dice, catalog, table);
     let change = |action: String| Change::new(&table.name, alter(action));
     let new = dice.name("c");
     let add = |definition: String| {
@@ -32,17 +51,10 @@ pub fn draw(dice: &mut Dice, catalog: &Catalog, table: &Relation) -> Option<Chan
         // The rewrite clears the catalog's note that old rows have a default.
         4 => change(format!("ADD {new} int DEFAULT 7 + floor(random())"))
             .undone_by([format!("UPDATE {} SET {new} = NULL", table.name)]),
-        5 => {
+        5 | 6 => {
             let is_virtual = catalog.major >= 18 && dice.chance(0.3);
             let kind = if is_virtual { "VIRTUAL" } else { "STORED" };
             add(format!("int GENERATED ALWAYS AS (u * 2) {kind}"))
-        }
-        6 => {
-            let generated = dice.pick(table.payload().filter(|column| column.generated == "s"))?;
-            match catalog.major >= 17 && dice.chance(0.5) {
-                true => change(format!("ALTER {} SET EXPRESSION AS (u * 3)", generated.name)),
-                false => change(format!("ALTER {} DROP EXPRESSION", generated.name)),
-            }
         }
         7 => change(format!("DROP {name}")).undone_by(alter(format!("ADD {name} {type_name}"))),
         8 => change(format!("RENAME {name} TO {new}"))

@@ -1,6 +1,7 @@
 //! Random DDL. PostgreSQL rejects some of it, which costs only that statement or its transaction.
 
 mod columns;
+mod migrations;
 mod partitions;
 mod publications;
 mod tables;
@@ -8,6 +9,14 @@ mod types;
 
 use super::catalog::{Catalog, Relation};
 use super::dice::Dice;
+
+/// What a round does to the source.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    /// Only DDL on columns and types that leaves every change published.
+    Migrations,
+    Everything,
+}
 
 pub struct Change {
     pub steps: Vec<Step>,
@@ -19,6 +28,8 @@ pub struct Change {
 
 pub enum Step {
     Ddl(String),
+    /// Random writes to this table, with the columns that it then has.
+    Writes(String),
     /// A statement that cannot run in a transaction block, and changes no row.
     Maintenance(String),
     DetachConcurrently {
@@ -40,12 +51,19 @@ impl Change {
 }
 
 /// `None` if the kind of change that was drawn does not fit `table` or the server's version.
-pub fn draw(dice: &mut Dice, catalog: &Catalog, table: &Relation) -> Option<Change> {
-    match dice.number(1..=if table.is_partitioned { 20 } else { 12 }) {
+pub fn draw(dice: &mut Dice, catalog: &Catalog, table: &Relation, scope: Scope) -> Option<Change> {
+    let kinds = match scope {
+        Scope::Migrations => 9,
+        Scope::Everything if table.is_partitioned => 25,
+        Scope::Everything => 17,
+    };
+    match dice.number(1..=kinds) {
         1..=3 => columns::draw(dice, catalog, table),
-        4 | 5 => types::draw(dice, catalog, table),
-        6..=9 => publications::draw(dice, catalog, table),
-        10..=12 => tables::draw(dice, catalog, table),
+        4..=7 => migrations::draw(dice, catalog, table),
+        8 | 9 => types::draw(dice, catalog, table),
+        10 => columns::draw_expression(dice, catalog, table),
+        11..=14 => publications::draw(dice, catalog, table),
+        15..=17 => tables::draw(dice, catalog, table),
         _ => partitions::draw(dice, catalog, table),
     }
 }
