@@ -43,8 +43,10 @@ pub enum Plant {
     KeptToken,
     /// A member recovers what it can of a damaged log, and goes on
     IgnoredDamage,
-    /// The reader takes a rewrite of a table for harmless, and compares no rows
+    /// The reader takes a rewrite of a table for harmless, so no node repairs it
     IgnoredRewrite,
+    /// A repair leaves a row that differs out of its differences
+    MissedDifference,
 }
 
 impl Plant {
@@ -78,6 +80,7 @@ impl Plant {
             Plant::KeptToken => (Bug::KeptToken, "Authorized"),
             Plant::IgnoredDamage => (Bug::IgnoredDamage, "Durable"),
             Plant::IgnoredRewrite => (Bug::IgnoredRewrite, "Honest"),
+            Plant::MissedDifference => (Bug::MissedDifference, "Consistent"),
         }
     }
 }

@@ -59,11 +59,18 @@ pub fn check_watch(history: &History, log: &Log<Seen>) -> CheckResult {
                 |from| rows_at(history.commits_of(from), from.lsn, |change| log.covers(change));
             copy = segment.from.map(source).unwrap_or_default();
         }
+        let mut repairing = Vec::new();
         for (index, seen) in segment.entries.clone().zip(segment.seen()) {
             match *seen {
                 Seen::Resync { table, .. } => copy.clear(table),
                 Seen::Row { table, key, value } => copy.set(table, key, Some(value)),
-                Seen::Event { change, .. } if follows(&change, &copy) => copy.apply(&change),
+                Seen::Repair { table, .. } => repairing.push(table),
+                Seen::Remove { table, key } => copy.set(table, key, None),
+                Seen::Event { change, .. }
+                    if repairing.contains(&change.table) || follows(&change, &copy) =>
+                {
+                    copy.apply(&change)
+                }
                 Seen::Event { .. } => {
                     let summary =
                         format!("{} got an event that does not follow from its rows", log.client);
@@ -85,7 +92,7 @@ fn follows(change: &Change, copy: &Tables) -> bool {
     let exists = copy.get(change.table, change.key).is_some();
     match change.op {
         Op::Insert(_) => !exists,
-        Op::Update(_) | Op::Delete => exists,
+        Op::Update(_) | Op::Rewrite(_) | Op::Delete => exists,
         Op::Truncate => true,
     }
 }

@@ -1,4 +1,4 @@
-//! Honest: a gap of any cause is a resync, and no error path advances progress.
+//! Honest: a gap of any cause is a resync or a repair, and no error path advances progress.
 //!
 //! A gap for which the run knows no cause is left to Complete.
 
@@ -12,14 +12,15 @@ pub fn check(history: &History) -> CheckResult {
     history.watches.iter().map(|log| check_watch(history, log)).sum()
 }
 
-/// Counts the times that the client had a cursor, and then met an error or a resync.
+/// Counts the times that the client had a cursor, and then met an error, a resync or a repair.
 pub fn check_watch(history: &History, log: &Log<Seen>) -> CheckResult {
     let segments = segments(log);
     for segment in &segments {
         check_snapshots(segment)?;
         check_gap(history, segment)?;
     }
-    let interrupts = |seen: &Seen| matches!(seen, Seen::Resync { .. } | Seen::Error(_));
+    let interrupts =
+        |seen: &Seen| matches!(seen, Seen::Resync { .. } | Seen::Repair { .. } | Seen::Error(_));
     let resumed = segments.iter().filter(|segment| segment.from.is_some());
     Ok(resumed.filter(|segment| segment.seen().any(interrupts)).count())
 }
@@ -28,17 +29,24 @@ fn check_snapshots(segment: &Segment) -> Result<(), Violation> {
     let wrong = |how: String| {
         violated(format!("{} got progress {how}", segment.log.client), segment.shown_around([]))
     };
-    if segment.from.is_none_or(|from| from.history != segment.to.history)
-        && let Some(span) = segment.log.spans.iter().find(|span| !segment.resyncs(span.table))
-    {
+    let is_accounted_for = |table| match segment.from {
+        Some(from) => from.history == segment.to.history || segment.has_gap(table),
+        None => segment.resyncs(table),
+    };
+    if let Some(span) = segment.log.spans.iter().find(|span| !is_accounted_for(span.table)) {
         return wrong(format!("in a history new to it, with no resync of t{}", span.table));
     }
     let mut loading = BTreeSet::new();
+    let mut repairing = BTreeSet::new();
     for seen in segment.seen() {
         match seen {
             Seen::Resync { table, .. } => _ = loading.insert(table),
-            Seen::Row { table, .. } if !loading.contains(table) => {
-                return wrong(format!("after a row of t{table} that no resync announced"));
+            Seen::Repair { table, .. } => _ = repairing.insert(table),
+            Seen::Row { table, .. } if loading.contains(table) => {}
+            Seen::Row { table, .. } | Seen::Remove { table, .. } if !repairing.contains(table) => {
+                return wrong(format!(
+                    "after a row of t{table} that no resync or repair announced"
+                ));
             }
             Seen::SnapshotEnd { table } => _ = loading.remove(table),
             _ => {}
@@ -68,7 +76,7 @@ fn check_gap(history: &History, segment: &Segment) -> Result<(), Violation> {
     let client = &segment.log.client;
     let count = missed.len();
     violated(
-        format!("{client} got no resync for {count} changes that {cause}"),
+        format!("{client} got no resync or repair for {count} changes that {cause}"),
         segment.shown_without(&missed),
     )
 }

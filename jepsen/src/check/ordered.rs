@@ -1,6 +1,6 @@
 //! Ordered: the source's events arrive once and in its order, across reconnects and moves.
 //!
-//! A resync that nothing forced is a violation too: it takes the place of events that were owed.
+//! A resync or a repair that nothing forced is a violation too: it takes the place of events that were owed.
 
 use std::time::Duration;
 
@@ -26,10 +26,10 @@ pub fn check_watch(history: &History, log: &Log<Seen>) -> CheckResult {
                 progress = (index, after);
                 last = after.map(|version| (index, version, u64::MAX));
             }
-            Seen::Resync { table, ref reason } => {
+            Seen::Resync { table, ref reason } | Seen::Repair { table, ref reason, .. } => {
                 let since = log.entries[progress.0].0;
                 if !is_forced(history, (table, reason), (since, progress.1), *now) {
-                    return wrong("a resync that no fault had forced", progress.0);
+                    return wrong("a resync or a repair that no fault had forced", progress.0);
                 }
             }
             Seen::Progress(version) => {
@@ -55,7 +55,11 @@ pub fn check_watch(history: &History, log: &Log<Seen>) -> CheckResult {
                 };
                 rest = &rest[place + 1..];
             }
-            Seen::Row { .. } | Seen::SnapshotEnd { .. } | Seen::Error(_) => {}
+            Seen::Row { .. }
+            | Seen::SnapshotEnd { .. }
+            | Seen::Alter { .. }
+            | Seen::Remove { .. }
+            | Seen::Error(_) => {}
         }
     }
     Ok(log.count(|seen| matches!(seen, Seen::Event { .. })))

@@ -57,7 +57,22 @@ impl Segment<'_> {
         self.seen().any(|seen| matches!(seen, Seen::Resync { table, .. } if *table == of))
     }
 
-    /// The changes that the source made in this segment, with neither an event nor a resync.
+    /// `None` if the table has no repair. Otherwise, whether one says that events are missing.
+    pub fn repair_misses_events(&self, of: usize) -> Option<bool> {
+        let repairs = self.seen().filter_map(|seen| match seen {
+            Seen::Repair { table, misses_events, .. } if *table == of => Some(*misses_events),
+            _ => None,
+        });
+        repairs.max()
+    }
+
+    /// Whether it was told that the table's events have a gap.
+    pub fn has_gap(&self, table: usize) -> bool {
+        self.resyncs(table) || self.repair_misses_events(table) == Some(true)
+    }
+
+    /// The changes that the source made in this segment, with no event, and no resync or repair
+    /// that stands in for one. A rewritten row that was then written again needs none.
     pub fn missed(&self, history: &History) -> Vec<(u64, Change)> {
         let Some(from) = self.from else { return Vec::new() };
         let mut delivered = HashMap::<_, usize>::new();
@@ -67,13 +82,22 @@ impl Segment<'_> {
             }
         }
         let tables = self.log.spans.iter().map(|span| span.table);
-        let resynced: Vec<usize> = tables.filter(|table| self.resyncs(*table)).collect();
-        let owed = |change: &&Change| self.log.covers(change) && !resynced.contains(&change.table);
+        let with_gap = Vec::from_iter(tables.clone().filter(|table| self.has_gap(*table)));
+        let repaired = Vec::from_iter(tables.filter(|it| self.repair_misses_events(*it).is_some()));
+        let is_rewrite = |change: &Change| matches!(change.op, Op::Rewrite(_));
+        let owed = |change: &&Change| {
+            self.log.covers(change)
+                && !with_gap.contains(&change.table)
+                && !(is_rewrite(change) && repaired.contains(&change.table))
+        };
         let commits = history.commits_of(self.to);
-        let mut missed = Vec::new();
+        let mut missed = Vec::<(u64, Change)>::new();
         let later = &commits[commits.partition_point(|commit| commit.lsn <= from.lsn)..];
         for commit in later.iter().take_while(|commit| commit.lsn <= self.to.lsn) {
             for change in commit.changes.iter().filter(owed) {
+                missed.retain(|(_, old)| {
+                    !(is_rewrite(old) && old.table == change.table && change.concerns(old.key))
+                });
                 match delivered.get_mut(&(commit.lsn, change)) {
                     Some(count @ 1..) => *count -= 1,
                     _ => missed.push((commit.lsn, *change)),

@@ -79,6 +79,18 @@ pub enum Seen {
     SnapshotEnd {
         table: usize,
     },
+    Alter {
+        table: usize,
+    },
+    Repair {
+        table: usize,
+        reason: String,
+        misses_events: bool,
+    },
+    Remove {
+        table: usize,
+        key: i64,
+    },
     Event {
         version: Version,
         ordinal: u64,
@@ -96,6 +108,12 @@ impl fmt::Display for Seen {
             Seen::Resync { table, reason } => write!(f, "gets a resync of t{table}: {reason}"),
             Seen::Row { table, key, value } => write!(f, "gets the row t{table}[{key}] = {value}"),
             Seen::SnapshotEnd { table } => write!(f, "gets the end of the snapshot of t{table}"),
+            Seen::Alter { table } => write!(f, "gets an alter of t{table}"),
+            Seen::Repair { table, reason, misses_events } => {
+                let gap = if *misses_events { ", with a gap" } else { "" };
+                write!(f, "gets a repair of t{table}{gap}: {reason}")
+            }
+            Seen::Remove { table, key } => write!(f, "gets the removal of t{table}[{key}]"),
             Seen::Event { version, ordinal, change } => {
                 write!(f, "gets event {ordinal} of {version}: {change}")
             }

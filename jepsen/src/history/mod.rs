@@ -188,12 +188,12 @@ impl fmt::Display for Version {
     }
 }
 
-/// A fault destroyed what some cursors need, so that a resync is their right answer.
+/// A fault destroyed what some cursors need, so that a resync or a repair is their right answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Loss {
     /// `None`: all of them.
     pub table: Option<usize>,
-    /// What such a resync may give as its reason. Some consumer must get the first.
+    /// What either may give as its reason. Some consumer must get the first.
     pub reasons: Vec<String>,
     pub began: Duration,
     /// Inclusive: the cluster was healthy again at this version, so later cursors lost nothing.

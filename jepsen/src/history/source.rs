@@ -40,6 +40,8 @@ pub struct Change {
 pub enum Op {
     Insert(Value),
     Update(Value),
+    /// By DDL, for which PostgreSQL publishes no event.
+    Rewrite(Value),
     Delete,
     /// Its key is 0.
     Truncate,
@@ -57,6 +59,7 @@ impl fmt::Display for Change {
         match op {
             Op::Insert(value) => write!(f, "insert t{table}[{key}] = {value}"),
             Op::Update(value) => write!(f, "update t{table}[{key}] = {value}"),
+            Op::Rewrite(value) => write!(f, "rewrite t{table}[{key}] = {value}"),
             Op::Delete => write!(f, "delete t{table}[{key}]"),
             Op::Truncate => write!(f, "truncate t{table}"),
         }
@@ -121,7 +124,7 @@ impl Tables {
 
     pub fn apply(&mut self, change: &Change) {
         match change.op {
-            Op::Insert(value) | Op::Update(value) => {
+            Op::Insert(value) | Op::Update(value) | Op::Rewrite(value) => {
                 self.set(change.table, change.key, Some(value))
             }
             Op::Delete => self.set(change.table, change.key, None),
@@ -190,7 +193,7 @@ pub fn first_written(commits: &[Commit]) -> HashMap<Value, u64> {
     let mut lsns = HashMap::new();
     for commit in commits {
         for change in &commit.changes {
-            if let Op::Insert(value) | Op::Update(value) = change.op {
+            if let Op::Insert(value) | Op::Update(value) | Op::Rewrite(value) = change.op {
                 lsns.entry(value).or_insert(commit.lsn);
             }
         }

@@ -19,6 +19,10 @@ const OPENINGS_MIN: usize = 4;
 /// The commits that filled the tables, before anybody watched.
 const FILLING_COMMITS: usize = 3;
 
+/// The losses for which a watch that asks gets an alter or a repair.
+const PATCHED_REASONS: [&str; 4] =
+    ["schema_changed", "slot_lost", "slot_advanced", "history_forked"];
+
 pub struct Evidence {
     pub what: String,
     pub had: usize,
@@ -56,12 +60,22 @@ pub fn of(history: &History) -> Vec<Evidence> {
     all.extend(of_revocations(&history.access));
     let archives = history.archives.iter().map(|archive| &archive.stored);
     let streams = Vec::from_iter(history.watches.iter().chain(archives));
-    let resyncs = |wanted: &str, during: Range<Duration>| {
+    let seen_during = |during: Range<Duration>| {
         let entries = streams.iter().flat_map(|log| &log.entries);
-        entries
-            .filter(|(at, _)| during.contains(at))
-            .filter(|(_, seen)| matches!(seen, Seen::Resync { reason, .. } if reason == wanted))
-            .count()
+        entries.filter(move |(at, _)| during.contains(at)).map(|(_, seen)| seen)
+    };
+    let resyncs = |wanted: &str, during| {
+        let is_wanted =
+            |seen: &&Seen| matches!(seen, Seen::Resync { reason, .. } if reason == wanted);
+        seen_during(during).filter(is_wanted).count()
+    };
+    let patches = |wanted: &str, during| {
+        let is_wanted = |seen: &&Seen| match seen {
+            Seen::Repair { reason, .. } => reason == wanted,
+            Seen::Alter { .. } => wanted == "schema_changed",
+            _ => false,
+        };
+        seen_during(during).filter(is_wanted).count()
     };
     if history.log_min_age.is_some() {
         let had = resyncs("behind_retention", Duration::ZERO..Duration::MAX);
@@ -72,9 +86,16 @@ pub fn of(history: &History) -> Vec<Evidence> {
     for Loss { reasons, began, .. } in history.losses.iter().filter(|_| !has_only_syncs) {
         let next_round = history.rounds.iter().map(|round| round.began).find(|at| at > began);
         let during = *began..next_round.unwrap_or(Duration::MAX);
-        all.extend(reasons.first().map(|reason| {
-            needs(1, format!("resyncs for {reason} after {began:.1?}"), resyncs(reason, during))
-        }));
+        let Some(reason) = reasons.first() else { continue };
+        let what = |kind| format!("{kind} for {reason} after {began:.1?}");
+        let is_patched = PATCHED_REASONS.contains(&reason.as_str());
+        if is_patched {
+            all.push(needs(1, what("patches"), patches(reason, during.clone())));
+        }
+        // An archive always asks for patches.
+        if !is_patched || !history.watches.is_empty() {
+            all.push(needs(1, what("resyncs"), resyncs(reason, during)));
+        }
     }
     all.extend(history.groups.iter().flat_map(|group| of_group(group, history.aims_at_handoff)));
     if !history.groups.is_empty() {

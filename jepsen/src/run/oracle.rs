@@ -79,7 +79,7 @@ impl<'a> Decoder<'a> {
         if line.starts_with("message: transactional: 1 prefix: rewrite,") {
             let table = table_named(line.rsplit_once("content:")?.1)?;
             for (key, (stamp, pad)) in self.rows[table].clone() {
-                self.put(table, key, (stamp + 1, pad), Op::Update);
+                self.put(table, key, (stamp + 1, pad), Op::Rewrite);
             }
         }
         let Some(line) = line.strip_prefix("table public.") else { return Some(()) };

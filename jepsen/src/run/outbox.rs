@@ -30,6 +30,14 @@ pub async fn create(postgres: &Client) -> anyhow::Result<()> {
     Ok(postgres.batch_execute(&insert(BACKLOG_ROWS)).await?)
 }
 
+/// DDL that leaves every insert published: two alters, a rewrite and a change of type.
+pub fn migration(column: &str) -> [String; 4] {
+    let add = format!("ADD {column} int NOT NULL DEFAULT 1");
+    let rewrite = format!("ALTER {column} TYPE int USING {column} + 1");
+    let retype = format!("ALTER {column} TYPE bigint");
+    [add, rewrite, retype, format!("DROP {column}")].map(|it| format!("ALTER TABLE {OUTBOX} {it}"))
+}
+
 /// Each has an insert, so that no batch of a relay is without a message to lose.
 pub fn transaction(random: &mut StdRng) -> String {
     let rows = if random.random_bool(0.02) { 15 } else { random.random_range(1..=2) };

@@ -57,6 +57,7 @@ pub enum SourceFault {
     /// Large transactions, enough to fill every buffer on the way to a consumer.
     Flood,
     Alter(usize, Ddl),
+    MigrateOutbox,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,7 +73,7 @@ pub enum Ddl {
 }
 
 impl SourceFault {
-    /// The reason for which consumers are owed a resync, and the table if it is only one.
+    /// The reason for which a plain watch is owed a resync, and the table if it is only one.
     pub fn loss(self) -> Option<(&'static str, Option<usize>)> {
         match self {
             SourceFault::DropSlot => Some(("slot_lost", None)),
@@ -84,6 +85,7 @@ impl SourceFault {
             SourceFault::Restart
             | SourceFault::Crash
             | SourceFault::Flood
+            | SourceFault::MigrateOutbox
             | SourceFault::Alter(..) => None,
         }
     }
@@ -99,6 +101,7 @@ impl fmt::Display for SourceFault {
             SourceFault::Restore => write!(f, "restore an earlier disk"),
             SourceFault::Promote => write!(f, "promote a lagging standby"),
             SourceFault::Flood => write!(f, "flood the tables"),
+            SourceFault::MigrateOutbox => write!(f, "migrate the outbox"),
             SourceFault::Alter(table, Ddl::Routine) => {
                 write!(f, "add an index and a column to t{table}")
             }
@@ -170,6 +173,13 @@ impl Source {
                 }
             }
             SourceFault::Alter(table, ddl) => self.alter(TABLES[table], ddl).await?,
+            SourceFault::MigrateOutbox => {
+                self.names_drawn += 1;
+                for statement in outbox::migration(&format!("extra_{}", self.names_drawn)) {
+                    self.retry(&statement).await?;
+                    tokio::time::sleep(LOST_WRITES_DURATION).await;
+                }
+            }
         }
         Ok(true)
     }

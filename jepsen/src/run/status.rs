@@ -1,6 +1,7 @@
 //! The leader's account of the cluster, and whether it is healthy.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use watchd_proto::{GroupMap, Topology, pb};
@@ -15,6 +16,8 @@ use super::workload::TABLES;
 
 pub struct Status {
     pub topology: Topology,
+    /// A status leaves out layouts, so they come from the topology that a client has.
+    with_layouts: Arc<Topology>,
     pub leader: usize,
     pub term: u64,
     pub groups: Vec<GroupMap>,
@@ -31,12 +34,14 @@ pub struct Observer {
 
 impl Observer {
     pub async fn status(&self) -> anyhow::Result<Status> {
+        let with_layouts = self.client.link().topology();
         let status = self.client.link().status().await?;
         let leader = self.coordinators.iter().position(|address| *address == status.leader);
         let groups =
             status.groups.into_iter().map(|status| status.group.unwrap_or_default().try_into());
         Ok(Status {
             topology: status.topology.unwrap_or_default().try_into()?,
+            with_layouts,
             leader: leader.context("the leader is none of ours")?,
             term: status.term,
             groups: groups.collect::<Result<_, _>>()?,
@@ -60,13 +65,14 @@ impl Status {
         self.topology.assignments().any(|range| range.replicas.first() == Some(&node.to_string()))
     }
 
-    /// Whether it shows the new history or the new seed that `source_fault` calls for, if any.
+    /// Whether it shows the new history or the new layout that `source_fault` calls for, if any.
     pub fn has_noticed(&self, source_fault: SourceFault, before: &Status) -> bool {
-        let id = |status: &Status, table: usize| {
-            Some(status.topology.tables.get(&TABLES[table].parse().ok()?)?.id)
+        let layout = |status: &Status, table: usize| {
+            let table = status.with_layouts.tables.get(&TABLES[table].parse().ok()?)?;
+            Some((table.id, table.layout_revision()))
         };
         match source_fault.loss() {
-            Some((_, Some(table))) => id(self, table) != id(before, table),
+            Some((_, Some(table))) => layout(self, table) != layout(before, table),
             Some(_) if !matches!(source_fault, SourceFault::AdvanceSlot | SourceFault::Restore) => {
                 self.topology.history() != before.topology.history()
             }

@@ -126,6 +126,35 @@ fn right_histories_are_accepted() {
 }
 
 #[test]
+fn a_repair_stands_in_for_events_only_if_it_says_so() {
+    let repair =
+        |misses_events| Seen::Repair { table: 0, reason: "slot_lost".into(), misses_events };
+    let remove = Seen::Remove { table: 0, key: 2 };
+    let after_20 =
+        |seen: &[Seen]| broken(lost("slot_lost", 20, from_20(&[seen, &[progress(30)]].concat())));
+    assert_eq!(after_20(&[repair(true), remove.clone()]), NONE);
+    assert_eq!(after_20(&[repair(true), remove.clone(), event(30, 0, D)]), NONE);
+    assert_eq!(after_20(&[repair(true)]), ["Consistent"]);
+    assert_eq!(after_20(&[repair(false), remove.clone()]), ["Honest", "Complete"]);
+    assert_eq!(after_20(&[event(30, 0, D), remove.clone()]), ["Honest"]);
+    assert_eq!(broken(from_20(&[repair(true), remove, progress(30)])), ["Ordered"]);
+}
+
+#[test]
+fn a_rewritten_row_needs_a_repair_unless_it_is_written_again() {
+    let rewritten = |key, seen: &[Seen]| {
+        let mut history = from_20(&[seen, &[event(30, 0, D), progress(30)]].concat());
+        let changes = vec![Change { table: 0, key, op: Op::Rewrite(Value(9)) }];
+        history.oracle.insert(2, Commit { lsn: 25, changes });
+        broken(lost("schema_changed", 20, history))
+    };
+    let repair = Seen::Repair { table: 0, reason: "schema_changed".into(), misses_events: false };
+    assert_eq!(rewritten(1, &[repair, row(1, 9)]), NONE);
+    assert_eq!(rewritten(1, &[]), ["Honest", "Complete", "Consistent"]);
+    assert_eq!(rewritten(D.key, &[]), NONE);
+}
+
+#[test]
 fn complete_rejects_progress_that_skips_or_overtakes_events() {
     // The rows end up right, so only the events show it.
     assert_eq!(broken(from_10(&[event(20, 1, C), progress(30)])), ["Complete"]);

@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use watchd_sdk::{Client, Cursor, Record, Selection, Signal, Watch};
+use watchd_sdk::{Client, Cursor, Missed, Record, Selection, Signal, Watch};
 
 use crate::history::{Change, Log, Op, Seen, Span, Stopwatch, Version};
 use crate::run::rows::Hashed;
@@ -16,6 +16,7 @@ pub type Task<T> = AbortOnDropHandle<anyhow::Result<Log<T>>>;
 
 pub struct Recorder<T> {
     pub log: Log<T>,
+    pub is_patched: bool,
     pub reached: Arc<Mutex<Version>>,
     pub stopwatch: Stopwatch,
     pub stop: CancellationToken,
@@ -44,7 +45,8 @@ impl<T: Send + 'static> Recorder<T> {
             whole if span.keys == Span::ALL_KEYS => whole,
             whole => whole.start(span.keys.start).end(span.keys.end),
         };
-        self.log.spans.iter().map(select).collect()
+        let selections = self.log.spans.iter().map(select);
+        selections.map(|it| if self.is_patched { it.patch() } else { it }).collect()
     }
 }
 
@@ -67,6 +69,9 @@ impl Recorder<Seen> {
                 *self.reached.lock() = at.version().into();
             }
             Ok(Signal::Schema(_)) => {}
+            Ok(signal @ (Signal::Alter(_) | Signal::Repair(_))) if !self.is_patched => {
+                bail!("it asked for no patches, and got {signal:?}")
+            }
             Ok(signal) => self.note(translate(signal)?),
             Err(error) => self.note(Seen::Error(error.to_string())),
         }
@@ -83,6 +88,13 @@ fn translate(signal: &Signal) -> anyhow::Result<Seen> {
         Signal::Resync(_, cause) => Seen::Resync { table, reason: cause.reason.into() },
         Signal::Row(record) => Seen::Row { table, key: key(record)?, value: value(record)? },
         Signal::SnapshotEnd(_) => Seen::SnapshotEnd { table },
+        Signal::Alter(_) => Seen::Alter { table },
+        Signal::Repair(repair) => Seen::Repair {
+            table,
+            reason: repair.cause.reason.into(),
+            misses_events: repair.missed != Missed::Nothing,
+        },
+        Signal::Remove(record) => Seen::Remove { table, key: key(record)? },
         Signal::Event(event) => {
             let (key, op) = match &event.change {
                 watchd_sdk::Change::Insert(record) => (key(record)?, Op::Insert(value(record)?)),

@@ -17,13 +17,17 @@ use crate::run::testbed::Testbed;
 use crate::run::workload::{KEYS, TABLES};
 
 /// Name, mode, and whether it watches whole tables. The first gives the prober its cursors.
-pub const WATCHERS: [(&str, ClientMode, bool); 5] = [
+pub const WATCHERS: [(&str, ClientMode, bool); 7] = [
     ("watch-all", ClientMode::Stays, true),
     ("watch-keys", ClientMode::Stays, false),
     ("resume-all", ClientMode::Resumes, true),
     ("resume-keys", ClientMode::Resumes, false),
     ("restart-keys", ClientMode::Restarts, false),
+    (PATCHED[0], ClientMode::Stays, true),
+    (PATCHED[1], ClientMode::Resumes, false),
 ];
+/// The watchers that ask for alters and repairs.
+const PATCHED: [&str; 2] = ["patch-all", "patch-keys"];
 pub const VIEWERS: [(&str, Fresh); 2] = [("view", Fresh::Any), ("view-fresh", Fresh::Linearizable)];
 pub const SLOW_WATCHER: &str = "watch-slowly";
 const PROBERS: [&str; TABLES.len()] = ["probe-t0", "probe-t1", "probe-t2"];
@@ -94,7 +98,8 @@ impl Clients {
         let log = Log { client: name.into(), mode, spans, entries: Vec::new() };
         let reached = Arc::default();
         self.reached.push((name, mode, Arc::clone(&reached)));
-        Recorder { log, reached, stopwatch, stop: self.stop.clone() }
+        let is_patched = PATCHED.contains(&name);
+        Recorder { log, is_patched, reached, stopwatch, stop: self.stop.clone() }
     }
 
     fn check_have(&self, goal: Version, counts: impl Fn(ClientMode) -> bool) -> anyhow::Result<()> {

@@ -30,7 +30,7 @@ pub enum Scenario {
     Sqlite,
     /// The same for archives, whose entries and replays must be the source's commits
     Archive,
-    /// The same for relays, while their broker fails too, and no message is lost or invented
+    /// The same for relays, while their broker fails and their outbox is altered, and no message is lost or invented
     Relay,
     /// Over TLS, tokens are revoked by edits that break their file, and nobody is served without one
     Access,
@@ -129,8 +129,8 @@ impl Plant {
             }
             EarlyProgress => Scenario::Failover,
             EarlyAck | NoDedup => Scenario::Crashes,
-            SeamGap | IgnoredRewrite => Scenario::Schema,
-            SlotGap => Scenario::History,
+            IgnoredRewrite | MissedDifference => Scenario::Schema,
+            SeamGap | SlotGap => Scenario::History,
             TrimmedDelete => Scenario::Slow,
             SplitCommit | UnfencedSink => Scenario::Sink,
             SkippedDelete => Scenario::Sqlite,

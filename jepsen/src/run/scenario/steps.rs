@@ -34,9 +34,13 @@ pub fn cycle(scenario: Scenario, mixer: &mut Mixer) -> Vec<Step> {
         Scenario::Coordinators => coordinators(mixer),
         Scenario::Clocks => clocks(mixer),
         Scenario::Slow => slow(mixer),
-        Scenario::Sink => sink([Step::Sink(SinkStep::Reshape), emptied_and_rewritten(mixer)]),
-        Scenario::Sqlite => sink([emptied_and_rewritten(mixer)]),
-        Scenario::Archive => sink([emptied_and_rewritten(mixer), owner_killed(mixer)]),
+        Scenario::Sink => {
+            sink([Step::Sink(SinkStep::Reshape), emptied_and_rewritten(mixer), altered(mixer)])
+        }
+        Scenario::Sqlite => sink([emptied_and_rewritten(mixer), altered(mixer)]),
+        Scenario::Archive => {
+            sink([emptied_and_rewritten(mixer), altered(mixer), owner_killed(mixer)])
+        }
         Scenario::Relay => relay(mixer),
         Scenario::Access => access(mixer),
         Scenario::Damage => damage(mixer),
@@ -54,8 +58,10 @@ pub fn script(plant: Plant, mixer: &mut Mixer) -> Step {
         Plant::StaleBarrier => Step::Cache(CacheStep::EvictWhileBlocked),
         Plant::EarlyProgress => reader_killed(),
         Plant::EarlyAck => all_nodes_killed(),
-        Plant::SeamGap => slow_seed(mixer),
-        Plant::IgnoredRewrite => on_source(SourceFault::Alter(mixer.table(), Ddl::Rewrite)).into(),
+        Plant::SeamGap => all_nodes_wiped(),
+        Plant::IgnoredRewrite | Plant::MissedDifference => {
+            on_source(SourceFault::Alter(mixer.table(), Ddl::Rewrite)).into()
+        }
         Plant::SlotGap => slot_advanced(),
         Plant::TrimmedDelete => stalled_past_retention(),
         Plant::NoDedup => long_replay(mixer),
@@ -104,7 +110,7 @@ fn sink(more: impl IntoIterator<Item = Step>) -> Vec<Step> {
     common.map(Step::Sink).into_iter().chain(more).collect()
 }
 
-/// Two tables, so that the resync of one does not hide the truncate of the other.
+/// Two tables, so that the repair of one does not hide the truncate of the other.
 fn emptied_and_rewritten(mixer: &mut Mixer) -> Step {
     let table = mixer.table();
     let rewrite = SourceFault::Alter((table + 1) % TABLES.len(), Ddl::Rewrite);
@@ -113,13 +119,23 @@ fn emptied_and_rewritten(mixer: &mut Mixer) -> Step {
         .into()
 }
 
+fn altered(mixer: &mut Mixer) -> Step {
+    on_source(SourceFault::Alter(mixer.table(), Ddl::DropColumn)).into()
+}
+
 fn owner_killed(mixer: &mut Mixer) -> Step {
     Mixed::of([(Role::Owner(mixer.index()), Fault::Kill)]).lasting(MOMENT).into()
 }
 
 fn relay(mixer: &mut Mixer) -> Vec<Step> {
     let broker_killed = Mixed::of([(Role::Broker, Fault::Kill)]).lasting(MOMENT);
-    sink([Step::Sink(SinkStep::KillUnanswered), broker_killed.into(), owner_killed(mixer)])
+    let migrated = on_source(SourceFault::MigrateOutbox).into();
+    sink([
+        Step::Sink(SinkStep::KillUnanswered),
+        broker_killed.into(),
+        owner_killed(mixer),
+        migrated,
+    ])
 }
 
 fn access(mixer: &mut Mixer) -> Vec<Step> {
@@ -166,9 +182,9 @@ fn crashes(mixer: &mut Mixer) -> Vec<Step> {
     let mut steps = vec![all_nodes_killed(), long_replay(mixer)];
     for side in [Side::Before, Side::After] {
         let crash = |role, step| Mixed::of([(role, Fault::CrashAt(side, step))]);
-        let reseed = Fault::Source(SourceFault::Alter(mixer.table(), Ddl::AddDefault));
+        let rewrite = Fault::Source(SourceFault::Alter(mixer.table(), Ddl::Rewrite));
         let mixed = [
-            crash(mixer.node(), Durable::Seed).then(Role::Postgres, reseed),
+            crash(mixer.node(), Durable::Seed).then(Role::Postgres, rewrite),
             crash(Role::Reader, Durable::Acknowledge),
             crash(Role::Leader, Durable::Grant).then(Role::Cache(mixer.index()), Fault::Drain),
             crash(Role::Cache(mixer.index()), Durable::Release),
@@ -191,8 +207,13 @@ fn slot_advanced() -> Step {
     .into()
 }
 
+/// Every range is seeded again, under writes.
+fn all_nodes_wiped() -> Step {
+    Mixed::of([(Role::Nodes, Fault::Wipe)]).into()
+}
+
 fn history() -> Vec<Step> {
-    let mut steps = vec![slot_advanced(), Mixed::of([(Role::Nodes, Fault::Wipe)]).into()];
+    let mut steps = vec![slot_advanced(), all_nodes_wiped()];
     steps.extend(
         [SourceFault::DropSlot, SourceFault::Restore, SourceFault::Promote]
             .map(|source_fault| on_source(source_fault).into()),
@@ -200,19 +221,20 @@ fn history() -> Vec<Step> {
     steps
 }
 
-/// Many commits fall between the seed's snapshot and its end.
-fn slow_seed(mixer: &mut Mixer) -> Step {
+/// Many commits fall between the repair's snapshot and its end.
+fn slow_repair(mixer: &mut Mixer) -> Step {
     let slow = Fault::Delay(
         Cut { peers: Peers::Nodes, direction: Direction::Sent },
         Duration::from_millis(25),
     );
-    let reseed = Fault::Source(SourceFault::Alter(mixer.table(), Ddl::AddDefault));
-    Mixed::of([(Role::Postgres, slow), (Role::Postgres, reseed)]).lasting(MOMENT * 2).into()
+    let rewrite = Fault::Source(SourceFault::Alter(mixer.table(), Ddl::Rewrite));
+    Mixed::of([(Role::Postgres, slow), (Role::Postgres, rewrite)]).lasting(MOMENT * 2).into()
 }
 
 fn schema(mixer: &mut Mixer) -> Vec<Step> {
-    let mut steps = vec![slow_seed(mixer)];
-    for ddl in [Ddl::Routine, Ddl::VacuumFull, Ddl::Truncate, Ddl::Rewrite, Ddl::DropColumn] {
+    use Ddl::*;
+    let mut steps = vec![slow_repair(mixer)];
+    for ddl in [Routine, VacuumFull, Truncate, Rewrite, AddDefault, DropColumn] {
         let alter = Fault::Source(SourceFault::Alter(mixer.table(), ddl));
         // Half of the time, the reader that meets it is not the one that saw the table before.
         let reader = mixer.random.random::<bool>().then_some((Role::Reader, Fault::Kill));

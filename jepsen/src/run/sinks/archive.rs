@@ -26,6 +26,7 @@ struct Line {
     #[serde(default)]
     row: Json,
     reason: Option<String>,
+    missed: Option<String>,
 }
 
 impl Line {
@@ -57,6 +58,15 @@ impl Line {
             "resync" | "gap" => {
                 Seen::Resync { table, reason: self.reason.clone().with_context(lacks)? }
             }
+            "alter" => Seen::Alter { table },
+            "repair" => Seen::Repair {
+                table,
+                reason: self.reason.clone().with_context(lacks)?,
+                misses_events: self.missed.as_deref().with_context(lacks)? != "nothing",
+            },
+            "remove" => Seen::Remove { table, key: key()? },
+            // A replay prints it as a delete that is no event.
+            "delete" if self.ordinal.is_none() => Seen::Remove { table, key: key()? },
             "row" => Seen::Row { table, key: key()?, value: value()? },
             "snapshot_end" => Seen::SnapshotEnd { table },
             "insert" => event(key()?, Op::Insert(value()?))?,
@@ -95,8 +105,9 @@ pub async fn poll(
         let row: Json = json(data)?;
         let reason = if kind == "resync" { Some("initial") } else { row["reason"].as_str() };
         let reason = reason.map(str::to_owned);
+        let missed = row["missed"].as_str().map(str::to_owned);
         let ordinal = ordinal.map(|text| text.parse()).transpose()?;
-        let line = Line { kind, table, version, ordinal, key: json(key)?, row, reason };
+        let line = Line { kind, table, version, ordinal, key: json(key)?, row, reason, missed };
         log.numbers.push(integer(seq)?);
         log.stored.entries.extend(line.seen()?.map(|seen| (now, seen)));
     }
