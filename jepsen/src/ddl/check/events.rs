@@ -1,5 +1,5 @@
 //! Between two progresses, an unfiltered table's every write is due as an event, unless a resync or
-//! a repair has said otherwise.
+//! a repair has said otherwise. A watch of events alone is told of no repair, and is owed only inserts.
 
 use watchd_proto::Lsn;
 use watchd_sdk::Missed;
@@ -7,10 +7,15 @@ use watchd_sdk::Missed;
 use super::copy::TableCopy;
 use super::{Violation, violated};
 use crate::ddl::oracle::{Commit, Op, Published, TableState, Write};
-use crate::ddl::watches::Event;
+use crate::ddl::watches::{Event, Mode};
 
 /// `covered` is every commit through the progress. Counts the events that were due.
-pub fn check(copy: &TableCopy, source: &Published, covered: &[Commit]) -> Result<usize, Violation> {
+pub fn check(
+    copy: &TableCopy,
+    mode: Mode,
+    source: &Published,
+    covered: &[Commit],
+) -> Result<usize, Violation> {
     let name = copy.name;
     let since = copy.commits_covered.and_then(|count| covered.get(count - 1..)?.split_first());
     let Some((before, since)) = since else { return Ok(0) };
@@ -24,9 +29,9 @@ pub fn check(copy: &TableCopy, source: &Published, covered: &[Commit]) -> Result
     if before.is_filtered || source.is_filtered {
         return Ok(0);
     }
+    let has_only_inserts = mode == Mode::EventsOnly || copy.missed == Some(Missed::Updates);
     let is_due = |write: &&Write| {
-        write.tables.contains(&source.oid)
-            && (write.op == Op::Insert || copy.missed != Some(Missed::Updates))
+        write.tables.contains(&source.oid) && (write.op == Op::Insert || !has_only_inserts)
     };
     let mut unmatched = copy.events.clone();
     let mut count = 0;

@@ -217,7 +217,7 @@ impl<'a> Checker<'a> {
                 }
                 counts.progresses += 1;
                 counts.after_ddl += usize::from(covered[covered.len() - 1].effects.has_ddl);
-                counts.events += events::check(copy, source, covered)?;
+                counts.events += events::check(copy, self.request.mode, source, covered)?;
             } else {
                 counts.unchecked += 1;
             }
