@@ -117,8 +117,10 @@ impl Tables<'_> {
         let Some((report, node)) =
             server.and_then(|it| cluster.status.reports.get(it).zip(self.nodes.each.get(it)))
         else {
-            let health = Health { state: State::Unavailable, lag: Lag::default() };
-            return RangeHealth { health, redundancy: State::Unavailable };
+            return RangeHealth {
+                health: self.judge_unready(table, range),
+                redundancy: State::Unavailable,
+            };
         };
         let is_short = self.servers(range).count() < cluster.status.copies as usize;
         let redundancy = if is_short { State::Degraded } else { State::Ready };
@@ -137,6 +139,19 @@ impl Tables<'_> {
             redundancy
         };
         RangeHealth { health: Health { state, lag }, redundancy }
+    }
+
+    /// While it waits for a repair, its old rows answer reads that need not be fresh.
+    fn judge_unready(&self, table: &Table, range: &Assignment) -> Health {
+        let mut reports =
+            range.replicas.iter().filter_map(|node| self.cluster.status.reports.get(node));
+        let Some(report) = reports.find(|report| report.broken.contains(&range.id.0)) else {
+            return Health { state: State::Unavailable, lag: Lag::default() };
+        };
+        let lsn = Lsn(report.held.get(&table.id.0).copied().unwrap_or(0));
+        let lag =
+            self.cluster.lag_at(Version { lsn, ..report.frontier.unwrap_or_default().into() });
+        Health { state: State::Held, lag }
     }
 
     fn troubled_replica(&self, range: &Assignment) -> Option<RootCause> {
@@ -179,7 +194,9 @@ impl Tables<'_> {
             Problem::new(Kind::TableBehind, "table", name, format!("fresh reads fail: {why}"))
         };
         let problem = match self.activities.get(name) {
-            Some(activity) => held(activity).fix("It goes on when the comparison ends."),
+            Some(activity) => {
+                held(activity).fix("It goes on when its rows have been compared with the source's.")
+            }
             None => held("its progress is held while a transaction changes its definition")
                 .fix("It goes on when that transaction ends. Look for it in pg_stat_activity."),
         };

@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use rustix::fs::StatVfs;
 use watchd_net::server::Security;
 use watchd_proto::faults::wall_clock;
-use watchd_proto::{Table, TableName, Version, pb};
+use watchd_proto::{Lsn, Table, TableName, Version, pb};
 
 use crate::follower::FeedContact;
 use crate::load::Activity;
@@ -39,8 +39,12 @@ impl Reporter {
             is_loading.then(|| pb::Load { table: name.to_string(), activity })
         };
         let comparisons = role.iter().flat_map(|role| role.comparisons());
+        let replicas = store.replicas();
         let hold = |table: &Table| {
-            let visible = frontier.visible(table.id);
+            let broken = replicas.stale.of_table(table.id).iter();
+            let breaks = broken
+                .filter_map(|(_, it)| Some(Lsn(it.replica.continuity().broken.as_ref()?.after)));
+            let visible = breaks.fold(frontier.visible(table.id), Lsn::min);
             (visible < frontier.through).then_some((table.id.0, visible.0))
         };
         let disk = rustix::fs::statvfs(&self.data_dir).ok();
@@ -54,7 +58,7 @@ impl Reporter {
             frontier: Some(Version { history: frontier.history, lsn: frontier.through }.into()),
             ready: Vec::new(),
             revision: None,
-            broken: store.replicas().broken_ranges.iter().map(|range| range.0).collect(),
+            broken: replicas.broken_ranges.iter().map(|range| range.0).collect(),
             loads: topology.tables.iter().filter_map(load).chain(comparisons).collect(),
             reader: role.map(|role| role.report()),
             usage: self.usage.lock().clone(),

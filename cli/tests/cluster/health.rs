@@ -187,7 +187,7 @@ async fn trouble_on_the_source_is_one_problem_whose_fix_works() {
 
 async fn a_rewrite_waits_for_a_transaction(cluster: &Cluster) {
     let (_session, pid) = open_transaction(cluster).await;
-    cluster.sql("VACUUM FULL t").await.unwrap();
+    cluster.sql("ALTER TABLE t ALTER v TYPE text USING v || '!'").await.unwrap();
     cluster.sql("UPDATE t SET v = 'new'").await.unwrap();
     let lags =
         |status: &Value| named(&status["tables"], "public.t")["lag_seconds"].as_u64() > Some(0);

@@ -112,6 +112,9 @@ async fn the_dashboard_shows_ranges_move_and_never_passes_for_live_when_it_is_no
     let heir = join("heir:1").await;
     first.leave().await.unwrap();
     browser.await_text("#groups", |text| text.contains(&format!("{MARKUP} → heir:1"))).await;
+    let mut plain = admin.watch(["salaries"]).unwrap();
+    while !matches!(plain.next().await.unwrap(), watchd_sdk::Signal::Progress(_)) {}
+    tokio::spawn(async move { while plain.next().await.is_ok() {} });
     site.cluster.sql("ALTER TABLE salaries ALTER id TYPE bigint").await.unwrap();
     let resync =
         "public.salaries\tschema_changed: column id changed its type from integer to bigint";
