@@ -6,7 +6,9 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use watchd_net::metrics::{self, IntCounterVec};
 use watchd_proto::pb::{self, Reason};
-use watchd_proto::{TableId, Topology};
+use watchd_proto::{Layout, Lsn, Position, TableId, Topology};
+
+use super::watched_table::describe;
 
 /// Each is of one table and one cause. They go with every renewal.
 const RECENT_MAX: usize = 16;
@@ -27,7 +29,7 @@ impl Default for Resyncs {
 }
 
 impl Resyncs {
-    pub fn note(&self, reason: Reason, table: TableId, topology: &Topology) {
+    pub fn note(&self, reason: Reason, table: TableId, layout: &Layout, topology: &Topology) {
         if reason == Reason::Unspecified {
             return;
         }
@@ -37,12 +39,14 @@ impl Resyncs {
         else {
             return;
         };
-        let of_history = topology.source.as_ref().and_then(|source| source.cause.as_ref());
-        let cause = of_history.into_iter().chain([&table.cause]).find(|it| it.reason() == reason);
+        let of_history = topology.source.as_ref().and_then(|source| source.cause.clone());
+        let mut causes =
+            of_history.into_iter().chain(last_change(layout)).chain([table.cause.clone()]);
+        let cause = causes.find(|it| it.reason() == reason);
         let mut resync = pb::RecentResync {
             table: name.to_string(),
             reason: reason.into(),
-            detail: cause.map(|cause| cause.detail.clone()).unwrap_or_default(),
+            detail: cause.map(|cause| cause.detail).unwrap_or_default(),
             count: 1,
             age_millis: 0,
         };
@@ -65,4 +69,14 @@ impl Resyncs {
         };
         self.recent.lock().iter().map(dated).collect()
     }
+}
+
+/// The latest DDL that a plain watch cannot follow.
+fn last_change(layout: &Layout) -> Option<pb::Cause> {
+    let broken = layout.stored.breaks.last();
+    let later = layout.alters_after(Position::end_of(Lsn(broken.map_or(0, |it| it.after))));
+    let altered = later.filter(|(before, alter)| !alter.is_widening(&before.schema)).last();
+    let altered = altered
+        .map(|(before, alter)| Reason::SchemaChanged.because(describe(&before.schema, &alter)));
+    altered.or_else(|| broken?.cause.clone())
 }

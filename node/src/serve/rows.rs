@@ -139,7 +139,7 @@ impl RowSender {
                 }
                 None => self.choose_current(&spans, at_least).await?,
             };
-        self.resyncs.note(reason, table, &self.replicas.link.topology());
+        self.resyncs.note(reason, table, &layout, &self.replicas.link.topology());
         let _log = self.replicas.store.log_pins.pin(table, pinned.lsn);
         let shape = layout.at(Position::end_of(pinned.lsn));
         let schema = Some((*shape.schema).clone());

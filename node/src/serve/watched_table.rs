@@ -154,7 +154,7 @@ impl WatchedTable {
 }
 
 /// The first thing in it that a consumer cannot follow by a `schema` line.
-fn describe(before: &pb::Schema, alter: &pb::Alter) -> String {
+pub fn describe(before: &pb::Schema, alter: &pb::Alter) -> String {
     let columns = alter.schema.iter().flat_map(|schema| &schema.columns);
     let is_dropped = |index: &usize| alter.origins.iter().all(|it| it.index != Some(*index as u32));
     let dropped = (0..before.columns.len()).find(is_dropped);
