@@ -92,3 +92,4 @@ setup:
 setup-clients:
 	@scripts/setup $(if $(WATCHD_CHROMIUM),,chromium)
 	@scripts/client-tools
+	@for version in 16 18; do scripts/postgres-bin $$version >/dev/null || exit; done

@@ -153,6 +153,12 @@ fn measure_verdict(scrape: &Scrape, verdict: &Verdict) {
     let kinds = verdict.problems.iter().map(|problem| problem.kind.word());
     let help = "Problems that `watchd status` lists, without their consequences";
     scrape.census("watchd_problems", help, ("kind", &Kind::WORDS), kinds);
+    scrape.census(
+        "watchd_source_failover",
+        "1 for what a failover of the source would do now, if it has a standby",
+        ("outcome", &pb::FailoverOutcome::WORDS),
+        verdict.failover.map(pb::FailoverOutcome::word),
+    );
 
     let condition = |node: &Health| match node.state {
         health::State::Down => "down",
@@ -222,7 +228,7 @@ fn measure_topology(scrape: &Scrape, topology: &Topology) {
         [(["served"], topology.tables.len() as f64), (["refused"], topology.refused.len() as f64)];
     scrape.gauges("watchd_tables", "Published tables", ["state"], tables);
     let lost = topology.source.as_ref().map_or(0, |source| source.losses) as f64;
-    scrape.gauge("watchd_source_histories_lost", "Times that every consumer needed a resync", lost);
+    scrape.gauge("watchd_source_histories_lost", "Times that a new history began", lost);
     scrape.flag(
         "watchd_source_detached",
         "1 once `watchd source detach` has dropped the slot",

@@ -40,6 +40,8 @@ HEALTHY: Series = {
     "watchd_source_retained_wal_bytes": "1e8",
     "watchd_source_wal_budget_bytes": "4e9",
     "watchd_source_detached": "0",
+    'watchd_source_failover{outcome="keeps_history"}': "1",
+    'watchd_source_failover{outcome="loses_history"}': "0",
     "watchd_source_histories_lost": "2",
     'watchd_coordinator_is_leader{instance="a"}': "0",
     'watchd_coordinator_is_leader{instance="b"}': "1",
@@ -97,6 +99,7 @@ FAULTS: dict[str, Series] = {
         "watchd_source_histories_lost": "2x29 stale",
         'watchd_source_histories_lost{instance="a"}': "_x30 3x10",
     },
+    "WatchdFailoverWouldLoseHistory": {'watchd_source_failover{outcome="loses_history"}': "1"},
     "WatchdRetainedWalHigh": {"watchd_source_retained_wal_bytes": "4.1e9"},
     "WatchdRetainedWalHigh WatchdRetainedWalOverBudget": {
         "watchd_source_retained_wal_bytes": "6e9"

@@ -33,6 +33,11 @@ impl<'a> Cluster<'a> {
         })
     }
 
+    /// `None` if the source has no standby, or is not being read.
+    pub fn failover(&self) -> Option<&pb::FailoverOutlook> {
+        self.reader?.conditions.as_ref()?.failover.as_ref()
+    }
+
     pub fn is_ready(&self, node: &str, range: &Assignment) -> bool {
         // The leader has sorted the list.
         self.status.reports.get(node).is_some_and(|it| it.ready.binary_search(&range.id.0).is_ok())

@@ -37,6 +37,8 @@ pub struct Verdict {
     /// The root causes, the most severe first.
     pub problems: Vec<Problem>,
     pub source: Health,
+    /// `None` if the source has no standby. No outcome is a problem, since nothing fails yet.
+    pub failover: Option<pb::FailoverOutcome>,
     pub nodes: BTreeMap<String, Health>,
     pub tables: BTreeMap<String, TableHealth>,
     pub caches: BTreeMap<String, CacheHealth>,
@@ -61,6 +63,7 @@ impl Verdict {
         Self {
             problems: problems.finish(),
             source: source.health,
+            failover: cluster.failover().map(pb::FailoverOutlook::outcome),
             nodes: nodes.each.into_iter().map(|(name, node)| (name, node.health)).collect(),
             tables,
             caches,

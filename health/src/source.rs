@@ -106,6 +106,8 @@ fn interruption(cluster: &Cluster<'_>, reader: &pb::ReaderReport) -> Option<Prob
         Some(not_streaming(&reader.problem).fix(check).with_advice_from_cause())
     } else if reader.cut_off {
         Some(not_streaming("PostgreSQL does not answer the reader").fix(check))
+    } else if let Some(away) = awaited_standby(reader).filter(|it| it.lsn.is_none()) {
+        Some(not_streaming(away.stall()).fix(away.advice()))
     } else if !cluster.topology.source.as_ref().is_some_and(|source| source.listed) {
         let problem = not_streaming("the publication's tables have not been listed yet");
         Some(problem.fix("This passes in a moment. Otherwise see the log of the reader's node."))
@@ -123,7 +125,17 @@ fn slowness(cluster: &Cluster<'_>, reader: &pb::ReaderReport, lag: Lag) -> Optio
         (false, true) => format!("its stream has not answered the reader for {silence}"),
         (false, false) => return None,
     };
-    Some(Problem::of(Kind::ReaderLagging, SOURCE, cause).fix(CHECK_WALSENDER).run(FIND_WALSENDER))
+    let lagging = |cause| Problem::of(Kind::ReaderLagging, SOURCE, cause);
+    // One that is only a little ahead of the reader is what holds it back.
+    let gap = reader.source_lsn.saturating_sub(reader.received_lsn);
+    Some(match awaited_standby(reader).filter(|it| it.lsn < Some(reader.received_lsn + gap / 2)) {
+        Some(standby) => lagging(format!("{cause}: {}", standby.stall())).fix(standby.advice()),
+        None => lagging(cause).fix(CHECK_WALSENDER).run(FIND_WALSENDER),
+    })
+}
+
+fn awaited_standby(reader: &pb::ReaderReport) -> Option<&pb::AwaitedStandby> {
+    reader.conditions.as_ref()?.awaited_standby.as_ref()
 }
 
 fn barrier_failure(reader: &pb::ReaderReport) -> Option<Problem> {

@@ -224,6 +224,24 @@ fn each_way_in_which_the_source_is_not_read_is_named() {
 }
 
 #[test]
+fn a_standby_that_holds_the_stream_back_is_named() {
+    let mut status = Status::healthy();
+    let awaited = |lsn| Some(pb::AwaitedStandby { slot: "db2".into(), lsn });
+    status.conditions().awaited_standby = awaited(Some(END));
+    status.expect(&[]);
+    status.conditions().awaited_standby = awaited(None);
+    let verdict = status.expect(&["source_not_streaming the source > table_behind 2 tables"]);
+    assert!(verdict.problems[0].cause.contains("slot db2, which no standby is using"));
+
+    status.reader().received_lsn = END - 500;
+    status.reader().silent_millis = 9000;
+    for (lsn, is_to_blame) in [(END - 500, true), (END, false)] {
+        status.conditions().awaited_standby = awaited(Some(lsn));
+        assert_eq!(status.verdict().problems[0].cause.contains("slot db2"), is_to_blame);
+    }
+}
+
+#[test]
 fn barriers_that_cannot_be_written_are_a_problem_though_changes_flow() {
     let mut status = Status::healthy();
     status.reader().barrier_millis = 6000;

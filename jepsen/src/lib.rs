@@ -12,6 +12,7 @@ mod nats;
 mod plant;
 mod process;
 mod proxy;
+mod replicated;
 pub mod report;
 pub mod run;
 pub mod sim;
@@ -24,6 +25,7 @@ pub use nats::Nats;
 pub use plant::Plant;
 pub use process::{Process, free_address};
 pub use proxy::{Flow, Impairment, Proxy};
+pub use replicated::Replicated;
 
 /// Generous, since it only ever ends a run that has failed.
 pub const DEADLINE: Duration = Duration::from_secs(60);

@@ -101,6 +101,7 @@ impl Follower {
             let assignment = Assignment {
                 history: topology.history(),
                 cause: topology.source.as_ref().and_then(|it| it.cause.clone()).unwrap_or_default(),
+                branches: topology.source.iter().flat_map(|it| it.branches.clone()).collect(),
                 revision: topology.revision,
                 ranges: spans.clone(),
                 ended: topology.ended.iter().map(|(_, table)| table.id).collect(),

@@ -154,6 +154,7 @@ fn parts(
         role: role.clone(),
         leases: leases.clone(),
         comparer,
+        followed: followed_revisions.clone(),
     };
     let reporter = Arc::new(Reporter {
         replicas,

@@ -30,7 +30,7 @@ impl Reason {
     }
 
     pub fn because(self, detail: impl Into<String>) -> Cause {
-        Cause { reason: self.into(), detail: detail.into() }
+        Cause { reason: self.into(), detail: detail.into(), lost_after: None }
     }
 }
 

@@ -3,7 +3,7 @@
 
 use bytes::Bytes;
 
-use crate::{Lsn, Malformed, Position, TableId, pb};
+use crate::{Cell, Cells, Lsn, Malformed, Position, TableId, pb};
 
 // Offsets of a frame's little-endian fields. The frame's length is at 0; key and cells follow.
 const OP: usize = 4;
@@ -158,6 +158,16 @@ impl<'a> Frame<'a> {
     pub fn old(self) -> Option<&'a [u8]> {
         let size = Some(self.old_size()).filter(|size| *size > 0)?;
         Some(&self.0[self.0.len() - size..self.0.len() - 4])
+    }
+
+    /// The same with every cell in it, written to `buffer`.
+    pub fn whole_old(self, buffer: &mut Vec<u8>) -> Option<&[u8]> {
+        buffer.clear();
+        let mut new = Cells(self.cells()).flatten();
+        for cell in Cells(self.old()?).flatten() {
+            new.next().filter(|_| cell == Cell::Unchanged).unwrap_or(cell).write(buffer);
+        }
+        Some(buffer)
     }
 
     /// The frame at the start of `bytes`, if it is whole and well formed.

@@ -3,9 +3,11 @@
 //! This crate is internal to watchd, and may change in any release. Depend on `watchd-sdk`, which
 //! re-exports the types that are promised.
 
+mod branch;
 mod cause;
 mod commit;
 mod cursor;
+mod failover;
 #[doc(hidden)]
 pub mod faults;
 mod frame;

@@ -64,6 +64,7 @@ impl Scan {
             let attempt = async {
                 let oldest = oldest(client, fresh, began).await?;
                 let (topology, mut spans) = client.resolve(&[&selection]).await?;
+                let oldest = oldest.map(|oldest| topology.carry(oldest));
                 match oldest.filter(|oldest| oldest.history != topology.history()) {
                     Some(ended)
                         if fresh == Fresh::AtLeast(ended) && ended.history < topology.history() =>

@@ -21,6 +21,8 @@ pub struct Claim {
     pub cluster: u64,
     /// The source that the cluster has read, unless the cluster is new.
     pub known: Option<pb::SourceIdentity>,
+    /// The latest servers from which it has gone on to another.
+    pub old_primaries: Vec<pb::SourceIdentity>,
     /// The name of the slot that it made there, if that is on record. Empty if it has none.
     pub slot: Option<String>,
     /// The latest [`crate::Session::resume_token`] that the coordinators have logged in this history.
@@ -31,8 +33,8 @@ pub struct Claim {
 impl Claim {
     pub fn new(topology: &Topology, reader: Arc<dyn Claimant>) -> Self {
         let source = topology.source.clone().unwrap_or_default();
-        let pb::Source { identity: known, slot, resume_token, .. } = source;
-        Self { cluster: topology.cluster, known, slot, resume_token, reader }
+        let pb::Source { identity: known, old_primaries, slot, resume_token, .. } = source;
+        Self { cluster: topology.cluster, known, old_primaries, slot, resume_token, reader }
     }
 
     /// Whether the known source's slot of this name is the cluster's own.

@@ -16,6 +16,9 @@ pub enum SourceError {
     /// The stream can never get past this point, so a new history must begin.
     #[error("{}", .0.detail)]
     HistoryLost(pb::Cause),
+    /// A standby has been promoted, so this server is no longer the source.
+    #[error("{0}")]
+    Superseded(String),
 }
 
 impl SourceError {

@@ -28,7 +28,7 @@ pub use self::catalog::{
 pub use self::claim::{Claim, Claimant};
 pub use self::error::{Result, SourceError};
 pub use self::snapshot::{Notice, Rows, SEEDS_MAX, Snapshot};
-pub use self::source::{Backlog, Connection, Continuity, Source};
+pub use self::source::{Backlog, Connection, Continuity, Promotion, Source};
 pub use self::stream::{
     Attached, Barrier, ChangeStream, Disputes, Positions, Reshape, Session, SourceStatus,
     StreamEvent, Transactions,

@@ -50,7 +50,7 @@ pub trait Source: Send + Sync {
     fn lag(&self, position: Lsn, end: Lsn) -> u64;
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Continuity {
     pub identity: pb::SourceIdentity,
     /// The name of the slot.
@@ -58,6 +58,21 @@ pub struct Continuity {
     /// Why the slot does not continue the known source's history. `None` also if no source is known.
     /// A restore that leaves the identity as it was shows only later, in the replay.
     pub loss: Option<pb::Cause>,
+    /// With a loss, if that is because a standby has taken the known source's place.
+    pub promotion: Option<Promotion>,
+    /// The cluster has gone on from this server to another, so it lacks what was committed since.
+    pub is_old_primary: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Promotion {
+    /// Inclusive: its log is the known source's through here.
+    pub switch_point: Lsn,
+    /// It has a copy of the slot, at or below that point.
+    pub has_slot: bool,
+    /// It was still following the known source during every run up to this one. Zero: unknown.
+    /// Otherwise that source may have been restored under it, and the two logs part earlier.
+    pub followed_run: u64,
 }
 
 #[async_trait]

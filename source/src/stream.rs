@@ -122,6 +122,9 @@ pub trait Session: Send + Sync {
     fn resume_token(&self) -> Bytes {
         Bytes::new()
     }
+    /// For a reader whose lease has lapsed, and so might not hear of a failover from the cluster.
+    /// Returns once the source has shown that no standby was promoted before the call.
+    async fn confirm_primary(&self) {}
     /// Sends the acknowledgements, and whatever else keeps the connection open, until that fails.
     async fn keep_alive(&self) -> SourceError;
 }

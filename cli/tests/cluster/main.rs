@@ -15,6 +15,7 @@ mod detaching;
 mod disks;
 mod django;
 mod doctor;
+mod failovers;
 mod forecasts;
 mod generated_ddl;
 mod groups;

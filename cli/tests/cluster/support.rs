@@ -1,3 +1,4 @@
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Output;
@@ -145,7 +146,7 @@ impl Consumer {
     }
 
     /// Resumes from its cursor, until it has every commit so far.
-    pub async fn catch_up(&mut self, cluster: &Cluster, table: &str) {
+    pub async fn catch_up(&mut self, cluster: &Cluster<impl Borrow<ScratchPostgres>>, table: &str) {
         let cursor = self.cursor.clone();
         let mut command = vec!["watch", table, "--text", "--until", "now"];
         command.extend(cursor.iter().flat_map(|cursor| ["--after", cursor]));

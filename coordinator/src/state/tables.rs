@@ -13,6 +13,8 @@ use super::{Outcome, Placement, State};
 
 /// How many tables' logs outlive their ids.
 const ENDED_MAX: usize = 64;
+/// How many failovers a cursor can cross, and how many old primaries are recognised.
+const FAILOVERS_MAX: usize = 16;
 
 impl State {
     pub(super) fn update_source(&mut self, request: pb::UpdateSourceRequest) -> Outcome {
@@ -41,6 +43,11 @@ impl State {
                 return Outcome::Refused(Topology::DETACHED.into());
             }
             Some(Update::NewHistory(history)) => self.begin_history(history),
+            Some(Update::Promoted(identity)) => {
+                if let Some(source) = &mut self.topology.source {
+                    move_to(source, identity);
+                }
+            }
             Some(Update::Tables(changes)) => self.change_tables(changes),
             Some(Update::Checkpoint(checkpoint)) => {
                 let runs = |it: &pb::Checkpoint| (it.run, it.earlier_runs.clone());
@@ -58,19 +65,25 @@ impl State {
     }
 
     fn begin_history(&mut self, new: pb::NewHistory) {
-        let pb::NewHistory { identity, cause, slot, keeps_tables } = new;
-        let history = self.counter.draw();
+        let pb::NewHistory { identity, cause, slot, keeps_tables, branch } = new;
         let losses = self.topology.source.as_ref().map_or(0, |ended| ended.losses + 1);
+        let mut source = self.topology.source.take().unwrap_or_default();
+        move_to(&mut source, identity.unwrap_or_default());
+        source = pb::Source { history: self.counter.draw(), cause, slot, losses, ..source };
+        self.void_floors();
+        if let Some(branch) = branch {
+            source.checkpoint =
+                Some(clip_checkpoint(source.checkpoint.unwrap_or_default(), &branch));
+            push_bounded(&mut source.branches, branch);
+            self.topology.source = Some(source);
+            return;
+        }
         self.topology.source = Some(pb::Source {
-            history,
-            identity,
-            cause,
             listed: false,
-            losses,
-            may_end: false,
             checkpoint: None,
             resume_token: Default::default(),
-            slot,
+            branches: Vec::new(),
+            ..source
         });
         if !keeps_tables {
             self.topology.tables.clear();
@@ -81,7 +94,6 @@ impl State {
             table.unobserved = pb::Unobserved::default();
         }
         self.topology.refused.clear();
-        self.void_floors();
     }
 
     fn change_tables(&mut self, changes: pb::TableChanges) {
@@ -249,6 +261,37 @@ impl State {
             }
         }
         self.bump_revision();
+    }
+}
+
+fn move_to(source: &mut pb::Source, identity: pb::SourceIdentity) {
+    source.may_end = false;
+    source.old_primaries.retain(|old| *old != identity);
+    let is_failover = |old: &pb::SourceIdentity| {
+        (old.timeline, &old.ancestors) != (identity.timeline, &identity.ancestors)
+            && old.system_id == identity.system_id
+    };
+    if let Some(old) = source.identity.replace(identity.clone()).filter(is_failover) {
+        push_bounded(&mut source.old_primaries, old);
+    }
+}
+
+fn push_bounded<T>(list: &mut Vec<T>, item: T) {
+    list.push(item);
+    list.drain(..list.len().saturating_sub(FAILOVERS_MAX));
+}
+
+fn clip_checkpoint(checkpoint: pb::Checkpoint, branch: &pb::Branch) -> pb::Checkpoint {
+    pb::Checkpoint {
+        through: checkpoint.through.min(branch.lsn),
+        last_commit: checkpoint.last_commit.map(|commit| branch.clip_commit(commit)),
+        judged_through: checkpoint.judged_through.min(branch.lsn),
+        earlier_runs: (checkpoint.earlier_runs.into_iter())
+            .map(|(run, through)| (run, through.min(branch.lsn)))
+            // It may be too new for the checkpoint, and with no slot there is no replay to prove it.
+            .chain([(branch.run, branch.lsn)])
+            .collect(),
+        ..checkpoint
     }
 }
 

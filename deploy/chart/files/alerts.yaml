@@ -127,8 +127,16 @@ groups:
           > min by (namespace) (min_over_time(watchd_source_histories_lost[15m]))
         labels: {severity: warning}
         annotations:
-          summary: A new history began, and every consumer had to load again.
+          summary: A new history began, so commits may have been lost, or consumers had to be repaired.
           runbook_url: docs/runbook.md#watchdhistorylost
+
+      - alert: WatchdFailoverWouldLoseHistory
+        expr: max by (namespace) (watchd_source_failover{outcome="loses_history"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A standby has no copy of the slot, so a failover would cost every consumer a repair, and relays a gap.
+          runbook_url: docs/runbook.md#watchdfailoverwouldlosehistory
 
       - alert: WatchdRetainedWalHigh
         expr: |

@@ -55,6 +55,11 @@ export function drawSource({ source }) {
     ["Retained WAL", size(source.retained_wal_bytes) + budget],
     ["History", `${source.history ?? "none yet"}, `, whole(`${source.histories_lost} lost`)],
   ];
+  if (source.failover) {
+    const { outcome, detail, run } = source.failover;
+    const sql = run === null ? [] : [" ", element("code", "", run)];
+    facts.push(["Standbys", outcome === "loses_history" ? bad(detail) : detail, ...sql]);
+  }
   const entries = facts.map(([name, ...value]) => [
     element("dt", "", name),
     element("dd", "", ...value),

@@ -46,6 +46,7 @@ export interface Source extends Health {
   retained_wal_bytes: number | null;
   wal_budget_bytes: number | null;
   histories_lost: number;
+  failover: { outcome: string; detail: string; run: string | null } | null;
 }
 
 export interface Member extends Health {

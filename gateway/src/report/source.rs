@@ -19,8 +19,18 @@ pub struct Source {
     pub retained_wal_bytes: Option<u64>,
     wal_budget_bytes: Option<u64>,
     pub histories_lost: u64,
+    /// `None` if it has no standby.
+    pub failover: Option<Failover>,
     detached: bool,
     problem: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Failover {
+    outcome: &'static str,
+    pub detail: String,
+    /// The SQL that `detail` leads up to.
+    pub run: Option<String>,
 }
 
 impl Source {
@@ -40,6 +50,11 @@ impl Source {
             retained_wal_bytes: answered.map(|reader| reader.retained_bytes),
             wal_budget_bytes: reader.map(|reader| reader.wal_budget_bytes),
             histories_lost: source.map_or(0, |source| source.losses),
+            failover: cluster.failover().map(|outlook| Failover {
+                outcome: outlook.outcome().word(),
+                detail: outlook.sentence(),
+                run: Some(outlook.sql.join("; ")).filter(|sql| !sql.is_empty()),
+            }),
             detached: topology.attachment == pb::Attachment::Detached,
             problem: reader.map(|it| it.problem.clone()).filter(|problem| !problem.is_empty()),
         }

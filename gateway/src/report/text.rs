@@ -165,6 +165,10 @@ impl Text {
             or_none(&source.history_began_because),
             source.histories_lost
         ));
+        if let Some(failover) = &source.failover {
+            self.line(failover.detail.clone());
+            failover.run.iter().for_each(|sql| self.line(format!("  {sql}")));
+        }
         horizon.iter().for_each(|horizon| self.line(format!("horizon {horizon}")));
     }
 

@@ -36,7 +36,9 @@ pub fn of(path: &str) -> (Permission, RpcKind) {
         ("grpc.reflection.v1.ServerReflection", _) => (Permission::Token, Stream),
         ("grpc.reflection.v1alpha.ServerReflection", _) => (Permission::Token, Stream),
         ("watchd.v1.ClusterService", "WatchTopology") => (Permission::Token, Stream),
-        ("watchd.v1.DataService", "Snapshot" | "Watch") => (Permission::Read, Stream),
+        ("watchd.v1.DataService", "Snapshot" | "Watch" | "LostEvents") => {
+            (Permission::Read, Stream)
+        }
         ("watchd.v1.DataService", "Barrier" | "CheckSighting" | "Sample" | "Seek") => {
             (Permission::Read, Call)
         }

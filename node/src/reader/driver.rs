@@ -23,13 +23,15 @@ use watchd_source::{
 use super::comparisons::Comparisons;
 use super::events::{Effect, Event, StreamingEffect, StreamingEvent};
 use super::lifecycle::{Reader, ReaderSettings};
+use super::promotion;
 use super::role::{BARRIERS_WAITING_MAX, BarrierRequest, CurrentRole, OpenFeed, Role};
 use crate::comparison::Comparer;
 use crate::feed::Feed;
 use crate::lease::Leases;
 
 const RETRY_PAUSE_MIN: Duration = Duration::from_millis(50);
-const RETRY_PAUSE_MAX: Duration = Duration::from_secs(1);
+/// A failover waits this long for the reader, at most.
+const RETRY_PAUSE_MAX: Duration = Duration::from_millis(500);
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 const BACKLOG_TIMEOUT: Duration = Duration::from_secs(2);
 /// Judging more tables than this can take long enough to delay the lease's renewal.
@@ -225,6 +227,13 @@ impl Driver {
                     Ok(Answer::Connected(continuity, connection))
                 });
             }
+            Effect::CheckSwitch(topology, switch_point) => {
+                let link = self.link.clone();
+                self.call(async move {
+                    let answers = promotion::ask_nodes(&link, &topology, switch_point).await;
+                    Ok(Answer::Event(Event::SwitchChecked(answers)))
+                });
+            }
             Effect::Update(history, update) => {
                 let updated = self.updater(history).update(update);
                 self.call(async move { Ok(Answer::Event(Event::Updated(updated.await?))) });
@@ -269,14 +278,15 @@ impl Driver {
         self.call(keep_session(session.clone(), self.current.expect()));
         self.attachment = Some(Attachment {
             stream,
-            session,
             open: OpenFeed {
+                session: Arc::downgrade(&session),
                 feed,
                 checkpoint: Default::default(),
                 compared: Arc::default(),
                 events: event_sender,
                 barriers,
             },
+            session,
             events,
             barrier_requests,
             barrier_callers: Vec::new(),

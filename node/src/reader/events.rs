@@ -27,6 +27,8 @@ pub enum Event {
     BackedOff,
     Backlog(Option<Backlog>),
     Connected(Continuity),
+    /// One for each node that was asked. `None` for one that did not answer.
+    SwitchChecked(Vec<Option<pb::CheckSwitchResponse>>),
     /// The coordinators have logged an update, and this topology shows it.
     Updated(Arc<Topology>),
     Attached {
@@ -79,6 +81,8 @@ pub enum Effect {
     DiscardBacklog,
     /// [`Event::Connected`], for the source that this topology knows.
     Connect(Arc<Topology>),
+    /// [`Event::SwitchChecked`], for the nodes of this topology and this switch point.
+    CheckSwitch(Arc<Topology>, Lsn),
     /// [`Event::Updated`]
     Update(History, Update),
     /// [`Event::Attached`]. It also starts a feed.
@@ -145,6 +149,8 @@ pub enum Problem {
     Failed(String),
     /// The history is lost, and only an operator may begin another.
     Halted(pb::Cause),
+    /// Only an old primary answers, and only an operator may go back to it.
+    OldPrimary,
     Detaching,
     Detached,
 }
@@ -157,6 +163,11 @@ impl fmt::Display for Problem {
                 f,
                 "halted, because the history is lost ({cause}). \
                  Run `watchd source attach` to begin a new one, in which every consumer gets a repair or a resync"
+            ),
+            Self::OldPrimary => f.write_str(
+                "only an old primary answers, which lacks what was committed since the failover. \
+                 Start the new primary, or add it to --postgres. To give up those commits instead, \
+                 run `watchd source attach`",
             ),
             Self::Detaching => f.write_str("letting go of the source"),
             Self::Detached => f.write_str(Topology::DETACHED),

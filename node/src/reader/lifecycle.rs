@@ -1,7 +1,7 @@
 //! Taking the reader's role, and getting from there to a stream of the right history.
 //!
 //! ```text
-//! Idle -> Connecting -> (BeginningHistory) -> Attaching -> Streaming
+//! Idle -> Connecting -> (CheckingSwitch) -> (RecordingSource) -> Attaching -> Streaming
 //!             ^--- CheckingBacklog <--- BackingOff <--- any failure
 //! ```
 //!
@@ -14,10 +14,11 @@ use std::time::Duration;
 
 use watchd_proto::pb::update_source_request::Update;
 use watchd_proto::pb::{Attachment, Reason};
-use watchd_proto::{Epoch, History, Lease, Lsn, Moment, SessionId, Topology, pb};
+use watchd_proto::{Epoch, History, Lease, Lsn, Moment, SessionId, Topology, Version, pb};
 use watchd_source::{Backlog, Catalog, Continuity, DecodeFingerprint, SourceError};
 
 use super::events::{Effect, Event, Problem, StreamingEvent};
+use super::promotion::{Succession, decide};
 use super::streaming::Streaming;
 
 /// So that a backlog is not given up for one lost connection.
@@ -42,6 +43,10 @@ pub struct Reader {
     state: State,
     /// Why a history cannot go on, if its last stream showed that.
     lost: Option<(History, pb::Cause)>,
+    /// The most that this node has streamed, and in which history.
+    streamed: (History, pb::Sighting),
+    /// A server whose standby has been seen promoted. The coordinators may not know that yet.
+    superseded: Option<pb::SourceIdentity>,
     /// Where the slot stood when a failure first found it over budget, and when that was.
     /// It outlives the role, since a role that fails on every node is passed on every few seconds.
     stall: Option<(Lsn, Moment)>,
@@ -52,7 +57,13 @@ enum State {
     Idle,
     /// To the source that this topology knows.
     Connecting(Arc<Topology>),
-    BeginningHistory,
+    /// A standby has been promoted, and the nodes are being asked what they have.
+    CheckingSwitch(Arc<Topology>, Box<Continuity>),
+    /// The coordinators are logging a new history, or this server as the one that continues the old.
+    RecordingSource {
+        identity: pb::SourceIdentity,
+        reset_slot: bool,
+    },
     Attaching(History),
     Streaming(Box<Streaming>),
     BackingOff,
@@ -73,6 +84,8 @@ impl Reader {
             role: None,
             state: State::Idle,
             lost: None,
+            streamed: Default::default(),
+            superseded: None,
             stall: None,
             effects: Vec::new(),
         }
@@ -119,10 +132,19 @@ impl Reader {
             (Event::BackedOff, State::BackingOff) => self.start(),
             (Event::Backlog(backlog), State::CheckingBacklog) => self.keep_budget(now, backlog),
             (Event::Connected(found), State::Connecting(known)) => {
-                self.choose_history(now, &known.clone(), found);
+                self.examine(now, known.clone(), found);
             }
-            (Event::Updated(topology), State::BeginningHistory) => {
-                self.attach(now, topology.history(), true);
+            (Event::SwitchChecked(nodes), State::CheckingSwitch(known, found)) => {
+                self.follow_promotion(now, &known.clone(), *found.clone(), &nodes);
+            }
+            (Event::Updated(topology), State::RecordingSource { identity, reset_slot }) => {
+                match topology.source_identity().is_some_and(|it| it.timeline == identity.timeline)
+                {
+                    true => self.attach(now, topology.history(), *reset_slot),
+                    false => self.fail(SourceError::unavailable(
+                        "the coordinators have not logged the failover: upgrade them",
+                    )),
+                }
                 self.follow(now, topology);
             }
             (Event::Attached { floor, run }, &State::Attaching(history)) => {
@@ -213,11 +235,74 @@ impl Reader {
         }
     }
 
-    fn choose_history(&mut self, now: Moment, topology: &Topology, found: Continuity) {
+    fn examine(&mut self, now: Moment, topology: Arc<Topology>, mut found: Continuity) {
+        let source = topology.source.as_ref();
+        self.lost.take_if(|(lost, _)| *lost != topology.history());
+        self.superseded.take_if(|old| Some(&*old) != topology.source_identity());
+        if found.is_old_primary || self.superseded.as_ref() == Some(&found.identity) {
+            if !source.is_some_and(|it| it.may_end) {
+                return self.back_off(Problem::OldPrimary);
+            }
+            self.superseded = None;
+            found.loss =
+                Some(Reason::HistoryForked.because("an operator went back to an old primary"));
+        } else if let Some(promotion) = found.promotion {
+            self.superseded = topology.source_identity().cloned();
+            let kept = Version { history: topology.history(), lsn: promotion.switch_point };
+            found.loss.iter_mut().for_each(|cause| cause.lost_after = Some(kept.into()));
+            if self.lost.is_none() && source.is_some_and(|it| it.listed) {
+                let ask = Effect::CheckSwitch(topology.clone(), promotion.switch_point);
+                return self.enter(State::CheckingSwitch(topology, Box::new(found)), ask);
+            }
+        }
+        self.choose_history(now, &topology, found, None);
+    }
+
+    fn follow_promotion(
+        &mut self,
+        now: Moment,
+        topology: &Topology,
+        found: Continuity,
+        nodes: &[Option<pb::CheckSwitchResponse>],
+    ) {
+        let history = topology.history();
+        // Its checkpoint and its tables may be newer than when the connection began.
+        if (self.topology.history(), self.topology.source_identity())
+            != (history, topology.source_identity())
+        {
+            return self
+                .fail(SourceError::unavailable("an earlier connection's update has arrived late"));
+        }
+        let promotion = found.promotion.expect("only a promotion has a switch point");
+        let (streamed_in, streamed) = self.streamed;
+        let streamed = if streamed_in == history { streamed } else { pb::Sighting::default() };
+        let branch = match decide(&self.topology, promotion, streamed, nodes) {
+            Succession::SameHistory => {
+                tracing::info!(switch_point = %promotion.switch_point, "a standby was promoted, and the history goes on");
+                let state =
+                    State::RecordingSource { identity: found.identity.clone(), reset_slot: false };
+                return self
+                    .enter(state, Effect::Update(history, Update::Promoted(found.identity)));
+            }
+            Succession::Branch(run) => {
+                let cause = found.loss.clone();
+                Some(pb::Branch { history: history.0, lsn: promotion.switch_point.0, run, cause })
+            }
+            Succession::NewHistory => None,
+        };
+        self.choose_history(now, topology, found, branch);
+    }
+
+    fn choose_history(
+        &mut self,
+        now: Moment,
+        topology: &Topology,
+        found: Continuity,
+        branch: Option<pb::Branch>,
+    ) {
         let history = topology.history();
         let known = topology.source.as_ref();
         let is_same = known.is_some_and(|known| known.identity.as_ref() == Some(&found.identity));
-        self.lost.take_if(|(lost, _)| *lost != history);
         let cause = match known {
             None => Some(Reason::Initial.because("the cluster is new")),
             Some(_) => found.loss.or_else(|| self.lost.clone().map(|(_, cause)| cause)),
@@ -238,18 +323,23 @@ impl Reader {
         {
             return self.back_off(Problem::Halted(cause));
         }
-        if known.is_some() {
+        let reset_slot = branch.is_none() || !found.promotion.is_some_and(|it| it.has_slot);
+        if !reset_slot {
+            tracing::warn!("a new history begins, and consumers undo what was lost: {cause}");
+        } else if known.is_some() {
             tracing::error!(
                 "the history is broken, so every consumer gets a repair or a resync: {cause}"
             );
         }
+        let state = State::RecordingSource { identity: found.identity.clone(), reset_slot };
         let begun = pb::NewHistory {
             identity: Some(found.identity),
             keeps_tables: matches!(cause.reason(), Reason::SlotLost | Reason::HistoryForked),
             cause: Some(cause),
             slot: Some(found.slot),
+            branch,
         };
-        self.enter(State::BeginningHistory, Effect::Update(history, Update::NewHistory(begun)));
+        self.enter(state, Effect::Update(history, Update::NewHistory(begun)));
     }
 
     fn attach(&mut self, now: Moment, history: History, reset_slot: bool) {
@@ -261,7 +351,12 @@ impl Reader {
 
     fn stream(&mut self, now: Moment, event: Option<StreamingEvent>) {
         let State::Streaming(streaming) = &mut self.state else { return };
-        match streaming.handle(now, event) {
+        let effects = streaming.handle(now, event);
+        let (history, known) = self.streamed;
+        if history != streaming.history || known.through <= streaming.sighting().through {
+            self.streamed = (streaming.history, streaming.sighting());
+        }
+        match effects {
             Ok(effects) => self.effects.extend(effects.into_iter().map(Effect::Streaming)),
             Err(error) => self.fail(error),
         }
@@ -273,6 +368,9 @@ impl Reader {
                 SourceError::HistoryLost(cause) => Some((streaming.history, cause.clone())),
                 _ => None,
             };
+            if matches!(error, SourceError::Superseded(_)) {
+                self.superseded = self.topology.source_identity().cloned();
+            }
         }
         self.back_off(Problem::Failed(error.to_string()));
     }

@@ -16,6 +16,7 @@ pub(crate) mod driver;
 mod events;
 mod lifecycle;
 mod plan;
+mod promotion;
 pub(crate) mod role;
 mod schema_checks;
 mod schema_tracker;

@@ -1,7 +1,7 @@
 //! What the rest of the node sees of its reader.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -10,7 +10,7 @@ use tonic::Status;
 use watchd_net::clock;
 use watchd_net::cluster::Link;
 use watchd_proto::{Epoch, History, Lease, Lsn, TableId, pb};
-use watchd_source::{Claimant, SourceError, SourceStatus};
+use watchd_source::{Claimant, Session, SourceError, SourceStatus};
 
 use super::events::{Event, Problem};
 use crate::feed::{Feed, RepairFence};
@@ -19,6 +19,7 @@ use crate::feed::{Feed, RepairFence};
 pub const CUT_OFF_AFTER: Duration = Duration::from_millis(2500);
 /// A barrier that fails ends the stream, so one is tried only this often for the report's sake.
 const BARRIER_RETRY: Duration = Duration::from_secs(10);
+const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(1);
 pub const BARRIERS_WAITING_MAX: usize = 16_384;
 
 /// With the caller's number.
@@ -64,6 +65,8 @@ pub(super) struct OpenFeed {
     /// To the reader.
     pub events: mpsc::Sender<Event>,
     pub barriers: mpsc::Sender<BarrierRequest>,
+    /// It must not keep the source's connection open.
+    pub session: Weak<dyn Session>,
 }
 
 /// For reports alone. The reader decides nothing by it.
@@ -158,9 +161,16 @@ impl Role {
 
     pub async fn barrier(&self, caller: u64) -> Result<pb::BarrierResponse, Status> {
         let (request, answer) = oneshot::channel();
-        if let Err(mpsc::error::TrySendError::Full(_)) =
-            self.feed()?.barriers.try_send((caller, request))
-        {
+        let OpenFeed { barriers, session, .. } = self.feed()?;
+        if let Some(session) = session.upgrade().filter(|_| !self.has_lease()) {
+            tokio::time::timeout(CONFIRMATION_TIMEOUT, session.confirm_primary()).await.map_err(|_| {
+                Status::unavailable(
+                    "the reader reaches neither the coordinators nor all of the source's standbys, \
+                     so it cannot rule out a failover",
+                )
+            })?;
+        }
+        if let Err(mpsc::error::TrySendError::Full(_)) = barriers.try_send((caller, request)) {
             let full = format!("{BARRIERS_WAITING_MAX} barriers are waiting already");
             return Err(Status::resource_exhausted(full));
         }
@@ -222,7 +232,7 @@ impl Role {
             Err((history, problem)) => pb::ReaderReport {
                 history: history.0,
                 problem: problem.to_string(),
-                halted: matches!(problem, Problem::Halted(_)),
+                halted: matches!(problem, Problem::Halted(_) | Problem::OldPrimary),
                 ..report
             },
         }

@@ -14,7 +14,8 @@ use watchd_proto::{
 };
 use watchd_source::memory::MemorySource;
 use watchd_source::{
-    Backlog, Barrier, Catalog, Continuity, Source, SourceError, StreamEvent, Transactions,
+    Backlog, Barrier, Catalog, Continuity, Promotion, Source, SourceError, StreamEvent,
+    Transactions,
 };
 
 use super::*;
@@ -95,10 +96,34 @@ impl Script {
                 Event::Timer
             }
             "connected" => Event::Connected(Continuity {
-                identity: pb::SourceIdentity::default(),
-                slot: String::new(),
                 loss: has("slot-lost").then(|| Reason::SlotLost.because("the slot is gone")),
+                is_old_primary: has("old-primary"),
+                ..Continuity::default()
             }),
+            "promoted" => Event::Connected(Continuity {
+                identity: pb::SourceIdentity { timeline: 2, ..Default::default() },
+                loss: Some(Reason::HistoryForked.because("a standby was promoted")),
+                promotion: Some(Promotion {
+                    switch_point: Lsn(number("at")),
+                    has_slot: !has("no-slot"),
+                    followed_run: u64::from(!has("before-a-restore")),
+                }),
+                ..Continuity::default()
+            }),
+            "superseded" => {
+                Event::Failed(SourceError::Superseded("a standby has been promoted".into()))
+            }
+            "nodes-have" => {
+                let can_roll_back = !has("for-good");
+                let answer = |it: &String| {
+                    Some(pb::CheckSwitchResponse {
+                        reached: it.parse().ok()?,
+                        run: 1,
+                        can_roll_back,
+                    })
+                };
+                Event::SwitchChecked(case.args["through"].iter().map(answer).collect())
+            }
             "logged" => self.log_update(),
             "not-logged" => streaming(StreamingEvent::TablesRegistered(None)),
             "attached" => Event::Attached {
@@ -241,6 +266,9 @@ impl Script {
                 self.topology.source = Some(pb::Source { history, identity, ..Default::default() });
                 self.topology.tables.values_mut().for_each(|table| table.is_inherited = true);
             }
+            Update::Promoted(identity) => {
+                self.topology.source.as_mut().unwrap().identity = Some(identity)
+            }
             Update::Detached(_) => self.topology.attachment = pb::Attachment::Detached,
             Update::Checkpoint(_) => {
                 return Event::Streaming(StreamingEvent::CheckpointSaved { is_saved: true });
@@ -265,10 +293,14 @@ impl Script {
             Effect::TakeRole(..) => "take the role".into(),
             Effect::Report(problem) => format!("report: {problem}"),
             Effect::Connect(_) => "Connect".into(),
+            Effect::CheckSwitch(_, at) => format!("ask the nodes about {}", at.0),
             Effect::Update(history, update) => match self.update.insert(update) {
                 Update::NewHistory(new) => {
-                    format!("end history {}: {}", history.0, new.cause.clone()?)
+                    let at =
+                        String::from_iter(new.branch.iter().map(|it| format!(" at {}", it.lsn)));
+                    format!("end history {}{at}: {}", history.0, new.cause.clone()?)
                 }
+                Update::Promoted(identity) => format!("log timeline {}", identity.timeline),
                 other => format!("log {other:?}"),
             },
             Effect::Attach { history, reset_slot } => {

@@ -32,6 +32,8 @@ pub struct Streaming {
     phase: Phase,
     /// Inclusive: every change through it is in the feed.
     head: Lsn,
+    /// Inclusive: the most that the stream has brought, which a preview may have shown.
+    streamed: Lsn,
     last_commit: pb::Commit,
     budget_floor: Lsn,
     tracker: SchemaTracker,
@@ -112,6 +114,7 @@ impl Streaming {
         Self {
             history,
             head: floor,
+            streamed: Lsn(0),
             last_commit: pb::Commit::unknown(floor),
             budget_floor: Lsn(0),
             tracker: SchemaTracker::new(decode, Lsn(checkpoint.judged_through)),
@@ -141,6 +144,11 @@ impl Streaming {
 
     pub fn deadline(&self) -> Option<Moment> {
         self.deadline
+    }
+
+    /// It covers all that anybody can have had from this connection.
+    pub fn sighting(&self) -> pb::Sighting {
+        pb::Sighting { run: self.run, through: self.streamed.0, last_commit: None }
     }
 
     pub fn wants_stream(&self) -> bool {
@@ -249,6 +257,7 @@ impl Streaming {
             }
             StreamEvent::Misfit { .. } => self.effects.push(Effect::SkipMisfit),
             StreamEvent::Transactions(mut read) => {
+                self.streamed = read.through;
                 let is_rest = std::mem::take(&mut self.has_spilled);
                 read.follow_no_ddl &= read.disputed.is_empty();
                 self.dispute(std::mem::take(&mut read.disputed), read.through);

@@ -66,8 +66,9 @@ pub async fn serve(
         }
         _ = tokio::time::timeout(CATCH_UP_POLL, frontiers.changed()).await;
     }
-    let layout = store.frontier().layouts.get(&table).cloned();
-    let layout = layout
+    let frontier = store.frontier();
+    let layout = (frontier.layouts.get(&table).cloned())
+        .filter(|_| frontier.history == pinned.history)
         .filter(|_| all.iter().all(|it| it.replica.is_ready_for(&it.keys)))
         .ok_or_else(discarded)?;
     // The source's snapshot has shown that no DDL on columns is in doubt at that version.

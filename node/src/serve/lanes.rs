@@ -59,13 +59,17 @@ impl Wanted<'_> {
             true => has_ended && self.request.mode() != WatchMode::Unspecified,
             false => history < current && self.request.mode() >= WatchMode::Patches,
         };
-        if history != current && !reads_past {
+        // After a failover the caller goes on in the present history, once it has heard of that.
+        if history != current && (!reads_past || topology.branch_of(history).is_some()) {
             return Err(Refusal::Later(Status::unavailable("it is in another history")));
         }
         let mut pieces = Vec::new();
         if reads_past {
-            let is_of_history =
-                |it: &Continuity| it.past.as_ref().is_some_and(|past| past.history == history);
+            let is_of_history = |it: &Continuity| {
+                it.past
+                    .as_ref()
+                    .is_some_and(|past| past.history == history && past.lost_through.is_none())
+            };
             for replica in replicas
                 .past
                 .iter()
@@ -106,6 +110,9 @@ impl Wanted<'_> {
     /// A repair applies only to a copy that the log brings to its base, or that is in that very repair.
     fn admit(&self, piece: Piece) -> Result<LanePlan, Refusal> {
         let continuity = piece.replica.continuity();
+        if continuity.rolled_into.0 > self.request.history {
+            return Err(Refusal::Later(Status::unavailable("it is in another history")));
+        }
         let mode = self.request.mode();
         let mut repairs = repairs_of(&continuity, &piece, self.after);
         repairs.retain(|it| self.request.old || !it.is_quiet);
@@ -152,7 +159,7 @@ impl Wanted<'_> {
 }
 
 /// The parts of `pieces` within `keys`, if they have all of those. Where two overlap, the later counts.
-fn cover(keys: &KeyRange, pieces: Vec<Piece>) -> Option<Vec<Piece>> {
+pub fn cover(keys: &KeyRange, pieces: Vec<Piece>) -> Option<Vec<Piece>> {
     if keys.is_empty() {
         let piece = pieces.into_iter().rfind(|piece| piece.keys.contains(&keys.start.0))?;
         return Some(vec![Piece { keys: keys.clone(), ..piece }]);

@@ -3,6 +3,7 @@
 mod checksum;
 mod lanes;
 mod limits;
+mod lost_events;
 mod replicas;
 mod resyncs;
 mod rows;

@@ -93,7 +93,7 @@ impl LocalReplicas {
                     .take_if(|it: &mut Pinned<'_>| frontier.observed_from(table, it.lsn) != it.lsn);
             }
             if waiting.is_none() && frontier.through >= at_least.lsn {
-                waiting = self.store.pin(pieces)?;
+                waiting = self.store.pin(pieces)?.filter(|it| it.history == at_least.history);
             }
             // The store can be a batch ahead of the frontier, and further ahead of a held table.
             let shown = match audience {

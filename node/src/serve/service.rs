@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{self, StreamExt};
+use tokio::sync::watch;
+use tokio::task::block_in_place;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 use watchd_net::server::Grant;
@@ -16,7 +18,7 @@ use super::limits::ConcurrencyLimits;
 use super::replicas::{LocalReplicas, with_headway};
 use super::rows::RowSender;
 use super::watch::Watcher;
-use super::{checksum, seek, verify};
+use super::{checksum, lost_events, seek, verify};
 use crate::comparison::Comparer;
 use crate::follower::FeedContact;
 use crate::lease::Leases;
@@ -47,6 +49,8 @@ pub struct Service {
     pub role: Arc<CurrentRole>,
     pub leases: Leases,
     pub comparer: Comparer,
+    /// The newest revision of the topology that the node's feed follows.
+    pub followed: watch::Receiver<u64>,
 }
 
 impl Service {
@@ -107,6 +111,7 @@ impl ClusterService for Service {
 impl DataService for Service {
     type SnapshotStream = Stream<pb::SnapshotResponse>;
     type WatchStream = Stream<pb::WatchResponse>;
+    type LostEventsStream = Stream<pb::LostEventsResponse>;
     type VerifyStream = Stream<pb::VerifyResponse>;
 
     async fn snapshot(&self, request: Request<pb::SnapshotRequest>) -> Reply<Self::SnapshotStream> {
@@ -154,6 +159,20 @@ impl DataService for Service {
         subscribers::check_sighting(&role, request.into_inner()).await.map(Response::new)
     }
 
+    async fn lost_events(
+        &self,
+        request: Request<pb::LostEventsRequest>,
+    ) -> Reply<Self::LostEventsStream> {
+        self.check_spans(&request, [request.get_ref().span.as_ref()].into_iter())?;
+        let replicas = self.replicas.clone();
+        let permit = self.limits.snapshots.take()?;
+        begun(stream_from(|outbox| async move {
+            let _permit = permit;
+            lost_events::serve(&replicas, request.into_inner(), outbox).await
+        }))
+        .await
+    }
+
     async fn sample(&self, request: Request<pb::SampleRequest>) -> Reply<pb::SampleResponse> {
         self.check_spans(&request, [request.get_ref().span.as_ref()].into_iter())?;
         let _permit = self.limits.snapshots.take()?;
@@ -195,6 +214,20 @@ impl PeerService for Service {
             |outbox| async move { rows.send_copy(request.into_inner(), outbox).await },
         ))
         .await
+    }
+
+    async fn check_switch(
+        &self,
+        request: Request<pb::CheckSwitchRequest>,
+    ) -> Reply<pb::CheckSwitchResponse> {
+        let pb::CheckSwitchRequest { at, revision } = request.into_inner();
+        let mut followed = self.followed.clone();
+        let has_followed = followed.wait_for(|followed| *followed >= revision).await.is_ok();
+        if !has_followed {
+            return Err(Status::unavailable("it is stopping"));
+        }
+        let at = at.unwrap_or_default().into();
+        Ok(Response::new(block_in_place(|| self.replicas.store.check_switch(at))?))
     }
 
     async fn checksum(

@@ -203,16 +203,15 @@ impl Watcher {
         Position::end_of(each.fold(self.end.0, Lsn::min))
     }
 
+    fn require_same_replicas(&self) -> Result<(), Status> {
+        let is_same = |lane: &Lane| lane.piece.replica.is_still(&lane.piece.keys, &lane.continuity);
+        self.lanes.iter().all(is_same).then_some(()).ok_or_else(discarded)
+    }
+
     fn set_goal(&mut self) -> Result<(), Status> {
         let frontier = self.frontiers.borrow_and_update().clone();
         // A table that starts over or breaks is no longer held, and what we read past its hold is void.
-        if !self
-            .lanes
-            .iter()
-            .all(|lane| lane.piece.replica.is_still(&lane.piece.keys, &lane.continuity))
-        {
-            return Err(discarded());
-        }
+        self.require_same_replicas()?;
         let visible = self.visible(&frontier);
         for table in &mut self.tables {
             if !table.is_past {
@@ -262,6 +261,8 @@ impl Watcher {
     fn read_towards(&mut self, frontier: Frontier) -> Result<(), Status> {
         let visible = self.visible(&frontier);
         let (has_more, resyncs) = self.read_logs(visible)?;
+        // A rollback may have cut the logs below this frontier.
+        self.require_same_replicas()?;
         if !resyncs.is_empty() {
             self.end_with(resyncs);
             return Ok(());

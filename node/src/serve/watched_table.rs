@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use watchd_proto::pb::{Reason, WatchMode};
-use watchd_proto::{
-    BatchBuilder, Cell, Cells, Frame, Header, Layout, Lsn, Op, Position, Span, TableId, pb,
-};
+use watchd_proto::{BatchBuilder, Frame, Header, Layout, Lsn, Op, Position, Span, TableId, pb};
 
 pub struct WatchedTable {
     pub id: TableId,
@@ -133,15 +131,9 @@ impl WatchedTable {
             shown.copy(event);
         } else if !is_difference || style.mode == WatchMode::Patches {
             let shape = self.layout.at(header.position);
-            let old = event.old().filter(|_| style.wants_old && !is_difference).map(|old| {
-                buffers.stored_old.clear();
-                let mut new = Cells(event.cells()).flatten();
-                for cell in Cells(old).flatten() {
-                    let new = new.next().filter(|_| cell == Cell::Unchanged);
-                    new.unwrap_or(cell).write(&mut buffers.stored_old);
-                }
-                shape.show(&buffers.stored_old, &mut buffers.old)
-            });
+            let old = (style.wants_old && !is_difference)
+                .then(|| event.whole_old(&mut buffers.stored_old));
+            let old = old.flatten().map(|old| shape.show(old, &mut buffers.old));
             shown.push_with_old(
                 header,
                 event.key(),

@@ -86,8 +86,14 @@ impl Writer {
             return self.replicas.retire(write, replica.id, None);
         };
         let history = History(self.meta.history);
-        let past =
-            Past { history, run: self.meta.run, layout, is_forked: false, emptied_micros: None };
+        let past = Past {
+            history,
+            run: self.meta.run,
+            layout,
+            is_forked: false,
+            emptied_micros: None,
+            lost_through: None,
+        };
         let unobserved = self.unobserved.get(&table.0).cloned().unwrap_or_default();
         self.replicas.change(write, replica, |it| {
             it.past = Some(past);

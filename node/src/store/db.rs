@@ -163,6 +163,8 @@ pub struct PastMeta {
     pub is_forked: bool,
     #[prost(int64, optional, tag = "5")]
     pub emptied_micros: Option<i64>,
+    #[prost(message, optional, tag = "6")]
+    pub lost_through: Option<pb::Position>,
 }
 
 #[derive(Clone, Copy)]

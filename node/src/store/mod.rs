@@ -22,6 +22,7 @@ mod repair;
 mod replica;
 mod replica_set;
 mod retention;
+mod rollback;
 #[cfg(test)]
 mod tests;
 mod watch_index;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use rocksdb::Snapshot;
 use watchd_proto::{
-    BATCH_BYTES_TARGET, Batch, BatchBuilder, Header, Key, Lsn, Malformed, Position, Shape, pb,
+    BATCH_BYTES_TARGET, Batch, BatchBuilder, Header, History, Key, Lsn, Malformed, Position, Shape,
+    Version, pb,
 };
 
 use super::db::{
@@ -22,6 +23,7 @@ pub struct Pinned<'a> {
     store: &'a Store,
     snapshot: Arc<DbSnapshot>,
     /// The version of every row in here.
+    pub history: History,
     pub lsn: Lsn,
 }
 
@@ -42,11 +44,17 @@ impl Store {
         let meta: Meta = decode(snapshot.borrow_dependent().get(META)?)?.unwrap_or_default();
         let usable =
             meta.is_whole() && pieces.iter().all(|piece| piece.replica.covers(&piece.keys));
-        Ok(usable.then(|| Pinned { store: self, snapshot, lsn: Lsn(meta.through) }))
+        Ok(usable.then(|| Pinned {
+            store: self,
+            snapshot,
+            history: History(meta.history),
+            lsn: Lsn(meta.through),
+        }))
     }
 
     pub fn pin_frozen(&self, rows: &FrozenRows) -> Pinned<'_> {
-        Pinned { store: self, snapshot: rows.snapshot.clone(), lsn: rows.version.lsn }
+        let Version { history, lsn } = rows.version;
+        Pinned { store: self, snapshot: rows.snapshot.clone(), history, lsn }
     }
 
     /// It shows every change that was counted before the call.

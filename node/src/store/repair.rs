@@ -234,6 +234,7 @@ impl Store {
                 past,
                 repairs,
                 unobserved: continuity.unobserved.clone(),
+                ..Continuity::default()
             });
         }
         Ok(Some(former))

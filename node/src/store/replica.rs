@@ -8,7 +8,7 @@
 //! | ready | no | no | everything |
 //! | stale | yes | no | its log through the break. It goes on getting changes, for its repair's sake. |
 //! | stranded | yes | yes | the same, in a history that has ended |
-//! | a former one | if its table's id has ended | yes, with no rows | its log, which may lead into a later history |
+//! | a former one | if its table's id has ended | yes, with no rows | its log, which may lead into a later history, or be what a failover lost |
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -55,6 +55,8 @@ pub struct Past {
     pub is_forked: bool,
     /// When it gave up its rows, if it has.
     pub emptied_micros: Option<i64>,
+    /// Inclusive: its log is what a failover has lost, through here. No watch reads that.
+    pub lost_through: Option<Position>,
 }
 
 /// All that says how far a replica's log can be trusted.
@@ -67,6 +69,8 @@ pub struct Continuity {
     pub repairs: Vec<pb::RepairWindow>,
     /// The versions in its log that get no progress, besides its table's and its repairs'.
     pub unobserved: pb::Unobserved,
+    /// The history that it has been rolled into since the node started. Its log is of no earlier one.
+    pub rolled_into: History,
 }
 
 impl Continuity {
@@ -213,6 +217,16 @@ impl Log {
         floor
     }
 
+    /// Accounts for the removal of every event above `last`, which is one of its own or zero.
+    pub fn cut_after(&mut self, last: Position) {
+        self.last = last;
+        self.tail.clear();
+        self.tail_after = last;
+        let whole = self.segments.partition_point(|segment| segment.through < last);
+        self.segments.truncate(if last > self.floor { whole + 1 } else { 0 });
+        self.segments.back_mut().into_iter().for_each(|segment| segment.through = last);
+    }
+
     /// Drops the oldest batch from memory.
     pub fn shorten_tail(&mut self) {
         let oldest = self.tail.pop_front().unwrap_or_default();
@@ -255,6 +269,7 @@ impl Replica {
             layout: Arc::new(Layout::new(past.layout)),
             is_forked: past.is_forked,
             emptied_micros: past.emptied_micros,
+            lost_through: past.lost_through.map(Into::into),
         });
         let ReplicaMeta { broken, repairs, unobserved, .. } = stored;
         {
@@ -263,7 +278,8 @@ impl Replica {
             log.cause = stored.cause;
             log.horizon_micros = stored.horizon_micros.unwrap_or_else(|| micros_of(wall_clock()));
             log.parts = stored.parts.into_iter().map(|part| Span::from(part).keys).collect();
-            log.continuity = Arc::new(Continuity { broken, past, repairs, unobserved });
+            log.continuity =
+                Arc::new(Continuity { broken, past, repairs, unobserved, ..Continuity::default() });
         }
         replica.index_log()?;
         Ok(replica)
@@ -307,7 +323,7 @@ impl Replica {
     pub(super) fn record(&self, write: &mut WriteBatch) {
         let log = self.log.lock();
         let part = |keys: &KeyRange| Span { table: self.span.table, keys: keys.clone() }.into();
-        let Continuity { broken, past, mut repairs, unobserved } =
+        let Continuity { broken, past, mut repairs, unobserved, .. } =
             Continuity::clone(&log.continuity);
         repairs.retain(|repair| repair.before >= log.floor.lsn.0);
         let past = past.map(|past| PastMeta {
@@ -316,6 +332,7 @@ impl Replica {
             layout: past.layout.stored.clone(),
             is_forked: past.is_forked,
             emptied_micros: past.emptied_micros,
+            lost_through: past.lost_through.map(Into::into),
         });
         let meta = ReplicaMeta {
             layout_revision: self.layout_revision,
@@ -382,7 +399,7 @@ impl Replica {
                 || (after < log.floor).then(|| LogRead::BelowFloor(log.cause.clone()));
             (!log.covers(keys)).then_some(LogRead::Retired).or_else(below_floor)
         };
-        {
+        let rolled_into = {
             let log = self.log.lock();
             if let Some(refusal) = refusal(&log) {
                 return Ok(refusal);
@@ -405,11 +422,16 @@ impl Replica {
                     batches,
                 });
             }
-        }
+            log.continuity.rolled_into
+        };
         let batches =
             block_in_place(|| self.db.batches_after((Family::Log, self.id), after, bytes, None))?;
-        // Looked at again, since a trim may have run while we read.
-        match refusal(&self.log.lock()) {
+        // Looked at again, since a trim or a rollback may have run while we read.
+        let log = self.log.lock();
+        let refusal = refusal(&log)
+            .or((log.continuity.rolled_into != rolled_into).then_some(LogRead::Retired));
+        drop(log);
+        match refusal {
             Some(refusal) => Ok(refusal),
             None if batches.is_empty() => Err(watchd_proto::Malformed("log").into()),
             None if with_old => Ok(LogRead::Events { batches, are_all: false }),

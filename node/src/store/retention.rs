@@ -45,7 +45,8 @@ impl Store {
             let continuity = replica.continuity();
             let emptied = continuity.past.as_ref().and_then(|past| past.emptied_micros);
             let base = continuity.repairs.last().map(|last| Position::end_of(Lsn(last.after)));
-            emptied.is_some_and(|emptied| emptied < oldest_kept || base < Some(replica.floor()))
+            let is_trimmed = base.is_some_and(|base| base < replica.floor());
+            emptied.is_some_and(|emptied| emptied < oldest_kept || is_trimmed)
         };
         self.replicas().past.iter().filter(is_spent).try_for_each(|it| self.discard(it, None))
     }

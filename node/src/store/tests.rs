@@ -7,7 +7,7 @@ use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::Reason;
 use watchd_proto::{
     Batch, BatchBuilder, Cell, Cells, Header, History, KeyRange, Lsn, Op, Position, RangeId, Span,
-    TableId, pb,
+    TableId, Version, pb,
 };
 
 use super::replica::Replica;
@@ -413,4 +413,51 @@ fn a_repair_logs_exactly_what_differs_after_the_old_log_and_survives_a_restart()
     );
     let [repair] = &replica(&store).continuity().repairs.clone()[..] else { panic!() };
     assert_eq!((repair.after, repair.before, repair.missed()), (20, 60, pb::Missed::Any));
+}
+
+fn fail_over(store: &Store, lsn: u64) {
+    let branches = vec![pb::Branch { history: 1, lsn, run: 1, cause: None }];
+    let ranges = assigned(&[(RANGE.0, KeyRange::default())], 0);
+    let assignment =
+        Assignment { history: History(2), branches, revision: 2, ranges, ..Assignment::default() };
+    store.assign(&assignment).unwrap();
+}
+
+#[test]
+fn a_rollback_cuts_a_batch_and_a_transaction_and_outlasts_a_restart() {
+    let (dir, store) = ready();
+    feed(&store, &[(20, 0, Op::Insert, 1, Some("a")), (20, 1, Op::Insert, 2, Some("b"))], 20);
+    let (kept, lost) = ((30, 0, Op::Update, 1, Some("c")), (40, 0, Op::Update, 1, Some("d")));
+    feed(
+        &store,
+        &[kept, lost, (40, 1, Op::Delete, 2, Some("")), (40, 2, Op::Insert, 3, Some("e"))],
+        40,
+    );
+    feed(&store, &[(50, 0, Op::Update, 1, Some("f")), (50, 1, Op::Insert, 2, Some("g"))], 40);
+    let answer = store.check_switch(Version { history: History(1), lsn: Lsn(35) }).unwrap();
+    assert_eq!((answer.reached, answer.can_roll_back), (50, true));
+
+    fail_over(&store, 35);
+    assert_eq!(rows(&store), Some((35, "1=c 2=b".into())));
+    assert_eq!(log_after(&store, 20), Ok(vec![(30, 0)]));
+    assert_eq!(log_after(&store, 30), Ok(vec![]));
+    feed(&store, &[(38, 0, Op::Insert, 4, Some("h"))], 38);
+    drop(store);
+    let store = Store::open(dir.path()).unwrap();
+    assert_eq!(rows(&store), Some((38, "1=c 2=b 4=h".into())));
+    assert_eq!(log_after(&store, 20), Ok(vec![(30, 0), (38, 0)]));
+    let past = store.replicas().past[0].continuity().past.clone().unwrap();
+    assert_eq!(past.lost_through, Some(Position { lsn: Lsn(50), ordinal: 1 }));
+}
+
+#[test]
+fn a_replica_that_cannot_roll_back_says_so_and_is_given_up() {
+    for (events, switch_point) in [(&[(20, 0, Op::Truncate, 0, Some(""))][..], 15), (&[], 5)] {
+        let (_dir, store) = ready();
+        feed(&store, events, 20);
+        let at = Version { history: History(1), lsn: Lsn(switch_point) };
+        assert!(!store.check_switch(at).unwrap().can_roll_back);
+        fail_over(&store, switch_point);
+        assert!(store.replicas().loaded.is_empty());
+    }
 }

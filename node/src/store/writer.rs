@@ -26,6 +26,8 @@ pub struct Assignment {
     pub history: History,
     /// Why the history before it ended.
     pub cause: pb::Cause,
+    /// The earlier histories that it continues.
+    pub branches: Vec<pb::Branch>,
     pub revision: u64,
     pub ranges: BTreeMap<RangeId, Assigned>,
     /// The tables whose logs outlive their ids.
@@ -43,6 +45,8 @@ pub struct Writer {
     tracked: BTreeMap<TableId, u64>,
     /// The held tables that have had changes from an earlier feed since their holds began.
     held_across_feeds: BTreeSet<u64>,
+    /// Why the next feed may have a gap, until it has begun.
+    failover: Option<pb::Cause>,
     feed: u64,
     frontier_unpublished: bool,
 
@@ -64,6 +68,7 @@ impl Writer {
             db,
             tracked: BTreeMap::new(),
             held_across_feeds: BTreeSet::new(),
+            failover: None,
             feed: 0,
             frontier_unpublished: true,
             tails: VecDeque::new(),
@@ -88,9 +93,12 @@ impl Writer {
     }
 
     pub fn assign(&mut self, assignment: &Assignment) -> Result<(), StoreError> {
-        let Assignment { history, cause, revision, ranges, ended } = assignment;
+        let Assignment { history, cause, branches, revision, ranges, ended } = assignment;
         let mut write = WriteBatch::default();
-        if self.meta.history != history.0 {
+        if let Some(branch) = branches.iter().find(|it| it.history == self.meta.history) {
+            self.roll_back(&mut write, branch, *history)?;
+            self.failover = Some(cause.clone());
+        } else if self.meta.history != history.0 {
             self.end_history(&mut write, cause);
             self.meta = Meta { history: history.0, ..Meta::default() };
         }
@@ -166,8 +174,14 @@ impl Writer {
                 self.held_across_feeds.extend(self.meta.held.keys());
             }
             self.meta.run = start.run;
+            let failover = self.failover.take();
             if start.gap {
-                self.skip_gap(&mut changes.write, through, last_commit.unwrap_or_default());
+                self.skip_gap(
+                    &mut changes.write,
+                    failover,
+                    through,
+                    last_commit.unwrap_or_default(),
+                );
             }
         }
         if let Some(tables) = tables {
@@ -230,12 +244,19 @@ impl Writer {
     }
 
     /// Moves to a feed that does not reach back to us. Every replica needs a repair.
-    fn skip_gap(&mut self, write: &mut WriteBatch, through: Lsn, last_commit: pb::Commit) {
-        let cause = Reason::SlotAdvanced.because(format!(
+    fn skip_gap(
+        &mut self,
+        write: &mut WriteBatch,
+        failover: Option<pb::Cause>,
+        through: Lsn,
+        last_commit: pb::Commit,
+    ) {
+        let advanced = Reason::SlotAdvanced.because(format!(
             "the replication slot is past {}, where a node had stopped: \
              it was advanced or recreated, or the WAL budget ran out",
             Lsn(self.meta.through)
         ));
+        let cause = failover.unwrap_or(advanced);
         self.fed_replicas().iter().for_each(|replica| self.cut_off(write, replica, &cause));
         self.replicas.retire_loads(write, |_| true);
         self.meta.through = through.0;

@@ -29,6 +29,7 @@ pub enum Bug {
     IgnoredDamage,
     IgnoredRewrite,
     MissedDifference,
+    PastSwitchPoint,
 }
 
 /// A step that makes something durable.

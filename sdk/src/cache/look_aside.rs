@@ -5,9 +5,9 @@
 //! loader saw each of those commits. Both steps and every invalidation hold one lock, so a commit
 //! either stops the fill or finds its entry.
 //!
-//! Entries belong to a generation, which ends with the copy, and at a resync, a truncate, an alter
-//! or a repair. A fill that outlasts its generation is cancelled, and the next generation takes no
-//! fill before its first progress. Only after a repair does it inherit the entries: the repair's
+//! Entries belong to a generation, which ends with the copy, and at a resync, a truncate, an alter,
+//! a repair or a new history. A fill that outlasts its generation is cancelled, and the next generation takes no
+//! fill before its first progress. Only after the last two does it inherit the entries: the repair's
 //! differences drop those that are wrong, but have no commit by which to judge a fill.
 
 use std::collections::HashMap;
@@ -158,6 +158,13 @@ impl<V> LookAsideWriter<V> {
             ended: CancellationToken::new(),
         }))
     }
+
+    /// Begins a generation that inherits the entries.
+    fn cancel_fills(&mut self) {
+        let next = Self::new(&self.0.store, self.0.keeps_fills);
+        next.0.id.store(self.0.id.load(Ordering::SeqCst), Ordering::SeqCst);
+        *self = next;
+    }
 }
 
 impl<V> Drop for LookAsideWriter<V> {
@@ -170,7 +177,7 @@ impl<V> Drop for LookAsideWriter<V> {
 
 impl<V: Send + Sync + 'static> CacheWriter<V> for LookAsideWriter<V> {
     fn apply(&mut self, signal: &Signal) -> Flow {
-        let Generation { id, store, keeps_fills, fills, .. } = &*self.0;
+        let Generation { store, keeps_fills, fills, .. } = &*self.0;
         match (signal, signal.record()) {
             (Signal::Event(event), Some(record)) => {
                 let mut fills = fills.lock();
@@ -187,11 +194,7 @@ impl<V: Send + Sync + 'static> CacheWriter<V> for LookAsideWriter<V> {
             (Signal::Row(record) | Signal::Remove(record), _) => {
                 self.0.invalidate(store.tables.shard_key_of(record))
             }
-            (Signal::Repair(_), _) => {
-                let next = Self::new(store, *keeps_fills);
-                next.0.id.store(id.load(Ordering::SeqCst), Ordering::SeqCst);
-                *self = next;
-            }
+            (Signal::Repair(_), _) => self.cancel_fills(),
             (Signal::Event(_) | Signal::Resync(..) | Signal::Alter(_), _) => {
                 *self = Self::new(store, *keeps_fills)
             }
@@ -201,6 +204,10 @@ impl<V: Send + Sync + 'static> CacheWriter<V> for LookAsideWriter<V> {
     }
 
     fn publish(&mut self, version: Version) -> Arc<dyn Contents<V>> {
+        // After a failover, they may be waiting for a version that will never come.
+        if self.0.progress.borrow().is_some_and(|last| last.history != version.history) {
+            self.cancel_fills();
+        }
         self.0.fills.lock().reached = Some(version);
         self.0.progress.send_replace(Some(version));
         self.0.clone()

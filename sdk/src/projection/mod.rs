@@ -235,12 +235,15 @@ impl<V: Send + Sync + 'static> Projection<V> {
 
     /// Waits for `version`. `None` if its history has ended, so that it will never come.
     async fn reach(&self, version: Version) -> Result<Option<VersionedContents<V>>, Error> {
-        let contents = self
-            .wait_until(|contents| {
-                contents.version >= version || contents.version.history > version.history
-            })
-            .await?;
-        Ok((contents.version >= version).then_some(contents))
+        // A failover may keep the version, in the history that follows.
+        let carry = |version| self.client.link().topology().carry(version);
+        let order = |held: Version| {
+            held.partial_cmp(&version).or_else(|| carry(held).partial_cmp(&carry(version)))
+        };
+        let is_settled =
+            |held: Version| order(held).map_or(held.history > version.history, |it| it.is_ge());
+        let contents = self.wait_until(|contents| is_settled(contents.version)).await?;
+        Ok(order(contents.version).is_some().then_some(contents))
     }
 
     async fn prove(

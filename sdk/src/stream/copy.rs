@@ -55,6 +55,17 @@ impl ConsumerCopy {
         self.last_repair.is_some_and(|known| known < table.last_repair(keys))
     }
 
+    /// Inclusive: how far any of its keys are.
+    pub fn furthest(&self) -> Position {
+        self.ahead.iter().map(|(_, lsn)| Position::end_of(*lsn)).fold(self.after, Position::max)
+    }
+
+    /// All that it had above `end` has been undone.
+    pub fn roll_back(&mut self, end: Position) {
+        self.after = self.after.min(end);
+        self.ahead.iter_mut().for_each(|(_, lsn)| *lsn = end.lsn.min(*lsn));
+    }
+
     /// Another replica may have other repairs.
     pub fn forget_patches_ahead(&mut self) {
         self.alters.clear();

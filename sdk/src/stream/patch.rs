@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use watchd_proto::{BatchBuilder, Cell, Header, Malformed, Row, Version, pb};
+use watchd_proto::{Cell, Malformed, Row, Version, pb};
 
-use super::signal::{Cause, Record, Table};
+use super::signal::{Cause, Event, Record, Table};
 
 /// Columns were dropped, renamed or added. For every row that you hold: drop, rename all at once,
 /// and add. A [`Signal::Schema`](crate::Signal::Schema) follows.
@@ -78,9 +78,7 @@ impl Alter {
     /// The same for a row with its key.
     #[doc(hidden)]
     pub fn apply_to_record(&self, record: &Record) -> Result<Record, Malformed> {
-        let mut frame = BatchBuilder::default();
-        frame.push(Header::default(), record.encoded_key(), self.apply(&record.row).cells());
-        Record::new(&self.table, frame.finish())
+        Record::of(&self.table, record.encoded_key(), &self.apply(&record.row))
     }
 
     #[doc(hidden)]
@@ -119,12 +117,15 @@ pub struct Repair {
     pub cause: Cause,
     /// The events that do not come.
     pub missed: Missed,
+    /// If it undoes commits that a failover has lost: their events, if the nodes could tell.
+    #[doc(hidden)]
+    pub lost_events: Option<Arc<[Event]>>,
 }
 
 impl Repair {
     #[doc(hidden)]
     pub fn new(table: Table, cause: Cause, missed: Missed) -> Self {
-        Self { table, cause, missed }
+        Self { table, cause, missed, lost_events: None }
     }
 }
 

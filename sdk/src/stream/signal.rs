@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use watchd_proto::{
-    Batch, Cell, Cursor, History, KeyRange, Malformed, Op, Row, TableName, Version, pb, time_of,
+    Batch, BatchBuilder, Cell, Cursor, Header, History, KeyRange, Malformed, Op, Row, TableName,
+    Version, pb, time_of,
 };
 
 use super::patch::{Alter, Repair};
@@ -113,12 +114,18 @@ pub struct Cause {
     pub reason: &'static str,
     /// The same for people.
     pub detail: String,
+    /// After a failover: any later commits of this version's history no longer exist.
+    pub lost_after: Option<Version>,
 }
 
 impl Cause {
     #[doc(hidden)]
     pub fn new(cause: pb::Cause) -> Self {
-        Self { reason: cause.reason().word(), detail: cause.detail }
+        Self {
+            reason: cause.reason().word(),
+            detail: cause.detail,
+            lost_after: cause.lost_after.map(Into::into),
+        }
     }
 }
 
@@ -223,15 +230,27 @@ impl Record {
     /// A delete shows only the key, whatever else its frame holds.
     fn deleted(table: &Table, frame: Batch) -> Result<Self, Malformed> {
         let mut record = Self::new(table, frame)?;
-        if let Some(whole) = record.maybe_moved_row() {
-            let mut cells = Vec::new();
-            for (index, (_, text)) in (0..).zip(whole.columns()) {
-                let text = text.filter(|_| table.schema().key.contains(&index));
-                text.map_or(Cell::Null, |text| Cell::Text(text.as_bytes())).write(&mut cells);
-            }
-            record.row = Row::new(table.schema().clone(), cells.into())?;
+        if record.maybe_moved_row().is_some() {
+            record.row = record.key_row()?;
         }
         Ok(record)
+    }
+
+    pub(crate) fn of(table: &Table, key: &[u8], row: &Row) -> Result<Self, Malformed> {
+        let mut frame = BatchBuilder::default();
+        frame.push(Header::default(), key, row.cells());
+        Self::new(table, frame.finish())
+    }
+
+    /// Its row with only the key's columns set.
+    pub(crate) fn key_row(&self) -> Result<Row, Malformed> {
+        let schema = self.table.schema();
+        let mut cells = Vec::new();
+        for (index, (_, text)) in (0..).zip(self.row.columns()) {
+            Cell::of(text.filter(|_| schema.key.contains(&index)).map(str::as_bytes))
+                .write(&mut cells);
+        }
+        Row::new(schema.clone(), cells.into())
     }
 
     /// For a delete: whether the insert that follows is the same row, whose key an update changed.

@@ -19,6 +19,7 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 impl DataService for Service {
     type SnapshotStream = Updates<pb::SnapshotResponse>;
     type WatchStream = Updates<pb::WatchResponse>;
+    type LostEventsStream = Updates<pb::LostEventsResponse>;
     type VerifyStream = Updates<pb::VerifyResponse>;
 
     async fn snapshot(&self, request: Request<pb::SnapshotRequest>) -> Reply<Self::SnapshotStream> {
@@ -91,6 +92,13 @@ impl DataService for Service {
             unseen,
             run: 0,
         }))
+    }
+
+    async fn lost_events(
+        &self,
+        _: Request<pb::LostEventsRequest>,
+    ) -> Reply<Self::LostEventsStream> {
+        not_simulated()
     }
 
     async fn sample(&self, _: Request<pb::SampleRequest>) -> Reply<pb::SampleResponse> {

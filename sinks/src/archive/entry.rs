@@ -77,6 +77,12 @@ fn row_json(row: &Row) -> Option<String> {
     String::from_utf8(json).ok()
 }
 
+fn cause_json(reason: &str, cause: &Cause) -> serde_json::Value {
+    let lost_after = cause.lost_after.map(|version| ("lost_after", version.to_string()));
+    let fields = [("reason", reason.to_owned()), ("detail", cause.detail.clone())];
+    fields.into_iter().chain(lost_after).collect()
+}
+
 fn cells_of(table: &Table, row: &serde_json::Value) -> Vec<u8> {
     let mut cells = Vec::new();
     for (name, _) in table.columns() {
@@ -144,6 +150,11 @@ impl Entry {
         Some(Self { kind: "old".into(), data, ..Self::of_event(event) })
     }
 
+    /// For a repair or a gap after a failover: the last version of the ended history that the source has kept.
+    pub fn lost_after(&self) -> Option<Version> {
+        self.json()?["lost_after"].as_str()?.parse().ok()
+    }
+
     pub fn is_old_row(&self) -> bool {
         self.kind == "old"
     }
@@ -166,11 +177,10 @@ impl Entry {
 
     /// `version` is the last before it.
     pub fn of_repair(repair: &Repair, version: Option<Version>, time: SystemTime) -> Self {
-        let Cause { reason, detail, .. } = &repair.cause;
-        let missed =
-            MISSED.iter().find(|(missed, _)| *missed == repair.missed).map(|(_, word)| word);
-        let data =
-            Some(json!({ "reason": reason, "detail": detail, "missed": missed }).to_string());
+        let mut data = cause_json(repair.cause.reason, &repair.cause);
+        data["missed"] =
+            json!(MISSED.iter().find(|(missed, _)| *missed == repair.missed).map(|(_, word)| word));
+        let data = Some(data.to_string());
         Self { version, data, ..Self::new("repair", Some(repair.table.name()), time) }
     }
 
@@ -182,7 +192,7 @@ impl Entry {
         time: SystemTime,
     ) -> Self {
         let reason = if cause.reason == "initial" { "unknown" } else { cause.reason };
-        let data = Some(json!({ "reason": reason, "detail": cause.detail }).to_string());
+        let data = Some(cause_json(reason, cause).to_string());
         Self { version, data, ..Self::new("gap", Some(table), time) }
     }
 
@@ -246,7 +256,8 @@ impl Entry {
         let data = self.json()?;
         let mut reasons = (0..).map_while(|number| pb::Reason::try_from(number).ok());
         let reason = reasons.find(|reason| data["reason"] == reason.word()).unwrap_or_default();
-        Some(Cause::new(reason.because(data["detail"].as_str()?)))
+        let lost_after = self.lost_after().map(Into::into);
+        Some(Cause::new(pb::Cause { lost_after, ..reason.because(data["detail"].as_str()?) }))
     }
 
     /// The alter that gave the table `before` the columns of `after`. `None` if the entry is damaged.

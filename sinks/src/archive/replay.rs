@@ -92,6 +92,8 @@ struct Replay {
     /// The tables whose snapshot or repair has been emitted. They need every event after that.
     resynced: BTreeSet<usize>,
     until: Option<Version>,
+    /// For a consumer that no repair could make up to: the events above these are left out, since failovers lost them.
+    lost_after: Vec<Version>,
     /// The last progress, unless a resync or a repair has followed it.
     last_cursor: Option<Cursor>,
     has_ended: bool,
@@ -202,6 +204,7 @@ impl Replay {
             start,
             resynced: BTreeSet::new(),
             until,
+            lost_after: Vec::new(),
             last_cursor: None,
             has_ended: false,
         };
@@ -227,6 +230,11 @@ impl Replay {
         }
         for (index, name) in replay.archive.names.iter().enumerate() {
             replay.tables.push(replay.log.table_at(name, index, replay.seq).await?);
+        }
+        if delivery == Delivery::Events {
+            let breaks = format!("AND seq > {} AND type IN ('repair', 'gap')", replay.seq);
+            let breaks = replay.log.entries(&breaks).await?;
+            replay.lost_after.extend(breaks.iter().filter_map(|(_, entry)| entry.lost_after()));
         }
         if replay.seq > 0 {
             replay.unannounced.extend(0..replay.tables.len());
@@ -324,9 +332,10 @@ impl Replay {
         Ok(())
     }
 
-    /// Whether the replay starts after this version, or this time.
+    /// Whether the replay starts after this version or this time, or leaves the version out.
     fn skips(&self, index: usize, version: Version, time: SystemTime) -> bool {
         match self.start {
+            _ if self.lost_after.iter().any(|kept| version > *kept) => true,
             _ if self.resynced.contains(&index) => false,
             Start::Beginning => false,
             Start::After(start) => version <= start,

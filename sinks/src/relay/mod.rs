@@ -7,6 +7,7 @@ mod delivery;
 mod message;
 mod moves;
 mod nats;
+mod phantoms;
 mod renames;
 mod settings;
 mod webhook;
@@ -25,6 +26,7 @@ pub use self::message::Columns;
 use self::message::{ColumnIndexes, Message, RowOrigin};
 use self::moves::MoveDetector;
 use self::nats::{Bucket, Nats};
+use self::phantoms::Phantoms;
 use self::renames::Renames;
 use self::settings::Address;
 pub use self::settings::{Destination, Origin, Settings};
@@ -179,6 +181,28 @@ impl RelaySink {
         Ok(Some((cursor, start_with)))
     }
 
+    /// `None` unless `cause` is a failover that has ended the history which the relay is in.
+    fn phantoms(&self, cause: &Cause) -> Option<Phantoms<'_>> {
+        // A replay leaves them out.
+        let lost_after =
+            cause.lost_after.filter(|_| matches!(self.settings.origin, Origin::Cluster { .. }))?;
+        let is_of_that_history = |(at, _): &(Version, u64)| at.history == lost_after.history;
+        let committed = self.committed.as_ref().map(|(cursor, _)| (cursor.version(), u64::MAX));
+        let committed = Some(committed.filter(is_of_that_history)?);
+        let sent_here = self.sent_event.filter(is_of_that_history);
+        let sent = if sent_here > committed { sent_here } else { committed };
+        let table = self.settings.table.name();
+        Some(Phantoms { table, lost_after, sent, may_be_more: sent_here.is_none() })
+    }
+
+    fn report_phantoms(&self, cause: &Cause, lost: Option<&[Event]>) {
+        let Some(phantoms) = self.phantoms(cause) else { return };
+        match lost.zip(self.indexes.as_ref().ok()) {
+            Some((lost, indexes)) => phantoms.report_each(lost, indexes, self.source),
+            None => phantoms.report_versions(),
+        }
+    }
+
     async fn handle_gap(&mut self, cause: &Cause) -> Result<(), SinkError> {
         let Settings { table, origin, accepts_gaps, .. } = &*self.settings;
         let now = match origin {
@@ -194,12 +218,14 @@ impl RelaySink {
         };
         // The gap may be that another database has become the source.
         self.source = now.as_ref().map_or(self.source, Cursor::source);
+        self.report_phantoms(cause, None);
+        let committed = self.committed.as_ref().map(|(cursor, _)| cursor.version());
+        // After a failover, the source has other commits from the switch point on.
+        let after = cause.lost_after.filter(|kept| Some(*kept) < committed).or(committed);
         self.accept_loss(&format!(
             "the inserts into {}{}{} are missing ({}: {})",
             table.name(),
-            self.committed
-                .as_ref()
-                .map_or(String::new(), |(at, _)| format!(" after version {}", at.version())),
+            after.map(|after| format!(" after version {after}")).unwrap_or_default(),
             now.map(|now| format!(", up to {} at most,", now.version())).unwrap_or_default(),
             cause.reason,
             cause.detail
@@ -406,7 +432,10 @@ impl Sink for RelaySink {
                     self.handle_gap(cause).await?;
                     self.sends_rows = true;
                 }
-                Signal::Repair(_) => self.sends_rows = false,
+                Signal::Repair(repair) => {
+                    self.sends_rows = false;
+                    self.report_phantoms(&repair.cause, repair.lost_events.as_deref());
+                }
                 _ => {}
             }
             if planted!(EarlyCursor) {

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use tokio_postgres::Client;
-use watchd_proto::pb;
 use watchd_proto::pb::Reason;
-use watchd_source::{Attached, Claim, Connection, Continuity, Result, SourceError, async_trait};
+use watchd_proto::{Lsn, pb};
+use watchd_source::{
+    Attached, Claim, Connection, Continuity, Promotion, Result, SourceError, async_trait,
+};
 
+use crate::failover::{Kinship, StandbyWatch, followed_run, identify};
 use crate::release;
 use crate::session::PostgresSession;
 use crate::settings::PostgresSource;
@@ -15,7 +18,9 @@ use crate::stream::{PostgresStream, StreamShare};
 use crate::wire::{Replication, quote_ident, quote_literal};
 
 pub struct PostgresConnection {
+    /// With only the primary's host.
     source: PostgresSource,
+    standbys: StandbyWatch,
     claim: Claim,
     sql: Client,
     replication: Replication,
@@ -23,13 +28,13 @@ pub struct PostgresConnection {
 }
 
 impl PostgresConnection {
-    pub async fn open(source: &PostgresSource, claim: Claim) -> Result<(Continuity, Self)> {
+    pub async fn open(all: &PostgresSource, claim: Claim) -> Result<(Continuity, Self)> {
+        let source = all.on_primary(claim.known.as_ref(), &claim.old_primaries).await?;
         let sql = source.connection.sql().await?;
         claim.reader.note_answer();
-        let server = source.examine(&sql).await?;
+        let name = source.examine(&sql).await?;
         let mut replication = source.connection.replication().await?;
-        let identity = slot::identify(&mut replication, source, server.database_oid).await?;
-        let name = server.slot;
+        let identity = identify(&mut replication, &source.publication).await?;
         let found = free_slot(&sql, &name, &claim).await?;
 
         let was_read = claim.known.as_ref().is_some_and(|known| is_same_database(known, &identity));
@@ -40,22 +45,58 @@ impl PostgresConnection {
                 "replication slot {name} is left from another cluster, and is made anew"
             );
         }
-        let loss = claim.known.as_ref().and_then(|known| match found {
-            _ if *known != identity => Some(replaced(known, &identity)),
-            None => Some(Reason::SlotLost.because(format!(
-                "replication slot {name} is gone: it was dropped or detached, or the source was restored without it"
-            ))),
-            Some(slot) if slot.unusable => Some(Reason::SlotLost.because(format!(
-                "PostgreSQL invalidated replication slot {name}: see its max_slot_wal_keep_size"
-            ))),
-            Some(_) if !is_ours => Some(Reason::SlotLost.because(format!("replication slot {name} is not the one that this cluster made"))),
-            Some(_) => None,
-        });
-        let own_name = quote_literal(&application_name(&claim));
+        let mut continuity =
+            Continuity { identity: identity.clone(), slot: name.clone(), ..Continuity::default() };
+        if let Some(known) = &claim.known {
+            let position = usable_position(found, &name, is_ours);
+            match Kinship::of(&identity, known, &claim.old_primaries) {
+                Kinship::Same => {
+                    continuity.identity = known.clone();
+                    continuity.loss = position.err().map(|why| Reason::SlotLost.because(why));
+                }
+                Kinship::Successor(switch_point) | Kinship::Sibling(switch_point) => {
+                    let has_slot = position.is_ok_and(|position| position <= switch_point);
+                    let followed_run = followed_run(&sql, &identity).await?;
+                    continuity.promotion = Some(Promotion { switch_point, has_slot, followed_run });
+                    continuity.loss = Some(Reason::HistoryForked.because(format!(
+                        "the source went from timeline {} to {} at {switch_point}{}: a standby was promoted, or a backup restored",
+                        known.timeline,
+                        identity.timeline,
+                        if has_slot { "" } else { ", with no usable copy of the slot" }
+                    )));
+                }
+                Kinship::OldPrimary => continuity.is_old_primary = true,
+                Kinship::Stranger => continuity.loss = Some(replaced(known, &identity)),
+            }
+        }
+        let own_name = quote_literal(&slot::reader_name(&claim));
         replication.query(&format!("SET application_name = {own_name}")).await?;
-        let continuity = Continuity { identity, slot: name.clone(), loss };
-        let connection = Self { source: source.clone(), claim, sql, replication, slot: name };
-        Ok((continuity, connection))
+        let standbys = StandbyWatch::new(
+            source.clone(),
+            (identity, slot::run(&sql).await?),
+            claim.clone(),
+            all.hosts_besides(&source)?,
+        );
+        Ok((continuity, Self { source, standbys, claim, sql, replication, slot: name }))
+    }
+}
+
+fn usable_position(
+    found: Option<Slot>,
+    name: &str,
+    is_ours: bool,
+) -> std::result::Result<Lsn, String> {
+    match found.filter(|slot| !slot.is_temporary) {
+        None => Err(format!(
+            "replication slot {name} is gone: it was dropped or detached, or the source was restored without it"
+        )),
+        Some(slot) if slot.unusable => Err(format!(
+            "PostgreSQL invalidated replication slot {name}: see its max_slot_wal_keep_size"
+        )),
+        Some(_) if !is_ours => {
+            Err(format!("replication slot {name} is not the one that this cluster made"))
+        }
+        Some(slot) => Ok(slot.confirmed),
     }
 }
 
@@ -71,10 +112,17 @@ impl Connection for PostgresConnection {
     }
 
     async fn attach(self: Box<Self>) -> Result<Attached> {
-        let Self { source, sql, mut replication, slot: name, .. } = *self;
+        let Self { source, standbys, sql, mut replication, slot: name, .. } = *self;
         // Our own timeout for a silent server needs it to answer at least every half of this.
         replication.query("SET wal_sender_timeout = '30s'").await?;
-        release::check(&mut replication).await?;
+        let release = release::check(&mut replication).await?;
+        if release.has_failover_slots()
+            && slot::find(&sql, &name).await?.is_some_and(|it| !it.is_failover)
+        {
+            replication
+                .query(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER true)", quote_ident(&name)))
+                .await?;
+        }
         let publication = quote_ident(&source.publication).replace('\'', "''");
         let options =
             format!("proto_version '1', messages 'true', publication_names '{publication}'");
@@ -90,20 +138,17 @@ impl Connection for PostgresConnection {
 
         let share = Arc::<StreamShare>::default();
         let stream = PostgresStream::new(receiver, floor, source.wal_budget_bytes, share.clone());
-        let session = PostgresSession::open(source, sql, name, sender, floor, share).await?;
+        let session =
+            PostgresSession::open(source, standbys, sql, name, sender, floor, share).await?;
         Ok(Attached { floor, end, run, stream: Box::new(stream), session: Arc::new(session) })
     }
-}
-
-fn application_name(claim: &Claim) -> String {
-    format!("{}{:x}", slot::READER_PREFIX, claim.cluster)
 }
 
 /// Finds the slot, and ends the connection of an earlier reader that still has it.
 pub async fn free_slot(sql: &Client, name: &str, claim: &Claim) -> Result<Option<Slot>> {
     let found = slot::find(sql, name).await?;
     match found.as_ref().and_then(|slot| slot.holder.as_ref()) {
-        Some((pid, holder)) if *holder == application_name(claim) => {
+        Some((pid, holder)) if *holder == slot::reader_name(claim) => {
             claim.require_lease("end the previous reader's connection")?;
             slot::evict(sql, *pid).await?;
         }
@@ -126,15 +171,10 @@ fn replaced(old: &pb::SourceIdentity, new: &pb::SourceIdentity) -> pb::Cause {
     if !is_same_database(old, new) {
         Reason::SourceReplaced
             .because("the source is another PostgreSQL cluster or database than before")
-    } else if old.publication != new.publication {
+    } else {
         Reason::SourceReplaced.because(format!(
             "the publication is now {:?}, not {:?}",
             new.publication, old.publication
-        ))
-    } else {
-        Reason::HistoryForked.because(format!(
-            "the source went from timeline {} to {}: a standby was promoted, or a backup restored",
-            old.timeline, new.timeline
         ))
     }
 }

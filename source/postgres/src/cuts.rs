@@ -25,7 +25,7 @@ pub async fn sample_each(
     source: &PostgresSource,
     tables: &[(TableName, Arc<dyn TableDescription>)],
 ) -> Result<Vec<Vec<Key>>, PostgresError> {
-    let sql = source.connection.sql().await?;
+    let sql = source.on_primary(None, &[]).await?.connection.sql().await?;
     sql.batch_execute(SAMPLE_LIMITS).await?;
     let mut cuts = Vec::new();
     for (name, table) in tables {

@@ -6,6 +6,7 @@ mod attach;
 mod catalog;
 mod cuts;
 pub mod doctor;
+mod failover;
 mod invisible_xids;
 mod release;
 pub mod scratch;

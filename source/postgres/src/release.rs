@@ -27,6 +27,10 @@ impl Release {
         Ok(Self { major: number / 10_000, minor: number % 10_000 })
     }
 
+    pub fn has_failover_slots(self) -> bool {
+        self.major >= 17
+    }
+
     /// Why watchd does not read it, and the release to move to.
     pub fn refusal(self) -> Option<String> {
         if self.major < FLOORS[0].major {
@@ -47,10 +51,10 @@ impl std::fmt::Display for Release {
 }
 
 /// During a failover, this session may have reached another server than the one that was examined.
-pub async fn check(replication: &mut Replication) -> Result<(), PostgresError> {
+pub async fn check(replication: &mut Replication) -> Result<Release, PostgresError> {
     let number = replication.query_value("SHOW server_version_num").await?;
-    let refusal = Release::from_number(&number)?.refusal();
-    refusal.map_or(Ok(()), |why| Err(PostgresError::misconfigured(why)))
+    let release = Release::from_number(&number)?;
+    release.refusal().map_or(Ok(release), |why| Err(PostgresError::misconfigured(why)))
 }
 
 #[cfg(test)]

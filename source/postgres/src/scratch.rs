@@ -71,22 +71,60 @@ impl ScratchPostgres {
 
     /// Creates a cluster ready for logical replication, with `settings` on top, and starts it.
     pub async fn start(settings: &[(&str, &str)]) -> Result<Self> {
-        let mut this = Self::prepare()?;
-        this.initdb().await?;
-        let socket_dir = format!("\"{}\"", this.socket_dir().display());
-        this.configure(&[("unix_socket_directories", &socket_dir)])?;
+        Self::start_with(Self::bin_dir()?, settings).await
+    }
+
+    /// The same with the programs in `bin_dir`.
+    pub async fn start_with(bin_dir: PathBuf, settings: &[(&str, &str)]) -> Result<Self> {
+        let this = Self::prepare(bin_dir)?;
+        let mut initdb = this.as_server_user(&this.bin_dir.join("initdb"));
+        initdb.args(["--encoding=UTF8", "--locale=C", "--auth=trust", "--username=postgres"]);
+        this.fill_data_dir(initdb).await?;
         this.configure(DEFAULT_SETTINGS)?;
-        this.configure(settings)?;
+        this.launch(settings).await
+    }
+
+    /// Starts a standby from a base backup, with this server's settings.
+    pub async fn standby(&self) -> Result<Self> {
+        let standby = Self::prepare(self.bin_dir.clone())?;
+        standby.copy(self).await?;
+        standby.launch(&[]).await
+    }
+
+    /// Throws its data away, and starts again on the same port as a standby of `primary`.
+    pub async fn rebuild_from(&mut self, primary: &Self) -> Result<()> {
+        self.crash().await?;
+        fs::remove_dir_all(&self.data_dir)?;
+        self.copy(primary).await?;
+        self.configure(&[("port", &self.port.to_string())])?;
+        self.resume().await
+    }
+
+    async fn copy(&self, primary: &Self) -> Result<()> {
+        let mut backup = self.as_server_user(&self.bin_dir.join("pg_basebackup"));
+        backup.args(["--checkpoint=fast", "--dbname", &primary.url()]);
+        self.fill_data_dir(backup).await?;
+        self.follow(primary)
+    }
+
+    /// From its next start on, it is a standby of `primary`.
+    pub fn follow(&self, primary: &Self) -> Result<()> {
+        File::create(self.data_dir.join("standby.signal"))?;
+        self.configure(&[("primary_conninfo", &primary.url())])
+    }
+
+    async fn launch(mut self, settings: &[(&str, &str)]) -> Result<Self> {
+        self.configure(settings)?;
         for _ in 0..PORT_ATTEMPTS {
-            this.port = rand::random_range(PORTS);
-            if TcpListener::bind((Ipv4Addr::LOCALHOST, this.port)).is_err() {
+            self.port = rand::random_range(PORTS);
+            if TcpListener::bind((Ipv4Addr::LOCALHOST, self.port)).is_err() {
                 continue;
             }
-            this.configure(&[("port", &this.port.to_string())])?;
-            match this.resume().await {
-                Ok(()) => return Ok(this),
-                Err(_) if this.log().contains("could not bind") => {
-                    fs::remove_file(this.log_path())?;
+            self.configure(&[("port", &self.port.to_string())])?;
+            match self.resume().await {
+                Ok(()) => return Ok(self),
+                Err(_) if self.log().contains("could not bind") => {
+                    fs::remove_file(self.log_path())?;
                 }
                 Err(error) => return Err(error),
             }
@@ -94,8 +132,7 @@ impl ScratchPostgres {
         bail!("found no free port for PostgreSQL in {PORTS:?}")
     }
 
-    fn prepare() -> Result<Self> {
-        let bin_dir = Self::bin_dir()?;
+    fn prepare(bin_dir: PathBuf) -> Result<Self> {
         let root = tempfile::Builder::new().prefix("watchd-pg-").tempdir()?;
         let account = geteuid().is_root().then(unprivileged_account).transpose()?;
         if let Some((uid, gid)) = account {
@@ -114,20 +151,19 @@ impl ScratchPostgres {
         Ok(this)
     }
 
-    async fn initdb(&self) -> Result<()> {
-        let mut initdb = self.as_server_user(&self.bin_dir.join("initdb"));
-        initdb.args(["--encoding=UTF8", "--locale=C", "--auth=trust", "--username=postgres"]);
-        initdb.args(["--no-sync", "--pgdata"]).arg(&self.data_dir).process_group(0);
-        let output = tokio::process::Command::from(initdb).kill_on_drop(true).output().await;
-        let output =
-            output.with_context(|| format!("cannot run {}/initdb", self.bin_dir.display()))?;
+    async fn fill_data_dir(&self, mut command: Command) -> Result<()> {
+        command.args(["--no-sync", "--pgdata"]).arg(&self.data_dir).process_group(0);
+        let program = command.get_program().display().to_string();
+        let output = tokio::process::Command::from(command).kill_on_drop(true).output().await;
+        let output = output.with_context(|| format!("cannot run {program}"))?;
         let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "initdb failed: {complaint}");
-        Ok(())
+        ensure!(output.status.success(), "{program} failed: {complaint}");
+        let socket_dir = format!("\"{}\"", self.socket_dir().display());
+        self.configure(&[("unix_socket_directories", &socket_dir)])
     }
 
     /// Uses the file, not the command line, so that `ALTER SYSTEM` can still override a setting.
-    fn configure(&self, settings: &[(&str, &str)]) -> Result<()> {
+    pub fn configure(&self, settings: &[(&str, &str)]) -> Result<()> {
         let mut file = File::options().append(true).open(self.data_dir.join("postgresql.conf"))?;
         for (name, value) in settings {
             writeln!(file, "{name} = '{}'", value.replace('\\', "\\\\").replace('\'', "''"))?;

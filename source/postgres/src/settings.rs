@@ -28,15 +28,8 @@ pub struct PostgresSource {
     pub wal_budget_bytes: u64,
 }
 
-/// What a usable source says of itself.
-pub(super) struct Server {
-    pub database_oid: u32,
-    pub slot: String,
-}
-
 /// What any source says of itself.
 pub(super) struct Survey {
-    database_oid: u32,
     standby: bool,
     pub slot: Result<String, PostgresError>,
     /// Each keeps watchd from reading anything.
@@ -46,17 +39,18 @@ pub(super) struct Survey {
 impl PostgresSource {
     /// Connects once, to fail at start on whatever only an operator can mend.
     pub async fn check(&self) -> Result<(), PostgresError> {
-        let sql = self.connection.sql().await?;
+        let primary = self.on_primary(None, &[]).await?.connection;
+        let sql = primary.sql().await?;
         self.examine(&sql).await?;
         Charset::of(&sql).await?;
-        self.connection.replication().await.map(drop)
+        primary.replication().await.map(drop)
     }
 
-    /// Fails with the first obstacle.
-    pub(super) async fn examine(&self, sql: &Client) -> Result<Server, PostgresError> {
-        let Survey { database_oid, standby, slot, obstacles } = self.survey(sql).await?;
+    /// Returns the slot's name, or fails with the first obstacle.
+    pub(super) async fn examine(&self, sql: &Client) -> Result<String, PostgresError> {
+        let Survey { standby, slot, obstacles } = self.survey(sql).await?;
         match obstacles.first().map(Finding::to_string) {
-            None => Ok(Server { database_oid, slot: slot? }),
+            None => slot,
             // A failover may be under way.
             Some(problem) if standby => Err(PostgresError::transient(problem)),
             Some(problem) => Err(PostgresError::misconfigured(problem)),
@@ -64,7 +58,7 @@ impl PostgresSource {
     }
 
     pub(super) async fn survey(&self, sql: &Client) -> Result<Survey, PostgresError> {
-        let query = "SELECT current_setting('wal_level'), pg_is_in_recovery(), d.oid, d.datname,
+        let query = "SELECT current_setting('wal_level'), pg_is_in_recovery(), d.datname,
                             p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate,
                             current_setting('server_version_num'), current_setting('track_counts')::bool
                      FROM pg_database d LEFT JOIN pg_publication p ON p.pubname = $1
@@ -72,22 +66,22 @@ impl PostgresSource {
         let row = sql.query_one(query, &[&self.publication]).await?;
         let wal_level: &str = row.get(0);
         let standby: bool = row.get(1);
-        let database: &str = row.get(3);
+        let database: &str = row.get(2);
         let mut obstacles = Vec::new();
         if standby {
             obstacles.push(Severity::Blocks.of(STANDBY));
         }
-        let refusal = Release::from_number(row.get(5))?.refusal();
+        let refusal = Release::from_number(row.get(4))?.refusal();
         obstacles.extend(refusal.map(|why| Severity::Blocks.of(why)));
         if wal_level != "logical" {
             let problem =
                 format!("PostgreSQL has wal_level = {wal_level}, and watchd needs logical. Run");
             obstacles.push(Severity::Blocks.of(problem).after_restart("wal_level", "logical"));
         }
-        if !row.get::<_, bool>(6) {
+        if !row.get::<_, bool>(5) {
             obstacles.push(counts_untracked(sql, database).await?);
         }
-        match row.get::<_, Option<bool>>(4) {
+        match row.get::<_, Option<bool>>(3) {
             None => {
                 let publication = quote_ident(&self.publication);
                 let problem = format!(
@@ -103,10 +97,10 @@ impl PostgresSource {
             Some(false) => obstacles.push(partial_publication(&self.publication, Severity::Blocks)),
             Some(true) => {}
         }
-        Ok(Survey { database_oid: row.get(2), standby, slot: self.slot_name(database), obstacles })
+        Ok(Survey { standby, slot: self.slot_name(database), obstacles })
     }
 
-    fn slot_name(&self, database: &str) -> Result<String, PostgresError> {
+    pub(super) fn slot_name(&self, database: &str) -> Result<String, PostgresError> {
         let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
         match &self.slot {
             Some(slot)

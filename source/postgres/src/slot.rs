@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use tokio_postgres::Client;
-use watchd_proto::{Lsn, Malformed, pb};
+use watchd_proto::Lsn;
+use watchd_source::Claim;
 
 use super::wire::{PostgresError, Replication, quote_ident};
 use crate::settings::PostgresSource;
@@ -17,20 +18,40 @@ pub const READER_PREFIX: &str = "watchd reader ";
 /// How the names of temporary slots begin.
 pub const SEED_PREFIX: &str = "watchd_seed_";
 
+#[derive(Default)]
 pub struct Slot {
     /// PostgreSQL has invalidated it.
     pub unusable: bool,
     /// The process that has it, and the name that it goes by.
     pub holder: Option<(i32, String)>,
     pub confirmed: Lsn,
+    /// A standby's copy is, until it is complete.
+    pub is_temporary: bool,
+    /// PostgreSQL copies it to standbys.
+    pub is_failover: bool,
+    /// It is such a copy, or was until its server was promoted.
+    pub is_synchronized: bool,
+}
+
+impl Slot {
+    /// For a slot on a standby: it is from when that server was the primary, and keeps PostgreSQL from
+    /// copying the new primary's.
+    pub fn is_left_over(&self) -> bool {
+        self.is_failover && !self.is_synchronized
+    }
+}
+
+pub fn reader_name(claim: &Claim) -> String {
+    format!("{READER_PREFIX}{:x}", claim.cluster)
 }
 
 pub async fn find(sql: &Client, name: &str) -> Result<Option<Slot>, PostgresError> {
-    // Through JSON, because the column that names an invalidation is missing before version 17.
+    // Through JSON, because several of the columns are missing before version 17.
     let query = "SELECT coalesce(database = current_database() AND plugin = 'pgoutput', false),
                         coalesce(wal_status = 'lost', false) OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL,
                         active_pid, (SELECT application_name FROM pg_stat_activity WHERE pid = active_pid),
-                        coalesce(confirmed_flush_lsn, '0/0')::text
+                        coalesce(confirmed_flush_lsn, '0/0')::text, temporary,
+                        coalesce((to_jsonb(s) -> 'failover')::bool, false), coalesce((to_jsonb(s) -> 'synced')::bool, false)
                  FROM pg_replication_slots s WHERE slot_name = $1";
     let Some(row) = sql.query_opt(query, &[&name]).await? else { return Ok(None) };
     if !row.get::<_, bool>(0) {
@@ -41,7 +62,14 @@ pub async fn find(sql: &Client, name: &str) -> Result<Option<Slot>, PostgresErro
     let holder = row
         .get::<_, Option<i32>>(2)
         .map(|pid| (pid, row.get::<_, Option<String>>(3).unwrap_or_default()));
-    Ok(Some(Slot { unusable: row.get(1), holder, confirmed: row.get::<_, &str>(4).parse()? }))
+    Ok(Some(Slot {
+        unusable: row.get(1),
+        holder,
+        confirmed: row.get::<_, &str>(4).parse()?,
+        is_temporary: row.get(5),
+        is_failover: row.get(6),
+        is_synchronized: row.get(7),
+    }))
 }
 
 /// Where the WAL ends, and how much of it the slot keeps.
@@ -86,24 +114,6 @@ pub async fn remove(sql: &Client, name: &str) -> Result<(), PostgresError> {
     Ok(())
 }
 
-pub async fn identify(
-    replication: &mut Replication,
-    source: &PostgresSource,
-    database_oid: u32,
-) -> Result<pb::SourceIdentity, PostgresError> {
-    let rows = replication.query("IDENTIFY_SYSTEM").await?;
-    Ok(pb::SourceIdentity {
-        system_id: field(&rows, 0)?.to_owned(),
-        timeline: field(&rows, 1)?.parse().map_err(|_| Malformed("timeline"))?,
-        database_oid,
-        publication: source.publication.clone(),
-    })
-}
-
-fn field(rows: &[Vec<Option<String>>], index: usize) -> Result<&str, Malformed> {
-    rows.first().and_then(|row| row.get(index)?.as_deref()).ok_or(Malformed("replication reply"))
-}
-
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Stream,
@@ -140,7 +150,10 @@ pub async fn create(
             waiting(format!("waiting for the open transaction of PostgreSQL pid {blocker} to end"));
         }
     };
-    Ok((field(&rows, 1)?.parse()?, field(&rows, 2).unwrap_or_default().to_owned()))
+    Ok((
+        Replication::field(&rows, 1)?.parse()?,
+        Replication::field(&rows, 2).unwrap_or_default().to_owned(),
+    ))
 }
 
 impl PostgresSource {
@@ -163,22 +176,24 @@ impl PostgresSource {
 
     /// Fails if a new cluster would refuse its slot.
     pub async fn check_new_cluster(&self) -> Result<(), PostgresError> {
-        let sql = self.connection.sql().await?;
-        let name = self.examine(&sql).await?.slot;
+        let sql = self.on_primary(None, &[]).await?.connection.sql().await?;
+        let name = self.examine(&sql).await?;
         self.check_takeover(&name, find(&sql, &name).await?.as_ref())
     }
 
     /// Drops the cluster's slot once our reader has let go of it. It never queues for the slot:
     /// if another cluster has that, the drop would strike whenever its reader next reconnects.
     pub async fn drop_slot(&self) -> Result<(), PostgresError> {
-        let sql = self.connection.sql().await?;
-        let name = self.examine(&sql).await?.slot;
+        let primary = self.on_primary(None, &[]).await?;
+        let sql = primary.connection.sql().await?;
+        let name = self.examine(&sql).await?;
         for _ in 0..EVICTION_POLLS {
             if find(&sql, &name).await?.is_none_or(|slot| slot.holder.is_none()) {
                 break;
             }
             tokio::time::sleep(EVICTION_POLL).await;
         }
-        remove(&sql, &name).await
+        remove(&sql, &name).await?;
+        self.remove_copies(&primary, &name).await
     }
 }

@@ -25,7 +25,7 @@ impl Source for PostgresSource {
     }
 
     async fn detach(&self, claim: Claim) -> Result<()> {
-        let sql = self.connection.sql().await?;
+        let (primary, sql) = self.primary_for(&claim).await?;
         claim.reader.note_answer();
         let Some(name) = self.our_slot(&sql, &claim).await? else {
             let name = self.survey(&sql).await?.slot?;
@@ -43,34 +43,38 @@ impl Source for PostgresSource {
         claim.require_lease("drop the slot")?;
         slot::remove(&sql, &name).await?;
         tracing::info!("dropped replication slot {name}");
-        Ok(())
+        Ok(self.remove_copies(&primary, &name).await?)
     }
 
     async fn backlog(&self, claim: Claim) -> Result<Option<Backlog>> {
-        let sql = self.connection.sql().await?;
+        let (primary, sql) = self.primary_for(&claim).await?;
         let Some(name) = self.our_slot(&sql, &claim).await? else { return Ok(None) };
         let (end, retained_bytes) = slot::retention(&sql, &name).await?;
-        let idle = slot::find(&sql, &name).await?.filter(|slot| slot.holder.is_none());
-        let over_budget = idle.filter(|_| retained_bytes > self.wal_budget_bytes);
-        Ok(Some(Backlog {
-            end,
-            retained_bytes,
-            over_budget_at: over_budget.map(|slot| slot.confirmed),
-        }))
+        let over_budget_at = match slot::find(&sql, &name).await?.filter(|slot| !slot.unusable) {
+            Some(slot) => (slot.holder.is_none() && retained_bytes > self.wal_budget_bytes)
+                .then_some(slot.confirmed),
+            // Its copies outlive it, and nothing moves them.
+            None => self
+                .oldest_copy(&primary, &name)
+                .await?
+                .filter(|at| self.lag(*at, end) > self.wal_budget_bytes),
+        };
+        Ok(Some(Backlog { end, retained_bytes, over_budget_at }))
     }
 
     /// The slot is dropped, not advanced: an advance could discard the evidence of a fork.
     async fn discard_backlog(&self, claim: Claim) -> Result<()> {
-        let sql = self.connection.sql().await?;
+        let (primary, sql) = self.primary_for(&claim).await?;
         let Some(name) = self.our_slot(&sql, &claim).await? else { return Ok(()) };
         let (_, bytes) = slot::retention(&sql, &name).await?;
-        if slot::find(&sql, &name).await?.is_some_and(|slot| slot.holder.is_none()) {
+        if slot::find(&sql, &name).await?.is_none_or(|slot| slot.holder.is_none()) {
             claim.require_lease("drop the slot")?;
             tracing::error!(
                 "the WAL budget is spent and the reader cannot go on: dropping replication slot {name}, \
-                 which holds {bytes} bytes. The history is lost"
+                 which holds {bytes} bytes, and its copies. The history is lost"
             );
             slot::remove(&sql, &name).await?;
+            self.remove_copies(&primary, &name).await?;
         }
         Ok(())
     }
@@ -110,6 +114,12 @@ impl Source for PostgresSource {
 }
 
 impl PostgresSource {
+    async fn primary_for(&self, claim: &Claim) -> Result<(Self, Client)> {
+        let primary = self.on_primary(claim.known.as_ref(), &claim.old_primaries).await?;
+        let sql = primary.connection.sql().await?;
+        Ok((primary, sql))
+    }
+
     /// The slot's name, if the cluster made that slot in this database. Any other is another cluster's.
     async fn our_slot(
         &self,

@@ -57,6 +57,7 @@ impl Source for MemorySource {
                 identity: pb::SourceIdentity { system_id: "memory".into(), ..Default::default() },
                 slot: "slot".into(),
                 loss: is_lost.then(|| Reason::SlotLost.because("the slot is gone")),
+                ..Continuity::default()
             };
             let connection = MemoryConnection { source: self.clone(), number: database.draw() };
             Ok((continuity, Box::new(connection) as _))

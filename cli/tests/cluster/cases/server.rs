@@ -155,7 +155,7 @@ async fn an_invalidated_slot_is_a_resync_that_says_so() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_standby_is_waited_out_and_its_promotion_is_a_resync() {
+async fn a_standby_is_waited_out_and_one_that_has_a_copy_of_the_slot_goes_on() {
     let (mut bench, mut subject) = bench_with_t().await;
     for promoted in [false, true] {
         subject.run(WRITE).await;
@@ -177,10 +177,7 @@ async fn a_standby_is_waited_out_and_its_promotion_is_a_resync() {
         }
         subject.sql = bench.session("s").await;
         subject.run(WRITE).await;
-        match promoted {
-            true => subject.assert_resync(&bench, "history_forked").await,
-            false => subject.assert_no_resync(&bench).await,
-        }
+        subject.assert_no_resync(&bench).await;
     }
 }
 

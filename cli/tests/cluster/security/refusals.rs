@@ -22,7 +22,7 @@ const READERS: &str = "reader cache admin member";
 const CACHES: &str = "cache admin member";
 
 /// Who may call each RPC.
-const RPCS: [(&str, &str); 34] = [
+const RPCS: [(&str, &str); 36] = [
     ("grpc.health.v1.Health/Check", ANY),
     ("grpc.health.v1.Health/Watch", ANY),
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ANY),
@@ -38,6 +38,7 @@ const RPCS: [(&str, &str); 34] = [
     ("watchd.v1.CoordinatorService/WatchGroup", CACHES),
     ("watchd.v1.DataService/Barrier", READERS),
     ("watchd.v1.DataService/CheckSighting", READERS),
+    ("watchd.v1.DataService/LostEvents", READERS),
     ("watchd.v1.DataService/Sample", READERS),
     ("watchd.v1.DataService/Seek", READERS),
     ("watchd.v1.DataService/Snapshot", READERS),
@@ -47,6 +48,7 @@ const RPCS: [(&str, &str); 34] = [
     ("watchd.v1.GatewayService/Scan", READERS),
     ("watchd.v1.GatewayService/Watch", READERS),
     ("watchd.v1.MembershipService/ChangeCoordinators", "admin member"),
+    ("watchd.v1.PeerService/CheckSwitch", "member"),
     ("watchd.v1.PeerService/Checksum", "member"),
     ("watchd.v1.PeerService/Copy", "member"),
     ("watchd.v1.PeerService/Feed", "member"),

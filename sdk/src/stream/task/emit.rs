@@ -58,8 +58,10 @@ impl WatchTask {
         let dead_ends = copies.iter().enumerate().filter_map(|(index, copy)| {
             copy.dead_end(self.mode).map(|(base, repair)| (base, index, repair.cause.clone()))
         });
-        let dead_end = dead_ends.filter(|(base, ..)| *base <= step.through).min_by_key(|it| it.0);
-        let end = dead_end.as_ref().map_or(step.through, |(base, ..)| *base);
+        let switch = self.branch(topology).map(|(branch, _)| branch.end());
+        let limit = switch.map_or(step.through, |switch| switch.min(step.through));
+        let dead_end = dead_ends.filter(|(base, ..)| *base <= limit).min_by_key(|it| it.0);
+        let end = dead_end.as_ref().map_or(limit, |(base, ..)| *base);
         let refusal = copies.iter().find_map(|it| Some((it.index, it.refusal_of(&step.events)?)));
         if let Some((index, cause)) = refusal.filter(|_| self.mode == pb::WatchMode::Patches) {
             self.watched[index].copy = Err(cause);
@@ -82,8 +84,11 @@ impl WatchTask {
             self.give_up(topology, &mut copies[index], cause);
             return Err(needs_resync());
         }
-        if end == Position::end_of(Lsn::END) {
+        let is_last = end == Position::end_of(Lsn::END);
+        if is_last {
             self.cross(topology, copies);
+        }
+        if is_last || switch == Some(end) {
             return Err(AttemptError::Wait("a new history has begun".into()));
         }
         Ok(())

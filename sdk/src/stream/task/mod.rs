@@ -5,6 +5,7 @@
 //! Before that, an attempt may follow logs that have ended: to the repairs that lead out of an earlier
 //! history, or to the last events of a table's earlier id.
 
+mod branch;
 mod emit;
 
 use std::convert::Infallible;
@@ -51,6 +52,8 @@ pub struct WatchTask {
     mode: pb::WatchMode,
     /// The cluster and history that the consumer's copies come from. Zero while it has none.
     origin: (u64, History),
+    /// The last history whose lost commits it has been rid of.
+    undone: History,
     /// The newest version of which the consumer has seen anything. No snapshot may be older.
     reached: Lsn,
     /// The last progress, unless a resync has followed it. A reconnection does not repeat it.
@@ -109,6 +112,7 @@ impl WatchTask {
             mode: watched.iter().map(|it| it.selection.mode).max().unwrap_or_default(),
             watched,
             origin,
+            undone: History::default(),
             reached,
             announced: None,
             unobserved: pb::Unobserved::default(),
@@ -140,6 +144,7 @@ impl WatchTask {
 
     async fn attempt(&mut self) -> Result<Infallible, AttemptError> {
         let mut topology = self.client.link().topology();
+        self.settle_branches(&topology).await?;
         let mut copies = self.copies_in_the_past(&topology)?;
         if copies.is_empty() {
             (topology, copies) = self.bring_to_the_present().await?;
@@ -175,6 +180,7 @@ impl WatchTask {
             }
         }
         let is_past = match history < topology.history() {
+            true if self.branch(topology).is_some() => false,
             true => self.mode != pb::WatchMode::Rows,
             false => {
                 has_ended_id && history == topology.history() && copies.len() == self.watched.len()
@@ -193,12 +199,14 @@ impl WatchTask {
         // Resolving may have brought news of an end.
         let topology =
             resolved.as_ref().map_or(self.client.link().topology(), |(it, _)| it.clone());
+        self.settle_branches(&topology).await?;
         let past = self.copies_in_the_past(&topology)?;
         if !past.is_empty() {
             return Ok((topology, past));
         }
         let (_, spans) = resolved?;
         self.mark_resyncs(&topology, &spans)?;
+        self.settle_branches(&topology).await?;
 
         let mut copies = Vec::new();
         for (index, span) in spans.into_iter().enumerate() {
@@ -229,7 +237,8 @@ impl WatchTask {
                 "the cursor is from another cluster, or from before its coordinators were rebuilt",
             ))
         } else {
-            let source = topology.source.as_ref().filter(|source| source.history != history.0);
+            let has_ended = history != topology.history() && self.branch(topology).is_none();
+            let source = topology.source.as_ref().filter(|_| has_ended);
             source
                 .map(|source| source.cause.clone().unwrap_or_default())
                 .or(self.lineage.loss.take())
@@ -340,7 +349,7 @@ impl WatchTask {
         let selections = || self.watched.iter().map(|watched| &watched.selection);
         let proves = selections().any(|selection| selection.proves_reads);
         let request = pb::WatchRequest {
-            history: self.origin.1.0,
+            history: self.branch(topology).map_or(self.origin.1, |_| topology.history()).0,
             caller: if proves { self.client.barriers().caller } else { 0 },
             previews: self.wants_previews(),
             mode: self.mode.into(),
@@ -361,13 +370,16 @@ impl WatchTask {
         let mut topologies = self.client.link().topologies();
         let as_opened = copies.to_vec();
         let outdated = |newer: &Arc<Topology>| {
-            spans.iter().zip(&as_opened).any(|((name, span), copy)| {
-                let is_void = |table: &watchd_proto::Table| {
-                    table.id != span.table || copy.is_voided(table, &span.keys)
-                };
-                newer.tables.get(name).is_none_or(is_void)
-                    && topology.ended_by_id(span.table).is_none()
-            })
+            // A node that has not heard of a failover would go on with what that has lost.
+            let has_branched = newer.branch_of(topology.history()).is_some();
+            has_branched
+                || spans.iter().zip(&as_opened).any(|((name, span), copy)| {
+                    let is_void = |table: &watchd_proto::Table| {
+                        table.id != span.table || copy.is_voided(table, &span.keys)
+                    };
+                    newer.tables.get(name).is_none_or(is_void)
+                        && topology.ended_by_id(span.table).is_none()
+                })
         };
         let mut outdated = std::pin::pin!(async { _ = topologies.wait_for(outdated).await });
 
@@ -377,7 +389,7 @@ impl WatchTask {
         loop {
             let event = tokio::select! {
                 biased;
-                () = &mut outdated => return Err(AttemptError::Wait("a table is being seeded again".into())),
+                () = &mut outdated => return Err(AttemptError::Wait("a table or the history has changed".into())),
                 event = follower.next() => event?,
             };
             match event {

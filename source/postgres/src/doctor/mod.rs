@@ -3,6 +3,7 @@
 //! What stops the reader comes from `settings`, and what refuses a table from `catalog`, so the
 //! doctor cannot disagree with a running cluster.
 
+mod failover;
 mod finding;
 pub mod migration;
 mod slots;
@@ -13,7 +14,7 @@ use tokio_postgres::Client;
 pub use self::finding::{Finding, Severity};
 use super::catalog::CatalogReader;
 use super::slot::READER_PREFIX;
-use super::wire::{Charset, PostgresError, quote_ident};
+use super::wire::{Charset, ConnectionConfig, PostgresError, quote_ident};
 use crate::settings::PostgresSource;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +46,11 @@ impl Diagnosis {
 impl PostgresSource {
     pub async fn diagnose(&self, occasion: Occasion) -> Diagnosis {
         let mut diagnosis = Diagnosis::default();
-        if let Err(error) = self.run_checks(occasion, &mut diagnosis).await {
+        // Without replication no primary can be told from another, and the checks say why that is.
+        let primary = self.on_primary(None, &[]).await;
+        let others = primary.iter().flat_map(|it| self.hosts_besides(it)).flatten().collect();
+        let primary = primary.as_ref().unwrap_or(self);
+        if let Err(error) = primary.run_checks(occasion, others, &mut diagnosis).await {
             diagnosis.findings.push(Severity::Blocks.of(error));
         }
         diagnosis.findings.sort_by_key(|finding| finding.severity);
@@ -55,6 +60,7 @@ impl PostgresSource {
     async fn run_checks(
         &self,
         occasion: Occasion,
+        other_hosts: Vec<ConnectionConfig>,
         diagnosis: &mut Diagnosis,
     ) -> Result<(), PostgresError> {
         // A pooler, or a server that is too old, fails here with its own explanation.
@@ -72,6 +78,9 @@ impl PostgresSource {
         diagnosis.add("the slots", slots::check(self, sql, slot, occasion).await);
         diagnosis.add("the WAL limit", slots::check_wal_limit(self, sql).await);
         diagnosis.add("the synchronous standbys", standbys::check(self, sql).await);
+        if let Some(slot) = slot.filter(|_| occasion == Occasion::Checkup) {
+            diagnosis.add("the standbys", failover::check(sql, slot, other_hosts).await);
+        }
         diagnosis.add("replication connections", self.check_replication(sql).await);
         diagnosis.add("the right to take barriers", check_barriers(sql).await);
         let review = async { CatalogReader::prepare(sql, self).await?.review(sql).await };

@@ -12,9 +12,11 @@ use crate::wire::{PostgresError, quote_literal};
 const NODES: usize = 3;
 const GIB: u64 = 1 << 30;
 
-/// The column that names an invalidation is missing before version 17.
+/// The column that names an invalidation is missing before version 17. A slot that the stream waits
+/// for counts as active, since dropping it would make the stall last.
 const SLOTS: &str = "
-    SELECT slot_name, active,
+    SELECT slot_name, active OR coalesce(slot_name = ANY (regexp_split_to_array(
+               current_setting('synchronized_standby_slots', true), '[, ]+')), false),
            coalesce(wal_status = 'lost', false) OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL,
            pg_size_pretty(greatest(0, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
                                            ELSE pg_current_wal_lsn() END - restart_lsn))

@@ -31,5 +31,6 @@ pub async fn read(
         // It is negative between passing the limit and the checkpoint that invalidates the slot.
         safe_wal_bytes: row.get::<_, Option<i64>>(2).map(|bytes| bytes.try_into().unwrap_or(0)),
         oldest_writer: row.get::<_, Option<i32>>(3).map(i32::unsigned_abs),
+        ..Default::default()
     })
 }

@@ -13,12 +13,13 @@ use std::sync::Arc;
 
 use tokio::sync::Mutex;
 use tokio_postgres::{Client, Statement};
-use watchd_proto::Lsn;
+use watchd_proto::{Lsn, pb};
 use watchd_source::{
     Catalog, Positions, Result, Scope, Session, SourceError, SourceStatus, async_trait,
 };
 
 use self::monitor::CatalogMonitor;
+use crate::failover::{PrimaryState, StandbyWatch};
 use crate::settings::PostgresSource;
 use crate::slot;
 use crate::stream::{BARRIER_PREFIX, StreamShare};
@@ -29,6 +30,7 @@ const EMIT: &str = "SELECT pg_logical_emit_message(true, $1::text, $2::text)::te
 pub struct PostgresSession {
     publication: String,
     slot: String,
+    standbys: StandbyWatch,
     sql: Client,
     catalog: Mutex<CatalogMonitor>,
     emit: Statement,
@@ -40,6 +42,7 @@ pub struct PostgresSession {
 impl PostgresSession {
     pub async fn open(
         source: PostgresSource,
+        standbys: StandbyWatch,
         sql: Client,
         slot: String,
         sender: WalSender,
@@ -53,6 +56,7 @@ impl PostgresSession {
         Ok(Self {
             publication: source.publication,
             slot,
+            standbys,
             sql,
             catalog: Mutex::new(catalog),
             emit,
@@ -82,7 +86,12 @@ impl Session for PostgresSession {
 
     async fn status(&self) -> Result<SourceStatus> {
         let (end, retained_bytes) = slot::retention(&self.sql, &self.slot).await?;
-        let conditions = conditions::read(&self.sql, &self.publication, &self.slot).await?;
+        let primary = PrimaryState::read(&self.sql, &self.slot).await?;
+        let conditions = pb::SourceConditions {
+            awaited_standby: primary.awaited_standby(&self.sql).await?,
+            failover: self.standbys.note_primary(primary),
+            ..conditions::read(&self.sql, &self.publication, &self.slot).await?
+        };
         Ok(SourceStatus { end, retained_bytes, conditions })
     }
 
@@ -90,9 +99,15 @@ impl Session for PostgresSession {
         *self.positions.lock() = positions;
     }
 
+    async fn confirm_primary(&self) {
+        self.standbys.confirm_primary().await;
+    }
+
     async fn keep_alive(&self) -> SourceError {
         let sender = &mut *self.sender.lock().await;
-        let Err(error) = acknowledge::run(sender, &self.positions, &self.share.reply_asked).await;
-        error.into()
+        tokio::select! {
+            Err(error) = acknowledge::run(sender, &self.positions, &self.share.reply_asked) => error.into(),
+            promoted = self.standbys.run() => promoted,
+        }
     }
 }

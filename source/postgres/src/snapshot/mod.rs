@@ -27,6 +27,7 @@ use watchd_source::{Rows, Snapshot, SourceError, TableChange, TableDescription, 
 
 use self::definitions::Definitions;
 use crate::catalog::{CatalogReader, Description, Fingerprint, fingerprint_of};
+use crate::failover::{Kinship, identify};
 use crate::settings::PostgresSource;
 use crate::slot::{self, Purpose};
 use crate::wire::{ConnectionConfig, PostgresError, copy_text, quote_ident, quote_literal};
@@ -62,12 +63,14 @@ impl ExportedSnapshot {
         expected: &pb::SourceIdentity,
         waiting: impl Fn(String) + Sync,
     ) -> Result<Self, PostgresError> {
+        let source = &source.on_primary(Some(expected), &[]).await?;
         let (sql, mut replication) =
             tokio::try_join!(source.connection.sql(), source.connection.replication())?;
-        let server = source.examine(&sql).await?;
-        if slot::identify(&mut replication, source, server.database_oid).await? != *expected {
+        source.examine(&sql).await?;
+        let found = identify(&mut replication, &source.publication).await?;
+        if Kinship::of(&found, expected, &[]) != Kinship::Same {
             return Err(PostgresError::transient(
-                "this node reaches another database or publication than the reader does: \
+                "this node reaches another server, database or publication than the reader does: \
                  give every node the same --postgres and --publication",
             ));
         }

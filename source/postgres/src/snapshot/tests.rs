@@ -43,10 +43,9 @@ impl Fixture {
     }
 
     async fn open(&self, waiting: impl Fn(String) + Sync) -> ExportedSnapshot {
-        let Self { source, sql, .. } = self;
-        let database = source.examine(sql).await.unwrap().database_oid;
+        let source = &self.source;
         let mut replication = source.connection.replication().await.unwrap();
-        let identity = slot::identify(&mut replication, source, database).await.unwrap();
+        let identity = identify(&mut replication, &source.publication).await.unwrap();
         ExportedSnapshot::open(source, &identity, waiting).await.unwrap()
     }
 

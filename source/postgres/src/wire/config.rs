@@ -109,7 +109,7 @@ impl ConnectionConfig {
     }
 
     /// Reads the file again, if the string came from one.
-    pub(super) fn current(&self) -> Result<Self, PostgresError> {
+    fn current(&self) -> Result<Self, PostgresError> {
         self.file.as_deref().map_or_else(|| Ok(self.clone()), Self::read)
     }
 
@@ -165,8 +165,24 @@ impl ConnectionConfig {
         })
     }
 
+    /// One for each host, in order.
+    pub(crate) fn each_host(&self) -> Result<Vec<Self>, PostgresError> {
+        let all = self.current()?;
+        let one = |host: &Host| Self {
+            host: host.clone(),
+            other_hosts: Vec::new(),
+            file: None,
+            ..all.clone()
+        };
+        Ok(std::iter::once(&all.host).chain(&all.other_hosts).map(one).collect())
+    }
+
+    pub(crate) fn or_standby(self) -> Self {
+        Self { primary_only: false, ..self }
+    }
+
     /// The server, as errors name it.
-    pub(super) fn address(&self) -> String {
+    pub(crate) fn address(&self) -> String {
         self.host.socket_path().unwrap_or_else(|| self.host.tcp_address())
     }
 }

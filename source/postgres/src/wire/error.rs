@@ -90,6 +90,13 @@ impl PostgresError {
         self
     }
 
+    /// Joins the failures of all hosts, in their order.
+    pub(crate) fn of_hosts(failures: impl IntoIterator<Item = Self>) -> Self {
+        let joined =
+            failures.into_iter().reduce(|all, next| all.followed_by("at the next host", next));
+        joined.expect("there is a first host")
+    }
+
     /// Joins the failures of two ways to connect. If either may pass by itself, so may the pair.
     pub(super) fn followed_by(self, how: &str, second: Self) -> Self {
         if self.message == second.message {

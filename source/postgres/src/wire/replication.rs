@@ -88,6 +88,13 @@ impl Replication {
         Ok(value.ok_or(Malformed("replication reply"))?)
     }
 
+    /// A column of the first of `rows`, which must not be NULL.
+    pub fn field(rows: &[Vec<Option<String>>], index: usize) -> Result<&str, Malformed> {
+        rows.first()
+            .and_then(|row| row.get(index)?.as_deref())
+            .ok_or(Malformed("replication reply"))
+    }
+
     /// Sends a START_REPLICATION command, and returns once the server is streaming.
     ///
     /// The server would end the whole stream at one byte that it cannot convert. So it is told to

@@ -45,12 +45,12 @@ type Opening<T> = BoxFuture<'static, Result<T, PostgresError>>;
 impl ConnectionConfig {
     /// Opens an ordinary session, which ends when the client is dropped.
     pub async fn sql(&self) -> Result<Client, PostgresError> {
-        self.current()?.on_first_usable_host(Self::open_sql).await
+        self.on_first_usable_host(Self::open_sql).await
     }
 
     /// Opens a session that takes replication commands as well as SQL.
     pub async fn replication(&self) -> Result<Replication, PostgresError> {
-        self.current()?.on_first_usable_host(Self::open_replication).await
+        self.on_first_usable_host(Self::open_replication).await
     }
 
     /// Tries the hosts in order, each with its own password.
@@ -58,20 +58,15 @@ impl ConnectionConfig {
         &self,
         open: fn(Self) -> Opening<T>,
     ) -> Result<T, PostgresError> {
-        let mut earlier: Option<PostgresError> = None;
-        for host in std::iter::once(&self.host).chain(&self.other_hosts) {
-            let mut one = Self { host: host.clone(), other_hosts: Vec::new(), ..self.clone() };
+        let mut failures = Vec::new();
+        for mut one in self.each_host()? {
             let note = one.fill_password();
-            let error = match open(one).await {
+            match open(one).await {
                 Ok(session) => return Ok(session),
-                Err(error) => error.with_password_note(note),
-            };
-            earlier = Some(match earlier {
-                Some(earlier) => earlier.followed_by("at the next host", error),
-                None => error,
-            });
+                Err(error) => failures.push(error.with_password_note(note)),
+            }
         }
-        Err(earlier.expect("there is a first host"))
+        Err(PostgresError::of_hosts(failures))
     }
 
     fn open_sql(self) -> Opening<Client> {
