@@ -6,6 +6,7 @@ mod bad_day;
 mod chart;
 mod costs;
 mod delay;
+mod failover;
 mod figure;
 mod footprint;
 mod growth;
@@ -42,6 +43,8 @@ pub enum Benchmark {
     AddColumn,
     /// A repair that finds 1% of the rows changed, against a seed
     Repair,
+    /// From the promotion of a standby to the first linearizable read, against its first write
+    Failover,
     /// From COMMIT to the consumer, against LISTEN/NOTIFY
     Delay,
     /// Many watchers of one range, against etcd
@@ -79,6 +82,7 @@ impl Benchmark {
             Self::Seed => seed::compare(rig).await,
             Self::AddColumn => migration::add_column(rig).await,
             Self::Repair => migration::repair(rig).await,
+            Self::Failover => failover::compare(rig).await,
             Self::Delay => delay::compare(rig).await,
             Self::Fanout => watchers::compare_fanout(rig).await,
             Self::IdleWatches => watchers::compare_memory(rig).await,

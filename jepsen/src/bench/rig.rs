@@ -10,10 +10,14 @@ use tokio_postgres::Client;
 use watchd_postgres::scratch::ScratchPostgres;
 use watchd_sdk::Watch;
 
-use crate::{Cluster, Layout, Process, eventually};
+use crate::{Cluster, Layout, Process, Replicated, eventually};
 
 const POLL: Duration = Duration::from_millis(5);
 pub const TIME_MAX: Duration = Duration::from_secs(600);
+/// PostgreSQL's defaults, but for background work that would land on whichever side is being timed.
+const SETTINGS: &[(&str, &str)] =
+    &[("autovacuum", "off"), ("max_wal_size", "8GB"), ("checkpoint_timeout", "1h")];
+const REPLICATED_MAJOR: u32 = 18;
 
 /// A cluster with default settings, and a slot of its own.
 pub struct Watchd<'a> {
@@ -98,6 +102,15 @@ impl Rig {
         Ok(cluster)
     }
 
+    /// Three nodes on a primary and its standby. Returns once the publication is seeded.
+    pub async fn replicated_cluster(&self, schema: &str) -> anyhow::Result<Cluster<Replicated>> {
+        let servers = Replicated::start(REPLICATED_MAJOR, SETTINGS, schema).await?;
+        let url = servers.url();
+        let cluster = Cluster::start_on(&self.watchd, servers, &url, Layout::default())?;
+        cluster.settled().await?;
+        Ok(cluster)
+    }
+
     /// A command of `watchd`'s. What it prints goes to its log.
     pub fn command(&self, cluster: &Watchd<'_>, arguments: &[&str]) -> anyhow::Result<Process> {
         let arguments = arguments.iter().map(ToString::to_string).collect();
@@ -109,10 +122,8 @@ impl Rig {
     }
 }
 
-/// Default settings, but for background work that would land on whichever side is being timed.
 pub async fn postgres(schema: &str) -> anyhow::Result<(ScratchPostgres, Client)> {
-    let settings = [("autovacuum", "off"), ("max_wal_size", "8GB"), ("checkpoint_timeout", "1h")];
-    let postgres = ScratchPostgres::start(&settings).await?;
+    let postgres = ScratchPostgres::start(SETTINGS).await?;
     let sql = postgres.client().await?;
     sql.batch_execute(schema).await?;
     sql.batch_execute("VACUUM (FREEZE, ANALYZE)").await?;
