@@ -47,6 +47,8 @@ pub enum Plant {
     IgnoredRewrite,
     /// A repair leaves a row that differs out of its differences
     MissedDifference,
+    /// The reader keeps its history after a promotion, though nodes have seen commits that were lost
+    PastSwitchPoint,
 }
 
 impl Plant {
@@ -81,6 +83,7 @@ impl Plant {
             Plant::IgnoredDamage => (Bug::IgnoredDamage, "Durable"),
             Plant::IgnoredRewrite => (Bug::IgnoredRewrite, "Honest"),
             Plant::MissedDifference => (Bug::MissedDifference, "Consistent"),
+            Plant::PastSwitchPoint => (Bug::PastSwitchPoint, "Ordered"),
         }
     }
 }

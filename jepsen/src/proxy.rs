@@ -20,6 +20,7 @@ const CHUNKS_MAX: usize = 32;
 pub struct Proxy {
     pub address: String,
     flow_states: Arc<[FlowState; 2]>,
+    target: watch::Sender<Option<String>>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -50,8 +51,14 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?.to_string();
         let flow_states = Arc::<[FlowState; 2]>::default();
-        let task = tokio::spawn(accept(listener, target.to_owned(), flow_states.clone()));
-        Ok(Self { address, flow_states, _task: AbortOnDropHandle::new(task) })
+        let (target, targets) = watch::channel(Some(target.to_owned()));
+        let task = tokio::spawn(accept(listener, targets, flow_states.clone()));
+        Ok(Self { address, flow_states, target, _task: AbortOnDropHandle::new(task) })
+    }
+
+    /// Ends its connections. Later ones go to `target`, or with none are closed at once.
+    pub fn redirect(&self, target: Option<&str>) {
+        self.target.send_replace(target.map(str::to_owned));
     }
 
     /// Whether what the target sends is kept back. Nothing is lost, and the other direction flows.
@@ -77,11 +84,24 @@ impl Proxy {
     }
 }
 
-async fn accept(listener: TcpListener, target: String, flow_states: Arc<[FlowState; 2]>) {
+async fn accept(
+    listener: TcpListener,
+    mut targets: watch::Receiver<Option<String>>,
+    flow_states: Arc<[FlowState; 2]>,
+) {
     let mut connections = JoinSet::new();
-    while let Ok((client, _)) = listener.accept().await {
+    loop {
+        let accepted = tokio::select! {
+            biased;
+            Ok(()) = targets.changed() => {
+                connections.abort_all();
+                continue;
+            }
+            accepted = listener.accept() => accepted,
+        };
+        let Ok((client, _)) = accepted else { return };
         while connections.try_join_next().is_some() {}
-        let target = target.clone();
+        let Some(target) = targets.borrow().clone() else { continue };
         let flow_states = flow_states.clone();
         connections.spawn(async move {
             let server = TcpStream::connect(target).await?;

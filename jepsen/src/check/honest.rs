@@ -1,5 +1,6 @@
 //! Honest: a gap of any cause is a resync or a repair, and no error path advances progress.
 //!
+//! A client enters a history that branches from its own with neither, unless it had commits that were lost.
 //! A gap for which the run knows no cause is left to Complete.
 
 use std::collections::BTreeSet;
@@ -16,7 +17,8 @@ pub fn check(history: &History) -> CheckResult {
 pub fn check_watch(history: &History, log: &Log<Seen>) -> CheckResult {
     let segments = segments(log);
     for segment in &segments {
-        check_snapshots(segment)?;
+        check_snapshots(history, segment)?;
+        check_lost(history, segment)?;
         check_gap(history, segment)?;
     }
     let interrupts =
@@ -25,12 +27,16 @@ pub fn check_watch(history: &History, log: &Log<Seen>) -> CheckResult {
     Ok(resumed.filter(|segment| segment.seen().any(interrupts)).count())
 }
 
-fn check_snapshots(segment: &Segment) -> Result<(), Violation> {
+fn check_snapshots(history: &History, segment: &Segment) -> Result<(), Violation> {
     let wrong = |how: String| {
         violated(format!("{} got progress {how}", segment.log.client), segment.shown_around([]))
     };
     let is_accounted_for = |table| match segment.from {
-        Some(from) => from.history == segment.to.history || segment.has_gap(table),
+        Some(from) => {
+            from.history == segment.to.history
+                || segment.switch_point(history).is_some()
+                || segment.has_gap(table)
+        }
         None => segment.resyncs(table),
     };
     if let Some(span) = segment.log.spans.iter().find(|span| !is_accounted_for(span.table)) {
@@ -55,6 +61,22 @@ fn check_snapshots(segment: &Segment) -> Result<(), Violation> {
     loading
         .first()
         .map_or(Ok(()), |table| wrong(format!("before the snapshot of t{table} had ended")))
+}
+
+fn check_lost(history: &History, segment: &Segment) -> Result<(), Violation> {
+    let mut kept = segment.lost(history);
+    kept.retain(|(_, Change { table, .. })| {
+        !segment.resyncs(*table) && segment.repair_misses_events(*table).is_none()
+    });
+    if kept.is_empty() {
+        return Ok(());
+    }
+    let client = &segment.log.client;
+    let count = kept.len();
+    violated(
+        format!("{client} got no resync or repair for {count} changes that a promotion had lost"),
+        segment.shown_without(&kept),
+    )
 }
 
 fn check_gap(history: &History, segment: &Segment) -> Result<(), Violation> {

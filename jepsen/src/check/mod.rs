@@ -14,7 +14,7 @@ mod honest;
 mod live;
 mod monotonic;
 mod ordered;
-mod segment;
+pub(crate) mod segment;
 #[cfg(test)]
 mod tests;
 

@@ -28,7 +28,13 @@ pub fn check_watch(history: &History, log: &Log<Seen>) -> CheckResult {
             }
             Seen::Resync { table, ref reason } | Seen::Repair { table, ref reason, .. } => {
                 let since = log.entries[progress.0].0;
-                if !is_forced(history, (table, reason), (since, progress.1), *now) {
+                let last_event = last.map(|(_, version, _)| version);
+                let furthest =
+                    progress.1.map(|cursor| last_event.map_or(cursor, |it| it.max(cursor)));
+                let undoes = reason == "history_forked"
+                    && !matches!(seen, Seen::Repair { misses_events: true, .. })
+                    && is_past_a_switch(history, furthest, *now);
+                if !undoes && !is_forced(history, (table, reason), (since, progress.1), *now) {
                     return wrong("a resync or a repair that no fault had forced", progress.0);
                 }
             }
@@ -81,6 +87,15 @@ fn is_forced(
             .iter()
             .any(|loss| loss.reasons.contains(reason) && loss.affects(table, cursor, now)),
     }
+}
+
+/// `furthest` is `None` in a first snapshot, whose version is not known until it ends.
+fn is_past_a_switch(history: &History, furthest: Option<Version>, now: Duration) -> bool {
+    let Some(version) = furthest else {
+        return history.abandoned.iter().filter_map(|branch| branch.switch).any(|it| it.at <= now);
+    };
+    let switch = history.abandoned.get(history.branch_of(version)).and_then(|branch| branch.switch);
+    switch.is_some_and(|switch| switch.at <= now && switch.lsn < version.lsn)
 }
 
 fn changes_at(history: &History, version: Version) -> &[Change] {

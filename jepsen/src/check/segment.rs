@@ -71,6 +71,28 @@ impl Segment<'_> {
         self.resyncs(table) || self.repair_misses_events(table) == Some(true)
     }
 
+    /// The switch point, if it has led from one history into another that branches there.
+    pub fn switch_point(&self, history: &History) -> Option<u64> {
+        history.switch_point(self.from?, self.to)
+    }
+
+    /// The changes that it had before this segment, or got in it, and that a promotion has lost.
+    pub fn lost(&self, history: &History) -> Vec<(u64, Change)> {
+        let (Some(from), Some(switch_point)) = (self.from, self.switch_point(history)) else {
+            return Vec::new();
+        };
+        let commits = history.commits_of(from).iter();
+        let had = commits.filter(|commit| switch_point < commit.lsn && commit.lsn <= from.lsn);
+        let had = had.flat_map(|commit| commit.changes.iter().map(|change| (commit.lsn, *change)));
+        let got = self.seen().filter_map(|seen| match *seen {
+            Seen::Event { version, change, .. } => (version.lsn
+                > history.switch_point(version, self.to)?)
+            .then_some((version.lsn, change)),
+            _ => None,
+        });
+        had.chain(got).filter(|(_, change)| self.log.covers(change)).collect()
+    }
+
     /// The changes that the source made in this segment, with no event, and no resync or repair
     /// that stands in for one. A rewritten row that was then written again needs none.
     pub fn missed(&self, history: &History) -> Vec<(u64, Change)> {
@@ -92,7 +114,9 @@ impl Segment<'_> {
         };
         let commits = history.commits_of(self.to);
         let mut missed = Vec::<(u64, Change)>::new();
-        let later = &commits[commits.partition_point(|commit| commit.lsn <= from.lsn)..];
+        // Above a switch point, the new primary has other commits at the positions that it had passed.
+        let kept = self.switch_point(history).map_or(from.lsn, |lsn| lsn.min(from.lsn));
+        let later = &commits[commits.partition_point(|commit| commit.lsn <= kept)..];
         for commit in later.iter().take_while(|commit| commit.lsn <= self.to.lsn) {
             for change in commit.changes.iter().filter(owed) {
                 missed.retain(|(_, old)| {

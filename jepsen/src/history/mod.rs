@@ -22,7 +22,8 @@ pub use self::clients::{ClientMode, Log, Read, Seen, Span};
 use self::damage::{DamagedStart, Recovery};
 use self::sinks::{ArchiveLog, OutboxInsert, RelayLog, SinkWrite};
 pub use self::source::{
-    Acknowledged, Branch, Change, Commit, Digest, Op, States, Tables, Value, first_written, rows_at,
+    Acknowledged, Branch, Change, Commit, Digest, Op, States, Switch, Tables, Value, first_written,
+    rows_at,
 };
 
 /// Of a saved history.
@@ -89,6 +90,9 @@ pub struct History {
     pub log_min_age: Option<Duration>,
     /// The faults were meant to move ranges between caches, so the run must show that they did.
     pub aims_at_handoff: bool,
+    /// Standbys were promoted, so the run must show consumers on both sides of a switch point.
+    #[serde(default)]
+    pub aims_at_promotion: bool,
     /// What did not come back by itself after the faults had healed.
     pub stalls: Vec<String>,
 }
@@ -130,6 +134,14 @@ impl History {
 
     pub fn commits_of(&self, version: Version) -> &[Commit] {
         self.abandoned.get(self.branch_of(version)).map_or(&self.oracle, |branch| &branch.commits)
+    }
+
+    /// The switch point through which the history of `to` continues that of `from`, if only
+    /// promotions have come between them.
+    pub fn switch_point(&self, from: Version, to: Version) -> Option<u64> {
+        let between = self.abandoned.get(self.branch_of(from)..self.branch_of(to))?;
+        // `None` is below every LSN.
+        between.iter().map(|branch| Some(branch.switch?.lsn)).min()?
     }
 
     /// The least version that has every commit.

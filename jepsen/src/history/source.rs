@@ -7,12 +7,29 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// The source's commits as they stood when it went back to an earlier copy of itself.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+use super::sinks::OutboxInsert;
+
+/// The source's commits as they stood when it went back to an earlier copy of itself, or a standby took over.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Branch {
     /// Inclusive: the last of watchd's histories that may show them.
     pub last_history: u64,
     pub commits: Vec<Commit>,
+    /// The inserts into the outbox that the next lineage lacks.
+    #[serde(default)]
+    pub lost_inserts: Vec<OutboxInsert>,
+    /// Set if watchd's next history must branch from this one. Otherwise it shares nothing.
+    #[serde(default)]
+    pub switch: Option<Switch>,
+}
+
+/// The promotion of a standby.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Switch {
+    /// No later than the promotion.
+    pub at: Duration,
+    /// Inclusive: the switch point, through which both servers have the same commits.
+    pub lsn: u64,
 }
 
 /// PostgreSQL had acknowledged the commit that wrote `value`, which no other commit writes.

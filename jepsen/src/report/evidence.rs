@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::figures;
 use crate::check::CheckResult;
+use crate::check::segment::segments;
 use crate::history::access::AccessLog;
 use crate::history::caches::GroupLog;
 use crate::history::{ClientMode, History, Log, Loss, Seen};
@@ -97,6 +98,16 @@ pub fn of(history: &History) -> Vec<Evidence> {
             all.push(needs(1, what("resyncs"), resyncs(reason, during)));
         }
     }
+    if history.aims_at_promotion {
+        let always = || Duration::ZERO..Duration::MAX;
+        all.push(needs(1, "repairs that undid lost commits", patches("history_forked", always())));
+        all.push(needs(1, "resyncs for lost commits", resyncs("history_forked", always())));
+        all.push(needs(
+            1,
+            "watches that entered a new history with neither",
+            free_crossings(history),
+        ));
+    }
     all.extend(history.groups.iter().flat_map(|group| of_group(group, history.aims_at_handoff)));
     if !history.groups.is_empty() {
         all.push(needs(1, "slow fills", history.groups.iter().map(|group| group.slow_fills).sum()));
@@ -107,6 +118,12 @@ pub fn of(history: &History) -> Vec<Evidence> {
             .map(|notified| needs(1, "stale answers of the contrast", notified.stale)),
     );
     all
+}
+
+fn free_crossings(history: &History) -> usize {
+    let mends = |seen: &Seen| matches!(seen, Seen::Resync { .. } | Seen::Repair { .. });
+    let all = history.watches.iter().flat_map(segments);
+    all.filter(|it| it.switch_point(history).is_some() && !it.seen().any(mends)).count()
 }
 
 fn of_watch(log: &Log<Seen>) -> Vec<Evidence> {

@@ -10,6 +10,7 @@ mod nemesis;
 mod network;
 mod oracle;
 mod outbox;
+mod promotion;
 mod reshape;
 mod round;
 mod rows;

@@ -17,7 +17,7 @@ use super::status::Status;
 use super::step::{Mixed, Role};
 use super::testbed::Testbed;
 use crate::POLL;
-use crate::history::{Branch, History, Injected, Loss, Round, Version};
+use crate::history::{Branch, History, Injected, Loss, Round, Switch, Version};
 
 /// How long anything may take to come back once nothing is in its way.
 const RECOVERY_MAX: Duration = Duration::from_secs(20);
@@ -107,9 +107,11 @@ impl<'a> Nemesis<'a> {
             self.note_loss(role, fault);
             self.inject(parties, fault).await?;
             let last_history = before.topology.history().0;
-            self.history.abandoned.extend(
-                self.bed.source.abandoned.take().map(|commits| Branch { last_history, commits }),
-            );
+            self.history.abandoned.extend(self.bed.source.abandoned.take().map(|commits| Branch {
+                last_history,
+                commits,
+                ..Branch::default()
+            }));
             injected.extend(parties.iter().map(|party| (*party, fault)));
             tokio::time::sleep(wait).await;
         }
@@ -125,8 +127,11 @@ impl<'a> Nemesis<'a> {
             recover(self.bed, async |_| reshaping.check_ended()).await?;
         }
         let mut after = self.restore(&injected, before).await?;
-        if injected.iter().any(|(_, fault)| matches!(fault, Fault::Source(SourceFault::Restore))) {
-            after = self.outcome_of_restore(before).await?;
+        let is_fork = |fault: &Fault| {
+            matches!(fault, Fault::Source(SourceFault::Restore | SourceFault::Promote))
+        };
+        if injected.iter().any(|(_, fault)| is_fork(fault)) {
+            after = self.outcome_of_fork(before).await?;
         }
         self.end_losses(losses_before, &after).await?;
         if let Some(reshaping) = reshaping {
@@ -146,20 +151,31 @@ impl<'a> Nemesis<'a> {
         }
     }
 
-    /// If watchd had seen none of the lost commits, its history rightly goes on. The checkers then
-    /// compare all of that history with the commits that remain, which shows whether it had seen any.
-    async fn outcome_of_restore(&mut self, before: &Status) -> anyhow::Result<Status> {
+    /// A healthy status, in the history in which the source answers a barrier.
+    pub async fn settled_status(&mut self) -> anyhow::Result<Status> {
         let settled = async |bed: &Testbed| {
             let barrier = bed.observer.client.barrier().await?;
             let now = bed.healthy_status().await?;
             ensure!(barrier.history == now.topology.history(), "a new history is beginning");
             Ok(now)
         };
-        let after = recover(self.bed, settled).await?;
+        Ok(recover(self.bed, settled).await?)
+    }
+
+    /// If watchd had seen none of the lost commits, its history rightly goes on. The checkers then
+    /// compare all of that history with the commits that remain, which shows whether it had seen any.
+    async fn outcome_of_fork(&mut self, before: &Status) -> anyhow::Result<Status> {
+        let after = self.settled_status().await?;
         if after.topology.history() == before.topology.history() {
             self.bed.log("the history goes on, as if the lost commits had never been");
             self.history.abandoned.pop();
             self.history.losses.pop();
+        } else if after.topology.branch_of(before.topology.history()).is_some() {
+            self.bed.log("a new history branches at the switch point");
+            // Only a consumer that is past the switch point has lost anything.
+            let at = self.history.losses.pop().context("a fork is a loss")?.began;
+            let switch = Switch { at, lsn: self.bed.source.switch_point().await? };
+            self.history.abandoned.last_mut().context("a fork has a branch")?.switch = Some(switch);
         }
         Ok(after)
     }

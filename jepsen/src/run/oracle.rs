@@ -1,6 +1,7 @@
 //! What the source committed, by a slot and a parser that share nothing with the nodes.
 //!
-//! The slot is only peeked at. It never advances, so no restart can move it back.
+//! The slot is only peeked at. It never advances, so no restart can move it back. A standby
+//! has a slot of its own, and takes from its primary only what was committed before that was made.
 
 use std::collections::BTreeMap;
 
@@ -9,13 +10,40 @@ use tokio_postgres::Client;
 
 use super::outbox::OUTBOX;
 use super::workload::TABLES;
+use crate::POLL;
 use crate::history::sinks::OutboxInsert;
 use crate::history::{Change, Commit, Op, Tables, Value, rows_at};
 
+/// One line of `test_decoding`, and its LSN.
+pub type Line = (i64, String);
+
+const CREATE: &str = "SELECT (lsn - '0/0')::bigint FROM pg_create_logical_replication_slot('oracle', 'test_decoding')";
+
 /// To be called while the tables are empty.
 pub async fn begin(postgres: &Client) -> anyhow::Result<()> {
-    let create = "SELECT pg_create_logical_replication_slot('oracle', 'test_decoding')";
-    postgres.batch_execute(create).await.context("the oracle needs PostgreSQL's test_decoding")
+    postgres.batch_execute(CREATE).await.context("the oracle needs PostgreSQL's test_decoding")
+}
+
+/// Returns the lines of the primary's slot that come before those of the standby's.
+pub async fn begin_on_standby(primary: &Client, standby: &Client) -> anyhow::Result<Vec<Line>> {
+    // An old primary that has rejoined still has its slot.
+    let drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = 'oracle'";
+    standby.batch_execute(drop).await?;
+    let mut created = std::pin::pin!(standby.query_one(CREATE, &[]));
+    loop {
+        // A standby's slot begins at such a record, which the primary writes only every 15 s.
+        primary.batch_execute("SELECT pg_log_standby_snapshot()").await?;
+        if let Ok(row) = tokio::time::timeout(POLL, &mut created).await {
+            return peek(primary, Some(row?.try_get(0)?)).await;
+        }
+    }
+}
+
+async fn peek(postgres: &Client, through: Option<i64>) -> anyhow::Result<Vec<Line>> {
+    let peek = "SELECT (lsn - '0/0')::bigint, data \
+                FROM pg_logical_slot_peek_changes('oracle', '0/0'::pg_lsn + $1::bigint, NULL)";
+    let rows = postgres.query(peek, &[&through]).await?;
+    rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
 }
 
 /// A transaction that changes every row with no event, and leaves the oracle a note of it.
@@ -27,19 +55,20 @@ pub fn rewrite(table: &str) -> String {
 }
 
 /// The commits to the tables, and the inserts into the outbox. No writer may be running.
-pub async fn read(postgres: &Client) -> anyhow::Result<(Vec<Commit>, Vec<OutboxInsert>)> {
-    let peek = "SELECT (lsn - '0/0')::bigint, data \
-                FROM pg_logical_slot_peek_changes('oracle', NULL, NULL)";
-    let lines = postgres.query(peek, &[]).await?;
+///
+/// `earlier` has what was committed before this server's slot was made.
+pub async fn read(
+    postgres: &Client,
+    earlier: &[Line],
+) -> anyhow::Result<(Vec<Commit>, Vec<OutboxInsert>)> {
+    let lines = peek(postgres, None).await?;
     let mut commits = Vec::new();
     let mut decoder = Decoder::default();
     let mut inserts = Vec::new();
-    for row in &lines {
-        let lsn: i64 = row.try_get(0)?;
-        let line: &str = row.try_get(1)?;
+    for (lsn, line) in earlier.iter().chain(&lines) {
         decoder.read(line).with_context(|| format!("the oracle cannot read {line}"))?;
         if line.starts_with("COMMIT") {
-            let lsn = lsn.try_into()?;
+            let lsn = u64::try_from(*lsn)?;
             let insert = |payload: &str| OutboxInsert { lsn, payload: payload.into() };
             inserts.extend(decoder.payloads.drain(..).map(insert));
             let changes = std::mem::take(&mut decoder.changes);

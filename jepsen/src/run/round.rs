@@ -19,6 +19,9 @@ pub async fn perform(nemesis: &mut Nemesis<'_>, step: Step) -> anyhow::Result<bo
             Step::Cache(step) => nemesis.run_cache_step(step, &before).await?,
             Step::Access(step) => nemesis.run_access_step(step, &before).await?,
             Step::Damage(step) => nemesis.run_damage_step(step, &before).await?,
+            Step::Promotion(promotion, away) => {
+                nemesis.run_promotion(promotion, away, &before).await?
+            }
         }
         nemesis.catch_up().await
     };

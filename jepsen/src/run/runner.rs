@@ -11,6 +11,7 @@ use super::access::credentials::Credentials;
 use super::clients::running::Clients;
 use super::handoff::groups::Groups;
 use super::nemesis::{Nemesis, recover};
+use super::round;
 use super::sampler::Sampler;
 use super::scenario::catalog::Scenario;
 use super::scenario::generator::Generator;
@@ -18,7 +19,6 @@ use super::settings::{LOG_MIN_AGE, Participants};
 use super::sinks::running::Sinks;
 use super::testbed::Testbed;
 use super::writers::Writers;
-use super::{oracle, round};
 use crate::history::{History, Version};
 use crate::injector::{Injector, Setup};
 use crate::{Plant, name_of};
@@ -53,14 +53,22 @@ impl Run {
         if self.plant.is_some() {
             Injector::install(setup.clone());
         }
-        let mut bed = Testbed::start(root, setup, participants).await?;
+        // On 16 watchd keeps the standby's slot, and on 18 PostgreSQL does.
+        let major = if self.seed.is_multiple_of(2) { 16 } else { 18 };
+        let pair_major = participants.standby.then_some(major);
+        let mut bed = Testbed::start(root, setup, participants, pair_major).await?;
+        if participants.standby {
+            bed.log(format_args!("PostgreSQL {major}, with a standby"));
+        }
         bed.log(if loses_unsynced_writes {
             "a kill loses unsynced writes"
         } else {
             "a kill keeps unsynced writes"
         });
         let history = self.drive(&mut bed, participants, seeds, root).await;
-        std::fs::write(root.join("postgres.log"), bed.source.postgres.log())?;
+        for (name, server) in ["postgres.log", "standby.log"].iter().zip(bed.source.servers()) {
+            std::fs::write(root.join(name), server.log())?;
+        }
         history
     }
 
@@ -79,12 +87,13 @@ impl Run {
             aims,
             log_min_age,
             aims_at_handoff,
+            aims_at_promotion: self.scenario == Scenario::Promotion,
             ..History::default()
         };
         history.access.tokens.extend(bed.credentials.iter().flat_map(Credentials::lasting_tokens));
         recover(bed, Testbed::healthy_status).await.context("the cluster did not start")?;
         let sampler =
-            Sampler::start(&bed.source.postgres.url(), bed.observer.clone(), bed.stopwatch);
+            Sampler::start(&bed.source.url_for_writes(), bed.observer.clone(), bed.stopwatch);
         let mut groups = if participants.caches {
             Some(Groups::start(bed, root, participants.contrast).await?)
         } else {
@@ -118,8 +127,7 @@ impl Run {
 
         history.acknowledged = writers.stop().await?;
         history.damaged_starts = std::mem::take(&mut bed.damaged_starts);
-        (history.oracle, history.outbox) =
-            oracle::read(&bed.source.postgres.client().await?).await?;
+        (history.oracle, history.outbox) = bed.source.read_oracle().await?;
         if history.stalls.is_empty() {
             let stall = converge(bed, history.goal()).await.err();
             history.stalls.extend(stall.map(|stall| stall.0));

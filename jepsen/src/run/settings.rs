@@ -20,6 +20,8 @@ pub struct Participants {
     pub tokens: bool,
     /// All the coordinators may lose their disks, and the next cluster must take over the slot.
     pub new_clusters: bool,
+    /// The source has a streaming standby.
+    pub standby: bool,
     pub contrast: bool,
     pub short_logs: bool,
 }

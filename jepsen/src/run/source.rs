@@ -5,20 +5,22 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use tokio::sync::RwLock;
 use watchd_postgres::scratch::ScratchPostgres;
 
+use super::promotion::pair::Pair;
 use super::session::Session;
 use super::workload::{self, TABLES};
 use super::{oracle, outbox};
 use crate::eventually;
 use crate::history::Commit;
+use crate::history::sinks::OutboxInsert;
 
 /// watchd's default for the database `postgres`.
 const SLOT: &str = "watchd_postgres";
 /// For how long writers commit what a fork or a slot then loses.
-const LOST_WRITES_DURATION: Duration = Duration::from_millis(700);
+pub const LOST_WRITES_DURATION: Duration = Duration::from_millis(700);
 /// The reader's longest pause between two tries.
 const RECONNECT_MAX: Duration = Duration::from_secs(1);
 pub const END_OF_WAL: &str = "SELECT (pg_current_wal_lsn() - '0/0')::bigint";
@@ -33,8 +35,13 @@ const SETTINGS: &[(&str, &str)] = &[
 /// Writers take it shared for each transaction, so that they can be made to wait.
 pub type Gate = Arc<RwLock<()>>;
 
+enum Servers {
+    One(Box<ScratchPostgres>),
+    Pair(Box<Pair>),
+}
+
 pub struct Source {
-    pub postgres: ScratchPostgres,
+    servers: Servers,
     pub has_outbox: bool,
     pub gate: Gate,
     /// The commits before the last fork, until the run has noted them.
@@ -114,25 +121,95 @@ impl fmt::Display for SourceFault {
     }
 }
 
+pub fn address_of(server: &ScratchPostgres) -> String {
+    format!("127.0.0.1:{}", server.port())
+}
+
+/// `addresses` are parted by commas.
+pub fn url_of(addresses: &str) -> String {
+    format!("postgres://postgres@{addresses}/postgres")
+}
+
 impl Source {
     /// With its tables filled, and the oracle's slot made before that.
-    pub async fn start(has_outbox: bool) -> anyhow::Result<Self> {
-        let postgres = ScratchPostgres::start(SETTINGS).await?;
-        let sql = postgres.client().await?;
+    ///
+    /// With `pair_major`, it is a primary and a standby of that version of PostgreSQL.
+    pub async fn start(has_outbox: bool, pair_major: Option<u32>) -> anyhow::Result<Self> {
+        let servers = match pair_major {
+            Some(major) => Servers::Pair(Pair::start(major, SETTINGS).await?.into()),
+            None => Servers::One(ScratchPostgres::start(SETTINGS).await?.into()),
+        };
+        let source =
+            Self { servers, has_outbox, gate: Gate::default(), abandoned: None, names_drawn: 0 };
+        let sql = source.postgres().client().await?;
         workload::create_tables(&sql).await?;
         oracle::begin(&sql).await?;
         workload::fill_tables(&sql).await?;
         if has_outbox {
             outbox::create(&sql).await?;
         }
-        Ok(Self { postgres, has_outbox, gate: Gate::default(), abandoned: None, names_drawn: 0 })
+        Ok(source)
+    }
+
+    /// The primary.
+    pub fn postgres(&self) -> &ScratchPostgres {
+        match &self.servers {
+            Servers::One(server) => server,
+            Servers::Pair(pair) => &pair.servers.primary,
+        }
+    }
+
+    fn postgres_mut(&mut self) -> &mut ScratchPostgres {
+        match &mut self.servers {
+            Servers::One(server) => server,
+            Servers::Pair(pair) => &mut pair.servers.primary,
+        }
+    }
+
+    /// The primary first.
+    pub fn servers(&self) -> Vec<&ScratchPostgres> {
+        match &self.servers {
+            Servers::One(server) => vec![server],
+            Servers::Pair(pair) => vec![&pair.servers.primary, &pair.servers.standby],
+        }
+    }
+
+    pub fn pair(&mut self) -> anyhow::Result<&mut Pair> {
+        match &mut self.servers {
+            Servers::One(_) => bail!("the source has no standby"),
+            Servers::Pair(pair) => Ok(pair),
+        }
+    }
+
+    /// It follows the primary through promotions.
+    pub fn url_for_writes(&self) -> String {
+        match &self.servers {
+            Servers::One(server) => server.url(),
+            Servers::Pair(pair) => url_of(&pair.writes.address),
+        }
+    }
+
+    pub fn url_for_reads(&self) -> String {
+        match &self.servers {
+            Servers::One(server) => server.url(),
+            Servers::Pair(pair) => url_of(&pair.reads.address),
+        }
+    }
+
+    /// What the primary has committed. No writer may be running.
+    pub async fn read_oracle(&self) -> anyhow::Result<(Vec<Commit>, Vec<OutboxInsert>)> {
+        let earlier = match &self.servers {
+            Servers::One(_) => &[][..],
+            Servers::Pair(pair) => &pair.earlier,
+        };
+        oracle::read(&self.postgres().client().await?, earlier).await
     }
 
     async fn ask<T: for<'a> tokio_postgres::types::FromSql<'a>>(
         &self,
         query: &str,
     ) -> anyhow::Result<T> {
-        Ok(self.postgres.client().await?.query_one(query, &[]).await?.try_get(0)?)
+        Ok(self.postgres().client().await?.query_one(query, &[]).await?.try_get(0)?)
     }
 
     /// Where its WAL ends now.
@@ -140,9 +217,17 @@ impl Source {
         Ok(self.ask::<i64>(END_OF_WAL).await?.try_into()?)
     }
 
+    /// Where the WAL ends that it had replayed when it was promoted.
+    pub async fn switch_point(&self) -> anyhow::Result<u64> {
+        Ok(self
+            .ask::<i64>("SELECT (pg_last_wal_replay_lsn() - '0/0')::bigint")
+            .await?
+            .try_into()?)
+    }
+
     /// Repeats statements that lose a race, such as for a lock or for the slot.
     async fn retry(&self, statements: &str) -> anyhow::Result<()> {
-        let session = Session::new(&self.postgres.url());
+        let session = Session::new(&self.postgres().url());
         eventually(statements, async || {
             session.write(statements).await.map(|done| done.then_some(())).transpose()
         })
@@ -188,41 +273,41 @@ impl Source {
         const STARTED: &str = "SELECT pg_postmaster_start_time()";
         let before: SystemTime = self.ask(STARTED).await?;
         match source_fault {
-            SourceFault::Crash => self.postgres.crash().await?,
-            _ => self.postgres.stop().await?,
+            SourceFault::Crash => self.postgres_mut().crash().await?,
+            _ => self.postgres_mut().stop().await?,
         }
-        self.postgres.resume().await?;
+        self.postgres_mut().resume().await?;
         Ok(self.ask::<SystemTime>(STARTED).await? > before)
     }
 
     /// It has landed if commits were lost.
     async fn fork(&mut self, source_fault: SourceFault) -> anyhow::Result<bool> {
-        let data = self.postgres.data_dir().to_owned();
+        let data = self.postgres().data_dir().to_owned();
         let copy = data.with_extension("copy");
         let gate = self.gate.clone();
         let quiet = gate.write().await;
-        self.postgres.crash().await?;
-        let mut cp = tokio::process::Command::from(self.postgres.command("/bin/cp"));
+        self.postgres_mut().crash().await?;
+        let mut cp = tokio::process::Command::from(self.postgres().command("/bin/cp"));
         ensure!(
             cp.arg("-Rp").args([&data, &copy]).status().await?.success(),
             "cannot copy PostgreSQL's disk"
         );
-        self.postgres.resume().await?;
+        self.postgres_mut().resume().await?;
         let copied_at = self.lsn().await?;
         drop(quiet);
         tokio::time::sleep(RECONNECT_MAX + LOST_WRITES_DURATION).await;
 
         let _quiet = gate.write().await;
-        let (commits, _) = oracle::read(&self.postgres.client().await?).await?;
+        let (commits, _) = self.read_oracle().await?;
         let has_lost_some = commits.last().is_some_and(|commit| commit.lsn > copied_at);
         self.abandoned = Some(commits);
-        self.postgres.crash().await?;
+        self.postgres_mut().crash().await?;
         std::fs::remove_dir_all(&data)?;
         std::fs::rename(&copy, &data)?;
         if source_fault == SourceFault::Promote {
             File::create(data.join("standby.signal"))?;
         }
-        self.postgres.resume().await?;
+        self.postgres_mut().resume().await?;
         Ok(has_lost_some && (source_fault != SourceFault::Promote || self.promote().await?))
     }
 

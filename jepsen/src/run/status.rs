@@ -57,6 +57,11 @@ impl Status {
         self.topology.nodes.get(&node.to_string()).map_or(0, |node| node.session)
     }
 
+    /// Of the primary that watchd reads.
+    pub fn timeline(&self) -> u32 {
+        self.topology.source_identity().map_or(0, |identity| identity.timeline)
+    }
+
     pub fn is_reader(&self, node: Party) -> bool {
         self.topology.reader.as_ref().is_some_and(|reader| reader.node == node.to_string())
     }
@@ -73,6 +78,7 @@ impl Status {
         };
         match source_fault.loss() {
             Some((_, Some(table))) => layout(self, table) != layout(before, table),
+            Some(_) if source_fault == SourceFault::Promote => self.timeline() > before.timeline(),
             Some(_) if !matches!(source_fault, SourceFault::AdvanceSlot | SourceFault::Restore) => {
                 self.topology.history() != before.topology.history()
             }

@@ -39,6 +39,21 @@ pub enum Step {
     Sink(SinkStep),
     Access(AccessStep),
     Damage(DamageStep),
+    /// With the node that is down meanwhile, if any.
+    Promotion(Promotion, Option<Role>),
+}
+
+/// How the standby comes to be the primary.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Promotion {
+    /// The primary stops cleanly, so the standby has all of its WAL.
+    Switchover,
+    /// The standby is streaming, so it lacks little or nothing.
+    Crash,
+    /// The standby has been cut off, and lacks commits that consumers have seen.
+    LaggingCrash,
+    /// The same, but the primary stays up, and is written until watchd has left it.
+    SplitBrain,
 }
 
 #[derive(Clone, Copy)]

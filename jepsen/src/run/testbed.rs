@@ -16,7 +16,7 @@ use super::handoff::cache;
 use super::network::{Network, Party};
 use super::settings::{LEASE, MEMBERS, Participants};
 use super::sinks::sink::Sink;
-use super::source::Source;
+use super::source::{Source, address_of, url_of};
 use super::stall::StallSwitch;
 use super::status::{Observer, Status};
 use crate::history::Stopwatch;
@@ -54,6 +54,7 @@ impl Testbed {
         root: &Path,
         setup: Setup,
         participants: Participants,
+        pair_major: Option<u32>,
     ) -> anyhow::Result<Self> {
         let stopwatch = Stopwatch::start();
         let parties = (0..MEMBERS).map(Party::Coordinator).chain((0..MEMBERS).map(Party::Node));
@@ -61,7 +62,8 @@ impl Testbed {
         let coordinators = Vec::from_iter(members[..MEMBERS].iter().map(|(_, at)| at.clone()));
         let peers = coordinators.join(",");
         let lease = format!("{LEASE:?}");
-        let source = Source::start(participants.sinks.iter().any(Sink::is_relay)).await?;
+        let source =
+            Source::start(participants.sinks.iter().any(Sink::is_relay), pair_major).await?;
         let credentials =
             if participants.tokens { Some(Credentials::create(root).await?) } else { None };
         let mut network = Network::default();
@@ -246,7 +248,9 @@ async fn link_to_source(
     source: &Source,
     party: Party,
 ) -> anyhow::Result<String> {
-    let address = format!("127.0.0.1:{}", source.postgres.port());
-    let proxy = network.join(party, Party::Postgres, &address).await?;
-    Ok(source.postgres.url().replace(&address, &proxy))
+    let mut proxies = Vec::new();
+    for server in source.servers() {
+        proxies.push(network.join(party, Party::Postgres, &address_of(server)).await?);
+    }
+    Ok(url_of(&proxies.join(",")))
 }

@@ -30,7 +30,7 @@ impl Writers {
     pub fn start(source: &Source, seeds: &mut StdRng, stopwatch: Stopwatch) -> Self {
         let stop = CancellationToken::new();
         let session = || WriterSession {
-            session: Session::new(&source.postgres.url()),
+            session: Session::new(&source.url_for_writes()),
             gate: source.gate.clone(),
             stop: stop.clone(),
         };

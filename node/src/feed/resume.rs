@@ -1,7 +1,7 @@
 //! Whether a new feed continues what the nodes have seen, or the source has forked.
 
 use watchd_proto::pb::Reason;
-use watchd_proto::{Lsn, Op, pb};
+use watchd_proto::{Lsn, Op, pb, planted};
 
 use super::buffer::{Data, Feed, FeedError};
 
@@ -74,7 +74,7 @@ impl Feed {
         let reach = frontier.max(Lsn(seen.lsn));
         let (floor, overlapping) = {
             let state = self.state();
-            if reach > self.source_end.max(state.head) {
+            if reach > self.source_end.max(state.head) && !planted!(PastSwitchPoint) {
                 return Err(forked(format!(
                     "its WAL ends at {}, and it has been read to {reach}",
                     self.source_end
@@ -104,6 +104,7 @@ impl Feed {
         });
         let must_recur = seen.is_known() && Lsn(seen.lsn) > floor;
         match newest {
+            _ if planted!(PastSwitchPoint) => Ok(ResumeCheck::Continues),
             Some(commit) if commit.lsn > seen.lsn => Err(forked(format!(
                 "it has a commit at {} that was never streamed",
                 Lsn(commit.lsn)

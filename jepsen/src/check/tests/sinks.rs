@@ -2,7 +2,9 @@ use std::time::Duration;
 
 use super::{NONE, broken, judged};
 use crate::history::sinks::{ArchiveLog, Message, OutboxInsert, RelayLog};
-use crate::history::{Change, ClientMode, Commit, History, Log, Op, Seen, Span, Value, Version};
+use crate::history::{
+    Branch, Change, ClientMode, Commit, History, Log, Op, Seen, Span, Value, Version,
+};
 
 fn at(lsn: u64) -> Version {
     Version { history: 1, lsn }
@@ -42,6 +44,19 @@ fn delivered_rejects_lost_invented_swapped_and_renamed_messages() {
     for messages in cases {
         assert_eq!(broken(relayed(20, messages)), ["Delivered"], "{messages:?}");
     }
+}
+
+#[test]
+fn a_message_for_a_lost_insert_excuses_no_other() {
+    let promoted = |messages: &[(&str, &str)]| {
+        let lost_inserts = vec![OutboxInsert { lsn: 20, payload: "lost".into() }];
+        let abandoned = vec![Branch { lost_inserts, ..Branch::default() }];
+        broken(History { abandoned, ..relayed(20, messages) })
+    };
+    assert_eq!(promoted(&[("1", "a"), ("2", "b"), ("3", "c")]), NONE);
+    assert_eq!(promoted(&[("1", "a"), ("2", "lost"), ("3", "b"), ("4", "c")]), NONE);
+    assert_eq!(promoted(&[("1", "a"), ("2", "lost"), ("2", "b"), ("3", "c")]), ["Delivered"]);
+    assert_eq!(promoted(&[("1", "a"), ("2", "lost"), ("4", "c")]), ["Delivered"]);
 }
 
 #[test]

@@ -100,7 +100,11 @@ fn forked(history: History) -> History {
     lost(
         "history_forked",
         20,
-        History { oracle, abandoned: vec![Branch { last_history: 1, commits }], ..history },
+        History {
+            oracle,
+            abandoned: vec![Branch { last_history: 1, commits, ..Branch::default() }],
+            ..history
+        },
     )
 }
 
@@ -239,6 +243,40 @@ fn a_fork_needs_a_new_history_and_a_resync() {
         broken(forked(from_10(&[event(20, 0, OTHER), progress(20)]))),
         ["Honest", "Ordered", "Complete", "Consistent", "Live"]
     );
+}
+
+/// The same fork, by the promotion of a standby that had the WAL through version 15.
+fn promoted(history: History) -> History {
+    let mut history = History { losses: Vec::new(), ..forked(history) };
+    history.abandoned[0].switch = Some(Switch { at: Duration::ZERO, lsn: 15 });
+    history
+}
+
+#[test]
+fn a_promotion_costs_a_repair_or_a_resync_only_past_the_switch_point() {
+    let version = Version { history: 2, lsn: 20 };
+    let anew = [Seen::Event { version, ordinal: 0, change: OTHER }, Seen::Progress(version)];
+    let repair =
+        |misses_events| Seen::Repair { table: 0, reason: "history_forked".into(), misses_events };
+    let undo = [repair(false), row(1, 1), Seen::Remove { table: 0, key: 2 }];
+    let resynced = [resync("history_forked"), row(1, 1), row(3, 5), END, anew[1].clone()];
+    let behind = |seen: &[&[Seen]]| broken(promoted(from_10(&seen.concat())));
+    let past = |seen: &[&[Seen]]| broken(promoted(from_20(&seen.concat())));
+
+    assert_eq!(behind(&[&anew]), NONE);
+    assert_eq!(behind(&[&anew[1..]]), ["Complete", "Consistent"]);
+    assert_eq!(behind(&[&resynced]), ["Ordered"]);
+    assert_eq!(behind(&[&undo, &anew]), ["Ordered"]);
+    assert_eq!(behind(&[&[event(20, 0, B)], &undo, &anew]), NONE);
+    assert_eq!(behind(&[&[event(20, 0, B)], &anew]), ["Honest", "Consistent"]);
+
+    assert_eq!(past(&[&undo, &anew]), NONE);
+    assert_eq!(past(&[&resynced]), NONE);
+    assert_eq!(past(&[&anew]), ["Honest", "Consistent"]);
+    assert_eq!(past(&[&undo[..2], &anew]), ["Consistent"]);
+    assert_eq!(past(&[&undo, &anew[1..]]), ["Complete", "Consistent"]);
+    assert_eq!(past(&[&[repair(true)], &undo[1..], &anew]), ["Ordered"]);
+    assert_eq!(past(&[&undo, &anew, &resynced]), ["Ordered"]);
 }
 
 #[test]

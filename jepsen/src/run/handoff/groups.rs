@@ -68,7 +68,7 @@ impl Groups {
         let store = Store::new(&store_server.url());
         store.create().await?;
         if contrast {
-            notified::create_triggers(&bed.source.postgres.client().await?).await?;
+            notified::create_triggers(&bed.source.postgres().client().await?).await?;
         }
         let journal = |group: &str| root.join(group).with_extension("reads");
         let mut tails = Vec::new();
@@ -88,7 +88,7 @@ impl Groups {
                 name: name.into(),
                 kind,
                 endpoints: bed.endpoints(),
-                postgres: bed.source.postgres.url(),
+                postgres: bed.source.url_for_reads(),
                 notifications: (contrast && kind != Kind::Rows).then_some(notifications),
                 store: store_server.url(),
                 listen: free_address(),

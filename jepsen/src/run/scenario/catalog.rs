@@ -16,6 +16,8 @@ pub enum Scenario {
     Crashes,
     /// The slot is dropped or advanced, a disk is restored, and a standby is promoted
     History,
+    /// A streaming standby is promoted again and again, and only commits that are lost are undone
+    Promotion,
     /// Routine DDL costs no resync, and DDL that changes rows is never missed
     Schema,
     /// All the coordinators are killed, paused, cut off and wiped
@@ -51,6 +53,16 @@ impl Scenario {
             }
             Crashes => &["Ordered", "Complete", "Exclusive", "Consistent", "Live"],
             History | Schema => &["Honest", "Consistent", "Live"],
+            Promotion => &[
+                "Honest",
+                "Ordered",
+                "Complete",
+                "Fresh",
+                "Consistent",
+                "Atomic cursor",
+                "Delivered",
+                "Live",
+            ],
             Coordinators => &["Ordered", "Complete", "Fenced", "Live"],
             Clocks => &["Fenced", "Exclusive", "Fresh", "Live"],
             Slow => &["Honest", "Ordered", "Complete", "Live"],
@@ -69,6 +81,7 @@ impl Scenario {
             Scenario::Archive => &Sink::ARCHIVES,
             Scenario::Relay => &Sink::RELAYS,
             Scenario::Damage => &[Sink::WHOLE],
+            Scenario::Promotion => &[Sink::WHOLE, Sink::WEBHOOK],
             _ => &[],
         }
     }
@@ -92,6 +105,7 @@ impl Scenario {
                 Failover,
                 Crashes,
                 History,
+                Promotion,
                 Schema,
                 Coordinators,
                 Clocks,
@@ -100,19 +114,22 @@ impl Scenario {
                 Damage,
                 Chaos,
             ]),
-            caches: is_one_of(&[
-                Handoff,
-                Contrast,
-                Crashes,
-                History,
-                Schema,
-                Coordinators,
-                Clocks,
-                Chaos,
-            ]),
+            // Watches show the bug of `promotion`, and caches would only load the machine.
+            caches: (self == Promotion && plant != Some(Plant::PastSwitchPoint))
+                || is_one_of(&[
+                    Handoff,
+                    Contrast,
+                    Crashes,
+                    History,
+                    Schema,
+                    Coordinators,
+                    Clocks,
+                    Chaos,
+                ]),
             sinks,
             tokens: is_one_of(&[Access]),
             new_clusters: is_one_of(&[Coordinators, Clocks, Damage, Chaos]),
+            standby: is_one_of(&[Promotion]),
             contrast: is_one_of(&[Contrast]),
             short_logs: is_one_of(&[Crashes, Clocks, Slow, Chaos]),
         }
@@ -131,6 +148,7 @@ impl Plant {
             EarlyAck | NoDedup => Scenario::Crashes,
             IgnoredRewrite | MissedDifference => Scenario::Schema,
             SeamGap | SlotGap => Scenario::History,
+            PastSwitchPoint => Scenario::Promotion,
             TrimmedDelete => Scenario::Slow,
             SplitCommit | UnfencedSink => Scenario::Sink,
             SkippedDelete => Scenario::Sqlite,

@@ -18,7 +18,7 @@ use crate::run::reshape::ReshapeKind;
 use crate::run::settings::LOG_MIN_AGE;
 use crate::run::source::{Ddl, SourceFault};
 use crate::run::step::{
-    AccessStep, CacheStep, DamageStep, FileMistake, Mixed, Role, SinkStep, Step,
+    AccessStep, CacheStep, DamageStep, FileMistake, Mixed, Promotion, Role, SinkStep, Step,
 };
 use crate::run::workload::TABLES;
 
@@ -30,6 +30,7 @@ pub fn cycle(scenario: Scenario, mixer: &mut Mixer) -> Vec<Step> {
         Scenario::Handoff | Scenario::Contrast => handoff(mixer),
         Scenario::Crashes => crashes(mixer),
         Scenario::History => history(),
+        Scenario::Promotion => promotion(mixer),
         Scenario::Schema => schema(mixer),
         Scenario::Coordinators => coordinators(mixer),
         Scenario::Clocks => clocks(mixer),
@@ -63,6 +64,7 @@ pub fn script(plant: Plant, mixer: &mut Mixer) -> Step {
             on_source(SourceFault::Alter(mixer.table(), Ddl::Rewrite)).into()
         }
         Plant::SlotGap => slot_advanced(),
+        Plant::PastSwitchPoint => Step::Promotion(Promotion::LaggingCrash, None),
         Plant::TrimmedDelete => stalled_past_retention(),
         Plant::NoDedup => long_replay(mixer),
         Plant::SplitCommit => Step::Sink(SinkStep::Kill(Side::Before)),
@@ -219,6 +221,15 @@ fn history() -> Vec<Step> {
             .map(|source_fault| on_source(source_fault).into()),
     );
     steps
+}
+
+/// The two servers take turns, so every second promotion is a failback.
+fn promotion(mixer: &mut Mixer) -> Vec<Step> {
+    use Promotion::*;
+    let all_up = [Switchover, Switchover, Crash, LaggingCrash, SplitBrain]
+        .map(|it| Step::Promotion(it, None));
+    let one_away = [Crash, LaggingCrash].map(|it| Step::Promotion(it, Some(mixer.node())));
+    all_up.into_iter().chain(one_away).collect()
 }
 
 /// Many commits fall between the repair's snapshot and its end.

@@ -34,10 +34,9 @@ impl Sink {
         Self::new("events", ["events-0", "events-1"], Kind::Archive(Engine::Postgres)),
         Self::new("file", ["file-0", "file-1"], Kind::Archive(Engine::Sqlite)),
     ];
-    pub const RELAYS: [Self; 2] = [
-        Self::new("nats", ["nats-0", "nats-1"], Kind::NatsRelay),
-        Self::new("webhook", ["webhook-0", "webhook-1"], Kind::WebhookRelay),
-    ];
+    pub const WEBHOOK: Self = Self::new("webhook", ["webhook-0", "webhook-1"], Kind::WebhookRelay);
+    pub const RELAYS: [Self; 2] =
+        [Self::new("nats", ["nats-0", "nats-1"], Kind::NatsRelay), Self::WEBHOOK];
 
     const fn new(name: &'static str, instances: [&'static str; 2], kind: Kind) -> Self {
         Self { name, instances, kind }

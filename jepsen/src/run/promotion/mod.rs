@@ -1,0 +1,4 @@
+//! A source with a streaming standby, and the rounds in which the two change places.
+
+pub mod nemesis;
+pub mod pair;
