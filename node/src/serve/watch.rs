@@ -270,8 +270,8 @@ impl Watcher {
         let mut is_short = false;
         while let Some(step) = self.merge.pop() {
             is_short = step.through < visible;
-            if let Err(resync) = self.pass_on(step) {
-                self.end_with(vec![resync]);
+            if let Err((table, cause)) = self.pass_on(step) {
+                self.end_with(vec![resync_of(table, cause)]);
                 return Ok(());
             }
         }
@@ -360,7 +360,7 @@ impl Watcher {
         Ok((more, resyncs))
     }
 
-    fn show(&self, events: Batch) -> Result<Batch, pb::Resync> {
+    fn show(&self, events: Batch) -> Result<Batch, (TableId, pb::Cause)> {
         let Some(first) = events.first().map(|first| first.position()) else { return Ok(events) };
         if !self.style.wants_old && self.tables.iter().all(|table| table.is_plain_from(first)) {
             return Ok(events);
@@ -371,12 +371,12 @@ impl Watcher {
             let table = &self.tables[self.tables.partition_point(|it| it.id < event.table())];
             table
                 .show(event, self.style, &mut buffers, &mut shown)
-                .map_err(|cause| resync_of(table.id, cause))?;
+                .map_err(|cause| (table.id, cause))?;
         }
         Ok(shown.finish())
     }
 
-    fn pass_on(&mut self, mut step: Step) -> Result<(), pb::Resync> {
+    fn pass_on(&mut self, mut step: Step) -> Result<(), (TableId, pb::Cause)> {
         self.previewed.inspect(|sent| _ = step.events.split_through(*sent));
         // A client that names a mode leaves out unobserved versions itself, and must learn of the end.
         let is_end = |lsn| lsn == self.end.0 && self.style.mode != pb::WatchMode::Unspecified;
