@@ -124,10 +124,13 @@ async fn a_wildcard_standby_is_replaced_by_the_real_ones() {
     let connected = async || select(&sql, "SELECT pid FROM pg_stat_replication").await.pop();
     eventually("the standby connects", connected).await.unwrap();
 
-    let report = Report::of(&as_app(&postgres), &[]).await.expect(&[("warning", "synchronous")]);
+    // The standby is not in the URL, and sends no feedback.
+    let failover = (if major() >= 16 { "warning" } else { "hint" }, "List every standby's host");
+    let report =
+        Report::of(&as_app(&postgres), &[]).await.expect(&[("warning", "synchronous"), failover]);
     assert!(report.text.contains(r#"'ANY 1 ("east", "west")'"#));
     report.obey(&mut postgres).await;
-    Report::of(&as_app(&postgres), &[]).await.expect(&[]);
+    Report::of(&as_app(&postgres), &[]).await.expect(&[failover]);
 }
 
 #[tokio::test]

@@ -136,11 +136,19 @@ async fn a_rolling_restart_under_load_fails_no_request_and_reads_no_table() {
 
     let statements = statements(&cluster.postgres.log()[logged_before..]);
     let is_barrier = |text: &&String| text.contains("pg_logical_emit_message");
-    // The checks of the catalog, and the reader's look at its slot each second.
+    // The checks of the catalog, and the reader's looks at its slot and at which server its URL leads to.
     let is_upkeep = |text: &&String| {
-        ["pg_class", "pg_publication", "pg_current_snapshot()", "pg_replication_slots"]
-            .iter()
-            .any(|mark| text.contains(mark))
+        [
+            "pg_class",
+            "pg_publication",
+            "pg_current_snapshot()",
+            "pg_replication_slots",
+            "pg_is_in_recovery()",
+            "SELECT oid FROM pg_database",
+            "IDENTIFY_SYSTEM",
+        ]
+        .iter()
+        .any(|mark| text.contains(mark))
     };
     let others =
         BTreeSet::from_iter(statements.iter().filter(|text| !is_barrier(text) && !is_upkeep(text)));
