@@ -121,10 +121,6 @@ impl fmt::Display for SourceFault {
     }
 }
 
-pub fn address_of(server: &ScratchPostgres) -> String {
-    format!("127.0.0.1:{}", server.port())
-}
-
 /// `addresses` are parted by commas.
 pub fn url_of(addresses: &str) -> String {
     format!("postgres://postgres@{addresses}/postgres")

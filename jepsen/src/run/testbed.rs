@@ -16,7 +16,7 @@ use super::handoff::cache;
 use super::network::{Network, Party};
 use super::settings::{LEASE, MEMBERS, Participants};
 use super::sinks::sink::Sink;
-use super::source::{Source, address_of, url_of};
+use super::source::{Source, url_of};
 use super::stall::StallSwitch;
 use super::status::{Observer, Status};
 use crate::history::Stopwatch;
@@ -250,7 +250,7 @@ async fn link_to_source(
 ) -> anyhow::Result<String> {
     let mut proxies = Vec::new();
     for server in source.servers() {
-        proxies.push(network.join(party, Party::Postgres, &address_of(server)).await?);
+        proxies.push(network.join(party, Party::Postgres, &server.address()).await?);
     }
     Ok(url_of(&proxies.join(",")))
 }

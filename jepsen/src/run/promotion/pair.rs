@@ -3,7 +3,6 @@
 use crate::history::Commit;
 use crate::history::sinks::OutboxInsert;
 use crate::run::oracle::{self, Line};
-use crate::run::source::address_of;
 use crate::{Proxy, Replicated};
 
 pub struct Pair {
@@ -20,7 +19,7 @@ pub struct Pair {
 impl Pair {
     pub async fn start(major: u32, settings: &[(&str, &str)]) -> anyhow::Result<Self> {
         let servers = Replicated::start(major, settings, "").await?;
-        let primary = address_of(&servers.primary);
+        let primary = servers.primary.address();
         Ok(Self {
             servers,
             writes: Proxy::to(&primary).await?,
@@ -48,7 +47,7 @@ impl Pair {
 
     /// Ends the application's sessions, and leads its next ones to the primary.
     pub fn redirect_application(&self) {
-        let primary = address_of(&self.servers.primary);
+        let primary = self.servers.primary.address();
         self.writes.redirect(Some(&primary));
         self.reads.redirect(Some(&primary));
     }
