@@ -115,6 +115,7 @@ async fn payload(nats: &Nats, sequence: u32) -> u32 {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn no_consumer_stops_each_ends_equal_and_no_message_is_lost() {
     let postgres = postgres_with(&[], "").await;
     let mut django = Command::new(in_repository("scripts/client-tools"))

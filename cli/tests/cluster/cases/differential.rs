@@ -309,6 +309,7 @@ async fn run_seeds(publication: &'static str) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn published_by_leaf() {
     run_seeds(LISTED).await;
 }

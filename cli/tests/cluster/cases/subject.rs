@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout};
 use tokio_postgres::Client;
-use watchd_jepsen::DEADLINE;
+use watchd_jepsen::{DEADLINE, eventually};
 use watchd_sdk::Version;
 
 use super::bench::{Bench, run};
@@ -113,14 +113,17 @@ impl Subject {
 
     /// Neither a scan nor a cursor gets anything. Returns what they are told.
     pub async fn refusal(&self, bench: &Bench) -> String {
-        let mut resume = vec!["watch", &self.table, "--until", "now"];
+        // A watch that has begun waits for a mend, until its timeout.
+        let mut resume = vec!["watch", &self.table, "--until", "now", "--timeout", "3s"];
         resume.extend(self.resuming.cursor.iter().flat_map(|cursor| ["--after", cursor]));
-        let mut told = String::new();
-        for command in [&resume[..], &["scan", &self.table]] {
+        let refusal = async |command: &[&str]| {
             let output = bench.cluster.run(command).await.unwrap();
-            told = String::from_utf8(output.stderr).unwrap();
             assert!(!output.status.success(), "{command:?} was served");
-        }
+            String::from_utf8(output.stderr).unwrap()
+        };
+        let told = refusal(&["scan", &self.table]).await;
+        let is_refused = async || (!refusal(&resume).await.contains("no headway")).then_some(());
+        eventually("the watch is refused", is_refused).await.unwrap();
         told.lines().last().unwrap().to_owned()
     }
 
