@@ -103,7 +103,7 @@ impl<'a> Changes<'a> {
                 self.entry(replica, Family::Log).copy(event);
             }
             Op::Reseed if event.partial() => {
-                let why = "a partition was truncated, or an update or a delete did not fit the table's key";
+                let why = "a partition was truncated, or an update or a delete did not fit the table's key, or had bytes that are not text";
                 self.fail(replica, event, Reason::SchemaChanged.because(why), pb::Missed::Updates);
             }
             Op::Reseed | Op::Row | Op::Remove | Op::Commit => {
