@@ -326,10 +326,13 @@ impl Source {
             Ddl::Rewrite => oracle::rewrite(table),
             Ddl::AddDefault => format!("{add} DEFAULT 1"),
             Ddl::DropColumn => {
-                // A default, so that the table is owed a resync however soon the column goes.
                 self.retry(&format!("{add} DEFAULT 1")).await?;
                 tokio::time::sleep(LOST_WRITES_DURATION).await;
-                format!("ALTER TABLE {table} DROP extra_{}", self.names_drawn)
+                // Another stays, since nothing is owed for a column that came and went while no reader ran.
+                format!(
+                    "ALTER TABLE {table} DROP extra_{0}, ADD kept_{0} int DEFAULT 1",
+                    self.names_drawn
+                )
             }
         };
         self.retry(&statements).await
