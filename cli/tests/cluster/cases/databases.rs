@@ -133,6 +133,7 @@ async fn euc_tw() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_standby_does_not_keep_every_write_to_a_table_that_cannot_be_seeded() {
     let plan = Plan { encoding: "SQL_ASCII", nodes: 2, ..Plan::publishing(LISTED) };
     let bench = Bench::start(&plan).await;

@@ -187,6 +187,7 @@ async fn published_by_root() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn published_with_all_tables() {
     let cases = [
         resync("a table that was a partition for a write", &[&visit()]).watching("spare"),

@@ -37,6 +37,7 @@ fn version_of(line: &Value) -> Lsn {
 
 /// The first step makes the rows differ from what the stream shows, and the last makes them agree again.
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn no_progress_falls_where_ddl_was_hidden_or_undone() {
     let mut stories = vec![
         story(
