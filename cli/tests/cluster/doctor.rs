@@ -130,7 +130,7 @@ async fn a_wildcard_standby_is_replaced_by_the_real_ones() {
         Report::of(&as_app(&postgres), &[]).await.expect(&[("warning", "synchronous"), failover]);
     assert!(report.text.contains(r#"'ANY 1 ("east", "west")'"#));
     report.obey(&mut postgres).await;
-    Report::of(&as_app(&postgres), &[]).await.expect(&[failover]);
+    Report::of(&as_app(&postgres), &[]).await.expect(&[]);
 }
 
 #[tokio::test]
