@@ -73,6 +73,25 @@ async fn an_alter_a_truncate_and_a_new_partition_wait_for_nothing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn events_on_both_sides_of_a_dropped_column_have_their_own_columns() {
+    let cluster = cluster_with(TABLES).await;
+    let client = cluster.client().await.unwrap();
+    let mut watch = client.watch([Selection::table("t").patch()]).unwrap();
+    while !matches!(watch.next().await.unwrap(), Signal::Progress(_)) {}
+    let around = "UPDATE t SET v = 'a' WHERE id = 1; ALTER TABLE t DROP v; UPDATE t SET m = 'sad' WHERE id = 1";
+    cluster.sql(around).await.unwrap();
+    let mut rows = Vec::new();
+    while rows.len() < 2 {
+        if let Signal::Event(event) = watch.next().await.unwrap()
+            && let Change::Update(new) = event.change
+        {
+            rows.push(serde_json::Value::from_iter(new.row.columns()).to_string());
+        }
+    }
+    assert_eq!(rows, [r#"{"id":"1","m":"glad","v":"a"}"#, r#"{"id":"1","m":"sad"}"#]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_table_stays_readable_while_its_repair_waits_and_only_the_differences_are_sent() {
     let cluster = cluster_with(TABLES).await;
     let client = cluster.client().await.unwrap();

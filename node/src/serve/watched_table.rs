@@ -86,7 +86,8 @@ impl WatchedTable {
 
     /// Whether its stored events from `first` on can be sent as they are.
     pub fn is_plain_from(&self, first: Position) -> bool {
-        self.layout.at(first).is_plain && self.repairs.iter().all(|(_, it)| it.before < first.lsn.0)
+        self.layout.between(first, Position::end_of(Lsn::END)).iter().all(|shape| shape.is_plain)
+            && self.repairs.iter().all(|(_, it)| it.before < first.lsn.0)
     }
 
     /// Fails if the consumer needs a resync instead.

@@ -2,9 +2,11 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures::Stream;
 use tokio::sync::mpsc;
+use tokio::time::{Interval, MissedTickBehavior};
 use tokio_util::task::AbortOnDropHandle;
 use watchd_net::cluster::WaitReason;
 use watchd_proto::{Cursor, Malformed, Op};
@@ -41,8 +43,16 @@ pub struct Watch {
     updates: mpsc::Receiver<Update>,
     /// The update being taken apart.
     current: Option<Update>,
+    /// Paces the error for an update that cannot be read, so that a consumer who asks again does not spin.
+    repeats: Option<Interval>,
     pub(crate) wait_reason: WaitReason,
     _task: AbortOnDropHandle<()>,
+}
+
+fn error_repeats() -> Interval {
+    let mut repeats = tokio::time::interval(Duration::from_secs(1));
+    repeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    repeats
 }
 
 impl Watch {
@@ -57,6 +67,7 @@ impl Watch {
         Ok(Self {
             updates,
             current: None,
+            repeats: None,
             wait_reason,
             _task: AbortOnDropHandle::new(tokio::spawn(task.run())),
         })
@@ -74,6 +85,7 @@ impl Watch {
                 Ok(None) => self.current = None,
                 // The frame stays in place, so that no later progress can pass over it.
                 Err(malformed) => {
+                    ready!(self.repeats.get_or_insert_with(error_repeats).poll_tick(context));
                     return Poll::Ready(Err(Error::Unavailable(format!(
                         "the cluster sent a {malformed}"
                     ))));
