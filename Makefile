@@ -6,7 +6,7 @@ BIN = $(CARGO_TARGET_DIR)/$(PROFILE)
 # With PROFILE=debug the harness shares the tests' build.
 HARNESS = $(if $(filter debug,$(PROFILE)),debug-build,build)
 
-SCENARIOS = $(addprefix test-,failover promotion handoff sink sqlite archive relay access damage)
+SCENARIOS = $(addprefix test-,failover promotion imports handoff sink sqlite archive relay access damage)
 
 .PHONY: build dist promise test test-postgres $(SCENARIOS) test-planted test-no-faults
 .PHONY: bench test-ddl test-long test-chart test-kubernetes soak fuzz lint debug-build demo setup setup-clients

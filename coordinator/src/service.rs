@@ -122,20 +122,21 @@ impl Service {
         }
     }
 
-    /// Sends `render` of the state whenever its `revision` rises, for as long as we lead.
+    /// Sends `render` of the state and the last one sent, whenever its `revision` rises, for as long as we lead.
     async fn updates<T: Send + 'static>(
         &self,
         revision: impl Fn(&State) -> u64 + Send + Sync + 'static,
-        render: impl Fn(&State) -> Vec<T> + Send + Sync + 'static,
+        render: impl Fn(&State, Option<&State>) -> Vec<T> + Send + Sync + 'static,
     ) -> Reply<Updates<T>> {
         self.driver.consensus.confirm().await?;
         let mut confirmed = self.driver.confirmed.subscribe();
         let deposed = async move { _ = confirmed.wait_for(|confirmed| !confirmed).await };
-        let start = (self.driver.consensus.state(), revision, render, 0);
+        let start = (self.driver.consensus.state(), revision, render, None::<Arc<State>>);
         let updates = stream::unfold(start, |(mut states, revision, render, sent)| async move {
-            let state = states.wait_for(|state| revision(state) > sent).await.ok()?.clone();
-            let sent = revision(&state);
-            Some((stream::iter(render(&state)).map(Ok), (states, revision, render, sent)))
+            let last = sent.as_deref().map_or(0, &revision);
+            let state = states.wait_for(|state| revision(state) > last).await.ok()?.clone();
+            let messages = stream::iter(render(&state, sent.as_deref())).map(Ok);
+            Some((messages, (states, revision, render, Some(state))))
         });
         Ok(Response::new(updates.flatten().take_until(deposed).boxed()))
     }
@@ -150,7 +151,10 @@ impl ClusterService for Service {
         request: Request<pb::WatchTopologyRequest>,
     ) -> Reply<Self::WatchTopologyStream> {
         let grant = Grant::of(&request)?;
-        let render = move |state: &State| grant.visible(&state.topology).into_messages();
+        let request = request.into_inner();
+        let render = move |state: &State, sent: Option<&State>| {
+            state.topology.messages(sent.map(|it| &it.topology), request, |it| grant.visible(it))
+        };
         self.updates(|state| state.topology.revision, render).await
     }
 }
@@ -218,7 +222,7 @@ impl CoordinatorService for Service {
             move |state| {
                 state.groups.get(&wanted).map_or(state.group_ended.max(1), |group| group.revision)
             },
-            move |state| {
+            move |state, _| {
                 vec![pb::WatchGroupResponse { group: state.groups.get(&name).map(Into::into) }]
             },
         )

@@ -1,9 +1,18 @@
 //! The input is one message of the `pgoutput` plugin.
 
-use watchd_postgres::wire::pgoutput::{Message, Old, Tuple, parse};
-use watchd_proto::Cell;
+use watchd_postgres::wire::pgoutput::{
+    Change, Message, Old, Tuple, parse, parse_streamed, without_large_rows,
+};
+use watchd_proto::{Cell, Op};
 
 pub fn check(input: &[u8]) {
+    if let Some(emptied) = without_large_rows(input, true, 0) {
+        let count = |message| match parse_streamed(message) {
+            Ok((xid, Message::Change(it))) => (xid, it.relation, it.op, it.ordinals()),
+            other => panic!("{other:?} is no change"),
+        };
+        assert_eq!(count(&emptied), count(input));
+    }
     let Ok(message) = parse(input) else { return };
     if message == Message::Ignored {
         return;
@@ -17,11 +26,11 @@ pub fn check(input: &[u8]) {
 
 /// As PostgreSQL writes a change of a row. The parser drops fields of the other messages.
 fn encode_change(message: &Message<'_>) -> Option<Vec<u8>> {
-    let (kind, relation, old, new) = match *message {
-        Message::Insert { relation, new } => (b'I', relation, None, Some(new)),
-        Message::Update { relation, old, new } => (b'U', relation, old, Some(new)),
-        Message::Delete { relation, old } => (b'D', relation, Some(old), None),
-        _ => return None,
+    let Message::Change(Change { op, relation, old, new }) = *message else { return None };
+    let kind = match op {
+        Op::Insert => b'I',
+        Op::Update => b'U',
+        _ => b'D',
     };
     let mut out = vec![kind];
     out.extend(relation.to_be_bytes());

@@ -16,15 +16,27 @@ mod reads;
 pub mod report;
 mod stall;
 
+use std::sync::Arc;
+
 use tonic::service::Routes;
+use watchd_net::Dialer;
+use watchd_net::cluster::Link;
 use watchd_proto::pb::gateway_service_server::GatewayServiceServer;
+use watchd_proto::transport::endpoint;
 use watchd_sdk::Client;
 
 use self::reads::Reads;
 
-/// `client` has a member's rights. Each request is limited to its own caller's.
-pub fn routes(client: Client) -> Routes {
-    let reads = Reads::new(client);
+/// What each node may send ahead for one stream. It is small, since a stalled stream keeps all of it.
+const STREAM_WINDOW_BYTES: u32 = 256 << 10;
+
+/// `dialer` has a member's rights. Each request is limited to its own caller's.
+pub fn routes(link: &Link, dialer: Dialer) -> Routes {
+    let dial = move |address: &str| {
+        let endpoint = endpoint(address)?.initial_stream_window_size(STREAM_WINDOW_BYTES);
+        Some(dialer.channel(address, endpoint))
+    };
+    let reads = Reads::new(Client::from_link(link.apart(Arc::new(dial))));
     let routes = Routes::new(GatewayServiceServer::new(reads.clone()));
     routes.into_axum_router().merge(http::routes(reads)).merge(dashboard::routes()).into()
 }

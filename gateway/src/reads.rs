@@ -16,7 +16,6 @@ use watchd_sdk::{Alter, Client, Error, Fresh, Row, Selection, Signal, Table, Ver
 use crate::batches::Batches;
 use crate::following::{EarlyRefusal, End, Item, Start, follow};
 
-/// A stream whose client has stopped reading holds about 10 MiB, until `stall` ends it.
 const STREAMS_MAX: usize = 10_000;
 const TABLES_MAX: usize = 1024;
 

@@ -49,6 +49,8 @@ pub enum Plant {
     MissedDifference,
     /// The reader keeps its history after a promotion, though nodes have seen commits that were lost
     PastSwitchPoint,
+    /// A node is told that it has a large transaction when it has only the first part
+    PartialTransaction,
 }
 
 impl Plant {
@@ -83,6 +85,7 @@ impl Plant {
             Plant::IgnoredDamage => (Bug::IgnoredDamage, "Durable"),
             Plant::IgnoredRewrite => (Bug::IgnoredRewrite, "Honest"),
             Plant::MissedDifference => (Bug::MissedDifference, "Consistent"),
+            Plant::PartialTransaction => (Bug::PartialTransaction, "Complete"),
             Plant::PastSwitchPoint => (Bug::PastSwitchPoint, "Ordered"),
         }
     }

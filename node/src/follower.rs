@@ -153,7 +153,7 @@ impl Follower {
         spans: &BTreeMap<RangeId, Assigned>,
     ) -> Result<Infallible, Ended> {
         self.contact.0.lock().get_or_insert_with(Instant::now);
-        let (after, last_commit) = self.store.position();
+        let (after, applied, last_commit) = self.store.position();
         let subscribe = pb::Subscribe {
             node: self.node.clone(),
             reader_epoch: reader.epoch,
@@ -164,6 +164,7 @@ impl Follower {
             repaired: spans.values().map(|range| range.repaired).max().unwrap_or(0),
             run: self.store.frontier().run,
             reads_layouts: true,
+            applied: Some(applied),
         };
         let (requests, outgoing) = mpsc::channel(2);
         _ = requests.try_send(pb::FeedRequest { request: Some(Request::Subscribe(subscribe)) });
@@ -181,8 +182,8 @@ impl Follower {
         let first = messages.try_next().await?;
         tokio::select! {
             biased;
-            ended = self.apply(first, messages) => ended,
-            ended = self.report_durable(requests) => ended,
+            ended = self.apply(first, messages, &requests) => ended,
+            ended = self.report_durable(&requests) => ended,
         }
     }
 
@@ -190,6 +191,7 @@ impl Follower {
         &self,
         mut next: Option<pb::FeedResponse>,
         mut messages: BoxStream<'static, Result<pb::FeedResponse, Status>>,
+        requests: &mpsc::Sender<pb::FeedRequest>,
     ) -> Result<Infallible, Ended> {
         let mut assembler = Assembler::default();
         let mut cautious_until = Instant::now();
@@ -205,6 +207,8 @@ impl Follower {
                 last_commit,
                 callers,
                 preview,
+                lagging,
+                wants_receipt,
             } = next.ok_or_else(|| Status::unavailable("the reader ended the stream"))?;
             if let Some(pb::Preview { after, events, sighting }) = preview {
                 let events = Batch::parse(events).map_err(Status::from)?;
@@ -225,7 +229,8 @@ impl Follower {
             let is_small = events.bytes().len() <= QUICK_BYTES_MAX
                 && !events.frames().any(Frame::needs_old_row);
             let began = Instant::now();
-            let update = Update { start, tables, events, through: Lsn(through), last_commit };
+            let update =
+                Update { start, tables, events, through: Lsn(through), lagging, last_commit };
             // A small write only reaches the page cache, in less time than it takes to hand this
             // thread's other tasks to another. That is so while nothing else keeps the disk busy.
             if is_small
@@ -241,6 +246,9 @@ impl Follower {
                 cautious_until = Instant::now() + CAUTION_TIME;
             }
             self.progress.wake(&callers);
+            if wants_receipt {
+                tell(requests, Request::Receipt(true)).await?;
+            }
             // Under a backlog a message is always ready, and the acknowledgement needs its turn.
             tokio::task::yield_now().await;
             *self.contact.0.lock() = Some(Instant::now());
@@ -250,23 +258,24 @@ impl Follower {
 
     async fn report_durable(
         &self,
-        requests: mpsc::Sender<pb::FeedRequest>,
+        requests: &mpsc::Sender<pb::FeedRequest>,
     ) -> Result<Infallible, Ended> {
         let mut frontiers = self.store.frontiers();
         let mut reported = Lsn(0);
         loop {
-            _ = frontiers.wait_for(|frontier| frontier.through > reported).await.map(drop);
+            _ = frontiers.wait_for(|frontier| frontier.least() > reported).await.map(drop);
             reported = if planted!(EarlyAck) {
-                self.store.frontier().through
+                self.store.frontier().least()
             } else {
                 self.store.sync().await?
             };
-            let durable = pb::FeedRequest { request: Some(Request::Durable(reported.0)) };
-            requests
-                .send(durable)
-                .await
-                .map_err(|_| Status::unavailable("the reader ended the stream"))?;
+            tell(requests, Request::Durable(reported.0)).await?;
             tokio::time::sleep(SYNC_INTERVAL).await;
         }
     }
+}
+
+async fn tell(reader: &mpsc::Sender<pb::FeedRequest>, request: Request) -> Result<(), Status> {
+    let sent = reader.send(pb::FeedRequest { request: Some(request) }).await;
+    sent.map_err(|_| Status::unavailable("the reader ended the stream"))
 }

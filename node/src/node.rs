@@ -186,7 +186,11 @@ fn parts(
         membership.run(stop).boxed(),
         endless(reader.run(leases)),
         endless(follower.run()),
-        endless(Loaders::new(name.clone(), link.clone(), source.clone()).run(store.clone(), loads)),
+        endless(Loaders::new(name.clone(), link.clone(), source.clone()).run(
+            store.clone(),
+            loads,
+            data_dir.clone(),
+        )),
         endless(progress.run(store.frontiers())),
         endless(usage::run(name, link.clone(), store.clone(), usage)),
         endless(witness::run(link.clone(), store.clone())),

@@ -1,5 +1,6 @@
 //! How large and how busy the ranges are that this node owns, for the coordinator to cut them by.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -22,6 +23,8 @@ const MEASURING_SHARE: u32 = 20;
 /// A range that has changed only a little is measured again after this long.
 const MEASUREMENT_AGE_MAX: Duration = Duration::from_secs(60);
 const SAMPLE_KEYS: usize = 16;
+/// A renewal that is too large for a message would cost the node its lease.
+const REPORTED_KEY_BYTES_MAX: usize = 1 << 20;
 
 /// By range, as last measured.
 pub type Usage = Mutex<BTreeMap<u64, pb::RangeUsage>>;
@@ -82,6 +85,20 @@ impl Meter {
     }
 }
 
+/// The busiest and the largest ranges keep the keys at which to split them.
+fn limit_keys(usage: &mut BTreeMap<u64, pb::RangeUsage>) {
+    let mut ranges = Vec::from_iter(usage.values_mut());
+    ranges.sort_by_key(|range| Reverse(range.bytes.max(range.changes_per_second << 14)));
+    let mut bytes = 0;
+    for range in ranges {
+        bytes += range.middle.len() + range.middle_of_changes.len();
+        if bytes > REPORTED_KEY_BYTES_MAX {
+            range.middle.clear();
+            range.middle_of_changes.clear();
+        }
+    }
+}
+
 pub async fn run(
     node: String,
     link: Arc<Link>,
@@ -137,6 +154,7 @@ pub async fn run(
             }
             usage.extend(meter.usage(&pieces).map(|usage| (id.0, usage)));
         }
+        limit_keys(&mut usage);
         *measured.lock() = usage;
     }
 }

@@ -332,6 +332,20 @@ impl BatchBuilder {
         }
     }
 
+    /// The same as `push`, with no copy of the cells in between.
+    pub fn push_cells<'a>(
+        &mut self,
+        header: Header,
+        key: &[u8],
+        cells: impl IntoIterator<Item = Cell<'a>>,
+    ) {
+        self.push(header, key, &[]);
+        cells.into_iter().for_each(|cell| cell.write(&mut self.bytes));
+        let frame = &mut self.bytes[self.last..];
+        let length = u32::try_from(frame.len()).expect("PostgreSQL limits a row to 1 GiB");
+        frame[..OP].copy_from_slice(&length.to_le_bytes());
+    }
+
     pub fn copy(&mut self, frame: Frame<'_>) {
         self.last = self.bytes.len();
         self.bytes.extend_from_slice(frame.0);

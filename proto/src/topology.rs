@@ -4,12 +4,29 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use crate::{Epoch, History, Key, KeyRange, Malformed, RangeId, RangeMap, TableId, TableName, pb};
 
-const MESSAGE_BYTES_TARGET: usize = 1 << 20;
+/// With these, a request that names every range by both of its ends fits gRPC's 4 MiB.
+pub const RANGES_MAX: usize = 16_384;
+pub const BOUNDARY_BYTES_MAX: usize = 3 << 19;
+
+/// How many more ranges a topology may have, and how many bytes their first keys may take.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MapRoom {
+    ranges: usize,
+    bytes: usize,
+}
+
+impl MapRoom {
+    /// Takes the room for these new boundaries, or none of it.
+    pub fn take(&mut self, cuts: &[Key]) -> bool {
+        let ranges = self.ranges.checked_sub(cuts.len());
+        let bytes = self.bytes.checked_sub(cuts.iter().map(|cut| cut.0.len()).sum());
+        ranges.zip(bytes).map(|(ranges, bytes)| *self = Self { ranges, bytes }).is_some()
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Topology {
@@ -97,6 +114,15 @@ impl Topology {
 
     pub fn assignments(&self) -> impl Iterator<Item = &Assignment> {
         self.tables.values().flat_map(|table| table.ranges.values())
+    }
+
+    pub fn room(&self) -> MapRoom {
+        let ranges = self.tables.values().flat_map(|table| table.ranges.iter());
+        let bytes = ranges.map(|(keys, _)| keys.start.0.len()).sum();
+        MapRoom {
+            ranges: RANGES_MAX.saturating_sub(self.assignments().count()),
+            bytes: BOUNDARY_BYTES_MAX.saturating_sub(bytes),
+        }
     }
 
     pub fn table_by_id(&self, id: TableId) -> Option<(&TableName, &Table)> {
@@ -203,29 +229,6 @@ impl TryFrom<pb::Topology> for Topology {
     }
 }
 
-impl pb::Topology {
-    /// Cuts the topology to fit messages.
-    pub fn into_messages(mut self) -> Vec<pb::WatchTopologyResponse> {
-        let tables = std::mem::take(&mut self.tables);
-        let mut bytes = self.encoded_len();
-        let mut pieces = Vec::new();
-        let mut piece = self;
-        for table in tables {
-            if bytes + table.encoded_len() > MESSAGE_BYTES_TARGET {
-                pieces.push(pb::WatchTopologyResponse {
-                    topology: Some(std::mem::take(&mut piece)),
-                    more: true,
-                });
-                bytes = 0;
-            }
-            bytes += table.encoded_len();
-            piece.tables.push(table);
-        }
-        pieces.push(pb::WatchTopologyResponse { topology: Some(piece), more: false });
-        pieces
-    }
-}
-
 impl pb::StatusResponse {
     /// For a caller that may not read every table: a sink's error can quote rows.
     pub fn hide_sink_errors(&mut self) {
@@ -237,17 +240,5 @@ impl pb::StatusResponse {
                 *error = crate::HIDDEN_SINK_ERROR.into();
             }
         }
-    }
-}
-
-impl pb::WatchTopologyResponse {
-    /// Adds this piece to `partial`, and returns the topology if it is the last.
-    pub fn complete(self, partial: &mut Option<pb::Topology>) -> Option<pb::Topology> {
-        let piece = self.topology.unwrap_or_default();
-        match partial {
-            Some(first) => first.tables.extend(piece.tables),
-            None => *partial = Some(piece),
-        }
-        partial.take_if(|_| !self.more)
     }
 }

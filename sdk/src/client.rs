@@ -33,6 +33,8 @@ use crate::{
 pub struct Client {
     shared: Arc<Shared>,
     timeout: Duration,
+    /// Batches that a watch reads ahead of its consumer. Beyond them, the nodes wait for it.
+    pub(crate) read_ahead: usize,
 }
 
 struct Shared {
@@ -48,6 +50,7 @@ impl Client {
         let barriers = Barriers::new(link.clone(), metrics.barriers.clone());
         Self {
             timeout: options.timeout,
+            read_ahead: 8,
             shared: Arc::new(Shared { link, options, barriers, metrics }),
         }
     }
@@ -55,7 +58,8 @@ impl Client {
     /// For the gateway on a node, which has a link already.
     #[doc(hidden)]
     pub fn from_link(link: Link) -> Self {
-        Self::new(Arc::new(link), Options::default())
+        // It has thousands of watches.
+        Self { read_ahead: 1, ..Self::new(Arc::new(link), Options::default()) }
     }
 
     #[doc(hidden)]

@@ -17,6 +17,7 @@ mod error;
 pub mod memory;
 mod snapshot;
 mod source;
+mod spill;
 mod stream;
 
 pub use async_trait::async_trait;
@@ -27,9 +28,10 @@ pub use self::catalog::{
 };
 pub use self::claim::{Claim, Claimant};
 pub use self::error::{Result, SourceError};
-pub use self::snapshot::{Notice, Rows, SEEDS_MAX, Snapshot};
+pub use self::snapshot::{Notice, Rows, Snapshot};
 pub use self::source::{Backlog, Connection, Continuity, Promotion, Source};
+pub use self::spill::{Spill, Spilled};
 pub use self::stream::{
-    Attached, Barrier, ChangeStream, Disputes, Positions, Reshape, Session, SourceStatus,
-    StreamEvent, Transactions,
+    Attached, Barrier, ChangeStream, Disputes, LargeTransaction, Part, Positions, Reshape, Session,
+    SourceStatus, StreamEvent, Transactions,
 };

@@ -8,14 +8,11 @@ use watchd_proto::{Batch, KeyRange, Lsn, TableName};
 use crate::catalog::TableDescription;
 use crate::error::Result;
 
-/// How many tables a node seeds at once, each from a snapshot of its own.
-pub const SEEDS_MAX: usize = 3;
-
 /// Is told what a call is doing or waiting for.
 pub type Notice<'a> = &'a (dyn Fn(String) + Send + Sync);
 
 /// Both ways to read fail unless the table has the columns of `known`, and is known to hold the same
-/// kind of rows.
+/// kind of rows. They fail too rather than keep the application's DDL waiting. Several may run at once.
 #[async_trait]
 pub trait Snapshot: Send + Sync {
     /// Inclusive: the rows show every commit through it and none after it, so the stream's changes
@@ -25,17 +22,15 @@ pub trait Snapshot: Send + Sync {
     /// As in [`crate::Attached::run`].
     fn run(&self) -> u64;
 
-    /// For a seed: at least the rows in `ranges`. If it `gives_way`, it fails rather than keep the
-    /// application's DDL waiting.
+    /// For a seed: at least the rows in `ranges`.
     async fn copy(
         &self,
         name: &TableName,
         known: &dyn TableDescription,
         ranges: &[KeyRange],
-        gives_way: bool,
     ) -> Result<Box<dyn Rows>>;
 
-    /// For a comparison: visits every row, and returns the table as the snapshot shows it. It gives way.
+    /// For a comparison: visits every row, and returns the table as the snapshot shows it.
     async fn scan(
         &self,
         name: &TableName,

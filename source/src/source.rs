@@ -9,6 +9,7 @@ use crate::catalog::{DecodeFingerprint, TableDescription};
 use crate::claim::Claim;
 use crate::error::Result;
 use crate::snapshot::{Notice, Snapshot};
+use crate::spill::Spill;
 use crate::stream::Attached;
 
 #[async_trait]
@@ -25,7 +26,7 @@ pub trait Source: Send + Sync {
     /// Drops the slot unless a reader has it, and so ends the history.
     async fn discard_backlog(&self, claim: Claim) -> Result<()>;
 
-    /// Fails unless the database is `expected`.
+    /// It has every commit from before the call. Fails unless the database is `expected`.
     async fn snapshot(
         &self,
         expected: &pb::SourceIdentity,
@@ -33,9 +34,11 @@ pub trait Source: Send + Sync {
     ) -> Result<Box<dyn Snapshot>>;
 
     /// For each table, the keys that cut it into ranges of about equal size. Any cuts are correct.
+    /// Without `spreads_small`, a small table gets none.
     async fn cuts(
         &self,
         tables: &[(TableName, Arc<dyn TableDescription>)],
+        spreads_small: bool,
     ) -> Result<Vec<Vec<Key>>>;
 
     /// What an operator should hear of when a node starts.
@@ -79,7 +82,8 @@ pub struct Promotion {
 pub trait Connection: Send {
     /// Makes the slot anew, at the end of the log.
     async fn reset_slot(&mut self) -> Result<()>;
-    async fn attach(self: Box<Self>) -> Result<Attached>;
+    /// `spill` is for transactions that are too large for memory.
+    async fn attach(self: Box<Self>, spill: Arc<Spill>) -> Result<Attached>;
 }
 
 #[derive(Clone, Copy, Debug)]

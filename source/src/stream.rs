@@ -1,7 +1,8 @@
 //! What a reader has while it is attached to its slot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::{fmt, io};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -38,9 +39,6 @@ pub trait ChangeStream: Send {
 #[derive(Debug)]
 pub enum StreamEvent {
     Transactions(Transactions),
-    /// The first frames of a transaction that is too large for memory, with no LSN yet.
-    /// The next `Transactions` has the rest of it, and nothing else.
-    Partial(Batch),
     /// The log describes a table in a way that the tracked tables do not. The stream repeats this
     /// until they do, or it is told to skip.
     Misfit {
@@ -54,6 +52,8 @@ pub enum StreamEvent {
 /// or for a barrier that writes nothing.
 #[derive(Debug, Default)]
 pub struct Transactions {
+    /// If there is one, `changes` has the rest of it, and nothing else.
+    pub large: Option<LargeTransaction>,
     /// Each transaction ends with a frame for its commit.
     pub changes: Batch,
     /// Inclusive: with these, every commit through here has been streamed. It never falls.
@@ -67,6 +67,30 @@ pub struct Transactions {
     /// In order.
     pub reshapes: Vec<Reshape>,
     pub barrier: Option<Barrier>,
+}
+
+/// The start of a transaction that is too large for memory. Other tables' later changes may pass it.
+#[derive(Clone)]
+pub struct LargeTransaction {
+    /// At least those that its parts have changes of.
+    pub tables: Arc<BTreeSet<TableId>>,
+    /// In order. None divides a delete from the insert that it is flagged for.
+    pub parts: Vec<Arc<dyn Part>>,
+}
+
+impl fmt::Debug for LargeTransaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} parts of {:?}", self.parts.len(), self.tables)
+    }
+}
+
+/// Some changes of a large transaction, which wait on disk.
+pub trait Part: Send + Sync {
+    /// About that of its frames.
+    fn size(&self) -> usize;
+    /// Inclusive: none of its frames has a higher one, and every later frame does.
+    fn last_ordinal(&self) -> u64;
+    fn read(&self) -> io::Result<Batch>;
 }
 
 /// Tables that need a repair, because a change can be read in several ways, around DDL whose place

@@ -143,6 +143,9 @@ pub struct SourceSettings {
     /// The most WAL that the slot holds back for a node that lags
     #[arg(long, env = "WATCHD_WAL_BUDGET", value_name = "SIZE", default_value = "4GiB")]
     wal_budget: ByteSize,
+    /// The largest row, as text. A table that has a larger one is refused until it has none
+    #[arg(long, env = "WATCHD_MAX_ROW_SIZE", value_name = "SIZE", default_value = "64MiB")]
+    max_row_size: ByteSize,
     /// What to do when the slot is lost, or the source restored or replaced
     #[arg(long, env = "WATCHD_ON_HISTORY_LOSS", value_name = "ACTION", default_value = "resync")]
     on_history_loss: OnHistoryLoss,
@@ -189,6 +192,7 @@ impl SourceSettings {
             take_over_slot: self.take_over_slot,
             keys: self.keys.iter().cloned().collect(),
             wal_budget_bytes: self.wal_budget.as_u64(),
+            row_bytes_max: self.max_row_size.as_u64().try_into().unwrap_or(usize::MAX),
         })
     }
 }
@@ -199,7 +203,7 @@ fn link_and_gateway(
     security: &Security,
 ) -> anyhow::Result<(Link, Routes)> {
     let link = watchd_node::link_to(coordinators, security).context("--coordinators")?;
-    let gateway = watchd_gateway::routes(watchd_sdk::Client::from_link(link.apart()));
+    let gateway = watchd_gateway::routes(&link, security.dialer());
     Ok((link, gateway))
 }
 

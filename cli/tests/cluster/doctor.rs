@@ -134,7 +134,7 @@ async fn a_wildcard_standby_is_replaced_by_the_real_ones() {
 }
 
 #[tokio::test]
-async fn slots_that_are_idle_lost_foreign_or_too_many_are_found() {
+async fn slots_that_are_idle_lost_or_foreign_are_found() {
     let settings = [("max_slot_wal_keep_size", "1MB"), ("max_replication_slots", "4")];
     let mut postgres = postgres_with(&settings, TABLE_T).await;
     let sql = postgres.client().await.unwrap();
@@ -150,7 +150,6 @@ async fn slots_that_are_idle_lost_foreign_or_too_many_are_found() {
         ("warning", "watchd_postgres was invalidated"),
         ("warning", "lost was invalidated"),
         ("warning", "idle is inactive"),
-        ("warning", "seeds will wait"),
         ("warning", "--wal-budget"),
     ]);
     assert!(

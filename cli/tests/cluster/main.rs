@@ -22,6 +22,7 @@ mod groups;
 mod handoff;
 mod health;
 mod inputs;
+mod isolation;
 mod layers;
 mod memory_source;
 mod migrations;

@@ -3,10 +3,11 @@
 use std::time::Instant;
 
 use watchd_proto::pb::operate_request::Operation;
-use watchd_proto::{Assignment, Key, RangeId, Table, TableId, Topology, pb};
+use watchd_proto::{
+    Assignment, BOUNDARY_BYTES_MAX, Key, RANGES_MAX, RangeId, Table, TableId, Topology, pb,
+};
 
 use super::replicas::eligible;
-use super::reshape::RANGES_MAX;
 use super::{Leader, PIN_MIN, Pin, caches};
 use crate::state::{Command, NodeMode, State};
 
@@ -56,9 +57,9 @@ impl Leader {
                 let (table, at) = locate(topology, at)?;
                 if at.0.is_empty() || table.ranges.around(&at).is_some() {
                     Step::Done
-                } else if topology.assignments().count() >= RANGES_MAX {
+                } else if !topology.room().take(std::slice::from_ref(&at)) {
                     return Err(format!(
-                        "the cluster has its limit of {RANGES_MAX} ranges: merge some first"
+                        "the cluster has its limit of {RANGES_MAX} ranges, or of {BOUNDARY_BYTES_MAX} bytes in their first keys: merge some first"
                     ));
                 } else if self.is_stable(topology, table.ranges.get(&at.0)) {
                     Step::Finish(Command::Split { table: table.id, at })

@@ -16,7 +16,6 @@ const RANGES_MIN: usize = 4;
 const TINY_SHARE: u64 = 128;
 /// Two ranges merge below this share of the limits, so that the result is far from splitting.
 const MERGE_SHARE: u64 = 4;
-pub const RANGES_MAX: usize = 16_384;
 /// Splits and merges in one plan. Each is an entry in the log.
 const CHANGES_MAX: usize = 8;
 
@@ -31,11 +30,12 @@ impl Leader {
 
     pub(super) fn reshape(&mut self, topology: &Topology, now: Instant) -> Vec<Command> {
         let mut commands = Vec::new();
-        let may_split = topology.assignments().count() < RANGES_MAX;
+        let mut room = topology.room();
         for table in topology.tables.values() {
-            let splits = table.ranges.iter().filter(|_| may_split).filter_map(|(keys, range)| {
+            let splits = table.ranges.iter().filter_map(|(keys, range)| {
                 let at = self.split_point(topology, table, &keys, range, now)?;
-                Some(Command::Split { table: table.id, at })
+                room.take(std::slice::from_ref(&at))
+                    .then_some(Command::Split { table: table.id, at })
             });
             let before = commands.len();
             commands.extend(splits);

@@ -3,7 +3,9 @@
 
 mod backlog;
 mod bad_day;
+mod bystander;
 mod chart;
+mod churn;
 mod costs;
 mod delay;
 mod failover;
@@ -11,7 +13,9 @@ mod figure;
 mod footprint;
 mod growth;
 mod handoff;
+mod isolation;
 mod items;
+mod many_tables;
 mod migration;
 mod partitions;
 mod peers;
@@ -43,6 +47,18 @@ pub enum Benchmark {
     AddColumn,
     /// A repair that finds 1% of the rows changed, against a seed
     Repair,
+    /// A fresh read of a small table during an import into another, against the import
+    Import,
+    /// A node's memory under one very large value, against the value
+    LargeValue,
+    /// A node's memory under clients that never read
+    SlowClients,
+    /// Seeding thousands of small tables
+    ManyTables,
+    /// The walsenders, sessions and locks that seeds take from the source
+    SeedLoad,
+    /// Whether a node's memory stays flat while tables and clients come and go
+    Churn,
     /// From the promotion of a standby to the first linearizable read, against its first write
     Failover,
     /// From COMMIT to the consumer, against LISTEN/NOTIFY
@@ -82,6 +98,12 @@ impl Benchmark {
             Self::Seed => seed::compare(rig).await,
             Self::AddColumn => migration::add_column(rig).await,
             Self::Repair => migration::repair(rig).await,
+            Self::Import => isolation::import(rig).await,
+            Self::LargeValue => isolation::large_value(rig).await,
+            Self::SlowClients => isolation::slow_clients(rig).await,
+            Self::ManyTables => many_tables::seed_many(rig).await,
+            Self::SeedLoad => many_tables::spare_source(rig).await,
+            Self::Churn => churn::measure(rig).await,
             Self::Failover => failover::compare(rig).await,
             Self::Delay => delay::compare(rig).await,
             Self::Fanout => watchers::compare_fanout(rig).await,

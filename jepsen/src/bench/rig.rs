@@ -82,12 +82,22 @@ impl Rig {
     pub async fn start<'a>(
         &self,
         postgres: &'a ScratchPostgres,
+        coordinators_and_nodes: (usize, usize),
+    ) -> anyhow::Result<Watchd<'a>> {
+        self.start_with(postgres, coordinators_and_nodes, &[]).await
+    }
+
+    /// The same with more flags for the nodes.
+    pub async fn start_with<'a>(
+        &self,
+        postgres: &'a ScratchPostgres,
         (coordinators, nodes): (usize, usize),
+        flags: &[&str],
     ) -> anyhow::Result<Watchd<'a>> {
         drop_idle_slots(&postgres.client().await?).await?;
         let slot = format!("bench_{:08x}", rand::random::<u32>());
-        let layout =
-            Layout { coordinators, nodes, node_flags: &["--slot", &slot], ..Layout::default() };
+        let node_flags = &[&["--slot", &slot], flags].concat();
+        let layout = Layout { coordinators, nodes, node_flags, ..Layout::default() };
         Ok(Watchd { cluster: Cluster::start(&self.watchd, postgres, layout)?, slot })
     }
 

@@ -63,6 +63,8 @@ pub enum SourceFault {
     Promote,
     /// Large transactions, enough to fill every buffer on the way to a consumer.
     Flood,
+    /// Transactions that PostgreSQL streams while they are open, and that roll back in whole or in part.
+    Import,
     Alter(usize, Ddl),
     MigrateOutbox,
 }
@@ -92,6 +94,7 @@ impl SourceFault {
             SourceFault::Restart
             | SourceFault::Crash
             | SourceFault::Flood
+            | SourceFault::Import
             | SourceFault::MigrateOutbox
             | SourceFault::Alter(..) => None,
         }
@@ -108,6 +111,7 @@ impl fmt::Display for SourceFault {
             SourceFault::Restore => write!(f, "restore an earlier disk"),
             SourceFault::Promote => write!(f, "promote a lagging standby"),
             SourceFault::Flood => write!(f, "flood the tables"),
+            SourceFault::Import => write!(f, "import, and roll some back"),
             SourceFault::MigrateOutbox => write!(f, "migrate the outbox"),
             SourceFault::Alter(table, Ddl::Routine) => {
                 write!(f, "add an index and a column to t{table}")
@@ -250,6 +254,12 @@ impl Source {
             }
             SourceFault::Flood => {
                 for transaction in workload::flood() {
+                    self.retry(&transaction).await?;
+                }
+            }
+            SourceFault::Import => {
+                self.names_drawn += 1;
+                for transaction in workload::imports(self.names_drawn) {
                     self.retry(&transaction).await?;
                 }
             }

@@ -52,6 +52,34 @@ pub fn flood() -> impl Iterator<Item = String> {
     })
 }
 
+/// Each is streamed before its end. They lock their tables first, so that no deadlock undoes them.
+pub fn imports(turn: u32) -> [String; 3] {
+    let [first, second, third] =
+        [0, 1, 2].map(|next| TABLES[(turn as usize + next) % TABLES.len()]);
+    let begin = |tables: &str| format!("BEGIN; LOCK {tables} IN EXCLUSIVE MODE");
+    let all = |table, stamp| upsert(table, KEYS, turn * 10 + stamp, 40);
+    // The other writers' commits flush the WAL meanwhile, so the stream gets to it before the rollback.
+    let linger = "SELECT pg_sleep(0.3)";
+    let undone = |work: String| format!("SAVEPOINT s; {work}; {linger}; ROLLBACK TO s");
+    // PostgreSQL reads this one back from its disk, and then does not report its rollback.
+    let large_value = format!(
+        "INSERT INTO {third} SELECT -1, 0, string_agg(md5(n::text), '') FROM generate_series(1, 300000) n"
+    );
+    let script = |statements: &[&str]| statements.join("; ");
+    [
+        script(&[&begin(first), &all(first, 1), linger, "ROLLBACK"]),
+        script(&[&begin(third), &undone(large_value), &upsert(third, 0..3, turn, 1), "COMMIT"]),
+        script(&[
+            &begin(&format!("{first}, {second}")),
+            &all(first, 2),
+            &undone(all(second, 3)),
+            &format!("DELETE FROM {first} WHERE id % 3 = 0"),
+            &all(second, 4),
+            "COMMIT",
+        ]),
+    ]
+}
+
 pub fn upsert(table: &str, keys: Range<i64>, stamp: u32, pad_hashes: u32) -> String {
     let first = keys.start;
     let last = keys.end - 1;

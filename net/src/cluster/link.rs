@@ -13,7 +13,7 @@ use watchd_proto::pb::cluster_service_client::ClusterServiceClient;
 use watchd_proto::pb::coordinator_service_client::CoordinatorServiceClient;
 use watchd_proto::pb::data_service_client::DataServiceClient;
 use watchd_proto::transport::{LEADER_HEADER, endpoint};
-use watchd_proto::{Topology, pb};
+use watchd_proto::{Topology, TopologyReceiver, pb};
 
 use crate::dial::{Channel, denial, is_untrusted};
 
@@ -22,6 +22,8 @@ pub const CALL_TIMEOUT: Duration = Duration::from_millis(2500);
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
 /// Beyond this, connections are forgotten and made again as needed.
 const CHANNELS_MAX: usize = 4096;
+/// A status has the whole topology and every report, in one message.
+const STATUS_BYTES_MAX: usize = 256 << 20;
 
 /// Makes the channel for an advertised address, unless it is unusable.
 pub type Dial = Arc<dyn Fn(&str) -> Option<Channel> + Send + Sync>;
@@ -106,8 +108,8 @@ impl Link {
 
     /// The same topology, with other connections to the nodes: streams that stall on those fill
     /// no window of this link's.
-    pub fn apart(&self) -> Self {
-        let channels = Channels::new(self.channels.dial.clone());
+    pub fn apart(&self, dial: Dial) -> Self {
+        let channels = Channels::new(dial);
         Self { shared: self.shared.clone(), channels, _follower: self._follower.clone() }
     }
 
@@ -185,8 +187,8 @@ impl Link {
     }
 
     pub async fn status(&self) -> Result<pb::StatusResponse, Status> {
-        let call = |mut leader: CoordinatorServiceClient<_>| async move {
-            leader.status(pb::StatusRequest {}).await
+        let call = |leader: CoordinatorServiceClient<_>| async move {
+            leader.max_decoding_message_size(STATUS_BYTES_MAX).status(pb::StatusRequest {}).await
         };
         self.call_leader(CALL_TIMEOUT, call).await
     }
@@ -212,7 +214,9 @@ fn leader_named_by(status: &Status) -> Option<String> {
 type Topologies = Streaming<pb::WatchTopologyResponse>;
 
 async fn watch_topology(channel: Channel) -> Result<Response<Topologies>, Status> {
-    ClusterServiceClient::new(channel).watch_topology(pb::WatchTopologyRequest {}).await
+    ClusterServiceClient::new(channel)
+        .watch_topology(pb::WatchTopologyRequest { takes_changes: true })
+        .await
 }
 
 impl Channels {
@@ -340,16 +344,15 @@ impl Shared {
     }
 
     async fn follow(&self, mut updates: Topologies) -> Result<(), Status> {
-        let mut partial = None;
+        let mut receiver = TopologyReceiver::default();
         while let Some(update) = updates.message().await? {
-            let Some(whole) = update.complete(&mut partial) else { continue };
-            let newer = Topology::try_from(whole)?;
+            let Some(newer) = receiver.push(update)? else { continue };
             self.topology.send_if_modified(|known| {
-                let is_regranted = (newer.partial || known.partial) && newer != **known;
+                let is_regranted = (newer.partial || known.partial) && newer != *known;
                 let is_newer = newer.revision > known.revision
                     || (newer.revision == known.revision && is_regranted);
                 if is_newer {
-                    *known = Arc::new(newer);
+                    *known = newer;
                 }
                 is_newer
             });

@@ -10,7 +10,7 @@ use axum::Router;
 use axum::body::Body;
 use hyper::Request;
 use hyper::body::Incoming;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -20,6 +20,7 @@ use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
 use super::authorizer::{Authorizer, Peer};
+use super::stalls;
 use crate::tls::{TrustedStream, member_name};
 
 const CONNECTIONS_MAX: u64 = 100_000;
@@ -53,7 +54,7 @@ pub async fn run(listener: TcpListener, authorizer: Arc<Authorizer>, router: Rou
         tokio::spawn(async move {
             let _permit = permit;
             tokio::select! {
-                ended = connection.open(tcp) => tracing::trace!(%from, ?ended, "a connection has ended"),
+                ended = stalls::cuttable(connection.open(tcp)) => tracing::trace!(%from, ?ended, "a connection has ended"),
                 () = connection.authentication_deadline() => {}
             }
         });
@@ -102,6 +103,7 @@ impl Connection {
         let service = hyper::service::service_fn(move |request: Request<Incoming>| {
             let mut request = request.map(Body::new);
             let router = this.router.clone();
+            let track = this.authorizer.stalls.tracker(request.uri().path());
             let admission = this.authorizer.admit(peer, &mut request);
             this.is_authenticated.fetch_or(
                 admission.as_ref().is_ok_and(|admission| admission.is_authenticated),
@@ -109,15 +111,16 @@ impl Connection {
             );
             async move {
                 let answer = match admission {
-                    Ok(admission) => {
-                        router.oneshot(request).await.map(|answer| admission.finish(answer))
-                    }
+                    Ok(admission) => router
+                        .oneshot(request)
+                        .await
+                        .map(|answer| admission.finish(answer).map(track)),
                     Err(refusal) => Ok(*refusal),
                 };
                 answer.map(super::protocol::add_own_header)
             }
         });
-        let mut http = Builder::new(TokioExecutor::new());
+        let mut http = Builder::new(stalls::Executor);
         http.http1().timer(TokioTimer::new());
         http.http2()
             .timer(TokioTimer::new())

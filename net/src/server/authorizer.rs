@@ -33,6 +33,7 @@ type Accounts = HashMap<Digest, Arc<Account>>;
 
 pub struct Authorizer {
     pub security: Security,
+    pub stalls: Arc<super::stalls::Stalls>,
     member: Arc<Account>,
     anyone: Arc<Account>,
     accounts: RwLock<(Arc<Tokens>, Accounts)>,
@@ -67,6 +68,7 @@ impl Authorizer {
         let causes = [Code::Unauthenticated, Code::PermissionDenied, Code::ResourceExhausted];
         Self {
             security,
+            stalls: Arc::default(),
             member: Account::new(Grant::member(), Arc::default()),
             anyone: Account::new(Grant::anyone(), Arc::default()),
             accounts: RwLock::default(),
@@ -180,6 +182,7 @@ impl Authorizer {
         let streams: usize = accounts.map(|account| account.open_streams()).sum();
         scrape.gauge("watchd_open_streams", "Open streams, apart from the feed", streams as f64);
         scrape.add(&self.refusals);
+        scrape.add(&self.stalls.cut_off);
         let failing = self.security.failing_files();
         let failing = ["tls", "tokens"].map(|file| ([file], failing.contains(&file).into()));
         let help = "1 if the files have changed and have a mistake";

@@ -10,6 +10,7 @@ mod host;
 mod observe;
 mod policy;
 mod protocol;
+mod stalls;
 mod stream;
 mod tokens;
 
@@ -119,6 +120,7 @@ pub async fn serve(
     tokio::select! {
         biased;
         never = refresh => never,
+        never = authorizer.stalls.enforce() => never,
         never = accept::run(listener, authorizer.clone(), router) => never,
     }
 }

@@ -1,18 +1,14 @@
 //! The changes that some node may still need, in memory and on disk.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
-use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use tonic::Status;
-use watchd_proto::{BATCH_BYTES_TARGET, Batch, History, Lsn, pb};
-use watchd_source::{Positions, SourceError};
-
-use super::spill::{Spill, Spilled};
+use watchd_proto::{Batch, History, Lsn, TableId, pb};
+use watchd_source::{LargeTransaction, Part, Positions, SourceError, Spill, Spilled};
 
 /// What nodes still need beyond this goes to disk.
 pub(super) const MEMORY_BYTES_MAX: usize = 32 << 20;
@@ -43,9 +39,10 @@ impl From<FeedError> for SourceError {
     }
 }
 
-/// The rest of every transaction through a position.
+/// Every transaction through a position.
 #[derive(Debug)]
 pub struct Append {
+    pub large: Option<LargeTransaction>,
     pub changes: Batch,
     /// Inclusive.
     pub through: Lsn,
@@ -65,10 +62,7 @@ pub struct Feed {
     /// The slot's position then.
     pub(super) first_floor: Lsn,
     state: Mutex<State>,
-    spill: Mutex<Spill>,
-    /// The start of a large transaction, until its commit comes.
-    uncommitted: Mutex<Vec<Spilled>>,
-    spill_failed: AtomicBool,
+    spill: Arc<Spill>,
     /// The first evidence that the source no longer continues this history.
     pub(super) fork: OnceLock<pb::Cause>,
     changed: watch::Sender<()>,
@@ -110,8 +104,8 @@ pub(super) struct Chunk {
 pub(super) enum Data {
     Memory(Batch),
     Disk(Spilled),
-    /// Spilled before its commit came, so its frames lack their LSN.
-    Unstamped(Spilled),
+    /// Of a large transaction, with the tables that all its parts have.
+    Part(Arc<dyn Part>, Arc<BTreeSet<TableId>>),
 }
 
 impl Chunk {
@@ -122,15 +116,16 @@ impl Chunk {
     pub fn size(&self) -> usize {
         match &self.data {
             Data::Memory(batch) => batch.bytes().len(),
-            Data::Disk(spilled) | Data::Unstamped(spilled) => spilled.length,
+            Data::Disk(spilled) => spilled.size(),
+            Data::Part(part, _) => part.size(),
         }
     }
 
     pub fn load(&self) -> io::Result<Batch> {
         match &self.data {
             Data::Memory(batch) => Ok(batch.clone()),
-            Data::Disk(spilled) => spilled.read(None),
-            Data::Unstamped(spilled) => spilled.read(Some(Lsn(self.last_commit.lsn))),
+            Data::Disk(spilled) => Batch::parse(spilled.read()?.into()).map_err(io::Error::other),
+            Data::Part(part, _) => part.read(),
         }
     }
 }
@@ -159,7 +154,7 @@ impl Feed {
         run: u64,
         floor: Lsn,
         source_end: Lsn,
-        spill_dir: &Path,
+        spill: Arc<Spill>,
     ) -> Self {
         let state = State {
             floor,
@@ -183,9 +178,7 @@ impl Feed {
             source_end,
             first_floor: floor,
             state: Mutex::new(state),
-            spill: Mutex::new(Spill::new(spill_dir)),
-            uncommitted: Mutex::default(),
-            spill_failed: AtomicBool::new(false),
+            spill,
             fork: OnceLock::new(),
             changed: watch::Sender::default(),
         }
@@ -223,19 +216,8 @@ impl Feed {
         Positions { received: state.head, acknowledged: state.acknowledged }
     }
 
-    fn write_to_disk(&self, batch: &Batch) -> io::Result<Spilled> {
-        let spilled = self.spill.lock().write(batch);
-        spilled.inspect_err(|_| self.spill_failed.store(true, Ordering::Relaxed))
-    }
-
     pub fn spill_failed(&self) -> bool {
-        self.spill_failed.load(Ordering::Relaxed)
-    }
-
-    /// Takes the next part of a large transaction, whose end must be the next to be appended.
-    pub fn spill(&self, frames: &Batch) -> Result<(), FeedError> {
-        self.uncommitted.lock().push(self.write_to_disk(frames)?);
-        Ok(())
+        self.spill.has_failed()
     }
 
     pub fn preview(&self, preview: pb::Preview) {
@@ -243,13 +225,15 @@ impl Feed {
     }
 
     pub fn append(&self, append: Append) -> Result<(), FeedError> {
-        let Append { changes, through, last_commit, barrier } = append;
+        let Append { large, changes, through, last_commit, barrier } = append;
         self.change(|state| {
             assert!(through > state.head, "the feed must not go back");
             assert!(Lsn(last_commit.lsn) <= through, "a transaction is appended whole");
-            for spilled in self.uncommitted.lock().drain(..) {
-                let data = Data::Unstamped(spilled);
-                state.chunks.push_back(Chunk { data, through: state.head, last_commit });
+            if let Some(LargeTransaction { tables, parts }) = large {
+                for part in parts {
+                    let data = Data::Part(part, tables.clone());
+                    state.chunks.push_back(Chunk { data, through: state.head, last_commit });
+                }
             }
             state.preview = None;
             state.head = through;
@@ -267,7 +251,7 @@ impl Feed {
             let number = state.first_in_memory.max(state.first);
             let chunk = &mut state.chunks[(number - state.first) as usize];
             if let Data::Memory(batch) = &chunk.data {
-                chunk.data = Data::Disk(self.write_to_disk(batch)?);
+                chunk.data = Data::Disk(self.spill.write(batch.bytes())?);
                 state.memory_bytes -= chunk.size();
             }
             state.first_in_memory = number + 1;
@@ -290,22 +274,21 @@ impl Feed {
         }
     }
 
-    /// About a batch of chunks from `number` on. It fails if the feed has closed, or trimmed past `after`.
-    pub(super) fn slice(&self, number: u64, after: Lsn) -> Result<Slice, FeedError> {
+    /// The chunks from `number` on, for as long as `takes` them. It fails if the feed has closed,
+    /// or trimmed past `after`.
+    pub(super) fn slice(
+        &self,
+        number: u64,
+        after: Lsn,
+        mut takes: impl FnMut(&Chunk) -> bool,
+    ) -> Result<Slice, FeedError> {
         let state = self.state.lock();
         let index = number
             .checked_sub(state.first)
             .filter(|_| !state.is_closed && after >= state.floor)
             .ok_or(FeedError::Ended)? as usize;
-        let mut bytes = 0;
-        let mut chunks = Vec::new();
-        for chunk in state.chunks.range(index..) {
-            bytes += chunk.size();
-            if bytes > BATCH_BYTES_TARGET && !chunks.is_empty() {
-                break;
-            }
-            chunks.push(chunk.clone());
-        }
+        let chunks =
+            Vec::from_iter(state.chunks.range(index..).take_while(|it| takes(it)).cloned());
         let caught_up = index + chunks.len() == state.chunks.len();
         let (through, last_commit) = match chunks.last() {
             Some(last) if !caught_up => (last.through, last.last_commit),

@@ -6,7 +6,6 @@
 mod buffer;
 mod resume;
 mod runs;
-mod spill;
 mod subscription;
 #[cfg(test)]
 mod tests;

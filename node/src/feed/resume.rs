@@ -38,6 +38,11 @@ impl Feed {
         Ok(())
     }
 
+    /// Whether it has every change above `position`.
+    pub fn reaches_back_to(&self, position: Lsn) -> bool {
+        position >= self.state().floor
+    }
+
     /// Whether the feed can go on from where a node is. A fork ends the history.
     pub async fn await_resume(&self, frontier: Lsn, seen: pb::Commit) -> Result<bool, FeedError> {
         self.await_replay(frontier, seen).await.map_err(|error| match error {
@@ -90,7 +95,7 @@ impl Feed {
             (state.floor, with_commits.cloned().collect::<Vec<_>>())
         };
         let mut newest = None;
-        for chunk in overlapping.iter().filter(|chunk| !matches!(chunk.data, Data::Unstamped(_))) {
+        for chunk in overlapping.iter().filter(|chunk| !matches!(chunk.data, Data::Part(..))) {
             let batch = chunk.load()?;
             let commits = batch
                 .frames()

@@ -1,16 +1,28 @@
 //! One node's place in the feed.
+//!
+//! A large transaction takes a node long to store. So its tables leave the main line there, and *lag*:
+//! they get that transaction and all their later changes from a cursor of their own, in small messages,
+//! until it has caught up. Each table still gets its changes in order, and every message says how far
+//! each lagging table is. The other tables go on at once.
 
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tonic::Status;
-use watchd_proto::{Batch, BatchBuilder, Frame, Lsn, Op, Span, SpanIndex, TableId, pb, planted};
+use watchd_proto::{
+    BATCH_BYTES_TARGET, Batch, BatchBuilder, Frame, Lsn, Op, Position, Span, SpanIndex, TableId,
+    pb, planted,
+};
 
-use super::buffer::{Chunk, Feed, FeedError};
+use super::buffer::{Chunk, Data, Feed, FeedError};
 
 /// Lets a node, and through it every watch, tell a quiet source from a lost one.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A node stores a lagging table's message in a few milliseconds, which the other tables may wait.
+const LAGGING_BYTES_TARGET: usize = 256 << 10;
 
 /// The latest repair that any subscriber has heard of. One that has not gets nothing further.
 ///
@@ -27,9 +39,21 @@ impl RepairFence {
     }
 }
 
+/// Tables that one large transaction has left behind.
+struct Lag {
+    tables: BTreeSet<TableId>,
+    /// Inclusive: every change of theirs through it has been sent.
+    through: Lsn,
+    next_chunk: u64,
+}
+
 pub struct Subscription {
     spans: SpanIndex<()>,
-    /// Inclusive: every change through it has been sent.
+    /// They take turns.
+    lags: VecDeque<Lag>,
+    /// What the node had when it subscribed. `None` for a node whose tables cannot lag.
+    applied: Option<pb::Applied>,
+    /// Inclusive: every change through it has been sent, but for the lagging tables'.
     through: Lsn,
     next_chunk: u64,
     /// Where the last preview that was looked at began.
@@ -58,6 +82,8 @@ impl Subscription {
         let through = after.unwrap_or(state.head);
         let subscription = Self {
             spans: subscribe.spans.iter().map(|span| (Span::from(span.clone()), ())).collect(),
+            lags: VecDeque::new(),
+            applied: subscribe.applied.clone(),
             through,
             previewed_after: None,
             next_chunk: state.chunk_after(through),
@@ -85,35 +111,139 @@ impl Subscription {
         feed: &Feed,
         is_heartbeat_due: bool,
     ) -> Result<Vec<pb::FeedResponse>, FeedError> {
-        let slice = feed.slice(self.next_chunk, self.through)?;
+        let mut room = Room::of(BATCH_BYTES_TARGET);
+        let is_deferred = |chunk: &Chunk| self.deferred_tables(chunk).is_some();
+        let takes = |chunk: &Chunk| room.takes(if is_deferred(chunk) { 0 } else { chunk.size() });
+        let slice = feed.slice(self.next_chunk, self.through, takes)?;
         let has_new_tables = !Arc::ptr_eq(&self.tables, &slice.tables);
         let is_quiet = slice.chunks.is_empty() && slice.through <= self.through && !has_new_tables;
         if is_quiet && !is_heartbeat_due {
             return Ok(Vec::from_iter(self.preview(feed)));
         }
-        let mut events = BatchBuilder::with_capacity(slice.chunks.iter().map(Chunk::size).sum());
+        let mut events = BatchBuilder::default();
         for chunk in &slice.chunks {
-            for frame in chunk.load()?.frames() {
-                if frame.op() != Op::Commit
-                    && frame.position().lsn > self.through
-                    && !self.spans.concerned(frame).is_empty()
-                {
-                    events.copy(frame);
-                }
+            match self.deferred_tables(chunk) {
+                Some(tables) => self.leave_behind(tables, chunk.through),
+                None => self.copy(chunk, self.through, |it| !self.is_lagging(it), &mut events)?,
             }
+            self.next_chunk += 1;
         }
-        self.next_chunk += slice.chunks.len() as u64;
         self.through = self.through.max(slice.through);
         self.tables = slice.tables;
-
-        let message = |piece| pb::FeedResponse { events: Some(piece), ..Default::default() };
-        let mut messages = Vec::from_iter(events.finish().pieces().map(message));
+        let mut messages = self.messages(events.finish());
         let last = messages.last_mut().expect("even an empty batch has a piece");
-        last.through = slice.through.0;
         last.last_commit = Some(slice.last_commit);
         last.callers = slice.callers;
         messages[0].tables = has_new_tables.then(|| self.announcement());
         Ok(messages)
+    }
+
+    pub fn has_lags(&self) -> bool {
+        !self.lags.is_empty()
+    }
+
+    /// The next changes of some lagging tables. The node answers the last message once it has stored them.
+    pub fn poll_lag(&mut self, feed: &Feed) -> Result<Vec<pb::FeedResponse>, FeedError> {
+        let Some(mut lag) = self.lags.pop_front() else { return Ok(Vec::new()) };
+        let mut room = Room::of(LAGGING_BYTES_TARGET);
+        let mut numbers = lag.next_chunk..self.next_chunk;
+        let mut is_whole = false;
+        let slice = feed.slice(lag.next_chunk, lag.through, |chunk| {
+            let is_needed = self.needs(&lag, chunk);
+            let is_part = matches!(chunk.data, Data::Part(..));
+            // The node must stand between two large transactions once, or nobody could read its rows.
+            let begins_another = is_whole && is_part && is_needed;
+            is_whole |= !is_part;
+            numbers.next().is_some()
+                && !begins_another
+                && room.takes(if is_needed { chunk.size() } else { 0 })
+        })?;
+        let mut events = BatchBuilder::default();
+        for chunk in slice.chunks.iter().filter(|chunk| self.needs(&lag, chunk)) {
+            self.copy(chunk, lag.through, |table| lag.tables.contains(&table), &mut events)?;
+        }
+        lag.next_chunk += slice.chunks.len() as u64;
+        lag.through = slice.chunks.iter().map(|chunk| chunk.through).fold(lag.through, Lsn::max);
+        if planted!(PartialTransaction) {
+            lag.through = slice.chunks.iter().map(Chunk::end).fold(lag.through, Lsn::max);
+        }
+        self.lags.extend((lag.next_chunk < self.next_chunk).then_some(lag));
+        let mut messages = self.messages(events.finish());
+        messages.last_mut().expect("even an empty batch has a piece").wants_receipt = true;
+        Ok(messages)
+    }
+
+    /// For a chunk that the main line passes over.
+    fn deferred_tables<'a>(&self, chunk: &'a Chunk) -> Option<&'a BTreeSet<TableId>> {
+        match &chunk.data {
+            Data::Part(_, tables) if self.applied.is_some() => Some(tables),
+            _ => None,
+        }
+    }
+
+    fn is_lagging(&self, table: TableId) -> bool {
+        self.lags.iter().any(|lag| lag.tables.contains(&table))
+    }
+
+    /// They have been sent every change through `through`.
+    fn leave_behind(&mut self, tables: &BTreeSet<TableId>, through: Lsn) {
+        let is_new = |it: &TableId| !self.spans.of_table(*it).is_empty() && !self.is_lagging(*it);
+        let tables = BTreeSet::from_iter(tables.iter().copied().filter(is_new));
+        if !tables.is_empty() {
+            let through = through.max(self.through);
+            self.lags.push_back(Lag { tables, through, next_chunk: self.next_chunk });
+        }
+    }
+
+    /// False for a part of other tables, or one that the node had before it subscribed again.
+    fn needs(&self, lag: &Lag, chunk: &Chunk) -> bool {
+        let (Data::Part(part, tables), Some(applied)) = (&chunk.data, &self.applied) else {
+            return true;
+        };
+        let last = Position { lsn: chunk.end(), ordinal: part.last_ordinal() };
+        let lacks = |table: &TableId| {
+            let position = applied.lagging.get(&table.0).copied().map(Position::from);
+            position.unwrap_or(Position::end_of(Lsn(applied.through))) < last
+        };
+        lag.tables.intersection(tables.as_ref()).any(lacks)
+    }
+
+    fn copy(
+        &self,
+        chunk: &Chunk,
+        after: Lsn,
+        is_wanted: impl Fn(TableId) -> bool,
+        events: &mut BatchBuilder,
+    ) -> Result<(), FeedError> {
+        for frame in chunk.load()?.frames() {
+            if frame.op() != Op::Commit
+                && frame.position().lsn > after
+                && is_wanted(frame.table())
+                && !self.spans.concerned(frame).is_empty()
+            {
+                events.copy(frame);
+            }
+        }
+        Ok(())
+    }
+
+    /// The last says how far each table is.
+    fn messages(&self, events: Batch) -> Vec<pb::FeedResponse> {
+        let message = |piece: pb::Frames| match piece.more {
+            true => pb::FeedResponse { events: Some(piece), ..Default::default() },
+            false => pb::FeedResponse {
+                events: Some(piece),
+                through: self.through.0,
+                lagging: self.lagging(),
+                ..Default::default()
+            },
+        };
+        events.pieces().map(message).collect()
+    }
+
+    fn lagging(&self) -> BTreeMap<u64, u64> {
+        let each = self.lags.iter().map(|lag| lag.tables.iter().map(|it| (it.0, lag.through.0)));
+        each.flatten().collect()
     }
 
     fn preview(&mut self, feed: &Feed) -> Option<pb::FeedResponse> {
@@ -121,8 +251,11 @@ impl Subscription {
         if self.previewed_after.replace(self.through) == Some(self.through) {
             return None;
         }
-        let is_wanted =
-            |frame: Frame<'_>| frame.op() != Op::Commit && !self.spans.concerned(frame).is_empty();
+        let is_wanted = |frame: Frame<'_>| {
+            frame.op() != Op::Commit
+                && !self.is_lagging(frame.table())
+                && !self.spans.concerned(frame).is_empty()
+        };
         let events = Batch::parse(preview.events).ok()?.filter(is_wanted);
         let preview = Some(pb::Preview { events: events.bytes().clone(), ..preview });
         (!events.is_empty()).then_some(pb::FeedResponse { preview, ..Default::default() })
@@ -137,5 +270,24 @@ impl Subscription {
         tables.held.retain(|table, _| is_wanted(*table));
         tables.unobserved.retain(|table, _| is_wanted(*table));
         tables
+    }
+}
+
+/// What is left of a message. The first chunk always fits.
+struct Room {
+    bytes: usize,
+    is_used: bool,
+}
+
+impl Room {
+    fn of(bytes: usize) -> Self {
+        Self { bytes, is_used: false }
+    }
+
+    fn takes(&mut self, bytes: usize) -> bool {
+        let fits = bytes <= self.bytes || !self.is_used;
+        self.bytes = self.bytes.saturating_sub(bytes);
+        self.is_used |= bytes > 0;
+        fits
     }
 }

@@ -22,7 +22,14 @@ fn transaction(commit: pb::Commit, bytes: usize) -> Batch {
 
 /// A replay from 100, with commits at 200 and 300, of a source whose WAL ends at 900.
 fn replay() -> Feed {
-    let feed = Feed::new(1, History(1), 1, Lsn(100), Lsn(900), &std::env::temp_dir());
+    let feed = Feed::new(
+        1,
+        History(1),
+        1,
+        Lsn(100),
+        Lsn(900),
+        watchd_source::Spill::new(&std::env::temp_dir()),
+    );
     for commit in [commit(200, 2), commit(300, 3)] {
         append(&feed, transaction(commit, 1), commit.lsn, commit);
     }
@@ -31,7 +38,8 @@ fn replay() -> Feed {
 }
 
 fn append(feed: &Feed, changes: Batch, through: u64, last_commit: pb::Commit) {
-    feed.append(Append { changes, through: Lsn(through), last_commit, barrier: None }).unwrap();
+    feed.append(Append { large: None, changes, through: Lsn(through), last_commit, barrier: None })
+        .unwrap();
 }
 
 #[test]
@@ -65,12 +73,19 @@ fn a_node_that_the_acknowledgement_has_passed_cannot_go_on() {
     assert_eq!(feed.check_resume(Lsn(250), commit(200, 2)).unwrap(), ResumeCheck::Continues);
     feed.trim(Lsn(350));
     assert_eq!(feed.check_resume(Lsn(250), commit(200, 2)).unwrap(), ResumeCheck::BelowFloor);
-    assert!(feed.slice(1, Lsn(250)).is_err());
+    assert!(feed.slice(1, Lsn(250), |_| true).is_err());
 }
 
 #[test]
 fn what_does_not_fit_in_memory_is_read_back_from_disk() {
-    let feed = Feed::new(1, History(1), 1, Lsn(0), Lsn(0), &std::env::temp_dir());
+    let feed = Feed::new(
+        1,
+        History(1),
+        1,
+        Lsn(0),
+        Lsn(0),
+        watchd_source::Spill::new(&std::env::temp_dir()),
+    );
     let sent: Vec<_> =
         (1..=5).map(|lsn| transaction(commit(lsn, 1), MEMORY_BYTES_MAX / 4)).collect();
     for (lsn, batch) in (1..).zip(&sent) {
@@ -78,6 +93,6 @@ fn what_does_not_fit_in_memory_is_read_back_from_disk() {
         assert!(feed.state().memory_bytes <= MEMORY_BYTES_MAX);
     }
     for (number, batch) in (0..).zip(&sent) {
-        assert!(feed.slice(number, Lsn(0)).unwrap().chunks[0].load().unwrap() == *batch);
+        assert!(feed.slice(number, Lsn(0), |_| true).unwrap().chunks[0].load().unwrap() == *batch);
     }
 }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 use watchd_net::Backoff;
@@ -15,7 +16,8 @@ use watchd_source::Source;
 
 use super::copy::{Copier, CopyOutcome};
 use super::seed::Seeder;
-use super::status::LoadStatus;
+use super::stash;
+use super::status::{Activity, LoadStatus};
 use super::target::Target;
 use crate::store::{Load, Store, StoreError};
 
@@ -25,21 +27,26 @@ const PAUSE_MAX: Duration = Duration::from_millis(500);
 const SEED_INTERVAL_MIN: Duration = Duration::from_secs(1);
 /// How long a peer that may have a range is awaited, before a seed costs its cursors a resync.
 const PEER_GRACE: Duration = Duration::from_secs(10);
-/// What a table's loads may stash while they have nowhere to get their rows from.
-const IDLE_STASH_BYTES_MAX: usize = 16 << 20;
+/// Between two questions to peers that bring nothing, whichever tables they are for.
+const FRUITLESS_PAUSE: Duration = Duration::from_millis(4);
+/// A seed that meets a row which it cannot take is repeated for about a tenth of the time at most.
+const REFUSAL_REST: u32 = 10;
+const REFUSAL_REST_MAX: Duration = Duration::from_secs(60);
 
 pub struct Loaders {
     node: String,
     link: Arc<Link>,
     copier: Copier,
     seeder: Seeder,
+    /// Thousands of tables may be waiting for their owners.
+    pace: Mutex<()>,
 }
 
 impl Loaders {
     pub fn new(node: String, link: Arc<Link>, source: Arc<dyn Source>) -> Self {
         let copier = Copier::new(node.clone(), link.clone());
         let seeder = Seeder::new(source, link.clone());
-        Self { node, link, copier, seeder }
+        Self { node, link, copier, seeder, pace: Mutex::default() }
     }
 
     /// Runs a task for each table that needs one. Returns only if the store fails.
@@ -47,11 +54,13 @@ impl Loaders {
         self,
         store: Arc<Store>,
         status: Arc<LoadStatus>,
+        data_dir: PathBuf,
     ) -> Result<Infallible, StoreError> {
         let loaders = Arc::new(self);
         let mut changes = store.replica_changes();
         let mut tasks = JoinSet::new();
         let mut running = BTreeSet::new();
+        let mut bounding = std::pin::pin!(stash::keep_within_disk(&store, &status, &data_dir));
         loop {
             let waiting = Vec::from_iter(changes.borrow_and_update().loading.tables());
             for table in waiting.into_iter().filter(|table| running.insert(*table)) {
@@ -61,6 +70,7 @@ impl Loaders {
             }
             tokio::select! {
                 _ = changes.changed() => {}
+                failed = &mut bounding => return failed,
                 Some(ended) = tasks.join_next() => {
                     let table = ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()))?;
                     running.remove(&table);
@@ -91,13 +101,20 @@ impl Loaders {
                     target.store.frontier().layouts.get(&table.id).map(|it| it.stored.revision);
                 let is_due = Instant::now() >= next_seed && layout == Some(table.layout_revision());
                 if !unseeded.is_empty() && is_due && topology.is_attached() {
-                    self.seeder.seed_or_restart(&mut target, &topology, name, unseeded).await?;
+                    let reading =
+                        self.seeder.seed_or_restart(&mut target, &topology, name, unseeded).await?;
                     backoff.reset();
-                    next_seed =
-                        Instant::now() + SEED_INTERVAL_MIN * (1 << target.failed_seeds.min(6));
+                    let mut rest = SEED_INTERVAL_MIN * (1 << target.failed_seeds.min(6));
+                    if let Some(Activity::Refused(..)) = target.status.activity(target.table) {
+                        rest = rest.max(REFUSAL_REST_MAX.min(reading * REFUSAL_REST));
+                    }
+                    next_seed = Instant::now() + rest;
+                } else if !target.loads().is_empty() {
+                    let _turn = self.pace.lock().await;
+                    tokio::time::sleep(FRUITLESS_PAUSE).await;
                 }
             }
-            bound_stash(&target)?;
+            stash::bound_between_attempts(&target)?;
             backoff.pause().await;
         }
         Ok(target.table)
@@ -137,15 +154,4 @@ impl Loaders {
         }
         Ok(unseeded)
     }
-}
-
-/// Between attempts, the loads lose nothing by joining the feed anew: their rows will be newer.
-fn bound_stash(target: &Target) -> Result<(), StoreError> {
-    let loads = target.loads();
-    let bytes: usize = loads.iter().map(|load| load.stashed_bytes.load(Ordering::Relaxed)).sum();
-    if bytes > IDLE_STASH_BYTES_MAX {
-        tracing::info!(bytes, "dropping the changes that were kept for rows that have not come");
-        target.restart(&loads)?;
-    }
-    Ok(())
 }

@@ -3,6 +3,8 @@
 mod copy;
 mod loader;
 mod seed;
+mod snapshots;
+mod stash;
 mod status;
 mod target;
 

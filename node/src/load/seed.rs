@@ -4,52 +4,108 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::block_in_place;
 use tokio::time::Instant;
 use watchd_net::cluster::Link;
-use watchd_proto::{Shape, TableName, Topology};
-use watchd_source::{Rows, SEEDS_MAX, Source, SourceError};
+use watchd_proto::{Lsn, Shape, TableName, Topology, pb};
+use watchd_source::{Rows, Source, SourceError};
 
+use super::snapshots::{SharedSnapshot, Snapshots};
+use super::stash;
 use super::status::Activity;
 use super::target::{FAILED_SEEDS_MAX, Target, unless_of_store};
 use crate::attached::while_attached;
 use crate::store::{Load, Origin, StoreError};
 
+/// Tables that a node reads from the source at once.
+const SEEDS_MAX: usize = 3;
+const WAITING: &str = "waiting for its turn to be seeded";
+const VOID_POLL: Duration = Duration::from_millis(200);
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Seeder {
     source: Arc<dyn Source>,
     link: Arc<Link>,
     turns: Semaphore,
+    snapshots: Snapshots,
 }
 
 impl Seeder {
     pub fn new(source: Arc<dyn Source>, link: Arc<Link>) -> Self {
-        Self { source, link, turns: Semaphore::new(SEEDS_MAX) }
+        Self { source, link, turns: Semaphore::new(SEEDS_MAX), snapshots: Snapshots::default() }
     }
 
+    /// Returns for how long it has had its turn.
     pub async fn seed_or_restart(
         &self,
         target: &mut Target,
         topology: &Topology,
         name: &TableName,
         loads: Vec<Load>,
-    ) -> Result<(), StoreError> {
-        let mut changes = target.store.replica_changes();
+    ) -> Result<Duration, StoreError> {
+        let mut began = Instant::now();
         let as_of = target.store.frontier().through;
-        let seeded = tokio::select! {
-            seeded = while_attached(&self.link, self.seed(target, topology, name, &loads)) => seeded,
-            _ = changes.wait_for(|_| loads.iter().all(|load| load.replica.is_retired())) => Ok(()),
+        let is_void = async {
+            // Not at each change of the replicas, which would wake every waiting table.
+            while !loads.iter().all(|load| load.replica.is_retired()) {
+                tokio::time::sleep(VOID_POLL).await;
+            }
         };
-        let Err(error) = seeded else { return Ok(()) };
+        let seed = self.seed(target, topology, name, &loads, &mut began);
+        let seeded = tokio::select! {
+            seeded = while_attached(&self.link, seed) => seeded,
+            () = is_void => Ok(()),
+        };
+        let Err(error) = seeded else { return Ok(began.elapsed()) };
         let error = unless_of_store(error)?;
         tracing::warn!(table = %name, "seeding failed, and is tried again: {error:#}");
         target.set_activity(match error.downcast_ref() {
             Some(SourceError::BadRow(problem)) => Activity::Refused(problem.clone(), Some(as_of)),
             _ => Activity::Busy(format!("seeding failed, and is tried again: {error:#}")),
         });
-        target.restart(&loads)
+        target.restart(&loads).map(|()| began.elapsed())
+    }
+
+    /// Waits for a snapshot and a turn. Also returns the position below which the loads' stash has been trimmed.
+    async fn await_snapshot(
+        &self,
+        target: &Target,
+        loads: &[Load],
+        identity: &pb::SourceIdentity,
+    ) -> Result<(Arc<SharedSnapshot>, SemaphorePermit<'_>, Lsn), StoreError> {
+        let shared = self.snapshots.join();
+        let mut obstacles = shared.obstacle.subscribe();
+        let mut is_told = false;
+        let mut trimmed = Lsn(0);
+        let mut reached = Lsn(0);
+        let mut ticks = tokio::time::interval(stash::INTERVAL);
+        let turn = {
+            let mut ready = std::pin::pin!(async {
+                let turn = self.turns.acquire().await.expect("it is never closed");
+                _ = shared.get(&*self.source, identity).await;
+                turn
+            });
+            loop {
+                tokio::select! {
+                    turn = &mut ready => break turn,
+                    Ok(()) = obstacles.changed() => {
+                        target.set_activity(Activity::Busy(obstacles.borrow().clone()));
+                        is_told = true;
+                    }
+                    _ = ticks.tick() => {
+                        // Only what came a while ago, since the source may just have fixed the snapshot's position.
+                        let earlier = std::mem::replace(&mut reached, target.store.frontier().through);
+                        if !shared.is_taken() && stash::trim(&target.store, loads, earlier)? {
+                            trimmed = earlier;
+                        } else if shared.is_taken() && std::mem::take(&mut is_told) {
+                            target.set_activity(Activity::Busy(WAITING.into()));
+                        }
+                    }
+                }
+            }
+        };
+        Ok((shared, turn, trimmed))
     }
 
     async fn seed(
@@ -58,26 +114,34 @@ impl Seeder {
         topology: &Topology,
         name: &TableName,
         loads: &[Load],
+        began: &mut Instant,
     ) -> anyhow::Result<()> {
         if target.status.activity(target.table).is_none() {
-            target.set_activity(Activity::Busy("waiting for its turn to be seeded".into()));
+            target.set_activity(Activity::Busy(WAITING.into()));
         }
-        let _turn = self.turns.acquire().await;
         let before = target.store.frontier();
         let identity = topology.source_identity().context("there is no source")?;
-        let waiting = |what| target.set_activity(Activity::Busy(what));
-        let snapshot = self.source.snapshot(identity, &waiting).await?;
+        let mut oldest = loads.iter().map(|load| load.joined).fold(before.through, Lsn::max);
+        let mut may_be_late = true;
+        let (shared, _turn) = loop {
+            let (shared, turn, trimmed) = self.await_snapshot(target, loads, identity).await?;
+            oldest = oldest.max(trimmed);
+            let snapshot = shared.get(&*self.source, identity).await?;
+            let is_of_run = [0, snapshot.run()].contains(&before.run);
+            if is_of_run && snapshot.position() >= oldest {
+                break (shared, turn);
+            }
+            // Otherwise it may have been restored, and the reader has yet to notice that its connection is dead.
+            anyhow::ensure!(
+                is_of_run && (std::mem::take(&mut may_be_late) || trimmed != Lsn(0)),
+                "the source has restarted since the feed began"
+            );
+        };
+        *began = Instant::now();
+        let snapshot = shared.get(&*self.source, identity).await?;
         let lsn = snapshot.position();
-        // Otherwise it may have been restored, and the reader has yet to notice that its connection is dead.
-        anyhow::ensure!(
-            [0, snapshot.run()].contains(&before.run)
-                && lsn >= before.through
-                && loads.iter().all(|load| lsn >= load.joined),
-            "the source has restarted since the feed began"
-        );
 
         let layout = before.layouts.get(&target.table).context("the table has gone")?;
-        let is_repair = loads.iter().any(|load| target.store.base_of(load).is_some());
         let copy = async {
             let table = &topology.tables[name];
             anyhow::ensure!(
@@ -86,7 +150,7 @@ impl Seeder {
             );
             let known = self.source.fingerprint_decoder()(&table.fingerprint)?;
             let ranges = Vec::from_iter(loads.iter().map(|load| load.replica.span.keys.clone()));
-            let mut rows = snapshot.copy(name, &*known, &ranges, is_repair).await?;
+            let mut rows = snapshot.copy(name, &*known, &ranges).await?;
             let expected =
                 rows.estimate() * loads.len() as u64 / table.ranges.values().len() as u64;
             let stored =
@@ -95,7 +159,7 @@ impl Seeder {
         };
         // The snapshot keeps its locks until the reader has passed it, and so has seen the table as it does.
         let ((rows, stored), ()) = tokio::try_join!(copy, target.reach(lsn, before.feed))?;
-        drop((rows, snapshot));
+        drop((rows, shared));
         let mut are_all_ready = true;
         for load in loads.iter().filter(|load| !load.replica.is_retired()) {
             are_all_ready &= target.finish(load, Origin::seeded(lsn, load.cause.clone())).await?;

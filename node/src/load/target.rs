@@ -75,7 +75,8 @@ impl Target {
     /// copy began. Otherwise the source might have been restored in between, unnoticed.
     pub async fn reach(&self, lsn: Lsn, feed: u64) -> anyhow::Result<()> {
         let mut frontiers = self.store.frontiers();
-        let reached = frontiers.wait_for(|now| now.through >= lsn || now.feed != feed).await?;
+        let reached =
+            frontiers.wait_for(|now| now.reached(self.table) >= lsn || now.feed != feed).await?;
         anyhow::ensure!(
             reached.feed == feed,
             "the reader reconnected before it had reached the copy's version"

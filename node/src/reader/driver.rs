@@ -17,7 +17,7 @@ use watchd_proto::pb::update_source_request::Update;
 use watchd_proto::{History, TableId, Topology, pb};
 use watchd_source::{
     Attached, ChangeStream, Claim, Claimant, Connection, Continuity, Disputes, Result, Session,
-    Source, SourceError,
+    Source, SourceError, Spill,
 };
 
 use super::comparisons::Comparisons;
@@ -57,7 +57,7 @@ pub struct Driver {
 enum Answer {
     Event(Event),
     Connected(Continuity, Box<dyn Connection>),
-    Attached(History, Attached),
+    Attached(History, Attached, Arc<Spill>),
     Nothing,
 }
 
@@ -150,7 +150,9 @@ impl Driver {
                     self.connection = Some(connection);
                     Event::Connected(continuity)
                 }
-                Ok(Answer::Attached(history, attached)) => self.start_feed(history, attached),
+                Ok(Answer::Attached(history, attached, spill)) => {
+                    self.start_feed(history, attached, spill)
+                }
             };
             self.handle(event);
         }
@@ -240,11 +242,12 @@ impl Driver {
             }
             Effect::Attach { history, reset_slot } => {
                 let mut connection = self.connection.take().expect("the reader has connected");
+                let spill = Spill::new(&self.spill_dir);
                 self.call(async move {
                     if reset_slot {
                         connection.reset_slot().await?;
                     }
-                    Ok(Answer::Attached(history, connection.attach().await?))
+                    Ok(Answer::Attached(history, connection.attach(spill.clone()).await?, spill))
                 });
             }
             Effect::Detach => {
@@ -270,9 +273,9 @@ impl Driver {
         self.backoff.reset();
     }
 
-    fn start_feed(&mut self, history: History, attached: Attached) -> Event {
+    fn start_feed(&mut self, history: History, attached: Attached, spill: Arc<Spill>) -> Event {
         let Attached { floor, end, run, stream, session } = attached;
-        let feed = Arc::new(Feed::new(rand::random(), history, run, floor, end, &self.spill_dir));
+        let feed = Arc::new(Feed::new(rand::random(), history, run, floor, end, spill));
         let (event_sender, events) = mpsc::channel(EVENTS_WAITING_MAX);
         let (barriers, barrier_requests) = mpsc::channel(BARRIERS_WAITING_MAX);
         self.call(keep_session(session.clone(), self.current.expect()));
@@ -333,7 +336,6 @@ impl Driver {
                     Ok(StreamingEvent::CheckpointAgrees.into())
                 });
             }
-            StreamingEffect::Spill(frames) => feed.spill(&frames)?,
             StreamingEffect::Preview(preview) => feed.preview(preview),
             StreamingEffect::Append(append) => feed.append(append)?,
             StreamingEffect::Acknowledge(positions) => {

@@ -4,9 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use watchd_proto::pb::update_source_request::Update;
-use watchd_proto::{
-    Batch, Epoch, History, Lease, Lsn, SessionId, TableId, TableName, Topology, pb,
-};
+use watchd_proto::{Epoch, History, Lease, Lsn, SessionId, TableId, TableName, Topology, pb};
 use watchd_source::{
     Backlog, Catalog, Continuity, Disputes, Positions, Scope, SourceError, StreamEvent,
     TableDescription, TrackedTable,
@@ -110,7 +108,6 @@ pub enum StreamingEffect {
     /// Lets nodes subscribe and clients ask for barriers.
     /// [`StreamingEvent::CheckpointAgrees`], once the replay has shown that.
     OpenFeed(pb::Checkpoint),
-    Spill(Batch),
     /// Changes that the next append will have, unless the connection ends.
     Preview(pb::Preview),
     Append(Append),

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use prost::Message;
 use watchd_proto::pb::Reason;
-use watchd_proto::{TableName, Topology, pb};
+use watchd_proto::{MapRoom, TableName, Topology, pb};
 use watchd_source::{Listing, Source, SourceError, TableDescription};
 
 /// The coordinators keep every table's description in one Raft snapshot, and send it to everyone.
 const COLUMNS_MAX: usize = 40_000;
 /// What a table costs by itself, in columns.
 const TABLE_COLUMNS: usize = 4;
+/// With more tables than this, they spread the load by themselves, and a small one has one range.
+const FEW_TABLES: usize = 16;
 const REFUSALS_MAX: usize = 2048;
 /// Keeps one command well within a message. The rest go with the next plan.
 const UPDATE_BYTES_TARGET: usize = 1 << 20;
@@ -33,11 +35,16 @@ pub struct Plan {
     pub removed: Vec<TableName>,
     pub refused: BTreeMap<TableName, String>,
     pub is_needed: bool,
+    pub has_few_tables: bool,
+    /// What the topology leaves for new ranges.
+    pub room: MapRoom,
 }
 
 impl Plan {
     /// Finishes the plan with the tables that the topology does not have: those that are new, or refused.
     pub(super) fn add_unlisted(&mut self, topology: &Topology, tables: &Listing) {
+        self.has_few_tables = tables.len() <= FEW_TABLES;
+        self.room = topology.room();
         let weight = |schema: &pb::Schema| schema.columns.len() + TABLE_COLUMNS;
         let mut columns: usize = topology.tables.values().map(|table| weight(&table.schema)).sum();
         for (name, table) in tables {
@@ -79,7 +86,11 @@ impl Plan {
         let reseeded = self.put.iter().filter(|(_, _, put)| matches!(put, Put::Seed(_)));
         let reseeded =
             Vec::from_iter(reseeded.map(|(name, table, _)| (name.clone(), table.clone())));
-        let cuts = if reseeded.is_empty() { Vec::new() } else { source.cuts(&reseeded).await? };
+        let cuts = if reseeded.is_empty() {
+            Vec::new()
+        } else {
+            source.cuts(&reseeded, self.has_few_tables).await?
+        };
         let mut cuts = cuts.into_iter();
         let mut put = Vec::new();
         for (name, table, change) in self.put {
@@ -87,7 +98,10 @@ impl Plan {
                 Put::Seed(cause) => (Some(cause), None, None),
                 Put::Update(unobserved, layout) => (None, Some(unobserved), layout),
             };
-            let cuts = reseed.as_ref().and_then(|_| cuts.next()).unwrap_or_default();
+            let mut cuts = reseed.as_ref().and_then(|_| cuts.next()).unwrap_or_default();
+            while !self.room.take(&cuts) {
+                cuts = cuts.into_iter().skip(1).step_by(2).collect();
+            }
             put.push(pb::TableDefinition {
                 name: name.to_string(),
                 schema: Some(table.schema()),

@@ -43,8 +43,6 @@ pub struct Streaming {
     pause: Option<Pause>,
     /// A position with no commit. It waits for a check, unless the stream brings more first.
     unchecked_progress: Option<Transactions>,
-    /// The start of the next transaction is in the feed's spill.
-    has_spilled: bool,
     /// They take effect with the next check, whose catalog is sure to be newer than they are.
     outcomes: Vec<(TableId, ComparisonOutcome)>,
     barrier: Option<Barrier>,
@@ -122,7 +120,6 @@ impl Streaming {
             check: None,
             pause: None,
             unchecked_progress: None,
-            has_spilled: false,
             outcomes: Vec::new(),
             barrier: None,
             barriers_written: 0,
@@ -243,12 +240,6 @@ impl Streaming {
         assert!(self.wants_stream(), "the stream must wait for the check");
         match event {
             StreamEvent::Heartbeat => {}
-            StreamEvent::Partial(frames) => {
-                // The next append must be the rest of this transaction.
-                self.unchecked_progress = None;
-                self.has_spilled = true;
-                self.effects.push(Effect::Spill(frames));
-            }
             StreamEvent::Misfit { repeats: 0 } => self.pause = Some(Pause::Misfit(now)),
             StreamEvent::Misfit { repeats }
                 if repeats < MISFIT_CHECKS_MAX && self.tracker.is_changing() =>
@@ -258,8 +249,7 @@ impl Streaming {
             StreamEvent::Misfit { .. } => self.effects.push(Effect::SkipMisfit),
             StreamEvent::Transactions(mut read) => {
                 self.streamed = read.through;
-                let is_rest = std::mem::take(&mut self.has_spilled);
-                read.follow_no_ddl &= read.disputed.is_empty();
+                read.follow_no_ddl &= read.disputed.is_empty() && read.large.is_none();
                 self.dispute(std::mem::take(&mut read.disputed), read.through);
                 self.tracker.note_reshapes(std::mem::take(&mut read.reshapes));
                 self.unchecked_progress = None;
@@ -268,8 +258,7 @@ impl Streaming {
                 } else if read.last_commit.is_none() && read.barrier.is_none() {
                     self.unchecked_progress = Some(read);
                 } else {
-                    self.effects
-                        .extend(self.preview(&read).filter(|_| !is_rest).map(Effect::Preview));
+                    self.effects.extend(self.preview(&read).map(Effect::Preview));
                     self.pause = Some(Pause::Unchecked(read));
                 }
             }
@@ -307,6 +296,7 @@ impl Streaming {
             self.budget_floor = read.budget_floor;
             self.schedule.note_advance();
             self.effects.push(Effect::Append(Append {
+                large: read.large,
                 changes: read.changes,
                 through: self.head,
                 last_commit: self.last_commit,

@@ -1,6 +1,8 @@
 //! The reader's end of each node's feed.
 
 use futures::stream::{BoxStream, Stream, StreamExt, TryStreamExt};
+use tokio::sync::Semaphore;
+use tokio::task::block_in_place;
 use tokio::time::Instant;
 use tonic::Status;
 use watchd_proto::pb::feed_request::Request;
@@ -11,6 +13,9 @@ use super::events::{Event, StreamingEvent};
 use super::role::{CurrentRole, OpenFeed, Role};
 use crate::feed::{FeedError, HEARTBEAT_INTERVAL, Subscription};
 use crate::outbox::{Outbox, stream_from};
+
+/// Of lagging tables' messages: one for the node to store, and one on its way.
+const UNRECEIPTED_MAX: usize = 2;
 
 /// The reader's feed, for a peer or for this node itself.
 pub async fn open(
@@ -67,9 +72,11 @@ async fn serve(
         return Err(Status::unavailable("the reader is in another history"));
     }
     role.repairs.admit(&subscribe)?;
+    let furthest = subscribe.applied.as_ref().map_or(after.lsn, |applied| Lsn(applied.through));
     let check = async {
         feed.compare_checkpoint(checkpoint).await?;
-        feed.await_resume(after.lsn, subscribe.last_commit.unwrap_or_default()).await
+        let agrees = feed.await_resume(furthest, subscribe.last_commit.unwrap_or_default()).await?;
+        Ok(agrees && feed.reaches_back_to(after.lsn))
     };
     let continues = match check.await {
         Err(FeedError::Forked(cause)) => {
@@ -79,21 +86,23 @@ async fn serve(
         checked => checked?,
     };
     if continues {
-        feed.note_proved(subscribe.run, after.lsn);
+        feed.note_proved(subscribe.run, furthest);
         open.compared.lock().insert(subscribe.node.clone());
     }
     let note_durable = async |durable| {
         let agrees = StreamingEvent::NodeAgrees { node: subscribe.node.clone(), durable };
         events.send(Event::Streaming(agrees)).await.map_err(|_| FeedError::Ended)
     };
+    let window = Semaphore::new(UNRECEIPTED_MAX);
     let receive = async {
         note_durable(Lsn(0)).await?;
-        while let Some(pb::FeedRequest { request: Some(Request::Durable(lsn)) }) =
-            requests.try_next().await?
-        {
-            note_durable(Lsn(lsn)).await?;
+        loop {
+            match requests.try_next().await?.and_then(|request| request.request) {
+                Some(Request::Durable(lsn)) => note_durable(Lsn(lsn)).await?,
+                Some(Request::Receipt(_)) => window.add_permits(1),
+                _ => return Ok(()),
+            }
         }
-        Ok(())
     };
     let send = async {
         let mut changes = feed.changes();
@@ -102,10 +111,16 @@ async fn serve(
         let mut heartbeat_at = Instant::now() + HEARTBEAT_INTERVAL;
         loop {
             changes.mark_unchanged();
-            let messages = subscription.poll(feed, Instant::now() >= heartbeat_at)?;
+            let mut messages = subscription.poll(feed, Instant::now() >= heartbeat_at)?;
+            if subscription.has_lags() && window.forget_permits(1) == 1 {
+                messages.extend(block_in_place(|| subscription.poll_lag(feed))?);
+            }
             role.repairs.admit(&subscribe)?;
             if messages.is_empty() {
-                _ = tokio::time::timeout_at(heartbeat_at, changes.changed()).await;
+                tokio::select! {
+                    _ = tokio::time::timeout_at(heartbeat_at, changes.changed()) => {}
+                    _ = window.acquire(), if subscription.has_lags() => {}
+                }
             }
             for message in messages {
                 outbox.send(message).await?;

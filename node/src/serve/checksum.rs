@@ -58,7 +58,7 @@ pub async fn serve(
     let at = Lsn(at);
     let mut frontiers = store.frontiers();
     let began = Instant::now();
-    while frontiers.borrow_and_update().through < at || at < pinned.lsn {
+    while frontiers.borrow_and_update().reached(table) < at || at < pinned.lsn {
         // A node that has given up its last replica leaves the feed, and would never get there.
         let is_covered = all.iter().all(|piece| piece.replica.covers(&piece.keys));
         if at < pinned.lsn || !is_covered || is_cut_off() || began.elapsed() > CATCH_UP_MAX {

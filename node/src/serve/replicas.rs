@@ -87,18 +87,19 @@ impl LocalReplicas {
             {
                 return Err(discarded());
             }
+            let reached = frontier.reached(table);
             // Rows from a version that was not observed are pinned again, unless DDL never pauses.
-            if audience == Audience::Consumer && frontier.visible(table) == frontier.through {
+            if audience == Audience::Consumer && frontier.visible(table) == reached {
                 waiting
                     .take_if(|it: &mut Pinned<'_>| frontier.observed_from(table, it.lsn) != it.lsn);
             }
-            if waiting.is_none() && frontier.through >= at_least.lsn {
+            if waiting.is_none() && reached >= at_least.lsn {
                 waiting = self.store.pin(pieces)?.filter(|it| it.history == at_least.history);
             }
             // The store can be a batch ahead of the frontier, and further ahead of a held table.
             let shown = match audience {
                 Audience::Consumer => frontier.visible(table),
-                Audience::Peer => frontier.through,
+                Audience::Peer => reached,
             };
             if let Some(pinned) = waiting.take_if(|pinned| pinned.lsn <= shown) {
                 let layout = frontier.layouts.get(&table).ok_or_else(discarded)?.clone();
@@ -106,14 +107,16 @@ impl LocalReplicas {
             }
             if timeout_at(deadline, frontiers.changed()).await.is_err() {
                 let visible = frontier.visible(table);
-                let why = match visible < frontier.through {
-                    true => {
+                let applied = frontier.partly_applied(table);
+                let why = match applied {
+                    Some(count) => format!("it is storing a large transaction, of which it has {count} changes"),
+                    None if visible < reached => {
                         "it is waiting for a schema change of the table to end, and for the coordinators to log it".to_owned()
                     }
-                    false => format!("it is at {visible}, and catching up to {}", at_least.lsn),
+                    None => format!("it is at {visible}, and catching up to {}", at_least.lsn),
                 };
                 let headway =
-                    visible.0.wrapping_add(frontier.ordinal).wrapping_add(self.loads.headway());
+                    visible.0.wrapping_add(applied.unwrap_or(0)).wrapping_add(self.loads.headway());
                 return Err(with_headway(Status::unavailable(why), headway));
             }
         }

@@ -80,7 +80,8 @@ impl RowSender {
             .get(&table)
             .filter(|rows| at_least.lsn == Lsn(0) || rows.version >= at_least)?;
         let is_current = frontier.history == at_least.history
-            && frontier.visible(table) == frontier.through
+            && frontier.visible(table) == frontier.reached(table)
+            && frontier.partly_applied(table).is_none()
             && spans.iter().all(|span| store.replicas().cover(span).is_some());
         if frozen == pb::Frozen::Unspecified || (frozen == pb::Frozen::Allowed && is_current) {
             return None;

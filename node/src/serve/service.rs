@@ -82,6 +82,7 @@ impl ClusterService for Service {
         request: Request<pb::WatchTopologyRequest>,
     ) -> Reply<Self::WatchTopologyStream> {
         let grant = Grant::of(&request)?;
+        let request = request.into_inner();
         let link = self.replicas.link.clone();
         let leases = self.leases.clone();
         if link.topology().revision == 0 {
@@ -91,11 +92,13 @@ impl ClusterService for Service {
         }
         Ok(Response::new(stream_from(|outbox| async move {
             let mut topologies = link.topologies();
+            let mut sent = None;
             loop {
                 let topology = topologies.borrow_and_update().clone();
-                for message in grant.visible(&topology).into_messages() {
+                for message in topology.messages(sent.as_deref(), request, |it| grant.visible(it)) {
                     outbox.send(message).await?;
                 }
+                sent = Some(topology);
                 while tokio::time::timeout(LEASE_POLL, topologies.changed()).await.is_err() {
                     // Cut off, we would never tell the client of a change. Let it try the others.
                     if !leases.is_valid() {

@@ -132,23 +132,26 @@ impl Writer {
         formers.skip(FORMERS_MAX).for_each(|it| self.replicas.retire(write, it.id, None));
     }
 
-    /// Before a write that may take held or broken tables past their last version. The disk still
+    /// Before a write that may take held, lagging or broken tables past their last version. The disk still
     /// has what `before` describes.
     pub(super) fn freeze(&mut self, before: &Before) {
         let Before { meta: before, replicas, unobserved } = before;
         let index = self.replicas.index();
         let broken = BTreeSet::from_iter(index.broken_tables());
-        let held = self.meta.held.keys().copied().map(TableId);
+        let held = BTreeSet::from_iter(
+            self.meta.held.keys().chain(self.meta.lagging.keys()).copied().map(TableId),
+        );
         let mut snapshot = None;
-        for table in BTreeSet::from_iter(held.chain(broken.iter().copied())) {
+        for &table in held.union(&broken) {
+            let reach = before.reach(table);
             let is_right = |piece: &Piece| {
                 let continuity = piece.replica.continuity();
                 continuity.past.as_ref().is_none_or(|past| past.history.0 == before.history)
-                    && continuity.broken.as_ref().is_none_or(|it| it.after >= before.through)
+                    && continuity.broken.as_ref().is_none_or(|it| it.after >= reach.through)
             };
-            let through = Lsn(before.through);
-            if !before.is_whole()
-                || self.meta.held.get(&table.0).is_some_and(|held| *held < before.through)
+            let through = Lsn(reach.through);
+            if !reach.is_whole()
+                || self.meta.held.get(&table.0).is_some_and(|held| *held < reach.through)
                 || before.visible(table) < through
                 || unobserved.get(&table.0).is_some_and(|it| it.contains(through))
                 || !index.broken(table).iter().all(is_right)
@@ -169,7 +172,7 @@ impl Writer {
             };
             self.freezer.put(table, rows);
         }
-        self.freezer.thaw(&self.meta.held, &broken);
+        self.freezer.thaw(&held, &broken);
     }
 }
 

@@ -103,11 +103,11 @@ impl<'a> Changes<'a> {
                 self.entry(replica, Family::Log).copy(event);
             }
             Op::Reseed if event.partial() => {
-                let why = "a partition was truncated, or an update or a delete did not fit the table's key, or had bytes that are not text";
+                let why = "a partition was truncated, or an update or a delete did not fit the table's key or --max-row-size, or had bytes that are not text";
                 self.fail(replica, event, Reason::SchemaChanged.because(why), pb::Missed::Updates);
             }
             Op::Reseed | Op::Row | Op::Remove | Op::Commit => {
-                let why = "a change came that does not fit the table's columns, key or partitions, or has bytes that are not text";
+                let why = "a change came that does not fit the table's columns, key or partitions, or --max-row-size, or has bytes that are not text";
                 self.fail(replica, event, Reason::SchemaChanged.because(why), pb::Missed::Any);
             }
         }

@@ -89,7 +89,7 @@ pub struct Meta {
     pub revision: u64,
     #[prost(uint64, tag = "2")]
     pub history: u64,
-    /// Inclusive: every ready replica is complete through it.
+    /// Inclusive: every ready replica is complete through it, unless its table lags.
     #[prost(uint64, tag = "3")]
     pub through: u64,
     /// Inclusive: the last event applied. Above `through` inside a large transaction.
@@ -103,17 +103,59 @@ pub struct Meta {
     /// The source's run that the last feed came from. Zero: unknown.
     #[prost(fixed64, tag = "7")]
     pub run: u64,
+    /// In place of `through` and `applied`, for the tables that a large transaction has left behind.
+    #[prost(btree_map = "uint64, message", tag = "8")]
+    pub lagging: BTreeMap<u64, Reach>,
 }
 
-impl Meta {
+/// How far a table's rows are.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Reach {
+    /// Inclusive: it has every commit through here.
+    #[prost(uint64, tag = "1")]
+    pub through: u64,
+    /// Inclusive: the last event applied.
+    #[prost(message, required, tag = "2")]
+    pub applied: pb::Position,
+}
+
+impl Reach {
     /// Whether the rows are between two transactions.
     pub fn is_whole(&self) -> bool {
         Position::from(self.applied) == Position::end_of(Lsn(self.through))
     }
 
+    /// It has had every change through `through`, and the event at `last`.
+    pub fn advance(&mut self, through: Lsn, last: Position) {
+        self.through = self.through.max(through.0);
+        self.applied = Position::end_of(through).max(last).max(self.applied.into()).into();
+    }
+}
+
+impl Meta {
+    /// That of the tables that do not lag.
+    pub fn main_reach(&self) -> Reach {
+        Reach { through: self.through, applied: self.applied }
+    }
+
+    pub fn reach(&self, table: TableId) -> Reach {
+        self.lagging.get(&table.0).copied().unwrap_or(self.main_reach())
+    }
+
+    /// Inclusive: how far every table is complete.
+    pub fn least(&self) -> Lsn {
+        Lsn(self.lagging.values().map(|it| it.through).fold(self.through, u64::min))
+    }
+
+    /// Inclusive: the last event that any table has.
+    pub fn furthest(&self) -> Position {
+        self.lagging.values().map(|it| it.applied.into()).fold(self.applied.into(), Position::max)
+    }
+
     /// Inclusive: the progress that a table may show.
     pub fn visible(&self, table: TableId) -> Lsn {
-        Lsn(self.held.get(&table.0).map_or(self.through, |held| self.through.min(*held)))
+        let through = self.reach(table).through;
+        Lsn(self.held.get(&table.0).map_or(through, |held| through.min(*held)))
     }
 }
 

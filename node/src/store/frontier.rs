@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use watchd_proto::{Batch, History, Layout, Lsn, TableId, pb};
 
+use super::db::Reach;
 use super::frozen::FrozenRows;
 
 /// How far the ready replicas are complete. Published again on every word from the reader.
 #[derive(Clone, Default)]
 pub struct Frontier {
     pub history: History,
-    /// Inclusive. Zero until the feed has been joined.
+    /// Inclusive, for the tables that do not lag. Zero until the feed has been joined.
     pub through: Lsn,
-    /// Rises while a large transaction is being applied.
-    pub ordinal: u64,
+    pub(super) applied: pb::Position,
+    pub(super) lagging: Arc<BTreeMap<u64, Reach>>,
     pub(super) held: Arc<BTreeMap<u64, u64>>,
     /// By table, for those that have any.
     pub unobserved: Arc<BTreeMap<u64, pb::Unobserved>>,
@@ -31,9 +32,30 @@ pub struct Frontier {
 }
 
 impl Frontier {
+    fn reach(&self, table: TableId) -> Reach {
+        let main = Reach { through: self.through.0, applied: self.applied };
+        self.lagging.get(&table.0).copied().unwrap_or(main)
+    }
+
+    /// Inclusive: how far a table's replicas are complete.
+    pub fn reached(&self, table: TableId) -> Lsn {
+        Lsn(self.reach(table).through)
+    }
+
+    /// Inclusive: how far every table is complete.
+    pub fn least(&self) -> Lsn {
+        self.lagging.values().map(|it| Lsn(it.through)).fold(self.through, Lsn::min)
+    }
+
+    /// While a table is taking in a large transaction: how many of its changes have come.
+    pub fn partly_applied(&self, table: TableId) -> Option<u64> {
+        Some(self.reach(table)).filter(|it| !it.is_whole()).map(|it| it.applied.ordinal)
+    }
+
     /// Inclusive: the progress that a table may show.
     pub fn visible(&self, table: TableId) -> Lsn {
-        self.held.get(&table.0).map_or(self.through, |held| Lsn(*held).min(self.through))
+        let reached = self.reached(table);
+        self.held.get(&table.0).map_or(reached, |held| Lsn(*held).min(reached))
     }
 
     /// The oldest version at or above `lsn` that the table may show.
@@ -59,6 +81,8 @@ pub struct Update {
     pub tables: Option<pb::FeedTables>,
     pub events: Batch,
     pub through: Lsn,
+    /// In place of `through`, by table.
+    pub lagging: BTreeMap<u64, u64>,
     pub last_commit: Option<pb::Commit>,
 }
 

@@ -1,4 +1,4 @@
-//! A table's rows as they last were before a hold or a break, for readers that take any version.
+//! A table's rows as they last were before a hold, a break or a large transaction, for readers that take any version.
 //!
 //! The rows on disk go on changing, so these are a snapshot of RocksDB, and a restart loses them.
 
@@ -52,11 +52,11 @@ impl Freezer {
     }
 
     /// Drops those that are of no more use.
-    pub fn thaw(&mut self, held: &BTreeMap<u64, u64>, broken: &BTreeSet<TableId>) {
+    pub fn thaw(&mut self, held: &BTreeSet<TableId>, broken: &BTreeSet<TableId>) {
         let mut broken_at = std::mem::take(&mut self.broken_at);
         broken_at.extend(broken.iter().map(|table| (*table, Instant::now())));
         broken_at.retain(|_, at| at.elapsed() < GRACE);
-        self.retain(|table, _| held.contains_key(&table.0) || broken_at.contains_key(&table));
+        self.retain(|table, _| held.contains(&table) || broken_at.contains_key(&table));
         self.broken_at = broken_at;
     }
 }

@@ -87,10 +87,12 @@ impl Store {
         self.writer.lock().meta.revision
     }
 
-    /// Where to join the feed, and the last commit by which to recognise it.
-    pub fn position(&self) -> (Version, pb::Commit) {
+    /// Where to join the feed, what it has beyond that, and the last commit by which to recognise it.
+    pub fn position(&self) -> (Version, pb::Applied, pb::Commit) {
         let meta = &self.writer.lock().meta;
-        (Version { history: History(meta.history), lsn: Lsn(meta.through) }, meta.last_commit)
+        let lagging = meta.lagging.iter().map(|(table, reach)| (*table, reach.applied)).collect();
+        let applied = pb::Applied { through: meta.through, lagging };
+        (Version { history: History(meta.history), lsn: meta.least() }, applied, meta.last_commit)
     }
 
     /// Gives up the keys that are not assigned, and makes room for those that are new.
@@ -138,7 +140,7 @@ impl Store {
 
     /// Forces the store to disk, and returns a frontier that is safe there.
     pub async fn sync(&self) -> Result<Lsn, StoreError> {
-        let through = self.frontier.borrow().through;
+        let through = self.frontier.borrow().least();
         let db = self.db.clone();
         let synced = tokio::task::spawn_blocking(move || db.0.sync()).await;
         match synced {

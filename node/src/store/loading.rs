@@ -6,6 +6,7 @@
 //! under the writer's lock, and the next batch finds the replica ready.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rocksdb::WriteBatch;
 use watchd_proto::faults::wall_clock;
@@ -58,6 +59,14 @@ impl Store {
         Ok(())
     }
 
+    /// Forgets the stashed changes through `lsn`, for rows that will be at least as new.
+    pub fn trim_stash(&self, load: &Load, lsn: Lsn) -> Result<(), StoreError> {
+        let id = load.replica.id;
+        let end = id.log_key_after(Position::end_of(lsn));
+        load.stashed_bytes.store(0, Ordering::Relaxed);
+        Ok(self.db.0.delete_range_cf(self.db.family(Family::Stash), id.key(&[]), end)?)
+    }
+
     /// Catches `load` up and makes it ready. The frontier must have reached `origin.lsn`.
     /// False if it has to be loaded again.
     pub fn activate(&self, load: &Load, origin: Origin) -> Result<bool, StoreError> {
@@ -80,7 +89,7 @@ impl Store {
                 return Ok(false);
             }
             assert!(
-                writer.meta.through >= origin.lsn.0,
+                writer.meta.reach(replica.span.table).through >= origin.lsn.0,
                 "the replica would be ahead of the frontier"
             );
             {

@@ -14,6 +14,8 @@ mod frozen;
 mod handle;
 mod horizon;
 mod ingest;
+#[cfg(test)]
+mod lag_tests;
 mod loading;
 mod log_pins;
 mod pinned;

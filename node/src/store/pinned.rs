@@ -42,13 +42,15 @@ impl Store {
     pub fn pin(&self, pieces: &[Piece]) -> Result<Option<Pinned<'_>>, StoreError> {
         let snapshot = DbSnapshot::of(&self.db);
         let meta: Meta = decode(snapshot.borrow_dependent().get(META)?)?.unwrap_or_default();
+        let reach =
+            pieces.first().map_or(meta.main_reach(), |it| meta.reach(it.replica.span.table));
         let usable =
-            meta.is_whole() && pieces.iter().all(|piece| piece.replica.covers(&piece.keys));
+            reach.is_whole() && pieces.iter().all(|piece| piece.replica.covers(&piece.keys));
         Ok(usable.then(|| Pinned {
             store: self,
             snapshot,
             history: History(meta.history),
-            lsn: Lsn(meta.through),
+            lsn: Lsn(reach.through),
         }))
     }
 

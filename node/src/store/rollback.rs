@@ -36,7 +36,7 @@ impl Store {
         }
         let tails = writer.tails_above(at.lsn)?;
         Ok(pb::CheckSwitchResponse {
-            reached: writer.meta.applied.lsn.max(writer.meta.last_commit.lsn),
+            reached: writer.meta.furthest().lsn.0.max(writer.meta.last_commit.lsn),
             run: writer.meta.run,
             can_roll_back: tails.iter().all(|(_, tail)| tail.is_some()),
         })
@@ -74,7 +74,7 @@ impl Writer {
         branch: &pb::Branch,
         into: History,
     ) -> Result<(), StoreError> {
-        let is_past = Position::from(self.meta.applied) > branch.end();
+        let is_past = self.meta.furthest() > branch.end();
         // What another run wrote below the switch point may not be what the new primary has.
         let is_of_other_run = is_past && self.meta.run != branch.run;
         self.replicas.retire_loads(write, |_| true);
@@ -98,6 +98,7 @@ impl Writer {
             self.meta.through = branch.lsn;
             self.meta.applied = branch.end().into();
         }
+        self.meta.lagging.retain(|_, reach| Position::from(reach.applied) <= branch.end());
         self.meta.history = into.0;
         self.meta.last_commit = branch.clip_commit(self.meta.last_commit);
         self.meta.held.values_mut().for_each(|held| *held = branch.lsn.min(*held));
@@ -119,7 +120,7 @@ impl Writer {
             layout,
             is_forked: true,
             emptied_micros: Some(micros_of(wall_clock())),
-            lost_through: Some(self.meta.applied.into()),
+            lost_through: Some(self.meta.reach(replica.span.table).applied.into()),
         };
         {
             let log = &mut *former.log.lock();

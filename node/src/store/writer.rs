@@ -80,7 +80,8 @@ impl Writer {
         std::mem::take(&mut self.frontier_unpublished).then(|| Frontier {
             history: History(self.meta.history),
             through: Lsn(self.meta.through),
-            ordinal: self.meta.applied.ordinal,
+            applied: self.meta.applied,
+            lagging: Arc::new(self.meta.lagging.clone()),
             held: Arc::new(self.meta.held.clone()),
             layouts: self.layouts.clone(),
             frozen: self.freezer.tables.clone(),
@@ -162,11 +163,14 @@ impl Writer {
     }
 
     pub fn apply(&mut self, update: Update) -> Result<(), StoreError> {
-        let Update { start, tables, mut events, through, last_commit } = update;
+        let Update { start, tables, mut events, through, lagging, last_commit } = update;
         let db = self.db.clone();
         let before = self.before();
+        for table in lagging.keys() {
+            self.meta.lagging.entry(*table).or_insert(before.meta.main_reach());
+        }
         if !planted!(NoDedup) {
-            events.split_through(self.meta.applied.into());
+            events = events.filter(|it| it.position() > self.meta.reach(it.table()).applied.into());
         }
         let mut changes = Changes::new(&db, &events);
         if let Some(start) = start {
@@ -215,20 +219,12 @@ impl Writer {
         }
         self.freeze(&before);
 
-        self.meta.through = self.meta.through.max(through.0);
-        let applied = [
-            Some(self.meta.applied.into()),
-            Some(Position::end_of(through)),
-            events.last().map(|last| last.position()),
-        ];
-        self.meta.applied = applied.into_iter().flatten().max().unwrap_or_default().into();
+        self.advance(through, &lagging, &events);
         if let Some(commit) = last_commit
             .filter(|commit| commit.is_known() && commit.lsn >= self.meta.last_commit.lsn)
         {
             self.meta.last_commit = commit;
         }
-        let frontier = Position::end_of(Lsn(self.meta.through));
-        assert!(frontier <= self.meta.applied.into(), "the frontier must not pass the events");
         if self.meta != before.meta {
             changes.write.put(META, self.meta.encode_to_vec());
         }
@@ -243,6 +239,23 @@ impl Writer {
         Ok(())
     }
 
+    /// Nothing falls, since a node that subscribes again is sent what its slowest table needs.
+    fn advance(&mut self, through: Lsn, lagging: &BTreeMap<u64, u64>, events: &Batch) {
+        let mut main = self.meta.main_reach();
+        for event in events.frames() {
+            let reach = self.meta.lagging.get_mut(&event.table().0).unwrap_or(&mut main);
+            reach.advance(Lsn(0), event.position());
+        }
+        main.advance(through, Position::default());
+        self.meta.lagging.retain(|table, reach| {
+            reach.advance(lagging.get(table).copied().map_or(through, Lsn), Position::default());
+            assert!(reach.through <= main.through, "a lagging table must not be ahead");
+            *reach != main
+        });
+        self.meta.through = main.through;
+        self.meta.applied = main.applied;
+    }
+
     /// Moves to a feed that does not reach back to us. Every replica needs a repair.
     fn skip_gap(
         &mut self,
@@ -254,14 +267,17 @@ impl Writer {
         let advanced = Reason::SlotAdvanced.because(format!(
             "the replication slot is past {}, where a node had stopped: \
              it was advanced or recreated, or the WAL budget ran out",
-            Lsn(self.meta.through)
+            self.meta.least()
         ));
         let cause = failover.unwrap_or(advanced);
         self.fed_replicas().iter().for_each(|replica| self.cut_off(write, replica, &cause));
         self.replicas.retire_loads(write, |_| true);
-        self.meta.through = through.0;
-        self.meta.last_commit = last_commit;
-        self.meta.applied = Position::end_of(through).max(self.meta.applied.into()).into();
+        if through.0 >= self.meta.through {
+            self.meta.through = through.0;
+            self.meta.last_commit = last_commit;
+        }
+        self.meta.applied = Position::end_of(through).max(self.meta.furthest()).into();
+        self.meta.lagging.clear();
     }
 
     fn follow_tables(&mut self, write: &mut WriteBatch, mut tables: pb::FeedTables, before: &Meta) {

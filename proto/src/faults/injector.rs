@@ -30,6 +30,7 @@ pub enum Bug {
     IgnoredRewrite,
     MissedDifference,
     PastSwitchPoint,
+    PartialTransaction,
 }
 
 /// A step that makes something durable.

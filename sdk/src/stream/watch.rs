@@ -16,9 +16,6 @@ use super::signal::{Event, Record, Signal};
 use super::task::{Update, WatchTask};
 use crate::{Client, Error};
 
-/// Batches read ahead of the consumer. Beyond them, the nodes wait for it.
-const UPDATES_MAX: usize = 8;
-
 /// The changes to some tables, in one order, from [`Client::watch`] or [`Client::resume`].
 ///
 /// It finds the nodes, survives their failures, and never repeats or skips an event. An error does
@@ -61,7 +58,7 @@ impl Watch {
         selections: Vec<Selection>,
         cursor: Option<&Cursor>,
     ) -> Result<Self, Error> {
-        let (sender, updates) = mpsc::channel(UPDATES_MAX);
+        let (sender, updates) = mpsc::channel(client.read_ahead);
         let task = WatchTask::new(client, selections, cursor, sender)?;
         let wait_reason = task.retry.wait_reason.clone();
         Ok(Self {

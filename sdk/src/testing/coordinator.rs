@@ -44,7 +44,7 @@ impl ClusterService for Service {
     ) -> Reply<Self::WatchTopologyStream> {
         self.updates(|world| pb::WatchTopologyResponse {
             topology: Some((&world.topology).into()),
-            more: false,
+            ..Default::default()
         })
     }
 }

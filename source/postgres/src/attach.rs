@@ -6,7 +6,7 @@ use tokio_postgres::Client;
 use watchd_proto::pb::Reason;
 use watchd_proto::{Lsn, pb};
 use watchd_source::{
-    Attached, Claim, Connection, Continuity, Promotion, Result, SourceError, async_trait,
+    Attached, Claim, Connection, Continuity, Promotion, Result, SourceError, Spill, async_trait,
 };
 
 use crate::failover::{Kinship, StandbyWatch, followed_run, identify};
@@ -111,10 +111,12 @@ impl Connection for PostgresConnection {
         Ok(())
     }
 
-    async fn attach(self: Box<Self>) -> Result<Attached> {
+    async fn attach(self: Box<Self>, spill: Arc<Spill>) -> Result<Attached> {
         let Self { source, standbys, sql, mut replication, slot: name, .. } = *self;
         // Our own timeout for a silent server needs it to answer at least every half of this.
         replication.query("SET wal_sender_timeout = '30s'").await?;
+        // The server sends a transaction while it is open, in blocks of this size. Each delays the others.
+        replication.query("SET logical_decoding_work_mem = '1MB'").await?;
         let release = release::check(&mut replication).await?;
         if release.has_failover_slots()
             && slot::find(&sql, &name).await?.is_some_and(|it| !it.is_failover)
@@ -124,8 +126,9 @@ impl Connection for PostgresConnection {
                 .await?;
         }
         let publication = quote_ident(&source.publication).replace('\'', "''");
-        let options =
-            format!("proto_version '1', messages 'true', publication_names '{publication}'");
+        let options = format!(
+            "proto_version '2', streaming 'on', messages 'true', publication_names '{publication}'"
+        );
         let start =
             format!("START_REPLICATION SLOT {} LOGICAL 0/0 ({options})", quote_ident(&name));
         let (receiver, sender) = replication.start(&start).await?;
@@ -136,8 +139,10 @@ impl Connection for PostgresConnection {
         let end = slot::flushed_wal(&sql).await?;
         let run = slot::run(&sql).await?;
 
+        let sql = Arc::new(sql);
         let share = Arc::<StreamShare>::default();
-        let stream = PostgresStream::new(receiver, floor, source.wal_budget_bytes, share.clone());
+        let stream =
+            PostgresStream::new(&source, (receiver, sql.clone()), floor, spill, share.clone());
         let session =
             PostgresSession::open(source, standbys, sql, name, sender, floor, share).await?;
         Ok(Attached { floor, end, run, stream: Box::new(stream), session: Arc::new(session) })

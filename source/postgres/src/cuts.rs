@@ -12,7 +12,9 @@ use crate::snapshot::FILTER;
 use crate::wire::PostgresError;
 
 const RANGE_BYTES_TARGET: i64 = 64 << 20;
-/// Even a small table is spread, if it has two rows for each range.
+/// The size from which the coordinators would split a table that has one range.
+const SMALL_BYTES: i64 = RANGE_BYTES_TARGET / 128;
+/// A table that is spread at all has this many, if it has two rows for each.
 const RANGES_MIN: usize = 4;
 const RANGES_MAX: usize = 1024;
 /// About this much of the table is read, and about this many keys are taken from it.
@@ -24,13 +26,22 @@ const SAMPLE_LIMITS: &str = "SET lock_timeout = '1s'; SET statement_timeout = '1
 pub async fn sample_each(
     source: &PostgresSource,
     tables: &[(TableName, Arc<dyn TableDescription>)],
+    spreads_small: bool,
 ) -> Result<Vec<Vec<Key>>, PostgresError> {
     let sql = source.on_primary(None, &[]).await?.connection.sql().await?;
     sql.batch_execute(SAMPLE_LIMITS).await?;
+    let size = "SELECT coalesce(sum(pg_relation_size(oid)), 0)::int8 FROM unnest($1::oid[]) oid";
+    let size = sql.prepare(size).await?;
     let mut cuts = Vec::new();
     for (name, table) in tables {
-        let sampled = sample(&sql, &source.publication, name, fingerprint_of(&**table)).await;
-        cuts.push(sampled.unwrap_or_else(|error| {
+        let table = fingerprint_of(&**table);
+        let sampled = async {
+            match sql.query_one(&size, &[&Vec::from_iter(table.storage.keys())]).await?.get(0) {
+                ..SMALL_BYTES if !spreads_small => Ok(Vec::new()),
+                bytes => sample(&sql, &source.publication, name, (table, bytes)).await,
+            }
+        };
+        cuts.push(sampled.await.unwrap_or_else(|error| {
             tracing::warn!(table = %name, "it could not be sampled, so it stays in one range: {error}");
             Vec::new()
         }));
@@ -42,11 +53,8 @@ async fn sample(
     sql: &Client,
     publication: &str,
     name: &TableName,
-    table: &Fingerprint,
+    (table, bytes): (&Fingerprint, i64),
 ) -> Result<Vec<Key>, PostgresError> {
-    let relations: Vec<u32> = table.storage.keys().copied().collect();
-    let size = "SELECT coalesce(sum(pg_relation_size(oid)), 0)::int8 FROM unnest($1::oid[]) oid";
-    let bytes: i64 = sql.query_one(size, &[&relations]).await?.get(0);
     let percent = (100.0 * SAMPLE_BYTES / bytes.max(1) as f64).min(100.0);
     // Cuts are shown to clients, so they come from published rows only.
     let filter: String = match table.filtered {

@@ -26,6 +26,8 @@ pub struct PostgresSource {
     pub keys: BTreeMap<TableName, String>,
     /// The WAL that the slot may keep for nodes that lag.
     pub wal_budget_bytes: u64,
+    /// A table that has a larger row, as text, is refused.
+    pub row_bytes_max: usize,
 }
 
 /// What any source says of itself.

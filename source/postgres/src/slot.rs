@@ -120,6 +120,10 @@ pub enum Purpose {
     Snapshot,
 }
 
+pub fn waiting_for(pid: i32) -> String {
+    format!("waiting for the open transaction of PostgreSQL pid {pid} to end")
+}
+
 /// Creates a slot, which waits for every open writer. `waiting` is told who they are.
 ///
 /// Returns the slot's consistent point, and for a snapshot the name under which it is exported.
@@ -147,7 +151,7 @@ pub async fn create(
         let blockers: Vec<i32> =
             sql.query_one("SELECT pg_blocking_pids($1)", &[&pid]).await?.get(0);
         if let Some(blocker) = blockers.first() {
-            waiting(format!("waiting for the open transaction of PostgreSQL pid {blocker} to end"));
+            waiting(waiting_for(*blocker));
         }
     };
     Ok((

@@ -90,8 +90,9 @@ impl Source for PostgresSource {
     async fn cuts(
         &self,
         tables: &[(TableName, Arc<dyn TableDescription>)],
+        spreads_small: bool,
     ) -> Result<Vec<Vec<Key>>> {
-        Ok(cuts::sample_each(self, tables).await?)
+        Ok(cuts::sample_each(self, tables, spreads_small).await?)
     }
 
     async fn warnings(&self) -> Vec<String> {

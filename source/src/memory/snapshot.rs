@@ -40,7 +40,6 @@ impl Snapshot for Database {
         name: &TableName,
         known: &dyn TableDescription,
         _: &[KeyRange],
-        _: bool,
     ) -> Result<Box<dyn Rows>> {
         Ok(Box::new(self.copy_of(name, known)?))
     }

@@ -95,6 +95,7 @@ impl Source for MemorySource {
     async fn cuts(
         &self,
         tables: &[(TableName, Arc<dyn TableDescription>)],
+        _: bool,
     ) -> Result<Vec<Vec<Key>>> {
         Ok(vec![Vec::new(); tables.len()])
     }
@@ -153,7 +154,7 @@ impl Connection for MemoryConnection {
         Ok(())
     }
 
-    async fn attach(self: Box<Self>) -> Result<Attached> {
+    async fn attach(self: Box<Self>, _: Arc<crate::Spill>) -> Result<Attached> {
         let mut database = self.database(None)?;
         let slot = database.slot.as_mut().ok_or(SourceError::unavailable("there is no slot"))?;
         slot.holder = Some(self.number);

@@ -241,7 +241,7 @@ pub async fn past_limits(site: &Site) {
     std::fs::write(site.path("tokens.toml"), tokens + "streams = 2\n").unwrap();
     let mut cluster = ClusterServiceClient::new(site.channel("nobody", site.node()));
     let mut open = async || {
-        let mut request = Request::new(pb::WatchTopologyRequest {});
+        let mut request = Request::new(pb::WatchTopologyRequest::default());
         request.metadata_mut().insert("authorization", format!("bearer {secret}").parse().unwrap());
         cluster.watch_topology(request).await
     };

@@ -60,7 +60,7 @@ async fn topologies(
     channel: Channel,
 ) -> Result<tonic::Streaming<pb::WatchTopologyResponse>, tonic::Status> {
     let mut cluster = ClusterServiceClient::new(channel);
-    Ok(cluster.watch_topology(pb::WatchTopologyRequest {}).await?.into_inner())
+    Ok(cluster.watch_topology(pb::WatchTopologyRequest::default()).await?.into_inner())
 }
 
 pub async fn of_an_authority_among_broken_files(site: &Site) {

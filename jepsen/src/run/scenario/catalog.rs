@@ -26,6 +26,8 @@ pub enum Scenario {
     Clocks,
     /// A consumer stops reading under a flood, and others resume at the edge of retention
     Slow,
+    /// Large transactions are streamed, rolled back in whole or in part, and met by faults, and none shows in part
+    Imports,
     /// Sinks are killed and paused on both sides of their commit, and rows and cursor never part
     Sink,
     /// The same for a sync into SQLite
@@ -47,7 +49,7 @@ impl Scenario {
     pub fn aims(self) -> &'static [&'static str] {
         use Scenario::*;
         match self {
-            Failover | Chaos => &["Ordered", "Complete", "Fresh", "Consistent", "Live"],
+            Failover | Imports | Chaos => &["Ordered", "Complete", "Fresh", "Consistent", "Live"],
             Handoff | Contrast => {
                 &["Fenced", "Exclusive", "Monotonic", "Fresh", "Consistent", "Live"]
             }
@@ -110,6 +112,7 @@ impl Scenario {
                 Coordinators,
                 Clocks,
                 Slow,
+                Imports,
                 Access,
                 Damage,
                 Chaos,
@@ -124,6 +127,7 @@ impl Scenario {
                     Schema,
                     Coordinators,
                     Clocks,
+                    Imports,
                     Chaos,
                 ]),
             sinks,
@@ -149,6 +153,7 @@ impl Plant {
             IgnoredRewrite | MissedDifference => Scenario::Schema,
             SeamGap | SlotGap => Scenario::History,
             PastSwitchPoint => Scenario::Promotion,
+            PartialTransaction => Scenario::Imports,
             TrimmedDelete => Scenario::Slow,
             SplitCommit | UnfencedSink => Scenario::Sink,
             SkippedDelete => Scenario::Sqlite,

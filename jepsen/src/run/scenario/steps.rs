@@ -35,6 +35,7 @@ pub fn cycle(scenario: Scenario, mixer: &mut Mixer) -> Vec<Step> {
         Scenario::Coordinators => coordinators(mixer),
         Scenario::Clocks => clocks(mixer),
         Scenario::Slow => slow(mixer),
+        Scenario::Imports => imports(mixer),
         Scenario::Sink => {
             sink([Step::Sink(SinkStep::Reshape), emptied_and_rewritten(mixer), altered(mixer)])
         }
@@ -66,6 +67,7 @@ pub fn script(plant: Plant, mixer: &mut Mixer) -> Step {
         Plant::SlotGap => slot_advanced(),
         Plant::PastSwitchPoint => Step::Promotion(Promotion::LaggingCrash, None),
         Plant::TrimmedDelete => stalled_past_retention(),
+        Plant::PartialTransaction => on_source(SourceFault::Import).flowing().into(),
         Plant::NoDedup => long_replay(mixer),
         Plant::SplitCommit => Step::Sink(SinkStep::Kill(Side::Before)),
         Plant::UnfencedSink => Step::Sink(SinkStep::Cut),
@@ -313,4 +315,24 @@ fn slow(mixer: &mut Mixer) -> Vec<Step> {
     let briefly =
         Mixed::of([(Role::Client(SLOW_WATCHER), Fault::Stall)]).lasting(MOMENT * 2).flowing();
     vec![stalled_past_retention(), briefly.into(), stalled().then(mixer.node(), Fault::Kill).into()]
+}
+
+/// Each fault meets nodes that are still storing the last transaction, or has them get all of them at once.
+fn imports(mixer: &mut Mixer) -> Vec<Step> {
+    let import = Fault::Source(SourceFault::Import);
+    let after = |role, fault| on_source(SourceFault::Import).then(role, fault).lasting(MOMENT);
+    let behind = |role, fault| Mixed::of([(role, fault), (Role::Postgres, import)]);
+    let mixed = [
+        after(Role::Reader, Fault::Kill),
+        after(Role::Nodes, Fault::Kill),
+        after(Role::Postgres, Fault::Source(SourceFault::Crash)),
+        after(Role::Owner(mixer.index()), Fault::Wipe),
+        behind(Role::Owner(mixer.index()), Fault::Pause),
+        behind(Role::Nodes, Fault::Kill),
+        Mixed {
+            reshape: Some(mixer.reshape(ReshapeKind::Split)),
+            ..on_source(SourceFault::Import)
+        },
+    ];
+    mixed.map(Step::from).into()
 }

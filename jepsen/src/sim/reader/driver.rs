@@ -123,7 +123,6 @@ impl Driver {
             Effect::Streaming(Track(tables)) => _ = self.attachment().stream.track(&tables)?,
             Effect::Streaming(SkipMisfit) => self.attachment().stream.skip_misfit(),
             Effect::Streaming(Announce(tables)) => self.attachment().feed.announce(tables),
-            Effect::Streaming(Spill(frames)) => self.attachment().feed.spill(&frames)?,
             Effect::Streaming(Preview(preview)) => self.attachment().feed.preview(preview),
             Effect::Streaming(Append(append)) => self.attachment().feed.append(append)?,
             Effect::Streaming(Acknowledge(positions)) => {
@@ -197,16 +196,11 @@ impl Driver {
                 if reset_slot {
                     at_once(connection.reset_slot())?;
                 }
-                let attached = at_once(connection.attach())?;
+                let spill = watchd_source::Spill::new(&std::env::temp_dir());
+                let attached = at_once(connection.attach(spill.clone()))?;
                 let id = queue.random.random();
-                let feed = Feed::new(
-                    id,
-                    history,
-                    attached.run,
-                    attached.floor,
-                    attached.end,
-                    &std::env::temp_dir(),
-                );
+                let feed =
+                    Feed::new(id, history, attached.run, attached.floor, attached.end, spill);
                 self.attachment = Some(Attachment {
                     stream: attached.stream,
                     session: attached.session,

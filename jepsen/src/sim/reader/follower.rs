@@ -140,7 +140,7 @@ fn copy(
         let known = source.fingerprint_decoder()(fingerprint).ok()?;
         let snapshot = source.snapshot(&pb::SourceIdentity::default(), &drop).await.ok()?;
         (snapshot.run() == run).then_some(())?;
-        let rows = snapshot.copy(name, &*known, &[], false).await.ok()?.next().await.ok()?;
+        let rows = snapshot.copy(name, &*known, &[]).await.ok()?.next().await.ok()?;
         Some((snapshot.position(), rows_in(&rows.unwrap_or_default())))
     };
     copy.now_or_never()?

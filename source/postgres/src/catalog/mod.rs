@@ -103,12 +103,35 @@ pub fn expand(sql: &str, has_schemas: bool) -> String {
 
 impl CatalogReader {
     pub async fn prepare(sql: &Client, source: &PostgresSource) -> Result<Self, PostgresError> {
+        Self::prepare_with(sql, source, "IS NOT NULL").await
+    }
+
+    /// For reading one table at a time, at a cost that does not grow with the others.
+    pub async fn prepare_for_one(
+        sql: &Client,
+        source: &PostgresSource,
+    ) -> Result<Self, PostgresError> {
+        Self::prepare_with(
+            sql,
+            source,
+            "= ANY (ARRAY(SELECT rel FROM above UNION SELECT rel FROM below))",
+        )
+        .await
+    }
+
+    /// `is_concerned` follows a relation's oid.
+    async fn prepare_with(
+        sql: &Client,
+        source: &PostgresSource,
+        is_concerned: &str,
+    ) -> Result<Self, PostgresError> {
+        let read = include_str!("read.sql").replace("{is_concerned}", is_concerned);
         let has_schemas = "SELECT to_regclass('pg_publication_namespace') IS NOT NULL";
         let has_schemas = sql.query_one(has_schemas, &[]).await?.get(0);
         // Planning `read.sql` costs several times as much as running it.
         sql.batch_execute("SET plan_cache_mode = force_generic_plan").await?;
         Ok(Self {
-            statement: sql.prepare(&expand(include_str!("read.sql"), has_schemas)).await?,
+            statement: sql.prepare(&expand(&read, has_schemas)).await?,
             has_schemas,
             source: source.clone(),
             charset: Charset::of(sql).await?,

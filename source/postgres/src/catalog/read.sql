@@ -7,11 +7,15 @@ WITH RECURSIVE publication AS (
          p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate AS complete,
          to_jsonb(p) ->> 'pubgencols' = 's' AS generated
   FROM pg_publication p WHERE p.pubname = $1
+), above (rel) AS (
+  SELECT $2::oid UNION SELECT inhparent FROM above, LATERAL (SELECT inhparent FROM pg_inherits WHERE inhrelid = rel OFFSET 0) i
+), below (rel) AS (
+  SELECT $2::oid UNION SELECT inhrelid FROM below, LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = rel OFFSET 0) i
 ), listed AS (
   SELECT r.prrelid AS rel, r.oid,
          to_jsonb(r) ->> 'prqual' IS NOT NULL AS filtered,
          nullif(to_jsonb(r) -> 'prattrs', 'null') AS columns
-  FROM pg_publication_rel r JOIN publication p ON p.oid = r.prpubid
+  FROM pg_publication_rel r JOIN publication p ON p.oid = r.prpubid WHERE r.prrelid {is_concerned}
 ), schemas AS (
   SELECT n.pnnspid AS namespace, n.oid
   FROM {publication_namespace} n JOIN publication p ON p.oid = n.pnpubid
@@ -20,7 +24,7 @@ WITH RECURSIVE publication AS (
   UNION
   SELECT c.oid FROM pg_class c
   WHERE (SELECT puballtables OR EXISTS (SELECT FROM schemas) FROM publication)
-    AND c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND c.oid >= 16384
+    AND c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND c.oid >= 16384 AND c.oid {is_concerned}
     AND ((SELECT puballtables FROM publication) OR c.relnamespace IN (SELECT namespace FROM schemas))
 ), tree AS (
   SELECT rel AS root, rel, '' AS attached_by, '{}'::int8[] AS attach_xids FROM published

@@ -1,15 +1,14 @@
 //! Whether there is room for our slots and walsenders, and whether any slot endangers the disk.
 
 use tokio_postgres::{Client, Row};
-use watchd_source::SEEDS_MAX;
 
 use super::{Finding, Occasion, Severity};
 use crate::settings::PostgresSource;
 use crate::slot::{self, SEED_PREFIX};
 use crate::wire::{PostgresError, quote_literal};
 
-/// The advice leaves room for a cluster of this many nodes.
-const NODES: usize = 3;
+/// The advice leaves some to spare, as for a backup or a new standby.
+const ADVISED: usize = 4;
 const GIB: u64 = 1 << 30;
 
 /// The column that names an invalidation is missing before version 17. A slot that the stream waits
@@ -81,23 +80,18 @@ pub async fn check_senders(
     check_capacity(sql, "max_wal_senders", others).await
 }
 
-/// The reader takes one slot and one walsender. So does each seed, until it has its snapshot.
+/// The reader takes one slot and one walsender. The cluster's seeds take turns at another.
 async fn check_capacity(
     sql: &Client,
     setting: &str,
     others: usize,
 ) -> Result<Option<Finding>, PostgresError> {
     let limit: i64 = sql.query_one("SELECT current_setting($1)::int8", &[&setting]).await?.get(0);
-    let (severity, verdict) = match (limit as usize).saturating_sub(others) {
-        0 | 1 => (Severity::Blocks, "watchd needs one for its reader and at least one for seeds"),
-        free if free <= SEEDS_MAX => (
-            Severity::Warning,
-            "beside watchd's reader that leaves so few that seeds will wait for each other",
-        ),
-        _ => return Ok(None),
-    };
-    let problem = format!("{setting} = {limit}, of which others use {others}: {verdict}. Run:");
-    Ok(Some(severity.of(problem).after_restart(setting, others + 1 + NODES * SEEDS_MAX)))
+    let problem = format!(
+        "{setting} = {limit}, of which others use {others}: watchd needs one for its reader and one for seeds. Run:"
+    );
+    let finding = Severity::Blocks.of(problem).after_restart(setting, others + ADVISED);
+    Ok(((limit as usize) < others + 2).then_some(finding))
 }
 
 pub async fn check_wal_limit(

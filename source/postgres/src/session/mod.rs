@@ -31,7 +31,7 @@ pub struct PostgresSession {
     publication: String,
     slot: String,
     standbys: StandbyWatch,
-    sql: Client,
+    sql: Arc<Client>,
     catalog: Mutex<CatalogMonitor>,
     emit: Statement,
     sender: Mutex<WalSender>,
@@ -43,7 +43,7 @@ impl PostgresSession {
     pub async fn open(
         source: PostgresSource,
         standbys: StandbyWatch,
-        sql: Client,
+        sql: Arc<Client>,
         slot: String,
         sender: WalSender,
         floor: Lsn,

@@ -2,9 +2,10 @@
 //! So a copy is right only if those were still the snapshot's, which takes a second session to see.
 
 use tokio_postgres::Client;
+use tokio_postgres::types::Type;
 
 use crate::catalog::Fingerprint;
-use crate::wire::{ConnectionConfig, PostgresError};
+use crate::wire::PostgresError;
 
 const MARKS: &str = "
     SELECT count(*) || ' ' || coalesce(sum(xmin::text::int8), 0) FROM (
@@ -44,12 +45,15 @@ impl Definitions {
         relations: Vec<u32>,
         types: Vec<u32>,
     ) -> Result<Self, PostgresError> {
-        let marks = sql.query_one(MARKS, &[&relations, &types]).await?.get(0);
+        let marks = sql
+            .query_typed_one(MARKS, &[(&relations, Type::OID_ARRAY), (&types, Type::OID_ARRAY)])
+            .await?
+            .get(0);
         Ok(Self { relations, types, marks })
     }
 
-    pub async fn are_current(self, source: &ConnectionConfig) -> Result<bool, PostgresError> {
-        let now = Self::read(&source.sql().await?, self.relations, self.types).await?;
+    pub async fn are_current(self, present: &Client) -> Result<bool, PostgresError> {
+        let now = Self::read(present, self.relations, self.types).await?;
         Ok(now.marks == self.marks)
     }
 }

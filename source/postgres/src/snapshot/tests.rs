@@ -1,6 +1,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio_postgres::Client;
 
 use super::*;
+use crate::catalog::CatalogReader;
+use crate::failover::identify;
 use crate::scratch::ScratchPostgres;
 use crate::wire::ConnectionConfig;
 
@@ -28,6 +33,7 @@ impl Fixture {
             slot_tag: String::new(),
             take_over_slot: false,
             keys: Default::default(),
+            row_bytes_max: 1 << 20,
             wal_budget_bytes: 0,
         };
         Self { source, sql, postgres }
@@ -73,10 +79,10 @@ fn t() -> TableName {
     TableName::new("public", "t")
 }
 
-async fn count(snapshot: &ExportedSnapshot, known: &Fingerprint) -> Result<usize, PostgresError> {
+async fn count(snapshot: &ExportedSnapshot, known: &Fingerprint) -> Result<usize, SourceError> {
     let mut copy = snapshot.start_copy(&t(), known, &[KeyRange::default()]).await?;
     let mut count = 0;
-    while let Some(rows) = copy.read().await? {
+    while let Some(rows) = copy.next().await? {
         count += rows.frames().count();
     }
     Ok(count)
@@ -106,24 +112,63 @@ async fn a_table_that_is_emptied_or_altered_just_after_the_snapshot_is_not_copie
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_comparison_locks_only_while_it_reads_and_gives_way_to_ddl() {
+async fn a_copy_locks_only_while_it_lasts_and_gives_way_to_ddl() {
     let fixture = Fixture::start().await;
     let (snapshot, known) = fixture.snapshot().await;
-    assert_eq!(snapshot.giving_way(count(&snapshot, &known)).await.unwrap(), 1);
-    fixture.sql.batch_execute("BEGIN; LOCK t NOWAIT; DELETE FROM t; COMMIT").await.unwrap();
+    assert_eq!(count(&snapshot, &known).await.unwrap(), 1);
+    fixture.sql.batch_execute("BEGIN; LOCK t; DELETE FROM t; COMMIT").await.unwrap();
+    assert_eq!(count(&snapshot, &known).await.unwrap(), 1, "the snapshot outlives the locks");
 
-    let locked = tokio::sync::Notify::new();
-    let endless = async {
-        assert_eq!(count(&snapshot, &known).await?, 1, "the snapshot outlives the locks");
-        locked.notify_one();
-        std::future::pending::<Result<(), _>>().await
+    fixture
+        .sql
+        .batch_execute(
+            "INSERT INTO t SELECT id, repeat('x', 1000) FROM generate_series(1, 30000) id",
+        )
+        .await
+        .unwrap();
+    let snapshot = fixture.open(drop).await;
+    let mut stalled = snapshot.start_copy(&t(), &known, &[KeyRange::default()]).await.unwrap();
+    fixture.sql.batch_execute("DROP TABLE part").await.unwrap();
+    let error = loop {
+        match stalled.next().await {
+            Ok(rows) => assert!(rows.is_some(), "it has gone on"),
+            Err(error) => break error,
+        }
     };
-    let ddl = async {
-        locked.notified().await;
-        fixture.sql.batch_execute("DROP TABLE part").await.unwrap();
+    assert!(error.to_string().contains("gave way to PostgreSQL pid"), "{error}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn those_who_wait_for_one_writer_share_a_walsender_and_its_snapshot() {
+    let fixture = Fixture::start().await;
+    let (writer, pid) = fixture.writer(2).await;
+    let waiting = tokio::sync::Semaphore::new(0);
+    let open = async || {
+        let is_new = AtomicBool::new(true);
+        let notice = |why: String| {
+            if why.contains(&format!("pid {pid} ")) && is_new.swap(false, Ordering::SeqCst) {
+                waiting.add_permits(1);
+            }
+        };
+        let source = &fixture.source;
+        let mut replication = source.connection.replication().await.unwrap();
+        let identity = identify(&mut replication, &source.publication).await.unwrap();
+        drop(replication);
+        ExportedSnapshot::open(source, &identity, notice).await.unwrap()
     };
-    let (read, ()) = tokio::join!(snapshot.giving_way(endless), ddl);
-    assert!(read.unwrap_err().to_string().contains("gave way to PostgreSQL pid"));
+    let release = async {
+        drop(waiting.acquire_many(3).await);
+        let senders = "SELECT FROM pg_stat_activity WHERE backend_type = 'walsender'";
+        assert_eq!(fixture.sql.query(senders, &[]).await.unwrap().len(), 1);
+        writer.batch_execute("COMMIT").await.unwrap();
+    };
+    let (first, second, third, ()) = tokio::join!(open(), open(), open(), release);
+    assert_eq!([second.position(), third.position()], [first.position(); 2]);
+    fixture.sql.batch_execute("DELETE FROM t").await.unwrap();
+    assert!(
+        fixture.open(drop).await.position() > first.position(),
+        "an offer is from before the call"
+    );
 }
 
 /// A commit that waits for a standby stands in for one that has yet to write the commit log.

@@ -1,45 +1,35 @@
-//! Turns pgoutput's messages into keyed frames. No I/O.
+//! Follows one transaction at a time, and decides how each of its changes is read. No I/O.
 //!
-//! Ordinals must come out the same in every replay, whichever tables are tracked at the time. So
-//! they count PostgreSQL's messages: one for each row or truncated table, and two for an update
-//! with an old tuple, which may turn out to be a delete and an insert.
-//!
-//! A delete's flags say how it relates to the insert that follows, since a relay must not take an
-//! update for a new row.
+//! Ordinals must come out the same in every replay, whichever tables are tracked at the time, and
+//! whether or not the transaction is streamed. So they count PostgreSQL's messages.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use watchd_proto::{
-    BatchBuilder, Cell, Cells as RowCells, Header, Lsn, Malformed, Op, Position, TableId, pb,
-};
+use watchd_proto::{Header, Lsn, Malformed, Op, Position, TableId, pb};
 use watchd_source::{Disputes, Reshape};
 
+use super::framer::{Framer, Target};
 use super::routes::{Place, Route, Router, Stage, stage_of};
 use super::tables::{Tables, Tracked, Writes, dispute};
-use crate::wire::pgoutput::{Message, Old, Relation, Tuple};
+use crate::wire::pgoutput::{Change, Relation};
 
 /// The prefix of the logical messages that are our barriers.
 pub const BARRIER_PREFIX: &str = "watchd";
 
-pub enum Decoded {
-    Nothing,
-    /// A relation was described. Check the catalog, and pass on the tables, before the next message.
-    Relation {
-        oid: u32,
-    },
-    /// The transaction's frames are complete, but for their LSN. `commit` is `None` if it was empty.
-    Commit {
-        end: Lsn,
-        commit: Option<pb::Commit>,
-        barrier: Option<Vec<u8>>,
-    },
+/// The end of a transaction, whose frames are complete but for their LSN.
+pub struct Ended {
+    /// `None` if it was empty.
+    pub commit: Option<pb::Commit>,
+    pub barrier: Option<Vec<u8>>,
 }
 
 /// A relation as the stream last described it.
 struct Described {
     relation: Relation,
+    /// The number of the message that did.
+    number: u64,
     /// The start of the commit record of the transaction that did.
     at: Lsn,
     /// That of its last change, and for as long as these stay the same.
@@ -54,8 +44,8 @@ const OPEN: Lsn = Lsn(u64::MAX);
 pub struct Decoder {
     tables: Tables,
     relations: HashMap<u32, Described>,
-    /// The frames of the open transaction that have not been taken yet.
-    pub frames: BatchBuilder,
+    /// Has the frames of the open transaction that have not been taken yet.
+    pub framer: Framer,
     router: Router,
     disputed: Disputes,
     /// Of the transactions that have ended.
@@ -63,11 +53,6 @@ pub struct Decoder {
     /// A relation is described again after any DDL on it, but a partition not after all on its table.
     may_follow_ddl: bool,
     open: Option<Open>,
-    /// The last change, if it was a delete that may be the first half of a move between partitions.
-    pending: Option<PendingDelete>,
-    key: Vec<u8>,
-    old_key: Vec<u8>,
-    row: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -76,8 +61,8 @@ struct Open {
     header: Header,
     commit_lsn: Lsn,
     barrier: Option<Vec<u8>>,
-    /// With whether an insert has been lost.
-    reseeded: BTreeSet<(TableId, bool)>,
+    /// Descriptions that came after this transaction's own, while it was being streamed.
+    later: Vec<(Relation, u64)>,
     written: Vec<u32>,
     /// The relation that the last message described.
     described: Option<u32>,
@@ -95,31 +80,6 @@ impl Open {
         }
     }
 }
-
-struct PendingDelete {
-    header: Header,
-    relation: u32,
-    key: Vec<u8>,
-    row: Vec<u8>,
-}
-
-impl PendingDelete {
-    /// Whether moving the deleted row would give the insert of `new` into `relation`.
-    fn may_move_to(&self, table: &Tracked, relation: u32, new: &[Cell<'_>]) -> bool {
-        let old: Cells<'_> = RowCells(&self.row).flatten().collect();
-        let mut changed =
-            table.key.iter().filter(|slot| old.get(**slot) != new.get(**slot)).peekable();
-        // Published by its root, a change does not name its partition.
-        let is_same_partition = relation == self.relation && relation != table.fingerprint.oid;
-        self.header.table == table.id
-            && !is_same_partition
-            && changed.peek().is_some()
-            && changed.all(|column| table.movable.contains(column))
-    }
-}
-
-/// Why a change cannot be expressed as an event.
-struct Inexpressible;
 
 impl Decoder {
     pub fn in_transaction(&self) -> bool {
@@ -161,48 +121,43 @@ impl Decoder {
         })
     }
 
-    pub fn decode(&mut self, message: Message<'_>) -> Result<Decoded, Malformed> {
-        match message {
-            Message::Begin { commit_lsn, xid, time_micros } => {
-                self.open = Some(Open {
-                    commit_lsn,
-                    header: Header { xid, time_micros, ..Header::default() },
-                    ..Open::default()
-                });
-            }
-            Message::Commit { end_lsn } => return self.commit(end_lsn),
-            Message::Relation(relation) => {
-                let oid = relation.oid;
-                self.may_follow_ddl = true;
-                let at = self.open.as_ref().map_or(OPEN, |open| open.commit_lsn);
-                let writes = self.relations.get(&oid).map(|it| it.writes).unwrap_or_default();
-                self.relations.insert(oid, Described { relation, at, route: None, writes });
-                self.open.iter_mut().for_each(|open| open.described = Some(oid));
-                return Ok(Decoded::Relation { oid });
-            }
-            Message::Insert { relation, new } => {
-                self.change(relation, Op::Insert, None, Some(new))?
-            }
-            Message::Update { relation, old, new } => {
-                self.change(relation, Op::Update, old, Some(new))?
-            }
-            Message::Delete { relation, old } => {
-                self.change(relation, Op::Delete, Some(old), None)?
-            }
-            Message::Truncate { relations } => self.truncate(&relations)?,
-            Message::Logical { transactional: true, prefix, content }
-                if prefix == BARRIER_PREFIX.as_bytes() =>
-            {
-                self.open.as_mut().ok_or(Malformed("stream"))?.barrier = Some(content.to_vec());
-            }
-            Message::Logical { .. } | Message::Ignored => {}
-        }
-        Ok(Decoded::Nothing)
+    fn open(&mut self) -> Result<&mut Open, Malformed> {
+        self.open.as_mut().ok_or(Malformed("stream"))
     }
 
-    fn commit(&mut self, end: Lsn) -> Result<Decoded, Malformed> {
-        self.flush_delete();
-        let Open { mut header, barrier, strayed, written, .. } =
+    pub fn begin(&mut self, commit_lsn: Lsn, xid: u32, time_micros: i64) {
+        let header = Header { xid, time_micros, ..Header::default() };
+        self.open = Some(Open { commit_lsn, header, ..Open::default() });
+    }
+
+    /// Takes the `number`th message. Unless it [`Self::fits`], check the catalog before the next.
+    pub fn describe(&mut self, relation: Relation, number: u64) {
+        let oid = relation.oid;
+        self.may_follow_ddl = true;
+        let at = self.open.as_ref().map_or(OPEN, |open| open.commit_lsn);
+        let writes = self.relations.get(&oid).map(|it| it.writes).unwrap_or_default();
+        let last =
+            self.relations.insert(oid, Described { relation, number, at, route: None, writes });
+        if let Some(open) = &mut self.open {
+            open.described = Some(oid);
+            open.later
+                .extend(last.filter(|it| it.number > number).map(|it| (it.relation, it.number)));
+        }
+    }
+
+    pub fn note_barrier(&mut self, content: Vec<u8>) -> Result<(), Malformed> {
+        self.open()?.barrier = Some(content);
+        Ok(())
+    }
+
+    /// Passes over changes that are framed elsewhere.
+    pub fn skip_to(&mut self, ordinal: u64) -> Result<(), Malformed> {
+        self.open()?.header.position.ordinal = ordinal;
+        Ok(())
+    }
+
+    pub fn commit(&mut self, end: Lsn) -> Result<Ended, Malformed> {
+        let Open { mut header, barrier, strayed, written, later, .. } =
             self.open.take().ok_or(Malformed("stream"))?;
         for oid in written {
             let Described { relation, writes, .. } =
@@ -210,48 +165,50 @@ impl Decoder {
             *writes = Writes { any: end, ignored: writes.ignored.min(end) };
             self.tables.add_disputes(relation, *writes, &mut self.disputed);
         }
+        // The server goes by the last one that it has sent.
+        for (relation, number) in later {
+            let described = self.relations.get_mut(&relation.oid).expect("it has been replaced");
+            if described.number < number {
+                *described = Described { relation, number, route: None, ..*described };
+            }
+        }
         let stamped = |it: Reshape| Reshape { at: Position { lsn: end, ..it.at }, ..it };
         self.reshapes.extend(self.router.reshapes.drain(..).map(stamped));
         for table in strayed {
-            self.frames.push(Header { op: Op::Reseed, table, ..header }, &[], &[]);
+            self.framer.push_bare(Header { op: Op::Reseed, table, ..header });
             header.position.ordinal += 1;
         }
         // Whether an empty transaction is sent at all depends on the server's version.
         let commit = (header.position.ordinal > 0 || barrier.is_some()).then(|| {
-            self.frames.push(Header { op: Op::Commit, ..header }, &[], &[]);
+            self.framer.push_bare(Header { op: Op::Commit, ..header });
             pb::Commit { lsn: end.0, xid: header.xid, time_micros: header.time_micros }
         });
-        Ok(Decoded::Commit { end, commit, barrier })
+        self.framer.finish();
+        Ok(Ended { commit, barrier })
     }
 
-    /// Must come before any other frame is pushed.
-    fn flush_delete(&mut self) {
-        if let Some(PendingDelete { header, key, row, .. }) = self.pending.take() {
-            self.frames.push(header, &key, &row);
-        }
-    }
-
-    /// A table is truncated if it is named, or all of its partitions are. Its first one stands for it.
-    fn truncate(&mut self, relations: &[u32]) -> Result<(), Malformed> {
+    /// Returns its frames. A table is truncated if it is named, or all of its partitions are, and
+    /// then its first one stands for it.
+    pub fn truncate(&mut self, relations: &[u32]) -> Result<Vec<Header>, Malformed> {
         let mut emptied = BTreeSet::new();
+        let mut frames = Vec::new();
         for &oid in relations {
-            let open = self.open.as_mut().ok_or(Malformed("stream"))?;
-            let header = Header { op: Op::Truncate, ..open.header };
+            let open = self.open()?;
+            let header = open.header;
             open.header.position.ordinal += 1;
             open.described = None;
             self.note_write(oid);
-            let Some(table) = self.tables.of_relation(oid).cloned() else { continue };
+            let Some(table) = self.tables.of_relation(oid) else { continue };
             self.may_follow_ddl = true;
             if oid != table.fingerprint.oid
                 && !table.storage.leaves.iter().all(|it| relations.contains(it))
             {
-                self.reseed(header, table.id, false);
+                frames.push(Header { op: Op::Reseed, table: table.id, partial: true, ..header });
             } else if emptied.insert(table.id) {
-                self.flush_delete();
-                self.frames.push(Header { table: table.id, ..header }, &[], &[]);
+                frames.push(Header { op: Op::Truncate, table: table.id, ..header });
             }
         }
-        Ok(())
+        Ok(frames)
     }
 
     fn note_write(&mut self, oid: u32) {
@@ -268,37 +225,28 @@ impl Decoder {
         }
     }
 
-    fn reseed(&mut self, header: Header, table: TableId, loses_insert: bool) {
-        if self.open.as_mut().is_some_and(|open| open.reseeded.insert((table, loses_insert))) {
-            self.flush_delete();
-            self.frames.push(
-                Header { op: Op::Reseed, table, partial: !loses_insert, ..header },
-                &[],
-                &[],
-            );
+    pub fn change(&mut self, change: &Change<'_>) -> Result<(), Malformed> {
+        let header = self.open()?.header;
+        if let Some(target) = self.resolve(change.relation)? {
+            self.framer.push_change(header, change, &target);
         }
+        self.skip_to(header.position.ordinal + change.ordinals())
     }
 
-    fn change(
-        &mut self,
-        oid: u32,
-        op: Op,
-        old: Option<Old<'_>>,
-        new: Option<Tuple<'_>>,
-    ) -> Result<(), Malformed> {
-        let open = self.open.as_mut().ok_or(Malformed("stream"))?;
-        let header = Header { op, ..open.header };
+    /// For the next change, which is of this relation. `None` if it is no tracked table's.
+    pub fn resolve(&mut self, oid: u32) -> Result<Option<Target>, Malformed> {
+        let open = self.open()?;
         let place = open.place();
-        open.header.position.ordinal += if op == Op::Update && old.is_some() { 2 } else { 1 };
         // Published by its root, a partition shows only in being described before its first change.
         let partition = open.described.take().filter(|last| *last != oid);
         // Version 14 describes no relation anew when publish_via_partition_root changes. That
         // change is a gap for every table, and later DDL is described, so the catalog is right for the rest.
         if let Entry::Vacant(vacant) = self.relations.entry(oid) {
-            let Some(relation) = self.tables.describe(oid) else { return Ok(()) };
+            let Some(relation) = self.tables.describe(oid) else { return Ok(None) };
             self.may_follow_ddl = true;
             vacant.insert(Described {
                 relation,
+                number: 0,
                 at: place.commit_lsn,
                 route: None,
                 writes: Writes::default(),
@@ -306,20 +254,10 @@ impl Decoder {
         }
         self.note_write(oid);
         let is_trusted = partition.is_none_or(|partition| self.check_partition(oid, partition));
-        let Some(table) = self.tables.of_relation(oid).cloned() else { return Ok(()) };
+        let Some(table) = self.tables.of_relation(oid).cloned() else { return Ok(None) };
         let route = self.route(&table, oid, place);
         self.may_follow_ddl |= table.fingerprint.partitioned;
-        let header = Header { table: table.id, ..header };
-        let places =
-            route.places.as_ref().filter(|_| is_trusted && (route.is_keyed || op == Op::Insert));
-        let expressed = places.ok_or(Inexpressible).and_then(|places| {
-            self.express(header, oid, &table, places, old.map(|old| old.tuple), new)
-        });
-        if expressed.is_err() {
-            // A partition that is not known may have any later change in this transaction too.
-            self.reseed(header, table.id, op == Op::Insert || !is_trusted);
-        }
-        Ok(())
+        Ok(Some(Target { table, route, is_trusted }))
     }
 
     fn route(&mut self, table: &Tracked, oid: u32, place: Place) -> Arc<Route> {
@@ -359,88 +297,6 @@ impl Decoder {
         }
         is_sound_partition(table, &described.relation)
     }
-
-    fn express(
-        &mut self,
-        mut header: Header,
-        relation: u32,
-        table: &Tracked,
-        places: &[Option<usize>],
-        old: Option<Tuple<'_>>,
-        new: Option<Tuple<'_>>,
-    ) -> Result<(), Inexpressible> {
-        let old = arrange(old, places)?;
-        let mut new = arrange(new, places)?;
-        let key = &table.key;
-        // An unchanged value is never NULL, so a NULL in the old tuple only means "not logged".
-        for (cell, old) in new.iter_mut().zip(&old) {
-            if *cell == Cell::Unchanged && matches!(old, Cell::Text(_)) {
-                *cell = *old;
-            }
-        }
-        let partial = new.contains(&Cell::Unchanged);
-        let same_key = |slot: &usize| old.get(*slot) == new.get(*slot);
-        let deletes = !old.is_empty() && !key.iter().all(same_key);
-        if !new.is_empty() {
-            encode_key(table, &new, &mut self.key)?;
-        }
-        if let Some(pending) = self.pending.as_mut().filter(|_| header.op == Op::Insert) {
-            pending.header.maybe_moved = pending.header.position.ordinal + 1
-                == header.position.ordinal
-                && pending.may_move_to(table, relation, &new);
-        }
-        self.flush_delete();
-
-        if deletes {
-            encode_key(table, &old, &mut self.old_key)?;
-            self.row.clear();
-            for (column, cell) in (0..).zip(&old) {
-                if key.contains(&column) { *cell } else { Cell::Null }.write(&mut self.row);
-            }
-            if header.op == Op::Delete && !table.movable.is_empty() {
-                let key = self.old_key.clone();
-                self.pending = Some(PendingDelete { header, relation, key, row: self.row.clone() });
-                return Ok(());
-            }
-            let rekeyed = header.op == Op::Update;
-            let delete = Header { op: Op::Delete, partial, rekeyed, ..header };
-            self.frames.push(delete, &self.old_key, &self.row);
-            header.op = Op::Insert;
-            header.position.ordinal += 1;
-        }
-        if !new.is_empty() {
-            self.row.clear();
-            new.iter().for_each(|cell| cell.write(&mut self.row));
-            self.frames.push(Header { partial, ..header }, &self.key, &self.row);
-        }
-        Ok(())
-    }
-}
-
-type Cells<'a> = smallvec::SmallVec<[Cell<'a>; 16]>;
-
-/// A tuple's cells by slot. Empty if there is no tuple.
-fn arrange<'a>(
-    tuple: Option<Tuple<'a>>,
-    places: &[Option<usize>],
-) -> Result<Cells<'a>, Inexpressible> {
-    let Some(tuple) = tuple else { return Ok(Cells::new()) };
-    let cells: Cells<'a> = tuple.cells().collect();
-    let cell = |place: &Option<usize>| match place.map_or(Some(&Cell::Null), |it| cells.get(it)) {
-        // It could not be converted from the database's encoding.
-        Some(Cell::Text(text)) if std::str::from_utf8(text).is_err() => Err(Inexpressible),
-        cell => cell.copied().ok_or(Inexpressible),
-    };
-    places.iter().map(cell).collect()
-}
-
-fn encode_key(table: &Tracked, cells: &[Cell<'_>], key: &mut Vec<u8>) -> Result<(), Inexpressible> {
-    key.clear();
-    for (position, slot) in table.key.iter().enumerate() {
-        let Some(Cell::Text(text)) = cells.get(*slot) else { return Err(Inexpressible) };
-        table.codec.push(position, text, key).map_err(|_| Inexpressible)?;
-    }
-    Ok(())
 }
 
 /// Whether we know it as one of the table's partitions, and it logs the table's key.

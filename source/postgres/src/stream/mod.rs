@@ -1,27 +1,45 @@
 //! The replication stream, gathered into whole transactions.
+//!
+//! PostgreSQL sends a small transaction at its commit, and a large one in blocks while it is open.
+//! Those wait in a spool, so that a commit of any size holds up the stream for about as long.
 
 mod columns;
 mod decode;
+mod framer;
+mod overflow;
+mod replay;
 mod routes;
 mod share;
+mod spool;
+mod subtransactions;
 mod tables;
 
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio_postgres::Client;
 use watchd_proto::pb::Reason;
-use watchd_proto::{BatchBuilder, Lsn, pb};
+use watchd_proto::{BATCH_BYTES_TARGET, BatchBuilder, Lsn, Malformed, TableId, pb};
 use watchd_source::{
-    Barrier, ChangeStream, Disputes, SourceError, StreamEvent, TrackedTable, Transactions,
-    async_trait,
+    Barrier, ChangeStream, Disputes, LargeTransaction, Part, SourceError, Spill, StreamEvent,
+    TrackedTable, Transactions, async_trait,
 };
 
 pub use self::decode::BARRIER_PREFIX;
-use self::decode::{Decoded, Decoder};
+use self::decode::{Decoder, Ended};
+use self::overflow::Overflow;
+use self::replay::Replay;
 pub use self::share::StreamShare;
+use self::spool::Spool;
 use self::tables::Tables;
-use crate::wire::{PostgresError, Wal, WalReceiver, pgoutput};
+use crate::settings::PostgresSource;
+use crate::wire::pgoutput::{self, Message, StreamCommit};
+use crate::wire::{PostgresError, Wal, WalReceiver};
 
 /// A source that says nothing for this long, though asked, counts as dead.
 const SILENCE_MAX: Duration = Duration::from_secs(30);
@@ -33,8 +51,26 @@ const BULK_READ_PAUSE: Duration = Duration::from_millis(10);
 /// pgoutput's answer to WAL from a time when the publication did not exist.
 const UNDEFINED_OBJECT: &str = "42704";
 
+/// A streamed transaction between its commit and its frames.
+enum Committing {
+    /// It waits to hear which of its subtransactions were rolled back.
+    Asking(Box<Spool>, StreamCommit, BoxFuture<'static, Result<HashSet<u32>, PostgresError>>),
+    Replaying(Box<Replay>),
+}
+
 pub struct PostgresStream {
     receiver: WalReceiver,
+    sql: Arc<Client>,
+    spill: Arc<Spill>,
+    row_bytes_max: usize,
+    /// How many messages have come.
+    number: u64,
+    /// The open transactions that are being streamed, by xid.
+    spools: HashMap<u32, Spool>,
+    /// The one whose block is arriving.
+    block: Option<(u32, Spool)>,
+    committing: Option<Committing>,
+    overflow: Overflow,
     decoder: Decoder,
     share: Arc<StreamShare>,
     budget_bytes: u64,
@@ -44,8 +80,6 @@ pub struct PostgresStream {
     gathered: Transactions,
     /// Inclusive: how far the reader has been given transactions.
     given: Lsn,
-    /// The reader has been given the start of the open transaction.
-    is_partial: bool,
     /// The relation that decoding has stopped at, and how often that has been reported.
     misfit: Option<(u32, u32)>,
     since_keepalive: u32,
@@ -57,20 +91,28 @@ pub struct PostgresStream {
 
 impl PostgresStream {
     pub fn new(
-        receiver: WalReceiver,
+        source: &PostgresSource,
+        (receiver, sql): (WalReceiver, Arc<Client>),
         floor: Lsn,
-        budget_bytes: u64,
+        spill: Arc<Spill>,
         share: Arc<StreamShare>,
     ) -> Self {
         Self {
             receiver,
+            sql,
+            spill,
+            row_bytes_max: source.row_bytes_max,
+            number: 0,
+            spools: HashMap::new(),
+            block: None,
+            committing: None,
+            overflow: Overflow::default(),
             decoder: Decoder::default(),
             share,
-            budget_bytes,
+            budget_bytes: source.wal_budget_bytes,
             frames: BatchBuilder::default(),
             gathered: Transactions { through: floor, ..Transactions::default() },
             given: floor,
-            is_partial: false,
             misfit: None,
             since_keepalive: 0,
             undecoded: Some(0),
@@ -91,6 +133,15 @@ impl PostgresStream {
             self.undecoded = Some(read.map_err(silent)??);
             self.heard_at = Instant::now();
         }
+        if let Some(Committing::Asking(spool, commit, aborted)) = &mut self.committing {
+            let aborted = aborted.await?;
+            let spool = std::mem::take(&mut **spool);
+            let has_pages = !spool.pages.is_empty();
+            let filter = || spool.without_aborted(&aborted, &self.spill);
+            let spool = if has_pages { block_in_place(filter) } else { filter() };
+            let replay = Replay::begin(spool.map_err(of_disk)?, *commit, &mut self.decoder);
+            self.committing = Some(Committing::Replaying(Box::new(replay)));
+        }
         if let Some(event) = self.decode()? {
             return Ok(event);
         }
@@ -107,37 +158,103 @@ impl PostgresStream {
             *repeats += 1;
             return Ok(Some(StreamEvent::Misfit { repeats: *repeats }));
         }
-        loop {
-            if self.decoder.frames.is_full() {
-                return Ok(self.take_transactions().or_else(|| {
-                    self.is_partial = true;
-                    Some(StreamEvent::Partial(self.decoder.frames.finish()))
-                }));
+        if let Some(Committing::Replaying(mut replay)) = self.committing.take() {
+            if let Some(oid) = replay.advance(&mut self.decoder)? {
+                self.committing = Some(Committing::Replaying(replay));
+                return Ok(Some(self.note_misfit(oid)));
             }
-            let data = match self.receiver.next()? {
-                None => return Ok(None),
-                Some(Wal::Data(data)) => data,
-                Some(Wal::Keepalive { wal_end, reply_requested }) => {
-                    self.note_keepalive(wal_end, reply_requested);
-                    continue;
-                }
-            };
-            self.since_keepalive = self.since_keepalive.saturating_add(1);
-            match self.decoder.decode(pgoutput::parse(&data)?)? {
-                Decoded::Nothing => {}
-                Decoded::Relation { oid } if self.decoder.fits(oid) => {}
-                Decoded::Relation { oid } => {
-                    self.misfit = Some((oid, 0));
-                    return Ok(Some(StreamEvent::Misfit { repeats: 0 }));
-                }
-                Decoded::Commit { end, commit, barrier } => {
-                    self.note_commit(end, commit, barrier);
-                    if std::mem::take(&mut self.is_partial) || self.frames.is_full() {
-                        return Ok(self.take_transactions().or(Some(StreamEvent::Heartbeat)));
-                    }
-                }
+            let end = replay.end();
+            let pages = replay.finish(&mut self.decoder)?;
+            if let Some(event) = self.commit(end, pages)? {
+                return Ok(Some(event));
             }
         }
+        loop {
+            if self.decoder.framer.frames.is_full() {
+                // A large transaction is given to the reader alone.
+                if let Some(earlier) = self.take_transactions() {
+                    return Ok(Some(earlier));
+                }
+                let frames = self.decoder.framer.frames.finish();
+                block_in_place(|| self.overflow.push(&frames, &self.spill)).map_err(of_disk)?;
+            }
+            let event = match self.receiver.next()? {
+                None => return Ok(None),
+                Some(Wal::Data(data)) if data.len() > BATCH_BYTES_TARGET => {
+                    block_in_place(|| self.read_message(&data))?
+                }
+                Some(Wal::Data(data)) => self.read_message(&data)?,
+                Some(Wal::Keepalive { wal_end, reply_requested }) => {
+                    self.note_keepalive(wal_end, reply_requested);
+                    None
+                }
+            };
+            if event.is_some() {
+                return Ok(event);
+            }
+        }
+    }
+
+    fn read_message(&mut self, data: &[u8]) -> Result<Option<StreamEvent>, PostgresError> {
+        self.since_keepalive = self.since_keepalive.saturating_add(1);
+        self.number += 1;
+        // With no cells it fits no table, so its table is loaded again, and the seed refuses the row.
+        let emptied = pgoutput::without_large_rows(data, self.block.is_some(), self.row_bytes_max);
+        let data = emptied.as_deref().unwrap_or(data);
+        if let Some((_, spool)) = self.block.as_mut().filter(|_| data != b"E") {
+            spool.push(data, self.number, &self.spill).map_err(of_disk)?;
+            return Ok(None);
+        }
+        match pgoutput::parse(data)? {
+            Message::Begin { commit_lsn, xid, time_micros } => {
+                self.decoder.begin(commit_lsn, xid, time_micros);
+            }
+            Message::Relation(relation) => {
+                let oid = relation.oid;
+                self.decoder.describe(relation, self.number);
+                return Ok((!self.decoder.fits(oid)).then(|| self.note_misfit(oid)));
+            }
+            Message::Change(change) => self.decoder.change(&change)?,
+            Message::Truncate { relations } => {
+                for header in self.decoder.truncate(&relations)? {
+                    self.decoder.framer.push_bare(header);
+                }
+            }
+            Message::Logical { transactional: true, prefix, content }
+                if prefix == BARRIER_PREFIX.as_bytes() =>
+            {
+                self.decoder.note_barrier(content.to_vec())?;
+            }
+            Message::Commit { end_lsn } => {
+                let start = self.overflow.take(end_lsn);
+                return self.commit(end_lsn, start);
+            }
+            Message::StreamStart { xid } => {
+                self.block = Some((xid, self.spools.remove(&xid).unwrap_or_default()));
+            }
+            Message::StreamStop => self.spools.extend(self.block.take()),
+            Message::StreamAbort { xid, subtransaction } if xid == subtransaction => {
+                self.spools.remove(&xid);
+            }
+            Message::StreamAbort { xid, subtransaction } => {
+                self.spools.entry(xid).and_modify(|spool| _ = spool.aborted.insert(subtransaction));
+            }
+            Message::StreamCommit(commit) => {
+                let spool = self.spools.remove(&commit.xid).ok_or(Malformed("stream"))?;
+                let is_open = |xid: &u32| *xid != commit.xid && !spool.aborted.contains(xid);
+                let unsure = spool.writers.iter().copied().filter(is_open).collect();
+                let aborted = subtransactions::aborted(self.sql.clone(), unsure).boxed();
+                self.committing = Some(Committing::Asking(Box::new(spool), commit, aborted));
+                return Ok(self.take_transactions().or(Some(StreamEvent::Heartbeat)));
+            }
+            Message::Logical { .. } | Message::Ignored => {}
+        }
+        Ok(None)
+    }
+
+    fn note_misfit(&mut self, oid: u32) -> StreamEvent {
+        self.misfit = Some((oid, 0));
+        StreamEvent::Misfit { repeats: 0 }
     }
 
     fn note_keepalive(&mut self, wal_end: Lsn, reply_requested: bool) {
@@ -145,23 +262,35 @@ impl PostgresStream {
         if reply_requested {
             self.share.reply_asked.notify_one();
         }
-        if !self.decoder.in_transaction() {
+        if !self.decoder.in_transaction() && self.block.is_none() {
             self.gathered.through = self.gathered.through.max(wal_end);
         }
     }
 
-    fn note_commit(&mut self, end: Lsn, commit: Option<pb::Commit>, nonce: Option<Vec<u8>>) {
-        self.decoder.frames.stamp(end);
-        self.frames.drain_from(&mut self.decoder.frames);
+    /// `parts` are the start of the transaction. Returns what the reader must have at once.
+    fn commit(
+        &mut self,
+        end: Lsn,
+        (parts, tables): (Vec<Arc<dyn Part>>, BTreeSet<TableId>),
+    ) -> Result<Option<StreamEvent>, PostgresError> {
+        let Ended { commit, barrier } = self.decoder.commit(end)?;
+        self.decoder.framer.frames.stamp(end);
+        self.frames.drain_from(&mut self.decoder.framer.frames);
         self.gathered.through = self.gathered.through.max(end);
-        let Some(commit) = commit else { return };
+        commit.into_iter().for_each(|commit| self.note_commit(commit, barrier.as_deref()));
+        let is_large = !parts.is_empty();
+        self.gathered.large = is_large.then(|| LargeTransaction { tables: tables.into(), parts });
+        Ok((is_large || self.frames.is_full()).then(|| self.take_transactions()).flatten())
+    }
+
+    fn note_commit(&mut self, commit: pb::Commit, nonce: Option<&[u8]>) {
         self.gathered.last_commit = Some(commit);
         self.share.invisible.note(commit.xid);
-        if let Some(id) = nonce.and_then(|nonce| self.share.meet_barrier(&nonce)) {
+        if let Some(id) = nonce.and_then(|nonce| self.share.meet_barrier(nonce)) {
             let mut invisible = self.share.invisible.xids();
             // Always, so that a query which passes the list is known to have begun after the barrier.
             invisible.extend(Some(commit.xid).filter(|own| invisible.last() != Some(own)));
-            self.gathered.barrier = Some(Barrier { id, position: end, invisible });
+            self.gathered.barrier = Some(Barrier { id, position: Lsn(commit.lsn), invisible });
         }
     }
 
@@ -180,6 +309,10 @@ impl PostgresStream {
             ..std::mem::replace(&mut self.gathered, next)
         }))
     }
+}
+
+fn of_disk(error: std::io::Error) -> PostgresError {
+    PostgresError::transient(error.to_string())
 }
 
 #[async_trait]

@@ -73,6 +73,10 @@ impl MessageReader {
             }
             self.buffer.advance(HEADER_BYTES);
             let body = self.buffer.split_to(body_len).freeze();
+            if body_len > BUFFER_BYTES {
+                // Or the room that it took would never be given back.
+                self.buffer = BytesMut::from(&self.buffer[..]);
+            }
             match tag {
                 b'E' => {
                     let converted = self.charset.as_ref().map(|charset| charset.convert(&body));

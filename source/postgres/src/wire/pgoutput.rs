@@ -1,6 +1,6 @@
-//! Messages of the `pgoutput` plugin: protocol version 1, values as text.
+//! Messages of the `pgoutput` plugin: protocol version 2, values as text.
 
-use watchd_proto::{Cell, Lsn, Malformed};
+use watchd_proto::{Cell, Lsn, Malformed, Op};
 
 use super::POSTGRES_EPOCH_UNIX_MICROS;
 use super::fields::FieldReader;
@@ -18,19 +18,7 @@ pub enum Message<'a> {
         end_lsn: Lsn,
     },
     Relation(Relation),
-    Insert {
-        relation: u32,
-        new: Tuple<'a>,
-    },
-    Update {
-        relation: u32,
-        old: Option<Old<'a>>,
-        new: Tuple<'a>,
-    },
-    Delete {
-        relation: u32,
-        old: Old<'a>,
-    },
+    Change(Change<'a>),
     Truncate {
         relations: Vec<u32>,
     },
@@ -40,8 +28,43 @@ pub enum Message<'a> {
         prefix: &'a [u8],
         content: &'a [u8],
     },
+    /// Begins a block of a transaction that is still open. Read its messages with [`parse_streamed`].
+    StreamStart {
+        xid: u32,
+    },
+    StreamStop,
+    StreamCommit(StreamCommit),
+    /// The two are equal if the whole transaction has aborted.
+    StreamAbort {
+        xid: u32,
+        subtransaction: u32,
+    },
     /// Type and Origin.
     Ignored,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StreamCommit {
+    pub xid: u32,
+    pub commit_lsn: Lsn,
+    pub end_lsn: Lsn,
+    pub time_micros: i64,
+}
+
+/// An insert has only a new row, and a delete only an old one. An update may lack the old.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Change<'a> {
+    pub relation: u32,
+    pub old: Option<Old<'a>>,
+    pub new: Option<Tuple<'a>>,
+    pub op: Op,
+}
+
+impl Change<'_> {
+    /// An update with an old row takes two, since it may turn out to be a delete and an insert.
+    pub fn ordinals(&self) -> u64 {
+        u64::from(self.old.is_some()) + u64::from(self.new.is_some())
+    }
 }
 
 /// A row as it was before an update or a delete.
@@ -92,10 +115,45 @@ impl<'a> Tuple<'a> {
 /// Reads one whole message. Only Relation and Truncate allocate.
 pub fn parse(message: &[u8]) -> Result<Message<'_>, Malformed> {
     let input = &mut FieldReader::new(message);
-    let message = match input.u8()? {
+    parse_body(input.u8()?, input)
+}
+
+/// The same within a block. Also gives the transaction or subtransaction, or zero if it names none.
+pub fn parse_streamed(message: &[u8]) -> Result<(u32, Message<'_>), Malformed> {
+    let input = &mut FieldReader::new(message);
+    let kind = input.u8()?;
+    let xid = if b"RYIUDTM".contains(&kind) { input.u32()? } else { 0 };
+    Ok((xid, parse_body(kind, input)?))
+}
+
+/// For a change that has a row of more than `bytes_max`: the same message, with no cells in its rows.
+pub fn without_large_rows(message: &[u8], is_streamed: bool, bytes_max: usize) -> Option<Vec<u8>> {
+    if message.len() <= bytes_max {
+        return None;
+    }
+    let parsed = if is_streamed { parse_streamed(message).map(|it| it.1) } else { parse(message) };
+    let Ok(Message::Change(Change { old, new, .. })) = parsed else { return None };
+    let rows = [old.map(|old| (b'K', old.tuple)), new.map(|new| (b'N', new))];
+    rows.iter().flatten().any(|(_, row)| row.cells.len() > bytes_max).then(|| {
+        let cells = rows.iter().flatten().flat_map(|(kind, _)| [*kind, 0, 0]);
+        message[..change_header_bytes(is_streamed)].iter().copied().chain(cells).collect()
+    })
+}
+
+/// The kind, the xid within a block, and the relation.
+pub(super) fn change_header_bytes(is_streamed: bool) -> usize {
+    if is_streamed { 9 } else { 5 }
+}
+
+fn time(input: &mut FieldReader<'_>) -> Result<i64, Malformed> {
+    Ok(input.u64()?.cast_signed().saturating_add(POSTGRES_EPOCH_UNIX_MICROS))
+}
+
+fn parse_body<'a>(kind: u8, input: &mut FieldReader<'a>) -> Result<Message<'a>, Malformed> {
+    let message = match kind {
         b'B' => {
             let commit_lsn = Lsn(input.u64()?);
-            let time_micros = input.u64()?.cast_signed().saturating_add(POSTGRES_EPOCH_UNIX_MICROS);
+            let time_micros = time(input)?;
             Message::Begin { commit_lsn, xid: input.u32()?, time_micros }
         }
         b'C' => {
@@ -105,14 +163,49 @@ pub fn parse(message: &[u8]) -> Result<Message<'_>, Malformed> {
             let _time = input.u64()?;
             Message::Commit { end_lsn }
         }
+        b'S' => {
+            let xid = input.u32()?;
+            let _is_first = input.u8()?;
+            Message::StreamStart { xid }
+        }
+        b'E' => Message::StreamStop,
+        b'c' => {
+            let xid = input.u32()?;
+            let _flags = input.u8()?;
+            let commit_lsn = Lsn(input.u64()?);
+            let end_lsn = Lsn(input.u64()?);
+            Message::StreamCommit(StreamCommit {
+                xid,
+                commit_lsn,
+                end_lsn,
+                time_micros: time(input)?,
+            })
+        }
+        b'A' => Message::StreamAbort { xid: input.u32()?, subtransaction: input.u32()? },
         b'R' => Message::Relation(relation(input)?),
-        b'I' => Message::Insert { relation: input.u32()?, new: new_tuple(input)? },
+        b'I' => {
+            let relation = input.u32()?;
+            Message::Change(Change {
+                op: Op::Insert,
+                relation,
+                old: None,
+                new: Some(new_tuple(input)?),
+            })
+        }
         b'U' => {
             let relation = input.u32()?;
             let old = if input.rest.starts_with(b"N") { None } else { Some(old_tuple(input)?) };
-            Message::Update { relation, old, new: new_tuple(input)? }
+            Message::Change(Change { op: Op::Update, relation, old, new: Some(new_tuple(input)?) })
         }
-        b'D' => Message::Delete { relation: input.u32()?, old: old_tuple(input)? },
+        b'D' => {
+            let relation = input.u32()?;
+            Message::Change(Change {
+                op: Op::Delete,
+                relation,
+                old: Some(old_tuple(input)?),
+                new: None,
+            })
+        }
         b'T' => {
             let count = input.u32()?;
             let _options = input.u8()?;

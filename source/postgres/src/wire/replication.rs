@@ -111,7 +111,10 @@ impl Replication {
         self.reader.charset = charset;
         self.send(&command).await?;
         match self.reader.receive().await?.tag {
-            COPY_BOTH_RESPONSE => Ok((WalReceiver(self.reader), WalSender(self.writer))),
+            COPY_BOTH_RESPONSE => Ok((
+                WalReceiver { reader: self.reader, is_in_block: false },
+                WalSender(self.writer),
+            )),
             tag => Err(unexpected(tag)),
         }
     }

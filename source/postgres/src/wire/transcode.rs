@@ -8,9 +8,14 @@ use watchd_proto::Malformed;
 
 use super::Charset;
 use super::fields::FieldReader;
+use super::pgoutput::change_header_bytes;
 
 /// Converts the rows and the names of relations. Nothing else has text that we read.
-pub(super) fn to_utf8(charset: &Charset, message: Bytes) -> Result<Bytes, Malformed> {
+pub(super) fn to_utf8(
+    charset: &Charset,
+    message: Bytes,
+    is_streamed: bool,
+) -> Result<Bytes, Malformed> {
     let rewrite = match message.first() {
         Some(b'I' | b'U' | b'D') => Transcoder::change,
         Some(b'R') => Transcoder::relation,
@@ -18,14 +23,13 @@ pub(super) fn to_utf8(charset: &Charset, message: Bytes) -> Result<Bytes, Malfor
     };
     let out = Vec::with_capacity(message.len());
     let mut transcoder = Transcoder { charset, input: FieldReader::new(&message), out };
-    transcoder.copy(KIND_AND_OID_BYTES)?;
+    transcoder.copy(change_header_bytes(is_streamed))?;
     rewrite(&mut transcoder)?;
     // The parser judges whatever is left.
     transcoder.copy(transcoder.input.rest.len())?;
     Ok(transcoder.out.into())
 }
 
-const KIND_AND_OID_BYTES: usize = 5;
 const TYPE_AND_MODIFIER_BYTES: usize = 8;
 
 struct Transcoder<'a> {

@@ -25,23 +25,32 @@ pub enum Wal {
 }
 
 /// Call [`Self::next`] until it returns `None`, then [`Self::fill`].
-pub struct WalReceiver(pub(super) MessageReader);
+pub struct WalReceiver {
+    pub(super) reader: MessageReader,
+    /// Between the start and the stop of a streamed transaction's block.
+    pub(super) is_in_block: bool,
+}
 
 impl WalReceiver {
     /// Reads what has arrived, waiting for at least a byte, and returns how many. Cancel-safe.
     pub async fn fill(&mut self) -> Result<usize, PostgresError> {
-        self.0.fill().await
+        self.reader.fill().await
     }
 
     /// The next whole message that was read. The end of the stream is an error.
     #[allow(clippy::should_implement_trait, reason = "`None` is a pause, not the end")]
     pub fn next(&mut self) -> Result<Option<Wal>, PostgresError> {
-        let Some(message) = self.0.buffered()? else { return Ok(None) };
+        let Some(message) = self.reader.buffered()? else { return Ok(None) };
         match message.tag {
-            COPY_DATA => Ok(Some(match (parse(message.body)?, &self.0.charset) {
-                (Wal::Data(data), Some(charset)) => Wal::Data(transcode::to_utf8(charset, data)?),
-                (wal, _) => wal,
-            })),
+            COPY_DATA => match (parse(message.body)?, &self.reader.charset) {
+                (Wal::Data(data), Some(charset)) => {
+                    let kind = data.first();
+                    self.is_in_block =
+                        kind == Some(&b'S') || (self.is_in_block && kind != Some(&b'E'));
+                    Ok(Some(Wal::Data(transcode::to_utf8(charset, data, self.is_in_block)?)))
+                }
+                (wal, _) => Ok(Some(wal)),
+            },
             COPY_DONE | COMMAND_COMPLETE => Err(PostgresError::transient(
                 "PostgreSQL ended the replication stream, as it does when it shuts down",
             )),

@@ -37,7 +37,8 @@ async fn stream(
 async fn inserted(receiver: &mut WalReceiver) -> Option<String> {
     loop {
         if let Wal::Data(data) = receive(receiver).await.unwrap()
-            && let Message::Insert { new, .. } = pgoutput::parse(&data).unwrap()
+            && let Message::Change(pgoutput::Change { new: Some(new), .. }) =
+                pgoutput::parse(&data).unwrap()
         {
             let Some(Cell::Text(text)) = new.cells().next() else { panic!("no text") };
             return String::from_utf8(text.to_vec()).ok();

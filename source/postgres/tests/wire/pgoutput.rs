@@ -2,7 +2,7 @@ use bytes::BufMut;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use watchd_postgres::wire::pgoutput::{Message, Tuple, parse};
+use watchd_postgres::wire::pgoutput::{self, Message, Tuple, parse};
 use watchd_proto::Cell;
 
 use crate::support::seeded;
@@ -70,11 +70,8 @@ fn values(tuple: Tuple<'_>) -> Vec<Value> {
 }
 
 fn decode(bytes: &[u8]) -> Option<Change> {
-    let (relation, old, new) = match parse(bytes).ok()? {
-        Message::Insert { relation, new } => (relation, None, Some(new)),
-        Message::Update { relation, old, new } => (relation, old, Some(new)),
-        Message::Delete { relation, old } => (relation, Some(old), None),
-        _ => return None,
+    let Message::Change(pgoutput::Change { relation, old, new, .. }) = parse(bytes).ok()? else {
+        return None;
     };
     Some(Change {
         relation,

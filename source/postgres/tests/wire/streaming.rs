@@ -5,7 +5,7 @@ use watchd_postgres::scratch::ScratchPostgres;
 use watchd_postgres::wire::pgoutput::{self, Message, Tuple};
 use watchd_postgres::wire::{PostgresError, Wal, WalReceiver, WalSender};
 use watchd_proto::faults::wall_clock;
-use watchd_proto::{Cell, Lsn};
+use watchd_proto::{Cell, Lsn, Op};
 
 use crate::support::{TIMEOUT, assert_transient, config_for, execute};
 
@@ -59,17 +59,23 @@ async fn transaction(receiver: &mut WalReceiver) -> (Vec<String>, Lsn) {
                 assert!(columns.eq([("id", 23, true), ("v", 25, false)]));
                 continue;
             }
-            Message::Insert { new, .. } => format!("insert {}", show(new)),
-            Message::Update { old: None, new, .. } => format!("update {}", show(new)),
-            Message::Update { old: Some(old), new, .. } => {
-                format!("update {} to {}", show(old.tuple), show(new))
-            }
-            Message::Delete { old, .. } => format!("delete {} full={}", show(old.tuple), old.full),
+            Message::Change(change) => match (change.op, change.old, change.new.map(show)) {
+                (Op::Insert, None, Some(new)) => format!("insert {new}"),
+                (Op::Update, None, Some(new)) => format!("update {new}"),
+                (Op::Update, Some(old), Some(new)) => {
+                    format!("update {} to {new}", show(old.tuple))
+                }
+                (Op::Delete, Some(old), None) => {
+                    format!("delete {} full={}", show(old.tuple), old.full)
+                }
+                other => panic!("{other:?}"),
+            },
             Message::Truncate { relations } => format!("truncate {} table", relations.len()),
             Message::Logical { transactional, prefix, content } => {
                 format!("{} {} {transactional}", prefix.escape_ascii(), content.escape_ascii())
             }
             Message::Ignored => continue,
+            other => panic!("{other:?} is of protocol 2"),
         });
     }
 }

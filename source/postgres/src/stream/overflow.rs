@@ -1,0 +1,55 @@
+//! The start of a transaction that PostgreSQL has not streamed, and that is too large for memory.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+
+use watchd_proto::{Batch, BatchBuilder, Frame, Lsn, TableId};
+use watchd_source::{Part, Spill, Spilled};
+
+use super::spool::unreadable;
+
+#[derive(Default)]
+pub struct Overflow {
+    /// Frames with no LSN yet, and the last ordinal among them.
+    batches: Vec<(Spilled, u64)>,
+    tables: BTreeSet<TableId>,
+}
+
+impl Overflow {
+    pub fn push(&mut self, frames: &Batch, spill: &Spill) -> io::Result<()> {
+        self.tables.extend(frames.frames().map(Frame::table));
+        let last_ordinal = frames.last().map_or(0, |last| last.position().ordinal);
+        self.batches.push((spill.write(frames.bytes())?, last_ordinal));
+        Ok(())
+    }
+
+    /// Empties it, for a commit that ends at `lsn`.
+    pub fn take(&mut self, lsn: Lsn) -> (Vec<Arc<dyn Part>>, BTreeSet<TableId>) {
+        let part = |(frames, last_ordinal)| Arc::new(Framed { frames, last_ordinal, lsn }) as _;
+        (self.batches.drain(..).map(part).collect(), std::mem::take(&mut self.tables))
+    }
+}
+
+struct Framed {
+    frames: Spilled,
+    last_ordinal: u64,
+    lsn: Lsn,
+}
+
+impl Part for Framed {
+    fn size(&self) -> usize {
+        self.frames.size()
+    }
+
+    fn last_ordinal(&self) -> u64 {
+        self.last_ordinal
+    }
+
+    fn read(&self) -> io::Result<Batch> {
+        let mut frames = BatchBuilder::default();
+        frames.append(&Batch::parse(self.frames.read()?.into()).map_err(unreadable)?);
+        frames.stamp(self.lsn);
+        Ok(frames.finish())
+    }
+}
