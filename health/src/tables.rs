@@ -94,7 +94,7 @@ impl Tables<'_> {
         };
         let root = worst.and_then(|(range, _)| match health.state {
             State::Unavailable => Some(self.add_unavailable(name, range, problems)),
-            State::Held => Some(self.add_held(name, problems)),
+            State::Held => Some(self.add_held(name, table, problems)),
             State::Stale => Some(self.add_stale(name, range, problems)),
             _ => None,
         });
@@ -189,7 +189,11 @@ impl Tables<'_> {
         problems.add_under(cause, unavailable(activity).fix(fix).with_advice_from_cause())
     }
 
-    fn add_held(&self, name: &str, problems: &mut Problems) -> RootCause {
+    fn is_lagging(&self, table: &Table) -> bool {
+        self.cluster.status.reports.values().any(|report| report.lagging.contains(&table.id.0))
+    }
+
+    fn add_held(&self, name: &str, table: &Table, problems: &mut Problems) -> RootCause {
         let held = |why: &str| {
             Problem::new(Kind::TableBehind, "table", name, format!("fresh reads fail: {why}"))
         };
@@ -197,6 +201,8 @@ impl Tables<'_> {
             Some(activity) => {
                 held(activity).fix("It goes on when its rows have been compared with the source's.")
             }
+            None if self.is_lagging(table) => held("its nodes are storing a large transaction")
+                .fix("It goes on when they have. The other tables do not wait for that."),
             None => held("its progress is held while a transaction changes its definition")
                 .fix("It goes on when that transaction ends. Look for it in pg_stat_activity."),
         };

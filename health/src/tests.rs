@@ -363,6 +363,16 @@ fn a_hold_that_lasts_is_a_problem_of_its_own() {
 }
 
 #[test]
+fn a_table_that_lags_for_long_is_not_blamed_on_ddl() {
+    let mut status = Status::healthy();
+    status.write_and_follow(20);
+    status.report("a").held.insert(1, END);
+    status.report("a").lagging.push(1);
+    let verdict = status.expect(&["table_behind table public.t"]);
+    assert!(format!("{:?}", verdict.problems[0]).contains("storing a large transaction"));
+}
+
+#[test]
 fn tables_that_are_refused_for_one_reason_are_one_problem() {
     let mut status = Status::healthy();
     let refusals = [("v", "no key. Run: ALTER v"), ("w", "partial"), ("x", "partial")];

@@ -68,6 +68,7 @@ impl Reporter {
             resyncs: self.resyncs.recent(),
             disk_problem: store.disk_problem.lock().clone(),
             held: topology.tables.values().filter_map(hold).collect(),
+            lagging: frontier.lagging().map(|table| table.0).collect(),
             disk_free_bytes: disk_bytes(|disk| disk.f_bavail),
             disk_size_bytes: disk_bytes(|disk| disk.f_blocks),
             certificate_seconds: self.security.certificate_expiry().map(seconds_until),

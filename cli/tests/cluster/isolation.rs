@@ -45,9 +45,9 @@ async fn cursor_of(client: &Client) -> Cursor {
     }
 }
 
-async fn streamed_bytes(cluster: &Cluster) -> i64 {
+async fn streamed_transactions(cluster: &Cluster) -> i64 {
     let sql = cluster.postgres.client().await.unwrap();
-    let query = "SELECT coalesce(sum(stream_bytes), 0)::int8 FROM pg_stat_replication_slots";
+    let query = "SELECT coalesce(sum(stream_txns), 0)::int8 FROM pg_stat_replication_slots";
     sql.query_one(query, &[]).await.unwrap().get(0)
 }
 
@@ -79,8 +79,8 @@ async fn what_a_streamed_transaction_rolls_back_is_never_seen_and_takes_no_ordin
     }
     let keys = (20_000..24_000).chain([1]).map(|id| id.to_string());
     assert!(events_after(&client, &cursor).await == Vec::from_iter((0..).zip(keys)));
-    let has_streamed = async || (streamed_bytes(&cluster).await > 14_000_000).then_some(());
-    eventually("PostgreSQL has streamed all of it", has_streamed).await.unwrap();
+    let has_streamed = async || (streamed_transactions(&cluster).await >= 2).then_some(());
+    eventually("PostgreSQL has streamed both", has_streamed).await.unwrap();
     cluster.succeed(&["verify", "t"]).await.unwrap();
 }
 
@@ -119,7 +119,7 @@ async fn a_row_past_the_limit_has_its_table_refused_until_it_is_gone() {
         .await
         .unwrap();
     let refusal = client.get("t", 2).await.unwrap_err();
-    assert!(matches!(refusal, Error::Table { .. }), "{refusal}");
+    assert!(matches!(refusal, Error::Invalid(_)), "{refusal}");
     assert!(refusal.to_string().contains("the limit is 1.0 MiB"), "{refusal}");
     assert_eq!(client.get("small", 1).await.unwrap().value.unwrap().text("v"), Some("b"));
 
@@ -166,17 +166,19 @@ async fn the_longest_stalled_clients_are_cut_off_and_never_see_a_clean_end() {
     let fill = "INSERT INTO t SELECT id, repeat('x', 1500) FROM generate_series(41, 10000) id";
     let cluster = settled(postgres_with(&[], &format!("{TABLES}; {fill}")).await, ONE_NODE).await;
     let address = &cluster.nodes[0].address;
+    let request =
+        |path| format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n");
     let mut sockets = Vec::new();
     for _ in 0..100 {
         let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
-        let request =
-            "GET /v1/scan?table=t HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n";
-        socket.write_all(request.as_bytes()).await.unwrap();
+        socket.write_all(request("/v1/scan?table=t").as_bytes()).await.unwrap();
         sockets.push(socket);
     }
     let cut_off = async || {
-        let metrics =
-            reqwest::get(format!("http://{address}/metrics")).await.ok()?.text().await.ok()?;
+        let mut socket = tokio::net::TcpStream::connect(address).await.ok()?;
+        socket.write_all(request("/metrics").as_bytes()).await.ok()?;
+        let mut metrics = String::new();
+        socket.read_to_string(&mut metrics).await.ok()?;
         metrics.contains("watchd_streams_cut_off_total 15\n").then_some(())
     };
     eventually("all but 85 are cut off", cut_off).await.unwrap();

@@ -16,6 +16,7 @@ use super::usage::{peak_mib, resident_kib};
 const PUBLISHED_ROWS: u64 = 500_000;
 const UNPUBLISHED_ROWS: u64 = 1_000_000;
 const VALUE_BYTES: u64 = 300_000_000;
+const DEFAULT_ROW_BYTES_MAX: u64 = 64 << 20;
 const STALLED_CLIENTS: u64 = 200;
 const STALLED_ROWS: u64 = 200_000;
 const STALL: Duration = Duration::from_secs(10);
@@ -68,11 +69,12 @@ pub async fn import(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
 pub async fn large_value(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let bytes = rig.scaled(VALUE_BYTES);
     let mut figures = Vec::new();
-    for (limit, is_served) in [(bytes / 4, false), (bytes * 2, true)] {
+    // A value that is served is copied several times, which is why the limit is there.
+    for (limit, is_served) in [(rig.scaled(DEFAULT_ROW_BYTES_MAX), false), (bytes * 2, true)] {
         let fate = if is_served { "served" } else { "refused" };
         let work = format!("A value of {} MB that is {fate}", bytes / 1_000_000);
         let mut memory = Figure::new(format!("{work}: the node's growth"), "MiB")
-            .against("the value", Aim::at_most(3.0));
+            .against("the value", (!is_served).then(|| Aim::at_most(3.0)));
         let mut delay = Figure::new(format!("{work}: the slowest get of another table"), "ms")
             .against("its INSERT", None);
         for _ in 0..rig.rounds {
@@ -96,7 +98,7 @@ pub async fn large_value(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
                         let row = read.value.context("the row is missing")?;
                         ensure!(row.text("pad").map(str::len) == Some(bytes as usize), "it is cut");
                     }
-                    Err(error @ Error::Table { .. }) if !is_served => {
+                    Err(error @ Error::Invalid(_)) if !is_served => {
                         ensure!(error.to_string().contains("--max-row-size"), "{error}");
                     }
                     other => bail!("the value was not {fate}: {:?}", other.map(drop)),

@@ -63,6 +63,9 @@ impl Rounds {
         {
             let seed = self.first_seed.wrapping_add(played);
             postgres.client().await?.batch_execute(&format!("CREATE DATABASE {DATABASE}")).await?;
+            if seed % 2 == 1 {
+                postgres.client().await?.batch_execute(&stream_everything()).await?;
+            }
             violated.extend(play(watchd, &postgres, seed, &mut counts).await?);
             round::drop_database(&postgres, DATABASE).await?;
             played += 1;
@@ -76,6 +79,15 @@ impl Rounds {
             None => Verdict::Pass,
         })
     }
+}
+
+/// From version 16 on, PostgreSQL can send every change as if its transaction were a large one.
+fn stream_everything() -> String {
+    format!(
+        "DO $$ BEGIN IF current_setting('server_version_num')::int >= 160000 THEN
+           ALTER DATABASE {DATABASE} SET debug_logical_replication_streaming = immediate;
+         END IF; END $$"
+    )
 }
 
 /// Gives the guarantee that the round violated, if any.

@@ -63,6 +63,7 @@ pub struct Feed {
     pub(super) first_floor: Lsn,
     state: Mutex<State>,
     spill: Arc<Spill>,
+    pub(super) huge_reads: Mutex<()>,
     /// The first evidence that the source no longer continues this history.
     pub(super) fork: OnceLock<pb::Cause>,
     changed: watch::Sender<()>,
@@ -179,6 +180,7 @@ impl Feed {
             first_floor: floor,
             state: Mutex::new(state),
             spill,
+            huge_reads: Mutex::default(),
             fork: OnceLock::new(),
             changed: watch::Sender::default(),
         }

@@ -23,6 +23,8 @@ pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A node stores a lagging table's message in a few milliseconds, which the other tables may wait.
 const LAGGING_BYTES_TARGET: usize = 256 << 10;
+/// Nodes take turns at a chunk with so large a row, since each reading of it takes twice its size.
+const HUGE_BYTES: usize = 8 << 20;
 
 /// The latest repair that any subscriber has heard of. One that has not gets nothing further.
 ///
@@ -158,6 +160,8 @@ impl Subscription {
                 && !begins_another
                 && room.takes(if is_needed { chunk.size() } else { 0 })
         })?;
+        let is_huge = slice.chunks.iter().any(|chunk| chunk.size() > HUGE_BYTES);
+        let _turn = is_huge.then(|| feed.huge_reads.lock());
         let mut events = BatchBuilder::default();
         for chunk in slice.chunks.iter().filter(|chunk| self.needs(&lag, chunk)) {
             self.copy(chunk, lag.through, |table| lag.tables.contains(&table), &mut events)?;

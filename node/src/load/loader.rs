@@ -105,8 +105,13 @@ impl Loaders {
                         self.seeder.seed_or_restart(&mut target, &topology, name, unseeded).await?;
                     backoff.reset();
                     let mut rest = SEED_INTERVAL_MIN * (1 << target.failed_seeds.min(6));
-                    if let Some(Activity::Refused(..)) = target.status.activity(target.table) {
-                        rest = rest.max(REFUSAL_REST_MAX.min(reading * REFUSAL_REST));
+                    if let Some(Activity::Refused(problem, _)) =
+                        target.status.activity(target.table)
+                        && reading * REFUSAL_REST > rest
+                    {
+                        rest = REFUSAL_REST_MAX.min(reading * REFUSAL_REST);
+                        // No reader should wait that long to hear whether it still holds.
+                        target.set_activity(Activity::Refused(problem, None));
                     }
                     next_seed = Instant::now() + rest;
                 } else if !target.loads().is_empty() {

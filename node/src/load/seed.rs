@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::task::block_in_place;
+use tokio::task::{JoinSet, block_in_place};
 use tokio::time::Instant;
 use watchd_net::cluster::Link;
 use watchd_proto::{Lsn, Shape, TableName, Topology, pb};
@@ -20,6 +20,8 @@ use crate::store::{Load, Origin, StoreError};
 
 /// Tables that a node reads from the source at once.
 const SEEDS_MAX: usize = 3;
+/// Ranges of one table that a repair compares at once.
+const COMPARED_MAX: usize = 4;
 const WAITING: &str = "waiting for its turn to be seeded";
 const VOID_POLL: Duration = Duration::from_millis(200);
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);
@@ -160,10 +162,7 @@ impl Seeder {
         // The snapshot keeps its locks until the reader has passed it, and so has seen the table as it does.
         let ((rows, stored), ()) = tokio::try_join!(copy, target.reach(lsn, before.feed))?;
         drop((rows, shared));
-        let mut are_all_ready = true;
-        for load in loads.iter().filter(|load| !load.replica.is_retired()) {
-            are_all_ready &= target.finish(load, Origin::seeded(lsn, load.cause.clone())).await?;
-        }
+        let are_all_ready = finish_all(target, loads, lsn).await?;
         if !are_all_ready && target.failed_seeds + 1 == FAILED_SEEDS_MAX {
             let problem = format!(
                 "rows keep entering its ranges with large values that the WAL leaves out, faster than it can be seeded. \
@@ -177,6 +176,23 @@ impl Seeder {
         target.status.note_headway();
         tracing::info!(table = %name, ranges = loads.len(), rows = stored, "seeded");
         Ok(())
+    }
+}
+
+/// False if any has to be loaded again.
+async fn finish_all(target: &Target, loads: &[Load], lsn: Lsn) -> Result<bool, StoreError> {
+    let mut loads = loads.iter().filter(|load| !load.replica.is_retired()).cloned();
+    let mut finishing = JoinSet::new();
+    let mut are_all_ready = true;
+    loop {
+        for load in loads.by_ref().take(COMPARED_MAX - finishing.len()) {
+            let target = target.clone();
+            let origin = Origin::seeded(lsn, load.cause.clone());
+            finishing.spawn(async move { target.finish(&load, origin).await });
+        }
+        let Some(finished) = finishing.join_next().await else { return Ok(are_all_ready) };
+        are_all_ready &=
+            finished.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()))?;
     }
 }
 

@@ -11,6 +11,7 @@ use crate::store::{Load, Origin, Store, StoreError};
 pub const FAILED_SEEDS_MAX: u32 = 3;
 
 /// One table's replicas that wait for their rows.
+#[derive(Clone)]
 pub struct Target {
     pub store: Arc<Store>,
     pub status: Arc<LoadStatus>,

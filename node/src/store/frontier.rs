@@ -47,6 +47,11 @@ impl Frontier {
         self.lagging.values().map(|it| Lsn(it.through)).fold(self.through, Lsn::min)
     }
 
+    /// The tables that a large transaction has left behind.
+    pub fn lagging(&self) -> impl Iterator<Item = TableId> {
+        self.lagging.keys().copied().map(TableId)
+    }
+
     /// While a table is taking in a large transaction: how many of its changes have come.
     pub fn partly_applied(&self, table: TableId) -> Option<u64> {
         Some(self.reach(table)).filter(|it| !it.is_whole()).map(|it| it.applied.ordinal)
