@@ -208,7 +208,7 @@ mod tests {
     }
 
     fn name(number: u64) -> TableName {
-        TableName::new("public", &format!("t{number}"))
+        TableName::new("public", format!("t{number}"))
     }
 
     /// Returns the size of each message.

@@ -13,6 +13,9 @@ pub enum SourceError {
     /// A row cannot be sent, so its table is refused until the source changes.
     #[error("{0}")]
     BadRow(String),
+    /// The same for a row that is past the limit, and costly to look at again.
+    #[error("{0}")]
+    LargeRow(String),
     /// The stream can never get past this point, so a new history must begin.
     #[error("{}", .0.detail)]
     HistoryLost(pb::Cause),

@@ -23,7 +23,8 @@ pub struct Attached {
     pub session: Arc<dyn Session>,
 }
 
-/// Every replay gives a change the same position and ordinal, whichever tables are tracked.
+/// Every replay gives a change the same position, whichever tables are tracked. It should give it the
+/// same ordinal too: a node that stood inside a transaction that is numbered anew must be repaired.
 #[async_trait]
 pub trait ChangeStream: Send {
     /// Cancel-safe. It fails if the database stays silent for long.
@@ -53,7 +54,7 @@ pub enum StreamEvent {
 #[derive(Debug, Default)]
 pub struct Transactions {
     /// If there is one, `changes` has the rest of it, and nothing else.
-    pub large: Option<LargeTransaction>,
+    pub large: Option<Box<LargeTransaction>>,
     /// Each transaction ends with a frame for its commit.
     pub changes: Batch,
     /// Inclusive: with these, every commit through here has been streamed. It never falls.

@@ -192,6 +192,7 @@ impl SourceSettings {
             take_over_slot: self.take_over_slot,
             keys: self.keys.iter().cloned().collect(),
             wal_budget_bytes: self.wal_budget.as_u64(),
+            fallback: Default::default(),
             row_bytes_max: self.max_row_size.as_u64().try_into().unwrap_or(usize::MAX),
         })
     }

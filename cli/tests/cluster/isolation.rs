@@ -107,20 +107,34 @@ async fn a_streamed_transaction_may_change_its_table_in_another_encoding() {
     assert!(patched.rows() == sorted(select(&sql, "SELECT * FROM t").await));
 }
 
+/// Releases before November 2026 fail on it with "could not map filenumber", if they stream it.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_transaction_that_postgresql_cannot_stream_is_read_at_its_commit() {
+    let mut cluster = settled(postgres_with(&[], TABLES).await, ONE_NODE).await;
+    cluster.nodes[0].kill();
+    let transaction = "BEGIN; SAVEPOINT s; ALTER TABLE t ADD x int; ROLLBACK TO s; CREATE TEMP TABLE scratch (i int);
+                       INSERT INTO t SELECT id, repeat('x', 200) FROM generate_series(100, 10000) id;
+                       ALTER TABLE t ADD y int; COMMIT";
+    cluster.sql(transaction).await.unwrap();
+    cluster.nodes[0].start().unwrap();
+    assert!(cluster.client().await.unwrap().get("t", 10_000).await.unwrap().value.is_some());
+    cluster.succeed(&["verify", "t"]).await.unwrap();
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_row_past_the_limit_has_its_table_refused_until_it_is_gone() {
     let layout = Layout { node_flags: &["--max-row-size", "1MiB"], ..ONE_NODE };
     let cluster = settled(postgres_with(&[], TABLES).await, layout).await;
     let client = cluster.client().await.unwrap();
-    cluster.sql("UPDATE t SET v = repeat('x', 1000000) WHERE id = 1").await.unwrap();
+    cluster.sql("UPDATE t SET v = repeat('x', 1048575) WHERE id = 1").await.unwrap();
     assert!(client.get("t", 1).await.unwrap().value.is_some());
     cluster
-        .sql("UPDATE t SET v = repeat('x', 3000000) WHERE id = 2; UPDATE small SET v = 'b'")
+        .sql("UPDATE t SET v = repeat('x', 1048576) WHERE id = 2; UPDATE small SET v = 'b'")
         .await
         .unwrap();
     let refusal = client.get("t", 2).await.unwrap_err();
     assert!(matches!(refusal, Error::Invalid(_)), "{refusal}");
-    assert!(refusal.to_string().contains("the limit is 1.0 MiB"), "{refusal}");
+    assert!(refusal.to_string().contains("more than 1.0 MiB"), "{refusal}");
     assert_eq!(client.get("small", 1).await.unwrap().value.unwrap().text("v"), Some("b"));
 
     cluster.sql("UPDATE t SET v = 'short' WHERE id = 2").await.unwrap();
@@ -158,6 +172,32 @@ async fn many_tables_have_a_range_each_and_wait_for_a_writer_on_one_walsender() 
         assert!(client.get(name, 40).await.unwrap().value.is_some());
         assert_eq!(client.table(name).await.unwrap().1.ranges.values().len(), 1);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_seed_that_waits_for_a_writer_forgets_its_stash_and_loses_nothing() {
+    let cluster = settled(postgres_with(&[], TABLES).await, ONE_NODE).await;
+    let client = cluster.client().await.unwrap();
+    let writer = cluster.postgres.client().await.unwrap();
+    writer.batch_execute("BEGIN; SELECT pg_current_xact_id()").await.unwrap();
+    cluster
+        .sql("CREATE TABLE new (LIKE t INCLUDING ALL); ALTER PUBLICATION watchd ADD TABLE new")
+        .await
+        .unwrap();
+    let waits = async || {
+        cluster.status().await.ok().filter(|it| it.to_string().contains("open transaction"))
+    };
+    eventually("the seed waits", waits).await.unwrap();
+    cluster
+        .sql("INSERT INTO new SELECT id, repeat('x', 1000000) FROM generate_series(1, 20) id")
+        .await
+        .unwrap();
+    let has_trimmed =
+        async || cluster.nodes[0].log().contains("until there is a snapshot").then_some(());
+    eventually("the stash is trimmed", has_trimmed).await.unwrap();
+    writer.batch_execute("UPDATE new SET v = 'y' WHERE id > 1; COMMIT").await.unwrap();
+    assert_eq!(client.get("new", 20).await.unwrap().value.unwrap().text("v"), Some("y"));
+    cluster.succeed(&["verify", "new"]).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -193,7 +193,7 @@ labels:
 {{- $component := last . -}}
 {{- $known := get (dict
       "coordinator" "lease renew-interval drift-margin copies replace-after range-size range-rate range-rest"
-      "node" "take-over-slot key-index wal-budget on-history-loss retention-size retention-max-age retention-min-age"
+      "node" "take-over-slot key-index wal-budget max-row-size on-history-loss retention-size retention-max-age retention-min-age"
     ) $component | splitList " " -}}
 {{- range keys $settings -}}
   {{- if has . $reserved -}}

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -59,6 +59,8 @@ pub struct Stalls {
 
 struct Stream {
     held_mib: usize,
+    /// Of the last frame. A large row is one frame, and the next may be ready, in two forms.
+    frame_mib: AtomicUsize,
     /// Zero while the stream waits for us. Otherwise one more than the intervals that it has waited for its client.
     ticks: AtomicU32,
     task: CancellationToken,
@@ -82,7 +84,12 @@ impl Stalls {
                 return body;
             }
             let task = SENDING_TASK.get();
-            let stream = Arc::new(Stream { held_mib, ticks: AtomicU32::new(1), task });
+            let stream = Arc::new(Stream {
+                held_mib,
+                frame_mib: AtomicUsize::new(0),
+                ticks: AtomicU32::new(1),
+                task,
+            });
             stalls.streams.lock().insert(Arc::as_ptr(&stream).addr(), stream.clone());
             Body::new(Tracked { body, stream, stalls })
         }
@@ -101,8 +108,9 @@ impl Stalls {
             stalled.sort_by_key(|(ticks, _)| *ticks);
             let mut held_mib = 0;
             for (_, stream) in stalled {
-                held_mib += stream.held_mib;
-                if held_mib > BUDGET_MIB {
+                let is_first = held_mib == 0;
+                held_mib += stream.held_mib + 3 * stream.frame_mib.load(Ordering::Relaxed);
+                if held_mib > BUDGET_MIB && !is_first {
                     stream.task.cancel();
                     self.cut_off.inc();
                 }
@@ -132,6 +140,10 @@ impl http_body::Body for Tracked {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let frame = Pin::new(&mut self.body).poll_frame(context);
+        if let Poll::Ready(Some(Ok(frame))) = &frame {
+            let mib = frame.data_ref().map_or(0, |data| data.len() / (2 << 20) * 2);
+            self.stream.frame_mib.store(mib, Ordering::Relaxed);
+        }
         // The library asks for the next as soon as the client has room for it.
         self.stream.ticks.store(frame.is_ready().into(), Ordering::Relaxed);
         frame

@@ -199,7 +199,7 @@ impl Subscription {
         }
     }
 
-    /// False for a part of other tables, or one that the node had before it subscribed again.
+    /// False for a part of other tables, or one before the node's last change, which it compares.
     fn needs(&self, lag: &Lag, chunk: &Chunk) -> bool {
         let (Data::Part(part, tables), Some(applied)) = (&chunk.data, &self.applied) else {
             return true;
@@ -207,7 +207,7 @@ impl Subscription {
         let last = Position { lsn: chunk.end(), ordinal: part.last_ordinal() };
         let lacks = |table: &TableId| {
             let position = applied.lagging.get(&table.0).copied().map(Position::from);
-            position.unwrap_or(Position::end_of(Lsn(applied.through))) < last
+            position.unwrap_or(Position::end_of(Lsn(applied.through))) <= last
         };
         lag.tables.intersection(tables.as_ref()).any(lacks)
     }

@@ -29,7 +29,7 @@ const SEED_INTERVAL_MIN: Duration = Duration::from_secs(1);
 const PEER_GRACE: Duration = Duration::from_secs(10);
 /// Between two questions to peers that bring nothing, whichever tables they are for.
 const FRUITLESS_PAUSE: Duration = Duration::from_millis(4);
-/// A seed that meets a row which it cannot take is repeated for about a tenth of the time at most.
+/// A seed that meets a row past the limit is repeated for about a tenth of the time at most.
 const REFUSAL_REST: u32 = 10;
 const REFUSAL_REST_MAX: Duration = Duration::from_secs(60);
 
@@ -105,13 +105,8 @@ impl Loaders {
                         self.seeder.seed_or_restart(&mut target, &topology, name, unseeded).await?;
                     backoff.reset();
                     let mut rest = SEED_INTERVAL_MIN * (1 << target.failed_seeds.min(6));
-                    if let Some(Activity::Refused(problem, _)) =
-                        target.status.activity(target.table)
-                        && reading * REFUSAL_REST > rest
-                    {
-                        rest = REFUSAL_REST_MAX.min(reading * REFUSAL_REST);
-                        // No reader should wait that long to hear whether it still holds.
-                        target.set_activity(Activity::Refused(problem, None));
+                    if let Some(Activity::Refused(_, None)) = target.status.activity(target.table) {
+                        rest = rest.max(REFUSAL_REST_MAX.min(reading * REFUSAL_REST));
                     }
                     next_seed = Instant::now() + rest;
                 } else if !target.loads().is_empty() {

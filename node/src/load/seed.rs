@@ -64,6 +64,7 @@ impl Seeder {
         tracing::warn!(table = %name, "seeding failed, and is tried again: {error:#}");
         target.set_activity(match error.downcast_ref() {
             Some(SourceError::BadRow(problem)) => Activity::Refused(problem.clone(), Some(as_of)),
+            Some(SourceError::LargeRow(problem)) => Activity::Refused(problem.clone(), None),
             _ => Activity::Busy(format!("seeding failed, and is tried again: {error:#}")),
         });
         target.restart(&loads).map(|()| began.elapsed())

@@ -34,11 +34,13 @@ pub fn bound_between_attempts(target: &Target) -> Result<(), StoreError> {
 
 /// For loads that wait for a snapshot. If it returns true, that must be at or above `through`.
 pub fn trim(store: &Store, loads: &[Load], through: Lsn) -> Result<bool, StoreError> {
-    let is_large = size(loads) > IDLE_BYTES_MAX;
-    for load in loads.iter().filter(|_| is_large) {
-        block_in_place(|| store.trim_stash(load, through))?;
+    let bytes = size(loads);
+    if bytes <= IDLE_BYTES_MAX {
+        return Ok(false);
     }
-    Ok(is_large)
+    tracing::info!(bytes, "a seed keeps only the latest changes until there is a snapshot");
+    block_in_place(|| loads.iter().try_for_each(|load| store.trim_stash(load, through)))?;
+    Ok(true)
 }
 
 /// Gives up the load with the largest stash whenever all of them take more room than the disk has left.
@@ -54,11 +56,7 @@ pub async fn keep_within_disk(
     }
 }
 
-pub(crate) fn give_way(
-    store: &Store,
-    status: &LoadStatus,
-    free_bytes: u64,
-) -> Result<(), StoreError> {
+fn give_way(store: &Store, status: &LoadStatus, free_bytes: u64) -> Result<(), StoreError> {
     let replicas = store.replicas();
     let loads_of = |table| replicas.loading.of_table(table).iter().map(|(_, load)| load.clone());
     let tables: BTreeMap<TableId, Vec<Load>> =
@@ -73,4 +71,44 @@ pub(crate) fn give_way(
         block_in_place(|| loads.iter().try_for_each(|load| store.discard(&load.replica, None)))?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use watchd_proto::{BatchBuilder, Header, History, Op, Position, RangeId, Span, pb};
+
+    use super::*;
+    use crate::store::{Assigned, Assignment, Update};
+
+    #[test]
+    fn the_largest_stash_goes_when_all_take_more_than_the_disk_has_left() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        let span = |table| Span { table: TableId(table), ..Span::default() };
+        let ranges =
+            [1, 2].map(|id| (RangeId(id), Assigned { span: span(id), repaired: 0 })).into();
+        store.assign(&Assignment { history: History(1), ranges, ..Default::default() }).unwrap();
+        let tracked = [1, 2].map(|table| pb::TableSchema { table, schema: None }).into();
+        let tables = Some(pb::FeedTables { tracked, ..Default::default() });
+        store.apply(Update { tables, through: Lsn(10), ..Update::default() }).unwrap();
+        let mut events = BatchBuilder::default();
+        for (table, bytes) in [(1, 100), (2, 300)] {
+            let position = Position { lsn: Lsn(20), ordinal: table };
+            let header =
+                Header { op: Op::Insert, table: TableId(table), position, ..Header::default() };
+            events.push(header, &[], &vec![0; bytes]);
+        }
+        store
+            .apply(Update { events: events.finish(), through: Lsn(20), ..Update::default() })
+            .unwrap();
+
+        let status = LoadStatus::default();
+        let joined_after = |free_bytes| {
+            give_way(&store, &status, free_bytes).unwrap();
+            [1, 2].map(|table| store.replicas().loading.of_table(TableId(table))[0].1.joined.0)
+        };
+        assert_eq!(joined_after(400), [10, 10]);
+        assert_eq!(joined_after(399), [10, 20]);
+        assert!(status.activity(TableId(2)).is_some() && status.activity(TableId(1)).is_none());
+    }
 }

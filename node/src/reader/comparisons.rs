@@ -46,7 +46,14 @@ impl Comparisons {
                     outcome = found;
                     break;
                 }
-                Err(error) if matches!(error.downcast_ref(), Some(SourceError::BadRow(_))) => break,
+                Err(error)
+                    if matches!(
+                        error.downcast_ref(),
+                        Some(SourceError::BadRow(_) | SourceError::LargeRow(_))
+                    ) =>
+                {
+                    break;
+                }
                 Err(error) => report(format!("{error:#}")),
             }
             backoff.pause().await;

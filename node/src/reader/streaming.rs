@@ -296,7 +296,7 @@ impl Streaming {
             self.budget_floor = read.budget_floor;
             self.schedule.note_advance();
             self.effects.push(Effect::Append(Append {
-                large: read.large,
+                large: read.large.map(|large| *large),
                 changes: read.changes,
                 through: self.head,
                 last_commit: self.last_commit,

@@ -96,6 +96,22 @@ impl RowSender {
         Some(Chosen { pinned: store.pin_frozen(rows), layout: rows.layout.clone(), pieces, start })
     }
 
+    /// Between two large transactions, a table's rows may be whole too briefly to be pinned.
+    async fn await_frozen(
+        &self,
+        spans: &[Span],
+        at_least: Version,
+        frozen: pb::Frozen,
+    ) -> Option<Chosen<'_>> {
+        let mut frontiers = self.replicas.store.frontiers();
+        while frontiers.changed().await.is_ok() {
+            if let Some(chosen) = self.choose_frozen(spans, at_least, frozen) {
+                return Some(chosen);
+            }
+        }
+        None
+    }
+
     async fn choose_current(
         &self,
         spans: &[Span],
@@ -138,7 +154,11 @@ impl RowSender {
                         "another node is repairing the table, and this one has no rows from before",
                     ));
                 }
-                None => self.choose_current(&spans, at_least).await?,
+                None => tokio::select! {
+                    biased;
+                    chosen = self.choose_current(&spans, at_least) => chosen?,
+                    Some(chosen) = self.await_frozen(&spans, at_least, frozen) => chosen,
+                },
             };
         self.resyncs.note(reason, table, &layout, &self.replicas.link.topology());
         let _log = self.replicas.store.log_pins.pin(table, pinned.lsn);

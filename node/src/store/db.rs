@@ -117,6 +117,11 @@ pub struct Reach {
     /// Inclusive: the last event applied.
     #[prost(message, required, tag = "2")]
     pub applied: pb::Position,
+    /// The feed that that event came from, or zero, and a hash of the event.
+    #[prost(fixed64, tag = "3")]
+    pub feed: u64,
+    #[prost(fixed64, tag = "4")]
+    pub digest: u64,
 }
 
 impl Reach {
@@ -135,7 +140,7 @@ impl Reach {
 impl Meta {
     /// That of the tables that do not lag.
     pub fn main_reach(&self) -> Reach {
-        Reach { through: self.through, applied: self.applied }
+        Reach { through: self.through, applied: self.applied, ..Reach::default() }
     }
 
     pub fn reach(&self, table: TableId) -> Reach {

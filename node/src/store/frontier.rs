@@ -33,7 +33,7 @@ pub struct Frontier {
 
 impl Frontier {
     fn reach(&self, table: TableId) -> Reach {
-        let main = Reach { through: self.through.0, applied: self.applied };
+        let main = Reach { through: self.through.0, applied: self.applied, ..Reach::default() };
         self.lagging.get(&table.0).copied().unwrap_or(main)
     }
 

@@ -40,6 +40,13 @@ fn span(table: TableId) -> Span {
     Span { table, keys: KeyRange::default() }
 }
 
+fn new_feed(id: u64, dir: &TempDir) -> Feed {
+    let feed = Feed::new(id, History(1), 1, FLOOR, Lsn::END, Spill::new(dir.path()));
+    let tracked = TABLES.map(|table| pb::TableSchema { table: table.0, schema: None }).into();
+    feed.announce(pb::FeedTables { tracked, ..Default::default() });
+    feed
+}
+
 struct World {
     dir: TempDir,
     store: Option<Store>,
@@ -52,9 +59,7 @@ struct World {
 impl World {
     fn new() -> Self {
         let dir = TempDir::new().unwrap();
-        let feed = Feed::new(1, History(1), 1, FLOOR, Lsn::END, Spill::new(dir.path()));
-        let tracked = TABLES.map(|table| pb::TableSchema { table: table.0, schema: None }).into();
-        feed.announce(pb::FeedTables { tracked, ..Default::default() });
+        let feed = new_feed(1, &dir);
         let mut world = Self { dir, store: None, feed, subscription: None, changes: Vec::new() };
         world.restart();
         let store = world.store();
@@ -124,9 +129,10 @@ impl World {
         let mut frame = |tables: &&[TableId]| {
             let mut frames = BatchBuilder::default();
             for &table in *tables {
-                let key = key + position.ordinal as u8 % 3;
+                let count = self.changes.iter().filter(|it| it.0 == table).count();
+                let key = key + (count % 3) as u8;
                 let header = Header { op: Op::Insert, table, position, ..Header::default() };
-                frames.push_cells(header, &[key], [Cell::Text(format!("{position:?}").as_bytes())]);
+                frames.push_cells(header, &[key], [Cell::Text(count.to_string().as_bytes())]);
                 self.changes.push((table, position, key));
                 position.ordinal += 1;
             }
@@ -152,7 +158,9 @@ impl World {
         let changes = self.changes.iter().filter(|it| it.0 == table && it.1.lsn <= pinned.lsn);
         let logged = pinned.log(&piece.replica, Position::default()).unwrap();
         assert!(logged.frames().map(|it| it.position()).eq(changes.clone().map(|it| it.1)));
-        let expected = BTreeMap::from_iter(changes.map(|(_, at, key)| (*key, format!("{at:?}"))));
+        let expected = BTreeMap::from_iter(
+            changes.enumerate().map(|(count, (.., key))| (*key, count.to_string())),
+        );
         let rows = pinned.rows(&mut piece, None).unwrap().unwrap_or_default();
         let rows = rows
             .frames()
@@ -173,6 +181,27 @@ fn a_table_passes_the_large_transaction_of_another_which_stays_readable() {
     assert_eq!(world.store().frontier().least(), FLOOR, "the source must keep the rest");
     while world.poll(true) {}
     assert_eq!((world.check(large), world.store().frontier().least()), (Some(Lsn(30)), Lsn(30)));
+}
+
+#[test]
+fn a_replay_that_numbers_a_transaction_differently_breaks_the_table_inside_it() {
+    let [large, small, other] = TABLES;
+    let first: &[&[TableId]] = &[&[other], &[large], &[large], &[large], &[large]];
+    let longer: &[&[TableId]] = &[&[other, other], &[large], &[large], &[large], &[large]];
+    for (replay, broken) in
+        [(first, vec![]), (&first[1..], vec![large, other]), (longer, vec![large])]
+    {
+        let mut world = World::new();
+        world.commit(first, 0);
+        assert!(world.poll(false) && world.poll(true) && world.poll(true) && world.poll(true));
+        world.feed = new_feed(2, &world.dir);
+        world.changes.clear();
+        world.commit(replay, 0);
+        world.restart();
+        while world.poll(false) || world.poll(true) {}
+        assert_eq!(Vec::from_iter(world.store().replicas().broken_tables()), broken);
+        assert_eq!(world.check(small), Some(Lsn(20)));
+    }
 }
 
 #[test]

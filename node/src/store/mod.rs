@@ -16,6 +16,7 @@ mod horizon;
 mod ingest;
 #[cfg(test)]
 mod lag_tests;
+mod lagging;
 mod loading;
 mod log_pins;
 mod pinned;

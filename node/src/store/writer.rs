@@ -13,6 +13,7 @@ use super::changes::Changes;
 use super::db::{Db, LAYOUTS, META, Meta, StoreError, UNOBSERVED, decode, meta_key};
 use super::frontier::{Frontier, Update};
 use super::frozen::Freezer;
+use super::lagging::Claims;
 use super::replica::Replica;
 use super::replica_set::{Assigned, ReplicaSet};
 
@@ -47,7 +48,7 @@ pub struct Writer {
     held_across_feeds: BTreeSet<u64>,
     /// Why the next feed may have a gap, until it has begun.
     failover: Option<pb::Cause>,
-    feed: u64,
+    pub(super) feed: u64,
     frontier_unpublished: bool,
 
     /// Whose tail has each batch in memory, and its size, oldest first.
@@ -163,15 +164,16 @@ impl Writer {
     }
 
     pub fn apply(&mut self, update: Update) -> Result<(), StoreError> {
-        let Update { start, tables, mut events, through, lagging, last_commit } = update;
+        let Update { start, tables, events: sent, through, lagging, last_commit } = update;
         let db = self.db.clone();
         let before = self.before();
         for table in lagging.keys() {
             self.meta.lagging.entry(*table).or_insert(before.meta.main_reach());
         }
-        if !planted!(NoDedup) {
-            events = events.filter(|it| it.position() > self.meta.reach(it.table()).applied.into());
-        }
+        let events = match planted!(NoDedup) {
+            true => sent.clone(),
+            false => sent.filter(|it| it.position() > self.meta.reach(it.table()).applied.into()),
+        };
         let mut changes = Changes::new(&db, &events);
         if let Some(start) = start {
             if std::mem::replace(&mut self.feed, start.feed) != start.feed {
@@ -191,6 +193,8 @@ impl Writer {
         if let Some(tables) = tables {
             self.follow_tables(&mut changes.write, tables, &before.meta);
         }
+        let claims = Claims { through, lagging: &lagging };
+        self.compare_replay(&mut changes.write, claims, &sent);
 
         let replicas = self.replicas.index();
         for event in events.frames() {
@@ -219,7 +223,7 @@ impl Writer {
         }
         self.freeze(&before);
 
-        self.advance(through, &lagging, &events);
+        self.advance(claims, &events);
         if let Some(commit) = last_commit
             .filter(|commit| commit.is_known() && commit.lsn >= self.meta.last_commit.lsn)
         {
@@ -237,23 +241,6 @@ impl Writer {
         self.start_loads();
         self.frontier_unpublished = true;
         Ok(())
-    }
-
-    /// Nothing falls, since a node that subscribes again is sent what its slowest table needs.
-    fn advance(&mut self, through: Lsn, lagging: &BTreeMap<u64, u64>, events: &Batch) {
-        let mut main = self.meta.main_reach();
-        for event in events.frames() {
-            let reach = self.meta.lagging.get_mut(&event.table().0).unwrap_or(&mut main);
-            reach.advance(Lsn(0), event.position());
-        }
-        main.advance(through, Position::default());
-        self.meta.lagging.retain(|table, reach| {
-            reach.advance(lagging.get(table).copied().map_or(through, Lsn), Position::default());
-            assert!(reach.through <= main.through, "a lagging table must not be ahead");
-            *reach != main
-        });
-        self.meta.through = main.through;
-        self.meta.applied = main.applied;
     }
 
     /// Moves to a feed that does not reach back to us. Every replica needs a repair.

@@ -115,8 +115,6 @@ impl Connection for PostgresConnection {
         let Self { source, standbys, sql, mut replication, slot: name, .. } = *self;
         // Our own timeout for a silent server needs it to answer at least every half of this.
         replication.query("SET wal_sender_timeout = '30s'").await?;
-        // The server sends a transaction while it is open, in blocks of this size. Each delays the others.
-        replication.query("SET logical_decoding_work_mem = '1MB'").await?;
         let release = release::check(&mut replication).await?;
         if release.has_failover_slots()
             && slot::find(&sql, &name).await?.is_some_and(|it| !it.is_failover)
@@ -125,9 +123,14 @@ impl Connection for PostgresConnection {
                 .query(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER true)", quote_ident(&name)))
                 .await?;
         }
+        let may_stream = source.fallback.may_stream(slot::flushed_wal(&sql).await?);
+        if may_stream {
+            // The server sends a transaction while it is open, in blocks of this size. Each delays the others.
+            replication.query("SET logical_decoding_work_mem = '1MB'").await?;
+        }
         let publication = quote_ident(&source.publication).replace('\'', "''");
         let options = format!(
-            "proto_version '2', streaming 'on', messages 'true', publication_names '{publication}'"
+            "proto_version '2', streaming '{may_stream}', messages 'true', publication_names '{publication}'"
         );
         let start =
             format!("START_REPLICATION SLOT {} LOGICAL 0/0 ({options})", quote_ident(&name));

@@ -7,6 +7,7 @@ mod catalog;
 mod cuts;
 pub mod doctor;
 mod failover;
+mod fallback;
 mod invisible_xids;
 mod release;
 pub mod scratch;

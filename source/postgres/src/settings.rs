@@ -1,11 +1,13 @@
 //! Which source to read, and whether it is set up to be read.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use tokio_postgres::Client;
 use watchd_proto::TableName;
 
 use super::doctor::{Finding, Severity};
+use super::fallback::StreamingFallback;
 use super::release::Release;
 use super::wire::{Charset, ConnectionConfig, PostgresError, STANDBY, quote_ident};
 
@@ -28,6 +30,8 @@ pub struct PostgresSource {
     pub wal_budget_bytes: u64,
     /// A table that has a larger row, as text, is refused.
     pub row_bytes_max: usize,
+    /// What its connections remember for the next.
+    pub fallback: Arc<StreamingFallback>,
 }
 
 /// What any source says of itself.

@@ -15,6 +15,7 @@ use watchd_source::{Rows, SourceError, TableChange, async_trait};
 use super::definitions::Definitions;
 use super::sessions::{Session, Transaction};
 use crate::catalog::Fingerprint;
+use crate::wire::pgoutput::text_bytes;
 use crate::wire::{PostgresError, copy_text, quote_ident, quote_literal};
 
 /// Whether the table has the name and the files that the snapshot shows, and about how many rows.
@@ -42,8 +43,8 @@ struct Reading {
     lines: Option<Pin<Box<CopyOutStream>>>,
     /// To be checked after the last line.
     types: Option<Definitions>,
-    /// The size of the row that it has stopped at.
-    too_large: Option<usize>,
+    /// It has stopped at a row that is past the limit.
+    has_large_row: bool,
 }
 
 impl TableCopy {
@@ -72,13 +73,12 @@ impl Rows for TableCopy {
     }
 
     async fn next(&mut self) -> Result<Option<Batch>, SourceError> {
-        match (self.reading.read(&mut self.transaction).await, self.reading.too_large) {
+        match (self.reading.read(&mut self.transaction).await, self.reading.has_large_row) {
             (Err(error), _) => Err(of_read(self.transaction.explain(error).await)),
-            (Ok(rows), None) => Ok(rows),
-            (Ok(_), Some(bytes)) => Err(SourceError::BadRow(format!(
-                "one of its rows has {} as text, and the limit is {}. Shorten or delete that row, \
+            (Ok(rows), false) => Ok(rows),
+            (Ok(_), true) => Err(SourceError::LargeRow(format!(
+                "one of its rows has more than {} as text. Shorten or delete that row, \
                  leave its column out of the publication, or raise --max-row-size on every node",
-                ByteSize(bytes as u64),
                 ByteSize(self.transaction.sessions.source.row_bytes_max as u64),
             ))),
         }
@@ -148,7 +148,7 @@ impl Reading {
             codec,
             lines,
             types,
-            too_large: None,
+            has_large_row: false,
         })
     }
 
@@ -174,13 +174,15 @@ impl Reading {
             };
             key.clear();
             cells.clear();
-            // Escapes double a line at most.
-            let may_fit = line.len() / 2 <= row_bytes_max;
-            if may_fit {
+            // Escapes double a value at most, and a column takes three bytes more.
+            let least = (line.len() / 2).saturating_sub(2 * self.schema.columns.len());
+            if least <= row_bytes_max {
                 copy_text::to_row(&line, &mut cells)?;
             }
-            if !may_fit || cells.len() > row_bytes_max {
-                self.too_large = Some(line.len());
+            self.has_large_row = least > row_bytes_max
+                || (cells.len() > row_bytes_max
+                    && text_bytes(Cells(&cells).flatten()) > row_bytes_max);
+            if self.has_large_row {
                 break;
             }
             drop(line);

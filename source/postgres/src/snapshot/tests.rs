@@ -33,6 +33,7 @@ impl Fixture {
             slot_tag: String::new(),
             take_over_slot: false,
             keys: Default::default(),
+            fallback: Default::default(),
             row_bytes_max: 1 << 20,
             wal_budget_bytes: 0,
         };

@@ -1,7 +1,7 @@
 //! Follows one transaction at a time, and decides how each of its changes is read. No I/O.
 //!
-//! Ordinals must come out the same in every replay, whichever tables are tracked at the time, and
-//! whether or not the transaction is streamed. So they count PostgreSQL's messages.
+//! Ordinals count PostgreSQL's messages. So they are the same in a replay, whichever tables are tracked
+//! and whether or not the transaction is streamed, unless the publication changed while it was open.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};

@@ -37,6 +37,7 @@ use self::replay::Replay;
 pub use self::share::StreamShare;
 use self::spool::Spool;
 use self::tables::Tables;
+use crate::fallback::StreamingFallback;
 use crate::settings::PostgresSource;
 use crate::wire::pgoutput::{self, Message, StreamCommit};
 use crate::wire::{PostgresError, Wal, WalReceiver};
@@ -63,6 +64,7 @@ pub struct PostgresStream {
     sql: Arc<Client>,
     spill: Arc<Spill>,
     row_bytes_max: usize,
+    fallback: Arc<StreamingFallback>,
     /// How many messages have come.
     number: u64,
     /// The open transactions that are being streamed, by xid.
@@ -102,6 +104,7 @@ impl PostgresStream {
             sql,
             spill,
             row_bytes_max: source.row_bytes_max,
+            fallback: source.fallback.clone(),
             number: 0,
             spools: HashMap::new(),
             block: None,
@@ -123,6 +126,11 @@ impl PostgresStream {
 
     async fn next_event(&mut self) -> Result<StreamEvent, PostgresError> {
         if self.undecoded.is_none() {
+            if !self.decoder.in_transaction() && self.fallback.has_ended(self.given) {
+                return Err(PostgresError::transient(
+                    "connecting anew, to stream open transactions again",
+                ));
+            }
             if let Some(at) = self.read_not_before {
                 sleep_until(at).await;
             }
@@ -279,7 +287,8 @@ impl PostgresStream {
         self.gathered.through = self.gathered.through.max(end);
         commit.into_iter().for_each(|commit| self.note_commit(commit, barrier.as_deref()));
         let is_large = !parts.is_empty();
-        self.gathered.large = is_large.then(|| LargeTransaction { tables: tables.into(), parts });
+        self.gathered.large =
+            is_large.then(|| Box::new(LargeTransaction { tables: tables.into(), parts }));
         Ok((is_large || self.frames.is_full()).then(|| self.take_transactions()).flatten())
     }
 
@@ -318,7 +327,8 @@ fn of_disk(error: std::io::Error) -> PostgresError {
 #[async_trait]
 impl ChangeStream for PostgresStream {
     async fn next(&mut self) -> Result<StreamEvent, SourceError> {
-        self.next_event().await.map_err(|error| match error.code() {
+        let event = self.next_event().await.inspect_err(|error| self.fallback.note_failure(error));
+        event.map_err(|error| match error.code() {
             Some(UNDEFINED_OBJECT) => SourceError::HistoryLost(
                 Reason::SlotLost
                     .because("the slot holds WAL from a time when the publication did not exist"),

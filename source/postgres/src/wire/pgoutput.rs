@@ -134,10 +134,15 @@ pub fn without_large_rows(message: &[u8], is_streamed: bool, bytes_max: usize) -
     let parsed = if is_streamed { parse_streamed(message).map(|it| it.1) } else { parse(message) };
     let Ok(Message::Change(Change { old, new, .. })) = parsed else { return None };
     let rows = [old.map(|old| (b'K', old.tuple)), new.map(|new| (b'N', new))];
-    rows.iter().flatten().any(|(_, row)| row.cells.len() > bytes_max).then(|| {
+    rows.iter().flatten().any(|(_, row)| text_bytes(row.cells()) > bytes_max).then(|| {
         let cells = rows.iter().flatten().flat_map(|(kind, _)| [*kind, 0, 0]);
         message[..change_header_bytes(is_streamed)].iter().copied().chain(cells).collect()
     })
+}
+
+/// The size that a row's limit is for.
+pub fn text_bytes<'a>(cells: impl Iterator<Item = Cell<'a>>) -> usize {
+    cells.map(|cell| if let Cell::Text(text) = cell { text.len() } else { 0 }).sum()
 }
 
 /// The kind, the xid within a block, and the relation.
