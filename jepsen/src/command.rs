@@ -74,8 +74,8 @@ pub enum Command {
         /// How often each is measured, for its median and spread
         #[arg(long, env = "WATCHD_ROUNDS", value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
         rounds: u8,
-        /// Shrink every workload to this percentage, to try it out. The aims are for 100
-        #[arg(long, env = "WATCHD_PERCENT", value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..=100))]
+        /// Scale every workload to this percentage, as to try it out. The aims are for 100
+        #[arg(long, env = "WATCHD_PERCENT", value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..=1000))]
         percent: u64,
         /// Where the samples, the table and the chart go. Each build and size has a directory in it
         #[arg(long, env = "WATCHD_OUT", value_name = "DIR", default_value = "bench")]

@@ -107,6 +107,20 @@ async fn a_streamed_transaction_may_change_its_table_in_another_encoding() {
     assert!(patched.rows() == sorted(select(&sql, "SELECT * FROM t").await));
 }
 
+/// PostgreSQL describes the table again in each block.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_column_that_comes_and_goes_in_a_streamed_transaction_loses_no_event() {
+    let cluster = settled(postgres_with(&[], TABLES).await, ONE_NODE).await;
+    let client = cluster.client().await.unwrap();
+    let cursor = cursor_of(&client).await;
+    let migration = "ALTER TABLE t ADD passing bigint;
+                     INSERT INTO t SELECT id, repeat('x', 500), 1 FROM generate_series(101, 5100) id;
+                     ALTER TABLE t DROP passing";
+    cluster.sql(migration).await.unwrap();
+    assert_eq!(events_after(&client, &cursor).await.len(), 5000);
+    cluster.succeed(&["verify", "t"]).await.unwrap();
+}
+
 /// Releases before November 2026 fail on it with "could not map filenumber", if they stream it.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_transaction_that_postgresql_cannot_stream_is_read_at_its_commit() {

@@ -164,10 +164,14 @@ impl Router {
                     .then_some(places);
             }
             None => {
-                let transition =
-                    Transition { from: last, to: &table.current, order: table.order(relation.oid) };
-                let (found, _) = transition.best(&relation.columns)?;
-                (transition.columns_at(&relation.columns, &found), found)
+                let matched = |from| {
+                    let transition =
+                        Transition { from, to: &table.current, order: table.order(relation.oid) };
+                    let (found, _) = transition.best(&relation.columns)?;
+                    Some((transition.columns_at(&relation.columns, &found), found))
+                };
+                // A column that comes and goes is hidden in the last change's columns, though it may still be there.
+                matched(last).or_else(|| matched(&table.verified))?
             }
         };
         let has_key_type = |slot: &usize| {
