@@ -91,6 +91,19 @@ pub struct Update {
     pub last_commit: Option<pb::Commit>,
 }
 
+/// What a message of the feed says of how far the tables are, with its events.
+#[derive(Clone, Copy)]
+pub(super) struct Claims<'a> {
+    pub through: Lsn,
+    pub lagging: &'a BTreeMap<u64, u64>,
+}
+
+impl Claims<'_> {
+    pub fn of(self, table: u64) -> Lsn {
+        self.lagging.get(&table).copied().map_or(self.through, Lsn)
+    }
+}
+
 /// Changes that the feed has yet to bring.
 pub struct Preview {
     /// Exclusive: it has every change above this, through its sighting.

@@ -11,23 +11,11 @@ use watchd_proto::pb::Reason;
 use watchd_proto::{Batch, Frame, Lsn, Position, TableId};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::frontier::Claims;
 use super::writer::Writer;
 
 fn digest(event: Frame<'_>) -> u64 {
     xxh3_64_with_seed(event.cells(), xxh3_64(event.key()) ^ event.op() as u64)
-}
-
-/// What a message of the feed says of how far the tables are, with its events.
-#[derive(Clone, Copy)]
-pub(super) struct Claims<'a> {
-    pub through: Lsn,
-    pub lagging: &'a BTreeMap<u64, u64>,
-}
-
-impl Claims<'_> {
-    fn of(self, table: u64) -> Lsn {
-        self.lagging.get(&table).copied().map_or(self.through, Lsn)
-    }
 }
 
 impl Writer {

@@ -11,9 +11,8 @@ use watchd_proto::{Batch, History, Layout, Lsn, Position, RangeId, TableId, pb, 
 
 use super::changes::Changes;
 use super::db::{Db, LAYOUTS, META, Meta, StoreError, UNOBSERVED, decode, meta_key};
-use super::frontier::{Frontier, Update};
+use super::frontier::{Claims, Frontier, Update};
 use super::frozen::Freezer;
-use super::lagging::Claims;
 use super::replica::Replica;
 use super::replica_set::{Assigned, ReplicaSet};
 
