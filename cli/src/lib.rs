@@ -19,6 +19,9 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use crate::logging::LogFormat;
 use crate::redact::redact;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Copies of PostgreSQL tables that know when they are right.
 ///
 /// Start with `watchd dev`. Every flag also has a WATCHD_* variable, and WATCHD_LOG filters the log.

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use chrono::DateTime;
 use serde_json::value::RawValue;
 use watchd_proto::faults::wall_clock;
-use watchd_sdk::{BadVersion, Fresh, Selection, Version};
+use watchd_sdk::{BadLogPosition, BadVersion, Fresh, Selection, Version};
 
 /// `500ms`, `30s` or `2h`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
@@ -21,7 +21,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 /// One value, or a JSON array of values.
 pub fn parse_key(text: &str) -> Result<Vec<String>, String> {
     // Anything that is not a JSON array is a value, so a text key may start with a bracket.
-    let Ok(values) = serde_json::from_str::<Vec<&RawValue>>(text) else {
+    let array = text.trim_start().starts_with('[').then(|| serde_json::from_str(text));
+    let Some(Ok::<Vec<&RawValue>, _>(values)) = array else {
         return Ok(vec![text.to_owned()]);
     };
     let value = |value: &&RawValue| match serde_json::from_str::<Option<String>>(value.get()) {
@@ -78,14 +79,18 @@ pub fn parse_until(text: &str) -> Result<Until, String> {
 }
 
 /// A duration needs its unit here: whoever writes 500 may mean milliseconds.
-pub(crate) fn parse_fresh(text: &str) -> Result<Fresh, &'static str> {
+pub(crate) fn parse_fresh(text: &str) -> Result<Fresh, String> {
     let text = text.trim();
     let within = || humantime::parse_duration(text).ok().map(Fresh::Within);
     match text {
         "linearizable" => Ok(Fresh::Linearizable),
         "any" => Ok(Fresh::Any),
-        _ => (text.parse().ok().map(Fresh::AtLeast).or_else(within))
-            .ok_or("expected linearizable, any, a duration such as 2s, or a version"),
+        _ if text.contains('/') => {
+            text.parse().map(Fresh::Written).map_err(|bad: BadLogPosition| bad.to_string())
+        }
+        _ => (text.parse().ok().map(Fresh::AtLeast).or_else(within)).ok_or_else(|| {
+            "expected linearizable, any, a duration such as 2s, a version or a log position".into()
+        }),
     }
 }
 

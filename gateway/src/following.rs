@@ -7,6 +7,9 @@ use watchd_sdk::{Client, Cursor, Error, Selection, Signal, Version, Watch};
 
 use crate::arguments::Until;
 
+/// Shared by all watches that have an end. Other callers are odd numbers.
+const END_CALLER: u64 = 2;
+
 pub enum Start {
     Snapshot,
     After(Cursor),
@@ -68,6 +71,8 @@ pub async fn follow(
         }
         _ => false,
     };
+    // So that the end does not wait behind a crowd of quiet watches.
+    let client = if end.is_some() { client.on_behalf_of(END_CALLER) } else { client };
     let goal = match end {
         Some(end @ End { until: Until::Now, .. }) => Some((client.barrier().await?, end)),
         Some(end @ End { until: Until::Version(version), .. }) => Some((version, end)),

@@ -16,7 +16,7 @@ use crate::arguments::{Extras, parse_fresh};
 use crate::batches::{Batches, Collected};
 use crate::following::{Item, Start};
 use crate::lines::{missed_word, write_row};
-use crate::reads::{Reads, status_of};
+use crate::reads::{CALLER_HEADER, Reads, status_of};
 use crate::stall;
 
 /// Well under gRPC's default limit of 4 MiB for a message.
@@ -27,6 +27,10 @@ type Messages<T> = BoxStream<'static, Result<T, Status>>;
 fn selection(pb::Selection { table, start, end, prefix }: pb::Selection) -> Selection {
     let selection = Selection::table(&table).start(start).prefix(prefix);
     if end.is_empty() { selection } else { selection.end(end) }
+}
+
+fn caller<T>(request: &Request<T>) -> Option<&[u8]> {
+    Some(request.metadata().get(CALLER_HEADER)?.as_bytes())
 }
 
 fn about(kind: Type, table: &Table) -> pb::Signal {
@@ -163,6 +167,7 @@ impl GatewayService for Reads {
         request: Request<pb::GatewayServiceWatchRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
         let grant = Grant::of(&request)?;
+        let reads = self.clone().on_behalf_of(caller(&request));
         let pb::GatewayServiceWatchRequest { selections, after, text, patch, old } =
             request.into_inner();
         let start = match after.parse() {
@@ -172,7 +177,7 @@ impl GatewayService for Reads {
         };
         let extras = Extras { patch, old };
         let selections = selections.into_iter().map(|it| extras.add_to(selection(it))).collect();
-        let signals = Reads::watch(self, grant, selections, start, None).await?;
+        let signals = Reads::watch(&reads, grant, selections, start, None).await?;
         let messages = pack(signals, move |item| convert(item, text));
         Ok(Response::new(
             messages.map_ok(|signals| pb::GatewayServiceWatchResponse { signals }).boxed(),
@@ -200,9 +205,10 @@ impl GatewayService for Reads {
 
     async fn barrier(
         &self,
-        _: Request<pb::GatewayServiceBarrierRequest>,
+        request: Request<pb::GatewayServiceBarrierRequest>,
     ) -> Result<Response<pb::GatewayServiceBarrierResponse>, Status> {
-        let version = self.client.barrier().await.map_err(status_of)?.to_string();
+        let client = self.clone().on_behalf_of(caller(&request)).client;
+        let version = client.barrier().await.map_err(status_of)?.to_string();
         Ok(Response::new(pb::GatewayServiceBarrierResponse { version }))
     }
 }

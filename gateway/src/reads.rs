@@ -1,4 +1,4 @@
-//! Watches and scans on a caller's behalf, within its token's grant.
+//! Watches, scans and gets on a caller's behalf, within its token's grant.
 //!
 //! A grant names columns, and a table's key can change. So the keys are checked before a stream
 //! begins, and again whenever it says what a table is now.
@@ -10,14 +10,19 @@ use futures::stream::{self, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 use watchd_net::server::Grant;
-use watchd_proto::KeyCodec;
-use watchd_sdk::{Alter, Client, Error, Fresh, Row, Selection, Signal, Table, Version};
+use watchd_proto::{KeyCodec, KeyRange, TableName};
+use watchd_sdk::{
+    Alter, Client, Error, Fresh, KeyValues, Lookup, Row, Selection, Signal, Table, Version,
+};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::batches::Batches;
 use crate::following::{EarlyRefusal, End, Item, Start, follow};
 
 const STREAMS_MAX: usize = 10_000;
 const TABLES_MAX: usize = 1024;
+/// Any text that a client gives with both its watches and its barriers.
+pub const CALLER_HEADER: &str = "watchd-caller";
 
 #[derive(Clone)]
 pub struct Reads {
@@ -91,6 +96,35 @@ impl Reads {
         Self { client: self.client.with_timeout(timeout), permits: self.permits.clone() }
     }
 
+    /// For a watch or a barrier, with the value of its [`CALLER_HEADER`].
+    pub fn on_behalf_of(self, caller: Option<&[u8]>) -> Self {
+        let caller = caller.map_or(0, |caller| xxh3_64(caller) | 1);
+        Self { client: self.client.on_behalf_of(caller), ..self }
+    }
+
+    fn take_permit(&self) -> Result<OwnedSemaphorePermit, Status> {
+        self.permits.clone().try_acquire_owned().map_err(|_| {
+            Status::resource_exhausted(format!(
+                "this node's gateway is serving its limit of {STREAMS_MAX} streams: try another node"
+            ))
+        })
+    }
+
+    /// Checks the keys that `select` gives, under the table's present key.
+    async fn check_access(
+        &self,
+        grant: &Grant,
+        name: &TableName,
+        select: impl FnOnce(&KeyCodec) -> Result<Vec<KeyRange>, Error>,
+    ) -> Result<(), Status> {
+        grant.check_table(name)?;
+        let topology = self.client.await_table(name).await;
+        let topology = topology.map_err(|error| status_for(&self.client, grant, error))?;
+        let schema = &topology.tables[name].schema;
+        let keys = select(&KeyCodec::new(schema)?).map_err(status_of)?;
+        keys.iter().try_for_each(|keys| grant.check_keys(name, schema, keys))
+    }
+
     async fn admit(
         &self,
         grant: &Grant,
@@ -99,21 +133,32 @@ impl Reads {
         if !(1..=TABLES_MAX).contains(&selections.len()) {
             return Err(Status::invalid_argument(format!("name from 1 to {TABLES_MAX} tables")));
         }
-        let full = |_| {
-            Status::resource_exhausted(format!(
-                "this node's gateway is serving its limit of {STREAMS_MAX} streams: try another node"
-            ))
-        };
-        let permit = self.permits.clone().try_acquire_owned().map_err(full)?;
+        let permit = self.take_permit()?;
         for selection in selections {
             let name = selection.name().map_err(status_of)?;
-            grant.check_table(&name)?;
-            let table = self.client.table(&name.quoted()).await;
-            let schema = table.map_err(|error| status_for(&self.client, grant, error))?.1.schema;
-            let keys = selection.keys(&KeyCodec::new(&schema)?).map_err(status_of)?;
-            grant.check_keys(&name, &schema, &keys)?;
+            self.check_access(grant, &name, |codec| Ok(vec![selection.keys(codec)?])).await?;
         }
         Ok(permit)
+    }
+
+    pub async fn get(
+        &self,
+        grant: &Grant,
+        name: &TableName,
+        keys: &[KeyValues],
+        fresh: Fresh,
+    ) -> Result<Lookup, Status> {
+        let _permit = self.take_permit()?;
+        let select = |codec: &KeyCodec| keys.iter().map(|key| key.span(codec)).collect();
+        if !grant.reads_all() {
+            self.check_access(grant, name, select).await?;
+        }
+        let found = Lookup::run(&self.client, name, keys, fresh).await;
+        let found = found.map_err(|error| status_for(&self.client, grant, error))?;
+        for key in found.keys.iter().filter(|_| !grant.reads_all()) {
+            grant.check_keys(name, &found.schema, &KeyRange::prefixed(key.clone()))?;
+        }
+        Ok(found)
     }
 
     pub async fn watch(

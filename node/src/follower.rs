@@ -209,6 +209,7 @@ impl Follower {
                 preview,
                 lagging,
                 wants_receipt,
+                changed,
             } = next.ok_or_else(|| Status::unavailable("the reader ended the stream"))?;
             if let Some(pb::Preview { after, events, sighting }) = preview {
                 let events = Batch::parse(events).map_err(Status::from)?;
@@ -245,7 +246,7 @@ impl Follower {
             if !is_small || began.elapsed() > QUICK_TIME_MAX {
                 cautious_until = Instant::now() + CAUTION_TIME;
             }
-            self.progress.wake(&callers);
+            self.progress.wake(&callers, changed.as_ref().map(|changed| &*changed.tables));
             if wants_receipt {
                 tell(requests, Request::Receipt(true)).await?;
             }

@@ -146,6 +146,7 @@ fn parts(
         progress: progress.clone(),
     };
     let service = Service {
+        name: name.clone(),
         rows: Arc::new(RowSender::new(replicas.clone(), resyncs.clone())),
         replicas: replicas.clone(),
         limits: limits.clone(),

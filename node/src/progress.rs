@@ -1,60 +1,163 @@
 //! Waking the watches that a change does not concern, so that they send progress.
 //!
-//! They all wake together at a capped rate, so their cost does not grow with the changes, and
-//! their messages share writes. Only those whose client has asked for a barrier wake sooner.
+//! They all wake together, so their cost does not grow with the changes, and their messages share
+//! writes. The more of them there are, the less often that is. A watch wakes sooner only when somebody
+//! is waiting for its progress: its client has asked for a barrier, or another node has events for it.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
+use watchd_proto::pb;
 
+use crate::feed::HEARTBEAT_INTERVAL;
 use crate::store::Frontier;
 
-const QUIET_INTERVAL: Duration = Duration::from_millis(40);
+const QUIET_INTERVAL_MIN: Duration = Duration::from_millis(40);
+/// A progress takes a small part of this, so quiet watches take as small a part of a core.
+const QUIET_INTERVAL_PER_WATCH: Duration = Duration::from_micros(400);
+/// A barrier whose caller has no number wakes all watches that have none, if they are this few.
+const UNNAMED_WOKEN_MAX: usize = 32;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Topic {
+    Caller(u64),
+    Table(u64),
+}
 
 #[derive(Default)]
 pub struct ProgressNotifier {
-    ticks: watch::Sender<()>,
-    /// By caller, and by address.
-    watches: Mutex<BTreeMap<(u64, usize), Arc<Notify>>>,
+    /// For watches that name a caller, as those of caches do. A crowd of others does not slow them.
+    named_ticks: watch::Sender<()>,
+    unnamed_ticks: watch::Sender<()>,
+    /// By topic, and by address.
+    watches: Mutex<BTreeMap<(Topic, usize), Arc<Notify>>>,
+}
+
+/// One watch's place with the notifier.
+pub struct Registration {
+    notifier: Arc<ProgressNotifier>,
+    topics: Vec<Topic>,
+    pub woken: Arc<Notify>,
+    /// One comes after every word from the reader, within a second. `None`: it follows the frontier itself.
+    pub ticks: Option<watch::Receiver<()>>,
 }
 
 impl ProgressNotifier {
     pub async fn run(
         self: Arc<Self>,
-        mut frontiers: watch::Receiver<Frontier>,
+        frontiers: watch::Receiver<Frontier>,
     ) -> anyhow::Result<Infallible> {
-        loop {
-            frontiers.changed().await?;
-            self.ticks.send_replace(());
-            tokio::time::sleep(QUIET_INTERVAL).await;
+        tokio::select! {
+            ended = tick(&self.named_ticks, frontiers.clone()) => ended,
+            ended = tick(&self.unnamed_ticks, frontiers) => ended,
         }
     }
 
-    /// One comes soon after every word from the reader.
-    pub fn ticks(&self) -> watch::Receiver<()> {
-        self.ticks.subscribe()
+    pub fn register(self: Arc<Self>, request: &pb::WatchRequest) -> Registration {
+        let woken = Arc::new(Notify::new());
+        let caller = Some(request.caller).filter(|caller| *caller != 0);
+        let tables = request.merged_tables.iter().copied().map(Topic::Table);
+        let topics = Vec::from_iter(tables.chain(caller.map(Topic::Caller)));
+        let entry = |topic: &Topic| ((*topic, Arc::as_ptr(&woken).addr()), woken.clone());
+        self.watches.lock().extend(topics.iter().map(entry));
+        let ticks = caller.map_or(&self.unnamed_ticks, |_| &self.named_ticks);
+        let is_ticked = !request.eager_progress || !request.merged_tables.is_empty();
+        let ticks = is_ticked.then(|| ticks.subscribe());
+        Registration { notifier: self, topics, woken, ticks }
     }
 
-    pub fn add(&self, caller: u64, watch: &Arc<Notify>) {
-        if caller != 0 {
-            self.watches.lock().insert((caller, Arc::as_ptr(watch).addr()), watch.clone());
+    /// `changed` are the tables that have changed on any node. `None`: perhaps all.
+    pub fn wake(&self, callers: &[u64], changed: Option<&[u64]>) {
+        let tables = changed.unwrap_or_default().iter().copied().map(Topic::Table);
+        for topic in callers.iter().copied().map(Topic::Caller).chain(tables) {
+            self.wake_within((topic, 0)..=(topic, usize::MAX));
+        }
+        if changed.is_none() {
+            self.wake_within((Topic::Table(0), 0)..);
+        }
+        if callers.contains(&0) && self.unnamed_ticks.receiver_count() <= UNNAMED_WOKEN_MAX {
+            self.unnamed_ticks.send_replace(());
         }
     }
 
-    pub fn remove(&self, caller: u64, watch: &Arc<Notify>) {
-        self.watches.lock().remove(&(caller, Arc::as_ptr(watch).addr()));
+    fn wake_within(&self, entries: impl RangeBounds<(Topic, usize)>) {
+        self.watches.lock().range(entries).for_each(|(_, watch)| watch.notify_one());
+    }
+}
+
+async fn tick(
+    ticks: &watch::Sender<()>,
+    mut frontiers: watch::Receiver<Frontier>,
+) -> anyhow::Result<Infallible> {
+    loop {
+        frontiers.changed().await?;
+        ticks.send_replace(());
+        let interval = QUIET_INTERVAL_PER_WATCH * ticks.receiver_count() as u32;
+        tokio::time::sleep(interval.clamp(QUIET_INTERVAL_MIN, HEARTBEAT_INTERVAL)).await;
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let mut watches = self.notifier.watches.lock();
+        for topic in &self.topics {
+            watches.remove(&(*topic, Arc::as_ptr(&self.woken).addr()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use tokio::time::Instant;
+
+    use super::*;
+
+    fn register(notifier: &Arc<ProgressNotifier>, caller: u64, tables: &[u64]) -> Registration {
+        let merged_tables = tables.to_vec();
+        notifier.clone().register(&pb::WatchRequest { caller, merged_tables, ..Default::default() })
     }
 
-    pub fn wake(&self, callers: &[u64]) {
-        for &caller in callers {
-            let watches = self.watches.lock();
-            watches
-                .range((caller, 0)..=(caller, usize::MAX))
-                .for_each(|(_, watch)| watch.notify_one());
-        }
+    #[test]
+    fn a_watch_is_woken_by_its_own_barriers_and_its_own_tables() {
+        let notifier = Arc::default();
+        let watches = [(7, &[][..]), (0, &[1, 2]), (0, &[3])];
+        let watches = watches.map(|(caller, tables)| register(&notifier, caller, tables));
+        let woken = || watches.each_ref().map(|it| it.woken.notified().now_or_never().is_some());
+        notifier.wake(&[9], Some(&[2, 7]));
+        assert_eq!(woken(), [false, true, false]);
+        notifier.wake(&[7], Some(&[]));
+        assert_eq!(woken(), [true, false, false]);
+        notifier.wake(&[], None);
+        assert_eq!(woken(), [false, true, true]);
+        drop(watches);
+        assert!(notifier.watches.lock().is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_crowd_is_ticked_less_often_and_does_not_slow_the_caches() {
+        let notifier = Arc::default();
+        let mut crowd = Vec::from_iter((0..10_000).map(|_| register(&notifier, 0, &[])));
+        let mut cache = register(&notifier, 7, &[]);
+        let frontier = watch::Sender::<Frontier>::default();
+        tokio::spawn(notifier.run(frontier.subscribe()));
+        let interval = async |watch: &mut Registration| {
+            let ticks = watch.ticks.as_mut().unwrap();
+            ticks.mark_unchanged();
+            let mut times = Vec::new();
+            for _ in 0..2 {
+                frontier.send_modify(|_| {});
+                ticks.changed().await.unwrap();
+                times.push(Instant::now());
+            }
+            times[1] - times[0]
+        };
+        assert_eq!(interval(&mut cache).await, QUIET_INTERVAL_MIN);
+        assert_eq!(interval(&mut crowd[0]).await, HEARTBEAT_INTERVAL);
     }
 }

@@ -12,6 +12,8 @@ use tonic_prost::{ProstDecoder, ProstEncoder};
 pub const LEADER_HEADER: &str = "watchd-leader";
 /// On a refusal by a node that is loading: a number that rises as long as it gets further.
 pub const HEADWAY_HEADER: &str = "watchd-headway";
+/// In one request for a barrier.
+pub const OTHER_CALLERS_MAX: usize = 1024;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const PING_INTERVAL: Duration = Duration::from_secs(2);

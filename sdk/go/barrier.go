@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-// refreshIntervalMin rations the barriers that nobody waits for yet: each is a commit on the source.
+// refreshIntervalMin rations the barriers that nobody waits for yet: each is a query on the source.
 const refreshIntervalMin = 100 * time.Millisecond
 
 // barrier is a version that covers every commit that was visible when it was asked for.

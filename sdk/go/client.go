@@ -53,6 +53,8 @@ type Client struct {
 	// turn names the endpoint in use, and moves on when that one fails.
 	turn     atomic.Uint64
 	barriers barriers
+	// caller names the client to the nodes, so that its watches hear of its barriers at once.
+	caller string
 }
 
 // NewClient checks config. It does not connect yet.
@@ -78,7 +80,7 @@ func NewClient(config Config) (*Client, error) {
 	// It speaks HTTP/1.1, where giving up on a silent request closes its connection too.
 	transport := &http.Transport{TLSClientConfig: config.TLS.Clone(), IdleConnTimeout: time.Minute, Protocols: new(http.Protocols)}
 	transport.Protocols.SetHTTP1(true)
-	return &Client{config: config, http: http.Client{Transport: transport}}, nil
+	return &Client{config: config, http: http.Client{Transport: transport}, caller: fmt.Sprintf("%x", rand.Uint64())}, nil
 }
 
 func (c *Client) secret() (string, error) {
@@ -131,6 +133,7 @@ func (c *Client) exchange(ctx context.Context, target, query string, read func(i
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrInvalid, err)
 	}
+	request.Header.Set("Watchd-Caller", c.caller)
 	if secret, err := c.secret(); err != nil {
 		return err
 	} else if secret != "" {

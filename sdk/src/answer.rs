@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use watchd_proto::{Epoch, Moment, Version};
+use watchd_proto::{Epoch, LogPosition, Moment, Version};
 
 use crate::Error;
 
@@ -30,15 +30,21 @@ pub enum Fresh {
     Within(Duration),
     /// Every commit that was visible when the read began.
     Linearizable,
+    /// Your own commit, after which you took this position. It costs the source nothing if the copy gets
+    /// there within a few milliseconds. Otherwise, or after the source has restarted, it is linearizable.
+    Written(LogPosition),
 }
 
+/// How long a read waits for a [`Fresh::Written`] position, before it takes a barrier.
+pub(crate) const POSITION_WAIT: Duration = Duration::from_millis(5);
+
 impl Fresh {
-    /// A read that began at `began` needs a barrier that was asked for after this, if it needs one.
+    /// A read that began at `began` is proved by a barrier that was asked for after this, if it needs proof.
     pub(crate) fn since(self, began: Moment) -> Option<Moment> {
         match self {
             Fresh::Any | Fresh::AtLeast(_) => None,
             Fresh::Within(age) => Some(began.minus(age)),
-            Fresh::Linearizable => Some(began),
+            Fresh::Linearizable | Fresh::Written(_) => Some(began),
         }
     }
 }

@@ -10,6 +10,7 @@ use watchd_proto::{Cursor, KeyCodec, Moment, Row, Span, TableName, Topology, Ver
 
 use crate::barrier::{Barrier, Barriers};
 use crate::error::AttemptError;
+use crate::lookup::Lookup;
 use crate::metrics::Metrics;
 use crate::sink::SinkBuilder;
 use crate::stream::seek::seek;
@@ -35,12 +36,15 @@ pub struct Client {
     timeout: Duration,
     /// Batches that a watch reads ahead of its consumer. Beyond them, the nodes wait for it.
     pub(crate) read_ahead: usize,
+    /// In a gateway: the number of the client that it is serving, or zero if that gave none.
+    pub(crate) other_caller: Option<u64>,
 }
 
 struct Shared {
     link: Arc<Link>,
     options: Options,
     barriers: Barriers,
+    committed_barriers: Barriers,
     metrics: Metrics,
 }
 
@@ -48,10 +52,12 @@ impl Client {
     pub(crate) fn new(link: Arc<Link>, options: Options) -> Self {
         let metrics = Metrics::default();
         let barriers = Barriers::new(link.clone(), metrics.barriers.clone());
+        let committed_barriers = barriers.committed();
         Self {
             timeout: options.timeout,
             read_ahead: 8,
-            shared: Arc::new(Shared { link, options, barriers, metrics }),
+            other_caller: None,
+            shared: Arc::new(Shared { link, options, barriers, committed_barriers, metrics }),
         }
     }
 
@@ -65,6 +71,12 @@ impl Client {
     #[doc(hidden)]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout, ..self.clone() }
+    }
+
+    /// Its barriers bring progress at once to the watches of `caller`, on any gateway.
+    #[doc(hidden)]
+    pub fn on_behalf_of(self, caller: u64) -> Self {
+        Self { other_caller: Some(caller), ..self }
     }
 
     /// Keeps a table in memory, as rows of type `T`. Returns once it is loaded.
@@ -246,8 +258,29 @@ impl Client {
         table: &str,
         key: impl Into<KeyValues>,
     ) -> Result<Answer<Option<Row>>, Error> {
-        let mut scan = self.scan(Selection::table(table).whole_key(key.into())).await?;
-        Ok(Answer::new(scan.next().await?, scan.version()))
+        let rows = self.get_many(table, [key], Fresh::Linearizable).await?;
+        Ok(rows.map(|mut rows| rows.pop().flatten()))
+    }
+
+    /// Reads the rows with some keys from the nodes, all at one version, and only as fresh as asked.
+    /// They are in the order of the keys. It takes from 1 to 1,000 keys, whose rows fit in 64 MiB.
+    ///
+    /// ```no_run
+    /// # use watchd_sdk::{Client, Error, Fresh};
+    /// # async fn example(watchd: Client) -> Result<(), Error> {
+    /// let plans = watchd.get_many("plans", [7, 3], Fresh::Any).await?.value;
+    /// let has_plan_3 = plans[1].is_some();
+    /// # Ok(()) }
+    /// ```
+    pub async fn get_many(
+        &self,
+        table: &str,
+        keys: impl IntoIterator<Item: Into<KeyValues>>,
+        fresh: Fresh,
+    ) -> Result<Answer<Vec<Option<Row>>>, Error> {
+        let keys = Vec::from_iter(keys.into_iter().map(Into::into));
+        let found = Lookup::run(self, &table.parse()?, &keys, fresh).await?;
+        Ok(Answer::new(found.rows, found.version))
     }
 
     /// A version that covers every commit that was visible in PostgreSQL before this call.
@@ -288,9 +321,21 @@ impl Client {
     }
 
     pub(crate) async fn new_barrier(&self, retry: &mut Retry) -> Result<Barrier, Error> {
+        self.new_barrier_of(self.barriers(), retry).await
+    }
+
+    pub(crate) async fn new_committed_barrier(&self, retry: &mut Retry) -> Result<Barrier, Error> {
+        self.new_barrier_of(&self.shared.committed_barriers, retry).await
+    }
+
+    async fn new_barrier_of(
+        &self,
+        barriers: &Barriers,
+        retry: &mut Retry,
+    ) -> Result<Barrier, Error> {
         let began = clock::now();
         loop {
-            match self.barrier_since(began).await {
+            match self.barrier_of(barriers, began).await {
                 Ok(barrier) => return Ok(barrier),
                 Err(failure) => retry.pause_after(self.link(), failure).await?,
             }
@@ -309,12 +354,18 @@ impl Client {
     /// The table as the topology has it, once it has.
     #[doc(hidden)]
     pub async fn table(&self, table: &str) -> Result<(TableName, watchd_proto::Table), Error> {
-        let selection = Selection::table(table);
+        let name: TableName = table.parse()?;
+        let table = self.await_table(&name).await?.tables[&name].clone();
+        Ok((name, table))
+    }
+
+    /// A topology that has the table, once one has.
+    #[doc(hidden)]
+    pub async fn await_table(&self, name: &TableName) -> Result<Arc<Topology>, Error> {
         let mut retry = self.retry();
-        let name = selection.name()?;
         loop {
-            match self.resolve(&[&selection]).await {
-                Ok((topology, _)) => return Ok((name.clone(), topology.tables[&name].clone())),
+            match self.topology_with(std::slice::from_ref(name)).await {
+                Ok(topology) => return Ok(topology),
                 Err(failure) => retry.pause_after(self.link(), failure).await?,
             }
         }
@@ -333,12 +384,20 @@ impl Client {
     }
 
     pub(crate) async fn barrier_since(&self, since: Moment) -> Result<Barrier, AttemptError> {
+        self.barrier_of(self.barriers(), since).await
+    }
+
+    async fn barrier_of(
+        &self,
+        barriers: &Barriers,
+        since: Moment,
+    ) -> Result<Barrier, AttemptError> {
         let late = |_| {
             Err(AttemptError::Wait(
                 "the reader has not seen the barrier come back from PostgreSQL".into(),
             ))
         };
-        tokio::time::timeout(self.timeout(), self.shared.barriers.since(since))
+        tokio::time::timeout(self.timeout(), barriers.since(since, self.other_caller))
             .await
             .unwrap_or_else(late)
     }
@@ -350,27 +409,38 @@ impl Client {
     ) -> Result<(Arc<Topology>, Vec<Span>), AttemptError> {
         let names =
             selections.iter().map(|selection| selection.name()).collect::<Result<Vec<_>, _>>()?;
-        let mut topology = self.link().topology();
-        let lacks =
-            |topology: &Topology| names.iter().any(|name| !topology.tables.contains_key(name));
-        if lacks(&topology) {
-            // The table may be newer than the topology. A barrier makes the reader look.
-            let barrier = self.barrier_since(clock::now()).await?;
-            topology = self.link().topology();
-            if barrier.listing && lacks(&topology) {
-                return Err(AttemptError::Wait("the reader is listing the tables".into()));
-            }
-        }
+        let topology = self.topology_with(&names).await?;
         let mut spans = Vec::new();
-        for (name, selection) in names.into_iter().zip(selections) {
-            let table =
-                topology.tables.get(&name).ok_or_else(|| missing_table_error(&topology, name))?;
+        for (name, selection) in names.iter().zip(selections) {
+            let table = &topology.tables[name];
             spans.push(Span {
                 table: table.id,
                 keys: selection.keys(&KeyCodec::new(&table.schema)?)?,
             });
         }
         Ok((topology, spans))
+    }
+
+    pub(crate) async fn topology_with(
+        &self,
+        names: &[TableName],
+    ) -> Result<Arc<Topology>, AttemptError> {
+        let missing =
+            |topology: &Topology| names.iter().find(|name| !topology.tables.contains_key(name));
+        let topology = self.link().topology();
+        if missing(&topology).is_none() {
+            return Ok(topology);
+        }
+        // The table may be newer than the topology. A barrier makes the reader look.
+        let barrier = Box::pin(self.barrier_since(clock::now())).await?;
+        let topology = self.link().topology();
+        match missing(&topology) {
+            None => Ok(topology),
+            Some(_) if barrier.listing => {
+                Err(AttemptError::Wait("the reader is listing the tables".into()))
+            }
+            Some(name) => Err(missing_table_error(&topology, name.clone())),
+        }
     }
 }
 

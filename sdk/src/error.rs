@@ -3,7 +3,9 @@
 use std::time::SystemTime;
 
 use watchd_net::cluster::ClusterError;
-use watchd_proto::{BadCursor, BadTableName, BadVersion, KeyError, RowError, TableName};
+use watchd_proto::{
+    BadCursor, BadLogPosition, BadTableName, BadVersion, KeyError, RowError, TableName,
+};
 
 /// What an application's handler or loader may fail with.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -136,4 +138,4 @@ macro_rules! invalid {
         }
     )*};
 }
-invalid! { BadCursor, BadTableName, BadVersion, #[doc(hidden)] KeyError }
+invalid! { BadCursor, BadLogPosition, BadTableName, BadVersion, #[doc(hidden)] KeyError }

@@ -43,7 +43,9 @@ mod client;
 mod debug;
 mod error;
 mod group;
+mod lookup;
 mod metrics;
+mod oldest;
 mod options;
 mod projection;
 mod scan;
@@ -62,6 +64,8 @@ pub use error::{BoxError, Error};
 #[cfg(feature = "tower")]
 pub use group::forward::{Forward, ForwardLayer};
 pub use group::{Group, GroupBuilder, GroupRange, RangeChange, RangeChanges, Router};
+#[doc(hidden)]
+pub use lookup::Lookup;
 pub use options::{Options, connect};
 pub use scan::Scan;
 pub use stream::patch::{Alter, Missed, Repair};
@@ -70,7 +74,8 @@ pub use stream::signal::{Cause, Change, Event, Record, Signal, Table};
 pub use stream::watch::Watch;
 pub use view::View;
 pub use watchd_proto::{
-    BadCursor, BadTableName, BadVersion, Cursor, Epoch, Row, RowError, TableName, Version,
+    BadCursor, BadLogPosition, BadTableName, BadVersion, Cursor, Epoch, LogPosition, Row, RowError,
+    TableName, Version,
 };
 
 #[cfg(doctest)]

@@ -3,9 +3,10 @@
 use watchd_net::clock;
 use watchd_net::cluster::explain;
 use watchd_proto::pb::Reason;
-use watchd_proto::{Batch, Moment, Row, Version};
+use watchd_proto::{Batch, KeyCodec, Row, Version};
 
 use crate::error::AttemptError;
+use crate::oldest::{oldest, read_fresh};
 use crate::stream::lineage::Lineage;
 use crate::stream::signal::{Record, Table};
 use crate::stream::snapshot::{Snapshot, Wanted};
@@ -38,71 +39,43 @@ pub struct Scan {
     rows: Batch,
 }
 
-/// The oldest version that a read may give. `None`: any.
-async fn oldest(
-    client: &Client,
-    fresh: Fresh,
-    began: Moment,
-) -> Result<Option<Version>, AttemptError> {
-    match (fresh, fresh.since(began)) {
-        (Fresh::AtLeast(version), _) => Ok(Some(version)),
-        (_, Some(since)) => Ok(Some(client.barrier_since(since).await?.version)),
-        (_, None) => Ok(None),
-    }
-}
-
 impl Scan {
     pub(crate) async fn open(
         client: &Client,
         selection: Selection,
         fresh: Fresh,
     ) -> Result<Scan, Error> {
+        read_fresh(client, fresh, |fresh| Self::open_at(client, &selection, fresh)).await
+    }
+
+    async fn open_at(
+        client: &Client,
+        selection: &Selection,
+        fresh: Fresh,
+    ) -> Result<(Scan, u64), Error> {
         let name = selection.name()?;
         let began = clock::now();
         let mut retry = client.retry();
         loop {
             let attempt = async {
-                let oldest = oldest(client, fresh, began).await?;
-                let (topology, mut spans) = client.resolve(&[&selection]).await?;
-                let oldest = oldest.map(|oldest| topology.carry(oldest));
-                match oldest.filter(|oldest| oldest.history != topology.history()) {
-                    Some(ended)
-                        if fresh == Fresh::AtLeast(ended) && ended.history < topology.history() =>
-                    {
-                        let why = format!(
-                            "version {ended} is from an earlier history: read with a new barrier"
-                        );
-                        return Err(Error::Stale(why).into());
-                    }
-                    Some(_) => {
-                        return Err(AttemptError::Wait("the version is of another history".into()));
-                    }
-                    None => {}
-                }
-                let keys = spans.swap_remove(0).keys;
-                let wanted = Wanted {
-                    at_least: oldest.map(|oldest| oldest.lsn).unwrap_or_default(),
-                    reason: Reason::Unspecified,
-                    takes_frozen: true,
-                };
+                let (topology, at_least) = oldest(client, &name, (fresh, began)).await?;
+                let table = &topology.tables[&name];
+                let keys = selection.keys(&KeyCodec::new(&table.schema)?)?;
+                let wanted = Wanted { at_least, reason: Reason::Unspecified, takes_frozen: true };
                 let lineage = &mut Lineage::default();
-                let selected = (&topology.tables[&name], &keys);
-                Ok((
-                    Snapshot::open(client, &topology, selected, wanted, &retry, lineage).await?,
-                    keys,
-                ))
+                let selected = (table, std::slice::from_ref(&keys));
+                let snapshot =
+                    Snapshot::open(client, &topology, selected, wanted, &retry, lineage).await?;
+                let scan = Scan {
+                    table: Table::new(name.clone(), 0, keys, snapshot.schema.clone()),
+                    version: snapshot.version,
+                    snapshot: Ok(snapshot),
+                    rows: Batch::default(),
+                };
+                Ok((scan, lineage.run()))
             };
             match attempt.await {
-                Ok((snapshot, keys)) => {
-                    let table = Table::new(name, 0, keys, snapshot.schema.clone());
-                    let version = snapshot.version;
-                    return Ok(Scan {
-                        table,
-                        version,
-                        snapshot: Ok(snapshot),
-                        rows: Batch::default(),
-                    });
-                }
+                Ok(opened) => return Ok(opened),
                 Err(failure) => retry.pause_after(client.link(), failure).await?,
             }
         }

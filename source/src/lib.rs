@@ -32,6 +32,6 @@ pub use self::snapshot::{Notice, Rows, Snapshot};
 pub use self::source::{Backlog, Connection, Continuity, Promotion, Source};
 pub use self::spill::{Spill, Spilled};
 pub use self::stream::{
-    Attached, Barrier, ChangeStream, Disputes, LargeTransaction, Part, Positions, Reshape, Session,
-    SourceStatus, StreamEvent, Transactions,
+    Attached, Barrier, BarrierKind, ChangeStream, Disputes, LargeTransaction, Part, Positions,
+    Reshape, Session, SourceStatus, StreamEvent, Transactions,
 };

@@ -107,6 +107,14 @@ pub struct Reshape {
     pub slots: Vec<pb::Slot>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BarrierKind {
+    /// Where the log ends. It writes nothing, unless the stream would not get there.
+    Sample,
+    /// A commit of its own, which is among [`Barrier::invisible`]. So a query can show that it began later.
+    Commit,
+}
+
 #[derive(Debug)]
 pub struct Barrier {
     pub id: u64,
@@ -116,7 +124,7 @@ pub struct Barrier {
     pub invisible: Vec<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Positions {
     /// Inclusive.
     pub received: Lsn,
@@ -139,7 +147,11 @@ pub trait Session: Send + Sync {
     /// It is called before every progress, so it must be cheap while there is no DDL.
     async fn read_catalog(&self, scope: Scope) -> Result<Catalog>;
     /// Has the stream report a [`Barrier`] with this id, and reads the catalog for [`Scope::All`].
-    async fn write_barrier(&self, id: u64) -> Result<Catalog>;
+    async fn write_barrier(&self, id: u64, kind: BarrierKind) -> Result<Catalog>;
+    /// Follows each sample, while the stream is read. It sees to it that the stream gets there soon.
+    async fn flush_barrier(&self, _id: u64) -> Result<()> {
+        Ok(())
+    }
     async fn status(&self) -> Result<SourceStatus>;
     fn acknowledge(&self, positions: Positions);
     /// For a database that has no slot to remember the acknowledgement: what the source needs to attach

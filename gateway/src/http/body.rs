@@ -100,7 +100,7 @@ pub fn of_signals(signals: Batches<Item<Status>>, framing: Framing, text: bool) 
 }
 
 /// The next rows as lines, or `None` after the last.
-pub async fn next_rows(rows: &mut Batches<Row>, text: bool) -> Result<Option<Vec<u8>>, Status> {
+async fn next_rows(rows: &mut Batches<Row>, text: bool) -> Result<Option<Vec<u8>>, Status> {
     let mut chunk = Vec::new();
     let mut write = |row| {
         write_row(&row, text, &mut chunk);

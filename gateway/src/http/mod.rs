@@ -10,23 +10,25 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::{Extension, State};
 use axum::http::header::{ACCEPT, CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use axum::http::{HeaderMap, HeaderValue, Method, Uri, Version as Protocol};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version as Protocol};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tonic::{Code, Status};
 use watchd_net::server::{Grant, error_response};
-use watchd_sdk::{Cursor, Fresh, Version};
+use watchd_sdk::{Cursor, Fresh, KeyValues, Lookup, Version};
 
 use self::body::Framing;
 use self::query::Query;
 use crate::arguments::{parse_fresh, parse_key, parse_since, parse_until};
 use crate::following::{End, Start};
-use crate::reads::{Reads, status_of};
+use crate::lines::write_row;
+use crate::reads::{CALLER_HEADER, Reads, status_of};
 use crate::report::{Report, fetch};
 
 const JSON: &str = "application/json";
 const LAST_EVENT_ID: &str = "last-event-id";
-const VERSION_HEADER: &str = "watchd-version";
+const VERSION_HEADER: HeaderName = HeaderName::from_static("watchd-version");
+const BUFFERING_HEADER: HeaderName = HeaderName::from_static("x-accel-buffering");
 /// Short, so that a dashboard soon shows that no coordinator leads.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 /// Holds 1,024 of the longest names, with every byte percent-encoded, and a cursor over them.
@@ -56,6 +58,7 @@ pub fn routes(reads: Reads) -> Router {
         .route("/v1/watch", get(watch).post(watch))
         .route("/v1/scan", get(scan))
         .route("/v1/get", get(get_row))
+        .route("/v1/get-many", get(get_rows).post(get_rows))
         .route("/v1/barrier", get(barrier))
         .route("/v1/status", get(status))
         .route("/v1/openapi.yaml", get(description))
@@ -64,16 +67,21 @@ pub fn routes(reads: Reads) -> Router {
 
 /// Nothing on the way may keep it, or hold it back.
 pub fn answer(content_type: &'static str, body: impl Into<Body>) -> Response {
-    let headers = [
-        (CONTENT_TYPE, content_type),
-        (CACHE_CONTROL, "no-store"),
-        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-    ];
-    (headers, [("x-accel-buffering", "no")], body.into()).into_response()
+    let mut response = Response::new(body.into());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    headers.insert(CACHE_CONTROL, const { HeaderValue::from_static("no-store") });
+    headers.insert(X_CONTENT_TYPE_OPTIONS, const { HeaderValue::from_static("nosniff") });
+    headers.insert(BUFFERING_HEADER, const { HeaderValue::from_static("no") });
+    response
 }
 
 fn at(version: Version, response: Response) -> Response {
     ([(VERSION_HEADER, version.to_string())], response).into_response()
+}
+
+fn caller(headers: &HeaderMap) -> Option<&[u8]> {
+    headers.get(CALLER_HEADER).map(HeaderValue::as_bytes)
 }
 
 /// In HTTP/1.0 a body ends with its connection, so one that was cut short would look whole.
@@ -148,8 +156,8 @@ async fn watch(
         Code::FailedPrecondition => headers.contains_key(LAST_EVENT_ID),
         _ => false,
     };
-    let body = match reads.with_timeout(timeout).watch(grant, query.selections()?, start, end).await
-    {
+    let reads = reads.with_timeout(timeout).on_behalf_of(caller(&headers));
+    let body = match reads.watch(grant, query.selections()?, start, end).await {
         Ok(signals) => body::of_signals(signals, framing, text),
         // An EventSource tries again after a broken stream, and never after a refusal.
         Err(status) if framing == Framing::Events && may_pass(&status) => {
@@ -178,26 +186,60 @@ async fn scan(
     Ok(at(version, answer(Framing::Lines.content_type(), body::of_rows(rows, text))))
 }
 
-async fn get_row(State(reads): State<Reads>, Extension(grant): Caller, uri: Uri) -> Answer {
-    let query = Query::of(&uri, &["table", "key", "text", "fresh", "timeout"])?;
-    let reads = reads.with_timeout(query.timeout()?);
-    let text = query.flag("text")?;
-    let selection = query.selection()?.whole_key(query.required("key", parse_key)?.into());
-    let (version, mut rows) = reads.scan(&grant, selection, fresh(&query)?).await?;
-    Ok(at(
-        version,
-        match body::next_rows(&mut rows, text).await? {
-            Some(row) => answer(JSON, row),
-            None => error_response(&Status::not_found(format!(
-                "there is no such row at version {version}"
-            ))),
-        },
-    ))
+const GET_PARAMETERS: &[&str] = &["table", "key", "text", "fresh", "timeout"];
+
+async fn look_up(
+    reads: &Reads,
+    grant: &Grant,
+    query: &Query,
+    keys: &[KeyValues],
+) -> Result<Lookup, Status> {
+    let table = query.required("table", str::parse)?;
+    reads.with_timeout(query.timeout()?).get(grant, &table, keys, fresh(query)?).await
 }
 
-async fn barrier(State(reads): State<Reads>, uri: Uri) -> Answer {
-    let client = reads.with_timeout(Query::of(&uri, &["timeout"])?.timeout()?).client;
-    let version = client.barrier().await.map_err(status_of)?;
+async fn get_row(State(reads): State<Reads>, Extension(grant): Caller, uri: Uri) -> Answer {
+    let query = Query::of(&uri, GET_PARAMETERS)?;
+    let text = query.flag("text")?;
+    let key = query.required("key", parse_key)?.into();
+    let Lookup { version, rows, .. } = look_up(&reads, &grant, &query, &[key]).await?;
+    let Some(row) = &rows[0] else {
+        let absent = Status::not_found(format!("there is no such row at version {version}"));
+        return Ok(at(version, error_response(&absent)));
+    };
+    let mut json = Vec::with_capacity(2 * row.cells().len());
+    write_row(row, text, &mut json);
+    json.push(b'\n');
+    Ok(at(version, answer(JSON, json)))
+}
+
+async fn get_rows(
+    State(reads): State<Reads>,
+    Extension(grant): Caller,
+    method: Method,
+    uri: Uri,
+    form: Body,
+) -> Answer {
+    let form = if method == Method::POST { read_form(form).await? } else { String::new() };
+    let query = Query::with_form(&uri, &form, GET_PARAMETERS)?;
+    let text = query.flag("text")?;
+    let Lookup { version, rows, .. } = look_up(&reads, &grant, &query, &query.keys()?).await?;
+    let mut json = format!(r#"{{"version":"{version}","rows":["#).into_bytes();
+    for row in &rows {
+        match row {
+            Some(row) => write_row(row, text, &mut json),
+            None => json.extend_from_slice(b"null"),
+        }
+        json.push(b',');
+    }
+    json.pop();
+    json.extend_from_slice(b"]}\n");
+    Ok(at(version, answer(JSON, json)))
+}
+
+async fn barrier(State(reads): State<Reads>, uri: Uri, headers: HeaderMap) -> Answer {
+    let reads = reads.with_timeout(Query::of(&uri, &["timeout"])?.timeout()?);
+    let version = reads.on_behalf_of(caller(&headers)).client.barrier().await.map_err(status_of)?;
     Ok(at(version, answer(JSON, format!("{{\"version\":\"{version}\"}}\n"))))
 }
 

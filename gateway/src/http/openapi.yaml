@@ -46,6 +46,7 @@ paths:
           description: End after the first progress at or past this version, or past `now`.
           schema: { type: string }
         - $ref: "#/components/parameters/timeout"
+        - $ref: "#/components/parameters/caller"
         - name: Last-Event-ID
           in: header
           description: A cursor, which outranks `after` and `since`.
@@ -118,11 +119,45 @@ paths:
           headers: { Watchd-Version: { $ref: "#/components/headers/Version" } }
           content: { application/json: { schema: { $ref: "#/components/schemas/Row" } } }
         default: { $ref: "#/components/responses/Error" }
+  /v1/get-many:
+    get:
+      operationId: getMany
+      summary: The rows with some keys, at one version
+      description: Together they must fit in 64 MiB.
+      parameters:
+        - $ref: "#/components/parameters/table"
+        - name: key
+          in: query
+          required: true
+          description: As for one row, and repeated for each.
+          schema: { type: array, items: { type: string }, minItems: 1, maxItems: 1000 }
+        - $ref: "#/components/parameters/text"
+        - $ref: "#/components/parameters/fresh"
+        - $ref: "#/components/parameters/timeout"
+      responses:
+        "200": { $ref: "#/components/responses/Rows" }
+        default: { $ref: "#/components/responses/Error" }
+    post:
+      operationId: getManyByForm
+      summary: The same, for keys that are too long for a URL
+      requestBody:
+        description: Any of the query parameters of `GET`, in at most 1 MiB.
+        content:
+          application/x-www-form-urlencoded:
+            schema:
+              type: object
+              properties:
+                key: { type: array, items: { type: string }, maxItems: 1000 }
+              additionalProperties: { type: string }
+      responses:
+        "200": { $ref: "#/components/responses/Rows" }
+        default: { $ref: "#/components/responses/Error" }
   /v1/barrier:
     get:
       operationId: barrier
       summary: A version that covers every commit visible before the request
       parameters:
+        - $ref: "#/components/parameters/caller"
         - $ref: "#/components/parameters/timeout"
       responses:
         "200":
@@ -195,7 +230,13 @@ components:
       description: >-
         `linearizable` sees every commit that was visible when the request came. A duration such as `2s`
         sees those from that long before. A version sees at least that one. `any` is consistent, and may be old.
+        A log position such as `0/16B3748@1769851800.250000` sees the commit after which it was taken.
       schema: { type: string, default: linearizable }
+    caller:
+      name: Watchd-Caller
+      in: header
+      description: Any random text. After a barrier, the watches that gave the same text get a progress at once.
+      schema: { type: string }
     timeout:
       name: timeout
       in: query
@@ -207,6 +248,19 @@ components:
       description: The source held exactly this at that version.
       schema: { $ref: "#/components/schemas/Version" }
   responses:
+    Rows:
+      description: For each key in its order, the row, or null if there is none.
+      headers: { Watchd-Version: { $ref: "#/components/headers/Version" } }
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [version, rows]
+            properties:
+              version: { $ref: "#/components/schemas/Version" }
+              rows:
+                type: array
+                items: { oneOf: [{ $ref: "#/components/schemas/Row" }, { type: "null" }] }
     Error:
       description: Why there is no answer.
       content:

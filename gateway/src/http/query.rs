@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::http::Uri;
 use percent_encoding::percent_decode_str;
 use tonic::Status;
-use watchd_sdk::Selection;
+use watchd_sdk::{KeyValues, Selection};
 
 use crate::arguments::{Bounds, Extras, parse_duration, parse_key};
 
@@ -83,6 +83,12 @@ impl Query {
         let bounds = self.bounds()?;
         let extras = Extras { patch: self.flag("patch")?, old: self.flag("old")? };
         Ok(self.all("table").map(|table| extras.add_to(bounds.of(table))).collect())
+    }
+
+    pub fn keys(&self) -> Result<Vec<KeyValues>, Status> {
+        let keys = self.all("key").map(|key| parse_key(key).map(KeyValues::from));
+        keys.collect::<Result<_, _>>()
+            .map_err(|why| Status::invalid_argument(format!("key: {why}")))
     }
 
     pub fn flag(&self, name: &str) -> Result<bool, Status> {

@@ -83,7 +83,7 @@ async fn round(rig: &Rig, changes: u64) -> anyhow::Result<[f64; 3]> {
 pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let changes = rig.scaled(CHANGES);
     let mut figures = ["Backlog to an SDK consumer", "Backlog to `watchd watch`"].map(|work| {
-        Figure::new(work, "changes/s").against("subscription", Aim::at_least(1.0).goal(3.0))
+        Figure::new(work, "changes/s").against("subscription", Aim::at_least(2.0).goal(3.0))
     });
     for _ in 0..rig.rounds {
         let [sdk, command, peer] = round(rig, changes).await?.map(|time| changes as f64 / time);

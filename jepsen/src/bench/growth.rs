@@ -97,6 +97,7 @@ pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
         ),
     ]
     .map(|(work, large, small)| (figure(work, "CPU µs a change"), large, small));
+    shapes[2].0.aim = Some(Aim::at_most(1.2));
 
     let sources = [seed::prepare(rows, false).await?, seed::prepare(rows / 10, false).await?];
     let per_row = async |index: usize| {

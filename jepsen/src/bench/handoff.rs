@@ -140,7 +140,7 @@ pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let cluster = rig.cluster(&postgres, (3, 1)).await?;
     let writer = Writer::start(sql, COMMITS_PER_SECOND);
     let mut planned_gap = Figure::new("No owner in a planned handoff, p99", "ms")
-        .against("one Raft commit", Aim::at_most(10.0).goal(3.0));
+        .against("one Raft commit", Aim::at_most(4.0).goal(3.0));
     let mut crash_gap = Figure::new("No owner after a crash, p99", "ms")
         .against("the lease", Aim::at_most(1.5).goal(1.2));
     let policy = Policy::default();

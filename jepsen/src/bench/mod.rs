@@ -11,14 +11,17 @@ mod delay;
 mod failover;
 mod figure;
 mod footprint;
+mod gets;
 mod growth;
 mod handoff;
+mod http;
 mod isolation;
 mod items;
 mod many_tables;
 mod migration;
 mod partitions;
 mod peers;
+mod quiet_watches;
 mod reads;
 mod relay;
 mod rig;
@@ -69,6 +72,10 @@ pub enum Benchmark {
     IdleWatches,
     /// An owner's read against Redis, and a linearizable read against SELECT
     Reads,
+    /// The server's time for a get over HTTP, against a prepared SELECT and Redis
+    Gets,
+    /// A node's time for HTTP watches of keys that are not written
+    QuietWatches,
     /// A linearizable get beside a table of 1,000 partitions, against one partition
     Partitions,
     /// The time that a range has no owner, against a Raft commit and the lease
@@ -109,6 +116,8 @@ impl Benchmark {
             Self::Fanout => watchers::compare_fanout(rig).await,
             Self::IdleWatches => watchers::compare_memory(rig).await,
             Self::Reads => reads::compare(rig).await,
+            Self::Gets => gets::compare(rig).await,
+            Self::QuietWatches => quiet_watches::measure(rig).await,
             Self::Partitions => partitions::compare(rig).await,
             Self::Handoff => handoff::compare(rig).await,
             Self::Growth => growth::compare(rig).await,

@@ -137,11 +137,11 @@ async fn of_owner(
     postgres: &ScratchPostgres,
     size: (u64, Duration),
 ) -> anyhow::Result<Figure> {
-    let mut redis = Redis::start().await?;
+    let server = Redis::with_items(size.0).await?;
+    let mut redis = server.connect()?;
     let writer = Writer::start(postgres.client().await?, COMMIT_RATES[0]);
-    (1..=size.0).try_for_each(|id| redis.set(id, &format!("{:0100}", id % 1000)))?;
     let mut figure = Figure::new("An owner's read", "reads/s")
-        .against("Redis GET", Aim::at_least(20.0).goal(100.0));
+        .against("Redis GET", Aim::at_least(100.0).goal(200.0));
     let cluster = rig.cluster(postgres, (1, 1)).await?;
     let group =
         cluster.client().await?.group("bench").table::<Item>("t").advertise("owner").join().await?;
@@ -163,7 +163,7 @@ async fn linearizable(
 ) -> anyhow::Result<Figure> {
     let writer = Writer::start(postgres.client().await?, commit_rate);
     let work = format!("{READERS} linearizable reads at once, under {commit_rate} commits/s");
-    let mut figure = Figure::new(work, "reads/s").against("SELECT", Aim::at_least(1.0).goal(5.0));
+    let mut figure = Figure::new(work, "reads/s").against("SELECT", Aim::at_least(2.0).goal(5.0));
     for _ in 0..rig.rounds {
         let cluster = rig.cluster(postgres, (1, 1)).await?;
         let view = cluster.client().await?.view::<Item>("t").await?;

@@ -93,7 +93,8 @@ async fn round(rig: &Rig, rows: u64) -> anyhow::Result<[[f64; 3]; 2]> {
 
 pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let mut figures = WORKLOADS.map(|work| {
-        Figure::new(format!("`sync`: {work}"), "rows/s").against("subscription", Aim::at_least(0.5))
+        Figure::new(format!("`sync`: {work}"), "rows/s")
+            .against("subscription", Aim::at_least(1.0).goal(1.5))
     });
     for _ in 0..rig.rounds {
         let [ours, theirs] = round(rig, rig.scaled(ROWS)).await?;

@@ -96,7 +96,7 @@ async fn fan_out_of_etcd(rig: &Rig, watchers: u64) -> anyhow::Result<f64> {
 pub async fn compare_fanout(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let watchers = rig.scaled(WATCHERS);
     let mut figure = Figure::new("Many watchers of one range", "events per CPU second")
-        .against("etcd", Aim::at_least(1.0).goal(5.0));
+        .against("etcd", Aim::at_least(2.0).goal(5.0));
     for _ in 0..rig.rounds {
         let [_, with_source] = fan_out(rig, watchers).await?;
         figure.add_pair(with_source, fan_out_of_etcd(rig, watchers).await?);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::error::Error as _;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use watchd_proto::pb::data_service_client::DataServiceClient;
 use watchd_proto::transport::{LEADER_HEADER, endpoint};
 use watchd_proto::{Topology, TopologyReceiver, pb};
 
+use super::local::LocalNode;
 use crate::dial::{Channel, denial, is_untrusted};
 
 /// For one call to one coordinator. A proposal is given up there a little sooner.
@@ -64,6 +65,8 @@ struct Shared {
     problem: Mutex<Option<String>>,
     /// Why a seed and we do not accept one another, if the last round over them all showed that.
     refusal: Mutex<Option<String>>,
+    /// Weak, since the node has this link.
+    local: OnceLock<Weak<dyn LocalNode>>,
 }
 
 /// The message of a failed call, with the root cause of a transport error.
@@ -101,6 +104,7 @@ impl Link {
             leader: Mutex::default(),
             problem: Mutex::default(),
             refusal: Mutex::default(),
+            local: OnceLock::new(),
         });
         let follower = tokio::spawn(shared.clone().follow_topology());
         Ok(Self { shared, channels, _follower: Arc::new(AbortOnDropHandle::new(follower)) })
@@ -116,6 +120,15 @@ impl Link {
     /// Also tries these coordinators, until a topology names the present ones.
     pub fn recall(&self, coordinators: Vec<String>) {
         *self.shared.recalled.lock() = coordinators;
+    }
+
+    /// Only the first call counts.
+    pub fn set_local(&self, node: Weak<dyn LocalNode>) {
+        _ = self.shared.local.set(node);
+    }
+
+    pub fn local(&self) -> Option<Arc<dyn LocalNode>> {
+        self.shared.local.get()?.upgrade()
     }
 
     /// The newest topology heard of. Its revision is zero until one has been.

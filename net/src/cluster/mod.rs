@@ -3,10 +3,12 @@
 
 mod admin;
 mod link;
+mod local;
 mod retry;
 mod session;
 
 pub use self::admin::operate;
 pub use self::link::{BadEndpoint, CALL_TIMEOUT, Dial, Link, Upstream, explain, within};
+pub use self::local::LocalNode;
 pub use self::retry::{AttemptError, ClusterError, Retry, WaitReason};
 pub use self::session::Session;

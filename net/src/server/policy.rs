@@ -27,7 +27,7 @@ pub fn of(path: &str) -> (Permission, RpcKind) {
         ("/healthz" | "/readyz", "") => (Permission::Nothing, Call),
         ("/metrics" | "/", "") | ("dashboard", _) | ("v1", "status") => (Permission::Monitor, Call),
         ("v1", "openapi.yaml") => (Permission::Token, Call),
-        ("v1", "watch" | "scan" | "get") => (Permission::Read, Stream),
+        ("v1", "watch" | "scan" | "get" | "get-many") => (Permission::Read, Stream),
         ("v1", "barrier") => (Permission::Read, Call),
         ("watchd.v1.GatewayService", "Watch" | "Scan") => (Permission::Read, Stream),
         ("watchd.v1.GatewayService", "Barrier") => (Permission::Read, Call),
@@ -39,7 +39,7 @@ pub fn of(path: &str) -> (Permission, RpcKind) {
         ("watchd.v1.DataService", "Snapshot" | "Watch" | "LostEvents") => {
             (Permission::Read, Stream)
         }
-        ("watchd.v1.DataService", "Barrier" | "CheckSighting" | "Sample" | "Seek") => {
+        ("watchd.v1.DataService", "Barrier" | "CheckSighting" | "Get" | "Sample" | "Seek") => {
             (Permission::Read, Call)
         }
         ("watchd.v1.DataService", "Verify") => (Permission::Admin, Stream),

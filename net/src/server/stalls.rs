@@ -18,6 +18,7 @@ use prometheus::IntCounter;
 use tokio_util::sync::CancellationToken;
 
 const BUDGET_MIB: usize = 256;
+const BRIEF_BYTES_MAX: u64 = 16 << 10;
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A stream has stalled once its client has taken nothing for this many intervals.
 const STALLED_TICKS: u32 = 2;
@@ -44,11 +45,16 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Execut
 /// About what a stalled stream of this path holds. Zero for those that have a limit of their own.
 fn held_mib(path: &str) -> usize {
     match path {
-        "/v1/watch" | "/v1/scan" | "/v1/get" => 3,
+        "/v1/watch" | "/v1/scan" | "/v1/get" | "/v1/get-many" => 3,
         "/watchd.v1.GatewayService/Watch" | "/watchd.v1.GatewayService/Scan" => 3,
         "/watchd.v1.DataService/Watch" => 1,
         _ => 0,
     }
+}
+
+/// Whether it is all there and leaves in one write, so that it cannot stall or outlive a token.
+pub fn is_brief(body: &Body) -> bool {
+    http_body::Body::size_hint(body).exact().is_some_and(|bytes| bytes <= BRIEF_BYTES_MAX)
 }
 
 pub struct Stalls {
@@ -80,7 +86,7 @@ impl Stalls {
         let held_mib = held_mib(path);
         let stalls = self.clone();
         move |body| {
-            if held_mib == 0 {
+            if held_mib == 0 || is_brief(&body) {
                 return body;
             }
             let task = SENDING_TASK.get();

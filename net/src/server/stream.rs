@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tonic::Status;
 
 use super::Grant;
+use super::stalls::is_brief;
 
 /// One token, for as long as its grant stays the same.
 pub struct Account {
@@ -76,6 +77,9 @@ impl Drop for StreamPermit {
 
 impl StreamPermit {
     pub fn wrap(self, body: Body, is_grpc: bool) -> Body {
+        if is_brief(&body) && self.0.why_closed.get().is_none() {
+            return body;
+        }
         let stream = Arc::new(Mutex::new(OpenStream { body: Some(body), waker: None }));
         self.0.streams.lock().insert(Arc::as_ptr(&stream).addr(), stream.clone());
         Body::new(Revocable { stream, permit: self, is_grpc, has_ended: false })

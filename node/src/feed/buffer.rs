@@ -12,6 +12,8 @@ use watchd_source::{LargeTransaction, Part, Positions, SourceError, Spill, Spill
 
 /// What nodes still need beyond this goes to disk.
 pub(super) const MEMORY_BYTES_MAX: usize = 32 << 20;
+/// For a node that is further behind, the callers' watches hear of the barriers with all the others.
+const BARRIERS_KEPT: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FeedError {
@@ -83,8 +85,10 @@ pub(super) struct State {
     first_in_memory: u64,
     pub memory_bytes: usize,
     pub tables: Arc<pb::FeedTables>,
-    /// The newest barrier, and who asked for it.
-    barrier: (Lsn, Arc<[u64]>),
+    /// The newest barriers, and who asked for each.
+    barriers: VecDeque<(Lsn, Arc<[u64]>)>,
+    /// How many there have been.
+    pub barrier_count: u64,
     /// What follows `head`.
     pub preview: Option<pb::Preview>,
     /// As in a checkpoint.
@@ -144,8 +148,6 @@ pub(super) struct Slice {
     pub through: Lsn,
     pub last_commit: pb::Commit,
     pub tables: Arc<pb::FeedTables>,
-    /// Who asked for the newest barrier, if it is in here.
-    pub callers: Vec<u64>,
 }
 
 impl Feed {
@@ -167,7 +169,8 @@ impl Feed {
             first_in_memory: 0,
             memory_bytes: 0,
             tables: Arc::default(),
-            barrier: Default::default(),
+            barriers: VecDeque::new(),
+            barrier_count: 0,
             preview: None,
             earlier_runs: BTreeMap::new(),
             is_closed: false,
@@ -229,7 +232,8 @@ impl Feed {
     pub fn append(&self, append: Append) -> Result<(), FeedError> {
         let Append { large, changes, through, last_commit, barrier } = append;
         self.change(|state| {
-            assert!(through > state.head, "the feed must not go back");
+            assert!(through >= state.head, "the feed must not go back");
+            assert!(through > state.head || changes.is_empty(), "a change is appended once");
             assert!(Lsn(last_commit.lsn) <= through, "a transaction is appended whole");
             if let Some(LargeTransaction { tables, parts }) = large {
                 for part in parts {
@@ -241,7 +245,9 @@ impl Feed {
             state.head = through;
             state.last_commit = last_commit;
             if let Some(barrier) = barrier {
-                state.barrier = barrier;
+                state.barrier_count += 1;
+                state.barriers.push_back(barrier);
+                state.barriers.drain(..state.barriers.len().saturating_sub(BARRIERS_KEPT));
             }
             if !changes.is_empty() {
                 state.memory_bytes += changes.bytes().len();
@@ -296,9 +302,18 @@ impl Feed {
             Some(last) if !caught_up => (last.through, last.last_commit),
             _ => (state.head, state.last_commit),
         };
-        let (barrier, callers) = &state.barrier;
-        let callers =
-            if after < *barrier && *barrier <= through { callers.to_vec() } else { Vec::new() };
-        Ok(Slice { chunks, through, last_commit, tables: state.tables.clone(), callers })
+        Ok(Slice { chunks, through, last_commit, tables: state.tables.clone() })
+    }
+
+    /// Who asked for the barriers through `through`, after the first `count`. It counts those too.
+    pub(super) fn callers(&self, count: &mut u64, through: Lsn) -> Vec<u64> {
+        let state = self.state.lock();
+        let forgotten = state.barrier_count - state.barriers.len() as u64;
+        *count = forgotten.max(*count);
+        let new = state.barriers.range((*count - forgotten) as usize..);
+        let reached = new.take_while(|(at, _)| *at <= through).inspect(|_| *count += 1);
+        BTreeSet::from_iter(reached.flat_map(|(_, callers)| &**callers).copied())
+            .into_iter()
+            .collect()
     }
 }

@@ -60,6 +60,8 @@ pub struct Subscription {
     next_chunk: u64,
     /// Where the last preview that was looked at began.
     previewed_after: Option<Lsn>,
+    /// How many of the feed's barriers the node has been told of.
+    barrier_count: u64,
     /// As last announced.
     tables: Arc<pb::FeedTables>,
     reads_layouts: bool,
@@ -88,6 +90,7 @@ impl Subscription {
             applied: subscribe.applied.clone(),
             through,
             previewed_after: None,
+            barrier_count: state.barrier_count,
             next_chunk: state.chunk_after(through),
             tables: state.tables.clone(),
             reads_layouts: subscribe.reads_layouts,
@@ -119,14 +122,25 @@ impl Subscription {
         let slice = feed.slice(self.next_chunk, self.through, takes)?;
         let has_new_tables = !Arc::ptr_eq(&self.tables, &slice.tables);
         let is_quiet = slice.chunks.is_empty() && slice.through <= self.through && !has_new_tables;
-        if is_quiet && !is_heartbeat_due {
+        let callers = feed.callers(&mut self.barrier_count, slice.through);
+        if is_quiet && callers.is_empty() && !is_heartbeat_due {
             return Ok(Vec::from_iter(self.preview(feed)));
         }
         let mut events = BatchBuilder::default();
+        let mut changed = BTreeSet::new();
         for chunk in &slice.chunks {
             match self.deferred_tables(chunk) {
-                Some(tables) => self.leave_behind(tables, chunk.through),
-                None => self.copy(chunk, self.through, |it| !self.is_lagging(it), &mut events)?,
+                Some(tables) => {
+                    changed.extend(tables);
+                    self.leave_behind(tables, chunk.through);
+                }
+                None => {
+                    let is_wanted = |table| {
+                        changed.insert(table);
+                        !self.is_lagging(table)
+                    };
+                    self.copy(chunk, self.through, is_wanted, &mut events)?;
+                }
             }
             self.next_chunk += 1;
         }
@@ -135,7 +149,9 @@ impl Subscription {
         let mut messages = self.messages(events.finish());
         let last = messages.last_mut().expect("even an empty batch has a piece");
         last.last_commit = Some(slice.last_commit);
-        last.callers = slice.callers;
+        last.callers = callers;
+        // New tables may end a hold, and so let earlier changes through.
+        last.changed = (!has_new_tables).then(|| changed_tables(&changed));
         messages[0].tables = has_new_tables.then(|| self.announcement());
         Ok(messages)
     }
@@ -171,9 +187,12 @@ impl Subscription {
         if planted!(PartialTransaction) {
             lag.through = slice.chunks.iter().map(Chunk::end).fold(lag.through, Lsn::max);
         }
+        let changed = changed_tables(&lag.tables);
         self.lags.extend((lag.next_chunk < self.next_chunk).then_some(lag));
         let mut messages = self.messages(events.finish());
-        messages.last_mut().expect("even an empty batch has a piece").wants_receipt = true;
+        let last = messages.last_mut().expect("even an empty batch has a piece");
+        last.wants_receipt = true;
+        last.changed = Some(changed);
         Ok(messages)
     }
 
@@ -216,7 +235,7 @@ impl Subscription {
         &self,
         chunk: &Chunk,
         after: Lsn,
-        is_wanted: impl Fn(TableId) -> bool,
+        mut is_wanted: impl FnMut(TableId) -> bool,
         events: &mut BatchBuilder,
     ) -> Result<(), FeedError> {
         for frame in chunk.load()?.frames() {
@@ -275,6 +294,10 @@ impl Subscription {
         tables.unobserved.retain(|table, _| is_wanted(*table));
         tables
     }
+}
+
+fn changed_tables(tables: &BTreeSet<TableId>) -> pb::ChangedTables {
+    pb::ChangedTables { tables: tables.iter().map(|table| table.0).collect() }
 }
 
 /// What is left of a message. The first chunk always fits.

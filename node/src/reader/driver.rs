@@ -16,8 +16,8 @@ use watchd_net::{Backoff, clock};
 use watchd_proto::pb::update_source_request::Update;
 use watchd_proto::{History, TableId, Topology, pb};
 use watchd_source::{
-    Attached, ChangeStream, Claim, Claimant, Connection, Continuity, Disputes, Result, Session,
-    Source, SourceError, Spill,
+    Attached, BarrierKind, Catalog, ChangeStream, Claim, Claimant, Connection, Continuity,
+    Disputes, Result, Session, Source, SourceError, Spill,
 };
 
 use super::comparisons::Comparisons;
@@ -58,6 +58,7 @@ enum Answer {
     Event(Event),
     Connected(Continuity, Box<dyn Connection>),
     Attached(History, Attached, Arc<Spill>),
+    Sampled(u64, Catalog),
     Nothing,
 }
 
@@ -99,10 +100,19 @@ impl Attachment {
             }
             _ = self.barrier_requests.recv_many(callers, BARRIERS_WAITING_MAX), if reader.wants_barrier() => {
                 role.expect().health().barrier_began_at = Some(Instant::now());
-                let callers = BTreeSet::from_iter(callers.iter().map(|(caller, _)| *caller));
-                Event::Streaming(StreamingEvent::BarrierRequested { callers: callers.into_iter().collect() })
+                Event::Streaming(one_barrier_for(callers))
             }
         }
+    }
+}
+
+fn one_barrier_for(waiting: &[BarrierRequest]) -> StreamingEvent {
+    let requests = || waiting.iter().map(|(request, _)| request);
+    let callers = requests().flat_map(|it| it.other_callers.iter().chain([&it.caller])).copied();
+    let may_sample = requests().all(|request| request.may_sample);
+    StreamingEvent::BarrierRequested {
+        callers: BTreeSet::from_iter(callers).into_iter().collect(),
+        kind: if may_sample { BarrierKind::Sample } else { BarrierKind::Commit },
     }
 }
 
@@ -146,6 +156,10 @@ impl Driver {
                 Err(error) => Event::Failed(error),
                 Ok(Answer::Event(event)) => event,
                 Ok(Answer::Nothing) => continue,
+                Ok(Answer::Sampled(id, catalog)) => {
+                    self.flush_barrier(id);
+                    Event::Streaming(StreamingEvent::BarrierWritten(catalog))
+                }
                 Ok(Answer::Connected(continuity, connection)) => {
                     self.connection = Some(connection);
                     Event::Connected(continuity)
@@ -183,6 +197,16 @@ impl Driver {
 
     fn call(&self, call: impl Future<Output = Result<Answer>> + Send + 'static) {
         self.calls.push(call.boxed());
+    }
+
+    fn flush_barrier(&self, id: u64) {
+        let session = self.attachment.as_ref().expect("the reader has attached").session.clone();
+        let role = self.current.expect();
+        self.call(async move {
+            let flushed = session.flush_barrier(id).await;
+            flushed.inspect_err(|error| role.note_barrier(Some(error)))?;
+            Ok(Answer::Nothing)
+        });
     }
 
     fn claim(&self, topology: &Topology) -> Claim {
@@ -310,8 +334,11 @@ impl Driver {
                 tokio::task::yield_now().await;
                 Ok(StreamingEvent::CatalogRead(session.read_catalog(scope).await?).into())
             }),
-            StreamingEffect::WriteBarrier(id) => self.call(async move {
-                let written = session.write_barrier(id).await;
+            StreamingEffect::WriteBarrier(id, kind @ BarrierKind::Sample) => self.call(
+                async move { Ok(Answer::Sampled(id, session.write_barrier(id, kind).await?)) },
+            ),
+            StreamingEffect::WriteBarrier(id, kind) => self.call(async move {
+                let written = session.write_barrier(id, kind).await;
                 role.note_barrier(written.as_ref().err());
                 Ok(StreamingEvent::BarrierWritten(written?).into())
             }),

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use watchd_proto::pb::update_source_request::Update;
 use watchd_proto::{Epoch, History, Lease, Lsn, SessionId, TableId, TableName, Topology, pb};
 use watchd_source::{
-    Backlog, Catalog, Continuity, Disputes, Positions, Scope, SourceError, StreamEvent,
-    TableDescription, TrackedTable,
+    Backlog, BarrierKind, Catalog, Continuity, Disputes, Positions, Scope, SourceError,
+    StreamEvent, TableDescription, TrackedTable,
 };
 
 use super::plan::Plan;
@@ -44,6 +44,7 @@ pub enum StreamingEvent {
     /// Only while [`super::Reader::wants_barrier`]. These clients wait for one.
     BarrierRequested {
         callers: Arc<[u64]>,
+        kind: BarrierKind,
     },
     CatalogRead(Catalog),
     BarrierWritten(Catalog),
@@ -99,7 +100,7 @@ pub enum StreamingEffect {
     /// [`StreamingEvent::CatalogRead`]
     ReadCatalog(Scope),
     /// [`StreamingEvent::BarrierWritten`]
-    WriteBarrier(u64),
+    WriteBarrier(u64, BarrierKind),
     /// [`StreamingEvent::Disputed`], if any table is.
     Track(Vec<TrackedTable>),
     SkipMisfit,

@@ -9,6 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 use watchd_net::clock;
 use watchd_net::cluster::Link;
+use watchd_proto::transport::OTHER_CALLERS_MAX;
 use watchd_proto::{Epoch, History, Lease, Lsn, TableId, pb};
 use watchd_source::{Claimant, Session, SourceError, SourceStatus};
 
@@ -22,8 +23,7 @@ const BARRIER_RETRY: Duration = Duration::from_secs(10);
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(1);
 pub const BARRIERS_WAITING_MAX: usize = 16_384;
 
-/// With the caller's number.
-pub type BarrierRequest = (u64, oneshot::Sender<pb::BarrierResponse>);
+pub type BarrierRequest = (pb::BarrierRequest, oneshot::Sender<pb::BarrierResponse>);
 
 /// This node's role, while it has one.
 #[derive(Default)]
@@ -159,8 +159,15 @@ impl Role {
         health.measured_at = Instant::now();
     }
 
-    pub async fn barrier(&self, caller: u64) -> Result<pb::BarrierResponse, Status> {
-        let (request, answer) = oneshot::channel();
+    pub async fn barrier(
+        &self,
+        request: pb::BarrierRequest,
+    ) -> Result<pb::BarrierResponse, Status> {
+        if request.other_callers.len() > OTHER_CALLERS_MAX {
+            let advice = format!("name at most {OTHER_CALLERS_MAX} other callers");
+            return Err(Status::invalid_argument(advice));
+        }
+        let (reply, answer) = oneshot::channel();
         let OpenFeed { barriers, session, .. } = self.feed()?;
         if let Some(session) = session.upgrade().filter(|_| !self.has_lease()) {
             tokio::time::timeout(CONFIRMATION_TIMEOUT, session.confirm_primary()).await.map_err(|_| {
@@ -170,7 +177,7 @@ impl Role {
                 )
             })?;
         }
-        if let Err(mpsc::error::TrySendError::Full(_)) = barriers.try_send((caller, request)) {
+        if let Err(mpsc::error::TrySendError::Full(_)) = barriers.try_send((request, reply)) {
             let full = format!("{BARRIERS_WAITING_MAX} barriers are waiting already");
             return Err(Status::resource_exhausted(full));
         }
@@ -189,7 +196,7 @@ impl Role {
         if failures > 1 {
             tokio::time::sleep(BARRIER_RETRY).await;
         }
-        _ = self.barrier(0).await;
+        _ = self.barrier(pb::BarrierRequest::default()).await;
     }
 
     pub fn comparisons(&self) -> Vec<pb::Load> {

@@ -14,8 +14,8 @@ use watchd_proto::{
 };
 use watchd_source::memory::MemorySource;
 use watchd_source::{
-    Backlog, Barrier, Catalog, Continuity, Promotion, Source, SourceError, StreamEvent,
-    Transactions,
+    Backlog, Barrier, BarrierKind, Catalog, Continuity, Promotion, Source, SourceError,
+    StreamEvent, Transactions,
 };
 
 use super::*;
@@ -189,7 +189,9 @@ impl Script {
                 durable: Lsn(number("durable")),
             }),
             "barrier-requested" => {
-                streaming(StreamingEvent::BarrierRequested { callers: Arc::default() })
+                let is_sample = case.args.contains_key("sample");
+                let kind = if is_sample { BarrierKind::Sample } else { BarrierKind::Commit };
+                streaming(StreamingEvent::BarrierRequested { callers: Arc::default(), kind })
             }
             "barrier-written" => streaming(StreamingEvent::BarrierWritten(catalog())),
             other => panic!("no command is named {other}"),

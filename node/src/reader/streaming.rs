@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use watchd_proto::{History, Lsn, Moment, TableId, Topology, Version, pb};
 use watchd_source::{
-    Catalog, DecodeFingerprint, Disputes, Scope, SourceError, StreamEvent, Transactions,
+    BarrierKind, Catalog, DecodeFingerprint, Disputes, Scope, SourceError, StreamEvent,
+    Transactions,
 };
 
 use super::acknowledgement::Acknowledgement;
@@ -90,6 +91,7 @@ enum Pause {
 
 struct Barrier {
     callers: Arc<[u64]>,
+    kind: BarrierKind,
     /// Once it is written: its id, and what the check beside it found.
     written: Option<(u64, pb::BarrierResponse)>,
 }
@@ -191,9 +193,9 @@ impl Streaming {
     fn take_in(&mut self, now: Moment, event: Event) -> Result<(), SourceError> {
         match event {
             Event::Stream(event) => self.read_stream(now, event),
-            Event::BarrierRequested { callers } => {
+            Event::BarrierRequested { callers, kind } => {
                 assert!(self.wants_barrier(), "barriers are written one at a time");
-                self.barrier = Some(Barrier { callers, written: None });
+                self.barrier = Some(Barrier { callers, kind, written: None });
             }
             Event::CatalogRead(catalog) => self.end_check(now, catalog)?,
             Event::BarrierWritten(catalog) => {
@@ -283,18 +285,23 @@ impl Streaming {
         let mut callers = None;
         let mut answer = None;
         if let Some(seen) = read.barrier
-            && let Some(Barrier { callers: waiting, written: Some((_, response)) }) = (self.barrier)
+            && let Some(Barrier { callers: waiting, written: Some((_, response)), .. }) = (self
+                .barrier)
                 .take_if(|barrier| barrier.written.as_ref().is_some_and(|(id, _)| *id == seen.id))
         {
             callers = Some((seen.position, waiting));
             let version = Some(Version { history: self.history, lsn: seen.position }.into());
             answer = Some(pb::BarrierResponse { version, unseen: seen.invisible, ..response });
         }
-        if read.through > self.head {
+        let has_advanced = read.through > self.head;
+        if has_advanced {
             self.head = read.through;
             self.last_commit = read.last_commit.unwrap_or(self.last_commit);
             self.budget_floor = read.budget_floor;
             self.schedule.note_advance();
+        }
+        // A barrier that wrote nothing can be at the head, of which its callers may not have heard yet.
+        if has_advanced || callers.is_some() {
             self.effects.push(Effect::Append(Append {
                 large: read.large.map(|large| *large),
                 changes: read.changes,
@@ -339,9 +346,16 @@ impl Streaming {
     }
 
     fn start_check(&mut self, now: Moment) {
-        let is_barrier_due = self.pause.is_none()
-            && self.barrier.as_ref().is_some_and(|barrier| barrier.written.is_none())
-            && self.is_confirmed(now);
+        let unwritten = self.barrier.as_ref().filter(|barrier| barrier.written.is_none());
+        let may_begin = |kind: &BarrierKind| match self.pause {
+            None => true,
+            // A sample is as quick as the check that these changes wait for.
+            Some(Pause::Unchecked(_)) => *kind == BarrierKind::Sample,
+            Some(Pause::Misfit(_)) => false,
+        };
+        let barrier = unwritten.map(|barrier| barrier.kind).filter(may_begin);
+        let barrier = barrier.filter(|_| self.is_confirmed(now));
+        let is_barrier_due = barrier.is_some();
         let misfit = match self.pause {
             Some(Pause::Misfit(check_at)) => Some(check_at),
             _ => None,
@@ -358,9 +372,9 @@ impl Streaming {
             self.tracker.end_comparison(table, outcome);
         }
         self.barriers_written += u64::from(is_barrier_due);
-        self.effects.push(match is_barrier_due {
-            true => Effect::WriteBarrier(self.barriers_written),
-            false => Effect::ReadCatalog(scope),
+        self.effects.push(match barrier {
+            Some(kind) => Effect::WriteBarrier(self.barriers_written, kind),
+            None => Effect::ReadCatalog(scope),
         });
         self.check = Some(Check { began: now, scope, topology: self.topology.clone() });
     }

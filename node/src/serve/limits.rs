@@ -10,8 +10,11 @@ use crate::comparison::COMPARISONS_MAX;
 const WATCHES_MAX: usize = 100_000;
 /// Each pins the store's files for as long as its client takes.
 const SNAPSHOTS_MAX: usize = 1024;
+/// Those that wait for the node to reach a version.
+const GETS_MAX: usize = 16_384;
 
 pub struct ConcurrencyLimits {
+    pub gets: Limit,
     pub watches: Limit,
     pub snapshots: Limit,
     pub comparisons: Limit,
@@ -21,6 +24,7 @@ impl Default for ConcurrencyLimits {
     fn default() -> Self {
         let limit = |what, most| Limit { free: Arc::new(Semaphore::new(most)), what, most };
         Self {
+            gets: limit("gets", GETS_MAX),
             watches: limit("watches", WATCHES_MAX),
             snapshots: limit("snapshots", SNAPSHOTS_MAX),
             comparisons: limit("verifications", COMPARISONS_MAX),

@@ -1,6 +1,8 @@
 //! A node's gRPC services.
 
 mod checksum;
+mod choose;
+mod get;
 mod lanes;
 mod limits;
 mod lost_events;

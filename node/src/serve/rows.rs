@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 use tonic::Status;
-use watchd_proto::{Layout, Lsn, Merge, Position, Shape, Span, TableId, Version, pb};
+use watchd_proto::{Lsn, Merge, Position, Shape, Span, TableId, Version, pb};
 
+use super::choose::Chosen;
 use super::replicas::{Audience, LocalReplicas};
 use super::resyncs::Resyncs;
 use crate::outbox::Outbox;
@@ -16,16 +17,6 @@ use crate::store::{Piece, Pinned, repairs_of};
 /// Batches of rows that are read at once, for all snapshots together.
 const TURNS: usize = 2;
 const SAMPLE_KEYS: usize = 128;
-
-/// What a snapshot sends.
-struct Chosen<'a> {
-    pinned: Pinned<'a>,
-    layout: Arc<Layout>,
-    /// For each span.
-    pieces: Vec<Vec<Piece>>,
-    /// Without its schema.
-    start: pb::SnapshotStart,
-}
 
 pub struct RowSender {
     replicas: Arc<LocalReplicas>,
@@ -65,71 +56,6 @@ impl RowSender {
         Ok(())
     }
 
-    /// The rows from before a hold or a break, if they will do and there are no better.
-    fn choose_frozen(
-        &self,
-        spans: &[Span],
-        at_least: Version,
-        frozen: pb::Frozen,
-    ) -> Option<Chosen<'_>> {
-        let store = &self.replicas.store;
-        let frontier = store.frontier();
-        let table = spans[0].table;
-        let rows = frontier
-            .frozen
-            .get(&table)
-            .filter(|rows| at_least.lsn == Lsn(0) || rows.version >= at_least)?;
-        let is_current = frontier.history == at_least.history
-            && frontier.visible(table) == frontier.reached(table)
-            && frontier.partly_applied(table).is_none()
-            && spans.iter().all(|span| store.replicas().cover(span).is_some());
-        if frozen == pb::Frozen::Unspecified || (frozen == pb::Frozen::Allowed && is_current) {
-            return None;
-        }
-        let start = pb::SnapshotStart {
-            lsn: rows.version.lsn.0,
-            sighting: rows.sighting,
-            frozen_history: rows.version.history.0,
-            ..Default::default()
-        };
-        let pieces = spans.iter().map(|span| rows.cover(span)).collect::<Option<_>>()?;
-        Some(Chosen { pinned: store.pin_frozen(rows), layout: rows.layout.clone(), pieces, start })
-    }
-
-    /// Between two large transactions, a table's rows may be whole too briefly to be pinned.
-    async fn await_frozen(
-        &self,
-        spans: &[Span],
-        at_least: Version,
-        frozen: pb::Frozen,
-    ) -> Option<Chosen<'_>> {
-        let mut frontiers = self.replicas.store.frontiers();
-        while frontiers.changed().await.is_ok() {
-            if let Some(chosen) = self.choose_frozen(spans, at_least, frozen) {
-                return Some(chosen);
-            }
-        }
-        None
-    }
-
-    async fn choose_current(
-        &self,
-        spans: &[Span],
-        at_least: Version,
-    ) -> Result<Chosen<'_>, Status> {
-        let pieces = spans.iter().map(|span| self.replicas.pieces_of(span, at_least.lsn));
-        let pieces = pieces.collect::<Result<Vec<_>, _>>()?;
-        let (pinned, layout, frontier) =
-            self.replicas.pin(&pieces.concat(), at_least, Audience::Consumer).await?;
-        let start = pb::SnapshotStart {
-            lsn: pinned.lsn.0,
-            sighting: frontier.sighting(),
-            observed_lsn: frontier.observed_from(spans[0].table, pinned.lsn).0,
-            ..Default::default()
-        };
-        Ok(Chosen { pinned, layout, pieces, start })
-    }
-
     pub(super) async fn send_snapshot(
         &self,
         request: pb::SnapshotRequest,
@@ -147,19 +73,7 @@ impl RowSender {
         let table = TableId(request.spans[0].table);
         let spans = Vec::from_iter(request.spans.into_iter().map(Span::from));
         let Chosen { pinned, layout, pieces, start } =
-            match self.choose_frozen(&spans, at_least, frozen) {
-                Some(chosen) => chosen,
-                None if frozen == pb::Frozen::Required => {
-                    return Err(Status::unavailable(
-                        "another node is repairing the table, and this one has no rows from before",
-                    ));
-                }
-                None => tokio::select! {
-                    biased;
-                    chosen = self.choose_current(&spans, at_least) => chosen?,
-                    Some(chosen) = self.await_frozen(&spans, at_least, frozen) => chosen,
-                },
-            };
+            self.replicas.choose(&spans, at_least, frozen).await?;
         self.resyncs.note(reason, table, &layout, &self.replicas.link.topology());
         let _log = self.replicas.store.log_pins.pin(table, pinned.lsn);
         let shape = layout.at(Position::end_of(pinned.lsn));

@@ -8,17 +8,18 @@ use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
+use watchd_net::cluster::LocalNode;
 use watchd_net::server::Grant;
 use watchd_proto::pb::cluster_service_server::{ClusterService, ClusterServiceServer};
 use watchd_proto::pb::data_service_server::{DataService, DataServiceServer};
 use watchd_proto::pb::peer_service_server::{PeerService, PeerServiceServer};
-use watchd_proto::{TableId, pb};
+use watchd_proto::{TableId, Topology, pb};
 
 use super::limits::ConcurrencyLimits;
 use super::replicas::{LocalReplicas, with_headway};
 use super::rows::RowSender;
 use super::watch::Watcher;
-use super::{checksum, lost_events, seek, verify};
+use super::{checksum, get, lost_events, seek, verify};
 use crate::comparison::Comparer;
 use crate::follower::FeedContact;
 use crate::lease::Leases;
@@ -39,8 +40,8 @@ async fn begun<T: Send + 'static>(mut messages: Stream<T>) -> Reply<Stream<T>> {
     Ok(Response::new(stream::iter(first.map(Ok)).chain(messages).boxed()))
 }
 
-#[derive(Clone)]
 pub struct Service {
+    pub name: String,
     pub replicas: Arc<LocalReplicas>,
     pub rows: Arc<RowSender>,
     pub limits: Arc<ConcurrencyLimits>,
@@ -54,11 +55,14 @@ pub struct Service {
 }
 
 impl Service {
+    /// Also offers it to the gateway, through the link that they share.
     pub fn add_to(self, routes: Routes) -> Routes {
+        let this = Arc::new(self);
+        this.replicas.link.set_local(Arc::<Self>::downgrade(&this));
         routes
-            .add_service(ClusterServiceServer::new(self.clone()))
-            .add_service(DataServiceServer::new(self.clone()))
-            .add_service(PeerServiceServer::new(self))
+            .add_service(ClusterServiceServer::from_arc(this.clone()))
+            .add_service(DataServiceServer::from_arc(this.clone()))
+            .add_service(PeerServiceServer::from_arc(this))
     }
 
     fn check_spans<'a, T>(
@@ -70,6 +74,29 @@ impl Service {
             return Err(Status::invalid_argument(format!("name from 1 to {SPANS_MAX} spans")));
         }
         Grant::of(request)?.check_read(&self.replicas.link.topology(), spans)
+    }
+}
+
+#[tonic::async_trait]
+impl LocalNode for Service {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn is_fed(&self, topology: &Topology) -> bool {
+        !self.contact.is_cut_off(topology)
+    }
+
+    async fn get(
+        &self,
+        request: pb::GetRequest,
+    ) -> Result<(pb::GetResponse, Arc<pb::Schema>), Status> {
+        let _permit = self.limits.gets.take()?;
+        get::serve(&self.replicas, request).await
+    }
+
+    async fn barrier(&self, request: pb::BarrierRequest) -> Result<pb::BarrierResponse, Status> {
+        self.role.get()?.barrier(request).await
     }
 }
 
@@ -130,7 +157,18 @@ impl DataService for Service {
         .await
     }
 
+    async fn get(&self, request: Request<pb::GetRequest>) -> Reply<pb::GetResponse> {
+        let spans = Vec::from_iter(get::spans_of(request.get_ref()).into_iter().map(Into::into));
+        self.check_spans(&request, spans.iter().map(Some))?;
+        let (mut response, schema) = LocalNode::get(self, request.into_inner()).await?;
+        response.start.get_or_insert_default().schema = Some(Arc::unwrap_or_clone(schema));
+        Ok(Response::new(response))
+    }
+
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Reply<Self::WatchStream> {
+        if request.get_ref().merged_tables.len() > SPANS_MAX {
+            return Err(Status::invalid_argument(format!("name at most {SPANS_MAX} tables")));
+        }
         self.check_spans(
             &request,
             request.get_ref().spans.iter().map(|watched| watched.span.as_ref()),
@@ -150,7 +188,7 @@ impl DataService for Service {
     }
 
     async fn barrier(&self, request: Request<pb::BarrierRequest>) -> Reply<pb::BarrierResponse> {
-        self.role.get()?.barrier(request.get_ref().caller).await.map(Response::new)
+        LocalNode::barrier(self, request.into_inner()).await.map(Response::new)
     }
 
     async fn check_sighting(

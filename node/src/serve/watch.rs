@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
+use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
 use tonic::Status;
 use watchd_proto::faults::wall_clock;
@@ -20,7 +20,7 @@ use super::lanes::{LanePlan, Refusal, Wanted};
 use super::replicas::{LocalReplicas, discarded, with_headway};
 use super::watched_table::{Buffers, Style, WatchedTable};
 use crate::feed::HEARTBEAT_INTERVAL;
-use crate::progress::ProgressNotifier;
+use crate::progress::{ProgressNotifier, Registration};
 use crate::store::{Continuity, Frontier, LogRead, Piece, Preview, WatchedKeys};
 
 /// What one watch reads ahead, shared among its spans.
@@ -32,9 +32,7 @@ const BREAK_WAIT: Duration = Duration::from_millis(250);
 pub struct Watcher {
     replicas: Arc<LocalReplicas>,
     style: Style,
-    notifier: Arc<ProgressNotifier>,
     history: History,
-    caller: u64,
     lanes: Vec<Lane>,
     /// It has one more lane than `lanes`, with no events: the frontier.
     merge: Merge,
@@ -48,9 +46,7 @@ pub struct Watcher {
     /// Inclusive: the last event that was sent from a preview. `None` if the client wants none.
     previewed: Option<Position>,
     frontiers: watch::Receiver<Frontier>,
-    /// What wakes it besides `touched`. With none, every move of the frontier does.
-    ticks: Option<watch::Receiver<()>>,
-    touched: Arc<Notify>,
+    wakeups: Registration,
     /// The frontier that the logs are being read up to. `None` once they have been.
     goal: Option<Frontier>,
     /// What one reading of the logs has given, and the client has not taken yet.
@@ -94,13 +90,11 @@ impl Watcher {
                 Err(Refusal::Later(status)) => return Err(status),
             }
         }
-        let touched = Arc::new(Notify::new());
-        notifier.add(request.caller, &touched);
-        touched.notify_one();
+        let wakeups = notifier.register(&request);
+        wakeups.woken.notify_one();
         let mut watcher = Self {
             style: Style { mode: request.mode(), wants_old: request.old },
             history: History(request.history),
-            caller: request.caller,
             merge: Merge::new(plans.len() + 1),
             tables: Vec::new(),
             end: (Lsn::END, None),
@@ -109,8 +103,7 @@ impl Watcher {
             sighting_sent: None,
             previewed: request.previews.then(Position::default),
             frontiers: replicas.store.frontiers(),
-            ticks: (!request.eager_progress).then(|| notifier.ticks()),
-            touched,
+            wakeups,
             goal: None,
             due: VecDeque::new(),
             has_reached_end: false,
@@ -118,7 +111,6 @@ impl Watcher {
             progress: Lsn(0),
             sent_at: Instant::now(),
             replicas,
-            notifier,
             _permit: permit,
         };
         match resyncs.is_empty() {
@@ -168,7 +160,7 @@ impl Watcher {
                 };
                 self.end = self.end.min((Lsn(at), (!continuity.is_former()).then_some(id)));
             }
-            let watched = piece.replica.add_watcher(&piece.keys, &self.touched);
+            let watched = piece.replica.add_watcher(&piece.keys, &self.wakeups.woken);
             self.lanes.push(Lane { piece, continuity, watched, read: after });
         }
         self.send_unobserved(unobserved);
@@ -403,19 +395,19 @@ impl Watcher {
 
     async fn wait(&mut self) -> Result<(), Status> {
         let advanced = async {
-            match &mut self.ticks {
+            match &mut self.wakeups.ticks {
                 Some(ticks) => ticks.changed().await,
                 None => self.frontiers.changed().await,
             }
         };
         if let Some(table) = self.end.1.filter(|_| self.has_reached_end) {
-            _ = tokio::time::timeout(BREAK_WAIT, self.touched.notified()).await;
+            _ = tokio::time::timeout(BREAK_WAIT, self.wakeups.woken.notified()).await;
             // As under a hold, a watch waits for as long as the repair does.
             let seconds = wall_clock().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
             return Err(with_headway(self.replicas.not_ready(table, Lsn(0)), seconds));
         }
         tokio::select! {
-            () = self.touched.notified() => Ok(()),
+            () = self.wakeups.woken.notified() => Ok(()),
             advanced = advanced => advanced.map_err(|_| Status::unavailable("it is stopping")),
         }
     }
@@ -423,10 +415,4 @@ impl Watcher {
 
 fn resync_of(table: TableId, cause: pb::Cause) -> pb::Resync {
     pb::Resync { span: Some(Span { table, ..Span::default() }.into()), cause: Some(cause) }
-}
-
-impl Drop for Watcher {
-    fn drop(&mut self) {
-        self.notifier.remove(self.caller, &self.touched);
-    }
 }

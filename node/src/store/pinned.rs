@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use rocksdb::Snapshot;
+use rocksdb::{DBPinnableSlice, ErrorKind, ReadOptions, ReadTier, Snapshot};
+use tokio::task::block_in_place;
 use watchd_proto::{
     BATCH_BYTES_TARGET, Batch, BatchBuilder, Header, History, Key, Lsn, Malformed, Position, Shape,
     Version, pb,
@@ -88,6 +89,30 @@ impl Store {
 impl Pinned<'_> {
     pub(super) fn snapshot(&self) -> &Snapshot<'_> {
         self.snapshot.borrow_dependent()
+    }
+
+    /// The cells of one row, as stored.
+    pub fn row(
+        &self,
+        replica: &Replica,
+        key: &[u8],
+    ) -> Result<Option<DBPinnableSlice<'_>>, StoreError> {
+        let db = &self.store.db;
+        let key = replica.id.key(key);
+        let read = |tier| {
+            let mut options = ReadOptions::default();
+            options.set_snapshot(self.snapshot());
+            options.set_read_tier(tier);
+            db.0.get_pinned_cf_opt(db.family(Family::Rows), &key, &options)
+        };
+        // Handing this thread's tasks to another costs more than a read from memory does.
+        let cells = match read(ReadTier::BlockCache) {
+            Err(error) if error.kind() == ErrorKind::Incomplete => {
+                block_in_place(|| read(ReadTier::All))
+            }
+            cells => cells,
+        };
+        self.store.checked(replica, cells.map_err(Into::into))
     }
 
     /// A batch of the rows of `rest`, which is narrowed to those that follow. `None` after the last.

@@ -12,6 +12,9 @@ use watchd_proto::Lsn;
 use super::frontier::Preview;
 use super::handle::Store;
 
+/// Telling more takes longer than the check does, and each must then be sent its progress apart.
+const WATCHERS_MAX: usize = 16;
+
 impl Store {
     pub fn show_preview(&self, preview: Preview) {
         let events = preview.events.clone();
@@ -28,7 +31,9 @@ impl Store {
         {
             let watches = &mut replica.log.lock().watches;
             watches.note(&events.filter(|event| event.table() == replica.span.table));
-            watches.wake();
+            if watches.due_count() <= WATCHERS_MAX {
+                watches.wake();
+            }
         }
     }
 

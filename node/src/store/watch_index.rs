@@ -133,6 +133,11 @@ impl WatchIndex {
         self.due.extend(self.all.values().cloned());
     }
 
+    /// How many watchers [`Self::wake`] would wake, at most.
+    pub fn due_count(&self) -> usize {
+        self.due.iter().map(|watched| watched.watchers.lock().len()).sum()
+    }
+
     pub fn wake(&mut self) {
         for watched in self.due.drain(..) {
             let wake =

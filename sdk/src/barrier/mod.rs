@@ -2,6 +2,7 @@
 
 mod batcher;
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,6 +15,7 @@ use tokio::task::AbortHandle;
 use watchd_net::clock;
 use watchd_net::cluster::{Link, within};
 use watchd_net::metrics::Histogram;
+use watchd_proto::transport::OTHER_CALLERS_MAX;
 use watchd_proto::{Malformed, Moment, Topology, Version, pb};
 
 use self::batcher::BarrierBatcher;
@@ -22,7 +24,7 @@ use crate::stream::lineage::Runs;
 
 /// The reader may have a backlog to read first. Asking again would only go to the back of it.
 const BARRIER_TIMEOUT: Duration = Duration::from_secs(30);
-/// Each barrier is a commit on the source, so those that nobody waits for yet are rate-limited.
+/// Each barrier is a query on the source, so those that nobody waits for yet are rate-limited.
 const REFRESH_INTERVAL_MIN: Duration = Duration::from_millis(100);
 
 /// `version` covers every commit that was visible at `asked`.
@@ -32,7 +34,8 @@ pub struct Barrier {
     pub version: Version,
     /// The topology may still lack tables that the barrier covers.
     pub listing: bool,
-    /// Commits that may not be visible yet. A query that sees these sees all that the barrier covers.
+    /// Commits that may not be visible yet. If the barrier is [committed](Barriers::committed), a query
+    /// that sees these sees all that it covers.
     pub invisible_xids: Arc<[u32]>,
 }
 
@@ -42,6 +45,9 @@ pub struct Barriers {
     /// Names this client's barriers and watches to the nodes. Never zero.
     pub caller: u64,
     pub runs: Arc<Runs>,
+    may_sample: bool,
+    /// The numbers of a gateway's clients, for the next barrier.
+    other_callers: Arc<Mutex<BTreeSet<u64>>>,
     link: Arc<Link>,
     timer: Histogram,
     latest: Arc<Mutex<Option<Barrier>>>,
@@ -57,6 +63,8 @@ impl Barriers {
         Self {
             caller: RandomState::new().hash_one(()) | 1,
             runs: Arc::default(),
+            may_sample: true,
+            other_callers: Arc::default(),
             link,
             timer,
             latest: Arc::default(),
@@ -66,18 +74,32 @@ impl Barriers {
         }
     }
 
+    /// Barriers for the same client, each of which is a commit on the source.
+    pub fn committed(&self) -> Self {
+        let other = Self::new(self.link.clone(), self.timer.clone());
+        Self { caller: self.caller, runs: self.runs.clone(), may_sample: false, ..other }
+    }
+
     pub fn latest(&self) -> Option<Barrier> {
         self.latest.lock().clone()
     }
 
     /// A barrier asked for after `since`. The link's topology is as new as it is.
-    pub async fn since(&self, since: Moment) -> Result<Barrier, AttemptError> {
+    /// The watches of `other_caller` hear of it at once, as this client's do.
+    pub async fn since(
+        &self,
+        since: Moment,
+        other_caller: Option<u64>,
+    ) -> Result<Barrier, AttemptError> {
         let usable = |barrier: &Barrier| {
             barrier.asked > since && barrier.version.history == self.link.topology().history()
         };
         loop {
             if let Some(barrier) = self.latest().filter(usable) {
                 return Ok(barrier);
+            }
+            if let Some(caller) = other_caller {
+                self.other_callers.lock().insert(caller);
             }
             let _waiter = self.batcher.join();
             let barrier = self.join_or_ask().await?;
@@ -103,12 +125,17 @@ impl Barriers {
             let latest = self.latest.clone();
             let timer = self.timer.clone();
             let caller = self.caller;
+            let may_sample = self.may_sample;
+            let other_callers = self.other_callers.clone();
             let runs = self.runs.clone();
             let batcher = self.batcher.clone();
             let task = tokio::spawn(async move {
                 batcher.wait().await;
                 let asked = clock::now();
-                let barrier = ask(&link, &runs, caller, asked).await?;
+                let other_callers = std::mem::take(&mut *other_callers.lock());
+                let other_callers = other_callers.into_iter().take(OTHER_CALLERS_MAX).collect();
+                let request = pb::BarrierRequest { caller, may_sample, other_callers };
+                let barrier = ask(&link, &runs, request, asked).await?;
                 timer.observe(clock::now().since(asked).as_secs_f64());
                 batcher.note_barrier();
                 Ok(latest.lock().insert(barrier).clone())
@@ -124,7 +151,7 @@ impl Barriers {
 async fn ask(
     link: &Link,
     runs: &Runs,
-    caller: u64,
+    request: pb::BarrierRequest,
     asked: Moment,
 ) -> Result<Barrier, AttemptError> {
     let mut topologies = link.topologies();
@@ -135,11 +162,10 @@ async fn ask(
     let reader =
         topology.reader.as_ref().ok_or_else(|| AttemptError::Wait("no node is running".into()))?;
     let call = async {
-        let answer = link
-            .data(&topology, &reader.node)?
-            .barrier(pb::BarrierRequest { caller })
-            .await?
-            .into_inner();
+        let answer = match link.local().filter(|local| local.name() == reader.node) {
+            Some(local) => local.barrier(request).await?,
+            None => link.data(&topology, &reader.node)?.barrier(request).await?.into_inner(),
+        };
         link.topology_from(answer.revision).await;
         Ok(Barrier {
             asked,

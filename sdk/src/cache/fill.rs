@@ -101,7 +101,7 @@ async fn between_barriers<V>(
     retry: &mut Retry,
 ) -> Result<LoadOutcome<V>, Error> {
     let client = &tables.client;
-    let before = client.new_barrier(retry).await?;
+    let before = client.new_committed_barrier(retry).await?;
     loop {
         retry.wait_reason.lock().get_or_insert_with(|| "the loader has not returned".into());
         let failed = |error| Error::Application(format!("the loader failed: {error}"));

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use watchd_net::clock;
 use watchd_net::cluster::{Retry, WaitReason};
@@ -16,6 +16,7 @@ use watchd_proto::{Key, Moment, Version, planted};
 
 pub use self::meter::{Budget, Meter};
 use self::updater::{Published, Updater, VersionedContents};
+use crate::answer::POSITION_WAIT;
 use crate::cache::NewWriter;
 use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
 
@@ -47,6 +48,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
         let meter = Arc::new(meter);
         let (publisher, published) = watch::channel(Published {
             contents: None,
+            run: 0,
             error: None,
             wait_reason: WaitReason::default(),
         });
@@ -174,8 +176,10 @@ impl<V: Send + Sync + 'static> Projection<V> {
             self.renew_proof(began, began.minus(age / 2));
         }
         // The proof is read first: the contents that it vouches for were published before it.
-        if fresh.since(began).is_none_or(|since| self.is_proved_after(since))
-            && let Some(contents) = &self.published.borrow().contents
+        let is_proved = fresh.since(began).is_none_or(|since| self.is_proved_after(since));
+        let published = self.published.borrow();
+        if (is_proved || matches!(fresh, Fresh::Written(position) if published.has(position)))
+            && let Some(contents) = &published.contents
             && !matches!(fresh, Fresh::AtLeast(version) if version.partial_cmp(&contents.version).is_none_or(|order| order.is_gt()))
             && let Some(found) = contents.value.lookup(key)?
             && found.version(contents.version) == contents.version
@@ -259,6 +263,13 @@ impl<V: Send + Sync + 'static> Projection<V> {
                 ))
             };
             return self.reach(version).await?.ok_or_else(ended);
+        }
+        if let Fresh::Written(position) = fresh {
+            let mut published = self.published.clone();
+            let reached = timeout(POSITION_WAIT, published.wait_for(|it| it.has(position))).await;
+            if let Some(contents) = reached.ok().and_then(|it| it.ok()?.contents.clone()) {
+                return Ok(contents);
+            }
         }
         while let Some(since) = since.filter(|since| !self.is_proved_after(*since)) {
             retry

@@ -11,7 +11,7 @@ use watchd_net::cluster::WaitReason;
 
 use super::Meter;
 use crate::cache::{Contents, Flow, NewWriter};
-use crate::{Answer, Client, Cursor, Error, Selection, Signal, Watch};
+use crate::{Answer, Client, Cursor, Error, LogPosition, Selection, Signal, Watch};
 
 /// After an error or a rebuild, and while waiting for room.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -27,9 +27,18 @@ pub type VersionedContents<V> = Answer<Arc<dyn Contents<V>>>;
 
 pub struct Published<V> {
     pub contents: Option<VersionedContents<V>>,
+    /// The source's run that is known to have all of those. Zero: unknown.
+    pub run: u64,
     /// The watch's last error, until it makes progress again.
     pub error: Option<Error>,
     pub wait_reason: WaitReason,
+}
+
+impl<V> Published<V> {
+    pub fn has(&self, position: LogPosition) -> bool {
+        self.run == position.run
+            && self.contents.as_ref().is_some_and(|contents| contents.version.lsn >= position.lsn)
+    }
 }
 
 pub struct Updater<V> {
@@ -114,7 +123,7 @@ impl<V: 'static> Updater<V> {
                     });
                     let contents = Answer::new(writer.publish(cursor.version()), cursor.version());
                     self.meter.note_whole(published_bytes, writer.shared_bytes());
-                    let replaced = self.publish(contents);
+                    let replaced = self.publish(contents, &cursor);
                     if is_slow_to_free {
                         tokio::task::spawn_blocking(|| drop(replaced));
                     }
@@ -143,10 +152,15 @@ impl<V: 'static> Updater<V> {
     }
 
     /// Returns the contents that it replaces, so that readers do not wait while those are freed.
-    fn publish(&self, contents: VersionedContents<V>) -> Option<VersionedContents<V>> {
+    fn publish(
+        &self,
+        contents: VersionedContents<V>,
+        cursor: &Cursor,
+    ) -> Option<VersionedContents<V>> {
         let mut replaced = None;
         self.publisher.send_modify(|published| {
             replaced = published.contents.replace(contents);
+            published.run = cursor.evidence().sighting.unwrap_or_default().run;
             published.error = None;
         });
         replaced

@@ -1,6 +1,6 @@
 //! One watch stream to each node that holds a wanted span, merged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::task::Poll;
 use std::time::Duration;
@@ -67,14 +67,18 @@ impl Follower {
         pieces: impl IntoIterator<Item = Piece>,
     ) -> Result<Self, AttemptError> {
         let nodes = by_node(pieces.into_iter().map(|piece| (piece.node.clone(), piece)));
-        let eager_progress = nodes.len() > 1;
+        let is_merged = nodes.len() > 1;
+        let tables = nodes.values().flatten().flat_map(|piece| &piece.watched.span);
+        let tables = tables.filter(|_| is_merged && !request.eager_progress);
+        let tables = &BTreeSet::from_iter(tables.map(|span| span.table));
         let lanes = try_join_all(nodes.into_iter().map(|(node, pieces)| async move {
             let revision = pieces.iter().map(|piece| piece.repaired).max().unwrap_or(0);
             let request = pb::WatchRequest {
                 spans: pieces.into_iter().map(|piece| piece.watched).collect(),
-                eager_progress,
+                eager_progress: is_merged || request.eager_progress,
+                merged_tables: tables.iter().copied().collect(),
                 revision,
-                previews: request.previews && !eager_progress,
+                previews: request.previews && !is_merged,
                 ..request.clone()
             };
             match within(SILENCE_MAX, async { link.data(topology, &node)?.watch(request).await })

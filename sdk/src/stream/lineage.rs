@@ -68,6 +68,11 @@ impl Lineage {
         Self { seen, ..Self::default() }
     }
 
+    /// The source's run that is known to have all of the copy. Zero: unknown.
+    pub fn run(&self) -> u64 {
+        self.seen.unwrap_or_default().run
+    }
+
     /// Call it before using anything that came with `sighting`, which a node has sent.
     pub async fn admit(
         &mut self,

@@ -20,6 +20,14 @@ use crate::Error;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyValues(pub(crate) SmallVec<[CompactString; 2]>);
 
+impl KeyValues {
+    /// The span that has only the row with this key.
+    #[doc(hidden)]
+    pub fn span(&self, codec: &KeyCodec) -> Result<KeyRange, Error> {
+        Ok(KeyRange::prefixed(codec.whole(&self.0)?))
+    }
+}
+
 macro_rules! one_column {
     ($($type:ty),*) => {$(
         impl From<$type> for KeyValues {
@@ -76,7 +84,6 @@ enum Limit {
     Start(KeyValues),
     End(KeyValues),
     Prefix(KeyValues),
-    Whole(KeyValues),
     /// A cache group's range, which means something only while the key starts with these kinds.
     Shard(KeyRange, Vec<pb::Kind>),
 }
@@ -134,11 +141,6 @@ impl Selection {
         Self { mode: pb::WatchMode::Events, keeps_history: true, ..self }
     }
 
-    #[doc(hidden)]
-    pub fn whole_key(self, key: KeyValues) -> Self {
-        self.limit(Limit::Whole(key))
-    }
-
     pub(crate) fn shard(self, keys: KeyRange, kinds: Vec<pb::Kind>) -> Self {
         self.limit(Limit::Shard(keys, kinds))
     }
@@ -163,7 +165,6 @@ impl Selection {
                     KeyRange { end: Some(codec.prefix(&key.0)?), ..KeyRange::default() }
                 }
                 Limit::Prefix(key) => KeyRange::prefixed(codec.prefix(&key.0)?),
-                Limit::Whole(key) => KeyRange::prefixed(codec.whole(&key.0)?),
                 Limit::Shard(keys, kinds) if key_kinds(codec).starts_with(kinds) => keys.clone(),
                 Limit::Shard(_, kinds) => {
                     let table = &self.table;

@@ -24,7 +24,7 @@ use crate::error::AttemptError;
 
 /// Past this, the nodes are asked again, for snapshots that hold those changes.
 const OVERLAY_BYTES_MAX: usize = 32 << 20;
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Which rows will do.
 #[derive(Clone, Copy)]
@@ -64,17 +64,20 @@ async fn next_part(stream: &mut Streaming<pb::SnapshotResponse>) -> Result<Part,
 }
 
 impl Snapshot {
+    /// The ranges of keys must be sorted and disjoint.
     pub async fn open(
         client: &Client,
         topology: &Topology,
-        (table, keys): (&Table, &KeyRange),
+        (table, keys): (&Table, &[KeyRange]),
         Wanted { mut at_least, mut reason, takes_frozen }: Wanted,
         retry: &Retry,
         lineage: &mut Lineage,
     ) -> Result<Self, AttemptError> {
-        let pieces = route(topology, table, keys, retry)?.into_iter();
-        let pieces: Vec<_> =
-            pieces.map(|(node, keys)| (node, Span { table: table.id, keys })).collect();
+        let mut pieces = Vec::new();
+        for keys in keys {
+            let routed = route(topology, table, keys, retry)?.into_iter();
+            pieces.extend(routed.map(|(node, keys)| (node, Span { table: table.id, keys })));
+        }
         let mut frozen = if takes_frozen { pb::Frozen::Allowed } else { pb::Frozen::Unspecified };
         loop {
             let version = Version { history: topology.history(), lsn: at_least };
@@ -182,6 +185,7 @@ impl Snapshot {
             history: self.version.history.0,
             mode: pb::WatchMode::Patches.into(),
             run: self.run,
+            eager_progress: true,
             ..Default::default()
         };
         let mut follower = Follower::open(client.link(), topology, &request, behind).await?;

@@ -56,6 +56,11 @@ impl DataService for Service {
         ))
     }
 
+    /// The client then takes a snapshot of the keys.
+    async fn get(&self, _: Request<pb::GetRequest>) -> Reply<pb::GetResponse> {
+        Err(Status::unimplemented("take a snapshot"))
+    }
+
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Reply<Self::WatchStream> {
         let feed = WatchFeed::new(request.into_inner());
         let rounds = stream::unfold(

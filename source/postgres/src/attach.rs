@@ -6,7 +6,8 @@ use tokio_postgres::Client;
 use watchd_proto::pb::Reason;
 use watchd_proto::{Lsn, pb};
 use watchd_source::{
-    Attached, Claim, Connection, Continuity, Promotion, Result, SourceError, Spill, async_trait,
+    Attached, Claim, Connection, Continuity, Positions, Promotion, Result, SourceError, Spill,
+    async_trait,
 };
 
 use crate::failover::{Kinship, StandbyWatch, followed_run, identify};
@@ -14,7 +15,7 @@ use crate::release;
 use crate::session::PostgresSession;
 use crate::settings::PostgresSource;
 use crate::slot::{self, Purpose, Slot};
-use crate::stream::{PostgresStream, StreamShare};
+use crate::stream::{PostgresStream, SlotReader, StreamShare};
 use crate::wire::{Replication, quote_ident, quote_literal};
 
 pub struct PostgresConnection {
@@ -128,26 +129,29 @@ impl Connection for PostgresConnection {
             // The server sends a transaction while it is open, in blocks of this size. Each delays the others.
             replication.query("SET logical_decoding_work_mem = '1MB'").await?;
         }
-        let publication = quote_ident(&source.publication).replace('\'', "''");
-        let options = format!(
-            "proto_version '2', streaming '{may_stream}', messages 'true', publication_names '{publication}'"
-        );
-        let start =
-            format!("START_REPLICATION SLOT {} LOGICAL 0/0 ({options})", quote_ident(&name));
-        let (receiver, sender) = replication.start(&start).await?;
+        let run = replication.query_value(slot::RUN).await?;
+        let run =
+            run.parse().map_err(|_| SourceError::unavailable("PostgreSQL has no start time"))?;
+        let sql = Arc::new(sql);
+        let share = Arc::<StreamShare>::default();
+        let reader = SlotReader {
+            slot: name.clone(),
+            publication: source.publication.clone(),
+            may_stream,
+            sql: sql.clone(),
+            share: share.clone(),
+        };
+        let (receiver, sender) = replication.start(&reader.start_command(Lsn(0))).await?;
         // Only now: until we had the slot, anyone could move it, and the server would not say so.
         let found = slot::find(&sql, &name).await?;
         let floor =
             found.ok_or(SourceError::unavailable("the slot has just been dropped"))?.confirmed;
         let end = slot::flushed_wal(&sql).await?;
-        let run = slot::run(&sql).await?;
 
-        let sql = Arc::new(sql);
-        let share = Arc::<StreamShare>::default();
-        let stream =
-            PostgresStream::new(&source, (receiver, sql.clone()), floor, spill, share.clone());
-        let session =
-            PostgresSession::open(source, standbys, sql, name, sender, floor, share).await?;
+        *share.sender.lock().await = Some(sender);
+        *share.positions.lock() = Positions { received: floor, acknowledged: floor };
+        let stream = PostgresStream::new(&source, (receiver, reader), floor, spill);
+        let session = PostgresSession::open(source, standbys, sql, name, run, share).await?;
         Ok(Attached { floor, end, run, stream: Box::new(stream), session: Arc::new(session) })
     }
 }

@@ -17,6 +17,7 @@ const EVICTION_POLLS: u32 = 500;
 pub const READER_PREFIX: &str = "watchd reader ";
 /// How the names of temporary slots begin.
 pub const SEED_PREFIX: &str = "watchd_seed_";
+pub const RUN: &str = "SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8";
 
 #[derive(Default)]
 pub struct Slot {
@@ -45,15 +46,29 @@ pub fn reader_name(claim: &Claim) -> String {
     format!("{READER_PREFIX}{:x}", claim.cluster)
 }
 
+/// The name of the temporary copy through which a reader catches up. Both names are SQL expressions.
+pub fn copy_name(slot: &str) -> String {
+    format!("('{SEED_PREFIX}copy_' || md5({slot}))::name")
+}
+
+/// The process that has slot `s` of `pg_replication_slots`, or is reading its copy.
+pub fn holder_sql() -> String {
+    let copy = copy_name("s.slot_name");
+    format!(
+        "coalesce(s.active_pid, (SELECT active_pid FROM pg_replication_slots WHERE slot_name = {copy}))"
+    )
+}
+
 pub async fn find(sql: &Client, name: &str) -> Result<Option<Slot>, PostgresError> {
     // Through JSON, because several of the columns are missing before version 17.
-    let query = "SELECT coalesce(database = current_database() AND plugin = 'pgoutput', false),
+    let holder = holder_sql();
+    let query = format!("SELECT coalesce(database = current_database() AND plugin = 'pgoutput', false),
                         coalesce(wal_status = 'lost', false) OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL,
-                        active_pid, (SELECT application_name FROM pg_stat_activity WHERE pid = active_pid),
+                        {holder}, (SELECT application_name FROM pg_stat_activity WHERE pid = {holder}),
                         coalesce(confirmed_flush_lsn, '0/0')::text, temporary,
                         coalesce((to_jsonb(s) -> 'failover')::bool, false), coalesce((to_jsonb(s) -> 'synced')::bool, false)
-                 FROM pg_replication_slots s WHERE slot_name = $1";
-    let Some(row) = sql.query_opt(query, &[&name]).await? else { return Ok(None) };
+                 FROM pg_replication_slots s WHERE slot_name = $1");
+    let Some(row) = sql.query_opt(&query, &[&name]).await? else { return Ok(None) };
     if !row.get::<_, bool>(0) {
         return Err(PostgresError::misconfigured(format!(
             "replication slot {name} belongs to another database or plugin: choose another name with --slot"
@@ -82,8 +97,7 @@ pub async fn retention(sql: &Client, name: &str) -> Result<(Lsn, u64), PostgresE
 
 /// When the server started, in microseconds.
 pub async fn run(sql: &Client) -> Result<u64, PostgresError> {
-    let query = "SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8";
-    Ok(sql.query_one(query, &[]).await?.get::<_, i64>(0).cast_unsigned())
+    Ok(sql.query_one(RUN, &[]).await?.get::<_, i64>(0).cast_unsigned())
 }
 
 pub async fn flushed_wal(sql: &Client) -> Result<Lsn, PostgresError> {

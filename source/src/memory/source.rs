@@ -18,8 +18,8 @@ use crate::error::{Result, SourceError};
 use crate::snapshot::{Notice, Snapshot};
 use crate::source::{Backlog, Connection, Continuity, Source};
 use crate::stream::{
-    Attached, Barrier, ChangeStream, Disputes, Positions, Session, SourceStatus, StreamEvent,
-    Transactions,
+    Attached, Barrier, BarrierKind, ChangeStream, Disputes, Positions, Session, SourceStatus,
+    StreamEvent, Transactions,
 };
 
 /// Few, so that a backlog comes in several parts.
@@ -178,10 +178,11 @@ impl Session for MemoryConnection {
         Ok(self.attached()?.catalog())
     }
 
-    async fn write_barrier(&self, id: u64) -> Result<Catalog> {
+    async fn write_barrier(&self, id: u64, kind: BarrierKind) -> Result<Catalog> {
         let database = &mut *self.attached()?;
         let end = database.end();
-        match database.slot.as_mut().filter(|_| database.is_slotless) {
+        let is_sampled = database.is_slotless || kind == BarrierKind::Sample;
+        match database.slot.as_mut().filter(|_| is_sampled) {
             Some(slot) => slot.barrier = Some((id, end)),
             None => database.append(Entry::Barrier { connection: self.number, id }),
         }

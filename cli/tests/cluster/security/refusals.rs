@@ -22,7 +22,7 @@ const READERS: &str = "reader cache admin member";
 const CACHES: &str = "cache admin member";
 
 /// Who may call each RPC.
-const RPCS: [(&str, &str); 36] = [
+const RPCS: [(&str, &str); 37] = [
     ("grpc.health.v1.Health/Check", ANY),
     ("grpc.health.v1.Health/Watch", ANY),
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ANY),
@@ -38,6 +38,7 @@ const RPCS: [(&str, &str); 36] = [
     ("watchd.v1.CoordinatorService/WatchGroup", CACHES),
     ("watchd.v1.DataService/Barrier", READERS),
     ("watchd.v1.DataService/CheckSighting", READERS),
+    ("watchd.v1.DataService/Get", READERS),
     ("watchd.v1.DataService/LostEvents", READERS),
     ("watchd.v1.DataService/Sample", READERS),
     ("watchd.v1.DataService/Seek", READERS),

@@ -1,4 +1,4 @@
-//! Redis, over one blocking connection: the least that a client of it can spend.
+//! Redis, over blocking connections: the least that a client of it can spend.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -10,13 +10,16 @@ use tempfile::TempDir;
 use crate::{Process, eventually, free_address};
 
 pub struct Redis {
-    connection: BufReader<TcpStream>,
-    _process: Process,
+    pub process: Process,
+    address: String,
     _root: TempDir,
 }
 
+pub struct Connection(BufReader<TcpStream>);
+
 impl Redis {
-    pub async fn start() -> anyhow::Result<Self> {
+    /// The keys from 1 to `count` have 100 digits each, which are the `n` of that item.
+    pub async fn with_items(count: u64) -> anyhow::Result<Self> {
         let root = TempDir::with_prefix("watchd-redis-")?;
         let address = free_address();
         let (host, port) = address.split_once(':').context("an address has a port")?;
@@ -25,29 +28,36 @@ impl Redis {
         let mut process =
             Process::new(program, root.path(), "redis", String::new(), arguments).plain();
         process.start().context("install redis-server")?;
-        let stream = eventually("Redis is up", async || TcpStream::connect(&address).ok()).await?;
-        stream.set_nodelay(true)?;
-        Ok(Self { connection: BufReader::new(stream), _process: process, _root: root })
+        let redis = Self { process, address, _root: root };
+        let mut connection = eventually("Redis is up", async || redis.connect().ok()).await?;
+        for id in 1..=count {
+            connection.call(&format!("SET {id} {:0100}\r\n", id % 1000))?;
+        }
+        Ok(redis)
     }
 
+    pub fn connect(&self) -> anyhow::Result<Connection> {
+        let stream = TcpStream::connect(&self.address)?;
+        stream.set_nodelay(true)?;
+        Ok(Connection(BufReader::new(stream)))
+    }
+}
+
+impl Connection {
     /// The first line of the answer.
     fn call(&mut self, command: &str) -> anyhow::Result<String> {
         let mut line = String::new();
-        self.connection.get_mut().write_all(command.as_bytes())?;
-        self.connection.read_line(&mut line)?;
+        self.0.get_mut().write_all(command.as_bytes())?;
+        self.0.read_line(&mut line)?;
         ensure!(!line.starts_with('-'), "Redis said {line}");
         Ok(line)
-    }
-
-    pub fn set(&mut self, key: u64, word: &str) -> anyhow::Result<()> {
-        self.call(&format!("SET {key} {word}\r\n")).map(drop)
     }
 
     pub fn get(&mut self, key: u64) -> anyhow::Result<String> {
         let length: usize =
             self.call(&format!("GET {key}\r\n"))?.trim_matches(['$', '\r', '\n']).parse()?;
         let mut value = vec![0; length + 2];
-        self.connection.read_exact(&mut value)?;
+        self.0.read_exact(&mut value)?;
         value.truncate(length);
         Ok(String::from_utf8(value)?)
     }

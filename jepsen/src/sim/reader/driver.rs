@@ -11,7 +11,9 @@ use watchd_node::reader::{
 use watchd_proto::pb::update_source_request::Update;
 use watchd_proto::{Epoch, History, Lease, Lsn, Moment, Topology, pb};
 use watchd_source::memory::MemorySource;
-use watchd_source::{ChangeStream, Claim, Claimant, Connection, Result, Session, Source};
+use watchd_source::{
+    BarrierKind, ChangeStream, Claim, Claimant, Connection, Result, Session, Source,
+};
 
 use super::event::{Call, Event};
 use crate::sim::event_queue::EventQueue;
@@ -91,10 +93,10 @@ impl Driver {
     }
 
     /// Says whether it could.
-    pub fn request_barrier(&mut self, queue: &mut EventQueue<Event>) -> bool {
+    pub fn request_barrier(&mut self, kind: BarrierKind, queue: &mut EventQueue<Event>) -> bool {
         let is_possible = self.feed().is_some() && self.reader.wants_barrier();
         if is_possible {
-            let requested = StreamingEvent::BarrierRequested { callers: Arc::default() };
+            let requested = StreamingEvent::BarrierRequested { callers: Arc::default(), kind };
             self.handle(queue, ReaderEvent::Streaming(requested));
         }
         is_possible
@@ -222,8 +224,8 @@ impl Driver {
             StreamingEffect::ReadCatalog(scope) => {
                 Some(StreamingEvent::CatalogRead(at_once(session.read_catalog(*scope))?))
             }
-            StreamingEffect::WriteBarrier(id) => {
-                Some(StreamingEvent::BarrierWritten(at_once(session.write_barrier(*id))?))
+            StreamingEffect::WriteBarrier(id, kind) => {
+                Some(StreamingEvent::BarrierWritten(at_once(session.write_barrier(*id, *kind))?))
             }
             StreamingEffect::OpenFeed(checkpoint) => {
                 let seen = checkpoint.last_commit.unwrap_or_default();

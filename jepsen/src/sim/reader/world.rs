@@ -10,8 +10,8 @@ use watchd_node::reader::{Event as ReaderEvent, ReaderSettings, StreamingEvent};
 use watchd_proto::pb::open_session_request::Role;
 use watchd_proto::pb::update_source_request::Update;
 use watchd_proto::{Lease, Lsn, SessionId, TableName, pb};
-use watchd_source::SourceError;
 use watchd_source::memory::{Database, MemorySource};
+use watchd_source::{BarrierKind, SourceError};
 
 use super::driver::moment;
 use super::event::{Call, Event};
@@ -257,7 +257,9 @@ impl World {
             return Err(("Fresh", format!("a barrier that was asked for at {end} is {answer:?}")));
         }
         let is_asked = self.queue.now < FAULTS_END && self.queue.random.random_bool(0.02);
-        if is_asked && driver.request_barrier(&mut self.queue) {
+        let kind =
+            [BarrierKind::Sample, BarrierKind::Commit][self.queue.now.as_millis() as usize % 2];
+        if is_asked && driver.request_barrier(kind, &mut self.queue) {
             self.barrier = Some((driver.call, self.source.with(|database| database.end())));
         }
         Ok(())

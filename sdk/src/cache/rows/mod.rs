@@ -1,6 +1,7 @@
 //! Typed tables in memory.
 
 mod fields;
+mod hash_index;
 mod shapes;
 mod table_data;
 
@@ -69,7 +70,7 @@ impl<T> Rows<T> {
     pub fn get(&self, key: impl Into<KeyValues>) -> Result<Option<&T>, Error> {
         let Key(key) = self.codec()?.whole(&key.into().0)?;
         check_scope(key.starts_with(&self.shard_key) && self.data.selected.contains(&key))?;
-        Ok(self.data.rows.get(&*key).and_then(|row| row.value.as_ref()))
+        Ok(self.data.by_key.get(&key).and_then(|row| row.value.as_ref()))
     }
 
     /// Every row.

@@ -9,12 +9,13 @@ use smallvec::SmallVec;
 use watchd_proto::{KeyCodec, KeyRange, Row, RowError, pb};
 
 use super::fields::fields_of;
+use super::hash_index::{HashIndex, Keyed};
 use super::shapes::{Effect, RowText, Shapes};
 use crate::cache::Flow;
 use crate::{Change, Signal, Table};
 
 /// What a row takes beyond its text and its type's own size.
-const ENTRY_BYTES: usize = 130;
+const ENTRY_BYTES: usize = 190;
 /// The rows that are decoded again before other tasks get a turn.
 const STEP_ROWS: usize = 256;
 
@@ -24,11 +25,20 @@ pub type RowKey = SmallVec<[u8; 16]>;
 pub struct HeldRow<T> {
     /// `None` if it is undecodable.
     pub value: Option<T>,
+    key: RowKey,
     text: RowText,
+}
+
+impl<T> Keyed for HeldRow<T> {
+    fn key(&self) -> &[u8] {
+        &self.key
+    }
 }
 
 pub struct TableData<T> {
     pub rows: OrdMap<RowKey, Arc<HeldRow<T>>>,
+    /// The same rows.
+    pub by_key: HashIndex<HeldRow<T>>,
     /// Rows that do not fit `T`. They fail the reads that cover them, so none is ever skipped.
     pub undecodable: OrdMap<RowKey, RowError>,
     pub codec: Option<KeyCodec>,
@@ -44,6 +54,7 @@ impl<T> Clone for TableData<T> {
     fn clone(&self) -> Self {
         Self {
             rows: self.rows.clone(),
+            by_key: self.by_key.clone(),
             undecodable: self.undecodable.clone(),
             codec: self.codec.clone(),
             selected: self.selected.clone(),
@@ -58,6 +69,7 @@ impl<T> Default for TableData<T> {
     fn default() -> Self {
         Self {
             rows: OrdMap::new(),
+            by_key: HashIndex::default(),
             undecodable: OrdMap::new(),
             codec: None,
             selected: KeyRange::default(),
@@ -112,16 +124,19 @@ impl<T: DeserializeOwned> TableData<T> {
             Ok(_) => self.undecodable.remove(&key),
             Err(error) => self.undecodable.insert(key.clone(), error.clone()),
         };
-        let held = HeldRow { value: value.ok(), text: self.shapes.keep(row) };
+        let held = HeldRow { value: value.ok(), key: key.clone(), text: self.shapes.keep(row) };
         let key_bytes = key.len();
         self.text_bytes += key_bytes + held.text.cells.len();
-        if let Some(old) = self.rows.insert(key, Arc::new(held)) {
+        let held = Arc::new(held);
+        self.by_key.insert(held.clone());
+        if let Some(old) = self.rows.insert(key, held) {
             self.text_bytes -= key_bytes + old.text.cells.len();
         }
     }
 
     fn remove(&mut self, key: &[u8]) {
         self.text_bytes -= self.rows.remove(key).map_or(0, |old| key.len() + old.text.cells.len());
+        self.by_key.remove(key);
         self.undecodable.remove(key);
     }
 

@@ -276,7 +276,7 @@ impl WatchTask {
         let name = self.watched[index].name.clone();
         let nothing = KeyRange { end: Some(span.keys.start.clone()), ..span.keys.clone() };
         let keys = if self.watched[index].selection.changes_only { &nothing } else { &span.keys };
-        let selected = (&topology.tables[&name], keys);
+        let selected = (&topology.tables[&name], std::slice::from_ref(keys));
         let wanted = Wanted {
             // Not zero, so that the rows are of this history.
             at_least: self.reached.max(Lsn(1)),
@@ -350,11 +350,15 @@ impl WatchTask {
         let proves = selections().any(|selection| selection.proves_reads);
         let request = pb::WatchRequest {
             history: self.branch(topology).map_or(self.origin.1, |_| topology.history()).0,
-            caller: if proves { self.client.barriers().caller } else { 0 },
+            caller: self
+                .client
+                .other_caller
+                .or(proves.then(|| self.client.barriers().caller))
+                .unwrap_or(0),
             previews: self.wants_previews(),
             mode: self.mode.into(),
             old: selections().any(|selection| selection.wants_old),
-            run: self.lineage.seen.unwrap_or_default().run,
+            run: self.lineage.run(),
             ..Default::default()
         };
         Follower::open(self.client.link(), topology, &request, pieces).await

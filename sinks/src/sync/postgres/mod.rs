@@ -1,5 +1,6 @@
 //! What a plan means in PostgreSQL: its table in the catalog, its types and its keys.
 
+mod copy;
 mod sequences;
 mod side_effects;
 mod statements;

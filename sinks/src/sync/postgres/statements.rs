@@ -6,6 +6,7 @@ use tokio_postgres::{Client, Statement};
 use watchd_proto::pb::{self, Kind};
 use watchd_sdk::Record;
 
+use super::copy::CopyIn;
 use super::{from_clause, oid, source_row, source_types, text_of};
 use crate::database::{DatabaseError, comma_list, identifier};
 use crate::sync::compare::is_same;
@@ -14,7 +15,12 @@ use crate::sync::mapping::{Column, Plan, Value};
 use crate::sync::saved_columns::SavedColumns;
 use crate::sync::target_schema::{TargetColumn, TargetSchema};
 
+/// For fewer rows, the round trip that begins a `COPY` costs more than it saves.
+const COPIED_ROWS_MIN: usize = 64;
+
 pub struct Statements {
+    /// In place of `load` and `insert`, if those only store what they are sent.
+    copy: Option<CopyIn>,
     load: Statement,
     insert: Statement,
     update: Statement,
@@ -210,7 +216,9 @@ impl Statements {
             );
             reinsert = Some(client.prepare(&sql).await?);
         }
+        let is_plain = checked.is_empty() && own.is_none();
         Ok(Self {
+            copy: if is_plain { CopyIn::prepare(client, plan).await? } else { None },
             load: client.prepare(&insert(own.unwrap_or_default(), "")).await?,
             insert: client.prepare(&insert(Vec::new(), "")).await?,
             reinsert,
@@ -229,6 +237,12 @@ impl Statements {
         op: Op,
         records: &[&Record],
     ) -> Result<(), Rejection> {
+        if let (Some(copy), Op::Load | Op::Insert) = (&self.copy, op)
+            && records.len() >= COPIED_ROWS_MIN
+        {
+            let is_whole = copy.send(client, records).await? == records.len() as u64;
+            return is_whole.then_some(()).ok_or(Rejection::WrongRowCount);
+        }
         let (statement, inputs) = match op {
             Op::Load => (&self.load, &self.inputs),
             Op::Insert => (&self.insert, &self.inputs),

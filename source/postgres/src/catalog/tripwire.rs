@@ -11,6 +11,7 @@
 //! two. DDL on the other objects shows in a row's `xmin` once it is visible, and in `xmax` before.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
 
 use tokio_postgres::types::PgLsn;
 use tokio_postgres::{Client, Statement};
@@ -24,7 +25,7 @@ pub const EVERY_TABLE: u32 = 0;
 /// `pg_authid`, which only a superuser may read. A lock on it is the one sign of a role's rename.
 pub const ROLES: u32 = 1260;
 
-/// The columns are evaluated from left to right. The last has each lock that DDL could have taken,
+/// The columns are evaluated from left to right. The third has each lock that DDL could have taken,
 /// and each on a transaction's own id. Pairing those here would double the statement's cost.
 const LOCKS: &str = "
     SELECT pg_current_wal_insert_lsn(), pg_current_snapshot()::text, ARRAY(
@@ -34,7 +35,8 @@ const LOCKS: &str = "
         WHEN 'transactionid' THEN mode = 'ExclusiveLock'
         WHEN 'object' THEN classid = 'pg_publication'::regclass AND database = $1
         WHEN 'relation' THEN database = $1 AND mode IN ('ShareUpdateExclusiveLock', 'AccessExclusiveLock')
-                             OR relation = 'pg_authid'::regclass AND mode = 'RowExclusiveLock' END)";
+                             OR relation = 'pg_authid'::regclass AND mode = 'RowExclusiveLock' END),
+      pg_current_wal_flush_lsn(), pg_postmaster_start_time()";
 
 /// Of these pairs of an object and a transaction, the objects whose DDL may be in the WAL already.
 ///
@@ -79,6 +81,9 @@ type Suspect = (u32, u32);
 pub struct Look {
     /// Inclusive: it accounts for all DDL through here.
     pub covers: Lsn,
+    /// Whether the log was on disk through there.
+    pub is_flushed: bool,
+    pub server_started: SystemTime,
     pub snapshot: SqlSnapshot,
     /// Something has happened to a published relation, if only ANALYZE.
     pub has_fired: bool,
@@ -217,6 +222,8 @@ impl Tripwire {
         )?;
         Ok(Look {
             covers: Lsn(locks.get::<_, PgLsn>(0).into()),
+            is_flushed: locks.get::<_, PgLsn>(3) >= locks.get(0),
+            server_started: locks.get(4),
             snapshot: locks.get::<_, &str>(1).parse()?,
             has_fired: differs(&mut self.analysed_at, tripwire.get(0)),
             has_changed: differs(&mut self.shared_marks, tripwire.get(1)),

@@ -14,7 +14,7 @@ const GIB: u64 = 1 << 30;
 /// The column that names an invalidation is missing before version 17. A slot that the stream waits
 /// for counts as active, since dropping it would make the stall last.
 const SLOTS: &str = "
-    SELECT slot_name, active OR coalesce(slot_name = ANY (regexp_split_to_array(
+    SELECT slot_name, {holder} IS NOT NULL OR coalesce(slot_name = ANY (regexp_split_to_array(
                current_setting('synchronized_standby_slots', true), '[, ]+')), false),
            coalesce(wal_status = 'lost', false) OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL,
            pg_size_pretty(greatest(0, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
@@ -27,7 +27,7 @@ pub async fn check(
     ours: Option<&str>,
     occasion: Occasion,
 ) -> Result<Vec<Finding>, PostgresError> {
-    let slots = sql.query(SLOTS, &[&SEED_PREFIX]).await?;
+    let slots = sql.query(&SLOTS.replace("{holder}", &slot::holder_sql()), &[&SEED_PREFIX]).await?;
     let is_ours = |slot: &Row| Some(slot.get(0)) == ours;
     let others = slots.iter().filter(|slot| !is_ours(slot)).count();
     let mut findings = Vec::from_iter(check_capacity(sql, "max_replication_slots", others).await?);

@@ -3,13 +3,12 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tokio::time::Instant;
 use watchd_proto::crash_point;
 use watchd_source::Positions;
 
-use crate::wire::{PostgresError, WalSender};
+use crate::stream::StreamShare;
+use crate::wire::PostgresError;
 
 const TICK: Duration = Duration::from_millis(100);
 /// Short enough for any sensible `wal_sender_timeout`.
@@ -20,24 +19,22 @@ const REPLY_PAUSE: Duration = Duration::from_millis(20);
 /// A server that is shutting down asks without end, until all is acknowledged or we hang up.
 const REPLIES_IN_A_ROW_MAX: u32 = 50;
 
-pub async fn run(
-    sender: &mut WalSender,
-    positions: &Mutex<Positions>,
-    reply_asked: &Notify,
-) -> Result<Infallible, PostgresError> {
+pub async fn run(share: &StreamShare) -> Result<Infallible, PostgresError> {
     let mut sent: Option<Positions> = None;
     let mut sent_at = Instant::now();
     let mut pinged_at = Instant::now();
     let mut replies = 0;
     loop {
-        let is_reply = tokio::time::timeout(TICK, reply_asked.notified()).await.is_ok();
+        let is_reply = tokio::time::timeout(TICK, share.reply_asked.notified()).await.is_ok();
         replies = if is_reply { replies + 1 } else { 0 };
         if replies > REPLIES_IN_A_ROW_MAX {
             return Err(PostgresError::transient("PostgreSQL is shutting down"));
         }
-        let positions = *positions.lock();
+        let positions = *share.positions.lock();
         let ping = pinged_at.elapsed() >= PING_INTERVAL;
-        if is_reply || ping || sent != Some(positions) || sent_at.elapsed() >= STATUS_INTERVAL_MAX {
+        let is_due =
+            is_reply || ping || sent != Some(positions) || sent_at.elapsed() >= STATUS_INTERVAL_MAX;
+        if is_due && let Some(sender) = &mut *share.sender.lock().await {
             let rises = sent.is_some_and(|sent| sent.acknowledged < positions.acknowledged);
             if rises {
                 crash_point!(Before, Acknowledge);

@@ -1,31 +1,36 @@
 //! The reader's SQL session beside its stream: the catalog, barriers and the slot's status.
 //!
-//! A barrier is a commit of our own, begun after the request and seen through our own slot.
-//! Whatever was visible before the request has its commit record earlier in the WAL, flushed or
-//! not. No sampled LSN would do: the flush position can be behind a visible commit, and the insert
-//! position may not be decoded for a long time.
+//! Whatever was visible before a barrier was asked for has its commit record before the position at
+//! which the log ends afterwards, flushed or not. So a barrier is that position, once the stream has
+//! reached it, or else a commit of our own. The flush position would not do: it can be behind a visible
+//! commit. The stream reaches only what is flushed, so unless others soon flush the log, we do.
 
 mod acknowledge;
 mod conditions;
 mod monitor;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio_postgres::{Client, Statement};
-use watchd_proto::{Lsn, pb};
+use watchd_proto::pb;
 use watchd_source::{
-    Catalog, Positions, Result, Scope, Session, SourceError, SourceStatus, async_trait,
+    BarrierKind, Catalog, Positions, Result, Scope, Session, SourceError, SourceStatus, async_trait,
 };
 
 use self::monitor::CatalogMonitor;
 use crate::failover::{PrimaryState, StandbyWatch};
 use crate::settings::PostgresSource;
 use crate::slot;
-use crate::stream::{BARRIER_PREFIX, StreamShare};
-use crate::wire::{PostgresError, WalSender};
+use crate::stream::{BARRIER_PREFIX, Sample, StreamShare};
+use crate::wire::PostgresError;
 
 const EMIT: &str = "SELECT pg_logical_emit_message(true, $1::text, $2::text)::text";
+/// While commits come this often, a sample waits as long for one of them to flush the log.
+const FLUSH_WAIT: Duration = Duration::from_millis(2);
+/// A server reports how far it has read only when it has caught up, which under load may be never.
+const REPORT_WAIT: Duration = Duration::from_millis(20);
 
 pub struct PostgresSession {
     publication: String,
@@ -34,8 +39,6 @@ pub struct PostgresSession {
     sql: Arc<Client>,
     catalog: Mutex<CatalogMonitor>,
     emit: Statement,
-    sender: Mutex<WalSender>,
-    positions: parking_lot::Mutex<Positions>,
     share: Arc<StreamShare>,
 }
 
@@ -45,14 +48,13 @@ impl PostgresSession {
         standbys: StandbyWatch,
         sql: Arc<Client>,
         slot: String,
-        sender: WalSender,
-        floor: Lsn,
+        run: u64,
         share: Arc<StreamShare>,
     ) -> std::result::Result<Self, PostgresError> {
         // A barrier is flushed at once, so that it is streamed at once, and waits for no standby.
         sql.batch_execute("SET synchronous_commit = local").await?;
         let emit = sql.prepare(EMIT).await?;
-        let catalog = CatalogMonitor::prepare(&sql, &source).await?;
+        let catalog = CatalogMonitor::prepare(&sql, &source, run).await?;
         Ok(Self {
             publication: source.publication,
             slot,
@@ -60,28 +62,49 @@ impl PostgresSession {
             sql,
             catalog: Mutex::new(catalog),
             emit,
-            sender: Mutex::new(sender),
-            positions: parking_lot::Mutex::new(Positions { received: floor, acknowledged: floor }),
             share,
         })
+    }
+
+    async fn check(&self, scope: Scope) -> Result<(Catalog, Sample)> {
+        Ok(self.catalog.lock().await.read(&self.sql, scope, &self.share.invisible).await?)
+    }
+
+    async fn commit(&self, content: &str) -> Result<()> {
+        let committed = self.sql.execute(&self.emit, &[&BARRIER_PREFIX, &content]).await;
+        Ok(committed.map(drop).map_err(PostgresError::from)?)
     }
 }
 
 #[async_trait]
 impl Session for PostgresSession {
     async fn read_catalog(&self, scope: Scope) -> Result<Catalog> {
-        Ok(self.catalog.lock().await.read(&self.sql, scope, &self.share.invisible).await?)
+        Ok(self.check(scope).await?.0)
     }
 
-    async fn write_barrier(&self, id: u64) -> Result<Catalog> {
-        let nonce = self.share.await_barrier(id);
-        let commit = async {
-            let committed = self.sql.execute(&self.emit, &[&BARRIER_PREFIX, &nonce]).await;
-            Ok(committed.map_err(PostgresError::from)?)
-        };
+    async fn write_barrier(&self, id: u64, kind: BarrierKind) -> Result<Catalog> {
+        if kind == BarrierKind::Sample {
+            let (catalog, sample) = self.check(Scope::All).await?;
+            self.share.await_sample(id, sample);
+            return Ok(catalog);
+        }
+        let nonce = self.share.await_commit(id);
         // In one round trip, and in this order, so that the catalog covers the barrier.
-        let (_, catalog) = tokio::try_join!(biased; commit, self.read_catalog(Scope::All))?;
+        let (_, catalog) =
+            tokio::try_join!(biased; self.commit(&nonce), self.read_catalog(Scope::All))?;
         Ok(catalog)
+    }
+
+    async fn flush_barrier(&self, id: u64) -> Result<()> {
+        let Some(sample) = self.share.sample(id) else { return Ok(()) };
+        let is_busy = self.share.last_commit_at.lock().is_some_and(|at| at.elapsed() < FLUSH_WAIT);
+        if sample.is_flushed || is_busy {
+            tokio::time::sleep(if sample.is_flushed { REPORT_WAIT } else { FLUSH_WAIT }).await;
+        }
+        match self.share.sample(id) {
+            Some(_) => self.commit("").await,
+            None => Ok(()),
+        }
     }
 
     async fn status(&self) -> Result<SourceStatus> {
@@ -96,7 +119,7 @@ impl Session for PostgresSession {
     }
 
     fn acknowledge(&self, positions: Positions) {
-        *self.positions.lock() = positions;
+        *self.share.positions.lock() = positions;
     }
 
     async fn confirm_primary(&self) {
@@ -104,9 +127,8 @@ impl Session for PostgresSession {
     }
 
     async fn keep_alive(&self) -> SourceError {
-        let sender = &mut *self.sender.lock().await;
         tokio::select! {
-            Err(error) = acknowledge::run(sender, &self.positions, &self.share.reply_asked) => error.into(),
+            Err(error) = acknowledge::run(&self.share) => error.into(),
             promoted = self.standbys.run() => promoted,
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use tokio_postgres::Client;
-use watchd_proto::Lsn;
+use watchd_proto::{Lsn, micros_of};
 use watchd_source::{Catalog, Listing, Scope, TableDescription};
 
 use crate::catalog::{
@@ -14,7 +14,7 @@ use crate::catalog::{
 };
 use crate::invisible_xids::InvisibleXids;
 use crate::settings::PostgresSource;
-use crate::stream::BARRIER_PREFIX;
+use crate::stream::{BARRIER_PREFIX, Sample};
 use crate::wire::PostgresError;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -23,6 +23,8 @@ const INSERTED: &str = "SELECT (pg_current_wal_insert_lsn() - '0/0')::int8";
 
 pub struct CatalogMonitor {
     publication: String,
+    /// Of the server that is streamed.
+    run: u64,
     reader: CatalogReader,
     tripwire: Tripwire,
     /// `None` before the first reading.
@@ -38,10 +40,14 @@ struct Reading {
 }
 
 impl CatalogMonitor {
-    pub async fn prepare(sql: &Client, source: &PostgresSource) -> Result<Self, PostgresError> {
+    pub async fn prepare(
+        sql: &Client,
+        source: &PostgresSource,
+        run: u64,
+    ) -> Result<Self, PostgresError> {
         let reader = CatalogReader::prepare(sql, source).await?;
         let tripwire = Tripwire::prepare(sql, &reader).await?;
-        Ok(Self { publication: source.publication.clone(), reader, tripwire, last: None })
+        Ok(Self { publication: source.publication.clone(), run, reader, tripwire, last: None })
     }
 
     /// It also brings `invisible` up to date.
@@ -50,7 +56,7 @@ impl CatalogMonitor {
         sql: &Client,
         scope: Scope,
         invisible: &InvisibleXids,
-    ) -> Result<Catalog, PostgresError> {
+    ) -> Result<(Catalog, Sample), PostgresError> {
         let late = |_| {
             let why = format!("reading the catalog took more than {READ_TIMEOUT:?}");
             Err(PostgresError::transient(why))
@@ -64,12 +70,19 @@ impl CatalogMonitor {
         sql: &Client,
         scope: Scope,
         invisible: &InvisibleXids,
-    ) -> Result<Catalog, PostgresError> {
-        let Self { publication, reader, tripwire, last } = self;
+    ) -> Result<(Catalog, Sample), PostgresError> {
+        let Self { publication, run, reader, tripwire, last } = self;
         let membership = (scope == Scope::All).then(|| tripwire.read_membership(sql, publication));
         let membership = async { OptionFuture::from(membership).await.transpose() };
         let (look, membership) =
             tokio::try_join!(biased; tripwire.look(sql, publication), membership)?;
+        // A proxy can lead each connection, or each statement, to another server.
+        if micros_of(look.server_started).cast_unsigned() != *run {
+            return Err(PostgresError::transient(
+                "the SQL session is on another server than the replication stream: \
+                 --postgres must lead to the primary alone",
+            ));
+        }
         invisible.refresh(look.snapshot.clone());
         // A table's ancestor that joins the publication fires the tripwire, and changes no row of the table's.
         let membership = match membership {
@@ -100,12 +113,13 @@ impl CatalogMonitor {
             same => describe(sql, published, same).await?,
         };
         let Reading { published, listing, ddl_through, .. } = last.insert(reading);
-        Ok(Catalog {
+        let catalog = Catalog {
             tables: listing.clone(),
             changing: tripwire.changing(sql, &look, published).await?,
             covers: look.covers,
             ddl_through: *ddl_through,
-        })
+        };
+        Ok((catalog, Sample { end: look.covers, is_flushed: look.is_flushed }))
     }
 }
 

@@ -3,9 +3,11 @@
 //! PostgreSQL sends a small transaction at its commit, and a large one in blocks while it is open.
 //! Those wait in a spool, so that a commit of any size holds up the stream for about as long.
 
+mod catch_up;
 mod columns;
 mod decode;
 mod framer;
+mod input;
 mod overflow;
 mod replay;
 mod routes;
@@ -30,11 +32,13 @@ use watchd_source::{
     TrackedTable, Transactions, async_trait,
 };
 
+pub use self::catch_up::SlotReader;
 pub use self::decode::BARRIER_PREFIX;
 use self::decode::{Decoder, Ended};
+use self::input::Input;
 use self::overflow::Overflow;
 use self::replay::Replay;
-pub use self::share::StreamShare;
+pub use self::share::{Sample, StreamShare};
 use self::spool::Spool;
 use self::tables::Tables;
 use crate::fallback::StreamingFallback;
@@ -60,7 +64,7 @@ enum Committing {
 }
 
 pub struct PostgresStream {
-    receiver: WalReceiver,
+    input: Input,
     sql: Arc<Client>,
     spill: Arc<Spill>,
     row_bytes_max: usize,
@@ -80,6 +84,8 @@ pub struct PostgresStream {
     frames: BatchBuilder,
     /// All else about those.
     gathered: Transactions,
+    /// Whether one of those is not ours.
+    has_others_commit: bool,
     /// Inclusive: how far the reader has been given transactions.
     given: Lsn,
     /// The relation that decoding has stopped at, and how often that has been reported.
@@ -94,14 +100,14 @@ pub struct PostgresStream {
 impl PostgresStream {
     pub fn new(
         source: &PostgresSource,
-        (receiver, sql): (WalReceiver, Arc<Client>),
+        (receiver, reader): (WalReceiver, SlotReader),
         floor: Lsn,
         spill: Arc<Spill>,
-        share: Arc<StreamShare>,
     ) -> Self {
         Self {
-            receiver,
-            sql,
+            sql: reader.sql.clone(),
+            share: reader.share.clone(),
+            input: Input::new(receiver, reader, source.fallback.clone()),
             spill,
             row_bytes_max: source.row_bytes_max,
             fallback: source.fallback.clone(),
@@ -111,10 +117,10 @@ impl PostgresStream {
             committing: None,
             overflow: Overflow::default(),
             decoder: Decoder::default(),
-            share,
             budget_bytes: source.wal_budget_bytes,
             frames: BatchBuilder::default(),
             gathered: Transactions { through: floor, ..Transactions::default() },
+            has_others_commit: false,
             given: floor,
             misfit: None,
             since_keepalive: 0,
@@ -125,6 +131,13 @@ impl PostgresStream {
     }
 
     async fn next_event(&mut self) -> Result<StreamEvent, PostgresError> {
+        if let Some(event) = self.reach_sample(self.gathered.through) {
+            return Ok(event);
+        }
+        if self.may_catch_up() {
+            self.input.try_catching_up(self.gathered.through);
+            self.undecoded = None;
+        }
         if self.undecoded.is_none() {
             if !self.decoder.in_transaction() && self.fallback.has_ended(self.given) {
                 return Err(PostgresError::transient(
@@ -137,7 +150,9 @@ impl PostgresStream {
             let silent = |_| {
                 PostgresError::transient(format!("PostgreSQL has been silent for {SILENCE_MAX:?}"))
             };
-            let read = timeout_at(self.heard_at + SILENCE_MAX, self.receiver.fill()).await;
+            let read =
+                timeout_at(self.heard_at + SILENCE_MAX, self.input.fill(self.gathered.through))
+                    .await;
             self.undecoded = Some(read.map_err(silent)??);
             self.heard_at = Instant::now();
         }
@@ -154,9 +169,19 @@ impl PostgresStream {
             return Ok(event);
         }
         let was_small = self.undecoded.take().is_some_and(|bytes| bytes < BULK_READ_BYTES);
-        let is_backlog = self.since_keepalive > BACKLOG_MESSAGES;
+        let is_backlog = self.since_keepalive > BACKLOG_MESSAGES && self.input.is_streaming();
         self.read_not_before = (is_backlog && was_small).then(|| Instant::now() + BULK_READ_PAUSE);
         Ok(self.take_transactions().unwrap_or(StreamEvent::Heartbeat))
+    }
+
+    /// Whether it may be far behind, and holds nothing of an open transaction.
+    fn may_catch_up(&self) -> bool {
+        self.since_keepalive > BACKLOG_MESSAGES
+            && self.input.may_catch_up(self.heard_at)
+            && !self.decoder.in_transaction()
+            && self.spools.is_empty()
+            && self.block.is_none()
+            && self.committing.is_none()
     }
 
     /// Decodes what has been read, up to the first thing that the reader must hear of at once.
@@ -186,15 +211,14 @@ impl PostgresStream {
                 let frames = self.decoder.framer.frames.finish();
                 block_in_place(|| self.overflow.push(&frames, &self.spill)).map_err(of_disk)?;
             }
-            let event = match self.receiver.next()? {
+            let event = match self.input.next()? {
                 None => return Ok(None),
                 Some(Wal::Data(data)) if data.len() > BATCH_BYTES_TARGET => {
                     block_in_place(|| self.read_message(&data))?
                 }
                 Some(Wal::Data(data)) => self.read_message(&data)?,
                 Some(Wal::Keepalive { wal_end, reply_requested }) => {
-                    self.note_keepalive(wal_end, reply_requested);
-                    None
+                    self.note_keepalive(wal_end, reply_requested)
                 }
             };
             if event.is_some() {
@@ -215,7 +239,9 @@ impl PostgresStream {
         }
         match pgoutput::parse(data)? {
             Message::Begin { commit_lsn, xid, time_micros } => {
+                let barrier = self.reach_sample(commit_lsn);
                 self.decoder.begin(commit_lsn, xid, time_micros);
+                return Ok(barrier);
             }
             Message::Relation(relation) => {
                 let oid = relation.oid;
@@ -265,14 +291,28 @@ impl PostgresStream {
         StreamEvent::Misfit { repeats: 0 }
     }
 
-    fn note_keepalive(&mut self, wal_end: Lsn, reply_requested: bool) {
+    fn note_keepalive(&mut self, wal_end: Lsn, reply_requested: bool) -> Option<StreamEvent> {
         self.since_keepalive = 0;
         if reply_requested {
             self.share.reply_asked.notify_one();
         }
-        if !self.decoder.in_transaction() && self.block.is_none() {
-            self.gathered.through = self.gathered.through.max(wal_end);
+        if self.decoder.in_transaction() || self.block.is_some() {
+            return None;
         }
+        let barrier = self.reach_sample(wal_end);
+        self.gathered.through = self.gathered.through.max(wal_end);
+        barrier
+    }
+
+    /// Every commit that ends at or before `reached` has been gathered. The event ends exactly at the
+    /// sample where it can, since the check that took the sample covers no more.
+    fn reach_sample(&mut self, reached: Lsn) -> Option<StreamEvent> {
+        let (id, end) = self.share.meet_sample(reached)?;
+        let position = self.gathered.through.max(end);
+        self.gathered.through = position;
+        self.gathered.barrier =
+            Some(Barrier { id, position, invisible: self.share.invisible.xids() });
+        self.take_transactions()
     }
 
     /// `parts` are the start of the transaction. Returns what the reader must have at once.
@@ -289,13 +329,15 @@ impl PostgresStream {
         let is_large = !parts.is_empty();
         self.gathered.large =
             is_large.then(|| Box::new(LargeTransaction { tables: tables.into(), parts }));
-        Ok((is_large || self.frames.is_full()).then(|| self.take_transactions()).flatten())
+        let is_due = is_large || self.frames.is_full() || self.may_catch_up();
+        Ok(self.reach_sample(end).or_else(|| is_due.then(|| self.take_transactions()).flatten()))
     }
 
     fn note_commit(&mut self, commit: pb::Commit, nonce: Option<&[u8]>) {
         self.gathered.last_commit = Some(commit);
         self.share.invisible.note(commit.xid);
-        if let Some(id) = nonce.and_then(|nonce| self.share.meet_barrier(nonce)) {
+        self.has_others_commit |= nonce.is_none();
+        if let Some(id) = nonce.and_then(|nonce| self.share.meet_commit(nonce)) {
             let mut invisible = self.share.invisible.xids();
             // Always, so that a query which passes the list is known to have begun after the barrier.
             invisible.extend(Some(commit.xid).filter(|own| invisible.last() != Some(own)));
@@ -305,8 +347,12 @@ impl PostgresStream {
 
     fn take_transactions(&mut self) -> Option<StreamEvent> {
         let through = self.gathered.through;
-        if std::mem::replace(&mut self.given, through) == through {
+        if std::mem::replace(&mut self.given, through) == through && self.gathered.barrier.is_none()
+        {
             return None;
+        }
+        if std::mem::take(&mut self.has_others_commit) {
+            *self.share.last_commit_at.lock() = Some(self.heard_at);
         }
         let next = Transactions { through, ..Transactions::default() };
         Some(StreamEvent::Transactions(Transactions {
@@ -327,7 +373,10 @@ fn of_disk(error: std::io::Error) -> PostgresError {
 #[async_trait]
 impl ChangeStream for PostgresStream {
     async fn next(&mut self) -> Result<StreamEvent, SourceError> {
-        let event = self.next_event().await.inspect_err(|error| self.fallback.note_failure(error));
+        let event = self.next_event().await.inspect_err(|error| match self.input.is_streaming() {
+            true => self.fallback.note_failure(error),
+            false => self.fallback.note_catch_up_failure(),
+        });
         event.map_err(|error| match error.code() {
             Some(UNDEFINED_OBJECT) => SourceError::HistoryLost(
                 Reason::SlotLost

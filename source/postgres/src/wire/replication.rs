@@ -1,4 +1,4 @@
-//! A `replication=database` session up to the start of streaming. tokio-postgres has no such mode.
+//! A `replication=database` session while it is not streaming. tokio-postgres has no such mode.
 
 use bytes::{BufMut, BytesMut};
 use postgres_protocol::message::frontend;
@@ -7,9 +7,8 @@ use watchd_proto::Malformed;
 use super::fields::FieldReader;
 use super::messages::{self, MessageReader, MessageWriter, unexpected};
 use super::socket::Channel;
-use super::{
-    Charset, ConnectionConfig, PostgresError, WalReceiver, WalSender, auth, quote_literal,
-};
+use super::wal::Framing;
+use super::{Charset, ConnectionConfig, PostgresError, WalReceiver, WalSender, auth};
 
 const BACKEND_KEY_DATA: u8 = b'K';
 const COMMAND_COMPLETE: u8 = b'C';
@@ -101,22 +100,57 @@ impl Replication {
     /// convert nothing, which goes for the command too, and we convert instead.
     pub async fn start(mut self, command: &str) -> Result<(WalReceiver, WalSender), PostgresError> {
         let charset = Charset::learn(&mut self).await?;
-        let stop_converting = format!(
-            "SELECT encode(convert_to({}, getdatabaseencoding()), 'hex'),
-                    set_config('client_encoding', getdatabaseencoding(), false)",
-            quote_literal(command)
-        );
-        let command = hex::decode(self.query_value(&stop_converting).await?)
-            .map_err(|_| Malformed("replication reply"))?;
+        self.query("SELECT set_config('client_encoding', getdatabaseencoding(), false)").await?;
         self.reader.charset = charset;
+        self.restart(command).await
+    }
+
+    /// The same, for a session that has streamed before.
+    pub async fn restart(
+        mut self,
+        command: &str,
+    ) -> Result<(WalReceiver, WalSender), PostgresError> {
+        let text = Self::ascii_literal(command);
+        let convert = format!("SELECT encode(convert_to({text}, getdatabaseencoding()), 'hex')");
+        let command = hex::decode(self.query_value(&convert).await?)
+            .map_err(|_| Malformed("replication reply"))?;
         self.send(&command).await?;
         match self.reader.receive().await?.tag {
-            COPY_BOTH_RESPONSE => Ok((
-                WalReceiver { reader: self.reader, is_in_block: false },
-                WalSender(self.writer),
-            )),
+            COPY_BOTH_RESPONSE => Ok(self.split(Framing::Stream)),
             tag => Err(unexpected(tag)),
         }
+    }
+
+    /// An expression for `text` that means the same in every client encoding.
+    pub fn ascii_literal(text: &str) -> String {
+        format!("convert_from(decode('{}', 'hex'), 'UTF8')", hex::encode(text))
+    }
+
+    /// Sends statements that end in a binary `COPY TO` of pgoutput's messages. The sender must stay silent.
+    pub async fn copy_changes(
+        mut self,
+        sql: &str,
+    ) -> Result<(WalReceiver, WalSender), PostgresError> {
+        self.send(sql.as_bytes()).await?;
+        Ok(self.split(Framing::Rows))
+    }
+
+    fn split(self, framing: Framing) -> (WalReceiver, WalSender) {
+        let Self { reader, writer, backend_pid, .. } = self;
+        (WalReceiver::new(reader, framing), WalSender { writer, backend_pid })
+    }
+
+    /// Ends a stream or a copy, and frees its slot. What was not read of it is passed over.
+    pub async fn rejoin(receiver: WalReceiver, sender: WalSender) -> Result<Self, PostgresError> {
+        let WalSender { mut writer, backend_pid } = sender;
+        if receiver.is_stream() {
+            let done = |out: &mut BytesMut| {
+                frontend::copy_done(out);
+                Ok(())
+            };
+            writer.send(done).await?;
+        }
+        Ok(Self { reader: receiver.reader, writer, backend_pid, ready: false })
     }
 
     async fn send(&mut self, command: &[u8]) -> Result<(), PostgresError> {

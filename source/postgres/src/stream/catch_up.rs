@@ -1,0 +1,239 @@
+//! Reading a backlog through SQL, which costs the server a quarter of what streaming it does.
+//!
+//! A walsender makes system calls for each record and each message. `pg_logical_slot_get_binary_changes`
+//! gives the same messages with none of those, but forgets them as it does. So it is called on a temporary
+//! copy of the slot, a chunk of the log at a time. The slot itself still moves only to what has been
+//! acknowledged, and after any failure the reader starts from there as usual.
+//!
+//! All of this is done on the replication connection, so it is of the server that was streamed. Both ways
+//! of reading begin exactly at a position between commits, and fail if the slot has been moved past that.
+
+use std::sync::Arc;
+
+use tokio_postgres::Client;
+use watchd_proto::Lsn;
+
+use super::share::StreamShare;
+use crate::slot;
+use crate::wire::{PostgresError, Replication, WalReceiver, WalSender, quote_ident, quote_literal};
+
+/// Less is streamed in about the time that it takes to change over and back.
+const BACKLOG_BYTES_MIN: u64 = 48 << 20;
+/// The rest is left to the stream.
+const REST_BYTES_MAX: u64 = 1 << 20;
+/// The server gathers a chunk in a temporary file before it sends any.
+const CHUNK_BYTES_MIN: u64 = 16 << 20;
+const CHUNK_BYTES_MAX: u64 = 128 << 20;
+/// Each call reads the log again from the slot's `restart_lsn`, which an open transaction holds back.
+const REREAD_BYTES_MAX: u64 = 8 * CHUNK_BYTES_MAX;
+/// Advancing the slot reads the log again too.
+const ADVANCE_BYTES_MIN: u64 = 256 << 20;
+/// A larger transaction is left to the stream, which can take it in blocks.
+const TRANSACTION_SIZE_MAX: &str = "64MB";
+
+/// Where the log ends, and where reading it starts. There is no row if a copy of the slot cannot be made
+/// with one to spare for a seed, or would pass the standbys that the slot must wait for.
+fn outlook_sql(slot: &str) -> String {
+    format!(
+        "SELECT pg_current_wal_flush_lsn()::text, restart_lsn::text, confirmed_flush_lsn::text
+         FROM pg_replication_slots WHERE slot_name = {slot}
+           AND concat(current_setting('synchronized_standby_slots', true),
+                      current_setting('pg_failover_slots.standby_slot_names', true)) = ''
+           AND (temporary OR (SELECT count(*) + 2 <= current_setting('max_replication_slots')::int
+                              FROM pg_replication_slots))"
+    )
+}
+
+struct Outlook {
+    end: Lsn,
+    restart: Lsn,
+}
+
+impl Outlook {
+    fn backlog_bytes(&self, position: Lsn) -> u64 {
+        self.end.0.saturating_sub(position.0)
+    }
+
+    fn reread_bytes(&self, position: Lsn) -> u64 {
+        position.0.saturating_sub(self.restart.0)
+    }
+
+    /// The stream must reread as much when it begins again, so that must be less than what is gained.
+    fn is_worth_beginning(&self, position: Lsn) -> bool {
+        let reread = self.reread_bytes(position);
+        self.backlog_bytes(position) >= BACKLOG_BYTES_MIN.max(reread) && reread <= REREAD_BYTES_MAX
+    }
+
+    fn chunk_end(&self, position: Lsn) -> Option<Lsn> {
+        let reread = self.reread_bytes(position);
+        let bytes = (reread / 4).clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
+        let goes_on = self.backlog_bytes(position) > REST_BYTES_MAX && reread <= REREAD_BYTES_MAX;
+        goes_on.then(|| self.end.min(Lsn(position.0 + bytes)))
+    }
+}
+
+/// How one connection reads its slot.
+pub struct SlotReader {
+    pub slot: String,
+    pub publication: String,
+    /// Whether open transactions are streamed.
+    pub may_stream: bool,
+    pub sql: Arc<Client>,
+    pub share: Arc<StreamShare>,
+}
+
+/// What the connection is sending.
+pub enum Reading {
+    Stream(WalReceiver),
+    Chunk(WalReceiver, Chunk),
+}
+
+pub struct Chunk {
+    sender: WalSender,
+    /// How far the slot itself has been moved.
+    advanced: Lsn,
+}
+
+impl SlotReader {
+    /// With zero it starts where the slot is.
+    pub fn start_command(&self, after: Lsn) -> String {
+        let publication = quote_ident(&self.publication).replace('\'', "''");
+        format!(
+            "START_REPLICATION SLOT {} LOGICAL {after} \
+             (proto_version '2', streaming '{}', messages 'true', publication_names '{publication}')",
+            quote_ident(&self.slot),
+            self.may_stream
+        )
+    }
+
+    fn copy_name(&self) -> String {
+        slot::copy_name(&quote_literal(&self.slot))
+    }
+
+    /// Leaves the stream, which has been read through `position`, if enough lies beyond that.
+    pub async fn begin(
+        &self,
+        stream: WalReceiver,
+        position: Lsn,
+    ) -> Result<Reading, PostgresError> {
+        let name = quote_literal(&self.slot);
+        let Some(row) = self.sql.query_typed(&outlook_sql(&name), &[]).await?.pop() else {
+            return Ok(Reading::Stream(stream));
+        };
+        let lsn = |index| row.get::<_, Option<&str>>(index).unwrap_or_default().parse();
+        let outlook = Outlook { end: lsn(0)?, restart: lsn(1)? };
+        let end = outlook.chunk_end(position).filter(|_| outlook.is_worth_beginning(position));
+        let Some(end) = end else { return Ok(Reading::Stream(stream)) };
+        let mib = outlook.backlog_bytes(position) >> 20;
+        tracing::info!("the reader is {mib} MiB behind, and catches up through a copy of its slot");
+
+        let sender = self.share.sender.lock().await.take().expect("the stream has its sender");
+        let mut replication = Replication::rejoin(stream, sender).await?;
+        let copy = self.copy_name();
+        replication
+            .query(&format!("SELECT pg_copy_logical_replication_slot({name}, {copy}, true)"))
+            .await?;
+        // It fails if the slot is past that.
+        replication
+            .query(&format!("SELECT pg_replication_slot_advance({copy}, '{position}')"))
+            .await?;
+        self.read_chunk(replication, end, lsn(2)?).await
+    }
+
+    async fn read_chunk(
+        &self,
+        replication: Replication,
+        end: Lsn,
+        advanced: Lsn,
+    ) -> Result<Reading, PostgresError> {
+        let sql = format!(
+            "SET LOCAL logical_decoding_work_mem = '{TRANSACTION_SIZE_MAX}';
+             COPY (SELECT data FROM pg_logical_slot_get_binary_changes({}, '{end}', NULL,
+                     'proto_version', '2', 'streaming', 'true', 'messages', 'true', 'publication_names', {}))
+             TO STDOUT (FORMAT binary)",
+            self.copy_name(),
+            Replication::ascii_literal(&quote_ident(&self.publication))
+        );
+        let (receiver, sender) = replication.copy_changes(&sql).await?;
+        Ok(Reading::Chunk(receiver, Chunk { sender, advanced }))
+    }
+
+    /// After a whole chunk, whose last commit is at or below `position`. Also gives how far it reached.
+    pub async fn go_on(
+        &self,
+        (receiver, chunk): (WalReceiver, Chunk),
+        position: Lsn,
+    ) -> Result<(Reading, Lsn), PostgresError> {
+        let mut replication = Replication::rejoin(receiver, chunk.sender).await?;
+        let rows = replication.query(&outlook_sql(&self.copy_name())).await?;
+        if rows.is_empty() {
+            return Ok((self.resume(replication, position).await?, position));
+        }
+        let lsn = |index| Replication::field(&rows, index)?.parse();
+        let reached = lsn(2)?;
+        let Some(end) = (Outlook { end: lsn(0)?, restart: lsn(1)? }).chunk_end(reached) else {
+            return Ok((self.resume(replication, reached).await?, reached));
+        };
+        let mut advanced = chunk.advanced;
+        let acknowledged = self.share.positions.lock().acknowledged;
+        if acknowledged.0 >= advanced.0 + ADVANCE_BYTES_MIN {
+            let slot = quote_literal(&self.slot);
+            replication
+                .query(&format!("SELECT pg_replication_slot_advance({slot}, '{acknowledged}')"))
+                .await?;
+            advanced = acknowledged;
+        }
+        Ok((self.read_chunk(replication, end, advanced).await?, reached))
+    }
+
+    /// In the middle of a chunk that has been read through `position`.
+    pub async fn give_up(
+        &self,
+        (receiver, chunk): (WalReceiver, Chunk),
+        position: Lsn,
+    ) -> Result<Reading, PostgresError> {
+        self.resume(Replication::rejoin(receiver, chunk.sender).await?, position).await
+    }
+
+    async fn resume(
+        &self,
+        mut replication: Replication,
+        after: Lsn,
+    ) -> Result<Reading, PostgresError> {
+        replication
+            .query(&format!("SELECT pg_drop_replication_slot({})", self.copy_name()))
+            .await?;
+        let (receiver, sender) = replication.restart(&self.start_command(after)).await?;
+        // Until we had the slot again, anyone could move it, and the server would not say so.
+        if slot::find(&self.sql, &self.slot).await?.is_none_or(|slot| slot.confirmed > after) {
+            return Err(PostgresError::transient("the slot was moved while the reader caught up"));
+        }
+        *self.share.sender.lock().await = Some(sender);
+        Ok(Reading::Stream(receiver))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    /// Whether to begin, and the size of the chunk, all in MiB.
+    fn plan(reread: u64, backlog: u64) -> (bool, Option<u64>) {
+        let position = Lsn(reread * MIB);
+        let outlook = Outlook { end: Lsn((reread + backlog) * MIB), restart: Lsn(0) };
+        let chunk = outlook.chunk_end(position).map(|end| (end.0 - position.0) / MIB);
+        (outlook.is_worth_beginning(position), chunk)
+    }
+
+    #[test]
+    fn chunks_grow_with_what_each_call_reads_again_until_that_is_too_much() {
+        assert_eq!(plan(0, 1), (false, None));
+        assert_eq!(plan(0, 10), (false, Some(10)));
+        assert_eq!(plan(0, 100), (true, Some(16)));
+        assert_eq!(plan(200, 100), (false, Some(50)));
+        assert_eq!(plan(1000, 9000), (true, Some(128)));
+        assert_eq!(plan(2000, 9000), (false, None));
+    }
+}
