@@ -63,7 +63,8 @@ test-no-faults: debug-build
 # Every benchmark, or those in BENCHMARKS. It fails if one misses its floor: see docs/performance.md.
 bench: build
 	scripts/setup etcd redis-server
-	scripts/client-tools "$(CARGO_TARGET_DIR)/release/watchd-jepsen" bench $(BENCHMARKS) --out "$(CARGO_TARGET_DIR)/bench"
+	scripts/client-tools scripts/with-debezium \
+	  "$(CARGO_TARGET_DIR)/release/watchd-jepsen" bench $(BENCHMARKS) --out "$(CARGO_TARGET_DIR)/bench"
 
 soak: $(HARNESS)
 	"$(BIN)/watchd-jepsen" simulate --seeds 10000

@@ -16,6 +16,7 @@ use watchd_proto::pb::feed_request::Request;
 use watchd_proto::pb::peer_service_client::PeerServiceClient;
 use watchd_proto::{Assembler, Batch, Frame, Lsn, RangeId, Span, TableId, Topology, pb, planted};
 
+use crate::demand::Demand;
 use crate::feed::HEARTBEAT_INTERVAL;
 use crate::progress::ProgressNotifier;
 use crate::reader::role::{CUT_OFF_AFTER, CurrentRole};
@@ -44,6 +45,7 @@ pub struct Follower {
     pub role: Arc<CurrentRole>,
     pub contact: Arc<FeedContact>,
     pub progress: Arc<ProgressNotifier>,
+    pub demand: Demand,
     /// The newest revision of the topology whose ranges the store has been assigned.
     pub followed: watch::Sender<u64>,
 }
@@ -167,7 +169,10 @@ impl Follower {
             applied: Some(applied),
         };
         let (requests, outgoing) = mpsc::channel(2);
-        _ = requests.try_send(pb::FeedRequest { request: Some(Request::Subscribe(subscribe)) });
+        _ = requests.try_send(pb::FeedRequest {
+            request: Some(Request::Subscribe(subscribe)),
+            is_idle: None,
+        });
         let outgoing = ReceiverStream::new(outgoing);
         let mut messages = if reader.node == self.node {
             subscribers::open(&self.role, outgoing.map(Ok)).await?
@@ -184,6 +189,7 @@ impl Follower {
             biased;
             ended = self.apply(first, messages, &requests) => ended,
             ended = self.report_durable(&requests) => ended,
+            ended = self.report_demand(&requests) => ended,
         }
     }
 
@@ -257,6 +263,24 @@ impl Follower {
         }
     }
 
+    async fn report_demand(
+        &self,
+        requests: &mpsc::Sender<pb::FeedRequest>,
+    ) -> Result<Infallible, Ended> {
+        let report = |is_idle| {
+            send(
+                requests,
+                pb::FeedRequest { request: Some(Request::Durable(0)), is_idle: Some(is_idle) },
+            )
+        };
+        loop {
+            report(false).await?;
+            let next_waiter = self.demand.until_idle().await;
+            report(true).await?;
+            next_waiter.await;
+        }
+    }
+
     async fn report_durable(
         &self,
         requests: &mpsc::Sender<pb::FeedRequest>,
@@ -277,6 +301,12 @@ impl Follower {
 }
 
 async fn tell(reader: &mpsc::Sender<pb::FeedRequest>, request: Request) -> Result<(), Status> {
-    let sent = reader.send(pb::FeedRequest { request: Some(request) }).await;
-    sent.map_err(|_| Status::unavailable("the reader ended the stream"))
+    send(reader, pb::FeedRequest { request: Some(request), is_idle: None }).await
+}
+
+async fn send(
+    reader: &mpsc::Sender<pb::FeedRequest>,
+    request: pb::FeedRequest,
+) -> Result<(), Status> {
+    reader.send(request).await.map_err(|_| Status::unavailable("the reader ended the stream"))
 }

@@ -11,6 +11,7 @@
 mod attached;
 mod comparison;
 mod coordinators;
+mod demand;
 pub mod feed;
 mod follower;
 mod lease;

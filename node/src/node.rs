@@ -22,6 +22,7 @@ use watchd_proto::transport::endpoint;
 use watchd_source::Source;
 
 use crate::comparison::Comparer;
+use crate::demand::Demand;
 use crate::follower::{FeedContact, Follower};
 use crate::lease::Leases;
 use crate::load::{LoadStatus, Loaders};
@@ -122,10 +123,15 @@ fn parts(
     let progress = Arc::<ProgressNotifier>::default();
     let limits = Arc::<ConcurrencyLimits>::default();
     let resyncs = Arc::<Resyncs>::default();
+    let demand = Demand::default();
     let usage = Arc::<Usage>::default();
     let comparer = Comparer { link: link.clone(), source: source.clone(), loads: loads.clone() };
-    let replicas =
-        Arc::new(LocalReplicas { store: store.clone(), link: link.clone(), loads: loads.clone() });
+    let replicas = Arc::new(LocalReplicas {
+        store: store.clone(),
+        link: link.clone(),
+        loads: loads.clone(),
+        demand: demand.clone(),
+    });
 
     let reader = Driver::new(
         config.reader,
@@ -138,6 +144,7 @@ fn parts(
     let (followed, followed_revisions) = watch::channel(0);
     let follower = Follower {
         followed,
+        demand,
         node: name.clone(),
         link: link.clone(),
         store: store.clone(),

@@ -28,7 +28,7 @@ pub struct Reporter {
 impl Reporter {
     /// It leaves out which ranges are ready, since only those that are on disk may be named.
     pub fn report(&self) -> pb::NodeReport {
-        let LocalReplicas { store, link, loads } = &*self.replicas;
+        let LocalReplicas { store, link, loads, .. } = &*self.replicas;
         let frontier = store.frontier();
         let topology = link.topology();
         let role = self.role.get().ok();

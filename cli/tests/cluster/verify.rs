@@ -39,8 +39,8 @@ async fn subscribe(
         revision: topology.revision,
         ..Default::default()
     }));
-    let requests =
-        futures::stream::iter([pb::FeedRequest { request }]).chain(futures::stream::pending());
+    let requests = futures::stream::iter([pb::FeedRequest { request, is_idle: None }])
+        .chain(futures::stream::pending());
     let channel = client.link().channel(topology.reader_address().unwrap())?;
     let mut feed = PeerServiceClient::new(channel).feed(requests).await?.into_inner();
     feed.message().await?;

@@ -1,13 +1,15 @@
-//! One backlog behind three stopped walsenders, which are let go one after another.
+//! One backlog behind stopped walsenders, which are let go one after another.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::time::Instant;
 
 use serde::Deserialize;
+use tokio_postgres::Client;
 
 use super::figure::{Aim, Figure};
 use super::items::{self, Item, Tally};
+use super::peers::debezium::{self, Debezium};
 use super::peers::subscription::Subscriber;
 use super::rig::{self, PausedWalsender, Rig, caught_up, seconds_until, transactions};
 use crate::Process;
@@ -35,6 +37,13 @@ fn tally_of_lines(command: &Process) -> anyhow::Result<Tally> {
     Ok(tally)
 }
 
+/// Inserts the ids from 2 on.
+async fn write(source: &Client, changes: u64) -> anyhow::Result<()> {
+    let insert = items::insert("t", "i * 10 + 2, i * 10 + 11");
+    source.batch_execute(&transactions(changes / 10, &insert)).await?;
+    Ok(source.batch_execute("CHECKPOINT").await?)
+}
+
 /// The seconds that the SDK, the command and the subscription take.
 async fn round(rig: &Rig, changes: u64) -> anyhow::Result<[f64; 3]> {
     let (postgres, source) = rig::postgres(&items::published(1)).await?;
@@ -54,9 +63,7 @@ async fn round(rig: &Rig, changes: u64) -> anyhow::Result<[f64; 3]> {
     let peer_dam = PausedWalsender::new(&source, "peer").await?;
     let sdk_dam = PausedWalsender::new(&source, &for_sdk.slot).await?;
     let command_dam = PausedWalsender::new(&source, &for_command.slot).await?;
-    let insert = items::insert("t", "i * 10 + 2, i * 10 + 11");
-    source.batch_execute(&transactions(changes / 10, &insert)).await?;
-    source.batch_execute("CHECKPOINT").await?;
+    write(&source, changes).await?;
 
     let began = Instant::now();
     drop(sdk_dam);
@@ -91,4 +98,42 @@ pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
         figures[1].add_pair(command, peer);
     }
     Ok(figures.into())
+}
+
+/// The seconds that the SDK and Debezium take.
+async fn round_with_debezium(rig: &Rig, changes: u64) -> anyhow::Result<[f64; 2]> {
+    let (postgres, source) = rig::postgres(&items::published(1)).await?;
+    let mut peer = Debezium::start(&postgres, &source, changes + 1).await?;
+    source.batch_execute(&items::insert("t", "0, 0")).await?;
+    peer.await_first().await?;
+    let cluster = rig.cluster(&postgres, (1, 1)).await?;
+    let mut watch = caught_up(cluster.client().await?.watch(["t"])?).await?;
+
+    let peer_dam = PausedWalsender::new(&source, debezium::SLOT).await?;
+    let dam = PausedWalsender::new(&source, &cluster.slot).await?;
+    write(&source, changes).await?;
+
+    let began = Instant::now();
+    drop(dam);
+    let received = Tally::of_inserts(&mut watch, changes).await?;
+    let ours = began.elapsed().as_secs_f64();
+    drop((watch, cluster));
+    drop(peer_dam);
+    let (theirs, tallied) = peer.await_last().await?;
+
+    let written = Tally::of(&source, "t WHERE id > 1").await?;
+    received.check(written, "the SDK")?;
+    tallied.check(written, "Debezium")?;
+    Ok([ours, theirs])
+}
+
+pub async fn compare_with_debezium(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
+    let changes = rig.scaled(CHANGES);
+    let mut figure = Figure::new("Backlog to an SDK consumer, beside Debezium", "changes/s")
+        .against("its embedded engine", Aim::at_least(2.0).goal(3.0));
+    for _ in 0..rig.rounds {
+        let [ours, theirs] = round_with_debezium(rig, changes).await?;
+        figure.add_pair(changes as f64 / ours, changes as f64 / theirs);
+    }
+    Ok(vec![figure])
 }

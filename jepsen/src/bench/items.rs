@@ -39,7 +39,7 @@ pub fn published(rows: u64) -> String {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Tally {
     pub rows: u64,
-    sum: u64,
+    pub sum: u64,
 }
 
 impl Tally {

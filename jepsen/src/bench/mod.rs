@@ -44,6 +44,8 @@ use crate::name_of;
 pub enum Benchmark {
     /// A backlog of changes, against a subscription
     Backlog,
+    /// The same, against Debezium's embedded engine
+    Debezium,
     /// Seeding a table, against a subscription's copy
     Seed,
     /// A fresh read after a column with a default is added, against one after an update
@@ -102,6 +104,7 @@ impl Benchmark {
     async fn measure(self, rig: &Rig) -> anyhow::Result<Vec<Figure>> {
         match self {
             Self::Backlog => backlog::compare(rig).await,
+            Self::Debezium => backlog::compare_with_debezium(rig).await,
             Self::Seed => seed::compare(rig).await,
             Self::AddColumn => migration::add_column(rig).await,
             Self::Repair => migration::repair(rig).await,

@@ -3,6 +3,8 @@
 use std::process::Stdio;
 
 use anyhow::ensure;
+use futures::future::OptionFuture;
+use serde::de::IgnoredAny;
 use tokio::process::Command;
 use tokio_postgres::Client;
 use watchd_postgres::scratch::ScratchPostgres;
@@ -58,18 +60,27 @@ pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     run(&postgres, "pgbench", &format!("--initialize --scale {CLIENTS}")).await?;
     sql.batch_execute(&format!("CREATE PUBLICATION watchd FOR TABLE {}", TABLES.join(", ")))
         .await?;
-    let mut figures = [(1, "1 node"), (5, "5 nodes")].map(|(nodes, name)| {
+    let floor = Some(Aim::at_most(1.1));
+    let cases = [
+        (1, false, "1 node", floor),
+        (5, false, "5 nodes", floor),
+        (1, true, "1 node and a view", None),
+    ];
+    let mut figures = cases.map(|(nodes, has_view, name, aim)| {
         let figure =
             Figure::new(format!("The source under pgbench, with {name}"), "CPU µs a transaction");
-        (nodes, figure.against("pg_recvlogical", Aim::at_most(1.1)))
+        (nodes, has_view, figure.against("pg_recvlogical", aim))
     });
     for _ in 0..rig.rounds {
         let theirs = cost_with_peer(rig, &postgres, &sql).await?;
-        for (nodes, figure) in &mut figures {
+        for (nodes, has_view, figure) in &mut figures {
             let cluster = rig.cluster(&postgres, (1, *nodes)).await?;
+            let client = cluster.client().await?;
+            let view = has_view.then(|| client.view::<IgnoredAny>("pgbench_tellers"));
+            let _view = OptionFuture::from(view).await.transpose()?;
             figure.add_pair(cost(rig, &postgres, &sql).await?, theirs);
             cluster.verify(&TABLES).await?;
         }
     }
-    Ok(figures.map(|(_, figure)| figure).into())
+    Ok(figures.map(|(.., figure)| figure).into())
 }

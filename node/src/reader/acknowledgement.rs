@@ -44,6 +44,11 @@ impl Acknowledgement {
         *durable = through.max(*durable);
     }
 
+    /// Those that have replicas.
+    pub fn nodes(&self) -> &BTreeSet<String> {
+        &self.nodes
+    }
+
     pub fn acknowledged(&self) -> Lsn {
         self.positions.acknowledged
     }

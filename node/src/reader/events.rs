@@ -56,6 +56,11 @@ pub enum StreamingEvent {
         node: String,
         durable: Lsn,
     },
+    /// Whether nobody is waiting for this node's changes. Until it says so, somebody may be.
+    NodeDemand {
+        node: String,
+        is_idle: bool,
+    },
     Compared(TableId, ComparisonOutcome),
     /// With the revision that shows them, unless the coordinators could not be told.
     TablesRegistered(Option<u64>),

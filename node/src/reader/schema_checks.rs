@@ -10,7 +10,7 @@ use watchd_source::Scope;
 
 /// How soon the catalog is read again while it lags behind the log.
 pub const RECHECK_INTERVAL: Duration = Duration::from_millis(50);
-/// How long progress that has no change with it waits, so that other tables' writes cost few checks.
+/// How long progress waits that has no change with it, or that nobody is waiting for, so that it costs few checks.
 const QUIET_INTERVAL: Duration = Duration::from_millis(20);
 const LISTING_INTERVAL: Duration = Duration::from_millis(250);
 

@@ -188,6 +188,10 @@ impl Script {
                 node: case.args["name"][0].clone(),
                 durable: Lsn(number("durable")),
             }),
+            "demand" => streaming(StreamingEvent::NodeDemand {
+                node: case.args["name"][0].clone(),
+                is_idle: has("idle"),
+            }),
             "barrier-requested" => {
                 let is_sample = case.args.contains_key("sample");
                 let kind = if is_sample { BarrierKind::Sample } else { BarrierKind::Commit };

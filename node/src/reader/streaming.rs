@@ -5,6 +5,7 @@
 //! While the catalog is being read, the stream is not, and the feed stands still. Writing a barrier
 //! counts as a check.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -49,6 +50,7 @@ pub struct Streaming {
     barrier: Option<Barrier>,
     barriers_written: u64,
     acknowledgement: Acknowledgement,
+    idle_nodes: BTreeSet<String>,
     registration: Call,
     has_registration_failed: bool,
     /// The revision that showed our last registration. A plan from before would seed its tables twice.
@@ -127,6 +129,7 @@ impl Streaming {
             barriers_written: 0,
             acknowledgement: Acknowledgement::new(floor, &topology),
             registration: Call::NotBefore(Moment::default()),
+            idle_nodes: BTreeSet::new(),
             has_registration_failed: false,
             registered: 0,
             checkpointing: Call::NotBefore(Moment::default()),
@@ -216,6 +219,8 @@ impl Streaming {
                 self.checkpointing = Call::NotBefore(now.plus(CHECKPOINT_INTERVAL));
             }
             Event::NodeAgrees { node, durable } => self.acknowledgement.note_durable(node, durable),
+            Event::NodeDemand { node, is_idle: true } => _ = self.idle_nodes.insert(node),
+            Event::NodeDemand { node, is_idle: false } => _ = self.idle_nodes.remove(&node),
             Event::Compared(table, outcome) => {
                 self.outcomes.push((table, outcome));
                 self.schedule.request();
@@ -334,11 +339,12 @@ impl Streaming {
 
     /// What is waiting for a check, the most urgent first.
     fn need(&self) -> Option<Need> {
-        if matches!(self.pause, Some(Pause::Unchecked(_)))
-            || self.tracker.has_reached_ddl(self.head)
-        {
+        let has_changes = matches!(self.pause, Some(Pause::Unchecked(_)));
+        let is_awaited =
+            || self.barrier.is_some() || !self.acknowledgement.nodes().is_subset(&self.idle_nodes);
+        if (has_changes && is_awaited()) || self.tracker.has_reached_ddl(self.head) {
             Some(Need::Changes)
-        } else if self.unchecked_progress.is_some() {
+        } else if has_changes || self.unchecked_progress.is_some() {
             Some(Need::Progress)
         } else {
             self.tracker.is_changing().then_some(Need::Ddl)

@@ -97,7 +97,13 @@ async fn serve(
     let receive = async {
         note_durable(Lsn(0)).await?;
         loop {
-            match requests.try_next().await?.and_then(|request| request.request) {
+            let pb::FeedRequest { request, is_idle } =
+                requests.try_next().await?.unwrap_or_default();
+            if let Some(is_idle) = is_idle {
+                let demand = StreamingEvent::NodeDemand { node: subscribe.node.clone(), is_idle };
+                events.send(Event::Streaming(demand)).await.map_err(|_| FeedError::Ended)?;
+            }
+            match request {
                 Some(Request::Durable(lsn)) => note_durable(Lsn(lsn)).await?,
                 Some(Request::Receipt(_)) => window.add_permits(1),
                 _ => return Ok(()),

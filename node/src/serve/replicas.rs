@@ -9,6 +9,7 @@ use watchd_net::cluster::Link;
 use watchd_proto::transport::HEADWAY_HEADER;
 use watchd_proto::{Layout, Lsn, Span, TableId, Version};
 
+use crate::demand::Demand;
 use crate::load::{Activity, LoadStatus};
 use crate::store::{Frontier, Piece, Pinned, Store};
 
@@ -26,6 +27,7 @@ pub struct LocalReplicas {
     pub store: Arc<Store>,
     pub link: Arc<Link>,
     pub loads: Arc<LoadStatus>,
+    pub demand: Demand,
 }
 
 pub fn with_headway(mut status: Status, headway: u64) -> Status {
@@ -80,6 +82,7 @@ impl LocalReplicas {
         let mut frontiers = self.store.frontiers();
         let deadline = Instant::now() + WAIT_MAX;
         let mut waiting = None;
+        let mut waiter = None;
         loop {
             let frontier = frontiers.borrow_and_update().clone();
             if frontier.history != at_least.history
@@ -105,6 +108,7 @@ impl LocalReplicas {
                 let layout = frontier.layouts.get(&table).ok_or_else(discarded)?.clone();
                 return Ok((pinned, layout, frontier));
             }
+            waiter.get_or_insert_with(|| self.demand.add());
             if timeout_at(deadline, frontiers.changed()).await.is_err() {
                 let visible = frontier.visible(table);
                 let applied = frontier.partly_applied(table);

@@ -19,6 +19,7 @@ use watchd_proto::{
 use super::lanes::{LanePlan, Refusal, Wanted};
 use super::replicas::{LocalReplicas, discarded, with_headway};
 use super::watched_table::{Buffers, Style, WatchedTable};
+use crate::demand::Waiter;
 use crate::feed::HEARTBEAT_INTERVAL;
 use crate::progress::{ProgressNotifier, Registration};
 use crate::store::{Continuity, Frontier, LogRead, Piece, Preview, WatchedKeys};
@@ -56,6 +57,7 @@ pub struct Watcher {
     progress: Lsn,
     sent_at: Instant,
     _permit: OwnedSemaphorePermit,
+    _waiter: Waiter,
 }
 
 struct Lane {
@@ -110,6 +112,7 @@ impl Watcher {
             has_ended: false,
             progress: Lsn(0),
             sent_at: Instant::now(),
+            _waiter: replicas.demand.add(),
             replicas,
             _permit: permit,
         };
