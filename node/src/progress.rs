@@ -18,10 +18,14 @@ use crate::feed::HEARTBEAT_INTERVAL;
 use crate::store::Frontier;
 
 const QUIET_INTERVAL_MIN: Duration = Duration::from_millis(40);
-/// A progress takes a small part of this, so quiet watches take as small a part of a core.
-const QUIET_INTERVAL_PER_WATCH: Duration = Duration::from_micros(400);
-/// A barrier whose caller has no number wakes all watches that have none, if they are this few.
-const UNNAMED_WOKEN_MAX: usize = 32;
+/// A progress takes a small part of these, so quiet watches take as small a part of a core.
+const QUIET_INTERVAL_PER_NAMED_WATCH: Duration = Duration::from_micros(200);
+const QUIET_INTERVAL_PER_WATCH: Duration = Duration::from_millis(1);
+/// The same for the events of a crowd that watches the same keys: each message then has more of them.
+const EVENT_INTERVAL_PER_WATCH: Duration = Duration::from_micros(100);
+const EVENT_INTERVAL_MAX: Duration = Duration::from_millis(100);
+/// Fewer watches of the same keys are no crowd.
+pub const CROWD_MIN: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Topic {
@@ -42,6 +46,8 @@ pub struct ProgressNotifier {
 pub struct Registration {
     notifier: Arc<ProgressNotifier>,
     topics: Vec<Topic>,
+    /// A read may be waiting for it.
+    is_urgent: bool,
     pub woken: Arc<Notify>,
     /// One comes after every word from the reader, within a second. `None`: it follows the frontier itself.
     pub ticks: Option<watch::Receiver<()>>,
@@ -53,8 +59,8 @@ impl ProgressNotifier {
         frontiers: watch::Receiver<Frontier>,
     ) -> anyhow::Result<Infallible> {
         tokio::select! {
-            ended = tick(&self.named_ticks, frontiers.clone()) => ended,
-            ended = tick(&self.unnamed_ticks, frontiers) => ended,
+            ended = tick(&self.named_ticks, QUIET_INTERVAL_PER_NAMED_WATCH, frontiers.clone()) => ended,
+            ended = tick(&self.unnamed_ticks, QUIET_INTERVAL_PER_WATCH, frontiers) => ended,
         }
     }
 
@@ -68,7 +74,7 @@ impl ProgressNotifier {
         let ticks = caller.map_or(&self.unnamed_ticks, |_| &self.named_ticks);
         let is_ticked = !request.eager_progress || !request.merged_tables.is_empty();
         let ticks = is_ticked.then(|| ticks.subscribe());
-        Registration { notifier: self, topics, woken, ticks }
+        Registration { notifier: self, topics, is_urgent: caller.is_some() || !is_ticked, woken, ticks }
     }
 
     /// `changed` are the tables that have changed on any node. `None`: perhaps all.
@@ -80,7 +86,8 @@ impl ProgressNotifier {
         if changed.is_none() {
             self.wake_within((Topic::Table(0), 0)..);
         }
-        if callers.contains(&0) && self.unnamed_ticks.receiver_count() <= UNNAMED_WOKEN_MAX {
+        // Any watch that names no caller may be that of a barrier which names none.
+        if callers.contains(&0) && self.unnamed_ticks.receiver_count() < CROWD_MIN {
             self.unnamed_ticks.send_replace(());
         }
     }
@@ -92,13 +99,22 @@ impl ProgressNotifier {
 
 async fn tick(
     ticks: &watch::Sender<()>,
+    per_watch: Duration,
     mut frontiers: watch::Receiver<Frontier>,
 ) -> anyhow::Result<Infallible> {
     loop {
         frontiers.changed().await?;
         ticks.send_replace(());
-        let interval = QUIET_INTERVAL_PER_WATCH * ticks.receiver_count() as u32;
+        let interval = per_watch * ticks.receiver_count() as u32;
         tokio::time::sleep(interval.clamp(QUIET_INTERVAL_MIN, HEARTBEAT_INTERVAL)).await;
+    }
+}
+
+impl Registration {
+    /// How long to wait after sending events, if this many watch the same keys.
+    pub fn event_interval(&self, watchers: usize) -> Option<Duration> {
+        let interval = (EVENT_INTERVAL_PER_WATCH * watchers as u32).min(EVENT_INTERVAL_MAX);
+        (watchers >= CROWD_MIN && !self.is_urgent).then_some(interval)
     }
 }
 

@@ -1,16 +1,54 @@
 //! Encoded keys, and half-open ranges of them.
 
 use std::borrow::Borrow;
+use std::cmp::Ordering;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 /// A row's key, or a prefix of one, encoded so that byte order is key order.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Key(pub Bytes);
 
+impl Ord for Key {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.compare(&other.0)
+    }
+}
+
+impl PartialOrd for Key {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Key {}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+    }
+}
+
 impl Key {
+    /// Every table starts at the empty key, whose address is no real one. With AVX-512, `memcmp` takes
+    /// hundreds of cycles to compare nothing there.
+    #[inline]
+    pub fn compare(&self, other: &[u8]) -> Ordering {
+        match self.0.is_empty() || other.is_empty() {
+            true => self.0.len().cmp(&other.len()),
+            false => self.0[..].cmp(other),
+        }
+    }
+
     /// The lowest key above every key that starts with this one, if there is such a key.
     fn after_prefix(&self) -> Option<Key> {
         let last = self.0.iter().rposition(|byte| *byte != u8::MAX)?;
@@ -58,7 +96,7 @@ impl KeyRange {
     }
 
     pub fn contains(&self, key: &[u8]) -> bool {
-        *self.start.0 <= *key && self.end.as_ref().is_none_or(|end| *key < *end.0)
+        self.start.compare(key).is_le() && self.end.as_ref().is_none_or(|end| *key < *end.0)
     }
 
     /// Whether every key of `other` is in this range.

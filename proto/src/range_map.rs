@@ -31,7 +31,7 @@ impl<T> RangeMap<T> {
     }
 
     fn index_of(&self, key: &[u8]) -> usize {
-        self.0.partition_point(|(start, _)| *start.0 <= *key) - 1
+        self.0.partition_point(|(start, _)| start.compare(key).is_le()) - 1
     }
 
     fn entry(&self, index: usize) -> (KeyRange, &T) {

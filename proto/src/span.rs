@@ -61,7 +61,7 @@ impl<T> SpanIndex<T> {
     /// The range that holds `key`, if any does.
     pub fn containing(&self, table: TableId, key: &[u8]) -> &[(KeyRange, T)] {
         let ranges = self.of_table(table);
-        let after = ranges.partition_point(|(range, _)| *range.start.0 <= *key);
+        let after = ranges.partition_point(|(range, _)| range.start.compare(key).is_le());
         match after.checked_sub(1) {
             Some(at) if ranges[at].0.contains(key) => &ranges[at..after],
             _ => &[],

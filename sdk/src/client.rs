@@ -325,7 +325,7 @@ impl Client {
     }
 
     pub(crate) async fn new_committed_barrier(&self, retry: &mut Retry) -> Result<Barrier, Error> {
-        self.new_barrier_of(&self.shared.committed_barriers, retry).await
+        self.new_barrier_of(self.committed_barriers(), retry).await
     }
 
     async fn new_barrier_of(
@@ -344,6 +344,10 @@ impl Client {
 
     pub(crate) fn barriers(&self) -> &Barriers {
         &self.shared.barriers
+    }
+
+    pub(crate) fn committed_barriers(&self) -> &Barriers {
+        &self.shared.committed_barriers
     }
 
     #[doc(hidden)]
@@ -432,7 +436,7 @@ impl Client {
             return Ok(topology);
         }
         // The table may be newer than the topology. A barrier makes the reader look.
-        let barrier = Box::pin(self.barrier_since(clock::now())).await?;
+        let barrier = Box::pin(self.barrier_of(self.committed_barriers(), clock::now())).await?;
         let topology = self.link().topology();
         match missing(&topology) {
             None => Ok(topology),

@@ -146,8 +146,8 @@ pub struct SourceStatus {
 pub trait Session: Send + Sync {
     /// It is called before every progress, so it must be cheap while there is no DDL.
     async fn read_catalog(&self, scope: Scope) -> Result<Catalog>;
-    /// Has the stream report a [`Barrier`] with this id, and reads the catalog for [`Scope::All`].
-    async fn write_barrier(&self, id: u64, kind: BarrierKind) -> Result<Catalog>;
+    /// Has the stream report a [`Barrier`] with this id, and reads the catalog.
+    async fn write_barrier(&self, id: u64, kind: BarrierKind, scope: Scope) -> Result<Catalog>;
     /// Follows each sample, while the stream is read. It sees to it that the stream gets there soon.
     async fn flush_barrier(&self, _id: u64) -> Result<()> {
         Ok(())

@@ -3,6 +3,7 @@
 
 mod cache_patches;
 mod cases;
+mod catching_up;
 mod clients;
 mod commands;
 mod compatibility;
@@ -18,6 +19,7 @@ mod doctor;
 mod failovers;
 mod forecasts;
 mod generated_ddl;
+mod gets;
 mod groups;
 mod handoff;
 mod health;

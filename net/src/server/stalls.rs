@@ -12,10 +12,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
+use futures::future::{AbortHandle, abortable};
 use http_body::Frame;
 use parking_lot::Mutex;
 use prometheus::IntCounter;
-use tokio_util::sync::CancellationToken;
 
 const BUDGET_MIB: usize = 256;
 const BRIEF_BYTES_MAX: u64 = 16 << 10;
@@ -24,13 +24,13 @@ const INTERVAL: Duration = Duration::from_millis(250);
 const STALLED_TICKS: u32 = 2;
 
 tokio::task_local! {
-    static SENDING_TASK: CancellationToken;
+    static SENDING_TASK: AbortHandle;
 }
 
 /// For each task that sends an answer: a connection of HTTP/1, or a stream of HTTP/2.
 pub async fn cuttable<F: Future>(task: F) -> Option<F::Output> {
-    let token = CancellationToken::new();
-    SENDING_TASK.scope(token.clone(), token.run_until_cancelled_owned(task)).await
+    let (task, handle) = abortable(task);
+    SENDING_TASK.scope(handle, task).await.ok()
 }
 
 #[derive(Clone)]
@@ -69,7 +69,7 @@ struct Stream {
     frame_mib: AtomicUsize,
     /// Zero while the stream waits for us. Otherwise one more than the intervals that it has waited for its client.
     ticks: AtomicU32,
-    task: CancellationToken,
+    task: AbortHandle,
 }
 
 impl Default for Stalls {
@@ -117,7 +117,7 @@ impl Stalls {
                 let is_first = held_mib == 0;
                 held_mib += stream.held_mib + 3 * stream.frame_mib.load(Ordering::Relaxed);
                 if held_mib > BUDGET_MIB && !is_first {
-                    stream.task.cancel();
+                    stream.task.abort();
                     self.cut_off.inc();
                 }
             }

@@ -105,7 +105,7 @@ pub enum StreamingEffect {
     /// [`StreamingEvent::CatalogRead`]
     ReadCatalog(Scope),
     /// [`StreamingEvent::BarrierWritten`]
-    WriteBarrier(u64, BarrierKind),
+    WriteBarrier(u64, BarrierKind, Scope),
     /// [`StreamingEvent::Disputed`], if any table is.
     Track(Vec<TrackedTable>),
     SkipMisfit,

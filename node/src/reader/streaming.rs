@@ -370,7 +370,7 @@ impl Streaming {
         if !is_barrier_due && !due.is_some_and(|at| self.is_due(now, at)) {
             return;
         }
-        if is_barrier_due || misfit.is_some() {
+        if barrier == Some(BarrierKind::Commit) || misfit.is_some() {
             self.schedule.request();
         }
         let scope = self.schedule.start(now);
@@ -379,7 +379,7 @@ impl Streaming {
         }
         self.barriers_written += u64::from(is_barrier_due);
         self.effects.push(match barrier {
-            Some(kind) => Effect::WriteBarrier(self.barriers_written, kind),
+            Some(kind) => Effect::WriteBarrier(self.barriers_written, kind, scope),
             None => Effect::ReadCatalog(scope),
         });
         self.check = Some(Check { began: now, scope, topology: self.topology.clone() });

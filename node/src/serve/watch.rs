@@ -56,6 +56,8 @@ pub struct Watcher {
     has_ended: bool,
     progress: Lsn,
     sent_at: Instant,
+    /// When it last sent events, if it has not waited since.
+    events_sent_at: Option<Instant>,
     _permit: OwnedSemaphorePermit,
     _waiter: Waiter,
 }
@@ -112,6 +114,7 @@ impl Watcher {
             has_ended: false,
             progress: Lsn(0),
             sent_at: Instant::now(),
+            events_sent_at: None,
             _waiter: replicas.demand.add(),
             replicas,
             _permit: permit,
@@ -383,6 +386,10 @@ impl Watcher {
         if events.is_empty() && progress.is_none() {
             return Ok(());
         }
+        self.sent_at = Instant::now();
+        if !events.is_empty() {
+            self.events_sent_at = Some(self.sent_at);
+        }
         for piece in events.pieces() {
             let progress = progress.filter(|_| !piece.more).unwrap_or_default().0;
             self.due.push_back(pb::WatchResponse {
@@ -392,11 +399,16 @@ impl Watcher {
             });
         }
         self.progress = progress.unwrap_or(self.progress);
-        self.sent_at = Instant::now();
         Ok(())
     }
 
     async fn wait(&mut self) -> Result<(), Status> {
+        if let Some(sent_at) = self.events_sent_at.take()
+            && let Some(watchers) = self.lanes.iter().map(|it| it.watched.watcher_count()).max()
+            && let Some(interval) = self.wakeups.event_interval(watchers)
+        {
+            tokio::time::sleep_until(sent_at + interval).await;
+        }
         let advanced = async {
             match &mut self.wakeups.ticks {
                 Some(ticks) => ticks.changed().await,

@@ -28,6 +28,11 @@ impl WatchedKeys {
         position >= *self.last.lock()
     }
 
+    /// Some of them may have ended.
+    pub fn watcher_count(&self) -> usize {
+        self.watchers.lock().len()
+    }
+
     fn is_watched(&self) -> bool {
         self.watchers.lock().iter().any(|watcher| watcher.strong_count() > 0)
     }
@@ -135,7 +140,7 @@ impl WatchIndex {
 
     /// How many watchers [`Self::wake`] would wake, at most.
     pub fn due_count(&self) -> usize {
-        self.due.iter().map(|watched| watched.watchers.lock().len()).sum()
+        self.due.iter().map(|watched| watched.watcher_count()).sum()
     }
 
     pub fn wake(&mut self) {

@@ -74,7 +74,7 @@ impl Barriers {
         }
     }
 
-    /// Barriers for the same client, each of which is a commit on the source.
+    /// Barriers for the same client, each of which is a commit on the source, and has the reader look for new tables.
     pub fn committed(&self) -> Self {
         let other = Self::new(self.link.clone(), self.timer.clone());
         Self { caller: self.caller, runs: self.runs.clone(), may_sample: false, ..other }

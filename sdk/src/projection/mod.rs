@@ -17,6 +17,7 @@ use watchd_proto::{Key, Moment, Version, planted};
 pub use self::meter::{Budget, Meter};
 use self::updater::{Published, Updater, VersionedContents};
 use crate::answer::POSITION_WAIT;
+use crate::barrier::Barriers;
 use crate::cache::NewWriter;
 use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
 
@@ -105,7 +106,9 @@ impl<V: Send + Sync + 'static> Projection<V> {
     /// Whether `error` is about a table that has come back since, or that the reader may be adding.
     fn may_be_mended(&self, error: &Error) -> bool {
         let Error::Table { table, .. } = error else { return false };
-        self.client.barriers().latest().is_some_and(|barrier| barrier.listing)
+        let both = [self.client.barriers(), self.client.committed_barriers()];
+        let latest = both.into_iter().flat_map(Barriers::latest).max_by_key(|it| it.asked);
+        latest.is_some_and(|barrier| barrier.listing)
             || self.client.link().topology().tables.contains_key(table)
     }
 
@@ -276,7 +279,12 @@ impl<V: Send + Sync + 'static> Projection<V> {
                 .wait_reason
                 .lock()
                 .get_or_insert_with(|| "no barrier has come back from PostgreSQL".into());
-            match self.client.barrier_since(since).await {
+            // Only the committed kind looks for a table that is missing, and may have come back.
+            let barriers = match self.published.borrow().error {
+                Some(Error::Table { .. }) => self.client.committed_barriers(),
+                _ => self.client.barriers(),
+            };
+            match barriers.since(since, None).await {
                 Ok(barrier) => {
                     retry.note_headway();
                     if self.reach(barrier.version).await?.is_some() {

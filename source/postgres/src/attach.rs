@@ -113,9 +113,7 @@ impl Connection for PostgresConnection {
     }
 
     async fn attach(self: Box<Self>, spill: Arc<Spill>) -> Result<Attached> {
-        let Self { source, standbys, sql, mut replication, slot: name, .. } = *self;
-        // Our own timeout for a silent server needs it to answer at least every half of this.
-        replication.query("SET wal_sender_timeout = '30s'").await?;
+        let Self { source, standbys, claim, sql, mut replication, slot: name } = *self;
         let release = release::check(&mut replication).await?;
         if release.has_failover_slots()
             && slot::find(&sql, &name).await?.is_some_and(|it| !it.is_failover)
@@ -125,30 +123,22 @@ impl Connection for PostgresConnection {
                 .await?;
         }
         let may_stream = source.fallback.may_stream(slot::flushed_wal(&sql).await?);
-        if may_stream {
-            // The server sends a transaction while it is open, in blocks of this size. Each delays the others.
-            replication.query("SET logical_decoding_work_mem = '1MB'").await?;
-        }
-        let run = replication.query_value(slot::RUN).await?;
-        let run =
-            run.parse().map_err(|_| SourceError::unavailable("PostgreSQL has no start time"))?;
+        let run = slot::run(&sql).await?;
         let sql = Arc::new(sql);
         let share = Arc::<StreamShare>::default();
         let reader = SlotReader {
+            connection: source.connection.clone(),
+            name: slot::reader_name(&claim),
             slot: name.clone(),
+            run,
             publication: source.publication.clone(),
             may_stream,
             sql: sql.clone(),
             share: share.clone(),
         };
-        let (receiver, sender) = replication.start(&reader.start_command(Lsn(0))).await?;
-        // Only now: until we had the slot, anyone could move it, and the server would not say so.
-        let found = slot::find(&sql, &name).await?;
-        let floor =
-            found.ok_or(SourceError::unavailable("the slot has just been dropped"))?.confirmed;
+        let (receiver, floor) = reader.stream(replication, Lsn(0)).await?;
         let end = slot::flushed_wal(&sql).await?;
 
-        *share.sender.lock().await = Some(sender);
         *share.positions.lock() = Positions { received: floor, acknowledged: floor };
         let stream = PostgresStream::new(&source, (receiver, reader), floor, spill);
         let session = PostgresSession::open(source, standbys, sql, name, run, share).await?;

@@ -100,6 +100,13 @@ pub async fn run(sql: &Client) -> Result<u64, PostgresError> {
     Ok(sql.query_one(RUN, &[]).await?.get::<_, i64>(0).cast_unsigned())
 }
 
+/// A proxy can lead each connection, or each statement, to another server.
+pub fn on_another_server() -> PostgresError {
+    PostgresError::transient(
+        "two of the reader's sessions are on different servers: --postgres must lead to the primary alone",
+    )
+}
+
 pub async fn flushed_wal(sql: &Client) -> Result<Lsn, PostgresError> {
     let row = sql.query_one("SELECT pg_current_wal_flush_lsn()::text", &[]).await?;
     Ok(row.get::<_, &str>(0).parse()?)

@@ -178,7 +178,7 @@ impl Session for MemoryConnection {
         Ok(self.attached()?.catalog())
     }
 
-    async fn write_barrier(&self, id: u64, kind: BarrierKind) -> Result<Catalog> {
+    async fn write_barrier(&self, id: u64, kind: BarrierKind, _: Scope) -> Result<Catalog> {
         let database = &mut *self.attached()?;
         let end = database.end();
         let is_sampled = database.is_slotless || kind == BarrierKind::Sample;

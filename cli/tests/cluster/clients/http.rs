@@ -144,6 +144,9 @@ async fn reads_mirror_their_commands(cluster: &Cluster, curl: &Curl) {
         let row = curl.get(&format!("/v1/get?table=t&key=1{fresh}")).await.lines();
         assert_eq!(row, [json!({ "id": 1, "v": round.to_string() })]);
     }
+    let many = curl.get("/v1/get-many?table=t&key=99&key=7&text=true").await;
+    let rows = json!([null, { "id": "7", "v": "v7" }]);
+    assert_eq!(many.lines(), [json!({ "version": many.version(), "rows": rows })]);
     let absent = curl.send("/v1/get?table=t&key=99", &[]).await;
     assert!(
         absent.status == 404

@@ -152,6 +152,7 @@ pub async fn of_every_route(site: &Site) {
         ("/v1/barrier", "reader admin"),
         ("/v1/scan?table=grants", "reader admin"),
         ("/v1/get?table=grants&key=%5B1,1%5D", "reader admin"),
+        ("/v1/get-many?table=grants&key=%5B1,1%5D", "reader admin"),
         ("/v1/watch?table=grants&until=now", "reader admin"),
     ] {
         for token in [None, Some("reader"), Some("monitor"), Some("admin")] {

@@ -93,6 +93,8 @@ pub async fn see_no_more_through_the_gateway(site: &Site) {
         ("scan?table=grants&from=%5B4,2%5D&to=%5B4,5%5D", "tenant", 200),
         ("get?table=grants&key=%5B4,1%5D", "tenant", 200),
         ("get?table=grants&key=%5B5,1%5D", "tenant", 403),
+        ("get-many?table=grants&key=%5B4,1%5D&key=%5B5,1%5D", "tenant", 403),
+        ("get?table=nothing&key=1", "tenant", 403),
         ("scan?table=grants", "tenant", 403),
         ("scan?table=grants&from=4", "tenant", 403),
         ("watch?table=grants&prefix=5", "tenant", 403),

@@ -144,12 +144,9 @@ impl<T: DeserializeOwned + Send + Sync + 'static> Tables for Rows<T> {
 
     fn narrow(&self, shard_key: &[u8], shared: &[bool]) -> Result<Self, Error> {
         let shard_key = if shared[0] { &[] } else { shard_key };
-        match self
-            .data
-            .undecodable
-            .get_next(shard_key)
-            .filter(|(key, _)| key.starts_with(shard_key))
-        {
+        let undecodable = &self.data.undecodable;
+        let next = (!undecodable.is_empty()).then(|| undecodable.get_next(shard_key)).flatten();
+        match next.filter(|(key, _)| key.starts_with(shard_key)) {
             Some((_, error)) => Err(Error::Row(error.clone())),
             None => Ok(Self { data: self.data.clone(), shard_key: RowKey::from_slice(shard_key) }),
         }

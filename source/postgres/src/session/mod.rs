@@ -82,16 +82,16 @@ impl Session for PostgresSession {
         Ok(self.check(scope).await?.0)
     }
 
-    async fn write_barrier(&self, id: u64, kind: BarrierKind) -> Result<Catalog> {
+    async fn write_barrier(&self, id: u64, kind: BarrierKind, scope: Scope) -> Result<Catalog> {
         if kind == BarrierKind::Sample {
-            let (catalog, sample) = self.check(Scope::All).await?;
+            let (catalog, sample) = self.check(scope).await?;
             self.share.await_sample(id, sample);
             return Ok(catalog);
         }
         let nonce = self.share.await_commit(id);
         // In one round trip, and in this order, so that the catalog covers the barrier.
         let (_, catalog) =
-            tokio::try_join!(biased; self.commit(&nonce), self.read_catalog(Scope::All))?;
+            tokio::try_join!(biased; self.commit(&nonce), self.read_catalog(scope))?;
         Ok(catalog)
     }
 

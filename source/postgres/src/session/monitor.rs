@@ -14,6 +14,7 @@ use crate::catalog::{
 };
 use crate::invisible_xids::InvisibleXids;
 use crate::settings::PostgresSource;
+use crate::slot;
 use crate::stream::{BARRIER_PREFIX, Sample};
 use crate::wire::PostgresError;
 
@@ -76,12 +77,8 @@ impl CatalogMonitor {
         let membership = async { OptionFuture::from(membership).await.transpose() };
         let (look, membership) =
             tokio::try_join!(biased; tripwire.look(sql, publication), membership)?;
-        // A proxy can lead each connection, or each statement, to another server.
         if micros_of(look.server_started).cast_unsigned() != *run {
-            return Err(PostgresError::transient(
-                "the SQL session is on another server than the replication stream: \
-                 --postgres must lead to the primary alone",
-            ));
+            return Err(slot::on_another_server());
         }
         invisible.refresh(look.snapshot.clone());
         // A table's ancestor that joins the publication fires the tripwire, and changes no row of the table's.

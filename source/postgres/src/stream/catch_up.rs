@@ -5,8 +5,8 @@
 //! copy of the slot, a chunk of the log at a time. The slot itself still moves only to what has been
 //! acknowledged, and after any failure the reader starts from there as usual.
 //!
-//! All of this is done on the replication connection, so it is of the server that was streamed. Both ways
-//! of reading begin exactly at a position between commits, and fail if the slot has been moved past that.
+//! The calls are made on the connection that was streaming, and the next stream must be of the same
+//! server. Both begin exactly at a position between commits, and fail if the slot has been moved past that.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use watchd_proto::Lsn;
 
 use super::share::StreamShare;
 use crate::slot;
-use crate::wire::{PostgresError, Replication, WalReceiver, WalSender, quote_ident, quote_literal};
+use crate::wire::{ConnectionConfig, PostgresError, Replication, WalReceiver, WalSender, quote_ident, quote_literal};
 
 /// Less is streamed in about the time that it takes to change over and back.
 const BACKLOG_BYTES_MIN: u64 = 48 << 20;
@@ -74,8 +74,13 @@ impl Outlook {
 
 /// How one connection reads its slot.
 pub struct SlotReader {
+    pub connection: ConnectionConfig,
+    /// The reader's `application_name`.
+    pub name: String,
     pub slot: String,
     pub publication: String,
+    /// Of the server.
+    pub run: u64,
     /// Whether open transactions are streamed.
     pub may_stream: bool,
     pub sql: Arc<Client>,
@@ -95,15 +100,35 @@ pub struct Chunk {
 }
 
 impl SlotReader {
-    /// With zero it starts where the slot is.
-    pub fn start_command(&self, after: Lsn) -> String {
+    /// Streams from `after`, or from the slot's own position if that is later. It returns the latter.
+    pub async fn stream(
+        &self,
+        mut replication: Replication,
+        after: Lsn,
+    ) -> Result<(WalReceiver, Lsn), PostgresError> {
+        if replication.query_value(slot::RUN).await? != self.run.to_string() {
+            return Err(slot::on_another_server());
+        }
+        replication.query(&format!("SET application_name = {}", quote_literal(&self.name))).await?;
+        // Our own timeout for a silent server needs it to answer at least every half of this.
+        replication.query("SET wal_sender_timeout = '30s'").await?;
+        if self.may_stream {
+            // The server sends a transaction while it is open, in blocks of this size. Each delays the others.
+            replication.query("SET logical_decoding_work_mem = '1MB'").await?;
+        }
         let publication = quote_ident(&self.publication).replace('\'', "''");
-        format!(
+        let start = format!(
             "START_REPLICATION SLOT {} LOGICAL {after} \
              (proto_version '2', streaming '{}', messages 'true', publication_names '{publication}')",
             quote_ident(&self.slot),
             self.may_stream
-        )
+        );
+        let (receiver, sender) = replication.start(&start).await?;
+        // Only now: until we had the slot, anyone could move it, and the server would not say so.
+        let found = slot::find(&self.sql, &self.slot).await?;
+        let found = found.ok_or(PostgresError::transient("the slot has just been dropped"))?;
+        *self.share.sender.lock().await = Some(sender);
+        Ok((receiver, found.confirmed))
     }
 
     fn copy_name(&self) -> String {
@@ -203,12 +228,11 @@ impl SlotReader {
         replication
             .query(&format!("SELECT pg_drop_replication_slot({})", self.copy_name()))
             .await?;
-        let (receiver, sender) = replication.restart(&self.start_command(after)).await?;
-        // Until we had the slot again, anyone could move it, and the server would not say so.
-        if slot::find(&self.sql, &self.slot).await?.is_none_or(|slot| slot.confirmed > after) {
+        drop(replication);
+        let (receiver, confirmed) = self.stream(self.connection.replication().await?, after).await?;
+        if confirmed > after {
             return Err(PostgresError::transient("the slot was moved while the reader caught up"));
         }
-        *self.share.sender.lock().await = Some(sender);
         Ok(Reading::Stream(receiver))
     }
 }

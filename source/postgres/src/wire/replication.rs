@@ -8,7 +8,7 @@ use super::fields::FieldReader;
 use super::messages::{self, MessageReader, MessageWriter, unexpected};
 use super::socket::Channel;
 use super::wal::Framing;
-use super::{Charset, ConnectionConfig, PostgresError, WalReceiver, WalSender, auth};
+use super::{Charset, ConnectionConfig, PostgresError, WalReceiver, WalSender, auth, quote_literal};
 
 const BACKEND_KEY_DATA: u8 = b'K';
 const COMMAND_COMPLETE: u8 = b'C';
@@ -100,20 +100,14 @@ impl Replication {
     /// convert nothing, which goes for the command too, and we convert instead.
     pub async fn start(mut self, command: &str) -> Result<(WalReceiver, WalSender), PostgresError> {
         let charset = Charset::learn(&mut self).await?;
-        self.query("SELECT set_config('client_encoding', getdatabaseencoding(), false)").await?;
-        self.reader.charset = charset;
-        self.restart(command).await
-    }
-
-    /// The same, for a session that has streamed before.
-    pub async fn restart(
-        mut self,
-        command: &str,
-    ) -> Result<(WalReceiver, WalSender), PostgresError> {
-        let text = Self::ascii_literal(command);
-        let convert = format!("SELECT encode(convert_to({text}, getdatabaseencoding()), 'hex')");
-        let command = hex::decode(self.query_value(&convert).await?)
+        let stop_converting = format!(
+            "SELECT encode(convert_to({}, getdatabaseencoding()), 'hex'),
+                    set_config('client_encoding', getdatabaseencoding(), false)",
+            quote_literal(command)
+        );
+        let command = hex::decode(self.query_value(&stop_converting).await?)
             .map_err(|_| Malformed("replication reply"))?;
+        self.reader.charset = charset;
         self.send(&command).await?;
         match self.reader.receive().await?.tag {
             COPY_BOTH_RESPONSE => Ok(self.split(Framing::Stream)),
@@ -141,6 +135,7 @@ impl Replication {
     }
 
     /// Ends a stream or a copy, and frees its slot. What was not read of it is passed over.
+    /// The session cannot stream again: the server would end that at once.
     pub async fn rejoin(receiver: WalReceiver, sender: WalSender) -> Result<Self, PostgresError> {
         let WalSender { mut writer, backend_pid } = sender;
         if receiver.is_stream() {

@@ -110,3 +110,30 @@ async fn no_setting_and_no_name_changes_what_is_written() {
     let reserved = format!("sync watchd_cursors --into {}", copy.url);
     super::refused(&cluster, &reserved, &["their own state", "`into`"]).await;
 }
+
+#[tokio::test]
+async fn rows_that_go_by_copy_keep_every_character() {
+    let rows = |first: u32| {
+        format!(
+            r"INSERT INTO t SELECT id, CASE WHEN id % 9 > 0 THEN chr(id % 127 + 1) || E'\\N\n\\.\n\r\té' END,
+                CASE id % 3 WHEN 0 THEN '' WHEN 1 THEN '\.' END, int4send(id), to_jsonb(chr(id % 127 + 1))
+              FROM generate_series({first}, {first} + 199) id"
+        )
+    };
+    let table = "CREATE TABLE t (id int PRIMARY KEY, a text, b text, c bytea, d jsonb)";
+    let setup = format!("{table}; {}; CREATE PUBLICATION watchd FOR TABLE t", rows(0));
+    let cluster = small_cluster(&setup, 1).await;
+    let in_other_order = "CREATE TABLE t (d jsonb, b text, own int DEFAULT 7, id int PRIMARY KEY, c bytea, a text);
+        ALTER DATABASE copied SET log_statement = 'mod'";
+    let copy = Copy::new(&cluster, "copied", "t", in_other_order).await;
+    let source = cluster.postgres.client().await.unwrap();
+    for change in [String::new(), rows(1000)] {
+        cluster.sql(&change).await.unwrap();
+        copy.catches_up(&[]).await;
+        assert_eq!(
+            select(&copy.sql, "SELECT * FROM t ORDER BY id").await,
+            select(&source, "SELECT *, 7 AS own FROM t ORDER BY id").await
+        );
+    }
+    assert!(cluster.postgres.log().contains("FROM STDIN"));
+}
