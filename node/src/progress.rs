@@ -74,7 +74,13 @@ impl ProgressNotifier {
         let ticks = caller.map_or(&self.unnamed_ticks, |_| &self.named_ticks);
         let is_ticked = !request.eager_progress || !request.merged_tables.is_empty();
         let ticks = is_ticked.then(|| ticks.subscribe());
-        Registration { notifier: self, topics, is_urgent: caller.is_some() || !is_ticked, woken, ticks }
+        Registration {
+            notifier: self,
+            topics,
+            is_urgent: caller.is_some() || !is_ticked,
+            woken,
+            ticks,
+        }
     }
 
     /// `changed` are the tables that have changed on any node. `None`: perhaps all.

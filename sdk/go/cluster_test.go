@@ -225,6 +225,8 @@ func TestViewThroughAKilledNodeAndADroppedSlot(t *testing.T) {
 		t.Fatal("the walsender could not be stopped")
 	}
 	defer syscall.Kill(walsender, syscall.SIGCONT)
+	// A barrier needs no word from the stream while the log has not grown.
+	sql(t, "SELECT pg_logical_emit_message(true, 'test', '')")
 	if reason := reasonFor(briefly(), watchd.Linearizable()); reason != watchd.NoBarrier {
 		t.Error(reason)
 	}

@@ -159,7 +159,9 @@ async fn trouble_on_the_source_is_one_problem_whose_fix_works() {
     cluster.sql(&format!("{}; {failing}", rename(emit, "spare"))).await.unwrap();
     // The reader's prepared statement has the old function, so it must connect again.
     cluster.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots").await.unwrap();
-    assert!(!cluster.run(&["get", "t", "1", "--timeout", "3s"]).await.unwrap().status.success());
+    // A barrier of an idle source writes nothing, unless it is also to look for a table.
+    let unknown = cluster.run(&["get", "unknown", "1", "--timeout", "3s"]).await.unwrap();
+    assert_refused(unknown, &["no headway"]);
     assert_has(&expect(&cluster, &["barriers_failing"]).await.1, &["out of order"]);
     let mend = format!("DROP FUNCTION {emit}(bool, text, text); {}", rename("spare", emit));
     cluster.sql(&mend).await.unwrap();

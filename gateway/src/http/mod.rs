@@ -191,7 +191,7 @@ const GET_PARAMETERS: &[&str] = &["table", "key", "text", "fresh", "timeout"];
 async fn look_up(
     reads: &Reads,
     grant: &Grant,
-    query: &Query,
+    query: &Query<'_>,
     keys: &[KeyValues],
 ) -> Result<Lookup, Status> {
     let table = query.required("table", str::parse)?;

@@ -46,7 +46,7 @@ paths:
           description: End after the first progress at or past this version, or past `now`.
           schema: { type: string }
         - $ref: "#/components/parameters/timeout"
-        - $ref: "#/components/parameters/caller"
+        - $ref: "#/components/parameters/Watchd-Caller"
         - name: Last-Event-ID
           in: header
           description: A cursor, which outranks `after` and `since`.
@@ -157,7 +157,7 @@ paths:
       operationId: barrier
       summary: A version that covers every commit visible before the request
       parameters:
-        - $ref: "#/components/parameters/caller"
+        - $ref: "#/components/parameters/Watchd-Caller"
         - $ref: "#/components/parameters/timeout"
       responses:
         "200":
@@ -232,7 +232,7 @@ components:
         sees those from that long before. A version sees at least that one. `any` is consistent, and may be old.
         A log position such as `0/16B3748@1769851800.250000` sees the commit after which it was taken.
       schema: { type: string, default: linearizable }
-    caller:
+    Watchd-Caller:
       name: Watchd-Caller
       in: header
       description: Any random text. After a barrier, the watches that gave the same text get a progress at once.

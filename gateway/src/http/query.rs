@@ -1,5 +1,6 @@
 //! A request's parameters. One that is misspelt or repeated is refused, never ignored.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -13,24 +14,28 @@ use crate::arguments::{Bounds, Extras, parse_duration, parse_key};
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
 const TIMEOUT_MAX: Duration = Duration::from_secs(600);
 
-pub struct Query(Vec<(String, String)>);
+pub struct Query<'a>(Vec<(Cow<'a, str>, Cow<'a, str>)>);
 
-fn decode(text: &str) -> Result<String, Status> {
+fn decode(text: &str) -> Result<Cow<'_, str>, Status> {
+    if !text.contains(['+', '%']) {
+        return Ok(text.into());
+    }
     let text = text.replace('+', " ");
     let decoded = percent_decode_str(&text).decode_utf8();
-    Ok(decoded.map_err(|_| Status::invalid_argument("a parameter is not UTF-8"))?.into())
+    let decoded = decoded.map_err(|_| Status::invalid_argument("a parameter is not UTF-8"))?;
+    Ok(decoded.into_owned().into())
 }
 
-impl Query {
-    pub fn of(uri: &Uri, known: &[&str]) -> Result<Self, Status> {
+impl<'a> Query<'a> {
+    pub fn of(uri: &'a Uri, known: &[&str]) -> Result<Self, Status> {
         Self::with_form(uri, "", known)
     }
 
     /// The parameters of the URL, and those of a request's body, which are written in the same way.
-    pub fn with_form(uri: &Uri, form: &str, known: &[&str]) -> Result<Self, Status> {
+    pub fn with_form(uri: &'a Uri, form: &'a str, known: &[&str]) -> Result<Self, Status> {
         let pairs = uri.query().unwrap_or_default().split('&').chain(form.trim_ascii().split('&'));
         let pairs = pairs.filter(|pair| !pair.is_empty());
-        let pair = |pair: &str| {
+        let pair = |pair: &'a str| {
             let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
             match decode(name)? {
                 name if known.contains(&&*name) => Ok((name, decode(value)?)),
@@ -43,7 +48,7 @@ impl Query {
         pairs.map(pair).collect::<Result<_, _>>().map(Self)
     }
 
-    fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+    fn all(&self, name: &str) -> impl Iterator<Item = &str> {
         self.0.iter().filter(move |(given, _)| given == name).map(|(_, value)| &**value)
     }
 
@@ -52,9 +57,10 @@ impl Query {
         name: &str,
         parse: impl Fn(&str) -> Result<T, E>,
     ) -> Result<Option<T>, Status> {
-        match self.all(name).collect::<Vec<_>>()[..] {
-            [] => Ok(None),
-            [value] => parse(value)
+        let mut values = self.all(name);
+        match [values.next(), values.next()] {
+            [None, _] => Ok(None),
+            [Some(value), None] => parse(value)
                 .map(Some)
                 .map_err(|why| Status::invalid_argument(format!("{name}: {why}"))),
             _ => Err(Status::invalid_argument(format!("give {name} only once"))),

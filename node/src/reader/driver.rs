@@ -334,9 +334,11 @@ impl Driver {
                 tokio::task::yield_now().await;
                 Ok(StreamingEvent::CatalogRead(session.read_catalog(scope).await?).into())
             }),
-            StreamingEffect::WriteBarrier(id, kind @ BarrierKind::Sample, scope) => self.call(
-                async move { Ok(Answer::Sampled(id, session.write_barrier(id, kind, scope).await?)) },
-            ),
+            StreamingEffect::WriteBarrier(id, kind @ BarrierKind::Sample, scope) => {
+                self.call(async move {
+                    Ok(Answer::Sampled(id, session.write_barrier(id, kind, scope).await?))
+                })
+            }
             StreamingEffect::WriteBarrier(id, kind, scope) => self.call(async move {
                 let written = session.write_barrier(id, kind, scope).await;
                 role.note_barrier(written.as_ref().err());

@@ -55,7 +55,8 @@ pub async fn await_goal(
     let mut goal_commits = job.goal_commits.subscribe();
     let mut wanted = match goal {
         None => return future::pending().await,
-        Some(Goal::Now) => client.barrier().await?,
+        // Above the target's cursor even if the source is idle, so that the target is checked once more.
+        Some(Goal::Now) => client.new_committed_barrier(&mut client.retry()).await?.version,
         Some(Goal::Version(version)) => version,
     };
     let mut seen = Ledger::default();

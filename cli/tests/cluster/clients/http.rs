@@ -275,7 +275,7 @@ async fn a_watch_waits_for_its_table(cluster: &Cluster, curl: &Curl) {
 }
 
 async fn bad_requests_say_why(curl: &Curl) {
-    for route in ["watch", "scan", "get", "barrier"] {
+    for route in ["watch", "scan", "get", "get-many", "barrier"] {
         curl.assert_refused(&format!("/v1/{route}?tabel=t"), 400, "invalid", "this route takes")
             .await;
     }

@@ -52,5 +52,5 @@ for exchange in given["exchanges"]:
 
 for path, methods in description["paths"].items():
     assert path in listed or "parameters" not in methods["get"], path
-    for content_type in methods["get"]["responses"]["200"]["content"]:
+    for content_type in resolve(methods["get"]["responses"]["200"])["content"]:
         assert (path, 200, content_type) in answered, (path, content_type)

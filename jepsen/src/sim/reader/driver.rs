@@ -224,9 +224,9 @@ impl Driver {
             StreamingEffect::ReadCatalog(scope) => {
                 Some(StreamingEvent::CatalogRead(at_once(session.read_catalog(*scope))?))
             }
-            StreamingEffect::WriteBarrier(id, kind, scope) => {
-                Some(StreamingEvent::BarrierWritten(at_once(session.write_barrier(*id, *kind, *scope))?))
-            }
+            StreamingEffect::WriteBarrier(id, kind, scope) => Some(StreamingEvent::BarrierWritten(
+                at_once(session.write_barrier(*id, *kind, *scope))?,
+            )),
             StreamingEffect::OpenFeed(checkpoint) => {
                 let seen = checkpoint.last_commit.unwrap_or_default();
                 let check = feed.check_resume(Lsn(checkpoint.through), seen)?;

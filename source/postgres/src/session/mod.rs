@@ -90,8 +90,7 @@ impl Session for PostgresSession {
         }
         let nonce = self.share.await_commit(id);
         // In one round trip, and in this order, so that the catalog covers the barrier.
-        let (_, catalog) =
-            tokio::try_join!(biased; self.commit(&nonce), self.read_catalog(scope))?;
+        let (_, catalog) = tokio::try_join!(biased; self.commit(&nonce), self.read_catalog(scope))?;
         Ok(catalog)
     }
 

@@ -15,7 +15,10 @@ use watchd_proto::Lsn;
 
 use super::share::StreamShare;
 use crate::slot;
-use crate::wire::{ConnectionConfig, PostgresError, Replication, WalReceiver, WalSender, quote_ident, quote_literal};
+use crate::wire::{
+    ConnectionConfig, PostgresError, Replication, WalReceiver, WalSender, quote_ident,
+    quote_literal,
+};
 
 /// Less is streamed in about the time that it takes to change over and back.
 const BACKLOG_BYTES_MIN: u64 = 48 << 20;
@@ -229,7 +232,8 @@ impl SlotReader {
             .query(&format!("SELECT pg_drop_replication_slot({})", self.copy_name()))
             .await?;
         drop(replication);
-        let (receiver, confirmed) = self.stream(self.connection.replication().await?, after).await?;
+        let (receiver, confirmed) =
+            self.stream(self.connection.replication().await?, after).await?;
         if confirmed > after {
             return Err(PostgresError::transient("the slot was moved while the reader caught up"));
         }

@@ -8,7 +8,9 @@ use super::fields::FieldReader;
 use super::messages::{self, MessageReader, MessageWriter, unexpected};
 use super::socket::Channel;
 use super::wal::Framing;
-use super::{Charset, ConnectionConfig, PostgresError, WalReceiver, WalSender, auth, quote_literal};
+use super::{
+    Charset, ConnectionConfig, PostgresError, WalReceiver, WalSender, auth, quote_literal,
+};
 
 const BACKEND_KEY_DATA: u8 = b'K';
 const COMMAND_COMPLETE: u8 = b'C';

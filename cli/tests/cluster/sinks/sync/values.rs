@@ -1,6 +1,7 @@
 //! Whatever the target's types, settings and names, a value arrives whole or stops the sync.
 
 use super::{Copy, FileCopy, small_cluster};
+use crate::support::select;
 
 const NARROW: &str = "CREATE TABLE t (id int PRIMARY KEY, span interval day, code char(3), bits bit(2), \
     price numeric(10,2), at timestamp(0), ratio real, prices numeric(4,1)[])";
@@ -123,7 +124,8 @@ async fn rows_that_go_by_copy_keep_every_character() {
     let table = "CREATE TABLE t (id int PRIMARY KEY, a text, b text, c bytea, d jsonb)";
     let setup = format!("{table}; {}; CREATE PUBLICATION watchd FOR TABLE t", rows(0));
     let cluster = small_cluster(&setup, 1).await;
-    let in_other_order = "CREATE TABLE t (d jsonb, b text, own int DEFAULT 7, id int PRIMARY KEY, c bytea, a text);
+    let in_other_order =
+        "CREATE TABLE t (d jsonb, b text, own int DEFAULT 7, id int PRIMARY KEY, c bytea, a text);
         ALTER DATABASE copied SET log_statement = 'mod'";
     let copy = Copy::new(&cluster, "copied", "t", in_other_order).await;
     let source = cluster.postgres.client().await.unwrap();
