@@ -373,16 +373,21 @@ fn of_disk(error: std::io::Error) -> PostgresError {
 #[async_trait]
 impl ChangeStream for PostgresStream {
     async fn next(&mut self) -> Result<StreamEvent, SourceError> {
-        let event = self.next_event().await.inspect_err(|error| match self.input.is_streaming() {
-            true => self.fallback.note_failure(error),
-            false => self.fallback.note_catch_up_failure(),
-        });
-        event.map_err(|error| match error.code() {
-            Some(UNDEFINED_OBJECT) => SourceError::HistoryLost(
-                Reason::SlotLost
-                    .because("the slot holds WAL from a time when the publication did not exist"),
-            ),
-            _ => error.into(),
+        self.next_event().await.map_err(|error| {
+            // The next connection streams, and so finds out what has happened to the slot.
+            if !self.input.is_streaming() {
+                self.fallback.note_catch_up_failure();
+                return SourceError::unavailable(format!("catching up has failed: {error}"));
+            }
+            self.fallback.note_failure(&error);
+            match error.code() {
+                Some(UNDEFINED_OBJECT) => {
+                    SourceError::HistoryLost(Reason::SlotLost.because(
+                        "the slot holds WAL from a time when the publication did not exist",
+                    ))
+                }
+                _ => error.into(),
+            }
         })
     }
 
