@@ -9,7 +9,6 @@ mod metrics;
 mod placement;
 mod policy;
 mod raft;
-mod releases;
 mod service;
 mod sink_service;
 mod state;
@@ -56,7 +55,7 @@ pub async fn run(
     let consensus =
         Consensus::start(&data_dir, advertise.clone(), peers, security.dialer()).await?;
     let driver = Arc::new(Driver::new(consensus.clone(), policy));
-    let service = Service { driver: driver.clone(), address: advertise, releases: Arc::default() };
+    let service = Service { driver: driver.clone(), address: advertise };
     let routes = Routes::new(membership_service::server(consensus.clone()))
         .add_service(consensus.service())
         .add_service(sink_service::server(driver.clone(), security.dialer()))

@@ -17,7 +17,6 @@ use watchd_proto::{SessionId, micros_of, pb};
 use crate::driver::Driver;
 use crate::leader::Step;
 use crate::raft::NotLeader;
-use crate::releases::ReleaseBatcher;
 use crate::state::{Command, Holder, Outcome, State};
 
 const NAME_BYTES_MAX: usize = 255;
@@ -33,7 +32,6 @@ type Updates<T> = BoxStream<'static, Result<T, Status>>;
 pub struct Service {
     pub driver: Arc<Driver>,
     pub address: String,
-    pub releases: Arc<ReleaseBatcher>,
 }
 
 impl From<NotLeader> for Status {
@@ -49,15 +47,6 @@ impl From<NotLeader> for Status {
 
 fn session_ended() -> Status {
     Status::not_found("the session has ended")
-}
-
-fn accepted(outcome: Outcome) -> Result<Outcome, Status> {
-    match outcome {
-        Outcome::SessionEnded => Err(session_ended()),
-        Outcome::Later(why) => Err(Status::aborted(why)),
-        Outcome::Refused(why) => Err(Status::failed_precondition(why)),
-        outcome => Ok(outcome),
-    }
 }
 
 fn check_name(what: &str, name: &str) -> Result<(), Status> {
@@ -125,7 +114,12 @@ impl Service {
     }
 
     async fn propose(&self, command: Command) -> Result<Outcome, Status> {
-        accepted(self.driver.consensus.propose(command).await?)
+        match self.driver.consensus.propose(command).await? {
+            Outcome::SessionEnded => Err(session_ended()),
+            Outcome::Later(why) => Err(Status::aborted(why)),
+            Outcome::Refused(why) => Err(Status::failed_precondition(why)),
+            outcome => Ok(outcome),
+        }
     }
 
     /// Sends `render` of the state and the last one sent, whenever its `revision` rises, for as long as we lead.
@@ -237,15 +231,7 @@ impl CoordinatorService for Service {
 
     async fn handoff(&self, request: Request<pb::HandoffRequest>) -> Reply<pb::HandoffResponse> {
         self.check_session(&request, request.get_ref().session).await?;
-        let request = request.into_inner();
-        if let Some(pb::handoff_request::Step::Released(_)) = request.step {
-            let consensus = self.driver.consensus.clone();
-            accepted(
-                self.releases.clone().propose(consensus, &self.driver.state(), request).await?,
-            )?;
-        } else {
-            self.propose(Command::Handoff(request)).await?;
-        }
+        self.propose(Command::Handoff(request.into_inner())).await?;
         Ok(Response::new(pb::HandoffResponse {}))
     }
 

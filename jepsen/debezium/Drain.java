@@ -21,6 +21,10 @@ public final class Drain {
   }
 
   private void add(ChangeEvent<SourceRecord, SourceRecord> event) {
+    // watchd's own messages in the log come under another topic.
+    if (!event.value().topic().equals("peer.public.t")) {
+      return;
+    }
     Struct row = ((Struct) event.value().value()).getStruct("after");
     long id = row.getInt64("id");
     if (id == 0) {
@@ -50,6 +54,11 @@ public final class Drain {
     settings.put("slot.name", arguments[1]);
     settings.put("snapshot.mode", "no_data");
     Drain drain = new Drain(Long.parseLong(arguments[2]));
-    DebeziumEngine.create(Connect.class).using(settings).notifying(drain::add).build().run();
+    DebeziumEngine.create(Connect.class)
+        .using(settings)
+        .using((boolean success, String message, Throwable error) -> System.out.println(message))
+        .notifying(drain::add)
+        .build()
+        .run();
   }
 }

@@ -6,10 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures::StreamExt;
 use openraft::ServerState;
 use openraft::async_runtime::WatchReceiver;
-use openraft::raft::WriteOption;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -140,47 +138,31 @@ impl Consensus {
 
     /// Commits and applies a command. After an error it may yet take effect.
     pub async fn propose(&self, command: Command) -> Result<Outcome, NotLeader> {
-        Ok(self.propose_all(vec![command]).await?.remove(0))
-    }
-
-    /// The same for several, which are appended to the log at once. It gives each one's outcome.
-    pub async fn propose_all(&self, commands: Vec<Command>) -> Result<Vec<Outcome>, NotLeader> {
         if !planted!(IgnoredDamage) {
             let skipped = timeout(REQUEST_DEADLINE, self.skip_to_clock()).await;
             skipped.map_err(|_| NotLeader::at(&self.raft))??;
         }
         // A release is logged as one entry with the grant that follows from it.
-        let grants = commands.iter().any(|command| {
-            matches!(
-                command,
-                Command::Handoff(pb::HandoffRequest { step: Some(Step::Released(_)), .. })
-            )
-        });
-        let splits = commands.iter().any(|command| matches!(command, Command::Split { .. }));
+        let grants = matches!(
+            command,
+            Command::Handoff(pb::HandoffRequest { step: Some(Step::Released(_)), .. })
+        );
+        let splits = matches!(command, Command::Split { .. });
         if grants {
             crash_point!(Before, Grant);
         }
         if splits {
             crash_point!(Before, Split);
         }
-        let count = commands.len();
-        let write = async {
-            let proposals = commands.into_iter().map(Proposal);
-            let results =
-                self.raft.client_write_many(proposals, WriteOption::default()).await.ok()?;
-            let results = results.map(|result| result.ok()?.ok()?.response);
-            results.collect::<Vec<_>>().await.into_iter().collect::<Option<Vec<_>>>()
-        };
-        let outcomes = timeout(REQUEST_DEADLINE, write).await.ok().flatten();
-        let outcomes =
-            outcomes.filter(|all| all.len() == count).ok_or_else(|| NotLeader::at(&self.raft))?;
+        let written = timeout(REQUEST_DEADLINE, self.raft.client_write(Proposal(command))).await;
+        let Ok(Ok(applied)) = written else { return Err(NotLeader::at(&self.raft)) };
         if grants {
             crash_point!(After, Grant);
         }
         if splits {
             crash_point!(After, Split);
         }
-        Ok(outcomes)
+        Ok(applied.data.expect("every command has an outcome"))
     }
 
     /// Once in each term, before its first command.

@@ -173,10 +173,16 @@ impl PausedWalsender {
     pub async fn new(source: &Client, slot: &str) -> anyhow::Result<Self> {
         let walsender_query = "SELECT active_pid FROM pg_replication_slots WHERE active AND starts_with(slot_name, $1)";
         let only = async || source.query_one(walsender_query, &[&slot]).await.ok();
-        let sender = eventually("the slot has a walsender", only).await?.get(0);
-        let sender = Pid::from_raw(sender).context("it has a pid")?;
-        kill_process(sender, Signal::STOP)?;
-        Ok(Self(sender))
+        let sender: i32 = eventually("the slot has a walsender", only).await?.get(0);
+        let pid = Pid::from_raw(sender).context("it has a pid")?;
+        // One that is stopped while it saves its slot keeps a lock that a checkpoint needs.
+        let waits = "SELECT FROM pg_stat_activity WHERE pid = $1 AND wait_event ILIKE 'WalSenderWaitForWAL'";
+        let stop_while_idle = async || {
+            kill_process(pid, Signal::STOP).ok()?;
+            let paused = Self(pid);
+            source.query_opt(waits, &[&sender]).await.ok()?.map(|_| paused)
+        };
+        eventually("the walsender is idle", stop_while_idle).await
     }
 }
 
