@@ -5,10 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use rustix::process::Signal;
 use serde::Deserialize;
-use watchd_jepsen::{Cluster, eventually};
+use tokio::sync::Barrier;
+use watchd_jepsen::{Cluster, Layout, eventually};
 use watchd_sdk::{
-    BoxError, Change, Client, Derive, Error, Event, Fresh, Group, Options, Record, Rows, View,
+    BoxError, Change, Client, Derive, Error, Event, Fresh, Group, Loaded, Options, Record, Rows,
+    View,
 };
 
 use crate::support::*;
@@ -203,4 +206,46 @@ async fn they_answer_while_a_repair_waits_and_outlive_their_table() {
         cluster.sql(step).await.unwrap();
         caches.check(&cluster, step).await;
     }
+}
+
+/// The update leaves the repair nothing to mend, so the cache is told of no rewrite.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_fill_from_before_a_rewrite_never_answers_for_a_version_after_it() {
+    let layout = Layout { nodes: 1, ..Layout::default() };
+    let cluster = settled(postgres_with(&[], STOCK).await, layout).await;
+    let sql = Arc::new(cluster.postgres.client().await.unwrap());
+    let gate = Arc::new(Barrier::new(2));
+    let loaders_gate = gate.clone();
+    let loader = move |_: Vec<String>| {
+        let sql = sql.clone();
+        let gate = loaders_gate.clone();
+        async move {
+            let query = "SELECT n, pg_current_snapshot()::text FROM stock WHERE id = 1";
+            let row = sql.query_one(query, &[]).await?;
+            let n: i32 = row.get(0);
+            if n == 1 {
+                gate.wait().await;
+                gate.wait().await;
+            }
+            Ok::<_, BoxError>(Loaded { value: n, bytes: 4, snapshot: row.get(1) })
+        }
+    };
+    let options = Options::default().read_timeout(watchd_jepsen::DEADLINE);
+    let client = options.connect(&cluster.endpoints()).await.unwrap();
+    let group = client.group("aside").look_aside_sql(["stock"], loader);
+    let group = group.advertise("a").join().await.unwrap();
+    group.ready().await.unwrap();
+
+    let migrate = async {
+        gate.wait().await;
+        cluster.nodes[0].signal(Signal::STOP).unwrap();
+        cluster.sql("ALTER TABLE stock ALTER n TYPE int USING n + 100").await.unwrap();
+        cluster.sql("UPDATE stock SET n = 7").await.unwrap();
+        cluster.nodes[0].signal(Signal::CONT).unwrap();
+        gate.wait().await;
+    };
+    let (answer, ()) = tokio::join!(group.read(1, Fresh::Any, |n| *n), migrate);
+    assert_eq!(answer.unwrap().value, 7);
+    let quiet = async || cluster.nodes[0].log().contains("differences=0").then_some(());
+    eventually("a repair with no differences", quiet).await.unwrap();
 }

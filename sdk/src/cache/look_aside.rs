@@ -203,6 +203,11 @@ impl<V: Send + Sync + 'static> CacheWriter<V> for LookAsideWriter<V> {
         Flow::Continue
     }
 
+    /// A fill that missed a commit answers for the version before that, which may be one of these.
+    fn pass_unobserved(&mut self) {
+        self.cancel_fills();
+    }
+
     fn publish(&mut self, version: Version) -> Arc<dyn Contents<V>> {
         // After a failover, they may be waiting for a version that will never come.
         if self.0.progress.borrow().is_some_and(|last| last.history != version.history) {

@@ -33,6 +33,10 @@ pub trait CacheWriter<V>: Send {
         false
     }
 
+    /// The versions between the last progress and the coming one were not observed: DDL may have
+    /// changed rows among them and changed them back, with no signal.
+    fn pass_unobserved(&mut self) {}
+
     /// Its contents now, which are the source's state at `version`.
     fn publish(&mut self, version: Version) -> Arc<dyn Contents<V>>;
 

@@ -112,6 +112,9 @@ impl<V: 'static> Updater<V> {
                 Ok(Signal::Progress(cursor))
                     if last.as_ref().is_some_and(|it| precedes(&cursor, it)) => {}
                 Ok(Signal::Progress(cursor)) => {
+                    if last.as_ref().is_some_and(|last| last.evidence().precedes_unobserved) {
+                        writer.pass_unobserved();
+                    }
                     while writer.prepare() {
                         tokio::task::yield_now().await;
                     }
