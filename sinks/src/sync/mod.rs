@@ -151,8 +151,10 @@ impl Sink for SyncSink {
         self.store.end_read();
         if is_rebuilding || !self.store.close_on_error(is_current)? {
             ledger.forget();
+            return Ok(ledger);
         }
-        Ok(ledger)
+        // Again, since a claim in between may have made the checks pass by clearing the cursors.
+        Ok(self.store.read().await?.0)
     }
 
     async fn claim(&mut self, claim: &Claim) -> Result<Ledger, SinkError> {
