@@ -100,9 +100,11 @@ fn interleave(mut batches: Vec<Batch>) -> Batch {
     let mut frames: Vec<(Position, Frame<'_>)> =
         batches.iter().flat_map(Batch::frames).map(|frame| (frame.position(), frame)).collect();
     frames.sort_by_key(|(position, _)| *position);
-    // A truncate comes from every range of its table. Only two repairs' differences share a position.
-    frames.dedup_by(|(position, _), (earlier, _)| {
-        position == earlier && *position < Position::of_differences(position.lsn)
+    // A truncate comes from every range of its table. Other frames share a position if they are two
+    // repairs' differences, or if a replay has numbered their commit differently for two replicas.
+    frames.dedup_by(|(position, frame), (earlier_position, earlier)| {
+        position == earlier_position
+            && (frame.table(), frame.key()) == (earlier.table(), earlier.key())
     });
     let mut merged = BatchBuilder::default();
     frames.into_iter().for_each(|(_, frame)| merged.copy(frame));
@@ -113,7 +115,6 @@ fn interleave(mut batches: Vec<Batch>) -> Batch {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::Header;
@@ -128,45 +129,59 @@ mod tests {
         builder.finish()
     }
 
-    proptest! {
-            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
-            /// Each event goes to one lane, or to all as a truncate does. Lanes deliver in any order,
-            /// and sometimes repeat themselves.
-            #[test]
-            fn events_come_once_in_order_and_never_after_their_progress(
-                transactions in vec(vec(0..=LANES, 1..5), 1..8),
-                deliveries in vec((0..LANES, 1..4usize, any::<bool>()), 0..40),
-            ) {
-                let mut all = Vec::new();
-                let mut lanes = vec![Vec::new(); LANES];
-                for (lsn, events) in (10..).step_by(10).zip(&transactions) {
-                    for (ordinal, target) in (0..).zip(events) {
-                        let position = Position { lsn: Lsn(lsn), ordinal };
-                        all.push(position);
-                        (0..LANES).filter(|lane| [*lane, LANES].contains(target)).for_each(|lane| lanes[lane].push(position));
-                    }
-                }
-
-                let mut merge = Merge::new(LANES);
-    let mut sent = [0; LANES];
-    let mut seen = Vec::new();
-                let mut progress = None;
-                for (lane, count, repeat) in deliveries.into_iter().chain((0..LANES).map(|lane| (lane, 99, false))) {
-                    let from = if repeat { 0 } else { sent[lane] };
-                    sent[lane] = (sent[lane] + count).min(lanes[lane].len());
-                    merge.push(lane, batch(&lanes[lane][from..sent[lane]]));
-                    if sent[lane] == lanes[lane].len() {
-                        merge.advance(lane, Position::end_of(Lsn(1000)));
-                    }
-                    while let Some(step) = merge.pop() {
-                        seen.extend(step.events.frames().map(|frame| frame.position()));
-                        let due: Vec<_> = all.iter().copied().filter(|event| *event <= step.through).collect();
-                        prop_assert_eq!(&seen, &due);
-                        progress = step.progress();
-                    }
-                }
-                prop_assert_eq!((seen, progress), (all, Some(Lsn(1000))));
-            }
+    #[test]
+    fn two_events_that_share_a_position_both_come() {
+        let mut merge = Merge::new(2);
+        for lane in 0..2 {
+            let mut events = BatchBuilder::default();
+            let position = Position { lsn: Lsn(1), ordinal: 7 };
+            events.push(Header { position, ..Header::default() }, &[lane], &[]);
+            merge.push(lane.into(), events.finish());
+            merge.advance(lane.into(), Position::end_of(Lsn(1)));
         }
+        let events = merge.pop().unwrap().events;
+        assert_eq!(Vec::from_iter(events.frames().map(Frame::key)), [[0], [1]]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        /// Each event goes to one lane, or to all as a truncate does. Lanes deliver in any order,
+        /// and sometimes repeat themselves.
+        #[test]
+        fn events_come_once_in_order_and_never_after_their_progress(
+            transactions in vec(vec(0..=LANES, 1..5), 1..8),
+            deliveries in vec((0..LANES, 1..4usize, any::<bool>()), 0..40),
+        ) {
+            let mut all = Vec::new();
+            let mut lanes = vec![Vec::new(); LANES];
+            for (lsn, events) in (10..).step_by(10).zip(&transactions) {
+                for (ordinal, target) in (0..).zip(events) {
+                    let position = Position { lsn: Lsn(lsn), ordinal };
+                    all.push(position);
+                    (0..LANES).filter(|lane| [*lane, LANES].contains(target)).for_each(|lane| lanes[lane].push(position));
+                }
+            }
+
+            let mut merge = Merge::new(LANES);
+            let mut sent = [0; LANES];
+            let mut seen = Vec::new();
+            let mut progress = None;
+            for (lane, count, repeat) in deliveries.into_iter().chain((0..LANES).map(|lane| (lane, 99, false))) {
+                let from = if repeat { 0 } else { sent[lane] };
+                sent[lane] = (sent[lane] + count).min(lanes[lane].len());
+                merge.push(lane, batch(&lanes[lane][from..sent[lane]]));
+                if sent[lane] == lanes[lane].len() {
+                    merge.advance(lane, Position::end_of(Lsn(1000)));
+                }
+                while let Some(step) = merge.pop() {
+                    seen.extend(step.events.frames().map(|frame| frame.position()));
+                    let due: Vec<_> = all.iter().copied().filter(|event| *event <= step.through).collect();
+                    prop_assert_eq!(&seen, &due);
+                    progress = step.progress();
+                }
+            }
+            prop_assert_eq!((seen, progress), (all, Some(Lsn(1000))));
+        }
+    }
 }

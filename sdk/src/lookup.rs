@@ -152,8 +152,9 @@ impl Attempt<'_> {
     async fn ask_one_node(
         &self,
     ) -> Result<Option<(pb::GetResponse, Arc<pb::Schema>)>, AttemptError> {
-        let choose =
-            |key: &Key| self.retry.choose_replica(self.topology, self.table.ranges.get(&key.0));
+        let choose = |key: &Key| {
+            self.retry.choose_replica(self.topology, &self.table.ranges.get(&key.0).replicas)
+        };
         let Some(node) = choose(&self.keys[0]) else { return Ok(None) };
         if self.keys.iter().any(|key| choose(key) != Some(node)) {
             return Ok(None);

@@ -170,3 +170,28 @@ async fn events_go_on_through_repairs_and_all_come_before_a_gap() {
     let (ids, reason) = inserts_before_a_gap(&client, &start).await;
     assert_eq!((ids.join(" "), reason), ("101 -4".into(), "schema_changed"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_last_events_of_an_ended_id_come_from_the_replica_that_has_them() {
+    let mut cluster = cluster_with(TABLE_T).await;
+    let client = cluster.client().await.unwrap();
+    let start = client.cursor_at(["t"], watchd_proto::time_of(i64::MAX)).await.unwrap();
+    let topology = client.link().topology();
+    let (_, table) = client.table("t").await.unwrap();
+    let reader = &topology.reader.as_ref().unwrap().node;
+    let owner = table.ranges.values().map(|it| &it.replicas[0]).find(|it| *it != reader).unwrap();
+    let owner = cluster.nodes.iter().position(|node| node.name == *owner).unwrap();
+
+    // The id ends within the owner's lease, so that watches ask it first ever after.
+    cluster.nodes[owner].kill();
+    cluster.sql("INSERT INTO t VALUES (101, 'a'), (-4, 'b')").await.unwrap();
+    client.scan("t").await.unwrap();
+    cluster.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (v, id)").await.unwrap();
+    let has_ended = async || client.link().topology().ended_by_id(table.id).map(drop);
+    eventually("the id has ended", has_ended).await.unwrap();
+    cluster.nodes[owner].start().unwrap();
+    cluster.settled().await.unwrap();
+
+    let (ids, reason) = inserts_before_a_gap(&client, &start).await;
+    assert_eq!((ids.join(" "), reason), ("101 -4".into(), "schema_changed"));
+}

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::{Code, Status};
 use watchd_proto::transport::HEADWAY_HEADER;
-use watchd_proto::{Assignment, Malformed, Topology, pb};
+use watchd_proto::{Malformed, Topology, pb};
 
 use super::link::{Link, explain};
 use crate::{Backoff, denial};
@@ -113,11 +113,11 @@ impl Retry {
         *self.wait_reason.lock() = None;
     }
 
-    /// The owner, unless it is known to be down or has failed us more recently than a standby.
+    /// The first, which is the owner, unless it is known to be down or has failed us more recently than a standby.
     pub fn choose_replica<'a>(
         &self,
         topology: &Topology,
-        range: &'a Assignment,
+        replicas: impl IntoIterator<Item = &'a String>,
     ) -> Option<&'a str> {
         let failed_at = |node: &str| {
             self.failures
@@ -126,7 +126,7 @@ impl Retry {
                 .filter(|at| at.elapsed() < FAILED_NODE_PENALTY)
         };
         let rank = |node: &&String| (failed_at(node), !topology.is_live(node));
-        range.replicas.iter().min_by_key(rank).map(String::as_str)
+        replicas.into_iter().min_by_key(rank).map(String::as_str)
     }
 
     /// Pauses before the next attempt, or gives the error that the caller must see.

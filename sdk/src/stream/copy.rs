@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use watchd_proto::{Batch, KeyRange, Lsn, Op, Position, Span, Version, pb};
 
+use super::ended_logs::EndedLogs;
+
 /// The consumer holds `span` exactly as it was at `after`, but for the keys of a repair that it is in.
 #[derive(Clone)]
 pub struct ConsumerCopy {
@@ -16,8 +18,9 @@ pub struct ConsumerCopy {
     pub schema: Arc<pb::Schema>,
     /// It is from after every `verify --repair` through this revision. `None` for a cursor that does not say.
     pub last_repair: Option<u64>,
-    /// Its table's id has ended, and it has had all the events that are left.
-    pub is_drained: bool,
+    pub ended_logs: EndedLogs,
+    /// Where the last alter that it has had is.
+    pub altered_at: Position,
     /// Keys that a repair from another history has taken further than `after`.
     ahead: Vec<(KeyRange, Lsn)>,
     alters: BTreeMap<Position, pb::Alter>,
@@ -42,7 +45,8 @@ impl ConsumerCopy {
             after: Position::end_of(version),
             schema: Arc::default(),
             last_repair: None,
-            is_drained: false,
+            ended_logs: EndedLogs::default(),
+            altered_at: Position::default(),
             ahead: Vec::new(),
             alters: BTreeMap::new(),
             repairs_ahead: Vec::new(),
@@ -63,6 +67,7 @@ impl ConsumerCopy {
     /// All that it had above `end` has been undone.
     pub fn roll_back(&mut self, end: Position) {
         self.after = self.after.min(end);
+        self.altered_at = Position::default();
         self.ahead.iter_mut().for_each(|(_, lsn)| *lsn = end.lsn.min(*lsn));
     }
 
@@ -72,8 +77,8 @@ impl ConsumerCopy {
         self.repairs_ahead.clear();
     }
 
-    /// What to ask a node for, to go on with `keys`.
-    pub fn watched_spans(&self, keys: KeyRange) -> Vec<pb::WatchedSpan> {
+    /// What to ask a node for, to go on with `keys` after `start`.
+    pub fn watched_spans(&self, keys: KeyRange, start: Position) -> Vec<pb::WatchedSpan> {
         let is_open =
             |repair: &&pb::RepairWindow| self.after < Position::end_of(Lsn(repair.before));
         let repairs = Vec::from_iter(
@@ -82,7 +87,7 @@ impl ConsumerCopy {
         let ahead = self.ahead.iter().map(|(keys, lsn)| (keys.clone(), Position::end_of(*lsn)));
         let ahead = Vec::from_iter(ahead.filter(|(_, position)| *position > self.after));
         let mut spans = Vec::new();
-        for (keys, after) in cut(keys, &ahead, self.after) {
+        for (keys, after) in cut(keys, &ahead, start) {
             spans.extend(cut(keys, &repairs, 0).into_iter().map(|(keys, repair)| {
                 pb::WatchedSpan {
                     span: Some(Span { table: self.span.table, keys }.into()),
@@ -114,6 +119,11 @@ impl ConsumerCopy {
     pub fn patches_below(&self, through: Position) -> impl Iterator<Item = Position> {
         let alters = self.alters.keys().map(|at| at.previous());
         alters.chain(self.repairs_ahead.iter().map(base)).filter(move |at| *at < through)
+    }
+
+    /// The keys that have a repair at or below `end`.
+    pub fn keys_repaired_by(&self, end: Position) -> Vec<KeyRange> {
+        self.repairs_ahead.iter().filter(|it| base(it) <= end).map(keys_of).collect()
     }
 
     /// The first repair that the consumer cannot pass, and its base.
@@ -152,7 +162,9 @@ impl ConsumerCopy {
 
     /// The alter that follows `position`.
     pub fn take_alter(&mut self, position: Position) -> Option<pb::Alter> {
-        Some(self.alters.first_entry().filter(|it| it.key().previous() <= position)?.remove())
+        let alter = self.alters.first_entry().filter(|it| it.key().previous() <= position)?;
+        self.altered_at = *alter.key();
+        Some(alter.remove())
     }
 
     /// Whether the nodes disagree on the columns with which a history ended.
@@ -172,6 +184,7 @@ impl ConsumerCopy {
         let next = |it: pb::RepairWindow| Some((keys_of(&it), Version::from(it.next?)));
         let next = Vec::from_iter(self.repairs_begun.drain(..).filter_map(next));
         self.ahead = next.iter().map(|(keys, version)| (keys.clone(), version.lsn)).collect();
+        self.altered_at = Position::default();
         self.after = Position::end_of(self.ahead.iter().map(|(_, lsn)| *lsn).min()?);
         next.into_iter().map(|(_, version)| version).max_by_key(|version| version.lsn)
     }

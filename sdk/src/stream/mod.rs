@@ -1,8 +1,10 @@
 //! From many nodes' streams to one: snapshots at one version, and events in one order.
 
 mod copy;
+mod ended_logs;
 mod follow;
 pub mod lineage;
+mod open_commit;
 pub mod patch;
 pub mod refusal;
 pub mod seek;
@@ -16,7 +18,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use watchd_net::cluster::Retry;
-use watchd_proto::{KeyRange, Table, Topology, pb};
+use watchd_proto::{Assignment, KeyRange, Table, Topology, pb};
 
 use crate::error::AttemptError;
 
@@ -27,13 +29,21 @@ pub fn route(
     keys: &KeyRange,
     retry: &Retry,
 ) -> Result<Vec<(String, KeyRange)>, AttemptError> {
-    // An empty selection still needs a node, to learn of versions from.
-    let empty = keys.is_empty().then(|| (keys.clone(), table.ranges.get(&keys.start.0)));
-    let pieces = table.ranges.overlapping(keys).chain(empty);
-    pieces
-        .map(|(piece, range)| Some((retry.choose_replica(topology, range)?.to_owned(), piece)))
+    ranges_of(table, keys)
+        .map(|(piece, range)| {
+            Some((retry.choose_replica(topology, &range.replicas)?.to_owned(), piece))
+        })
         .collect::<Option<_>>()
         .ok_or_else(|| AttemptError::Wait("a range has no node yet".into()))
+}
+
+fn ranges_of<'a>(
+    table: &'a Table,
+    keys: &'a KeyRange,
+) -> impl Iterator<Item = (KeyRange, &'a Assignment)> {
+    // An empty selection still needs a node, to learn of versions from.
+    let empty = keys.is_empty().then(|| (keys.clone(), table.ranges.get(&keys.start.0)));
+    table.ranges.overlapping(keys).chain(empty)
 }
 
 fn by_node<T>(pieces: impl IntoIterator<Item = (String, T)>) -> BTreeMap<String, Vec<T>> {

@@ -86,7 +86,7 @@ impl Verify {
             client.scan(table).await?;
             let (name, entry) = client.table(table).await?;
             let topology = client.link().topology();
-            let failure = match retry.choose_replica(&topology, entry.ranges.get(&[])) {
+            let failure = match retry.choose_replica(&topology, &entry.ranges.get(&[]).replicas) {
                 None => AttemptError::Wait("a range has no node yet".into()),
                 Some(node) => match ask(client, node, &name, &entry).await {
                     Ok(verdict) => {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use watchd_proto::{
-    Cursor, Evidence, Lsn, Malformed, Position, Step, TableId, Topology, Version, pb,
+    Cursor, Evidence, KeyRange, Lsn, Malformed, Position, Step, TableId, Topology, Version, pb,
 };
 
 use super::{Spans, Update, WatchTask, needs_resync};
@@ -36,10 +36,11 @@ impl WatchTask {
         &mut self,
         topology: &Topology,
         copy: &mut ConsumerCopy,
+        keys: &[KeyRange],
         cause: Option<pb::Cause>,
     ) {
         match topology.ended_by_id(copy.span.table) {
-            Some(_) => copy.is_drained = true,
+            Some(_) => keys.iter().for_each(|keys| copy.ended_logs.exhaust(keys)),
             None => self.watched[copy.index].copy = Err(cause.unwrap_or_default()),
         }
     }
@@ -55,6 +56,7 @@ impl WatchTask {
         tables: &mut Arc<[(TableId, Table)]>,
         spans: &Spans,
     ) -> Result<(), AttemptError> {
+        self.skip_passed(&mut step, copies)?;
         let dead_ends = copies.iter().enumerate().filter_map(|(index, copy)| {
             copy.dead_end(self.mode).map(|(base, repair)| (base, index, repair.cause.clone()))
         });
@@ -81,7 +83,8 @@ impl WatchTask {
             }
         }
         if let Some((_, index, cause)) = dead_end {
-            self.give_up(topology, &mut copies[index], cause);
+            let keys = copies[index].keys_repaired_by(end);
+            self.give_up(topology, &mut copies[index], &keys, cause);
             return Err(needs_resync());
         }
         let is_last = end == Position::end_of(Lsn::END);
@@ -92,6 +95,29 @@ impl WatchTask {
             return Err(AttemptError::Wait("a new history has begun".into()));
         }
         Ok(())
+    }
+
+    fn skip_passed(
+        &mut self,
+        step: &mut Step,
+        copies: &[ConsumerCopy],
+    ) -> Result<(), AttemptError> {
+        let size = step.events.bytes().len();
+        let renumbered = self.open_commit.skip_passed(step);
+        if step.events.bytes().len() < size {
+            self.retry.note_headway();
+        }
+        let was_reread = |copy: &&ConsumerCopy| self.open_commit.start_for(copy.after) < copy.after;
+        let mut outcome = Ok(());
+        for copy in
+            copies.iter().filter(was_reread).filter(|it| renumbered.contains(&it.span.table))
+        {
+            self.watched[copy.index].copy = Err(pb::Reason::SchemaChanged.because(
+                "two replicas number a transaction's changes differently, as after a change to the publication while it was open",
+            ));
+            outcome = Err(needs_resync());
+        }
+        outcome
     }
 
     async fn pass_on(
@@ -110,6 +136,7 @@ impl WatchTask {
                 && *lsn != Lsn::END
                 && copies.len() == self.watched.len()
         });
+        self.open_commit.pass(&step);
         copies.iter_mut().for_each(|copy| copy.after = copy.after.max(step.through));
         self.reached = self.reached.max(step.through.lsn);
         if !step.events.is_empty() {

@@ -24,6 +24,7 @@ use watchd_proto::{
 use super::copy::ConsumerCopy;
 use super::follow::{FollowEvent, Follower, Piece, SILENCE_MAX};
 use super::lineage::Lineage;
+use super::open_commit::OpenCommit;
 use super::selection::Selection;
 use super::signal::{Cause, Signal, Table};
 use super::snapshot::{Snapshot, Wanted};
@@ -61,6 +62,7 @@ pub struct WatchTask {
     /// Of all the tables, for as far as it lies ahead.
     unobserved: pb::Unobserved,
     lineage: Lineage,
+    open_commit: OpenCommit,
 }
 
 struct WatchedTable {
@@ -117,6 +119,7 @@ impl WatchTask {
             announced: None,
             unobserved: pb::Unobserved::default(),
             lineage: Lineage::new(evidence.sighting),
+            open_commit: OpenCommit::default(),
         })
     }
 
@@ -165,15 +168,15 @@ impl WatchTask {
         let mut copies = Vec::new();
         let mut has_ended_id = false;
         for WatchedTable { selection, copy, .. } in &self.watched {
-            let Some(mut copy) = copy.clone().ok().filter(|copy| !copy.is_drained) else {
-                continue;
-            };
+            let Ok(mut copy) = copy.clone() else { continue };
             let ended = topology.ended_by_id(copy.span.table).filter(|_| selection.keeps_history);
             let Some((_, table)) = ended.or(topology.table_by_id(copy.span.table)) else {
                 continue;
             };
             let keys = selection.keys(&KeyCodec::new(&table.schema)?)?;
-            if copy.span.keys.covers(&keys) && !copy.is_voided(table, &keys) {
+            let is_drained =
+                ended.is_some() && !copy.ended_logs.choose(topology, table, &keys, &self.retry);
+            if copy.span.keys.covers(&keys) && !copy.is_voided(table, &keys) && !is_drained {
                 has_ended_id |= ended.is_some();
                 copy.span.keys = keys;
                 copies.push(copy);
@@ -329,21 +332,27 @@ impl WatchTask {
     }
 
     async fn open(
-        &self,
+        &mut self,
         topology: &Topology,
         copies: &[ConsumerCopy],
     ) -> Result<Follower, AttemptError> {
+        self.open_commit.reopen(copies.iter().map(|copy| copy.after));
         let mut pieces = Vec::new();
         for copy in copies {
             let table = topology.tables.get(&self.watched[copy.index].name);
             let table = table.filter(|table| table.id == copy.span.table);
-            let table = table.or_else(|| Some(topology.ended_by_id(copy.span.table)?.1));
-            let table =
-                table.ok_or_else(|| AttemptError::Wait("a table is being seeded again".into()))?;
-            for (node, keys) in route(topology, table, &copy.span.keys, &self.retry)? {
+            let (table, routes) = match (table, topology.ended_by_id(copy.span.table)) {
+                (Some(table), _) => (table, route(topology, table, &copy.span.keys, &self.retry)?),
+                (None, Some((_, table))) => (table, copy.ended_logs.asked().to_vec()),
+                (None, None) => {
+                    return Err(AttemptError::Wait("a table is being seeded again".into()));
+                }
+            };
+            let start = self.open_commit.start_for(copy.after);
+            for (node, keys) in routes {
                 let repaired = table.ranges.get(&keys.start.0).last_repair;
                 let piece = |watched| Piece { node: node.clone(), watched, repaired };
-                pieces.extend(copy.watched_spans(keys).into_iter().map(piece));
+                pieces.extend(copy.watched_spans(keys, start).into_iter().map(piece));
             }
         }
         let selections = || self.watched.iter().map(|watched| &watched.selection);
@@ -408,7 +417,10 @@ impl WatchTask {
                         else {
                             continue;
                         };
-                        if widen(&mut copies[index].schema, schema.unwrap_or_default()) {
+                        let copy = &mut copies[index];
+                        // The nodes begin with the columns from before an alter in the open commit.
+                        let is_former = self.open_commit.is_rereading(copy.altered_at);
+                        if !is_former && widen(&mut copy.schema, schema.unwrap_or_default()) {
                             tables = self.tables(copies);
                             self.send(Update::Signal(Signal::Schema(tables[index].1.clone())))
                                 .await;
@@ -437,11 +449,8 @@ impl WatchTask {
                 FollowEvent::Unobserved(tables) => self.note_unobserved(tables, copies),
                 FollowEvent::Resyncs(resyncs) => {
                     for pb::Resync { span, cause } in resyncs {
-                        self.give_up(
-                            topology,
-                            copy_of(copies, span.unwrap_or_default().table)?,
-                            cause,
-                        );
+                        let Span { table, keys } = span.unwrap_or_default().into();
+                        self.give_up(topology, copy_of(copies, table.0)?, &[keys], cause);
                     }
                     return Err(needs_resync());
                 }
