@@ -53,6 +53,9 @@ enum Command {
     Get(client::read::Get),
     /// Print a snapshot of tables, then their changes, with progress
     Watch(client::watch::Watch),
+    /// Add, drop or list the nodes' indexes, by which a scan with --where finds its rows
+    #[command(subcommand)]
+    Index(client::index::Index),
     /// Keep tables equal in another PostgreSQL database, or in SQLite
     Sync(client::sinks::sync::SyncTables),
     /// Publish the inserts into an outbox table to NATS JetStream or a webhook, in commit order
@@ -147,6 +150,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Scan(scan) => scan.run().await,
             Command::Get(get) => get.run().await,
             Command::Watch(watch) => watch.run().await,
+            Command::Index(index) => index.run().await,
             Command::Sync(sync) => sync.run().await,
             Command::Relay(relay) => relay.run().await,
             Command::Archive(archive) => archive.run().await,

@@ -8,6 +8,7 @@ mod membership_service;
 mod metrics;
 mod placement;
 mod policy;
+mod protocol;
 mod raft;
 mod service;
 mod sink_service;
@@ -55,7 +56,7 @@ pub async fn run(
     let consensus =
         Consensus::start(&data_dir, advertise.clone(), peers, security.dialer()).await?;
     let driver = Arc::new(Driver::new(consensus.clone(), policy));
-    let service = Service { driver: driver.clone(), address: advertise };
+    let service = Service { driver: driver.clone(), address: advertise, dialer: security.dialer() };
     let routes = Routes::new(membership_service::server(consensus.clone()))
         .add_service(consensus.service())
         .add_service(sink_service::server(driver.clone(), security.dialer()))

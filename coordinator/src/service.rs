@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt};
 use tonic::{Request, Response, Status};
+use watchd_net::Dialer;
 use watchd_net::server::Grant;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::cluster_service_server::ClusterService;
@@ -16,6 +17,7 @@ use watchd_proto::{SessionId, micros_of, pb};
 
 use crate::driver::Driver;
 use crate::leader::Step;
+use crate::protocol::require_protocol_2;
 use crate::raft::NotLeader;
 use crate::state::{Command, Holder, Outcome, State};
 
@@ -32,6 +34,7 @@ type Updates<T> = BoxStream<'static, Result<T, Status>>;
 pub struct Service {
     pub driver: Arc<Driver>,
     pub address: String,
+    pub dialer: Dialer,
 }
 
 impl From<NotLeader> for Status {
@@ -247,6 +250,9 @@ impl CoordinatorService for Service {
         let step = self
             .driver
             .as_leader(term, |leader, state, now| leader.operate(state, operation, now))?;
+        if let Step::Begin(Command::AddIndex(..)) = step {
+            require_protocol_2(&self.driver, &self.dialer, "indexes").await?;
+        }
         let waiting_for = match step {
             Step::Done => String::new(),
             Step::Finish(command) => self.propose(command).await.map(|_| String::new())?,

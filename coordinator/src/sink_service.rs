@@ -1,23 +1,17 @@
 //! The calls on sinks' records. A token that may join a sink's group may write its record.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures::future::join_all;
 use tonic::{Request, Response, Status};
+use watchd_net::Dialer;
 use watchd_net::server::Grant;
-use watchd_net::{Dialer, PROTOCOL_HEADER};
-use watchd_proto::pb::coordinator_service_client::CoordinatorServiceClient;
 use watchd_proto::pb::sink_service_server::{SinkService, SinkServiceServer};
 use watchd_proto::pb::{self, SinkState};
-use watchd_proto::transport::endpoint;
 
 use crate::driver::Driver;
+use crate::protocol::require_protocol_2;
 use crate::state::{Command, Outcome, SinkCommand, printable};
 
-/// The first protocol in which coordinators can apply a [`SinkCommand`].
-const SINKS_PROTOCOL: u32 = 2;
-const PROBE_TIMEOUT: Duration = Duration::from_millis(750);
 /// That of a group's name, and of a member's address.
 const NAME_BYTES_MAX: usize = 255;
 
@@ -33,33 +27,6 @@ pub fn server(driver: Arc<Driver>, dialer: Dialer) -> SinkServiceServer<Service>
 }
 
 impl Service {
-    /// `None` if the coordinator does not answer.
-    async fn newest_protocol(&self, address: &str) -> Option<u32> {
-        let mut peer =
-            CoordinatorServiceClient::new(self.dialer.channel(address, endpoint(address)?));
-        let call = peer.status(pb::StatusRequest {});
-        // Every release has this call. A follower refuses it, and every answer has the header.
-        let refusal = tokio::time::timeout(PROBE_TIMEOUT, call).await.ok()?.err()?;
-        let protocols = refusal.metadata().get(PROTOCOL_HEADER)?.to_str().ok()?;
-        protocols.split_once('-')?.1.parse().ok()
-    }
-
-    /// Every sink asks for its record before it joins, and a [`SinkCommand`] is proposed only for a
-    /// sink that has joined. So refusing the first sink prevents all of those commands.
-    async fn check_coordinators(&self) -> Result<(), Status> {
-        let coordinators = self.driver.consensus.coordinators();
-        let others = coordinators.iter().filter(|one| one.role() != pb::CoordinatorRole::Leader);
-        let check = async |other: &pb::Coordinator| match self.newest_protocol(&other.address).await
-        {
-            Some(newest) if newest < SINKS_PROTOCOL => Err(Status::aborted(format!(
-                "coordinator {} runs an older release, which keeps no records of sinks: upgrade it",
-                other.address
-            ))),
-            _ => Ok(()),
-        };
-        join_all(others.map(check)).await.into_iter().collect()
-    }
-
     async fn recall(&self, name: &str) -> Result<pb::RecallSinkResponse, Status> {
         let term = self.driver.consensus.confirm().await?;
         Ok(self.driver.as_leader(term, |leader, state, _| {
@@ -101,7 +68,9 @@ impl SinkService for Service {
         Grant::of(&request)?.check_group(name)?;
         let recalled = self.recall(name).await?;
         if self.driver.state().sinks.is_empty() {
-            self.check_coordinators().await?;
+            // Every sink asks for its record before it joins, and a command is proposed only for a
+            // sink that has joined. So refusing the first sink prevents all of those commands.
+            require_protocol_2(&self.driver, &self.dialer, "records of sinks").await?;
         }
         Ok(Response::new(recalled))
     }

@@ -34,20 +34,6 @@ pub fn parse_key(text: &str) -> Result<Vec<String>, String> {
     values.iter().map(value).collect()
 }
 
-pub struct Bounds {
-    pub from: Option<Vec<String>>,
-    pub to: Option<Vec<String>>,
-    pub prefix: Option<Vec<String>>,
-}
-
-impl Bounds {
-    pub fn of(&self, table: &str) -> Selection {
-        let [from, prefix] = [&self.from, &self.prefix].map(|key| key.clone().unwrap_or_default());
-        let selection = Selection::table(table).start(from).prefix(prefix);
-        self.to.iter().fold(selection, |selection, to| selection.end(to.clone()))
-    }
-}
-
 /// What a watch asks for beyond the plain stream.
 #[derive(Clone, Copy)]
 pub struct Extras {

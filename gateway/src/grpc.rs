@@ -16,17 +16,28 @@ use crate::arguments::{Extras, parse_fresh};
 use crate::batches::{Batches, Collected};
 use crate::following::{Item, Start};
 use crate::lines::{missed_word, write_row};
-use crate::reads::{CALLER_HEADER, Reads, status_of};
+use crate::reads::{CALLER_HEADER, Reads, Scanned, status_of};
 use crate::stall;
 
 /// Well under gRPC's default limit of 4 MiB for a message.
 const PIECE_BYTES_MAX: usize = 1 << 20;
 
+/// For one table, before those on one column are joined.
+const CONDITIONS_MAX: usize = 1000;
+
 type Messages<T> = BoxStream<'static, Result<T, Status>>;
 
-fn selection(pb::Selection { table, start, end, prefix }: pb::Selection) -> Selection {
-    let selection = Selection::table(&table).start(start).prefix(prefix);
-    if end.is_empty() { selection } else { selection.end(end) }
+fn selection(asked: pb::Selection) -> Result<Selection, Status> {
+    let pb::Selection { table, start, end, prefix, r#where, columns } = asked;
+    if r#where.len() > CONDITIONS_MAX {
+        return Err(Status::invalid_argument(format!("give at most {CONDITIONS_MAX} conditions")));
+    }
+    let mut selection = Selection::table(&table).start(start).prefix(prefix).columns(columns);
+    for pb::selection::Condition { column, values, null } in r#where {
+        selection = selection.where_in(&column, values);
+        selection = if null { selection.where_null(&column) } else { selection };
+    }
+    Ok(if end.is_empty() { selection } else { selection.end(end) })
 }
 
 fn caller<T>(request: &Request<T>) -> Option<&[u8]> {
@@ -176,8 +187,9 @@ impl GatewayService for Reads {
             Err(bad) => return Err(Status::invalid_argument(format!("after: {bad}"))),
         };
         let extras = Extras { patch, old };
-        let selections = selections.into_iter().map(|it| extras.add_to(selection(it))).collect();
-        let signals = Reads::watch(&reads, grant, selections, start, None).await?;
+        let selections = selections.into_iter().map(|it| Ok(extras.add_to(selection(it)?)));
+        let selections = selections.collect::<Result<_, Status>>()?;
+        let signals = Reads::watch(&reads, grant, (selections, 0), start, None).await?;
         let messages = pack(signals, move |item| convert(item, text));
         Ok(Response::new(
             messages.map_ok(|signals| pb::GatewayServiceWatchResponse { signals }).boxed(),
@@ -194,12 +206,16 @@ impl GatewayService for Reads {
             _ if fresh.is_empty() => Fresh::Linearizable,
             parsed => parsed.map_err(|why| Status::invalid_argument(format!("fresh: {why}")))?,
         };
-        let (version, rows) =
-            Reads::scan(self, &grant, selection(selected.unwrap_or_default()), fresh).await?;
+        let Scanned { version, mut missing_index, rows } =
+            Reads::scan(self, &grant, selection(selected.unwrap_or_default())?, fresh).await?;
         let blank = || pb::Signal { r#type: Type::Row.into(), ..Default::default() };
         let messages = stream::iter([Ok(Vec::new())])
             .chain(pack(rows, move |row| Ok(with_row(blank(), &row, text))));
-        let response = move |signals| pb::ScanResponse { version: version.to_string(), signals };
+        let response = move |signals| pb::ScanResponse {
+            version: version.to_string(),
+            signals,
+            missing_index: missing_index.take().unwrap_or_default(),
+        };
         Ok(Response::new(messages.map_ok(response).boxed()))
     }
 

@@ -14,6 +14,7 @@ mod http;
 pub mod lines;
 mod reads;
 pub mod report;
+pub mod scope;
 mod stall;
 
 use std::sync::Arc;

@@ -10,14 +10,15 @@ use futures::stream::{self, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 use watchd_net::server::Grant;
-use watchd_proto::{KeyCodec, KeyRange, TableName};
+use watchd_proto::{KeyCodec, KeyRange, pb};
 use watchd_sdk::{
-    Alter, Client, Error, Fresh, KeyValues, Lookup, Row, Selection, Signal, Table, Version,
+    Alter, Client, Error, Fresh, KeyValues, Lookup, Repair, Row, Selection, Signal, Table, Version,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::batches::Batches;
 use crate::following::{EarlyRefusal, End, Item, Start, follow};
+use crate::scope::check_prefix;
 
 const STREAMS_MAX: usize = 10_000;
 const TABLES_MAX: usize = 1024;
@@ -28,6 +29,18 @@ pub const CALLER_HEADER: &str = "watchd-caller";
 pub struct Reads {
     pub client: Client,
     permits: Arc<Semaphore>,
+}
+
+pub struct Scanned {
+    pub version: Version,
+    /// As [`watchd_sdk::Scan::missing_index`].
+    pub missing_index: Option<String>,
+    pub rows: Batches<Row>,
+}
+
+pub fn check_table_count(count: usize) -> Result<(), Status> {
+    let rule = || Status::invalid_argument(format!("name from 1 to {TABLES_MAX} tables"));
+    (1..=TABLES_MAX).contains(&count).then_some(()).ok_or_else(rule)
 }
 
 /// By remedy, as docs/http.md lists them.
@@ -54,32 +67,41 @@ fn status_for(client: &Client, grant: &Grant, mut error: Error) -> Status {
     grant.redacted(status.code()).unwrap_or(status)
 }
 
-fn check(grant: &Grant, table: &Table) -> Result<(), Status> {
-    grant.check_keys(table.name(), table.schema(), table.keys())
+fn check(grant: &Grant, table: &Table, filter: &pb::Filter) -> Result<(), Status> {
+    grant.check_rows(table.name(), table.schema(), table.keys(), Some(filter))
 }
 
 /// Checks a watch's tables against its grant, each time that it says what one of them is.
 struct KeyChecker {
     client: Client,
     grant: Arc<Grant>,
+    /// By table. Empty if the grant has no limits.
+    filters: Vec<pb::Filter>,
     /// By table: it is resumed, and perhaps from before its key's columns got the names that the grant has.
     may_be_behind: Vec<bool>,
 }
 
 impl KeyChecker {
-    fn check(&mut self, signal: &Signal) -> Result<(), Status> {
-        let (table, may_be_past) = match signal {
+    fn check(&mut self, signal: &mut Signal) -> Result<(), Status> {
+        if self.grant.reads_all() {
+            return Ok(());
+        }
+        if let Signal::Resync(table, cause) | Signal::Repair(Repair { table, cause, .. }) = signal {
+            self.grant.withhold(table.name(), &mut cause.detail);
+        }
+        let (table, may_be_past) = match &*signal {
             Signal::Resync(table, _) => (table, false),
             Signal::Schema(table) | Signal::Alter(Alter { table, .. }) => {
                 (table, self.may_be_behind[table.index()])
             }
             _ => return Ok(()),
         };
-        let checked = check(&self.grant, table);
+        let filter = &self.filters[table.index()];
+        let checked = check(&self.grant, table, filter);
         self.may_be_behind[table.index()] &= checked.is_err();
         match self.client.link().topology().tables.get(table.name()) {
             Some(present) if may_be_past && checked.is_err() => {
-                self.grant.check_keys(table.name(), &present.schema, table.keys())
+                self.grant.check_rows(table.name(), &present.schema, table.keys(), Some(filter))
             }
             _ => checked,
         }
@@ -114,15 +136,17 @@ impl Reads {
     async fn check_access(
         &self,
         grant: &Grant,
-        name: &TableName,
+        selection: &Selection,
         select: impl FnOnce(&KeyCodec) -> Result<Vec<KeyRange>, Error>,
     ) -> Result<(), Status> {
+        let name = &selection.name().map_err(status_of)?;
         grant.check_table(name)?;
         let topology = self.client.await_table(name).await;
         let topology = topology.map_err(|error| status_for(&self.client, grant, error))?;
         let schema = &topology.tables[name].schema;
         let keys = select(&KeyCodec::new(schema)?).map_err(status_of)?;
-        keys.iter().try_for_each(|keys| grant.check_keys(name, schema, keys))
+        keys.iter()
+            .try_for_each(|keys| grant.check_rows(name, schema, keys, Some(selection.filter())))
     }
 
     async fn admit(
@@ -130,13 +154,10 @@ impl Reads {
         grant: &Grant,
         selections: &[Selection],
     ) -> Result<OwnedSemaphorePermit, Status> {
-        if !(1..=TABLES_MAX).contains(&selections.len()) {
-            return Err(Status::invalid_argument(format!("name from 1 to {TABLES_MAX} tables")));
-        }
+        check_table_count(selections.len())?;
         let permit = self.take_permit()?;
         for selection in selections {
-            let name = selection.name().map_err(status_of)?;
-            self.check_access(grant, &name, |codec| Ok(vec![selection.keys(codec)?])).await?;
+            self.check_access(grant, selection, |codec| Ok(vec![selection.keys(codec)?])).await?;
         }
         Ok(permit)
     }
@@ -144,33 +165,40 @@ impl Reads {
     pub async fn get(
         &self,
         grant: &Grant,
-        name: &TableName,
+        selection: &Selection,
         keys: &[KeyValues],
         fresh: Fresh,
     ) -> Result<Lookup, Status> {
         let _permit = self.take_permit()?;
         let select = |codec: &KeyCodec| keys.iter().map(|key| key.span(codec)).collect();
         if !grant.reads_all() {
-            self.check_access(grant, name, select).await?;
+            self.check_access(grant, selection, select).await?;
         }
-        let found = Lookup::run(&self.client, name, keys, fresh).await;
+        let found = Lookup::run(&self.client, selection, keys, fresh).await;
         let found = found.map_err(|error| status_for(&self.client, grant, error))?;
         for key in found.keys.iter().filter(|_| !grant.reads_all()) {
-            grant.check_keys(name, &found.schema, &KeyRange::prefixed(key.clone()))?;
+            let name = selection.name().map_err(status_of)?;
+            let keys = KeyRange::prefixed(key.clone());
+            grant.check_rows(&name, &found.schema, &keys, Some(selection.filter()))?;
         }
         Ok(found)
     }
 
+    /// The number is of the key columns in a prefix that all of the selections share.
     pub async fn watch(
         &self,
         grant: Arc<Grant>,
-        selections: Vec<Selection>,
+        (selections, prefix_columns): (Vec<Selection>, usize),
         start: Start,
         end: Option<End>,
     ) -> Result<Batches<Item<Status>>, Status> {
         let permit = self.admit(&grant, &selections).await?;
         let client = self.client.clone();
+        let checked = check_prefix(&client, &selections, prefix_columns).await;
+        checked.map_err(|error| status_for(&client, &grant, error))?;
+        let limited = selections.iter().filter(|_| !grant.reads_all());
         let mut checker = KeyChecker {
+            filters: limited.map(|selection| selection.filter().clone()).collect(),
             client: client.clone(),
             grant: grant.clone(),
             may_be_behind: vec![!matches!(start, Start::Snapshot); selections.len()],
@@ -179,11 +207,11 @@ impl Reads {
         let items = items.map_err(|error| status_for(&client, &grant, error))?;
         let checked = items.map(move |item| {
             let _permit = &permit;
-            let signal = match item.map_err(|error| status_for(&client, &grant, error))? {
+            let mut signal = match item.map_err(|error| status_for(&client, &grant, error))? {
                 Item::Signal(signal) => signal,
                 Item::Waiting(why) => return Ok(Item::Waiting(status_for(&client, &grant, why))),
             };
-            checker.check(&signal)?;
+            checker.check(&mut signal)?;
             Ok(Item::Signal(signal))
         });
         Batches::begin(checked.boxed()).await
@@ -194,11 +222,12 @@ impl Reads {
         grant: &Grant,
         selection: Selection,
         fresh: Fresh,
-    ) -> Result<(Version, Batches<Row>), Status> {
+    ) -> Result<Scanned, Status> {
         let permit = self.admit(grant, std::slice::from_ref(&selection)).await?;
-        let scan = self.client.scan_with(selection, fresh).await;
+        let scan = self.client.scan_with(selection.clone(), fresh).await;
         let scan = Box::new(scan.map_err(|error| status_for(&self.client, grant, error))?);
-        check(grant, scan.table())?;
+        check(grant, scan.table(), selection.filter())?;
+        let missing_index = scan.missing_index().map(str::to_owned);
         let version = scan.version();
         let rows = stream::try_unfold((scan, permit), |(mut scan, permit)| async move {
             Ok(scan.next().await?.map(|row| (row, (scan, permit))))
@@ -206,6 +235,6 @@ impl Reads {
         let client = self.client.clone();
         let grant = grant.clone();
         let rows = rows.map(move |row| row.map_err(|error| status_for(&client, &grant, error)));
-        Ok((version, Batches::begin(rows.boxed()).await?))
+        Ok(Scanned { version, missing_index, rows: Batches::begin(rows.boxed()).await? })
     }
 }

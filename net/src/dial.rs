@@ -57,9 +57,21 @@ impl Token {
     }
 }
 
+/// If `message` has a filter, a node that would ignore that refuses the call.
+pub fn filtered<T>(has_filter: bool, message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    if has_filter {
+        request.metadata_mut().insert(PROTOCOL_HEADER, AsciiMetadataValue::from_static("2-2"));
+    }
+    request
+}
+
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        request.metadata_mut().insert(PROTOCOL_HEADER, AsciiMetadataValue::from_static(PROTOCOLS));
+        if !request.metadata().contains_key(PROTOCOL_HEADER) {
+            let protocols = AsciiMetadataValue::from_static(PROTOCOLS);
+            request.metadata_mut().insert(PROTOCOL_HEADER, protocols);
+        }
         let header = match &self.0 {
             None => return Ok(request),
             Some(Token::Given(header)) => header.clone(),

@@ -12,11 +12,11 @@ pub mod server;
 pub mod tls;
 
 pub use backoff::Backoff;
-pub use dial::{Bearer, Channel, Dialer, denial, is_untrusted};
+pub use dial::{Bearer, Channel, Dialer, denial, filtered, is_untrusted};
 pub use file::{BadFile, TextFile};
 pub use tls::{MEMBER_SUFFIX, TlsFiles, member_name};
 
 /// On every call and every answer: the oldest and the newest protocol that its sender speaks.
 pub const PROTOCOL_HEADER: &str = "watchd-protocol";
-/// 2: coordinators keep records of sinks.
+/// 2: coordinators keep records of sinks and indexes, and nodes take filters.
 const PROTOCOLS: &str = "1-2";

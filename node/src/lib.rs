@@ -14,6 +14,7 @@ mod coordinators;
 mod demand;
 pub mod feed;
 mod follower;
+mod indexing;
 mod lease;
 mod load;
 mod membership;

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -17,8 +18,8 @@ use tracing::Instrument;
 use watchd_net::cluster::{BadEndpoint, Link, Upstream};
 use watchd_net::server::Security;
 use watchd_proto::faults::wall_clock;
-use watchd_proto::pb;
 use watchd_proto::transport::endpoint;
+use watchd_proto::{TableName, pb};
 use watchd_source::Source;
 
 use crate::comparison::Comparer;
@@ -36,7 +37,7 @@ use crate::report::Reporter;
 use crate::serve::{ConcurrencyLimits, LocalReplicas, Resyncs, RowSender, Service};
 use crate::store::{FORMAT, Retention, Store, StoreError};
 use crate::usage::Usage;
-use crate::{coordinators, usage, witness};
+use crate::{coordinators, indexing, usage, witness};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -51,6 +52,8 @@ pub struct Config {
     pub source: Arc<dyn Source>,
     pub reader: ReaderSettings,
     pub retention: Retention,
+    /// The tables and columns that it adds indexes on when it starts.
+    pub indexes: Vec<(TableName, String)>,
     /// Empty for a zone of its own.
     pub zone: String,
     /// How long it waits for others to take over, when it is asked to stop.
@@ -124,6 +127,7 @@ fn parts(
     let limits = Arc::<ConcurrencyLimits>::default();
     let resyncs = Arc::<Resyncs>::default();
     let demand = Demand::default();
+    let indexed_revision = Arc::<AtomicU64>::default();
     let usage = Arc::<Usage>::default();
     let comparer = Comparer { link: link.clone(), source: source.clone(), loads: loads.clone() };
     let replicas = Arc::new(LocalReplicas {
@@ -170,6 +174,7 @@ fn parts(
         contact,
         usage: usage.clone(),
         resyncs,
+        indexed_revision: indexed_revision.clone(),
         security: security.clone(),
         data_dir: data_dir.clone(),
     });
@@ -201,6 +206,8 @@ fn parts(
         )),
         endless(progress.run(store.frontiers())),
         endless(usage::run(name, link.clone(), store.clone(), usage)),
+        endless(indexing::run(link.clone(), store.clone(), indexed_revision)),
+        endless(indexing::declare(link.clone(), config.indexes)),
         endless(witness::run(link.clone(), store.clone())),
         endless(coordinators::remember(link.clone(), data_dir.clone())),
         endless(keep_trimming(store, config.retention)),

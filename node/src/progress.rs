@@ -4,15 +4,16 @@
 //! writes. The more of them there are, the less often that is. A watch wakes sooner only when somebody
 //! is waiting for its progress: its client has asked for a barrier, or another node has events for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::ops::RangeBounds;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-use watchd_proto::pb;
+use watchd_proto::{Lsn, pb};
 
 use crate::feed::HEARTBEAT_INTERVAL;
 use crate::store::Frontier;
@@ -33,6 +34,9 @@ enum Topic {
     Table(u64),
 }
 
+/// A watch, and the progress that its client has asked for.
+type Requested = (Arc<Notify>, Arc<AtomicU64>);
+
 #[derive(Default)]
 pub struct ProgressNotifier {
     /// For watches that name a caller, as those of caches do. A crowd of others does not slow them.
@@ -40,12 +44,15 @@ pub struct ProgressNotifier {
     unnamed_ticks: watch::Sender<()>,
     /// By topic, and by address.
     watches: Mutex<BTreeMap<(Topic, usize), Arc<Notify>>>,
+    /// The watches that have an id.
+    by_id: Mutex<HashMap<u64, Requested>>,
 }
 
 /// One watch's place with the notifier.
 pub struct Registration {
     notifier: Arc<ProgressNotifier>,
     topics: Vec<Topic>,
+    requested: Option<(u64, Arc<AtomicU64>)>,
     /// A read may be waiting for it.
     is_urgent: bool,
     pub woken: Arc<Notify>,
@@ -74,8 +81,13 @@ impl ProgressNotifier {
         let ticks = caller.map_or(&self.unnamed_ticks, |_| &self.named_ticks);
         let is_ticked = !request.eager_progress || !request.merged_tables.is_empty();
         let ticks = is_ticked.then(|| ticks.subscribe());
+        let requested = (request.id != 0).then(|| (request.id, Arc::<AtomicU64>::default()));
+        if let Some((id, lsn)) = &requested {
+            self.by_id.lock().insert(*id, (woken.clone(), lsn.clone()));
+        }
         Registration {
             notifier: self,
+            requested,
             topics,
             is_urgent: caller.is_some() || !is_ticked,
             woken,
@@ -98,6 +110,13 @@ impl ProgressNotifier {
         }
     }
 
+    pub fn request(&self, request: pb::RequestProgressRequest) {
+        if let Some((woken, lsn)) = self.by_id.lock().get(&request.watch) {
+            lsn.fetch_max(request.lsn, Ordering::SeqCst);
+            woken.notify_one();
+        }
+    }
+
     fn wake_within(&self, entries: impl RangeBounds<(Topic, usize)>) {
         self.watches.lock().range(entries).for_each(|(_, watch)| watch.notify_one());
     }
@@ -117,6 +136,11 @@ async fn tick(
 }
 
 impl Registration {
+    /// The progress that its client is waiting for.
+    pub fn requested(&self) -> Lsn {
+        Lsn(self.requested.as_ref().map_or(0, |(_, lsn)| lsn.load(Ordering::SeqCst)))
+    }
+
     /// How long to wait after sending events, if this many watch the same keys.
     pub fn event_interval(&self, watchers: usize) -> Option<Duration> {
         let interval = (EVENT_INTERVAL_PER_WATCH * watchers as u32).min(EVENT_INTERVAL_MAX);
@@ -126,6 +150,9 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        if let Some((id, _)) = &self.requested {
+            self.notifier.by_id.lock().remove(id);
+        }
         let mut watches = self.notifier.watches.lock();
         for topic in &self.topics {
             watches.remove(&(*topic, Arc::as_ptr(&self.woken).addr()));

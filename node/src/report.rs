@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::StatVfs;
@@ -21,6 +22,7 @@ pub struct Reporter {
     pub contact: Arc<FeedContact>,
     pub usage: Arc<Usage>,
     pub resyncs: Arc<Resyncs>,
+    pub indexed_revision: Arc<AtomicU64>,
     pub security: Security,
     pub data_dir: PathBuf,
 }
@@ -69,6 +71,7 @@ impl Reporter {
             disk_problem: store.disk_problem.lock().clone(),
             held: topology.tables.values().filter_map(hold).collect(),
             lagging: frontier.lagging().map(|table| table.0).collect(),
+            indexed_revision: self.indexed_revision.load(Ordering::Relaxed),
             disk_free_bytes: disk_bytes(|disk| disk.f_bavail),
             disk_size_bytes: disk_bytes(|disk| disk.f_blocks),
             certificate_seconds: self.security.certificate_expiry().map(seconds_until),

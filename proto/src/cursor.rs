@@ -2,8 +2,10 @@
 //!
 //! Its text has two formats. `c1` spells out each table's name. Where that would be too long for
 //! an HTTP header, `c2` has a hash of each name, and takes about 12 characters for each table.
+//! Only `c2` can say that a table was filtered, which a reader of `c1` would overlook.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -43,7 +45,20 @@ pub struct Cursor {
     source: u64,
     version: Version,
     spans: Spans,
+    filters: Filters,
     evidence: Evidence,
+}
+
+/// The digest of each table's filter, for the tables that have one.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Filters(Arc<BTreeMap<NameHash, u64>>);
+
+impl<'a> FromIterator<(&'a TableName, u64)> for Filters {
+    fn from_iter<I: IntoIterator<Item = (&'a TableName, u64)>>(digests: I) -> Self {
+        let filtered = digests.into_iter().filter(|(_, digest)| *digest != 0);
+        Self(Arc::new(filtered.map(|(name, digest)| (hash(name), digest)).collect()))
+    }
 }
 
 /// What a cursor says besides its place.
@@ -120,9 +135,35 @@ struct Stored {
     last_repair: Option<u64>,
     #[prost(bool, tag = "11")]
     precedes_unobserved: bool,
+    /// In `c2`, each distinct digest of a filter. Zero stands for none.
+    #[prost(fixed64, repeated, tag = "12")]
+    filters: Vec<u64>,
+    /// Which of those each table has. Empty if no table is filtered.
+    #[prost(uint32, repeated, tag = "13")]
+    filter_indices: Vec<u32>,
 }
 
 impl Stored {
+    fn put_filters(&mut self, Filters(filters): &Filters) {
+        for hash in self.hashes.as_chunks().0.iter().filter(|_| !filters.is_empty()) {
+            let digest = filters.get(hash).copied().unwrap_or(0);
+            let index = self.filters.iter().position(|it| *it == digest).unwrap_or_else(|| {
+                self.filters.push(digest);
+                self.filters.len() - 1
+            });
+            self.filter_indices.push(index as u32);
+        }
+    }
+
+    fn filters(&self) -> Option<Filters> {
+        let mut filters = BTreeMap::new();
+        for (hash, index) in self.hashes.as_chunks().0.iter().zip(&self.filter_indices) {
+            filters.insert(*hash, *self.filters.get(*index as usize)?);
+        }
+        filters.retain(|_, digest| *digest != 0);
+        Some(Filters(filters.into()))
+    }
+
     fn put_named(&mut self, spans: &[(TableName, Span)]) {
         (self.names, self.spans) =
             spans.iter().map(|(name, span)| (name.to_string(), span.clone().into())).unzip();
@@ -169,7 +210,8 @@ impl Cursor {
     #[doc(hidden)]
     pub fn new(cluster: u64, version: Version, spans: Arc<[(TableName, Span)]>) -> Self {
         let spans = Spans::Named(spans);
-        Self { cluster, source: 0, version, spans, evidence: Evidence::default() }
+        let filters = Filters::default();
+        Self { cluster, source: 0, version, spans, filters, evidence: Evidence::default() }
     }
 
     #[doc(hidden)]
@@ -180,6 +222,18 @@ impl Cursor {
     #[doc(hidden)]
     pub fn with_evidence(self, evidence: Evidence) -> Self {
         Self { evidence, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn with_filters(self, filters: Filters) -> Self {
+        Self { filters, ..self }
+    }
+
+    /// The digest of the table's filter. Zero: it has none.
+    #[doc(hidden)]
+    pub fn filter_of(&self, table: &TableName) -> u64 {
+        let Filters(filters) = &self.filters;
+        (!filters.is_empty()).then(|| filters.get(&hash(table))).flatten().copied().unwrap_or(0)
     }
 
     #[doc(hidden)]
@@ -244,6 +298,7 @@ impl Cursor {
         };
         Some(Self {
             spans: Spans::Named(tables.iter().map(whole).collect::<Option<_>>()?),
+            filters: tables.iter().map(|name| (name, self.filter_of(name))).collect(),
             ..*self
         })
     }
@@ -291,12 +346,13 @@ impl fmt::Display for Cursor {
             ..Stored::default()
         };
         let format = match &self.spans {
-            Spans::Named(spans) if is_short(spans) => {
+            Spans::Named(spans) if is_short(spans) && self.filters.0.is_empty() => {
                 stored.put_named(spans);
                 NAMED
             }
             spans => {
                 stored.put_hashed(&spans.hashed());
+                stored.put_filters(&self.filters);
                 HASHED
             }
         };
@@ -346,9 +402,10 @@ fn decode(format: &str, encoded: &str) -> Option<Cursor> {
         _ => return None,
     };
     let version = stored.version?.into();
+    let filters = stored.filters()?;
     let Stored { cluster, source, sighting, last_repair, precedes_unobserved, .. } = stored;
     let evidence = Evidence { sighting, last_repair, precedes_unobserved };
-    Some(Cursor { cluster, source, version, spans, evidence })
+    Some(Cursor { cluster, source, version, spans, filters, evidence })
 }
 
 #[cfg(test)]

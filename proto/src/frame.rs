@@ -21,6 +21,7 @@ const PARTIAL: u8 = 1;
 const REKEYED: u8 = 2;
 const MAYBE_MOVED: u8 = 4;
 /// The cells are followed by the old row's, and then by the length of those in four bytes.
+/// With no cells, there was no such row.
 const HAS_OLD: u8 = 8;
 const FILLED: u8 = 16;
 
@@ -154,9 +155,14 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// The row before an update or a delete. In a node's log, a cell that is unchanged says so.
+    /// Whether [`Self::old`] is known, even if there was no such row.
+    pub fn knows_old(self) -> bool {
+        self.0[FLAGS] & HAS_OLD != 0
+    }
+
+    /// The row that it replaces or removes. In a node's log, a cell that is unchanged says so.
     pub fn old(self) -> Option<&'a [u8]> {
-        let size = Some(self.old_size()).filter(|size| *size > 0)?;
+        let size = Some(self.old_size()).filter(|size| *size > 4)?;
         Some(&self.0[self.0.len() - size..self.0.len() - 4])
     }
 
@@ -263,7 +269,7 @@ impl Batch {
 
     /// The same events with no old rows. Nothing is copied if they have none.
     pub fn without_old(&self) -> Batch {
-        if self.frames().all(|frame| frame.old().is_none()) {
+        if self.frames().all(|frame| !frame.knows_old()) {
             return self.clone();
         }
         let mut plain = BatchBuilder::with_capacity(self.bytes.len());
@@ -330,6 +336,22 @@ impl BatchBuilder {
             self.bytes.extend_from_slice(old);
             self.bytes.extend_from_slice(&(old.len() as u32).to_le_bytes());
         }
+    }
+
+    /// For a log. Of the old row it keeps only the cells that differ, by way of `buffer`.
+    pub fn push_with_changed(
+        &mut self,
+        (header, key): (Header, &[u8]),
+        cells: &[u8],
+        old: Option<&[u8]>,
+        buffer: &mut Vec<u8>,
+    ) {
+        buffer.clear();
+        let mut new = Cells(cells).flatten();
+        for cell in Cells(old.unwrap_or_default()).flatten() {
+            if new.next() == Some(cell) { Cell::Unchanged } else { cell }.write(buffer);
+        }
+        self.push_with_old(header, key, cells, old.map(|_| &**buffer));
     }
 
     /// The same as `push`, with no copy of the cells in between.

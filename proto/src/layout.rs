@@ -260,7 +260,16 @@ impl Shape {
         buffer
     }
 
-    /// The inverse, for a row that has every column.
+    /// A stored row with only the key's columns set, as a delete has it.
+    pub fn key_cells(&self, stored: &[u8]) -> Vec<u8> {
+        let mut shown = Vec::new();
+        for (column, cell) in (0..).zip(self.cells(stored)) {
+            if self.schema.key.contains(&column) { cell } else { Cell::Null }.write(&mut shown);
+        }
+        self.store(&shown, &mut Vec::new()).to_vec()
+    }
+
+    /// The inverse of [`Self::show`], for a row that has every column.
     pub fn store<'a>(&self, shown: &'a [u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
         if self.is_plain {
             return shown;

@@ -21,7 +21,7 @@ impl From<pb::Span> for Span {
 
 impl From<Span> for pb::Span {
     fn from(Span { table, keys }: Span) -> Self {
-        Self { table: table.0, start: keys.start.0, end: keys.end.map(|end| end.0) }
+        Self { table: table.0, start: keys.start.0, end: keys.end.map(|end| end.0), range: 0 }
     }
 }
 

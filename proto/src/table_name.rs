@@ -124,7 +124,7 @@ fn take_identifier(text: &str) -> Option<(String, &str)> {
         .then(|| (identifier, rest.trim_ascii_start()))
 }
 
-fn take_quoted(mut inside: &str) -> Option<(String, &str)> {
+pub fn take_quoted(mut inside: &str) -> Option<(String, &str)> {
     let mut identifier = String::new();
     loop {
         let (piece, rest) = inside.split_once('"')?;

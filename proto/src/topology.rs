@@ -47,6 +47,9 @@ pub struct Topology {
     /// The latest tables whose ids have ended, oldest first, with only their keys' columns.
     #[serde(default)]
     pub ended: Vec<(TableName, Table)>,
+    /// By table and column: the revision that added each.
+    #[serde(default)]
+    pub indexes: BTreeMap<TableName, BTreeMap<String, u64>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,6 +68,9 @@ pub struct Table {
     /// It is from an earlier history, and the reader has yet to look at it in this one.
     #[serde(default)]
     pub is_inherited: bool,
+    /// Our token may not see where the ranges start, so their keys here only give their order.
+    #[serde(skip)]
+    pub hides_keys: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,7 +96,8 @@ impl Table {
     /// The revision of the latest repair of any of `keys`. Zero if there has been none.
     pub fn last_repair(&self, keys: &KeyRange) -> u64 {
         let repaired = self.ranges.iter().filter(|(_, range)| range.last_repair != 0);
-        let concerned = repaired.filter(|(range, _)| range.intersect(keys).is_some());
+        let concerned =
+            repaired.filter(|(range, _)| self.hides_keys || range.intersect(keys).is_some());
         concerned.map(|(_, range)| range.last_repair).max().unwrap_or(0)
     }
 }
@@ -133,6 +140,20 @@ impl Topology {
         self.ended.iter().find(|(_, table)| table.id == id).map(|(name, table)| (name, table))
     }
 
+    pub fn has_index(&self, table: &TableName, column: &str) -> bool {
+        self.indexes.get(table).is_some_and(|columns| columns.contains_key(column))
+    }
+
+    pub fn all_indexes(&self) -> impl Iterator<Item = pb::Index> {
+        self.indexes.iter().flat_map(|(table, columns)| {
+            columns.iter().map(|(column, revision)| pb::Index {
+                table: table.to_string(),
+                column: column.clone(),
+                revision: *revision,
+            })
+        })
+    }
+
     pub fn is_live(&self, node: &str) -> bool {
         self.nodes.get(node).is_some_and(|node| node.session != 0)
     }
@@ -167,6 +188,7 @@ impl From<&Topology> for pb::Topology {
             unobserved: Some(table.unobserved.clone()),
             layout: table.layout.as_deref().cloned(),
             is_inherited: table.is_inherited,
+            hides_keys: table.hides_keys,
         };
         let refused = |(name, problem): (&TableName, &String)| pb::RefusedTable {
             name: name.to_string(),
@@ -184,6 +206,7 @@ impl From<&Topology> for pb::Topology {
             attachment: topology.attachment.into(),
             partial: topology.partial,
             ended: topology.ended.iter().map(|(name, ended)| table((name, ended))).collect(),
+            indexes: topology.all_indexes().collect(),
         }
     }
 }
@@ -209,11 +232,18 @@ impl TryFrom<pb::Topology> for Topology {
                 unobserved: table.unobserved.unwrap_or_default(),
                 layout: table.layout.map(Arc::new),
                 is_inherited: table.is_inherited,
+                hides_keys: table.hides_keys,
             };
             Ok((name(&table.name)?, checked))
         };
         let refused = |table: pb::RefusedTable| Ok((name(&table.name)?, table.problem));
+        let mut indexes = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for index in &topology.indexes {
+            let columns = indexes.entry(name(&index.table)?).or_default();
+            columns.insert(index.column.clone(), index.revision);
+        }
         Ok(Self {
+            indexes,
             attachment: topology.attachment(),
             partial: topology.partial,
             cluster: topology.cluster,

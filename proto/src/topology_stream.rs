@@ -22,6 +22,7 @@ impl Topology {
             tables: names.iter().filter_map(table).collect(),
             refused: names.iter().filter_map(refusal).collect(),
             ended: if has_ended { self.ended.clone() } else { Vec::new() },
+            indexes: self.indexes.clone(),
             ..*self
         }
     }
@@ -204,6 +205,7 @@ mod tests {
             unobserved: Default::default(),
             layout: None,
             is_inherited: false,
+            hides_keys: false,
         }
     }
 

@@ -88,7 +88,7 @@ impl Client {
     /// struct Grant { resource: String }
     ///
     /// let all = watchd.view::<Grant>("grants").await?;
-    /// let one_tenant = watchd.view::<Grant>(Selection::table("grants").prefix(42)).await?;
+    /// let one_tenant = watchd.view::<Grant>(Selection::table("grants").where_eq("tenant_id", 42)).await?;
     /// # Ok(()) }
     /// ```
     pub async fn view<T>(&self, table: impl Into<Selection>) -> Result<View<Rows<T>>, Error>
@@ -208,7 +208,11 @@ impl Client {
     /// watchd.sink("search", ["products"]).run(new_sink).await?;
     /// # Ok(()) }
     /// ```
-    pub fn sink(&self, name: &str, tables: impl IntoIterator<Item: Into<String>>) -> SinkBuilder {
+    pub fn sink(
+        &self,
+        name: &str,
+        tables: impl IntoIterator<Item: Into<Selection>>,
+    ) -> SinkBuilder {
         SinkBuilder::new(self.clone(), name, tables.into_iter().map(Into::into).collect())
     }
 
@@ -217,7 +221,7 @@ impl Client {
     /// ```no_run
     /// # use watchd_sdk::{Client, Error, Selection};
     /// # async fn example(watchd: Client) -> Result<(), Error> {
-    /// let mut grants = watchd.scan(Selection::table("grants").prefix(42)).await?;
+    /// let mut grants = watchd.scan(Selection::table("grants").where_eq("tenant_id", 42)).await?;
     /// let first = grants.next().await?;
     /// # Ok(()) }
     /// ```
@@ -242,7 +246,7 @@ impl Client {
         Scan::open(self, table.into(), fresh).await
     }
 
-    /// Reads one row from its node, after a barrier.
+    /// Reads one row from its node, after a barrier. A row outside the selection is absent.
     ///
     /// ```no_run
     /// # use watchd_sdk::{Client, Error};
@@ -255,7 +259,7 @@ impl Client {
     /// ```
     pub async fn get(
         &self,
-        table: &str,
+        table: impl Into<Selection>,
         key: impl Into<KeyValues>,
     ) -> Result<Answer<Option<Row>>, Error> {
         let rows = self.get_many(table, [key], Fresh::Linearizable).await?;
@@ -274,12 +278,12 @@ impl Client {
     /// ```
     pub async fn get_many(
         &self,
-        table: &str,
+        table: impl Into<Selection>,
         keys: impl IntoIterator<Item: Into<KeyValues>>,
         fresh: Fresh,
     ) -> Result<Answer<Vec<Option<Row>>>, Error> {
         let keys = Vec::from_iter(keys.into_iter().map(Into::into));
-        let found = Lookup::run(self, &table.parse()?, &keys, fresh).await?;
+        let found = Lookup::run(self, &table.into(), &keys, fresh).await?;
         Ok(Answer::new(found.rows, found.version))
     }
 
@@ -363,6 +367,16 @@ impl Client {
         Ok((name, table))
     }
 
+    /// Whether the table is served, and has all that the selection names.
+    #[doc(hidden)]
+    pub async fn check(&self, selection: &Selection) -> Result<(), Error> {
+        let mut retry = self.retry();
+        while let Err(failure) = self.resolve(&[selection]).await {
+            retry.pause_after(self.link(), failure).await?;
+        }
+        Ok(())
+    }
+
     /// A topology that has the table, once one has.
     #[doc(hidden)]
     pub async fn await_table(&self, name: &TableName) -> Result<Arc<Topology>, Error> {
@@ -414,6 +428,7 @@ impl Client {
         let names =
             selections.iter().map(|selection| selection.name()).collect::<Result<Vec<_>, _>>()?;
         let topology = self.topology_with(&names).await?;
+        self.check_columns(&topology, selections).await?;
         let mut spans = Vec::new();
         for (name, selection) in names.iter().zip(selections) {
             let table = &topology.tables[name];
@@ -423,6 +438,24 @@ impl Client {
             });
         }
         Ok((topology, spans))
+    }
+
+    pub(crate) async fn check_columns(
+        &self,
+        topology: &Topology,
+        selections: &[&Selection],
+    ) -> Result<(), AttemptError> {
+        let check = |topology| selections.iter().try_for_each(|it| it.check_columns(topology));
+        if check(topology).is_ok() {
+            return Ok(());
+        }
+        // A column may be newer than the topology, as a table may.
+        let barrier = Box::pin(self.barrier_of(self.committed_barriers(), clock::now())).await;
+        let newer = self.link().topology();
+        match check(&newer) {
+            Err(misfit) if !barrier.is_ok_and(|barrier| barrier.listing) => Err(misfit.into()),
+            _ => Err(AttemptError::Wait("a table's columns are changing".into())),
+        }
     }
 
     pub(crate) async fn topology_with(

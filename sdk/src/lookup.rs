@@ -10,15 +10,15 @@ use tonic::Code;
 use watchd_net::clock;
 use watchd_net::cluster::{Retry, within};
 use watchd_proto::{
-    Batch, History, Key, KeyCodec, KeyRange, Lsn, Malformed, Row, Table, TableName, Topology,
-    Version, pb,
+    Batch, History, Key, KeyCodec, KeyRange, Lsn, Malformed, Row, Table, Topology, Version, pb,
 };
 
 use crate::error::AttemptError;
 use crate::oldest::{oldest, read_fresh};
 use crate::stream::lineage::Lineage;
-use crate::stream::snapshot::{ANSWER_TIMEOUT, Snapshot, Wanted};
-use crate::{Client, Error, Fresh, KeyValues};
+use crate::stream::node_snapshot::{self, ANSWER_TIMEOUT};
+use crate::stream::snapshot::{Snapshot, Wanted};
+use crate::{Client, Error, Fresh, KeyValues, Selection};
 
 const KEYS_MAX: usize = 1000;
 /// One row may be larger.
@@ -41,6 +41,9 @@ struct Attempt<'a> {
     client: &'a Client,
     topology: &'a Topology,
     table: &'a Table,
+    filter: &'a pb::Filter,
+    /// Rows with other keys are absent.
+    selected: KeyRange,
     keys: Vec<Key>,
     at_least: Lsn,
     retry: &'a Retry,
@@ -54,28 +57,30 @@ impl Lookup {
     /// [`Client::get_many`], with what a gateway needs to check the answer against a grant.
     pub async fn run(
         client: &Client,
-        table: &TableName,
+        selection: &Selection,
         keys: &[KeyValues],
         fresh: Fresh,
     ) -> Result<Self, Error> {
         if !(1..=KEYS_MAX).contains(&keys.len()) {
             return Err(Error::Invalid(format!("name from 1 to {KEYS_MAX} keys")));
         }
-        read_fresh(client, fresh, |fresh| Self::run_at(client, table, keys, fresh)).await
+        read_fresh(client, fresh, |fresh| Self::run_at(client, selection, keys, fresh)).await
     }
 
     async fn run_at(
         client: &Client,
-        name: &TableName,
+        selection: &Selection,
         keys: &[KeyValues],
         fresh: Fresh,
     ) -> Result<(Self, u64), Error> {
+        let name = &selection.name()?;
         let began = clock::now();
         let mut retry = client.retry();
         let mut is_first = true;
         loop {
             let attempt = async {
                 let (topology, at_least) = oldest(client, name, (fresh, began)).await?;
+                client.check_columns(&topology, &[selection]).await?;
                 let table = &topology.tables[name];
                 let codec = KeyCodec::new(&table.schema)?;
                 let keys = keys.iter().map(|key| codec.whole(&key.0));
@@ -83,6 +88,8 @@ impl Lookup {
                     client,
                     topology: &topology,
                     table,
+                    filter: &selection.filter,
+                    selected: selection.keys(&codec)?,
                     keys: keys.collect::<Result<_, _>>().map_err(Error::from)?,
                     at_least,
                     retry: &retry,
@@ -102,7 +109,7 @@ impl Lookup {
 impl Attempt<'_> {
     async fn run(mut self, prefers_local: bool) -> Result<(Lookup, u64), AttemptError> {
         let mut answer = if prefers_local { self.ask_local().await } else { None };
-        if answer.is_none() {
+        if answer.is_none() && !self.table.hides_keys {
             answer = Box::pin(self.ask_one_node()).await?;
         }
         let found = match answer {
@@ -115,7 +122,7 @@ impl Attempt<'_> {
         };
         let mut by_key = BTreeMap::new();
         for batch in &batches {
-            for frame in batch.frames() {
+            for frame in batch.frames().filter(|it| self.selected.contains(it.key())) {
                 let cells = batch.bytes().slice_ref(frame.cells());
                 by_key.insert(frame.key(), Row::new(schema.clone(), cells)?);
             }
@@ -133,6 +140,8 @@ impl Attempt<'_> {
             keys: self.keys.iter().map(|key| key.0.clone()).collect(),
             at_least: Some(Version { history: self.topology.history(), lsn: self.at_least }.into()),
             revision: self.keys.iter().map(repaired).max().unwrap_or(0),
+            filter: self.filter.or_none().cloned(),
+            spans: Vec::new(),
         }
     }
 
@@ -159,13 +168,9 @@ impl Attempt<'_> {
         if self.keys.iter().any(|key| choose(key) != Some(node)) {
             return Ok(None);
         }
-        let call =
-            async { self.client.link().data(self.topology, node)?.get(self.request()).await };
-        match within(ANSWER_TIMEOUT, call).await.map(tonic::Response::into_inner) {
-            Ok(mut response) => {
-                let schema = response.start.as_mut().and_then(|start| start.schema.take());
-                Ok(Some((response, Arc::new(schema.ok_or(Malformed("get"))?))))
-            }
+        let call = node_snapshot::get((self.client.link(), self.topology, node), self.request());
+        match within(ANSWER_TIMEOUT, call).await {
+            Ok(answer) => Ok(Some(answer)),
             Err(status) if status.code() == Code::Unavailable => {
                 Err(AttemptError::node(node, status))
             }
@@ -199,8 +204,13 @@ impl Attempt<'_> {
         keys.sort();
         keys.dedup();
         let spans = Vec::from_iter(keys.into_iter().map(KeyRange::prefixed));
-        let wanted =
-            Wanted { at_least: self.at_least, reason: pb::Reason::Unspecified, takes_frozen: true };
+        let wanted = Wanted {
+            at_least: self.at_least,
+            reason: pb::Reason::Unspecified,
+            takes_frozen: true,
+            filter: self.filter,
+            is_lookup: false,
+        };
         let Self { client, topology, table, retry, lineage, .. } = self;
         let mut snapshot =
             Snapshot::open(client, topology, (table, &spans), wanted, retry, lineage).await?;

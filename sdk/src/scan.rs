@@ -3,7 +3,7 @@
 use watchd_net::clock;
 use watchd_net::cluster::explain;
 use watchd_proto::pb::Reason;
-use watchd_proto::{Batch, KeyCodec, Row, Version};
+use watchd_proto::{Batch, KeyCodec, KeyRange, Row, Version, pb};
 
 use crate::error::AttemptError;
 use crate::oldest::{oldest, read_fresh};
@@ -37,6 +37,7 @@ pub struct Scan {
     snapshot: Result<Snapshot, Error>,
     version: Version,
     rows: Batch,
+    missing_index: Option<String>,
 }
 
 impl Scan {
@@ -59,9 +60,17 @@ impl Scan {
         loop {
             let attempt = async {
                 let (topology, at_least) = oldest(client, &name, (fresh, began)).await?;
+                client.check_columns(&topology, &[selection]).await?;
                 let table = &topology.tables[&name];
-                let keys = selection.keys(&KeyCodec::new(&table.schema)?)?;
-                let wanted = Wanted { at_least, reason: Reason::Unspecified, takes_frozen: true };
+                let codec = KeyCodec::new(&table.schema)?;
+                let keys = selection.keys(&codec)?;
+                let filter = &selection.filter;
+                let is_by_key = filter.listed_columns().any(|it| it == codec.columns()[0].name);
+                let is_lookup =
+                    !is_by_key && filter.listed_columns().any(|it| topology.has_index(&name, it));
+                let reads_all = !is_lookup && !is_by_key && keys == KeyRange::default();
+                let reason = Reason::Unspecified;
+                let wanted = Wanted { at_least, reason, takes_frozen: true, filter, is_lookup };
                 let lineage = &mut Lineage::default();
                 let selected = (table, std::slice::from_ref(&keys));
                 let snapshot =
@@ -71,6 +80,7 @@ impl Scan {
                     version: snapshot.version,
                     snapshot: Ok(snapshot),
                     rows: Batch::default(),
+                    missing_index: reads_all.then(|| best_index(filter, &table.schema)).flatten(),
                 };
                 Ok((scan, lineage.run()))
             };
@@ -89,6 +99,12 @@ impl Scan {
     /// The version of every row.
     pub fn version(&self) -> Version {
         self.version
+    }
+
+    /// If the nodes are reading the whole table for it: a column whose index would spare them that.
+    /// `watchd index add` adds one.
+    pub fn missing_index(&self) -> Option<&str> {
+        self.missing_index.as_deref()
     }
 
     /// The next row, or `None` after the last. If a node fails midway, start another scan.
@@ -118,4 +134,12 @@ impl Scan {
             });
         }
     }
+}
+
+/// Few rows are likely to share a value, unless that is NULL or a boolean.
+fn best_index(filter: &pb::Filter, schema: &pb::Schema) -> Option<String> {
+    let is_bool =
+        |name: &str| schema.find(name).is_ok_and(|it| schema.columns[it].kind() == pb::Kind::Bool);
+    let rank = |it: &&pb::Condition| (it.null || is_bool(&it.column), it.values.len());
+    Some(filter.conditions.iter().min_by_key(rank)?.column.clone())
 }

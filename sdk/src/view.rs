@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use watchd_proto::{Key, Version};
 
-use crate::cache::rows::{RowWriter, Tables};
+use crate::cache::rows::{RowWriter, TablePlan, Tables};
 use crate::projection::{Meter, Projection};
 use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
 
@@ -34,7 +34,9 @@ impl<S> Clone for View<S> {
 
 impl<S: Tables> View<S> {
     pub(crate) async fn open(client: &Client, selections: Vec<Selection>) -> Result<Self, Error> {
-        let new_writer = RowWriter::<S>::new(vec![false; selections.len()].into())?.into_template();
+        let plans = Vec::from_iter(selections.iter().map(TablePlan::of));
+        let new_writer =
+            RowWriter::<S>::new(&plans, vec![false; selections.len()].into())?.into_template();
         let view =
             Self(Arc::new(Projection::start(client, selections, new_writer, Meter::default())?));
         view.0.wait_for(|_| true).await?;

@@ -1,6 +1,7 @@
 //! The commands that talk to a cluster, and the flags that they share.
 
 pub mod groups;
+pub mod index;
 pub mod membership;
 pub mod operate;
 pub mod output;
@@ -14,10 +15,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use watchd_gateway::arguments;
 pub use watchd_gateway::arguments::parse_duration;
-use watchd_gateway::arguments::{self, Bounds};
+use watchd_gateway::scope::Scope;
 use watchd_net::cluster::ClusterError;
-use watchd_sdk::{Client, Options, Selection};
+use watchd_sdk::{Client, Options};
 
 type AttemptError = watchd_net::cluster::AttemptError<ClusterError>;
 
@@ -83,12 +85,38 @@ pub struct Keys {
     /// Only keys whose leading columns have these values
     #[arg(long, env = "WATCHD_PREFIX", value_name = "KEY", allow_hyphen_values = true, value_parser = parse_key)]
     prefix: Option<KeyArgument>,
+    #[command(flatten)]
+    filter: Filter,
 }
 
 impl Keys {
-    fn of(&self, table: &str) -> Selection {
-        let values = |key: &Option<KeyArgument>| key.clone().map(|key| key.0);
-        Bounds { from: values(&self.from), to: values(&self.to), prefix: values(&self.prefix) }
-            .of(table)
+    fn scope(&self) -> Scope {
+        let [from, to, prefix] =
+            [&self.from, &self.to, &self.prefix].map(|key| key.clone().map(|key| key.0));
+        Scope { from, to, prefix, ..self.filter.scope() }
+    }
+}
+
+#[derive(Args)]
+pub struct Filter {
+    /// Only rows with this value. Repeat it for more columns, or for other values of one. TABLE.COLUMN limits one table alone
+    #[arg(long = "where", env = "WATCHD_WHERE", value_name = "COLUMN=VALUE")]
+    conditions: Vec<String>,
+    /// Only rows in which this column is NULL, or has a value that --where gives
+    #[arg(long, env = "WATCHD_WHERE_NULL", value_name = "COLUMN")]
+    where_null: Vec<String>,
+    /// Only these columns, and the key's
+    #[arg(long, env = "WATCHD_COLUMNS", value_name = "COLUMN,...")]
+    columns: Vec<String>,
+}
+
+impl Filter {
+    fn scope(&self) -> Scope {
+        Scope {
+            conditions: self.conditions.clone(),
+            nulls: self.where_null.clone(),
+            columns: self.columns.clone(),
+            ..Scope::default()
+        }
     }
 }

@@ -2,8 +2,9 @@
 
 use clap::Args;
 
+use super::index::add_command;
 use super::output::{Format, Lines};
-use super::{Connection, KeyArgument, Keys, parse_key};
+use super::{Connection, Filter, KeyArgument, Keys, parse_key};
 
 #[derive(Args)]
 pub struct Scan {
@@ -19,7 +20,15 @@ pub struct Scan {
 
 impl Scan {
     pub async fn run(self) -> anyhow::Result<()> {
-        let mut scan = self.connection.connect().await?.scan(self.keys.of(&self.table)).await?;
+        let selection = self.keys.scope().select_one(&self.table)?;
+        let table = selection.name()?;
+        let mut scan = self.connection.connect().await?.scan(selection).await?;
+        if let Some(column) = scan.missing_index() {
+            eprintln!(
+                "this reads the whole table. An index would help: {}",
+                add_command(&table, column)?
+            );
+        }
         let mut lines = Lines::default();
         while let Some(row) = scan.next().await? {
             lines.print_row(&row, self.format)?;
@@ -39,13 +48,15 @@ pub struct Get {
     connection: Connection,
     #[command(flatten)]
     format: Format,
+    #[command(flatten)]
+    filter: Filter,
 }
 
 impl Get {
     pub async fn run(self) -> anyhow::Result<()> {
+        let selection = self.filter.scope().select_one(&self.table)?;
         let mut lines = Lines::default();
-        if let Some(row) =
-            self.connection.connect().await?.get(&self.table, self.key.0).await?.value
+        if let Some(row) = self.connection.connect().await?.get(selection, self.key.0).await?.value
         {
             lines.print_row(&row, self.format)?;
         }

@@ -7,6 +7,7 @@ use clap::builder::BoolishValueParser;
 use futures::{FutureExt, StreamExt};
 use watchd_gateway::arguments::{Extras, Until, parse_since, parse_until};
 use watchd_gateway::following::{EarlyRefusal, End, Item, Start, follow};
+use watchd_gateway::scope::check_prefix;
 use watchd_net::TextFile;
 use watchd_sdk::Cursor;
 
@@ -57,10 +58,12 @@ impl Watch {
     }
 
     async fn print_until_done(&self) -> anyhow::Result<()> {
+        let scope = self.keys.scope();
+        let selections = scope.select(&self.tables)?;
         let client = self.connection.connect().await?;
+        check_prefix(&client, &selections, scope.prefix_columns()).await?;
         let extras = Extras { patch: self.patch, old: self.old };
-        let selections =
-            self.tables.iter().map(|table| extras.add_to(self.keys.of(table))).collect();
+        let selections = selections.into_iter().map(|it| extras.add_to(it)).collect();
         let start = self.after.clone().map(Start::After).or(self.since.map(Start::Since));
         let start = start.unwrap_or(Start::Snapshot);
         let end = self.until.map(|until| End { until, timeout: self.connection.timeout });

@@ -8,9 +8,11 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use toml::{Table, Value};
+use watchd_gateway::scope::Scope;
 use watchd_net::TextFile;
 use watchd_net::server::{Tokens, digest};
-use watchd_proto::TableName;
+use watchd_proto::{TableName, pb};
+use watchd_sdk::Selection;
 
 #[derive(Args)]
 pub struct Token {
@@ -25,6 +27,17 @@ pub struct Token {
     /// Only where this leading key column has this value. May be repeated, for more columns
     #[arg(long, env = "WATCHD_GRANT_PREFIX", value_name = "COLUMN=VALUE", requires = "read")]
     prefix: Vec<String>,
+    /// Only rows with this value, as a scan takes it. Its requests must then say the same
+    #[arg(
+        long = "where",
+        env = "WATCHD_GRANT_WHERE",
+        value_name = "COLUMN=VALUE",
+        requires = "read"
+    )]
+    conditions: Vec<String>,
+    /// Only these columns, which must include the key's. Its requests must then list their columns
+    #[arg(long, env = "WATCHD_GRANT_COLUMNS", value_name = "COLUMN,...", requires = "read")]
+    columns: Vec<String>,
     /// Let it join this cache group. May be repeated
     #[arg(long = "group", env = "WATCHD_GRANT_GROUP", value_name = "GROUP")]
     groups: Vec<String>,
@@ -63,8 +76,7 @@ impl Token {
     }
 
     fn entry(&self, secret: &str) -> anyhow::Result<String> {
-        let read: Vec<Value> =
-            self.read.iter().map(|table| self.readable(table)).collect::<Result<_, _>>()?;
+        let read = self.readable()?;
         let grants = [
             (!read.is_empty()).then(|| format!("read = {}\n", Value::from(read))),
             (!self.groups.is_empty())
@@ -82,27 +94,43 @@ impl Token {
         Ok(format!("[[token]]\nname = {name}\nsha256 = \"{sha256}\"\n{grants}"))
     }
 
-    fn readable(&self, table: &str) -> anyhow::Result<Value> {
-        if self.prefix.is_empty() && table == "*" {
-            return Ok(table.into());
+    fn readable(&self) -> anyhow::Result<Vec<Value>> {
+        let Self { read, prefix, conditions, columns, .. } = self;
+        if prefix.is_empty() && conditions.is_empty() && columns.is_empty() {
+            for table in read.iter().filter(|table| *table != "*") {
+                table.parse::<TableName>()?;
+            }
+            return Ok(read.iter().map(|table| table.as_str().into()).collect());
         }
         ensure!(
-            table != "*" && !self.admin,
-            "--prefix limits named tables, and neither * nor --admin"
+            read.iter().all(|table| table != "*") && !self.admin,
+            "--prefix, --where and --columns limit named tables, and neither * nor --admin"
         );
-        table.parse::<TableName>()?;
-        if self.prefix.is_empty() {
-            return Ok(table.into());
-        }
         let column = |given: &String| {
             let (column, value) = given.split_once('=')?;
             Some((column.to_owned(), Value::from(value)))
         };
-        let prefix: Option<Table> = self.prefix.iter().map(column).collect();
-        let prefix = prefix.filter(|prefix| prefix.len() == self.prefix.len());
-        let prefix = prefix
+        let leading: Option<Table> = prefix.iter().map(column).collect();
+        let leading = (leading.filter(|leading| leading.len() == prefix.len()))
             .context("--prefix takes COLUMN=VALUE, such as tenant_id=42, once for each column")?;
-        Ok(Table::from_iter([("table".into(), table.into()), ("prefix".into(), prefix.into())])
-            .into())
+        let scope =
+            Scope { conditions: conditions.clone(), columns: columns.clone(), ..Scope::default() };
+        let entry = |(table, selection): (&String, Selection)| {
+            let pb::Filter { conditions, columns } = selection.filter().clone();
+            let conditions =
+                Table::from_iter(conditions.into_iter().map(|it| (it.column, it.values.into())));
+            let limits = [
+                (!leading.is_empty()).then(|| ("prefix".into(), leading.clone().into())),
+                (!conditions.is_empty()).then(|| ("where".into(), conditions.into())),
+                (!columns.is_empty()).then(|| ("columns".into(), columns.into())),
+            ];
+            let mut entry = Table::from_iter(limits.into_iter().flatten());
+            if entry.is_empty() {
+                return table.as_str().into();
+            }
+            entry.insert("table".into(), table.as_str().into());
+            entry.into()
+        };
+        Ok(read.iter().zip(scope.select(read)?).map(entry).collect())
     }
 }

@@ -159,6 +159,7 @@ impl Dev {
                 source: Arc::new(source.clone()),
                 reader: self.settings.reader(),
                 retention: self.settings.retention(),
+                indexes: self.settings.indexes.clone(),
                 zone: String::new(),
                 // They all stop together, so there is nobody to take over.
                 stop_timeout: Duration::ZERO,

@@ -15,6 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use watchd_coordinator::Policy;
+use watchd_gateway::scope::parse_column;
 use watchd_net::cluster::Link;
 use watchd_net::server::Security;
 use watchd_node::Retention;
@@ -156,6 +157,9 @@ pub struct SourceSettings {
 pub struct NodeSettings {
     #[command(flatten)]
     reading: SourceSettings,
+    /// Add this index at the start, as `watchd index add` does. May be repeated
+    #[arg(long = "index", env = "WATCHD_INDEX", value_name = "TABLE=COLUMN", value_delimiter = ',', value_parser = parse_index)]
+    indexes: Vec<(TableName, String)>,
     /// The most recent changes that a node keeps, for cursors to resume from
     #[arg(long, env = "WATCHD_RETENTION_SIZE", value_name = "SIZE", default_value = "1GiB")]
     retention_size: ByteSize,
@@ -180,6 +184,12 @@ fn parse_key_index(text: &str) -> anyhow::Result<(TableName, String)> {
         .rsplit_once('=')
         .context("expected TABLE=INDEX, such as orders=orders_tenant_id_id")?;
     Ok((table.parse()?, index.parse::<TableName>()?.name().to_owned()))
+}
+
+fn parse_index(text: &str) -> anyhow::Result<(TableName, String)> {
+    let (table, column) =
+        text.rsplit_once('=').context("expected TABLE=COLUMN, such as users=email")?;
+    Ok((table.parse()?, parse_column(column).map_err(anyhow::Error::msg)?))
 }
 
 impl SourceSettings {
@@ -299,6 +309,7 @@ impl Node {
             source: Arc::new(source),
             reader: settings.reader(),
             retention: settings.retention(),
+            indexes: settings.indexes,
             zone,
             stop_timeout,
             security,

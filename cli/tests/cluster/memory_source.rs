@@ -39,6 +39,7 @@ async fn start_cluster(dir: &TempDir, source: MemorySource) -> String {
     tokio::spawn(watchd_coordinator::run(config, listener, CancellationToken::new()));
     let (listener, node) = listen().await;
     let config = watchd_node::Config {
+        indexes: Vec::new(),
         name: None,
         data_dir: dir.path().join("node"),
         advertise: node.clone(),

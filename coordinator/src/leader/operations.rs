@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{
-    Assignment, BOUNDARY_BYTES_MAX, Key, RANGES_MAX, RangeId, Table, TableId, Topology, pb,
+    Assignment, BOUNDARY_BYTES_MAX, Key, RANGES_MAX, RangeId, Table, TableId, TableName, Topology,
+    pb,
 };
 
 use super::replicas::eligible;
@@ -12,6 +13,7 @@ use super::{Leader, PIN_MIN, Pin, caches};
 use crate::state::{Command, NodeMode, State};
 
 const KEY_BYTES_MAX: usize = 16 << 10;
+const NAME_BYTES_MAX: usize = 255;
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -82,6 +84,13 @@ impl Leader {
                 let ranges: Vec<RangeId> = repair.ranges.into_iter().map(RangeId).collect();
                 Step::Finish(Command::Repair(ranges))
             }
+            Operation::AddIndex(index) => self.add_index(topology, parse_index(index)?),
+            Operation::DropIndex(index) => match parse_index(index)? {
+                (table, column) if topology.has_index(&table, &column) => {
+                    Step::Finish(Command::DropIndex(table, column))
+                }
+                _ => Step::Done,
+            },
             Operation::Detach(_) => match (topology.attachment, self.reader_report(topology)) {
                 (pb::Attachment::Unspecified, _) => Step::Begin(Command::Detach),
                 (pb::Attachment::Detached, _) => Step::Done,
@@ -109,6 +118,21 @@ impl Leader {
                 }
             }
         })
+    }
+
+    fn add_index(&self, topology: &Topology, (table, column): (TableName, String)) -> Step {
+        let Some(added) = topology.indexes.get(&table).and_then(|columns| columns.get(&column))
+        else {
+            return Step::Begin(Command::AddIndex(table, column));
+        };
+        let is_building = |node: &&String| {
+            topology.is_live(node)
+                && self.report_of(topology, node).is_none_or(|it| it.indexed_revision < *added)
+        };
+        match topology.nodes.keys().find(is_building) {
+            Some(node) => Step::Wait(format!("node {node} to build the index")),
+            None => Step::Done,
+        }
     }
 
     fn stop(&self, topology: &Topology, node: &pb::Node) -> Step {
@@ -179,6 +203,15 @@ fn node_named<'a>(topology: &'a Topology, name: &str) -> Result<&'a pb::Node, St
         .nodes
         .get(name)
         .ok_or_else(|| format!("no node is named {name:?}: there are {}", known()))
+}
+
+fn parse_index(
+    pb::TableColumn { table, column }: pb::TableColumn,
+) -> Result<(TableName, String), String> {
+    if table.len() > NAME_BYTES_MAX || !(1..=NAME_BYTES_MAX).contains(&column.len()) {
+        return Err(format!("a table's or a column's name has from 1 to {NAME_BYTES_MAX} bytes"));
+    }
+    Ok((table.parse::<TableName>().map_err(|bad| bad.to_string())?, column))
 }
 
 pub fn check_first_key(key: &[u8]) -> Result<(), String> {

@@ -4,6 +4,7 @@
 //! and arrives here as a command, so members that run different releases still agree.
 
 mod groups;
+mod indexes;
 mod sinks;
 mod tables;
 #[cfg(test)]
@@ -13,7 +14,9 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use watchd_proto::pb::open_session_request::Role;
-use watchd_proto::{Counter, GroupMap, History, Key, RangeId, SessionId, TableId, Topology, pb};
+use watchd_proto::{
+    Counter, GroupMap, History, Key, RangeId, SessionId, TableId, TableName, Topology, pb,
+};
 
 pub use self::groups::GroupCommand;
 pub use self::sinks::{Checkpoint, Sink, SinkCommand, printable};
@@ -99,8 +102,10 @@ pub enum Command {
     /// A step that the leader takes for a cache group.
     Direct(String, GroupCommand),
     Handoff(pb::HandoffRequest),
-    /// Needs protocol 2 of every coordinator.
+    /// These three need protocol 2 of every coordinator.
     Sink(SinkCommand),
+    AddIndex(TableName, String),
+    DropIndex(TableName, String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -171,6 +176,8 @@ impl State {
             Command::Direct(group, command) => self.direct(&group, command),
             Command::Handoff(request) => return self.handoff(request),
             Command::Sink(command) => return self.change_sink(command),
+            Command::AddIndex(table, column) => return self.add_index(table, column),
+            Command::DropIndex(table, column) => self.drop_index(&table, &column),
         }
         Outcome::Done
     }

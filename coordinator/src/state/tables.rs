@@ -143,6 +143,7 @@ impl State {
                 unobserved,
                 layout: None,
                 is_inherited: false,
+                hides_keys: false,
             };
             self.topology.tables.insert(name, table);
         } else if let Some(table) = self.topology.tables.get_mut(&name) {

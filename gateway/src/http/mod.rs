@@ -13,6 +13,7 @@ use axum::http::header::{ACCEPT, CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPT
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version as Protocol};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tonic::{Code, Status};
 use watchd_net::server::{Grant, error_response};
 use watchd_sdk::{Cursor, Fresh, KeyValues, Lookup, Version};
@@ -22,12 +23,13 @@ use self::query::Query;
 use crate::arguments::{parse_fresh, parse_key, parse_since, parse_until};
 use crate::following::{End, Start};
 use crate::lines::write_row;
-use crate::reads::{CALLER_HEADER, Reads, status_of};
+use crate::reads::{CALLER_HEADER, Reads, Scanned, status_of};
 use crate::report::{Report, fetch};
 
 const JSON: &str = "application/json";
 const LAST_EVENT_ID: &str = "last-event-id";
 const VERSION_HEADER: HeaderName = HeaderName::from_static("watchd-version");
+const MISSING_INDEX_HEADER: HeaderName = HeaderName::from_static("watchd-missing-index");
 const BUFFERING_HEADER: HeaderName = HeaderName::from_static("x-accel-buffering");
 /// Short, so that a dashboard soon shows that no coordinator leads.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -134,7 +136,19 @@ async fn watch(
         &uri,
         &form,
         &[
-            "table", "from", "to", "prefix", "text", "patch", "old", "after", "since", "until",
+            "table",
+            "from",
+            "to",
+            "prefix",
+            "where",
+            "where-null",
+            "columns",
+            "text",
+            "patch",
+            "old",
+            "after",
+            "since",
+            "until",
             "timeout",
         ],
     )?;
@@ -157,7 +171,8 @@ async fn watch(
         _ => false,
     };
     let reads = reads.with_timeout(timeout).on_behalf_of(caller(&headers));
-    let body = match reads.watch(grant, query.selections()?, start, end).await {
+    let selected = (query.selections()?, query.scope()?.prefix_columns());
+    let body = match reads.watch(grant, selected, start, end).await {
         Ok(signals) => body::of_signals(signals, framing, text),
         // An EventSource tries again after a broken stream, and never after a refusal.
         Err(status) if framing == Framing::Events && may_pass(&status) => {
@@ -172,6 +187,19 @@ fn fresh(query: &Query) -> Result<Fresh, Status> {
     Ok(query.optional("fresh", parse_fresh)?.unwrap_or(Fresh::Linearizable))
 }
 
+const SCAN_PARAMETERS: &[&str] = &[
+    "table",
+    "from",
+    "to",
+    "prefix",
+    "where",
+    "where-null",
+    "columns",
+    "text",
+    "fresh",
+    "timeout",
+];
+
 async fn scan(
     State(reads): State<Reads>,
     Extension(grant): Caller,
@@ -179,14 +207,22 @@ async fn scan(
     uri: Uri,
 ) -> Answer {
     check_end_is_marked(protocol)?;
-    let query = Query::of(&uri, &["table", "from", "to", "prefix", "text", "fresh", "timeout"])?;
+    let query = Query::of(&uri, SCAN_PARAMETERS)?;
     let reads = reads.with_timeout(query.timeout()?);
     let text = query.flag("text")?;
-    let (version, rows) = reads.scan(&grant, query.selection()?, fresh(&query)?).await?;
-    Ok(at(version, answer(Framing::Lines.content_type(), body::of_rows(rows, text))))
+    let Scanned { version, missing_index, rows } =
+        reads.scan(&grant, query.selection()?, fresh(&query)?).await?;
+    let mut response = answer(Framing::Lines.content_type(), body::of_rows(rows, text));
+    if let Some(column) = missing_index {
+        const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_');
+        let column = utf8_percent_encode(&column, ENCODED).to_string();
+        response = ([(MISSING_INDEX_HEADER, column)], response).into_response();
+    }
+    Ok(at(version, response))
 }
 
-const GET_PARAMETERS: &[&str] = &["table", "key", "text", "fresh", "timeout"];
+const GET_PARAMETERS: &[&str] =
+    &["table", "key", "where", "where-null", "columns", "text", "fresh", "timeout"];
 
 async fn look_up(
     reads: &Reads,
@@ -194,8 +230,7 @@ async fn look_up(
     query: &Query<'_>,
     keys: &[KeyValues],
 ) -> Result<Lookup, Status> {
-    let table = query.required("table", str::parse)?;
-    reads.with_timeout(query.timeout()?).get(grant, &table, keys, fresh(query)?).await
+    reads.with_timeout(query.timeout()?).get(grant, &query.selection()?, keys, fresh(query)?).await
 }
 
 async fn get_row(State(reads): State<Reads>, Extension(grant): Caller, uri: Uri) -> Answer {

@@ -9,7 +9,9 @@ use percent_encoding::percent_decode_str;
 use tonic::Status;
 use watchd_sdk::{KeyValues, Selection};
 
-use crate::arguments::{Bounds, Extras, parse_duration, parse_key};
+use crate::arguments::{Extras, parse_duration, parse_key};
+use crate::reads::{check_table_count, status_of};
+use crate::scope::Scope;
 
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
 const TIMEOUT_MAX: Duration = Duration::from_secs(600);
@@ -76,19 +78,29 @@ impl<'a> Query<'a> {
         self.optional(name, parse)?.ok_or_else(missing)
     }
 
-    fn bounds(&self) -> Result<Bounds, Status> {
+    pub fn scope(&self) -> Result<Scope, Status> {
         let bound = |name| self.optional(name, parse_key);
-        Ok(Bounds { from: bound("from")?, to: bound("to")?, prefix: bound("prefix")? })
+        let all = |name| self.all(name).map(str::to_owned).collect();
+        Ok(Scope {
+            from: bound("from")?,
+            to: bound("to")?,
+            prefix: bound("prefix")?,
+            conditions: all("where"),
+            nulls: all("where-null"),
+            columns: all("columns"),
+        })
     }
 
     pub fn selection(&self) -> Result<Selection, Status> {
-        Ok(self.bounds()?.of(&self.required("table", str::parse::<String>)?))
+        self.scope()?.select_one(&self.required("table", str::parse::<String>)?).map_err(status_of)
     }
 
     pub fn selections(&self) -> Result<Vec<Selection>, Status> {
-        let bounds = self.bounds()?;
         let extras = Extras { patch: self.flag("patch")?, old: self.flag("old")? };
-        Ok(self.all("table").map(|table| extras.add_to(bounds.of(table))).collect())
+        let tables = Vec::from_iter(self.all("table"));
+        check_table_count(tables.len())?;
+        let selections = self.scope()?.select(&tables).map_err(status_of)?;
+        Ok(selections.into_iter().map(|selection| extras.add_to(selection)).collect())
     }
 
     pub fn keys(&self) -> Result<Vec<KeyValues>, Status> {

@@ -7,21 +7,17 @@ use tonic::{Code, Request, Status};
 use watchd_proto::{KeyCodec, KeyRange, Span, Table, TableName, Topology, pb};
 
 use super::policy::Permission;
-
-/// Values for the leading key columns, by name. Empty: the whole table.
-///
-/// By name, so that it grants nothing rather than other rows if the table gets another key.
-pub type Prefix = BTreeMap<String, String>;
+use super::readable::Readable;
 
 /// In place of a cause, which may name another tenant's partition, or quote or count its rows.
 const CAUSE_WITHHELD: &str =
-    "a token with a prefix is not told why, but an operator can see that in `watchd status`";
+    "a token for some of the rows is not told why, but an operator can see that in `watchd status`";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
     pub(super) name: String,
     pub(super) reads_all: bool,
-    pub(super) reads: BTreeMap<TableName, Vec<Prefix>>,
+    pub(super) reads: BTreeMap<TableName, Vec<Readable>>,
     pub(super) groups: BTreeSet<String>,
     pub(super) monitors: bool,
     pub(super) is_admin: bool,
@@ -77,12 +73,25 @@ impl Grant {
         self.reads_all || self.is_admin
     }
 
-    fn reads_whole(&self, name: &TableName) -> bool {
-        let prefixes = self.reads.get(name);
-        self.reads_all() || prefixes.is_some_and(|all| all.iter().any(Prefix::is_empty))
+    fn reads_every_row(&self, name: &TableName) -> bool {
+        let entries = self.reads.get(name);
+        self.reads_all() || entries.is_some_and(|all| all.iter().any(Readable::has_all_rows))
     }
 
-    /// What to answer instead, if an error with this code may tell it of keys outside its prefix.
+    /// Whether it may not see where the table's ranges start, since those are other rows' keys.
+    pub fn hides_keys(&self, name: &TableName) -> bool {
+        let mut entries = self.reads.get(name).into_iter().flatten();
+        !self.reads_every_row(name) && entries.any(|entry| !entry.conditions.is_empty())
+    }
+
+    /// Replaces the detail of a resync or a repair, if that may tell it of other rows.
+    pub fn withhold(&self, name: &TableName, detail: &mut String) {
+        if !self.reads_every_row(name) && !detail.is_empty() {
+            CAUSE_WITHHELD.clone_into(detail);
+        }
+    }
+
+    /// What to answer instead, if an error with this code may tell it of rows that it may not read.
     pub fn redacted(&self, code: Code) -> Option<Status> {
         let what = match code {
             // These are about the caller's own request.
@@ -97,51 +106,46 @@ impl Grant {
             Code::FailedPrecondition => "the table is not published, or cannot be watched",
             _ => "the rows cannot be served now",
         };
-        let has_prefix = !self.reads.keys().all(|name| self.reads_whole(name));
-        has_prefix.then(|| Status::new(code, format!("{what}: {CAUSE_WITHHELD}")))
+        let is_limited = !self.reads.keys().all(|name| self.reads_every_row(name));
+        is_limited.then(|| Status::new(code, format!("{what}: {CAUSE_WITHHELD}")))
     }
 
-    /// `Err`: none of its prefixes fits the table's key.
-    fn readable(&self, name: &TableName, schema: &pb::Schema) -> Result<Vec<KeyRange>, String> {
-        let Some(prefixes) = self.reads.get(name) else { return Ok(Vec::new()) };
+    /// Its entries for the table, each with its keys. `Err`: it has some, and none fits the table's key.
+    fn readable(
+        &self,
+        name: &TableName,
+        schema: &pb::Schema,
+    ) -> Result<Vec<(KeyRange, &Readable)>, String> {
+        let Some(entries) = self.reads.get(name) else { return Ok(Vec::new()) };
         let codec = KeyCodec::new(schema).map_err(|error| error.to_string())?;
-        let keys = |prefix: &Prefix| {
-            let leading = codec.columns().get(..prefix.len())?.iter();
-            let values: Option<Vec<_>> = leading.map(|column| prefix.get(&column.name)).collect();
-            Some(KeyRange::prefixed(codec.prefix(&values?).ok()?))
-        };
-        let readable: Vec<KeyRange> = prefixes.iter().filter_map(keys).collect();
-        if readable.is_empty() {
-            let key: Vec<_> = codec.columns().iter().map(|column| column.name.as_str()).collect();
-            return Err(format!(
-                "the prefix of token {:?} must give values for leading columns of the key ({})",
-                self.name,
-                key.join(", ")
-            ));
+        let readable =
+            Vec::from_iter(entries.iter().filter_map(|it| Some((it.keys(&codec).ok()?, it))));
+        match entries[0].keys(&codec) {
+            Err(rule) if readable.is_empty() => {
+                Err(format!("token {:?} does not fit {name}: {rule}", self.name))
+            }
+            _ => Ok(readable),
         }
-        Ok(readable)
     }
 
-    pub fn check_read<'a>(
+    /// With no filter, the answer has no rows, and only the keys are checked.
+    pub fn check_read(
         &self,
         topology: &Topology,
-        spans: impl IntoIterator<Item = Option<&'a pb::Span>>,
+        span: &pb::Span,
+        filter: Option<&pb::Filter>,
     ) -> Result<(), Status> {
         if self.reads_all() {
             return Ok(());
         }
-        let mut readable = BTreeMap::new();
-        for span in spans {
-            let span = Span::from(span.cloned().unwrap_or_default());
-            if let std::collections::btree_map::Entry::Vacant(entry) = readable.entry(span.table) {
-                let unknown = || Status::unavailable("it does not know the table");
-                let (name, table) = (topology.table_by_id(span.table))
-                    .or_else(|| topology.ended_by_id(span.table))
-                    .ok_or_else(unknown)?;
-                entry
-                    .insert(self.readable(name, &table.schema).map_err(Status::permission_denied)?);
-            }
-            self.require_among(&readable[&span.table], &span.keys)?;
+        let Span { table, keys } = span.clone().into();
+        let (name, table) = (topology.table_by_id(table))
+            .or_else(|| topology.ended_by_id(table))
+            .ok_or_else(|| Status::unavailable("it does not know the table"))?;
+        self.check_rows(name, &table.schema, &keys, filter)?;
+        // Or it could find the ranges' keys by where it is refused.
+        if self.hides_keys(name) && span.range == 0 {
+            return Err(Status::unavailable("each span must name its range"));
         }
         Ok(())
     }
@@ -153,23 +157,27 @@ impl Grant {
         })
     }
 
-    pub fn check_keys(
+    /// One entry must grant all of it. `filter` is as in [`Self::check_read`].
+    pub fn check_rows(
         &self,
         name: &TableName,
         schema: &pb::Schema,
         keys: &KeyRange,
+        filter: Option<&pb::Filter>,
     ) -> Result<(), Status> {
         if self.reads_all() {
             return Ok(());
         }
-        self.require_among(&self.readable(name, schema).map_err(Status::permission_denied)?, keys)
-    }
-
-    fn require_among(&self, granted: &[KeyRange], wanted: &KeyRange) -> Result<(), Status> {
-        self.require(granted.iter().any(|keys| keys.covers(wanted)), || match granted {
-            [] => "read this table: see its `read`".into(),
-            _ => "read these keys: ask only for those under its prefix".into(),
-        })
+        let mut refusal = "read this table: see its `read`".to_owned();
+        for (granted, entry) in self.readable(name, schema).map_err(Status::permission_denied)? {
+            let checked = match granted.covers(keys) {
+                true => filter.map_or(Ok(()), |filter| entry.check(filter)),
+                false => Err("read these keys: ask only for those under its prefix".into()),
+            };
+            let Err(why) = checked else { return Ok(()) };
+            refusal = why;
+        }
+        self.require(false, || refusal)
     }
 
     /// The topology without the tables that it may not read, or the keys: ranges start at real ones.
@@ -182,42 +190,53 @@ impl Grant {
         let refusals = topology.refused.iter().filter(|(name, _)| self.reads.contains_key(name));
         let refusals = refusals.map(|(name, problem)| pb::RefusedTable {
             name: name.to_string(),
-            problem: if self.reads_whole(name) { problem } else { CAUSE_WITHHELD }.to_owned(),
+            problem: if self.reads_every_row(name) { problem } else { CAUSE_WITHHELD }.to_owned(),
         });
         shown.refused = refusals.collect();
-        for (mut table, (name, whole)) in
+        let is_readable = |table: &str| table.parse().is_ok_and(|it| self.reads.contains_key(&it));
+        shown.indexes.retain(|index| is_readable(&index.table));
+        for (table, (name, whole)) in
             std::mem::take(&mut shown.tables).into_iter().zip(&topology.tables)
         {
             match self.readable(name, &whole.schema) {
                 Err(problem) => shown.refused.push(pb::RefusedTable { name: table.name, problem }),
                 Ok(readable) if readable.is_empty() => {}
-                Ok(readable) => {
-                    table.fingerprint.clear();
-                    table.layout = None;
-                    table.ranges = clip(table.ranges, whole, &readable);
-                    shown.tables.push(table);
-                }
+                Ok(readable) => shown.tables.push(self.shown(name, (table, whole), &readable)),
             }
         }
         for (table, (name, whole)) in
             std::mem::take(&mut shown.ended).into_iter().zip(&topology.ended)
         {
             let readable = self.readable(name, &whole.schema).unwrap_or_default();
-            let ranges = clip(table.ranges, whole, &readable);
-            shown.ended.extend((!ranges.is_empty()).then_some(pb::Table { ranges, ..table }));
+            let table = self.shown(name, (table, whole), &readable);
+            shown.ended.extend(Some(table).filter(|table| !table.ranges.is_empty()));
         }
         shown
     }
-}
 
-/// The ranges that hold readable keys, each starting at the first of those.
-fn clip(ranges: Vec<pb::Range>, table: &Table, readable: &[KeyRange]) -> Vec<pb::Range> {
-    let clip = |(range, (keys, _)): (pb::Range, (KeyRange, _))| {
-        let starts = readable.iter().filter_map(|readable| Some(readable.intersect(&keys)?.start));
-        Some(pb::Range { start: starts.min()?.0, ..range })
-    };
-    let mut clipped: Vec<_> =
-        ranges.into_iter().zip(table.ranges.iter()).filter_map(clip).collect();
-    clipped.iter_mut().take(1).for_each(|first| first.start.clear());
-    clipped
+    /// With the ranges that hold readable keys, each starting at the first of those.
+    fn shown(
+        &self,
+        name: &TableName,
+        (mut table, whole): (pb::Table, &Table),
+        readable: &[(KeyRange, &Readable)],
+    ) -> pb::Table {
+        table.fingerprint.clear();
+        table.layout = None;
+        table.hides_keys = self.hides_keys(name);
+        self.withhold(name, &mut table.cause.get_or_insert_default().detail);
+        let clip = |(range, (keys, _)): (pb::Range, (KeyRange, _))| {
+            let starts = readable.iter().filter_map(|(it, _)| Some(it.intersect(&keys)?.start));
+            Some(pb::Range { start: starts.min()?.0, ..range })
+        };
+        table.ranges = table.ranges.into_iter().zip(whole.ranges.iter()).filter_map(clip).collect();
+        for (index, range) in (0u32..).zip(&mut table.ranges) {
+            if index == 0 {
+                range.start.clear();
+            } else if table.hides_keys {
+                range.start = index.to_be_bytes().to_vec().into();
+            }
+        }
+        table
+    }
 }

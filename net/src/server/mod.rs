@@ -10,6 +10,7 @@ mod host;
 mod observe;
 mod policy;
 mod protocol;
+mod readable;
 mod stalls;
 mod stream;
 mod tokens;

@@ -42,6 +42,7 @@ pub fn of(path: &str) -> (Permission, RpcKind) {
         ("watchd.v1.DataService", "Barrier" | "CheckSighting" | "Get" | "Sample" | "Seek") => {
             (Permission::Read, Call)
         }
+        ("watchd.v1.DataService", "RequestProgress") => (Permission::Read, Call),
         ("watchd.v1.DataService", "Verify") => (Permission::Admin, Stream),
         ("watchd.v1.CoordinatorService", "OpenSession" | "Renew" | "CloseSession" | "Handoff") => {
             (Permission::Group, Call)

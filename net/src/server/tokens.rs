@@ -8,7 +8,7 @@ use toml::{Spanned, Value};
 use watchd_proto::TableName;
 
 use super::Grant;
-use super::grant::Prefix;
+use super::readable::Readable;
 use crate::{BadFile, TextFile};
 
 const STREAMS_MAX_DEFAULT: usize = 10_000;
@@ -46,10 +46,16 @@ struct Entry {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table's name, or { table = ..., prefix = ... }")]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table's name, or { table = ..., prefix = ..., where = ..., columns = ... }"
+)]
 struct Part {
     table: String,
-    prefix: BTreeMap<String, Value>,
+    prefix: Option<Value>,
+    #[serde(rename = "where")]
+    conditions: Option<Value>,
+    columns: Option<BTreeSet<String>>,
 }
 
 impl Tokens {
@@ -160,34 +166,66 @@ fn grant(file: &TextFile, entry: Entry) -> Result<Grant, BadFile> {
         match item.into_inner() {
             Value::String(all) if all == "*" => grant.reads_all = true,
             item => {
-                let (table, prefix) =
+                let (table, entry) =
                     readable(item).map_err(|problem| file.problem_at(at, problem))?;
-                grant.reads.entry(table).or_default().push(prefix);
+                grant.reads.entry(table).or_default().push(entry);
             }
         }
     }
     Ok(grant)
 }
 
-fn readable(item: Value) -> Result<(TableName, Prefix), String> {
+fn readable(item: Value) -> Result<(TableName, Readable), String> {
     let name = |table: &str| table.parse::<TableName>().map_err(|error| error.to_string());
     if let Value::String(table) = item {
-        return Ok((name(&table)?, Prefix::new()));
+        return Ok((name(&table)?, Readable::default()));
     }
-    let rule = "a prefix gives leading key columns as text or integers, such as { tenant_id = 42 }";
-    if item
-        .get("prefix")
-        .is_some_and(|prefix| prefix.as_table().is_none_or(|prefix| prefix.is_empty()))
-    {
-        return Err(rule.into());
+    let Part { table, prefix, conditions, columns } =
+        item.try_into().map_err(|error| error.message().to_owned())?;
+    if columns.as_ref().is_some_and(BTreeSet::is_empty) {
+        return Err("`columns` lists those that may be read, such as [\"id\", \"name\"]".into());
     }
-    let Part { table, prefix } = item.try_into().map_err(|error| error.message().to_owned())?;
-    let text = |(column, value)| match value {
-        Value::String(text) => Ok((column, text)),
-        Value::Integer(number) => Ok((column, number.to_string())),
-        _ => Err(rule),
+    let alternatives = |value| match value {
+        Value::Array(values) if values.is_empty() => None,
+        Value::Array(values) => values.into_iter().map(text).collect(),
+        value => Some([text(value)?].into()),
     };
-    Ok((name(&table)?, prefix.into_iter().map(text).collect::<Result<_, _>>()?))
+    let entry = Readable {
+        prefix: by_column(prefix, text).ok_or(
+            "a prefix gives leading key columns as text or integers, such as { tenant_id = 42 }",
+        )?,
+        conditions: by_column(conditions, alternatives).ok_or(
+            "`where` gives each column a value or a list of them, such as { tenant_id = 42 }",
+        )?,
+        columns: columns.unwrap_or_default(),
+    };
+    if entry == Readable::default() {
+        return Err("give `prefix`, `where` or `columns`, or only the table's name".into());
+    }
+    Ok((name(&table)?, entry))
+}
+
+/// `None` unless it is left out, or gives some columns each a value that `parse` takes.
+fn by_column<T>(
+    given: Option<Value>,
+    parse: impl Fn(Value) -> Option<T>,
+) -> Option<BTreeMap<String, T>> {
+    match given {
+        None => Some(BTreeMap::new()),
+        Some(Value::Table(columns)) if !columns.is_empty() => {
+            columns.into_iter().map(|(column, value)| Some((column, parse(value)?))).collect()
+        }
+        Some(_) => None,
+    }
+}
+
+fn text(value: Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text),
+        Value::Integer(number) => Some(number.to_string()),
+        Value::Boolean(truth) => Some(truth.to_string()),
+        _ => None,
+    }
 }
 
 #[cfg(test)]

@@ -256,6 +256,7 @@ impl Script {
             fingerprint: put.fingerprint,
             layout: put.layout.map(Arc::new),
             is_inherited: false,
+            hides_keys: false,
             cause: Default::default(),
             ranges,
             unobserved: put.unobserved.unwrap_or_default(),

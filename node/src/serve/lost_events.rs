@@ -3,6 +3,7 @@
 use tonic::Status;
 use watchd_proto::{BATCH_BYTES_TARGET, Batch, BatchBuilder, History, Position, Span, pb};
 
+use super::filtering;
 use super::lanes::cover;
 use super::replicas::LocalReplicas;
 use crate::outbox::Outbox;
@@ -37,29 +38,37 @@ pub async fn serve(
         }
     }
     let (pieces, layout) = cover(&span.keys, pieces).zip(layout).ok_or_else(unknown)?;
+    let (selector, layout) =
+        filtering::bind(request.filter.as_ref(), layout, branch.end()).map_err(|_| unknown())?;
     let shape = layout.at(branch.end());
     let schema = Some((*shape.schema).clone());
     outbox.send(pb::LostEventsResponse { schema, events: None }).await?;
 
     let [mut cells, mut stored_old, mut old] = Default::default();
+    let mut buffers = Default::default();
     for piece in pieces {
         let mut after = branch.end();
         let mut is_done = false;
         while !is_done {
             let read = piece.replica.read_after(&piece.keys, after, BATCH_BYTES_TARGET, true)?;
             let LogRead::Events { batches, are_all } = read else { return Err(unknown()) };
-            let mut shown = BatchBuilder::default();
+            let mut selected = BatchBuilder::default();
             for event in batches.iter().flat_map(Batch::frames) {
                 after = event.position();
-                if piece.keys.contains(event.key()) && through.is_none_or(|it| after <= it) {
-                    let old = event.whole_old(&mut stored_old).map(|it| shape.show(it, &mut old));
-                    shown.push_with_old(
-                        event.header(),
-                        event.key(),
-                        shape.show(event.cells(), &mut cells),
-                        old,
-                    );
+                if !piece.keys.contains(event.key()) || through.is_some_and(|it| after > it) {
+                } else if selector.tests.is_empty() {
+                    selected.copy(event);
+                } else {
+                    let outcome =
+                        selector.select((event, shape), false, &mut buffers, &mut selected);
+                    outcome.map_err(|_| unknown())?;
                 }
+            }
+            let mut shown = BatchBuilder::default();
+            for event in selected.finish().frames() {
+                let old = event.whole_old(&mut stored_old).map(|it| shape.show(it, &mut old));
+                let cells = shape.show(event.cells(), &mut cells);
+                shown.push_with_old(event.header(), event.key(), cells, old);
             }
             for events in shown.finish().pieces() {
                 outbox.send(pb::LostEventsResponse { schema: None, events: Some(events) }).await?;

@@ -2,7 +2,9 @@
 
 mod checksum;
 mod choose;
+mod filtering;
 mod get;
+mod hidden_keys;
 mod lanes;
 mod limits;
 mod lost_events;

@@ -2,21 +2,27 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 use tonic::Status;
-use watchd_proto::{Lsn, Merge, Position, Shape, Span, TableId, Version, pb};
+use watchd_proto::{Batch, ColumnReader, Lsn, Merge, Position, Span, TableId, Version, pb};
 
 use super::choose::Chosen;
+use super::filtering;
 use super::replicas::{Audience, LocalReplicas};
 use super::resyncs::Resyncs;
 use crate::outbox::Outbox;
-use crate::store::{Piece, Pinned, repairs_of};
+use crate::store::{Piece, StoreError, repairs_of};
 
 /// Batches of rows that are read at once, for all snapshots together.
 const TURNS: usize = 2;
 const SAMPLE_KEYS: usize = 128;
+/// For one batch.
+const INDEX_ENTRIES_MAX: usize = 1024;
+/// While no row matches, the client hears from us this often.
+const SILENCE_MAX: Duration = Duration::from_secs(1);
 
 pub struct RowSender {
     replicas: Arc<LocalReplicas>,
@@ -38,19 +44,25 @@ impl RowSender {
     /// So a crowd cannot starve the feed, and a client that stops keeps nobody from their turn.
     async fn send_rows<T>(
         &self,
-        pinned: &Pinned<'_>,
-        (mut rest, shape): (Piece, Option<&Shape>),
+        pieces: Vec<Piece>,
+        read: impl Fn(&mut Piece) -> Result<Batch, StoreError>,
         outbox: &Outbox<T>,
         message: impl Fn(pb::Frames) -> T,
     ) -> Result<(), Status> {
-        while !rest.keys.is_empty() {
-            outbox.has_room().await?;
-            let turn = self.turns.acquire().await;
-            let rows = block_in_place(|| pinned.rows(&mut rest, shape))?;
-            drop(turn);
-            self.batches_served.fetch_add(1, Ordering::Relaxed);
-            for piece in rows.into_iter().flat_map(|rows| rows.pieces()) {
-                outbox.send(message(piece)).await?;
+        let mut sent_at = Instant::now();
+        for mut rest in pieces {
+            while !rest.keys.is_empty() {
+                outbox.has_room().await?;
+                let turn = self.turns.acquire().await;
+                let rows = block_in_place(|| read(&mut rest))?;
+                drop(turn);
+                self.batches_served.fetch_add(1, Ordering::Relaxed);
+                if !rows.is_empty() || sent_at.elapsed() >= SILENCE_MAX {
+                    for piece in rows.pieces() {
+                        outbox.send(message(piece)).await?;
+                    }
+                    sent_at = Instant::now();
+                }
             }
         }
         Ok(())
@@ -76,16 +88,18 @@ impl RowSender {
             self.replicas.choose(&spans, at_least, frozen).await?;
         self.resyncs.note(reason, table, &layout, &self.replicas.link.topology());
         let _log = self.replicas.store.log_pins.pin(table, pinned.lsn);
-        let shape = layout.at(Position::end_of(pinned.lsn));
+        let at = Position::end_of(pinned.lsn);
+        let (selector, layout) = filtering::bind(request.filter.as_ref(), layout, at)?;
+        let shape = layout.at(at);
+        let read = |rest: &mut Piece| {
+            let found = pinned.indexed_rows(rest, (&selector, shape), INDEX_ENTRIES_MAX)?;
+            found.map_or_else(|| pinned.matching_rows(rest, &selector, Some(shape)), Ok)
+        };
         let schema = Some((*shape.schema).clone());
         outbox.send(message(Part::Start(pb::SnapshotStart { schema, ..start }))).await?;
         for (index, pieces) in (0..).zip(pieces) {
-            for piece in pieces {
-                self.send_rows(&pinned, (piece, Some(shape)), &outbox, |rows| {
-                    message(Part::Rows(rows))
-                })
-                .await?;
-            }
+            let pieces = filtering::narrow(pieces, &selector);
+            self.send_rows(pieces, read, &outbox, |rows| message(Part::Rows(rows))).await?;
             outbox.send(message(Part::SpanEnd(index))).await?;
         }
         Ok(())
@@ -156,17 +170,27 @@ impl RowSender {
                 }
             }
         }
-        for piece in pieces {
-            self.send_rows(&pinned, (piece, None), &outbox, |rows| message(Part::Rows(rows)))
-                .await?;
-        }
+        let read = |rest: &mut Piece| Ok(pinned.rows(rest, None)?.unwrap_or_default());
+        self.send_rows(pieces, read, &outbox, |rows| message(Part::Rows(rows))).await?;
         outbox.send(message(Part::End(true))).await
     }
 
-    pub(super) async fn take_sample(&self, span: &Span) -> Result<pb::SampleResponse, Status> {
-        let pieces = self.replicas.pieces_of(span, Lsn(0))?;
-        let _turn = self.turns.acquire().await;
-        let sample = block_in_place(|| self.replicas.store.sample(&pieces, SAMPLE_KEYS))?;
+    pub(super) async fn take_sample(
+        &self,
+        pb::SampleRequest { span, column }: pb::SampleRequest,
+    ) -> Result<pb::SampleResponse, Status> {
+        let store = &self.replicas.store;
+        let pieces = self.replicas.pieces_of(&span.unwrap_or_default().into(), Lsn(0))?;
+        let turn = self.turns.acquire().await;
+        let mut sample = block_in_place(|| store.sample(&pieces, SAMPLE_KEYS))?;
+        drop(turn);
+        if !column.is_empty() {
+            let any = Version { history: store.frontier().history, lsn: Lsn(0) };
+            let (pinned, layout, _) = self.replicas.pin(&pieces, any, Audience::Consumer).await?;
+            let shape = layout.at(Position::end_of(pinned.lsn));
+            let column = ColumnReader::stored(shape, shape.schema.find(&column)?);
+            sample.keys = pinned.values(&pieces, &sample.keys, &column)?;
+        }
         Ok(pb::SampleResponse {
             keys: sample.keys.into_iter().map(|key| key.0).collect(),
             stride: sample.stride,

@@ -19,7 +19,7 @@ use super::limits::ConcurrencyLimits;
 use super::replicas::{LocalReplicas, with_headway};
 use super::rows::RowSender;
 use super::watch::Watcher;
-use super::{checksum, get, lost_events, seek, verify};
+use super::{checksum, get, hidden_keys, lost_events, seek, verify};
 use crate::comparison::Comparer;
 use crate::follower::FeedContact;
 use crate::lease::Leases;
@@ -65,16 +65,33 @@ impl Service {
             .add_service(PeerServiceServer::from_arc(this))
     }
 
-    fn check_spans<'a, T>(
+    /// Checks each span with its filter, as [`Grant::check_read`] does, and resolves those that name ranges.
+    fn admit<'a>(
         &self,
-        request: &Request<T>,
-        spans: impl ExactSizeIterator<Item = Option<&'a pb::Span>>,
+        grant: &Grant,
+        spans: impl ExactSizeIterator<Item = (&'a mut pb::Span, Option<&'a pb::Filter>)>,
     ) -> Result<(), Status> {
         if !(1..=SPANS_MAX).contains(&spans.len()) {
             return Err(Status::invalid_argument(format!("name from 1 to {SPANS_MAX} spans")));
         }
-        Grant::of(request)?.check_read(&self.replicas.link.topology(), spans)
+        let topology = self.replicas.link.topology();
+        for (span, filter) in spans {
+            grant.check_read(&topology, span, filter)?;
+            hidden_keys::resolve(&topology, span)?;
+        }
+        Ok(())
     }
+}
+
+/// What a request with no filter asks for.
+static EVERYTHING: pb::Filter = pb::Filter { conditions: Vec::new(), columns: Vec::new() };
+
+fn asked(filter: Option<&pb::Filter>) -> Option<&pb::Filter> {
+    filter.or(Some(&EVERYTHING))
+}
+
+fn parts<T>(request: Request<T>) -> Result<(Arc<Grant>, T), Status> {
+    Ok((Grant::of(&request)?, request.into_inner()))
 }
 
 #[tonic::async_trait]
@@ -145,46 +162,66 @@ impl DataService for Service {
     type VerifyStream = Stream<pb::VerifyResponse>;
 
     async fn snapshot(&self, request: Request<pb::SnapshotRequest>) -> Reply<Self::SnapshotStream> {
-        self.check_spans(&request, request.get_ref().spans.iter().map(Some))?;
+        let (grant, mut request) = parts(request)?;
+        let filter = asked(request.filter.as_ref());
+        self.admit(&grant, request.spans.iter_mut().map(|span| (span, filter)))?;
         // A crowd waits at its own end, for as long as it sees us serving others.
         let in_line = |full| with_headway(full, self.rows.batches_served());
         let rows = self.rows.clone();
         let permit = self.limits.snapshots.take().map_err(in_line)?;
         begun(stream_from(|outbox| async move {
             let _permit = permit;
-            rows.send_snapshot(request.into_inner(), outbox).await
+            rows.send_snapshot(request, outbox).await
         }))
         .await
     }
 
     async fn get(&self, request: Request<pb::GetRequest>) -> Reply<pb::GetResponse> {
-        let spans = Vec::from_iter(get::spans_of(request.get_ref()).into_iter().map(Into::into));
-        self.check_spans(&request, spans.iter().map(Some))?;
-        let (mut response, schema) = LocalNode::get(self, request.into_inner()).await?;
+        let (grant, mut request) = parts(request)?;
+        if request.spans.iter().any(|span| span.table != request.table || !request.keys.is_empty())
+        {
+            return Err(Status::invalid_argument("name keys or spans, of one table"));
+        }
+        let keyed = get::spans_of(&request).into_iter().take(request.keys.len());
+        let mut keyed = Vec::from_iter(keyed.map(pb::Span::from));
+        let spans = if keyed.is_empty() { &mut request.spans } else { &mut keyed };
+        let filter = asked(request.filter.as_ref());
+        self.admit(&grant, spans.iter_mut().map(|span| (span, filter)))?;
+        let (mut response, schema) = LocalNode::get(self, request).await?;
         response.start.get_or_insert_default().schema = Some(Arc::unwrap_or_clone(schema));
         Ok(Response::new(response))
     }
 
     async fn watch(&self, request: Request<pb::WatchRequest>) -> Reply<Self::WatchStream> {
-        if request.get_ref().merged_tables.len() > SPANS_MAX {
+        let (grant, mut request) = parts(request)?;
+        if request.merged_tables.len() > SPANS_MAX {
             return Err(Status::invalid_argument(format!("name at most {SPANS_MAX} tables")));
         }
-        self.check_spans(
-            &request,
-            request.get_ref().spans.iter().map(|watched| watched.span.as_ref()),
-        )?;
+        let spans = request.spans.iter_mut().map(|watched| {
+            let span = watched.span.get_or_insert_default();
+            let filter = asked(request.filters.get(&span.table));
+            (span, filter)
+        });
+        self.admit(&grant, spans)?;
         let permit = self.limits.watches.take()?;
-        let watcher = Watcher::new(
-            self.replicas.clone(),
-            self.progress.clone(),
-            permit,
-            request.into_inner(),
-        )?;
+        let watcher = Watcher::new(self.replicas.clone(), self.progress.clone(), permit, request)?;
         // With no task or queue of its own, which would be most of what an idle watch takes.
-        let next = async |mut watcher: Box<Watcher>| {
-            Ok(watcher.next().await?.map(|message| (message, watcher)))
+        let next = async |(watcher, grant): (Option<Box<Watcher>>, Arc<Grant>)| {
+            let Some(mut watcher) = watcher else { return Ok(None) };
+            let Some(mut message) = watcher.next().await? else { return Ok(None) };
+            let goes_on = grant.reads_all()
+                || hidden_keys::conceal(&grant, &watcher.replicas.link.topology(), &mut message);
+            Ok(Some((message, (goes_on.then_some(watcher), grant))))
         };
-        Ok(Response::new(stream::try_unfold(Box::new(watcher), next).boxed()))
+        Ok(Response::new(stream::try_unfold((Some(Box::new(watcher)), grant), next).boxed()))
+    }
+
+    async fn request_progress(
+        &self,
+        request: Request<pb::RequestProgressRequest>,
+    ) -> Reply<pb::RequestProgressResponse> {
+        self.progress.request(request.into_inner());
+        Ok(Response::new(pb::RequestProgressResponse {}))
     }
 
     async fn barrier(&self, request: Request<pb::BarrierRequest>) -> Reply<pb::BarrierResponse> {
@@ -204,29 +241,36 @@ impl DataService for Service {
         &self,
         request: Request<pb::LostEventsRequest>,
     ) -> Reply<Self::LostEventsStream> {
-        self.check_spans(&request, [request.get_ref().span.as_ref()].into_iter())?;
+        let (grant, mut request) = parts(request)?;
+        let span = request.span.get_or_insert_default();
+        self.admit(&grant, [(span, asked(request.filter.as_ref()))].into_iter())?;
         let replicas = self.replicas.clone();
         let permit = self.limits.snapshots.take()?;
         begun(stream_from(|outbox| async move {
             let _permit = permit;
-            lost_events::serve(&replicas, request.into_inner(), outbox).await
+            lost_events::serve(&replicas, request, outbox).await
         }))
         .await
     }
 
     async fn sample(&self, request: Request<pb::SampleRequest>) -> Reply<pb::SampleResponse> {
-        self.check_spans(&request, [request.get_ref().span.as_ref()].into_iter())?;
+        let (grant, mut request) = parts(request)?;
+        let span = request.span.get_or_insert_default();
+        let topology = self.replicas.link.topology();
+        let schema = topology.table_by_id(TableId(span.table)).map(|(_, table)| &table.schema);
+        let leading = || Some(&schema?.columns.get(*schema?.key.first()? as usize)?.name);
+        let column = Some(&request.column).filter(|it| !it.is_empty()).or_else(leading);
+        let filter = pb::Filter { columns: Vec::from_iter(column.cloned()), ..Default::default() };
+        self.admit(&grant, [(span, Some(&filter))].into_iter())?;
         let _permit = self.limits.snapshots.take()?;
-        self.rows
-            .take_sample(&request.into_inner().span.unwrap_or_default().into())
-            .await
-            .map(Response::new)
+        self.rows.take_sample(request).await.map(Response::new)
     }
 
     async fn seek(&self, request: Request<pb::SeekRequest>) -> Reply<pb::SeekResponse> {
-        self.check_spans(&request, request.get_ref().spans.iter().map(Some))?;
+        let (grant, mut request) = parts(request)?;
+        self.admit(&grant, request.spans.iter_mut().map(|span| (span, None)))?;
         let _permit = self.limits.snapshots.take()?;
-        seek::serve(&self.replicas, request.into_inner()).await.map(Response::new)
+        seek::serve(&self.replicas, request).await.map(Response::new)
     }
 
     async fn verify(&self, request: Request<pb::VerifyRequest>) -> Reply<Self::VerifyStream> {

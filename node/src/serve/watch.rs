@@ -22,7 +22,7 @@ use super::watched_table::{Buffers, Style, WatchedTable};
 use crate::demand::Waiter;
 use crate::feed::HEARTBEAT_INTERVAL;
 use crate::progress::{ProgressNotifier, Registration};
-use crate::store::{Continuity, Frontier, LogRead, Piece, Preview, WatchedKeys};
+use crate::store::{Continuity, Frontier, Interest, LogRead, Piece, Preview, Subscription};
 
 /// What one watch reads ahead, shared among its spans.
 const READ_AHEAD_BYTES: usize = 512 << 10;
@@ -31,7 +31,7 @@ const READ_AHEAD_BYTES: usize = 512 << 10;
 const BREAK_WAIT: Duration = Duration::from_millis(250);
 
 pub struct Watcher {
-    replicas: Arc<LocalReplicas>,
+    pub replicas: Arc<LocalReplicas>,
     style: Style,
     history: History,
     lanes: Vec<Lane>,
@@ -65,7 +65,8 @@ pub struct Watcher {
 struct Lane {
     piece: Piece,
     continuity: Arc<Continuity>,
-    watched: Arc<WatchedKeys>,
+    subscription: Subscription,
+    needs_old: bool,
     /// Inclusive: the log has been read through here.
     read: Position,
 }
@@ -105,7 +106,7 @@ impl Watcher {
             lanes: Vec::with_capacity(plans.len()),
             unobserved: Default::default(),
             sighting_sent: None,
-            previewed: request.previews.then(Position::default),
+            previewed: (request.previews && request.filters.is_empty()).then(Position::default),
             frontiers: replicas.store.frontiers(),
             wakeups,
             goal: None,
@@ -120,30 +121,46 @@ impl Watcher {
             _permit: permit,
         };
         match resyncs.is_empty() {
-            true => watcher.add_lanes(plans)?,
+            true => watcher.add_lanes(plans, &request.filters)?,
             false => watcher.end_with(resyncs),
         }
         Ok(watcher)
     }
 
-    fn add_lanes(&mut self, mut plans: Vec<(LanePlan, Position)>) -> Result<(), Status> {
+    fn add_lanes(
+        &mut self,
+        mut plans: Vec<(LanePlan, Position)>,
+        filters: &BTreeMap<u64, pb::Filter>,
+    ) -> Result<(), Status> {
         // A table's columns are told from its earliest position on.
         plans.sort_by_key(|(plan, after)| (plan.piece.replica.span.table, *after));
-        let layouts = self.frontiers.borrow().layouts.clone();
+        let frontier = self.frontiers.borrow().clone();
         let mut unobserved = BTreeMap::<u64, pb::Unobserved>::new();
         let mut all_repairs = Vec::new();
         for (LanePlan { piece, continuity, repairs }, after) in plans {
             let id = piece.replica.span.table;
             let past = continuity.past.as_ref();
-            let layout =
-                past.map(|past| &past.layout).or(layouts.get(&id)).ok_or_else(discarded)?;
+            let layout = past
+                .map(|past| &past.layout)
+                .or(frontier.layouts.get(&id))
+                .ok_or_else(discarded)?;
             if self.tables.last().is_none_or(|last| last.id != id) {
-                self.tables.push(WatchedTable::new(id, layout.clone(), after));
+                let mut table = WatchedTable::new(id, layout.clone(), after);
+                match filters.get(&id.0).map(|filter| table.bind(filter)) {
+                    Some(Err(_)) if past.is_none() && frontier.visible(id) < after.lsn => {
+                        return Err(Status::unavailable("it has not reached the cursor yet"));
+                    }
+                    Some(Err(cause)) => {
+                        self.end_with(vec![resync_of(id, cause)]);
+                        return Ok(());
+                    }
+                    _ => self.tables.push(table),
+                }
             }
             let table = self.tables.last_mut().expect("it has just been added");
             // A former replica's also has the alter that leads into the next history.
-            if layout.shapes().len() > table.layout.shapes().len() {
-                table.layout = layout.clone();
+            if layout.shapes().len() > table.layout().shapes().len() {
+                table.set_layout(layout);
             }
             table.is_past = past.is_some();
             let span =
@@ -166,8 +183,14 @@ impl Watcher {
                 };
                 self.end = self.end.min((Lsn(at), (!continuity.is_former()).then_some(id)));
             }
-            let watched = piece.replica.add_watcher(&piece.keys, &self.wakeups.woken);
-            self.lanes.push(Lane { piece, continuity, watched, read: after });
+            if table.conditions().is_some() {
+                table.doubtful.add_all(&continuity.unobserved);
+            }
+            let test = table.conditions().map(|selector| &selector.tests[0]);
+            let needs_old = self.style.wants_old || test.is_some();
+            let interest = Interest { keys: &piece.keys, test, needs_old };
+            let subscription = piece.replica.add_watcher(interest, &self.wakeups.woken);
+            self.lanes.push(Lane { piece, continuity, subscription, needs_old, read: after });
         }
         self.send_unobserved(unobserved);
         if !all_repairs.is_empty() {
@@ -215,7 +238,7 @@ impl Watcher {
             if !table.is_past {
                 let layout =
                     frontier.layouts.get(&table.id).filter(|_| frontier.history == self.history);
-                table.layout = layout.ok_or_else(discarded)?.clone();
+                table.set_layout(layout.ok_or_else(discarded)?);
             }
             if let Err(cause) = table.tell_columns(visible, self.style.mode, &mut self.due) {
                 let resync = resync_of(table.id, cause);
@@ -278,7 +301,9 @@ impl Watcher {
         let run = frontier.run;
         if !is_caught_up {
             self.goal = Some(frontier);
-        } else if self.sent_at.elapsed() >= HEARTBEAT_INTERVAL / 2 {
+        }
+        // Also while it passes over a long stretch of other rows' events.
+        if self.sent_at.elapsed() >= HEARTBEAT_INTERVAL / 2 {
             self.due
                 .push_back(pb::WatchResponse { progress: self.progress.0, ..Default::default() });
             self.sent_at = Instant::now();
@@ -325,10 +350,11 @@ impl Watcher {
                 continue;
             }
             let Piece { replica, keys } = &lane.piece;
-            let reading = match replica.has_nothing_for(keys, &lane.watched, lane.read) {
-                true => LogRead::Events { batches: Vec::new(), are_all: true },
-                false => {
-                    let read = replica.read_after(keys, lane.read, share, self.style.wants_old);
+            let reading = match replica.next_for(keys, &lane.subscription, lane.read) {
+                None => LogRead::Events { batches: Vec::new(), are_all: true },
+                Some(after) => {
+                    lane.read = after;
+                    let read = replica.read_after(keys, after, share, lane.needs_old);
                     self.replicas.store.checked(replica, read)?
                 }
             };
@@ -358,18 +384,27 @@ impl Watcher {
         Ok((more, resyncs))
     }
 
-    fn show(&self, events: Batch) -> Result<Batch, (TableId, pb::Cause)> {
+    fn table_of(&self, event: Frame<'_>) -> &WatchedTable {
+        &self.tables[self.tables.partition_point(|it| it.id < event.table())]
+    }
+
+    fn show(&self, mut events: Batch) -> Result<Batch, (TableId, pb::Cause)> {
         let Some(first) = events.first().map(|first| first.position()) else { return Ok(events) };
-        if !self.style.wants_old && self.tables.iter().all(|table| table.is_plain_from(first)) {
+        let mut buffers = Buffers::default();
+        if self.tables.iter().any(|table| table.conditions().is_some()) {
+            let mut selected = BatchBuilder::default();
+            for event in events.frames() {
+                let table = self.table_of(event);
+                table.select(event, &mut buffers, &mut selected).map_err(|it| (table.id, it))?;
+            }
+            events = selected.finish();
+        } else if !self.style.wants_old && self.tables.iter().all(|it| it.is_plain_from(first)) {
             return Ok(events);
         }
         let mut shown = BatchBuilder::with_capacity(events.bytes().len());
-        let mut buffers = Buffers::default();
         for event in events.frames() {
-            let table = &self.tables[self.tables.partition_point(|it| it.id < event.table())];
-            table
-                .show(event, self.style, &mut buffers, &mut shown)
-                .map_err(|cause| (table.id, cause))?;
+            let table = self.table_of(event);
+            table.show(event, self.style, &mut buffers, &mut shown).map_err(|it| (table.id, it))?;
         }
         Ok(shown.finish())
     }
@@ -404,13 +439,15 @@ impl Watcher {
 
     async fn wait(&mut self) -> Result<(), Status> {
         if let Some(sent_at) = self.events_sent_at.take()
-            && let Some(watchers) = self.lanes.iter().map(|it| it.watched.watcher_count()).max()
+            && let Some(watchers) =
+                self.lanes.iter().map(|it| it.subscription.watcher_count()).max()
             && let Some(interval) = self.wakeups.event_interval(watchers)
         {
             tokio::time::sleep_until(sent_at + interval).await;
         }
+        let is_awaited = self.wakeups.requested() > self.progress;
         let advanced = async {
-            match &mut self.wakeups.ticks {
+            match self.wakeups.ticks.as_mut().filter(|_| !is_awaited) {
                 Some(ticks) => ticks.changed().await,
                 None => self.frontiers.changed().await,
             }

@@ -3,11 +3,19 @@
 use std::sync::Arc;
 
 use watchd_proto::pb::{Reason, WatchMode};
-use watchd_proto::{BatchBuilder, Frame, Header, Layout, Lsn, Op, Position, Span, TableId, pb};
+use watchd_proto::{
+    BatchBuilder, Frame, Header, Layout, Lsn, Op, Position, Selector, Span, TableId, pb,
+};
 
 pub struct WatchedTable {
     pub id: TableId,
-    pub layout: Arc<Layout>,
+    layout: Arc<Layout>,
+    /// `layout` with only the columns that the consumer has asked for.
+    shown: Arc<Layout>,
+    /// `None` if it has no filter.
+    pub selector: Option<Box<Selector>>,
+    /// Where its logs may have had wrong rows, besides `repairs`.
+    pub doubtful: pb::Unobserved,
     /// Its logs get no more changes, and `layout` is theirs.
     pub is_past: bool,
     /// Those of all its lanes.
@@ -30,18 +38,48 @@ pub struct Buffers {
     cells: Vec<u8>,
     stored_old: Vec<u8>,
     old: Vec<u8>,
+    selecting: [Vec<u8>; 2],
 }
 
 impl WatchedTable {
     pub fn new(id: TableId, layout: Arc<Layout>, after: Position) -> Self {
         Self {
             id,
+            shown: layout.clone(),
             layout,
+            selector: None,
+            doubtful: pb::Unobserved::default(),
             is_past: false,
             repairs: Vec::new(),
             told_through: after,
             columns_told: 0,
         }
+    }
+
+    /// Fails if the table lacked a column, or had another type, where the consumer is.
+    pub fn bind(&mut self, filter: &pb::Filter) -> Result<(), pb::Cause> {
+        let selector = Selector::new(filter, self.layout.at(self.told_through));
+        let selector = selector
+            .map_err(|misfit| Reason::SchemaChanged.because(format!("at the cursor, {misfit}")))?;
+        self.shown = selector.project(&self.layout);
+        self.selector = Some(Box::new(selector));
+        Ok(())
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn set_layout(&mut self, layout: &Arc<Layout>) {
+        if !Arc::ptr_eq(&self.layout, layout) {
+            self.layout = layout.clone();
+            self.shown = self.selector.as_ref().map_or(layout.clone(), |it| it.project(layout));
+        }
+    }
+
+    /// Its selector, if that has conditions.
+    pub fn conditions(&self) -> Option<&Selector> {
+        self.selector.as_deref().filter(|selector| !selector.tests.is_empty())
     }
 
     /// Adds the messages that must precede the events through `visible`. Fails if it needs a resync instead.
@@ -55,19 +93,23 @@ impl WatchedTable {
             return Err(Reason::SchemaChanged
                 .because("the table has been altered too often since the cursor"));
         }
+        let through = visible.max(self.told_through);
+        if let Some(selector) = &self.selector {
+            let shapes = self.layout.between(self.told_through, through);
+            shapes.iter().try_for_each(|shape| selector.check_names(shape))?;
+        }
         let table = self.id.0;
         let schemas = |schema| pb::WatchResponse {
             schemas: vec![pb::TableSchema { table, schema }],
             ..Default::default()
         };
-        let schema = &self.layout.at(self.told_through).schema;
+        let schema = &self.shown.at(self.told_through).schema;
         if schema.columns.len() > self.columns_told {
             self.columns_told = schema.columns.len();
             due.extend([schemas(Some((**schema).clone()))]);
         }
-        let steps =
-            self.layout.between(self.told_through, visible.max(self.told_through)).len() - 1;
-        for (before, alter) in self.layout.alters_after(self.told_through).take(steps) {
+        let steps = self.shown.between(self.told_through, through).len() - 1;
+        for (before, alter) in self.shown.alters_after(self.told_through).take(steps) {
             if mode < WatchMode::Patches && !alter.is_widening(&before.schema) {
                 return Err(Reason::SchemaChanged.because(describe(&before.schema, &alter)));
             }
@@ -80,14 +122,44 @@ impl WatchedTable {
                 },
             }]);
         }
-        self.told_through = self.told_through.max(visible);
+        self.told_through = through;
         Ok(())
     }
 
     /// Whether its stored events from `first` on can be sent as they are.
     pub fn is_plain_from(&self, first: Position) -> bool {
-        self.layout.between(first, Position::end_of(Lsn::END)).iter().all(|shape| shape.is_plain)
+        self.shown.between(first, Position::end_of(Lsn::END)).iter().all(|shape| shape.is_plain)
             && self.repairs.iter().all(|(_, it)| it.before < first.lsn.0)
+    }
+
+    fn repair_around(&self, event: Frame<'_>) -> Option<&pb::RepairWindow> {
+        let lsn = event.position().lsn;
+        let is_around = |(span, it): &&(Span, pb::RepairWindow)| {
+            Lsn(it.after) < lsn
+                && lsn <= Lsn(it.before)
+                && (event.is_table_wide() || span.keys.contains(event.key()))
+        };
+        self.repairs.iter().find(is_around).map(|(_, repair)| repair)
+    }
+
+    /// Applies its conditions. Fails if the consumer needs a resync instead.
+    pub fn select(
+        &self,
+        event: Frame<'_>,
+        buffers: &mut Buffers,
+        selected: &mut BatchBuilder,
+    ) -> Result<(), pb::Cause> {
+        let Some(selector) = self.conditions() else {
+            selected.copy(event);
+            return Ok(());
+        };
+        let Position { lsn, .. } = event.position();
+        let repair = self.repair_around(event);
+        let is_doubtful = repair.is_some()
+            || self.doubtful.intervals.iter().any(|it| it.after < lsn.0 && lsn.0 <= it.before);
+        let event = (event, self.layout.at(event.position()));
+        let outcome = selector.select(event, is_doubtful, &mut buffers.selecting, selected);
+        outcome.map_err(|cause| repair.and_then(|it| it.cause.clone()).unwrap_or(cause))
     }
 
     /// Fails if the consumer needs a resync instead.
@@ -99,12 +171,7 @@ impl WatchedTable {
         shown: &mut BatchBuilder,
     ) -> Result<(), pb::Cause> {
         let mut header = event.header();
-        let is_around = |(span, it): &&(Span, pb::RepairWindow)| {
-            Lsn(it.after) < header.position.lsn
-                && header.position.lsn <= Lsn(it.before)
-                && (event.is_table_wide() || span.keys.contains(event.key()))
-        };
-        let repair = self.repairs.iter().find(is_around).map(|(_, repair)| repair);
+        let repair = self.repair_around(event);
         let lacks_old = style.wants_old
             && event.old().is_none()
             && matches!(header.op, Op::Update | Op::Delete);
@@ -131,8 +198,8 @@ impl WatchedTable {
         if event.is_table_wide() {
             shown.copy(event);
         } else if !is_difference || style.mode == WatchMode::Patches {
-            let shape = self.layout.at(header.position);
-            let old = (style.wants_old && !is_difference)
+            let shape = self.shown.at(header.position);
+            let old = (style.wants_old && matches!(header.op, Op::Update | Op::Delete))
                 .then(|| event.whole_old(&mut buffers.stored_old));
             let old = old.flatten().map(|old| shape.show(old, &mut buffers.old));
             shown.push_with_old(

@@ -1,11 +1,11 @@
 //! Turns events into one atomic write of rows and log entries.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use rocksdb::WriteBatch;
 use watchd_proto::pb::Reason;
-use watchd_proto::{Batch, BatchBuilder, Cell, Cells, Frame, Header, Op, Position, pb};
+use watchd_proto::{Batch, BatchBuilder, Cell, Cells, Frame, Header, Op, Position, TableId, pb};
 
 use super::db::{Db, Family, ReplicaId, StoreError};
 use super::replica::Replica;
@@ -20,8 +20,10 @@ pub struct Changes<'a> {
     pending: Option<Pending>,
     /// A row that is moving to another key, and the position of the insert that needs it.
     moving: Option<(Position, Vec<u8>)>,
+    /// The tables whose rows may be wrong, so that an insert may replace one.
+    doubtful: BTreeSet<TableId>,
     row_key: Vec<u8>,
-    old_cells: Vec<u8>,
+    buffer: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -46,8 +48,17 @@ impl<'a> Changes<'a> {
             pending,
             moving: None,
             row_key: Vec::new(),
-            old_cells: Vec::new(),
+            buffer: Vec::new(),
+            doubtful: BTreeSet::new(),
         }
+    }
+
+    /// Has the inserts into these tables log what they replace. Call it before any event.
+    pub fn doubt(&mut self, tables: BTreeSet<TableId>) {
+        if !tables.is_empty() {
+            self.pending.get_or_insert_default();
+        }
+        self.doubtful = tables;
     }
 
     fn entry(&mut self, replica: &Arc<Replica>, family: Family) -> &mut BatchBuilder {
@@ -68,21 +79,28 @@ impl<'a> Changes<'a> {
         self.row_key.extend_from_slice(&replica.id.0.to_be_bytes());
         self.row_key.extend_from_slice(event.key());
         match event.op() {
-            Op::Insert if event.partial() => {
-                let before = self.moving.take().filter(|(insert, _)| *insert == event.position());
-                self.put(replica, event, before.map(|(_, row)| row));
+            Op::Insert => {
+                let moved = self.moving.take_if(|_| event.partial());
+                let moved = moved.filter(|(insert, _)| *insert == event.position());
+                let is_doubtful = self.doubtful.contains(&event.table());
+                let old = is_doubtful.then(|| self.row(replica.id)).transpose()?;
+                let old = old.as_ref().map(|old| old.as_deref().unwrap_or_default());
+                self.put(replica, event, moved.as_ref().map(|(_, row)| &**row), old);
             }
-            Op::Insert => self.put(replica, event, None),
-            Op::Update => self.put(replica, event, self.row(replica.id)?),
+            Op::Update => {
+                let before = self.row(replica.id)?;
+                let old = before.as_deref().unwrap_or_default();
+                self.put(replica, event, before.as_deref(), Some(old));
+            }
             Op::Delete => {
                 let before = self.row(replica.id)?;
-                self.set_row(None);
+                self.set_row(replica, [before.as_deref(), None]);
                 let cells = before.as_deref().filter(|_| event.maybe_moved());
                 self.log(
                     replica,
                     (event.header(), event.key()),
                     cells.unwrap_or(event.cells()),
-                    before.as_deref(),
+                    Some(before.as_deref().unwrap_or_default()),
                 );
                 if event.partial() {
                     let insert =
@@ -91,11 +109,11 @@ impl<'a> Changes<'a> {
                 }
             }
             Op::Truncate => {
-                self.write.delete_range_cf(
-                    self.db.family(Family::Rows),
-                    replica.id.key(&[]),
-                    replica.id.end(),
-                );
+                let index = (!replica.indexes().all.is_empty()).then_some(Family::Index);
+                for family in index.into_iter().chain([Family::Rows]) {
+                    let family = self.db.family(family);
+                    self.write.delete_range_cf(family, replica.id.key(&[]), replica.id.end());
+                }
                 if let Some(pending) = &mut self.pending {
                     pending.rows.retain(|key, _| !key.starts_with(&replica.id.0.to_be_bytes()));
                     pending.truncated.insert(replica.id);
@@ -114,10 +132,16 @@ impl<'a> Changes<'a> {
         Ok(())
     }
 
-    /// Takes the values that PostgreSQL left out from the row as it was, and never guesses them.
-    fn put(&mut self, replica: &Arc<Replica>, event: Frame<'_>, before: Option<Vec<u8>>) {
-        let filled =
-            before.as_ref().filter(|_| event.partial()).and_then(|it| fill(event.cells(), it));
+    /// Takes the values that PostgreSQL left out from the row as it was `before`, and never guesses them.
+    /// `old` is what the key had, if that is known, and is empty if it had no row.
+    fn put(
+        &mut self,
+        replica: &Arc<Replica>,
+        event: Frame<'_>,
+        before: Option<&[u8]>,
+        old: Option<&[u8]>,
+    ) {
+        let filled = before.filter(|_| event.partial()).and_then(|it| fill(event.cells(), it));
         if event.partial() && filled.is_none() {
             let why = "a row with a large unchanged value entered the range, and the WAL does not hold that value. \
                        REPLICA IDENTITY FULL on the table avoids this";
@@ -126,17 +150,11 @@ impl<'a> Changes<'a> {
             return self.fail(replica, event, Reason::RowUnavailable.because(why), missed);
         }
         let cells = filled.as_deref().unwrap_or(event.cells());
-        self.set_row(Some(cells));
+        self.set_row(replica, [old.filter(|old| !old.is_empty()), Some(cells)]);
         let header = Header { partial: false, filled: event.partial(), ..event.header() };
-        self.log(
-            replica,
-            (header, event.key()),
-            cells,
-            before.as_deref().filter(|_| event.op() == Op::Update),
-        );
+        self.log(replica, (header, event.key()), cells, old);
     }
 
-    /// Of the old row it keeps only the cells that differ.
     fn log(
         &mut self,
         replica: &Arc<Replica>,
@@ -144,14 +162,9 @@ impl<'a> Changes<'a> {
         cells: &[u8],
         old: Option<&[u8]>,
     ) {
-        let mut kept = std::mem::take(&mut self.old_cells);
-        kept.clear();
-        let mut new = Cells(cells).flatten();
-        for cell in Cells(old.unwrap_or_default()).flatten() {
-            if new.next() == Some(cell) { Cell::Unchanged } else { cell }.write(&mut kept);
-        }
-        self.entry(replica, Family::Log).push_with_old(header, key, cells, old.map(|_| &*kept));
-        self.old_cells = kept;
+        let mut buffer = std::mem::take(&mut self.buffer);
+        self.entry(replica, Family::Log).push_with_changed((header, key), cells, old, &mut buffer);
+        self.buffer = buffer;
     }
 
     fn fail(
@@ -184,7 +197,10 @@ impl<'a> Changes<'a> {
         }
     }
 
-    fn set_row(&mut self, cells: Option<&[u8]>) {
+    fn set_row(&mut self, replica: &Replica, [old, cells]: [Option<&[u8]>; 2]) {
+        let row = (replica.id, &self.row_key[size_of::<ReplicaId>()..]);
+        let indexes = replica.indexes.lock();
+        indexes.update((self.db, &mut self.write), row, [old, cells], &mut self.buffer);
         match cells {
             Some(cells) => self.write.put_cf(self.db.family(Family::Rows), &self.row_key, cells),
             None => self.write.delete_cf(self.db.family(Family::Rows), &self.row_key),

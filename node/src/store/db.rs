@@ -9,17 +9,19 @@
 //! | rows | replica + key | cells, by slot |
 //! | log | replica + position of the last event | a batch of events |
 //! | stash | the same | events that wait for their replica's rows |
+//! | index | replica + slot + hash of the value + key | nothing |
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use prost::Message;
 use rocksdb::{
     BlockBasedOptions, Cache, ColumnFamily, DBCompressionType, DBRawIterator, Options, ReadOptions,
     Snapshot, WriteBatch,
 };
-use watchd_proto::{Batch, KeyRange, Lsn, Malformed, Position, TableId, pb};
+use watchd_proto::{Batch, ColumnReader, KeyRange, Lsn, Malformed, Position, TableId, pb};
 use watchd_storage::Database;
 
 pub const FORMAT: u8 = 2;
@@ -31,6 +33,9 @@ pub const LAYOUTS: u8 = b'l';
 /// Format 1 has these in place of layouts.
 const SCHEMAS: u8 = b's';
 pub const UNOBSERVED: u8 = b'u';
+
+/// What an index's entry has before the row's key.
+pub const INDEX_PREFIX_BYTES: usize = 20;
 
 const MEMTABLE_BYTES: usize = 16 << 20;
 const MEMTABLES_PER_FAMILY: i32 = 3;
@@ -195,6 +200,19 @@ pub struct ReplicaMeta {
     pub repairs: Vec<pb::RepairWindow>,
     #[prost(message, required, tag = "11")]
     pub unobserved: pb::Unobserved,
+    #[prost(message, repeated, tag = "12")]
+    pub indexes: Vec<IndexMeta>,
+    /// Its indexes may have entries for keys that it has given up.
+    #[prost(bool, tag = "13")]
+    pub has_strays: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct IndexMeta {
+    #[prost(message, required, tag = "1")]
+    pub column: ColumnReader,
+    #[prost(bool, tag = "2")]
+    pub is_built: bool,
 }
 
 /// See [`super::replica::Past`].
@@ -219,10 +237,15 @@ pub enum Family {
     Rows,
     Log,
     Stash,
+    Index,
 }
 
-const FAMILIES: [(Family, &str); 3] =
-    [(Family::Rows, "rows"), (Family::Log, "log"), (Family::Stash, "stash")];
+const FAMILIES: [(Family, &str); 4] = [
+    (Family::Rows, "rows"),
+    (Family::Log, "log"),
+    (Family::Stash, "stash"),
+    (Family::Index, "index"),
+];
 
 /// Prefixes all of one replica's data. Not reused while any is left, so a replica that is loaded again starts clean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -250,6 +273,15 @@ impl ReplicaId {
         )
     }
 
+    /// Where the entries of the index on a slot start. Those of the next slot follow them.
+    pub fn index_start(self, slot: u32) -> Vec<u8> {
+        self.key(&slot.to_be_bytes())
+    }
+
+    pub fn index_key(self, slot: u32, hash: u64, key: &[u8]) -> Vec<u8> {
+        [&self.0.to_be_bytes()[..], &slot.to_be_bytes(), &hash.to_be_bytes(), key].concat()
+    }
+
     /// Above all of this replica's keys.
     pub fn end(self) -> Vec<u8> {
         Self(self.0 + 1).key(&[])
@@ -264,12 +296,13 @@ pub fn decode<M: Message + Default>(bytes: Option<Vec<u8>>) -> Result<Option<M>,
     Ok(bytes.map(|bytes| M::decode(&*bytes)).transpose().map_err(|_| Malformed("record"))?)
 }
 
-pub struct Db(pub Database, Options);
+/// The number counts the indexes that have been built since it was opened.
+pub struct Db(pub Database, Options, AtomicU64);
 
 self_cell::self_cell!(
     /// The whole store at one moment.
     pub struct DbSnapshot {
-        owner: Arc<Db>,
+        owner: (Arc<Db>, u64),
         #[covariant]
         dependent: Snapshot,
     }
@@ -277,7 +310,13 @@ self_cell::self_cell!(
 
 impl DbSnapshot {
     pub fn of(db: &Arc<Db>) -> Arc<Self> {
-        Arc::new(Self::new(db.clone(), |db| db.0.snapshot()))
+        let builds = db.2.load(Ordering::SeqCst);
+        Arc::new(Self::new((db.clone(), builds), |(db, _)| db.0.snapshot()))
+    }
+
+    /// Whether it has all of the build that [`Db::count_build`] gave this number.
+    pub fn has_build(&self, number: u64) -> bool {
+        number <= self.borrow_owner().1
     }
 }
 
@@ -300,7 +339,7 @@ impl Db {
         options.set_max_open_files(OPEN_FILES_MAX);
         options.set_keep_log_file_num(2);
         let db = Database::open(dir, &options, &FAMILIES.map(|(_, name)| name), SCAN_BYTES)?;
-        let db = Self(db, options);
+        let db = Self(db, options, AtomicU64::new(0));
         // Also inside, for a store that was copied without the rest of its data directory.
         match db.0.get(b"format")? {
             None => db.migrate_from_1()?,
@@ -322,6 +361,11 @@ impl Db {
         }
         write.put(b"format", FORMAT.to_string());
         Ok(self.0.write(write)?)
+    }
+
+    /// Call it once all of an index's entries are written.
+    pub fn count_build(&self) -> u64 {
+        self.2.fetch_add(1, Ordering::SeqCst) + 1
     }
 
     /// Those of every family.

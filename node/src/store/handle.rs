@@ -1,5 +1,6 @@
 //! The store as its users share it. Other files add what concerns loading, pinning and trimming.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use parking_lot::Mutex;
 use prost::Message;
 use rocksdb::WriteBatch;
 use tokio::sync::watch;
-use watchd_proto::{History, Lsn, Version, pb};
+use watchd_proto::{History, Lsn, TableId, Version, pb};
 
 use super::db::{Db, IDENTITY, Identity, StoreError, WITNESSED, decode};
 use super::frontier::{Frontier, Preview, Update};
@@ -23,6 +24,7 @@ pub struct Store {
     frontier: watch::Sender<Frontier>,
     replicas: watch::Sender<Arc<ReplicaIndex>>,
     pub(super) preview: Mutex<Option<Arc<Preview>>>,
+    pub(super) wanted_indexes: Mutex<BTreeMap<TableId, Vec<String>>>,
     pub log_pins: LogPins,
     /// The last time that the disk cost us a replica.
     pub disk_problem: Mutex<String>,
@@ -38,6 +40,7 @@ impl Store {
             frontier: watch::Sender::default(),
             replicas: watch::Sender::default(),
             preview: Mutex::default(),
+            wanted_indexes: Mutex::default(),
             log_pins: LogPins::default(),
             disk_problem: Mutex::default(),
         };

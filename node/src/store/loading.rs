@@ -79,6 +79,10 @@ impl Store {
             let first = next.first().and_then(Batch::first);
             applied = first.map_or(applied, |event| Position::end_of(event.position().lsn));
         }
+        // Now, or every lookup would read the whole range for a while after it has moved.
+        if let Some(mut work) = self.plan_indexes(replica, false)? {
+            while self.work_on_indexes(&mut work)? {}
+        }
         // Most of it outside the lock, so that the other replicas flow meanwhile.
         let mut failed = self.replay_stash(replica, &mut applied, BATCH_BYTES_TARGET)?;
         let is_ready = self.write(|writer| {

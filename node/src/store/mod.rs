@@ -13,12 +13,15 @@ mod frontier;
 mod frozen;
 mod handle;
 mod horizon;
+mod index_builds;
+mod indexes;
 mod ingest;
 #[cfg(test)]
 mod lag_tests;
 mod lagging;
 mod loading;
 mod log_pins;
+mod lookup;
 mod pinned;
 mod preview;
 mod repair;
@@ -28,7 +31,9 @@ mod retention;
 mod rollback;
 #[cfg(test)]
 mod tests;
+mod value_watches;
 mod watch_index;
+mod watched;
 mod writer;
 
 pub use self::db::{FORMAT, StoreError};
@@ -40,5 +45,5 @@ pub use self::repair::repairs_of;
 pub use self::replica::{Continuity, Load, LogRead, Piece};
 pub use self::replica_set::{Assigned, ReplicaIndex};
 pub use self::retention::Retention;
-pub use self::watch_index::WatchedKeys;
+pub use self::watch_index::{Interest, Subscription};
 pub use self::writer::Assignment;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rocksdb::{DBPinnableSlice, ErrorKind, ReadOptions, ReadTier, Snapshot};
 use tokio::task::block_in_place;
 use watchd_proto::{
-    BATCH_BYTES_TARGET, Batch, BatchBuilder, Header, History, Key, Lsn, Malformed, Position, Shape,
-    Version, pb,
+    BATCH_BYTES_TARGET, Batch, BatchBuilder, ColumnReader, Header, History, Key, Lsn, Malformed,
+    Position, Selector, Shape, Value, Version, pb,
 };
 
 use super::db::{
@@ -18,11 +18,15 @@ use super::replica::{Piece, Replica};
 
 pub(super) const PREFIX_BYTES: usize = size_of::<u64>();
 /// Small, because a client that stops reading leaves two of these in our memory.
-const ROWS_BYTES_TARGET: usize = 128 << 10;
+pub(super) const ROWS_BYTES_TARGET: usize = 128 << 10;
+/// What is read for one batch, if few rows match.
+const EXAMINED_BYTES_TARGET: usize = 512 << 10;
+/// A longer value is left out of a sample.
+const SAMPLED_VALUE_BYTES_MAX: usize = 1024;
 
 pub struct Pinned<'a> {
-    store: &'a Store,
-    snapshot: Arc<DbSnapshot>,
+    pub(super) store: &'a Store,
+    pub(super) snapshot: Arc<DbSnapshot>,
     /// The version of every row in here.
     pub history: History,
     pub lsn: Lsn,
@@ -87,6 +91,27 @@ impl Store {
 }
 
 impl Pinned<'_> {
+    /// For each of `keys` that has a row, its value in a column, unless that is NULL or long.
+    pub fn values(
+        &self,
+        pieces: &[Piece],
+        keys: &[Key],
+        column: &ColumnReader,
+    ) -> Result<Vec<Key>, StoreError> {
+        let mut values = Vec::new();
+        for piece in pieces {
+            for key in keys.iter().filter(|key| piece.keys.contains(&key.0)) {
+                if let Some(cells) = self.row(&piece.replica, &key.0)?
+                    && let Value::Encoded(value) = column.read(&cells, &mut Vec::new())
+                    && value.len() <= SAMPLED_VALUE_BYTES_MAX
+                {
+                    values.push(value.to_vec().into());
+                }
+            }
+        }
+        Ok(values)
+    }
+
     pub(super) fn snapshot(&self) -> &Snapshot<'_> {
         self.snapshot.borrow_dependent()
     }
@@ -122,18 +147,35 @@ impl Pinned<'_> {
         rest: &mut Piece,
         shape: Option<&Shape>,
     ) -> Result<Option<Batch>, StoreError> {
-        let Piece { replica, keys } = rest;
-        if keys.is_empty() {
+        if rest.keys.is_empty() {
             return Ok(None);
         }
+        let rows = self.matching_rows(rest, &Selector::default(), shape)?;
+        Ok(Some(rows).filter(|rows| !rows.is_empty()))
+    }
+
+    /// The same for the rows that match. A batch may be empty, so go on until `rest` is.
+    pub fn matching_rows(
+        &self,
+        Piece { replica, keys }: &mut Piece,
+        selector: &Selector,
+        shape: Option<&Shape>,
+    ) -> Result<Batch, StoreError> {
         let (start, end) = replica.id.bounds(keys);
         let mut stored = self.store.db.scan(Family::Rows, &start, end, Some(self.snapshot()));
         let mut rows = BatchBuilder::default();
         let header = Header { table: replica.span.table, ..Header::default() };
-        let mut shown = Vec::new();
-        while let Some((key, cells)) = stored.item().filter(|_| rows.size() < ROWS_BYTES_TARGET) {
-            let cells = shape.map_or(cells, |shape| shape.show(cells, &mut shown));
-            rows.push(header, &key[PREFIX_BYTES..], cells);
+        let mut buffer = Vec::new();
+        let mut examined = 0;
+        while rows.size() < ROWS_BYTES_TARGET
+            && examined < EXAMINED_BYTES_TARGET
+            && let Some((key, cells)) = stored.item()
+        {
+            examined += key.len() + cells.len();
+            if selector.matches(cells, &mut buffer) {
+                let cells = shape.map_or(cells, |shape| shape.show(cells, &mut buffer));
+                rows.push(header, &key[PREFIX_BYTES..], cells);
+            }
             stored.next();
         }
         self.store.checked(replica, stored.status().map_err(Into::into))?;
@@ -141,7 +183,7 @@ impl Pinned<'_> {
             Some(next) => keys.start = next[PREFIX_BYTES..].to_vec().into(),
             None => keys.end = Some(keys.start.clone()),
         }
-        Ok(Some(rows.finish()).filter(|rows| !rows.is_empty()))
+        Ok(rows.finish())
     }
 
     /// The position above which every piece's log is whole, and why one has nothing below.

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use watchd_proto::Lsn;
+use watchd_proto::{Lsn, Position};
 
 use super::frontier::Preview;
 use super::handle::Store;
@@ -30,7 +30,8 @@ impl Store {
                 .values()
         {
             let watches = &mut replica.log.lock().watches;
-            watches.note(&events.filter(|event| event.table() == replica.span.table));
+            let events = events.filter(|event| event.table() == replica.span.table);
+            watches.note_keys(&events, Position::default());
             if watches.due_count() <= WATCHERS_MAX {
                 watches.wake();
             }

@@ -84,16 +84,6 @@ impl<'a> Comparison<'a> {
             old != new || (new != Cell::Null && self.suspect.get(column) == Some(&true))
         })
     }
-
-    /// As a delete has it.
-    fn key_cells(&self, row: &[u8]) -> Vec<u8> {
-        let mut shown = Vec::new();
-        for (column, cell) in (0..).zip(self.shape.cells(row)) {
-            if self.shape.schema.key.contains(&column) { cell } else { Cell::Null }
-                .write(&mut shown);
-        }
-        self.shape.store(&shown, &mut Vec::new()).to_vec()
-    }
 }
 
 impl Store {
@@ -297,6 +287,7 @@ impl Store {
             self.db.0.write(write)
         };
         let mut count = 0;
+        let mut buffer = Vec::new();
         loop {
             let [old, new] = [old_rows.item(), new_rows.item()]
                 .map(|row| row.map(|(key, cells)| (&key[PREFIX_BYTES..], cells)));
@@ -307,15 +298,21 @@ impl Store {
                 (None, None) => break,
             };
             let size = frames.size();
+            // The old rows say which filters held each key.
+            let mut push = |op, key, cells: &[u8], old| {
+                let header = Header { op, ..header };
+                frames.push_with_changed((header, key), cells, Some(old), &mut buffer);
+            };
             match (order, old, new) {
-                (Ordering::Less, Some((key, cells)), _) => frames.push(
-                    Header { op: Op::Remove, ..header },
-                    key,
-                    &comparison.key_cells(cells),
-                ),
-                (Ordering::Equal, Some((_, old)), Some((_, new)))
-                    if !comparison.differ(old, new) => {}
-                (.., Some((key, cells))) => frames.push(header, key, cells),
+                (Ordering::Less, Some((key, old)), _) => {
+                    push(Op::Remove, key, &comparison.shape.key_cells(old), old)
+                }
+                (Ordering::Equal, Some((key, old)), Some((_, new))) => {
+                    if comparison.differ(old, new) {
+                        push(Op::Row, key, new, old);
+                    }
+                }
+                (.., Some((key, new))) => push(Op::Row, key, new, &[]),
                 _ => unreachable!("the lesser key has a row"),
             }
             if frames.size() > size {

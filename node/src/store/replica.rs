@@ -26,7 +26,8 @@ use watchd_proto::{
 };
 
 use super::db::{Db, Family, PastMeta, REPLICAS, ReplicaId, ReplicaMeta, StoreError, meta_key};
-use super::watch_index::{WatchIndex, WatchedKeys};
+use super::indexes::Indexes;
+use super::watch_index::{Interest, Subscription, WatchIndex};
 
 /// The log is trimmed in segments of about this size or this long, whichever is less.
 const SEGMENT_BYTES: u64 = 256 << 10;
@@ -42,6 +43,7 @@ pub struct Replica {
     pub layout_revision: u64,
     db: Arc<Db>,
     pub(super) log: Mutex<Log>,
+    pub(super) indexes: Mutex<Indexes>,
 }
 
 /// What a replica that gets no more changes needs, to go on serving its log.
@@ -119,8 +121,8 @@ pub(super) struct Log {
     pub horizon_micros: i64,
     /// Inclusive: the newest event.
     last: Position,
-    /// The newest batches without their old rows, shared by all watchers. It has every event above `tail_after`.
-    tail: VecDeque<Batch>,
+    /// The newest batches, shared by all watchers. It has every event above `tail_after`.
+    tail: VecDeque<Recent>,
     tail_after: Position,
     pub segments: VecDeque<Segment>,
     /// The keys that get changes, in order. It shrinks before the frontier passes one that they
@@ -129,6 +131,14 @@ pub(super) struct Log {
     pub watches: WatchIndex,
     /// Replaced as a whole, so that a watch can tell whether it has changed.
     pub continuity: Arc<Continuity>,
+}
+
+/// A batch of the log that is in memory.
+#[derive(Default)]
+struct Recent {
+    without_old: Batch,
+    /// Kept only while some watch needs it.
+    with_old: Option<Batch>,
 }
 
 #[derive(Clone, Copy)]
@@ -194,21 +204,23 @@ impl Log {
         if self.tail.is_empty() {
             self.tail_after = self.last;
         }
-        let kept = events.without_old();
-        let bytes = kept.bytes().len();
-        self.tail.push_back(kept);
-        self.watches.note(&events);
+        let without_old = events.without_old();
+        let with_old = self.watches.needs_old().then(|| events.clone());
+        let bytes = without_old.bytes().len() + with_old.as_ref().map_or(0, |it| it.bytes().len());
+        self.tail.push_back(Recent { without_old, with_old });
+        self.watches.note(&events, self.last);
         self.note(&events);
         bytes
     }
 
     /// For a planted bug: forgets what is trimmed, and gives a floor below the last delete in it.
     pub fn hide_trimmed_delete(&mut self) -> Position {
-        let is_trimmed =
-            |batch: &mut Batch| batch.last().is_some_and(|last| last.position() <= self.floor);
+        let is_trimmed = |it: &mut Recent| {
+            it.without_old.last().is_some_and(|last| last.position() <= self.floor)
+        };
         let mut floor = self.floor;
         let mut before = self.tail_after;
-        while let Some(batch) = self.tail.pop_front_if(is_trimmed) {
+        while let Some(Recent { without_old: batch, .. }) = self.tail.pop_front_if(is_trimmed) {
             if batch.frames().any(|event| event.op() == Op::Delete) {
                 floor = before;
             }
@@ -220,6 +232,7 @@ impl Log {
     /// Accounts for the removal of every event above `last`, which is one of its own or zero.
     pub fn cut_after(&mut self, last: Position) {
         self.last = last;
+        self.watches.forget();
         self.tail.clear();
         self.tail_after = last;
         let whole = self.segments.partition_point(|segment| segment.through < last);
@@ -229,8 +242,29 @@ impl Log {
 
     /// Drops the oldest batch from memory.
     pub fn shorten_tail(&mut self) {
-        let oldest = self.tail.pop_front().unwrap_or_default();
+        let oldest = self.tail.pop_front().unwrap_or_default().without_old;
         self.tail_after = oldest.last().map_or(self.tail_after, |frame| frame.position());
+    }
+
+    /// About `bytes` of the events above `after`, if those are in memory.
+    fn read_tail(&self, after: Position, bytes: usize, with_old: bool) -> Option<LogRead> {
+        if after < self.tail_after.min(self.last) {
+            return None;
+        }
+        let first = self.tail.partition_point(|recent| {
+            recent.without_old.last().is_some_and(|last| last.position() <= after)
+        });
+        let mut batches = Vec::new();
+        let mut read = 0;
+        for recent in self.tail.range(first..) {
+            if read >= bytes {
+                break;
+            }
+            let batch = if with_old { recent.with_old.as_ref()? } else { &recent.without_old };
+            read += batch.bytes().len();
+            batches.push(batch.clone());
+        }
+        Some(LogRead::Events { are_all: first + batches.len() == self.tail.len(), batches })
     }
 }
 
@@ -253,7 +287,7 @@ impl Replica {
         layout_revision: u64,
     ) -> Arc<Self> {
         let log = Mutex::new(Log { parts: vec![span.keys.clone()], ..Log::default() });
-        Arc::new(Self { id, span, revision, layout_revision, db, log })
+        Arc::new(Self { id, span, revision, layout_revision, db, log, indexes: Mutex::default() })
     }
 
     pub(super) fn recover(
@@ -281,6 +315,7 @@ impl Replica {
             log.continuity =
                 Arc::new(Continuity { broken, past, repairs, unobserved, ..Continuity::default() });
         }
+        *replica.indexes.lock() = Indexes::recover(stored.indexes, stored.has_strays);
         replica.index_log()?;
         Ok(replica)
     }
@@ -293,6 +328,10 @@ impl Replica {
             entries.next();
         }
         Ok(entries.status()?)
+    }
+
+    pub(super) fn indexes(&self) -> Indexes {
+        self.indexes.lock().clone()
     }
 
     pub fn continuity(&self) -> Arc<Continuity> {
@@ -321,6 +360,7 @@ impl Replica {
     }
 
     pub(super) fn record(&self, write: &mut WriteBatch) {
+        let indexes = self.indexes();
         let log = self.log.lock();
         let part = |keys: &KeyRange| Span { table: self.span.table, keys: keys.clone() }.into();
         let Continuity { broken, past, mut repairs, unobserved, .. } =
@@ -346,6 +386,8 @@ impl Replica {
             floor: log.floor.into(),
             cause: log.cause.clone(),
             horizon_micros: Some(log.horizon_micros),
+            indexes: indexes.stored(),
+            has_strays: indexes.has_strays,
         };
         write.put(meta_key(REPLICAS, self.id.0), meta.encode_to_vec());
     }
@@ -361,7 +403,8 @@ impl Replica {
     /// A key that halves the changes to `keys` that are still in memory, if any does.
     pub fn middle_of_changes(&self, keys: &KeyRange) -> Option<Key> {
         const SAMPLE: usize = 1024;
-        let tail: Vec<Batch> = self.log.lock().tail.iter().rev().take(SAMPLE).cloned().collect();
+        let batch = |recent: &Recent| recent.without_old.clone();
+        let tail = Vec::from_iter(self.log.lock().tail.iter().rev().take(SAMPLE).map(batch));
         let changed = tail.iter().flat_map(Batch::frames).map(|frame| frame.key());
         let mut changed: Vec<&[u8]> =
             changed.filter(|key| keys.contains(key)).take(SAMPLE).collect();
@@ -370,20 +413,30 @@ impl Replica {
         above_first.map(|key| key.to_vec().into())
     }
 
-    /// `watcher` is notified of new events for `keys`, for as long as it lives.
-    pub fn add_watcher(&self, keys: &KeyRange, watcher: &Arc<Notify>) -> Arc<WatchedKeys> {
+    /// `watcher` is notified of the new events that may interest it, for as long as it lives.
+    pub fn add_watcher(&self, interest: Interest<'_>, watcher: &Arc<Notify>) -> Subscription {
         let log = &mut *self.log.lock();
-        log.watches.add(keys, log.last, watcher)
+        log.watches.add(interest, log.last, watcher)
     }
 
     pub(super) fn wake_watchers(&self) {
         self.log.lock().watches.wake();
     }
 
-    /// Whether a watch of `watched` can pass over the rest of the log without reading it.
-    pub fn has_nothing_for(&self, keys: &KeyRange, watched: &WatchedKeys, after: Position) -> bool {
+    /// Exclusive: where a watch that has read through `after` must read on. `None`: it need not.
+    pub fn next_for(
+        &self,
+        keys: &KeyRange,
+        subscription: &Subscription,
+        after: Position,
+    ) -> Option<Position> {
         let log = self.log.lock();
-        log.covers(keys) && after >= log.floor && watched.is_quiet_after(after)
+        // Otherwise the read says why it cannot go on.
+        if log.covers(keys) && after >= log.floor {
+            subscription.next_after(after)
+        } else {
+            Some(after)
+        }
     }
 
     /// About `bytes` of the events above `after`: all for `keys`, and perhaps others.
@@ -404,23 +457,8 @@ impl Replica {
             if let Some(refusal) = refusal(&log) {
                 return Ok(refusal);
             }
-            if after >= log.tail_after && !with_old || after >= log.last {
-                let first = log.tail.partition_point(|batch| {
-                    batch.last().is_some_and(|last| last.position() <= after)
-                });
-                let mut batches = Vec::new();
-                let mut read = 0;
-                for batch in log.tail.range(first..) {
-                    if read >= bytes {
-                        break;
-                    }
-                    read += batch.bytes().len();
-                    batches.push(batch.clone());
-                }
-                return Ok(LogRead::Events {
-                    are_all: first + batches.len() == log.tail.len(),
-                    batches,
-                });
+            if let Some(read) = log.read_tail(after, bytes, with_old) {
+                return Ok(read);
             }
             log.continuity.rolled_into
         };

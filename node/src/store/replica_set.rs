@@ -331,12 +331,16 @@ impl ReplicaSet {
         if kept.is_empty() {
             self.retire(write, replica.id, None);
         } else if kept != before {
+            let mut is_smaller = false;
             for lost in before.iter().flat_map(|part| part.without(part.among(&kept, |keys| keys)))
             {
                 let (start, end) = replica.id.bounds(&lost);
                 write.delete_range_cf(self.db.family(Family::Rows), start, end);
+                is_smaller = true;
             }
+            let has_indexes = !replica.indexes().all.is_empty();
             replica.log.lock().parts = kept;
+            replica.indexes.lock().has_strays |= is_smaller && has_indexes;
             replica.log.lock().watches.note_loss();
             replica.record(write);
             self.touched.push(replica);

@@ -145,11 +145,15 @@ impl Writer {
     ) -> Result<(), StoreError> {
         let rows = self.db.family(Family::Rows);
         let parts = replica.parts();
+        let indexes = replica.indexes();
         let mut undone = HashSet::new();
         let mut old = Vec::new();
         for event in tail.lost.iter().flat_map(Batch::frames) {
             if undone.insert(event.key()) && parts.iter().any(|part| part.contains(event.key())) {
-                match event.whole_old(&mut old) {
+                let old = event.whole_old(&mut old);
+                let row = (replica.id, event.key());
+                indexes.update((&self.db, write), row, [None, old], &mut Vec::new());
+                match old {
                     Some(cells) => write.put_cf(rows, replica.id.key(event.key()), cells),
                     None => write.delete_cf(rows, replica.id.key(event.key())),
                 }

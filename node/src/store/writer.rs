@@ -196,6 +196,8 @@ impl Writer {
         self.compare_replay(&mut changes.write, claims, &sent);
 
         let replicas = self.replicas.index();
+        let held = self.meta.held.keys().copied().map(TableId);
+        changes.doubt(held.chain(replicas.stale.tables()).collect());
         for event in events.frames() {
             for concerned in [replicas.ready.concerned(event), replicas.stale.concerned(event)] {
                 for (index, (_, part)) in concerned.iter().enumerate() {

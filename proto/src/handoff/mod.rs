@@ -71,6 +71,7 @@ impl GroupMap {
         let capacity_bytes = role.capacity_bytes;
         let tables = role.tables;
         let member = pb::Member {
+            has_shard_column: role.has_shard_column,
             session: session.0,
             address,
             capacity_bytes,

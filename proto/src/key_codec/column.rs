@@ -22,12 +22,20 @@ pub(super) enum Encoding {
     Text,
 }
 
+impl pb::Column {
+    /// How it is encoded. An array is encoded as text, whatever it holds.
+    pub fn key_kind(&self) -> pb::Kind {
+        if self.array { pb::Kind::Unspecified } else { self.kind() }
+    }
+}
+
 impl Encoding {
     pub fn of(column: &pb::Column) -> Self {
-        if column.array {
-            return Self::Text;
-        }
-        match column.kind() {
+        Self::of_kind(column.key_kind())
+    }
+
+    pub fn of_kind(kind: pb::Kind) -> Self {
+        match kind {
             pb::Kind::Bool => Self::Bool,
             pb::Kind::Integer => Self::Integer,
             pb::Kind::Float => Self::Float,

@@ -14,6 +14,7 @@
 mod column;
 mod escaped;
 pub(crate) mod numeric;
+mod reader;
 mod temporal;
 #[cfg(test)]
 mod tests;
@@ -21,20 +22,57 @@ mod tests;
 use std::sync::Arc;
 
 use column::Encoding;
+pub use reader::{ColumnReader, Value};
 
 use crate::value::excerpt;
 use crate::{Key, Malformed, pb};
 
 const MALFORMED_KEY: Malformed = Malformed("key");
 
-/// Values that do not name a key of the table.
+/// Values or names that do not fit the table.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct KeyError(String);
+pub struct KeyError(pub(crate) String);
 
 impl From<KeyError> for tonic::Status {
     fn from(error: KeyError) -> Self {
         Self::invalid_argument(error.0)
+    }
+}
+
+fn write(
+    (role, column): (&str, &pb::Column),
+    text: &[u8],
+    key: &mut Vec<u8>,
+) -> Result<(), KeyError> {
+    let encoding = Encoding::of(column);
+    str::from_utf8(text).ok().and_then(|text| encoding.write(text, key)).ok_or_else(|| {
+        KeyError(format!(
+            "{:?} does not fit {role} {:?} ({}): expected {}",
+            excerpt(&String::from_utf8_lossy(text)),
+            column.name,
+            column.type_name,
+            encoding.expected(),
+        ))
+    })
+}
+
+impl pb::Column {
+    /// One of its values, as a key would have it.
+    pub fn encode(&self, text: &str) -> Result<Key, KeyError> {
+        let mut key = Vec::new();
+        write(("column", self), text.as_bytes(), &mut key)?;
+        Ok(key.into())
+    }
+}
+
+impl pb::Schema {
+    /// The index of the column with this name.
+    pub fn find(&self, name: &str) -> Result<usize, KeyError> {
+        self.columns.iter().position(|column| column.name == name).ok_or_else(|| {
+            let known = Vec::from_iter(self.columns.iter().map(|column| &*column.name)).join(", ");
+            KeyError(format!("there is no column {:?}: the columns are {known}", excerpt(name)))
+        })
     }
 }
 
@@ -75,16 +113,7 @@ impl KeyCodec {
     /// Appends the key column at `position` to `key`, which an error leaves as it was.
     pub fn push(&self, position: usize, text: &[u8], key: &mut Vec<u8>) -> Result<(), KeyError> {
         let column = self.columns.get(position).ok_or_else(|| self.wrong_count(position + 1))?;
-        let encoding = Encoding::of(column);
-        str::from_utf8(text).ok().and_then(|text| encoding.write(text, key)).ok_or_else(|| {
-            KeyError(format!(
-                "{:?} does not fit key column {:?} ({}): expected {}",
-                excerpt(&String::from_utf8_lossy(text)),
-                column.name,
-                column.type_name,
-                encoding.expected(),
-            ))
-        })
+        write(("key column", column), text, key)
     }
 
     /// Encodes the leading columns of a key.

@@ -56,7 +56,8 @@ pub trait Derive: Clone + Default + Send + Sync + 'static {
     /// A row of a snapshot. The tables come one after another, in the order that they were named.
     fn row(&mut self, record: &Record) -> Result<(), BoxError>;
 
-    /// A change to a row. A delete has only the key's columns.
+    /// A change to a row. A delete has only the key's columns. In a group that shards by a column,
+    /// a row whose value there changes is a delete under one shard key, and an insert under the other.
     fn event(&mut self, event: &Event) -> Result<(), BoxError>;
 
     /// It has changed, now equals the source at `version`, and is about to be read.
@@ -169,13 +170,18 @@ impl<D: Derive> CacheWriter<D> for DerivedWriter<D> {
             Signal::Event(event) => Some(event),
             _ => None,
         };
-        if let Some(record) = signal.record()
-            && let Some(key) = self.tables.shard_key_of(record)
-        {
-            if self.repairing.contains(&record.table.index()) {
-                return Flow::Rebuild;
-            }
-            self.apply_record(key, record, event);
+        let Some(record) = signal.record() else { return Flow::Continue };
+        if self.repairing.contains(&record.table.index()) {
+            return Flow::Rebuild;
+        }
+        let Some(event) = event else {
+            let Some(key) = self.tables.shard_key_of(record) else { return Flow::Rebuild };
+            self.apply_record(key, record, None);
+            return Flow::Continue;
+        };
+        for (key, event) in self.tables.split(event, record) {
+            let Some(key) = key else { return Flow::Rebuild };
+            self.apply_record(key, record, Some(&event));
         }
         Flow::Continue
     }

@@ -139,11 +139,11 @@ pub fn factory<V: Send + Sync + 'static>(
         Arc::new(move || Box::new(LookAsideWriter::new(&store, keeps_fills)))
     };
     Ok(ProjectionFactory {
+        wants_old: tables.has_shard_column(),
         tables,
         new_writer: new_writer(true),
         new_transient_writer: new_writer(false),
         changes_only: true,
-        wants_old: false,
     })
 }
 
@@ -182,14 +182,19 @@ impl<V: Send + Sync + 'static> CacheWriter<V> for LookAsideWriter<V> {
             (Signal::Event(event), Some(record)) => {
                 let mut fills = fills.lock();
                 fills.reached = Some(event.version);
-                let key = store.tables.shard_key_of(record);
-                match &key {
-                    Some(key) => {
-                        fills.running.get_mut(key).into_iter().for_each(|it| it.note(event))
+                for (key, _) in store.tables.split(event, record) {
+                    match &key {
+                        Some(key) => {
+                            fills.running.get_mut(key).into_iter().for_each(|it| it.note(event))
+                        }
+                        None => fills.running.values_mut().for_each(|fill| fill.note(event)),
                     }
-                    None => fills.running.values_mut().for_each(|fill| fill.note(event)),
+                    self.0.invalidate(key);
                 }
-                self.0.invalidate(key);
+            }
+            // A difference does not say under which shard key its row was.
+            (Signal::Row(_) | Signal::Remove(_), _) if store.tables.has_shard_column() => {
+                self.0.invalidate(None)
             }
             (Signal::Row(record) | Signal::Remove(record), _) => {
                 self.0.invalidate(store.tables.shard_key_of(record))

@@ -1,52 +1,129 @@
 //! The tables of one member, and the copies that it makes of them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use watchd_proto::pb::Kind;
-use watchd_proto::{Key, KeyCodec, KeyRange, TableName, pb};
+use watchd_proto::{Key, KeyCodec, KeyRange, Row, TableName, pb};
 
 use super::NewWriter;
+use super::rows::TablePlan;
 use crate::projection::{Meter, Projection};
 use crate::stream::selection::key_kinds;
-use crate::{Answer, Client, Error, Fresh, Record, Selection};
+use crate::{Answer, Change, Client, Error, Event, Fresh, Record, Selection};
 
 const READS_THROUGH_MAX: usize = 1024;
 
+/// Which of a table's rows a range has.
+#[derive(Clone, PartialEq)]
+pub enum Sharding {
+    /// All of them.
+    Shared,
+    /// Those whose keys start with one of its shard keys.
+    Key,
+    /// Those that have one of its shard keys in this column.
+    Column(String),
+}
+
 pub struct ShardedTables {
     pub client: Client,
-    pub names: Vec<String>,
-    /// For each table, whether every copy holds all of it.
-    pub shared: Arc<[bool]>,
+    tables: Vec<(Selection, Sharding)>,
     pub shard_key: KeyCodec,
     reads_through: Semaphore,
 }
 
 impl ShardedTables {
-    pub fn new(
-        client: Client,
-        names: Vec<String>,
-        shared: Arc<[bool]>,
-        shard_key: KeyCodec,
-    ) -> Self {
-        Self { client, names, shared, shard_key, reads_through: Semaphore::new(READS_THROUGH_MAX) }
+    pub fn new(client: Client, tables: Vec<(Selection, Sharding)>, shard_key: KeyCodec) -> Self {
+        Self { client, tables, shard_key, reads_through: Semaphore::new(READS_THROUGH_MAX) }
+    }
+
+    /// For each table, whether every copy holds all of it.
+    pub fn shared(&self) -> Arc<[bool]> {
+        self.tables.iter().map(|(_, sharding)| *sharding == Sharding::Shared).collect()
+    }
+
+    pub fn plans(&self) -> Vec<TablePlan> {
+        let plan = |table| TablePlan {
+            shard_column: self.shard_column(table).map(str::to_owned),
+            ..TablePlan::of(&self.tables[table].0)
+        };
+        (0..self.tables.len()).map(plan).collect()
+    }
+
+    fn shard_column(&self, table: usize) -> Option<&str> {
+        match &self.tables[table].1 {
+            Sharding::Column(column) => Some(column),
+            Sharding::Shared | Sharding::Key => None,
+        }
+    }
+
+    /// Whether only its old row can say under which shard key an event was.
+    pub fn has_shard_column(&self) -> bool {
+        (0..self.tables.len()).any(|table| self.shard_column(table).is_some())
     }
 
     pub fn selections(&self, keys: &KeyRange) -> Vec<Selection> {
-        let select = |(name, shared): (&String, &bool)| match shared {
-            true => Selection::table(name),
-            false => Selection::table(name).shard(keys.clone(), key_kinds(&self.shard_key)),
+        let kinds = key_kinds(&self.shard_key);
+        let start = keys.start.0.clone();
+        let end = keys.end.clone().map(|end| end.0);
+        // A single shard key goes by its value, which the nodes' indexes can find.
+        let values = self.describe(&keys.start);
+        let condition = match !values.is_empty() && *keys == KeyRange::prefixed(keys.start.clone())
+        {
+            true => pb::Condition { values, ..Default::default() },
+            false => {
+                let range = Some(pb::ValueRange { kind: kinds[0].into(), start, end });
+                pb::Condition { range, ..Default::default() }
+            }
         };
-        self.names.iter().zip(&*self.shared).map(select).collect()
+        let select = |(selection, sharding): (Selection, Sharding)| match sharding {
+            Sharding::Shared => selection,
+            Sharding::Key => selection.shard(keys.clone(), kinds.clone()),
+            Sharding::Column(column) => {
+                selection.and(pb::Condition { column, ..condition.clone() })
+            }
+        };
+        self.tables.iter().cloned().map(select).collect()
     }
 
-    /// `None` for a row of a shared table.
+    /// `None` for a row of a shared table, and for one that lacks its shard column, as a delete's does.
     pub fn shard_key_of(&self, record: &Record) -> Option<Key> {
-        let sharded = !self.shared[record.table.index()];
-        sharded.then(|| {
-            self.shard_key.truncate(record.encoded_key(), self.shard_key.columns().len()).ok()
-        })?
+        self.shard_key_in(record, &record.row)
+    }
+
+    /// `row` has the key of `record`.
+    fn shard_key_in(&self, record: &Record, row: &Row) -> Option<Key> {
+        match &self.tables[record.table.index()].1 {
+            Sharding::Shared => None,
+            Sharding::Key => {
+                self.shard_key.truncate(record.encoded_key(), self.shard_key.columns().len()).ok()
+            }
+            Sharding::Column(column) => self.shard_key.whole(&[row.text(column)?]).ok(),
+        }
+    }
+
+    /// An event about `record`, as each shard key that it concerns sees it. A row that moves from one
+    /// to another is a delete and an insert. With no key, it may concern any.
+    pub fn split<'a>(
+        &self,
+        event: &'a Event,
+        record: &Record,
+    ) -> impl Iterator<Item = (Option<Key>, Cow<'a, Event>)> + use<'a> {
+        let old = event.old.as_ref().map(|old| self.shard_key_in(record, old));
+        let new = self.shard_key_of(record);
+        let parts = match (&event.change, old) {
+            (Change::Delete(_), Some(old)) => [Some((old, Cow::Borrowed(event))), None],
+            (Change::Update(_), Some(old)) if old != new => {
+                let deleted = Event { change: Change::Delete(record.key_only()), ..event.clone() };
+                let change = Change::Insert(record.clone());
+                let inserted = Event { change, old: None, ..event.clone() };
+                [Some((old, Cow::Owned(deleted))), Some((new, Cow::Owned(inserted)))]
+            }
+            _ => [Some((new, Cow::Borrowed(event))), None],
+        };
+        parts.into_iter().flatten()
     }
 
     /// A shard key column that SQL matches by more than one spelling, such as a `citext`.
@@ -59,10 +136,17 @@ impl ShardedTables {
             kind => ![Kind::Float, Kind::Json].contains(&kind),
         };
         let topology = self.client.link().topology();
-        let sharded = self.names.iter().zip(&*self.shared).filter(|(_, shared)| !**shared);
-        sharded.filter_map(|(name, _)| name.parse().ok()).find_map(|name: TableName| {
-            let key = KeyCodec::new(&topology.tables.get(&name)?.schema).ok()?;
-            let mut columns = key.columns().iter().take(self.shard_key.columns().len());
+        self.tables.iter().find_map(|(selection, sharding)| {
+            let name = selection.name().ok()?;
+            let schema = &topology.tables.get(&name)?.schema;
+            let leading = schema.key.iter().take(self.shard_key.columns().len());
+            let mut sharded = Vec::from_iter(leading.map(|index| *index as usize));
+            match sharding {
+                Sharding::Shared => sharded.clear(),
+                Sharding::Key => {}
+                Sharding::Column(column) => sharded = vec![schema.find(column).ok()?],
+            }
+            let mut columns = sharded.into_iter().filter_map(|index| schema.columns.get(index));
             Some((name, columns.find(|column| !is_exact(column))?.clone()))
         })
     }
@@ -107,7 +191,7 @@ impl<V: Send + Sync + 'static> ProjectionFactory<V> {
         let mut selections = self.tables.selections(keys);
         for selection in &mut selections {
             selection.changes_only = self.changes_only;
-            selection.wants_old = self.wants_old;
+            selection.wants_old |= self.wants_old;
         }
         Projection::start(&self.tables.client, selections, new_writer.clone(), meter)
     }

@@ -6,21 +6,18 @@ use futures::FutureExt;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use watchd_net::cluster::Retry;
-use watchd_proto::{KeyCodec, KeyRange, TableName, pb};
 
 use super::member_view::Phase;
 use super::membership::Membership;
+use super::settings::{NO_TABLE, Settings};
 use super::shards::Shards;
-use super::{Group, Router, cuts};
+use super::{Group, Router};
 use crate::cache::derived::DerivedWriter;
 use crate::cache::fill::Loader;
 use crate::cache::look_aside;
 use crate::cache::rows::{RowWriter, Tables};
 use crate::cache::tables::{ProjectionFactory, ShardedTables};
-use crate::error::AttemptError;
 use crate::projection::Budget;
-use crate::stream::selection::key_kinds;
 use crate::{BoxError, Client, Derive, Error, Loaded, RowTypes, Rows, Selection};
 
 const LOOK_ASIDE_BYTES_DEFAULT: u64 = 64 << 20;
@@ -37,6 +34,8 @@ type Kind<V> =
 /// | state that your handler keeps from those rows | [`derived`](Self::derived) |
 /// | a value that is loaded on a miss | [`look_aside`](Self::look_aside), [`look_aside_sql`](Self::look_aside_sql) |
 ///
+/// Each table is a name, or a [`Selection`] with conditions, columns and indexes.
+///
 /// ```no_run
 /// # use watchd_sdk::{Client, Error};
 /// # #[derive(serde::Deserialize)] struct Grant { resource: String }
@@ -44,7 +43,7 @@ type Kind<V> =
 /// let authz = watchd
 ///     .group("authz")
 ///     .table::<Grant>("grants")
-///     .shard_columns(1)
+///     .shard_by("tenant_id")
 ///     .capacity(512 << 20)
 ///     .advertise("10.0.0.7:8080")
 ///     .join()
@@ -56,16 +55,6 @@ pub struct GroupBuilder<V = ()> {
     kind: Kind<V>,
 }
 
-struct Settings {
-    client: Client,
-    name: String,
-    tables: Vec<String>,
-    shared: Vec<String>,
-    shard_columns: usize,
-    capacity: Option<u64>,
-    address: Option<String>,
-}
-
 impl GroupBuilder {
     pub(crate) fn new(client: Client, name: &str) -> Self {
         let settings = Settings {
@@ -74,6 +63,8 @@ impl GroupBuilder {
             tables: Vec::new(),
             shared: Vec::new(),
             shard_columns: 1,
+            shard_by: None,
+            exceptions: Vec::new(),
             capacity: None,
             address: None,
         };
@@ -92,12 +83,12 @@ impl GroupBuilder {
     /// ```
     pub fn table<T: DeserializeOwned + Send + Sync + 'static>(
         self,
-        table: &str,
+        table: impl Into<Selection>,
     ) -> GroupBuilder<Rows<T>> {
         self.with_kind([table], Box::new(rows))
     }
 
-    /// Holds tables whose keys start alike. `R` is a tuple of their row types.
+    /// Holds tables that all have the shard key. `R` is a tuple of their row types.
     ///
     /// ```no_run
     /// # use watchd_sdk::{Client, Error, Fresh};
@@ -111,7 +102,7 @@ impl GroupBuilder {
     /// ```
     pub fn tables<R: RowTypes>(
         self,
-        tables: impl IntoIterator<Item: Into<String>>,
+        tables: impl IntoIterator<Item: Into<Selection>>,
     ) -> GroupBuilder<R::Tables> {
         self.with_kind(tables, Box::new(rows))
     }
@@ -128,10 +119,10 @@ impl GroupBuilder {
     /// ```
     pub fn derived<D: Derive>(
         self,
-        tables: impl IntoIterator<Item: Into<String>>,
+        tables: impl IntoIterator<Item: Into<Selection>>,
     ) -> GroupBuilder<D> {
         let kind = |tables: Arc<ShardedTables>, _| {
-            if tables.shared.contains(&true) {
+            if tables.shared().contains(&true) {
                 return Err(Error::Invalid(
                     "derived state has no shared tables: hold rows, or keep those in a view".into(),
                 ));
@@ -140,7 +131,10 @@ impl GroupBuilder {
                 tables.clone(),
                 Arc::new(move || Box::new(DerivedWriter::<D>::new(tables.clone()))),
             );
-            Ok(ProjectionFactory { wants_old: D::OLD_ROWS, ..factory })
+            Ok(ProjectionFactory {
+                wants_old: D::OLD_ROWS || factory.tables.has_shard_column(),
+                ..factory
+            })
         };
         self.with_kind(tables, Box::new(kind))
     }
@@ -165,7 +159,7 @@ impl GroupBuilder {
     /// ```
     pub fn look_aside_sql<V: Send + Sync + 'static, F>(
         self,
-        tables: impl IntoIterator<Item: Into<String>>,
+        tables: impl IntoIterator<Item: Into<Selection>>,
         loader: impl Fn(Vec<String>) -> F + Send + Sync + 'static,
     ) -> GroupBuilder<V>
     where
@@ -188,7 +182,7 @@ impl GroupBuilder {
 
     fn with_kind<V>(
         self,
-        tables: impl IntoIterator<Item: Into<String>>,
+        tables: impl IntoIterator<Item: Into<Selection>>,
         kind: Kind<V>,
     ) -> GroupBuilder<V> {
         let tables = tables.into_iter().map(Into::into).collect();
@@ -196,13 +190,11 @@ impl GroupBuilder {
     }
 }
 
-const NO_TABLE: &str = "name at least one table that is not shared, as with table::<Row>(\"name\")";
-
 fn rows<S: Tables>(
     tables: Arc<ShardedTables>,
     _: Option<u64>,
 ) -> Result<ProjectionFactory<S>, Error> {
-    let empty = RowWriter::<S>::new(tables.shared.clone())?;
+    let empty = RowWriter::<S>::new(&tables.plans(), tables.shared())?;
     let factory = ProjectionFactory::whole(tables, empty.clone().into_template());
     Ok(ProjectionFactory { new_transient_writer: empty.transient().into_template(), ..factory })
 }
@@ -267,6 +259,42 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
         self
     }
 
+    /// Makes this column the shard key, in place of the leading key columns. Every table that is not
+    /// shared must have it. A row whose value changes leaves one owner and reaches the other at one
+    /// version. A row in which it is NULL has no owner.
+    ///
+    /// ```
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Fresh};
+    /// # #[derive(serde::Deserialize)] struct Tenant { name: String }
+    /// # #[derive(serde::Deserialize)] struct User { id: i64 }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("tenants", &[("id", "int")], &[("name", "text")]);
+    /// # source.create_table("users", &[("id", "int")], &[("tenant_id", "int")]);
+    /// # source.commit(|rows| rows.put("users", json!({"id": 7, "tenant_id": 42})));
+    /// # let watchd = source.connect().await;
+    /// let accounts = watchd.group("accounts").tables::<(Tenant, User)>(["tenants", "users"]);
+    /// let accounts = accounts.shard_by("tenant_id").shard_table_by("tenants", "id");
+    /// let accounts = accounts.advertise("10.0.0.7:8080").join().await?;
+    /// # accounts.ready().await?;
+    /// let seats = accounts.read(42, Fresh::Linearizable, |(_, users)| users.iter().count()).await?;
+    /// assert_eq!(seats.value, 1);
+    /// # Ok(()) }
+    /// ```
+    pub fn shard_by(mut self, column: &str) -> Self {
+        self.settings.shard_by = Some(column.to_owned());
+        self
+    }
+
+    /// The same for one table, which has the shard key in another column than the rest do.
+    pub fn shard_table_by(mut self, table: &str, column: &str) -> Self {
+        self.settings.exceptions.push((table.to_owned(), column.to_owned()));
+        self
+    }
+
     /// How many bytes this member may hold, as estimated from its rows' sizes. Ranges that fit no
     /// member are read through the nodes. The default is no limit, and 64 MiB for a look-aside cache.
     pub fn capacity(mut self, bytes: u64) -> Self {
@@ -284,10 +312,10 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
     pub async fn join(self) -> Result<Group<V>, Error> {
         let Self { settings, kind } = self;
         let client = &settings.client;
-        let (address, shared) = settings.check()?;
+        let (address, tables) = settings.check()?;
         let mut retry = client.retry();
         let (tables, role) = loop {
-            match settings.describe(&shared, &retry).await {
+            match settings.describe(&tables, &retry).await {
                 Ok(described) => break described,
                 Err(failure) => retry.pause_after(client.link(), failure).await?,
             }
@@ -311,75 +339,5 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
                 Err(failure) => retry.pause_after(client.link(), failure).await?,
             }
         }
-    }
-}
-
-fn parse_names(tables: &[String]) -> Result<Vec<TableName>, Error> {
-    tables.iter().map(|table| Selection::table(table).name()).collect()
-}
-
-impl Settings {
-    /// The address, and for each table whether it is shared.
-    fn check(&self) -> Result<(String, Arc<[bool]>), Error> {
-        let names = parse_names(&self.tables)?;
-        let shared = parse_names(&self.shared)?;
-        let problem = if let Some(stray) = shared.iter().find(|name| !names.contains(name)) {
-            format!("shared table {stray} must also be named among the group's tables")
-        } else if names.iter().all(|name| shared.contains(name)) {
-            NO_TABLE.into()
-        } else if self.capacity == Some(0) {
-            "a capacity must be above zero: to hold nothing, use Client::router".into()
-        } else if let Some(address) = &self.address {
-            // The same check as each range's watch will make, but while it can be reported.
-            drop(self.client.watch(&self.tables)?);
-            return Ok((address.clone(), names.iter().map(|name| shared.contains(name)).collect()));
-        } else {
-            "call advertise() with the address at which others reach this member".into()
-        };
-        Err(Error::Invalid(problem))
-    }
-
-    /// The tables, and the role to join in, with cuts from the keys of the first sharded one.
-    async fn describe(
-        &self,
-        shared: &Arc<[bool]>,
-        retry: &Retry,
-    ) -> Result<(ShardedTables, pb::MemberRole), AttemptError> {
-        let names = parse_names(&self.tables)?.into_iter().zip(&**shared);
-        let sharded: Vec<TableName> =
-            names.filter(|(_, shared)| !**shared).map(|(name, _)| name).collect();
-        let name = &sharded[0];
-        let columns = self.shard_columns;
-        let (topology, _) = self.client.resolve(&[&name.to_string().into()]).await?;
-        let table = &topology.tables[name];
-        let mut schema = (*table.schema).clone();
-        if !(1..=schema.key.len()).contains(&columns) {
-            let most = schema.key.len();
-            return Err(Error::Invalid(format!(
-                "shard_columns must be from 1 to {most}, the key of {name}"
-            ))
-            .into());
-        }
-        schema.key.truncate(columns);
-        let tables = ShardedTables::new(
-            self.client.clone(),
-            self.tables.clone(),
-            shared.clone(),
-            KeyCodec::new(&schema)?,
-        );
-        self.client
-            .resolve(&tables.selections(&KeyRange::default()).iter().collect::<Vec<_>>())
-            .await?;
-
-        let cuts = cuts::sample(&self.client, (&topology, table), &tables.shard_key, retry).await?;
-        let role = pb::MemberRole {
-            group: self.name.clone(),
-            shard_key: key_kinds(&tables.shard_key).into_iter().map(Into::into).collect(),
-            cuts: cuts.into_iter().map(|cut| cut.0).collect(),
-            capacity_bytes: self.capacity.unwrap_or(0),
-            tables: sharded.iter().map(TableName::to_string).collect(),
-            sink: None,
-        };
-        Ok((tables, role))
     }
 }

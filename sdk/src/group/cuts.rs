@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use watchd_net::cluster::{Retry, within};
-use watchd_proto::{Key, KeyCodec, KeyRange, Span, Table, Topology, pb};
+use watchd_net::filtered;
+use watchd_proto::{Key, KeyCodec, KeyRange, Table, Topology, pb};
 
 use crate::Client;
 use crate::error::AttemptError;
@@ -14,15 +15,19 @@ const RANGES: u64 = 16;
 /// A node reads a whole range to sample it.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// With no column, the shard key is the leading columns of the key.
 pub async fn sample(
     client: &Client,
     (topology, table): (&Topology, &Table),
-    shard_key: &KeyCodec,
+    (shard_key, column): (&KeyCodec, Option<&str>),
     retry: &Retry,
 ) -> Result<Vec<Key>, AttemptError> {
     let mut samples = Vec::new();
-    for (node, keys) in route(topology, table, &KeyRange::default(), retry)? {
-        let request = pb::SampleRequest { span: Some(Span { table: table.id, keys }.into()) };
+    for route in route(topology, table, &KeyRange::default(), retry)? {
+        let span = Some(route.span(table.id));
+        let request = pb::SampleRequest { span, column: column.unwrap_or_default().to_owned() };
+        let request = filtered(column.is_some(), request);
+        let node = route.node;
         let call = async { client.link().data(topology, &node)?.sample(request).await };
         let sample = within(SAMPLE_TIMEOUT, call)
             .await
@@ -32,6 +37,7 @@ pub async fn sample(
             samples.push((shard_key.truncate(&key, shard_key.columns().len())?, sample.stride));
         }
     }
+    samples.sort();
     Ok(quantiles(samples))
 }
 

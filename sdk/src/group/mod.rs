@@ -10,6 +10,7 @@ mod member_view;
 pub mod membership;
 mod read;
 mod router;
+mod settings;
 mod shard;
 mod shards;
 

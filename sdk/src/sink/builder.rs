@@ -8,7 +8,7 @@ use super::goal::Goal;
 use super::instance::{Exit, Instance};
 use super::table_wait::{TableWait, latest};
 use super::{Sink, SinkRecord};
-use crate::{Client, Error, Table, Version};
+use crate::{Client, Error, Selection, Table, Version};
 
 /// A sink to run, from [`Client::sink`].
 ///
@@ -29,7 +29,7 @@ pub struct SinkBuilder {
 }
 
 impl SinkBuilder {
-    pub(crate) fn new(client: Client, name: &str, tables: Vec<String>) -> Self {
+    pub(crate) fn new(client: Client, name: &str, tables: Vec<Selection>) -> Self {
         Self {
             instance: Instance::new(SinkRecord {
                 client,
@@ -174,7 +174,11 @@ impl SinkBuilder {
             let topology = instance.await_tables(waiting).await?;
             let names = instance.record.table_names()?.into_iter().enumerate();
             let tables = names.map(|(index, name)| {
-                let schema = latest(&topology, &name)?.schema.clone();
+                let mut schema = latest(&topology, &name)?.schema.clone();
+                let filter = instance.record.tables[index].filter.or_none();
+                if let Some(filter) = filter.filter(|_| topology.tables.contains_key(&name)) {
+                    schema = filter.project(&schema)?;
+                }
                 Ok(Table::new(name, index, KeyRange::default(), schema))
             });
             tables.collect()

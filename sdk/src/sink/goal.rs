@@ -64,7 +64,11 @@ pub async fn await_goal(
     loop {
         job.goal.send_replace(Some(wanted));
         let ledger = read_ledger(reader, client.timeout()).await?;
-        let is_at_goal = |cursor: Cursor| cursor.version() >= wanted;
+        let is_at_goal = |cursor: Cursor| {
+            let mut tables = job.tables.iter().zip(job.record.iter().flat_map(|it| &it.tables));
+            cursor.version() >= wanted
+                && tables.all(|(name, it)| cursor.filter_of(name) == it.filter.digest())
+        };
         let mut cursors =
             ledger.entries().iter().map(|entry| entry.cursor.as_ref()?.of_whole(&job.tables));
         if cursors.all(|cursor| cursor.is_some_and(is_at_goal))

@@ -131,7 +131,8 @@ impl Instance {
 
     pub async fn await_tables(&self, waiting: &mut TableWait) -> Result<Arc<Topology>, Error> {
         // The same check as each range's watch will make, but before anything is claimed.
-        drop(self.record.client.watch(&self.record.tables)?);
+        drop(self.record.client.watch(self.record.tables.clone())?);
+        self.record.tables.iter().try_for_each(Selection::require_all_keys)?;
         // A sharded sink cuts its ranges from the rows, which a table that has ended lacks.
         let takes_ended = self.signals.keeps_history && !self.sharded;
         waiting.for_tables(&self.record, &self.role()?, takes_ended, self.time_limit()).await
@@ -182,9 +183,13 @@ impl Instance {
         self.goal.map(|_| self.record.client.timeout())
     }
 
-    /// Stands for the command and the tables, in any order. Records keep it, so it must not change.
+    /// Stands for the command and the selections, in any order. Records keep it, so it must not change.
     fn work(&self) -> Result<u64, Error> {
-        let mut names = Vec::from_iter(self.record.table_names()?.iter().map(TableName::quoted));
+        let name = |selection: &Selection| match selection.filter.digest() {
+            0 => Ok(selection.name()?.quoted()),
+            digest => Ok(format!("{} {digest}", selection.name()?.quoted())),
+        };
+        let mut names = self.record.tables.iter().map(name).collect::<Result<Vec<_>, Error>>()?;
         names.sort();
         Ok(xxh3_64(format!("{} {}", self.command, names.join(",")).as_bytes()))
     }
@@ -250,10 +255,15 @@ impl Instance {
         let record = self.record.clone();
         let wanted = self.signals;
         let job = Job {
-            tables: tables.clone(),
+            tables,
             time_limit,
             open: Box::new(move |claim, after| {
-                watch(&record.client, wanted.select(claim, &tables), after, time_limit.is_none())
+                watch(
+                    &record.client,
+                    wanted.select(claim, &record.tables),
+                    after,
+                    time_limit.is_none(),
+                )
             }),
             record: Some(self.record.clone()),
             keeps_history: self.signals.keeps_history,
@@ -287,11 +297,11 @@ impl Instance {
         let kind = key_kinds(&KeyCodec::new(&first.schema)?)[0];
         let mut role = self.role()?;
         if self.sharded {
-            let shard = |table| Selection::from(table).shard(KeyRange::default(), vec![kind]);
-            let selections = Vec::from_iter(self.record.tables.iter().map(shard));
+            let shard = |table: Selection| table.shard(KeyRange::default(), vec![kind]);
+            let selections = Vec::from_iter(self.record.tables.iter().cloned().map(shard));
             client.resolve(&Vec::from_iter(&selections)).await?;
             let shard_key = KeyCodec::of_kinds(&[kind]);
-            let cuts = cuts::sample(client, (topology, first), &shard_key, retry).await?;
+            let cuts = cuts::sample(client, (topology, first), (&shard_key, None), retry).await?;
             role.cuts = cuts.into_iter().map(|cut| cut.0).collect();
             role.shard_key = vec![kind.into()];
         }
@@ -300,12 +310,12 @@ impl Instance {
 }
 
 impl WantedSignals {
-    fn select(self, claim: &Claim, tables: &[TableName]) -> Vec<Selection> {
+    fn select(self, claim: &Claim, tables: &[Selection]) -> Vec<Selection> {
         let mut selections = claim.selections(tables);
         for selection in &mut selections {
             selection.wants_previews = false;
-            selection.mode = self.mode;
-            selection.wants_old = self.wants_old;
+            selection.mode = selection.mode.max(self.mode);
+            selection.wants_old |= self.wants_old;
             selection.keeps_history = self.keeps_history;
         }
         selections

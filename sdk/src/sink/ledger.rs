@@ -1,6 +1,6 @@
 //! Fences and cursors, by span of keys.
 
-use watchd_proto::{Key, KeyCodec, KeyRange, TableName, pb, planted};
+use watchd_proto::{Key, KeyCodec, KeyRange, pb, planted};
 
 use super::SinkError;
 use crate::{Cursor, Epoch, Selection, Version};
@@ -50,15 +50,12 @@ impl Claim {
         self.keys.intersect(&entry.keys()).is_some()
     }
 
-    pub(super) fn selections(&self, tables: &[TableName]) -> Vec<Selection> {
-        let select = |table: &TableName| {
-            let whole = Selection::table(&table.to_string());
-            match self.keys == KeyRange::default() {
-                true => whole,
-                false => whole.shard(self.keys.clone(), vec![self.kind]),
-            }
+    pub(super) fn selections(&self, tables: &[Selection]) -> Vec<Selection> {
+        let select = |whole: Selection| match self.keys == KeyRange::default() {
+            true => whole,
+            false => whole.shard(self.keys.clone(), vec![self.kind]),
         };
-        tables.iter().map(select).collect()
+        tables.iter().cloned().map(select).collect()
     }
 }
 

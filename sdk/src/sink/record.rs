@@ -33,7 +33,7 @@ use crate::{Client, Cursor, Error, Selection, Version};
 pub struct SinkRecord {
     pub(super) client: Client,
     pub(super) name: String,
-    pub(super) tables: Vec<String>,
+    pub(super) tables: Vec<Selection>,
     /// Where the source was before this instance first turned to its target.
     pub(super) launched: Arc<OnceCell<Version>>,
 }
@@ -55,7 +55,7 @@ impl SinkRecord {
     /// Where to start with no cursor. Call it only from [`Sink::claim`](super::Sink::claim).
     pub async fn start(&self) -> Result<Start, Error> {
         let launched = self.launched().await?;
-        let now = self.client.cursor_at(&self.tables, time_of(i64::MAX)).await?;
+        let now = self.client.cursor_at(self.tables.clone(), time_of(i64::MAX)).await?;
         let origin = Some(launched.into());
         let request = &pb::BeginSinkRequest { name: self.name.clone(), origin };
         let begin = |mut leader: SinkServiceClient<_>| async move {
@@ -72,21 +72,24 @@ impl SinkRecord {
 
     /// The first call fixes it, so that a target which is away at a first start costs no changes.
     pub(super) async fn launched(&self) -> Result<Version, Error> {
-        let now =
-            async || Ok(self.client.cursor_at(&self.tables, time_of(i64::MAX)).await?.version());
+        let now = async || {
+            Ok(self.client.cursor_at(self.tables.clone(), time_of(i64::MAX)).await?.version())
+        };
         self.launched.get_or_try_init(now).await.copied()
     }
 
     /// The tables may have been seeded again since `version`. Their logs then start after it, so a
     /// node answers this cursor with a resync, as it would the one that was lost.
     fn cursor_at(&self, version: Version, now: &Cursor) -> Result<Cursor, Error> {
-        let names = self.table_names()?.into_iter();
-        let spans = names.filter_map(|name| Some((name.clone(), now.span_of(&name)?.clone())));
-        Ok(Cursor::issued(&self.client.link().topology(), version, spans.collect()))
+        let names = self.table_names()?;
+        let spans =
+            names.iter().filter_map(|name| Some((name.clone(), now.span_of(name)?.clone())));
+        let cursor = Cursor::issued(&self.client.link().topology(), version, spans.collect());
+        Ok(cursor.with_filters(names.iter().map(|name| (name, now.filter_of(name))).collect()))
     }
 
     pub(super) fn table_names(&self) -> Result<Vec<TableName>, Error> {
-        self.tables.iter().map(|table| Selection::table(table).name()).collect()
+        self.tables.iter().map(Selection::name).collect()
     }
 
     pub(super) async fn recall(&self) -> Result<pb::RecallSinkResponse, Error> {

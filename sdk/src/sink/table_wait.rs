@@ -15,7 +15,7 @@ use watchd_proto::{Table, TableName, Topology, pb};
 use super::{SinkRecord, predecessor};
 use crate::error::AttemptError;
 use crate::stream::refusal::is_absence;
-use crate::{Client, Error, Selection};
+use crate::{Client, Error};
 
 /// How often a refused table is asked for again. Each time costs the source a barrier.
 pub const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ impl TableWait {
         limit: Option<Duration>,
     ) -> Result<Arc<Topology>, Error> {
         let client = &record.client;
-        let selections = Vec::from_iter(record.tables.iter().map(Selection::from));
+        let selections = record.tables.clone();
         let mut retry = client.retry();
         let began = Instant::now();
         loop {

@@ -90,8 +90,8 @@ impl Job {
     }
 
     async fn is_refusal(&self, claim: &Claim, error: &Error) -> bool {
-        let Some(SinkRecord { client, .. }) = &self.record else { return false };
-        is_refusal(client, &claim.selections(&self.tables), error).await
+        let Some(SinkRecord { client, tables, .. }) = &self.record else { return false };
+        is_refusal(client, &claim.selections(tables), error).await
     }
 
     /// For a target that has no cursor: a snapshot would hide that it has lost what came before.
@@ -166,11 +166,11 @@ impl<S: Sink> Worker<'_, S> {
         mut why: String,
         since: Instant,
     ) -> Result<(), Error> {
-        let Some(SinkRecord { client, .. }) = &self.job.record else { return Ok(()) };
+        let Some(SinkRecord { client, tables, .. }) = &self.job.record else { return Ok(()) };
         tracing::warn!("{why}; waiting until that is mended");
         // Rolls back, so that the target holds no lock meanwhile. The next attempt meets any error.
         _ = self.sink.claim(claim).await;
-        let selections = claim.selections(&self.job.tables);
+        let selections = claim.selections(tables);
         while let Err(error) = probe(client, &selections).await {
             let is_outage = matches!(error, Error::Unavailable(_));
             let ends_the_sink = match is_outage {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use watchd_proto::{Batch, KeyRange, Lsn, Op, Position, Span, Version, pb};
 
+use super::Route;
 use super::ended_logs::EndedLogs;
 
 /// The consumer holds `span` exactly as it was at `after`, but for the keys of a repair that it is in.
@@ -77,8 +78,8 @@ impl ConsumerCopy {
         self.repairs_ahead.clear();
     }
 
-    /// What to ask a node for, to go on with `keys` after `start`.
-    pub fn watched_spans(&self, keys: KeyRange, start: Position) -> Vec<pb::WatchedSpan> {
+    /// What to ask a node for, to go on after `start`.
+    pub fn watched_spans(&self, route: &Route, start: Position) -> Vec<pb::WatchedSpan> {
         let is_open =
             |repair: &&pb::RepairWindow| self.after < Position::end_of(Lsn(repair.before));
         let repairs = Vec::from_iter(
@@ -87,10 +88,10 @@ impl ConsumerCopy {
         let ahead = self.ahead.iter().map(|(keys, lsn)| (keys.clone(), Position::end_of(*lsn)));
         let ahead = Vec::from_iter(ahead.filter(|(_, position)| *position > self.after));
         let mut spans = Vec::new();
-        for (keys, after) in cut(keys, &ahead, start) {
+        for (keys, after) in cut(route.keys.clone(), &ahead, start) {
             spans.extend(cut(keys, &repairs, 0).into_iter().map(|(keys, repair)| {
                 pb::WatchedSpan {
-                    span: Some(Span { table: self.span.table, keys }.into()),
+                    span: Some(Route { keys, ..route.clone() }.span(self.span.table)),
                     after: Some(after.into()),
                     repair,
                 }

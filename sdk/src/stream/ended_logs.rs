@@ -6,13 +6,13 @@
 use watchd_net::cluster::Retry;
 use watchd_proto::{KeyRange, Table, Topology};
 
-use super::ranges_of;
+use super::{Route, ranges_of};
 
 #[derive(Clone, Default)]
 pub struct EndedLogs {
     /// The node that the present attempt reads, for each range.
-    asked: Vec<(String, KeyRange)>,
-    exhausted: Vec<(String, KeyRange)>,
+    asked: Vec<Route>,
+    exhausted: Vec<Route>,
 }
 
 impl EndedLogs {
@@ -24,30 +24,26 @@ impl EndedLogs {
         keys: &KeyRange,
         retry: &Retry,
     ) -> bool {
-        let routes = ranges_of(table, keys).map(|(keys, range)| {
-            let exhausted = self.exhausted.iter().filter(|(_, it)| *it == keys);
-            let exhausted = Vec::from_iter(exhausted.map(|(node, _)| node));
+        let routes = ranges_of(table, keys).into_iter().map(|(keys, range)| {
+            let route = |node: &str| Route::new(node, table, (keys.clone(), range));
+            let is_exhausted = |node: &String| self.exhausted.contains(&route(node));
             // A node that is down is waited for only if no other has answered.
-            let may_have_more = |node: &&String| {
-                exhausted.is_empty() || (!exhausted.contains(node) && topology.is_live(node))
-            };
-            let node =
-                retry.choose_replica(topology, range.replicas.iter().filter(may_have_more))?;
-            Some((node.to_owned(), keys))
+            let has_answer = range.replicas.iter().any(is_exhausted);
+            let may_have_more =
+                |node: &&String| !has_answer || (!is_exhausted(node) && topology.is_live(node));
+            retry.choose_replica(topology, range.replicas.iter().filter(may_have_more)).map(route)
         });
         self.asked = routes.collect::<Option<_>>().unwrap_or_default();
         !self.asked.is_empty()
     }
 
-    pub fn asked(&self) -> &[(String, KeyRange)] {
+    pub fn asked(&self) -> &[Route] {
         &self.asked
     }
 
     /// The nodes that were asked for these keys have no more of them.
     pub fn exhaust(&mut self, keys: &KeyRange) {
-        let is_among = |(_, asked): &mut (String, KeyRange)| {
-            asked.is_empty() || asked.intersect(keys).is_some()
-        };
+        let is_among = |it: &mut Route| it.keys.is_empty() || it.keys.intersect(keys).is_some();
         self.exhausted.extend(self.asked.extract_if(.., is_among));
     }
 }

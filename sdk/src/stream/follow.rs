@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
+use std::hash::{BuildHasher, RandomState};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -10,6 +11,8 @@ use futures::future::try_join_all;
 use tokio::time::Instant;
 use tonic::{Status, Streaming};
 use watchd_net::cluster::{Link, within};
+use watchd_net::{Channel, filtered};
+use watchd_proto::pb::data_service_client::DataServiceClient;
 use watchd_proto::{Assembler, Lsn, Merge, Position, Step, Topology, pb};
 
 use super::by_node;
@@ -46,6 +49,10 @@ pub struct Follower {
     merge: Merge,
     /// The rest of a message whose sighting has been passed on, and its lane.
     unfinished: Option<(usize, pb::WatchResponse)>,
+    /// If not zero: the nodes send progress at once only when they are asked, by this id.
+    id: u64,
+    /// Inclusive: the progress without which some events cannot be passed on.
+    needed: Lsn,
 }
 
 struct Lane {
@@ -53,6 +60,8 @@ struct Lane {
     stream: Streaming<pb::WatchResponse>,
     assembler: Assembler,
     progress: Lsn,
+    /// Present if it is asked for progress, with what it was last asked for.
+    requests: Option<(DataServiceClient<Channel>, Lsn)>,
     /// How long we have waited for it, not counting the time that others took.
     silent_for: Duration,
 }
@@ -68,25 +77,35 @@ impl Follower {
     ) -> Result<Self, AttemptError> {
         let nodes = by_node(pieces.into_iter().map(|piece| (piece.node.clone(), piece)));
         let is_merged = nodes.len() > 1;
-        let tables = nodes.values().flatten().flat_map(|piece| &piece.watched.span);
-        let tables = tables.filter(|_| is_merged && !request.eager_progress);
+        let watched = || nodes.values().flatten().map(|piece| &piece.watched);
+        let needed = Lsn(watched().flat_map(|it| it.after).map(|it| it.lsn).max().unwrap_or(0));
+        // One tenant's rows are on every node. Eager progress would wake each tenant's watch at each change.
+        let is_sparse = request.filters.values().any(|it| it.listed_columns().next().is_some());
+        let asks = is_merged && is_sparse && !request.eager_progress;
+        let id = if asks { RandomState::new().hash_one(()) | 1 } else { 0 };
+        let tables = watched().flat_map(|it| &it.span);
+        let tables = tables.filter(|_| is_merged && !asks && !request.eager_progress);
         let tables = &BTreeSet::from_iter(tables.map(|span| span.table));
         let lanes = try_join_all(nodes.into_iter().map(|(node, pieces)| async move {
             let revision = pieces.iter().map(|piece| piece.repaired).max().unwrap_or(0);
             let request = pb::WatchRequest {
                 spans: pieces.into_iter().map(|piece| piece.watched).collect(),
-                eager_progress: is_merged || request.eager_progress,
+                eager_progress: (is_merged && !asks) || request.eager_progress,
+                id,
                 merged_tables: tables.iter().copied().collect(),
                 revision,
                 previews: request.previews && !is_merged,
                 ..request.clone()
             };
-            match within(SILENCE_MAX, async { link.data(topology, &node)?.watch(request).await })
-                .await
-            {
-                Ok(stream) => Ok(Lane {
+            let open = async {
+                let mut data = link.data(topology, &node)?;
+                Ok((data.watch(filtered(!request.filters.is_empty(), request)).await?, data))
+            };
+            match within(SILENCE_MAX, open).await {
+                Ok((stream, data)) => Ok(Lane {
                     node,
                     stream: stream.into_inner(),
+                    requests: asks.then_some((data, Lsn(0))),
                     assembler: Assembler::default(),
                     progress: Lsn(0),
                     silent_for: Duration::ZERO,
@@ -95,7 +114,7 @@ impl Follower {
             }
         }))
         .await?;
-        Ok(Self { merge: Merge::new(lanes.len()), lanes, unfinished: None })
+        Ok(Self { merge: Merge::new(lanes.len()), lanes, unfinished: None, id, needed })
     }
 
     /// Inclusive: how far every node has sent progress. A step can be further, by its events.
@@ -131,8 +150,9 @@ impl Follower {
             return Ok(FollowEvent::Resyncs(message.resyncs));
         }
         let events = lane.assembler.push(message.events.unwrap_or_default());
-        self.merge
-            .push(index, events.map_err(|malformed| AttemptError::node(&lane.node, malformed))?);
+        let events = events.map_err(|malformed| AttemptError::node(&lane.node, malformed))?;
+        self.needed = events.last().map_or(self.needed, |it| it.position().lsn.max(self.needed));
+        self.merge.push(index, events);
         if message.progress != 0 {
             lane.progress = Lsn(message.progress);
             self.merge.advance(index, Position::end_of(Lsn(message.progress)));
@@ -144,8 +164,26 @@ impl Follower {
         })
     }
 
+    /// Each lane has one request under way at most. If that fails, its progress comes within a second anyway.
+    fn request_progress(&mut self) {
+        for Lane { requests, progress, .. } in &mut self.lanes {
+            let is_behind = (Lsn(1)..self.needed).contains(progress);
+            if let Some((data, asked)) =
+                requests.as_mut().filter(|it| is_behind && it.1 <= *progress)
+            {
+                *asked = self.needed;
+                let request = pb::RequestProgressRequest { watch: self.id, lsn: asked.0 };
+                let mut data = data.clone();
+                tokio::spawn(
+                    async move { within(SILENCE_MAX, data.request_progress(request)).await },
+                );
+            }
+        }
+    }
+
     /// The next message of any lane whose queue is empty. There is always one: the lane that lags.
     async fn receive(&mut self) -> (usize, Result<pb::WatchResponse, Status>) {
+        self.request_progress();
         let mut empty: Vec<usize> =
             (0..self.lanes.len()).filter(|lane| self.merge.needs_input(*lane)).collect();
         // Longest silent first, so that a busy lane cannot starve the others.

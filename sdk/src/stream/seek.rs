@@ -28,8 +28,8 @@ pub async fn seek(
     let tables: Vec<(TableName, Span)> = names.into_iter().zip(spans).collect();
     let mut pieces = Vec::new();
     for (name, span) in &tables {
-        for (node, keys) in route(&topology, &topology.tables[name], &span.keys, retry)? {
-            pieces.push((node, Span { table: span.table, keys }.into()));
+        for route in route(&topology, &topology.tables[name], &span.keys, retry)? {
+            pieces.push((route.node.clone(), route.span(span.table)));
         }
     }
     let topology = &topology;
@@ -58,5 +58,7 @@ pub async fn seek(
         return Err(AttemptError::Wait("a table has only just been seeded".into()));
     }
     let before = answers.iter().map(|answer| Lsn(answer.before_lsn)).min().unwrap_or(now.lsn);
-    Ok(Cursor::issued(topology, now, tables.into()).at(before))
+    let digests = selections.iter().map(|selection| selection.filter.digest());
+    let filters = tables.iter().map(|(name, _)| name).zip(digests).collect();
+    Ok(Cursor::issued(topology, now, tables.into()).with_filters(filters).at(before))
 }

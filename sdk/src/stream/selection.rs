@@ -1,10 +1,10 @@
-//! Naming tables and keys as an application does.
+//! Naming tables, rows and columns as an application does.
 
 use std::fmt::Display;
 
 use compact_str::{CompactString, ToCompactString};
 use smallvec::{SmallVec, smallvec};
-use watchd_proto::{KeyCodec, KeyRange, TableName, pb};
+use watchd_proto::{KeyCodec, KeyRange, TableName, Topology, pb};
 
 use crate::Error;
 
@@ -56,17 +56,24 @@ impl<T: Display> From<Vec<T>> for KeyValues {
     }
 }
 
-/// A table, or some of its keys. A plain name converts into one.
+/// A table, or some of its rows and columns. A plain name converts into one.
+///
+/// Conditions on different columns must all hold, and those on one column are alternatives. Values
+/// compare as keys do. In a watch, a row that comes to meet the conditions is an insert, and one that
+/// ceases to is a delete. A column is named exactly as the table has it, with no quotes.
 ///
 /// ```
 /// # use watchd_sdk::Selection;
-/// let one_tenant = Selection::table("grants").prefix(42);
+/// let one_tenant = Selection::table("users").where_eq("tenant_id", 42).where_null("deleted_at");
+/// let by_email = Selection::table("users").columns(["email", "name"]).index("email");
 /// let first_hundred = Selection::table("billing.plans").start(1).end(101);
 /// ```
 #[derive(Clone, Debug)]
 pub struct Selection {
     table: String,
     limits: Vec<Limit>,
+    pub(crate) filter: pb::Filter,
+    pub(crate) indexes: Vec<String>,
     /// Its snapshots have no rows, and only say where the events begin.
     pub(crate) changes_only: bool,
     /// Reads wait for its watch to pass this client's barriers.
@@ -100,6 +107,8 @@ impl Selection {
         Self {
             table: name.to_owned(),
             limits: Vec::new(),
+            filter: pb::Filter::default(),
+            indexes: Vec::new(),
             changes_only: false,
             proves_reads: false,
             wants_previews: true,
@@ -124,6 +133,50 @@ impl Selection {
         self.limit(Limit::Prefix(key.into()))
     }
 
+    /// Only rows in which `column` has this value, which is given as its text.
+    pub fn where_eq(self, column: &str, value: impl Display) -> Self {
+        self.where_in(column, [value])
+    }
+
+    /// Only rows in which `column` has one of these values. A table's conditions take 1,000 in all.
+    pub fn where_in(mut self, column: &str, values: impl IntoIterator<Item: Display>) -> Self {
+        self.filter.allow(column, values.into_iter().map(|value| Some(value.to_string())));
+        self
+    }
+
+    /// Only rows in which `column` is NULL.
+    pub fn where_null(mut self, column: &str) -> Self {
+        self.filter.allow(column, [None]);
+        self
+    }
+
+    /// Only these columns, with the key's and those of any [`index`](Self::index), in the table's order.
+    pub fn columns(mut self, columns: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.filter.show(columns.into_iter().map(Into::into));
+        let indexes = self.indexes.clone();
+        indexes.iter().fold(self, |selection, column| selection.needing(column))
+    }
+
+    /// A view or a cache group keeps an index on `column` in its memory, for [`Rows::find`](crate::Rows::find).
+    pub fn index(mut self, column: &str) -> Self {
+        if !self.indexes.iter().any(|known| known == column) {
+            self.indexes.push(column.to_owned());
+        }
+        self.needing(column)
+    }
+
+    fn needing(mut self, column: &str) -> Self {
+        if !self.filter.columns.is_empty() {
+            self.filter.show([column.to_owned()]);
+        }
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn filter(&self) -> &pb::Filter {
+        &self.filter
+    }
+
     /// Where a watch would get a resync, it gets an [`Alter`](crate::Alter) or a
     /// [`Repair`](crate::Repair) if it can. This holds for all tables of the watch.
     pub fn patch(self) -> Self {
@@ -143,6 +196,35 @@ impl Selection {
 
     pub(crate) fn shard(self, keys: KeyRange, kinds: Vec<pb::Kind>) -> Self {
         self.limit(Limit::Shard(keys, kinds))
+    }
+
+    /// Adds a condition that must hold besides any other on its column.
+    pub(crate) fn and(self, condition: pb::Condition) -> Self {
+        let mut selection = self.needing(&condition.column);
+        selection.filter.conditions.push(condition);
+        selection
+    }
+
+    /// For a group or a sink, whose ranges say which keys it has.
+    pub(crate) fn require_all_keys(&self) -> Result<(), Error> {
+        self.limits.is_empty().then_some(()).ok_or_else(|| {
+            Error::Invalid(format!(
+                "a group or a sink takes no start, end or prefix: limit {} with where_eq",
+                self.table
+            ))
+        })
+    }
+
+    /// Whether the table has the columns that it names, and they can have its values.
+    pub(crate) fn check_columns(&self, topology: &Topology) -> Result<(), Error> {
+        if self.filter.or_none().is_none() && self.indexes.is_empty() {
+            return Ok(());
+        }
+        let name = self.name()?;
+        let Some(table) = topology.tables.get(&name) else { return Ok(()) };
+        let indexed = self.indexes.iter().try_for_each(|it| table.schema.find(it).map(drop));
+        let checked = indexed.and_then(|()| self.filter.check(&table.schema));
+        checked.map_err(|misfit| Error::Invalid(format!("in {name}, {misfit}")))
     }
 
     fn limit(mut self, limit: Limit) -> Self {
@@ -181,9 +263,7 @@ impl Selection {
     }
 }
 
-/// How each key column is encoded. An array is encoded as text, whatever it holds.
+/// How each key column is encoded.
 pub(crate) fn key_kinds(codec: &KeyCodec) -> Vec<pb::Kind> {
-    let kind =
-        |column: &pb::Column| if column.array { pb::Kind::Unspecified } else { column.kind() };
-    codec.columns().iter().map(kind).collect()
+    codec.columns().iter().map(pb::Column::key_kind).collect()
 }

@@ -229,11 +229,8 @@ impl Record {
 
     /// A delete shows only the key, whatever else its frame holds.
     fn deleted(table: &Table, frame: Batch) -> Result<Self, Malformed> {
-        let mut record = Self::new(table, frame)?;
-        if record.maybe_moved_row().is_some() {
-            record.row = record.key_row()?;
-        }
-        Ok(record)
+        let record = Self::new(table, frame)?;
+        Ok(if record.maybe_moved_row().is_some() { record.key_only() } else { record })
     }
 
     pub(crate) fn of(table: &Table, key: &[u8], row: &Row) -> Result<Self, Malformed> {
@@ -242,15 +239,16 @@ impl Record {
         Self::new(table, frame.finish())
     }
 
-    /// Its row with only the key's columns set.
-    pub(crate) fn key_row(&self) -> Result<Row, Malformed> {
+    /// With only the key's columns set.
+    pub(crate) fn key_only(&self) -> Self {
         let schema = self.table.schema();
         let mut cells = Vec::new();
         for (index, (_, text)) in (0..).zip(self.row.columns()) {
             Cell::of(text.filter(|_| schema.key.contains(&index)).map(str::as_bytes))
                 .write(&mut cells);
         }
-        Row::new(schema.clone(), cells.into())
+        let row = Row::new(schema.clone(), cells.into()).expect("they are a checked row's cells");
+        Self { row, ..self.clone() }
     }
 
     /// For a delete: whether the insert that follows is the same row, whose key an update changed.

@@ -5,36 +5,36 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::try_join_all;
-use tonic::{Status, Streaming};
 use watchd_net::cluster::{Retry, within};
-use watchd_proto::pb::snapshot_response::Part;
 use watchd_proto::{
-    Assembler, Batch, BatchBuilder, History, Key, KeyRange, Lsn, Malformed, Op, Position, Span,
-    Table, Topology, Version, pb,
+    Batch, BatchBuilder, History, Key, KeyRange, Lsn, Malformed, Op, Position, Table, TableId,
+    Topology, Version, pb,
 };
 
 use super::follow::{FollowEvent, Follower, Piece};
 use super::lineage::Lineage;
-use super::{by_node, route, widen};
+use super::node_snapshot::{ANSWER_TIMEOUT, NodeSnapshot};
+use super::{Route, by_node, route, route_by, widen};
 use crate::Client;
 use crate::error::AttemptError;
 
 /// Past this, the nodes are asked again, for snapshots that hold those changes.
 const OVERLAY_BYTES_MAX: usize = 32 << 20;
-pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Which rows will do.
 #[derive(Clone, Copy)]
-pub struct Wanted {
+pub struct Wanted<'a> {
     /// Inclusive. With zero, frozen rows may be of an earlier history.
     pub at_least: Lsn,
     /// Only for the nodes' metrics.
     pub reason: pb::Reason,
     /// Whether the rows from before a schema change or a repair that is under way will do.
     pub takes_frozen: bool,
+    pub filter: &'a pb::Filter,
+    /// An index finds the rows, so each node may be able to give them in one answer.
+    pub is_lookup: bool,
 }
 
 pub struct Snapshot {
@@ -49,18 +49,21 @@ pub struct Snapshot {
     overlay: BTreeMap<Key, Batch>,
 }
 
-struct NodeSnapshot {
-    lsn: Lsn,
-    frozen_history: u64,
-    stream: Streaming<pb::SnapshotResponse>,
-    assembler: Assembler,
-}
-
-async fn next_part(stream: &mut Streaming<pb::SnapshotResponse>) -> Result<Part, Status> {
-    let message = within(ANSWER_TIMEOUT, stream.message()).await?;
-    message
-        .and_then(|message| message.part)
-        .ok_or_else(|| Status::unavailable("it cut a snapshot short"))
+/// Through as few nodes as it can, and first the one in this process: rows from one need no aligning.
+fn route_lookup(
+    client: &Client,
+    topology: &Topology,
+    (table, keys): (&Table, &KeyRange),
+    retry: &Retry,
+) -> Result<Vec<Route>, AttemptError> {
+    let local = client.link().local().filter(|local| local.is_fed(topology));
+    let mut chosen = Vec::from_iter(local.as_ref().map(|local| local.name()));
+    route_by(table, keys, |replicas| {
+        let known = chosen.iter().filter_map(|node| replicas.iter().find(|it| it == node));
+        let node = retry.choose_replica(topology, known.chain(replicas))?;
+        chosen.extend((!chosen.contains(&node)).then_some(node));
+        Some(node)
+    })
 }
 
 impl Snapshot {
@@ -69,14 +72,16 @@ impl Snapshot {
         client: &Client,
         topology: &Topology,
         (table, keys): (&Table, &[KeyRange]),
-        Wanted { mut at_least, mut reason, takes_frozen }: Wanted,
+        Wanted { mut at_least, mut reason, takes_frozen, filter, is_lookup }: Wanted<'_>,
         retry: &Retry,
         lineage: &mut Lineage,
     ) -> Result<Self, AttemptError> {
         let mut pieces = Vec::new();
         for keys in keys {
-            let routed = route(topology, table, keys, retry)?.into_iter();
-            pieces.extend(routed.map(|(node, keys)| (node, Span { table: table.id, keys })));
+            pieces.extend(match is_lookup {
+                true => route_lookup(client, topology, (table, keys), retry)?,
+                false => route(topology, table, keys, retry)?,
+            });
         }
         let mut frozen = if takes_frozen { pb::Frozen::Allowed } else { pb::Frozen::Unspecified };
         loop {
@@ -87,14 +92,20 @@ impl Snapshot {
                 reason: reason.into(),
                 revision: 0,
                 frozen: frozen.into(),
+                filter: filter.or_none().cloned(),
             };
-            let mut snapshot =
-                Self::pin(client, topology, (table, &pieces), &request, lineage).await?;
+            let asked = (&request, is_lookup && frozen == pb::Frozen::Allowed);
+            let pieces = (table.id, &*pieces);
+            let mut snapshot = Self::pin(client, topology, pieces, asked, lineage).await?;
             reason = pb::Reason::Unspecified;
             let histories =
-                BTreeSet::from_iter(snapshot.nodes.values().map(|it| it.frozen_history));
+                BTreeSet::from_iter(snapshot.nodes.values().map(|it| it.start.frozen_history));
             let is_frozen = histories != [0].into();
-            if histories.len() == 1 && snapshot.align(client, topology, &pieces, lineage).await? {
+            if histories.len() == 1
+                && (snapshot.is_aligned()
+                    || Box::pin(snapshot.align(client, topology, (pieces, filter), lineage))
+                        .await?)
+            {
                 return Ok(snapshot);
             } else if !is_frozen {
                 at_least = snapshot.version.lsn;
@@ -109,31 +120,32 @@ impl Snapshot {
     async fn pin(
         client: &Client,
         topology: &Topology,
-        (table, pieces): (&Table, &[(String, Span)]),
-        request: &pb::SnapshotRequest,
+        (table, pieces): (TableId, &[Route]),
+        (request, is_lookup): (&pb::SnapshotRequest, bool),
         lineage: &mut Lineage,
     ) -> Result<Self, AttemptError> {
-        let link = client.link();
-        let nodes = by_node(pieces.iter().map(|(node, span)| (node.clone(), span.clone().into())));
-        let opened = try_join_all(nodes.into_iter().map(|(node, spans)| async move {
-            let repaired = |span: &pb::Span| table.ranges.get(&span.start).last_repair;
-            let revision = spans.iter().map(repaired).max().unwrap_or(0);
-            let request = pb::SnapshotRequest { spans, revision, ..request.clone() };
+        let nodes = by_node(pieces.iter().map(|route| (route.node.clone(), route)));
+        let opened = try_join_all(nodes.into_iter().map(|(node, routes)| async move {
+            let request = || pb::SnapshotRequest {
+                spans: routes.iter().map(|route| route.span(table)).collect(),
+                revision: routes.iter().map(|route| route.repaired).max().unwrap_or(0),
+                ..request.clone()
+            };
+            let at = (client.link(), topology, &*node);
             let open = async {
-                let mut stream = link.data(topology, &node)?.snapshot(request).await?.into_inner();
-                match next_part(&mut stream).await? {
-                    Part::Start(start) => Ok((start, stream)),
-                    _ => Err(Malformed("snapshot").into()),
+                if is_lookup && let Some(found) = NodeSnapshot::look_up(at, request()).await? {
+                    return Ok(found);
                 }
+                Box::pin(NodeSnapshot::stream(at, request())).await
             };
             match within(ANSWER_TIMEOUT, open).await {
-                Ok((start, stream)) => Ok((node, start, stream)),
+                Ok(opened) => Ok((node, opened)),
                 Err(status) => Err(AttemptError::node(&node, status)),
             }
         }))
         .await?;
 
-        let order = pieces.iter().map(|(node, _)| node.clone()).collect();
+        let order = pieces.iter().map(|route| route.node.clone()).collect();
         let mut snapshot = Self {
             version: request.at_least.unwrap_or_default().into(),
             run: 0,
@@ -142,7 +154,8 @@ impl Snapshot {
             order,
             overlay: BTreeMap::new(),
         };
-        for (node, start, stream) in opened {
+        for (node, opened) in opened {
+            let start = &opened.start;
             let frozen_history = start.frozen_history;
             if [0, topology.history().0].contains(&frozen_history) {
                 lineage.admit(client, topology, start.sighting).await?;
@@ -152,13 +165,16 @@ impl Snapshot {
             }
             let lsn = Lsn(start.lsn);
             snapshot.version.lsn = snapshot.version.lsn.max(lsn).max(Lsn(start.observed_lsn));
-            widen(&mut snapshot.schema, start.schema.unwrap_or_default());
-            snapshot.nodes.insert(
-                node,
-                NodeSnapshot { lsn, frozen_history, stream, assembler: Assembler::default() },
-            );
+            if opened.schema.columns.len() > snapshot.schema.columns.len() {
+                snapshot.schema = opened.schema.clone();
+            }
+            snapshot.nodes.insert(node, opened);
         }
         Ok(snapshot)
+    }
+
+    fn is_aligned(&self) -> bool {
+        self.nodes.values().all(|node| node.start.lsn == self.version.lsn.0)
     }
 
     /// Fills the overlay. False if the changes in between do not fit one.
@@ -166,26 +182,23 @@ impl Snapshot {
         &mut self,
         client: &Client,
         topology: &Topology,
-        pieces: &[(String, Span)],
+        ((table, pieces), filter): ((TableId, &[Route]), &pb::Filter),
         lineage: &mut Lineage,
     ) -> Result<bool, AttemptError> {
         let target = Position::end_of(self.version.lsn);
-        let behind: Vec<_> = (pieces.iter())
-            .filter(|(node, _)| self.nodes[node].lsn < self.version.lsn)
-            .map(|(node, span)| {
-                let after = Some(Position::end_of(self.nodes[node].lsn).into());
-                let watched = pb::WatchedSpan { span: Some(span.clone().into()), after, repair: 0 };
-                Piece { node: node.clone(), watched, repaired: 0 }
-            })
-            .collect();
-        if behind.is_empty() {
-            return Ok(true);
-        }
+        let behind = pieces.iter().filter_map(|route| {
+            let after = Position::end_of(Lsn(self.nodes[&route.node].start.lsn));
+            let span = Some(route.span(table));
+            let watched = pb::WatchedSpan { span, after: Some(after.into()), repair: 0 };
+            (after < target).then(|| Piece { node: route.node.clone(), watched, repaired: 0 })
+        });
+        let behind = Vec::from_iter(behind);
         let request = pb::WatchRequest {
             history: self.version.history.0,
             mode: pb::WatchMode::Patches.into(),
             run: self.run,
             eager_progress: true,
+            filters: filter.or_none().map(|it| (table.0, it.clone())).into_iter().collect(),
             ..Default::default()
         };
         let mut follower = Follower::open(client.link(), topology, &request, behind).await?;
@@ -235,15 +248,9 @@ impl Snapshot {
     pub async fn next(&mut self) -> Result<Option<Batch>, AttemptError> {
         while let Some(node) = self.order.front() {
             let pinned = self.nodes.get_mut(node).ok_or(Malformed("snapshot"))?;
-            match next_part(&mut pinned.stream)
-                .await
-                .map_err(|status| AttemptError::node(node, status))?
-            {
-                Part::Rows(piece) => {
-                    return Ok(Some(patch(pinned.assembler.push(piece)?, &mut self.overlay)));
-                }
-                Part::SpanEnd(_) => _ = self.order.pop_front(),
-                Part::Start(_) => return Err(Malformed("snapshot").into()),
+            match pinned.next().await.map_err(|status| AttemptError::node(node, status))? {
+                Some(rows) => return Ok(Some(patch(rows, &mut self.overlay))),
+                None => _ = self.order.pop_front(),
             }
         }
         let mut rest = BatchBuilder::default();

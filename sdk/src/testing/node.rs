@@ -6,7 +6,7 @@ use futures::stream::{self, StreamExt};
 use tonic::{Request, Response, Status};
 use watchd_proto::pb::data_service_server::DataService;
 use watchd_proto::pb::snapshot_response::Part;
-use watchd_proto::{BatchBuilder, Header, Op, Position, Span, pb};
+use watchd_proto::{BatchBuilder, Header, Layout, Op, Position, Selector, Span, pb};
 
 use super::Transaction;
 use super::coordinator::not_simulated;
@@ -23,7 +23,7 @@ impl DataService for Service {
     type VerifyStream = Updates<pb::VerifyResponse>;
 
     async fn snapshot(&self, request: Request<pb::SnapshotRequest>) -> Reply<Self::SnapshotStream> {
-        let pb::SnapshotRequest { spans, at_least, .. } = request.into_inner();
+        let pb::SnapshotRequest { spans, at_least, filter, .. } = request.into_inner();
         let world = self.0.borrow();
         if at_least.unwrap_or_default().lsn > world.visible().0 {
             return Err(Status::unavailable("the test has stalled it"));
@@ -31,7 +31,10 @@ impl DataService for Service {
         let mut parts = Vec::new();
         for (index, span) in (0..).zip(spans.into_iter().map(Span::from)) {
             let (name, layout) = world.table_of(&span)?;
-            let shape = layout.at(Position::end_of(world.visible()));
+            let at = Position::end_of(world.visible());
+            let selector = Selector::new(&filter.clone().unwrap_or_default(), layout.at(at))?;
+            let layout = selector.project(&Layout::new(layout.stored.clone()).into());
+            let shape = layout.at(at);
             let mut rows = BatchBuilder::default();
             parts.extend((index == 0).then(|| {
                 Part::Start(pb::SnapshotStart {
@@ -41,7 +44,7 @@ impl DataService for Service {
                 })
             }));
             for (key, cells) in world.database.rows_at(name, world.visible()) {
-                if span.keys.contains(&key.0) {
+                if span.keys.contains(&key.0) && selector.matches(cells, &mut Vec::new()) {
                     rows.push(
                         Header { op: Op::Row, table: span.table, ..Header::default() },
                         &key.0,
@@ -84,6 +87,14 @@ impl DataService for Service {
             },
         );
         Ok(Response::new(rounds.flatten().boxed()))
+    }
+
+    /// It sends progress with every commit anyway.
+    async fn request_progress(
+        &self,
+        _: Request<pb::RequestProgressRequest>,
+    ) -> Reply<pb::RequestProgressResponse> {
+        Ok(Response::new(pb::RequestProgressResponse {}))
     }
 
     async fn barrier(&self, _: Request<pb::BarrierRequest>) -> Reply<pb::BarrierResponse> {

@@ -1,10 +1,11 @@
 //! What the simulated node sends to one watch.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use tonic::Status;
 use watchd_proto::pb::{Reason, WatchMode, WatchResponse};
-use watchd_proto::{BatchBuilder, Header, Position, Span, pb};
+use watchd_proto::{BatchBuilder, Header, Layout, Op, Position, Selector, Span, pb};
 
 use super::database::Change;
 use super::world::World;
@@ -14,6 +15,7 @@ pub struct WatchFeed {
     spans: Vec<(Span, Position)>,
     mode: WatchMode,
     wants_old: bool,
+    filters: BTreeMap<u64, pb::Filter>,
 }
 
 impl WatchFeed {
@@ -26,7 +28,20 @@ impl WatchFeed {
             spans: request.spans.iter().map(watched).collect(),
             mode: request.mode(),
             wants_old: request.old,
+            filters: request.filters,
         }
+    }
+
+    /// The span's filter, bound at `after`, and the layout that it shows.
+    fn bind(
+        &self,
+        layout: &Layout,
+        (span, after): (&Span, Position),
+    ) -> Result<(Selector, Arc<Layout>), Status> {
+        let filter = self.filters.get(&span.table.0).cloned().unwrap_or_default();
+        let selector = Selector::new(&filter, layout.at(after))?;
+        let shown = selector.project(&Layout::new(layout.stored.clone()).into());
+        Ok((selector, shown))
     }
 
     /// All that is visible and has not been sent.
@@ -40,8 +55,11 @@ impl WatchFeed {
             return Ok(messages);
         }
         let mut events = BatchBuilder::default();
+        let unsent = self.spans.iter().map(|(_, after)| *after).min().unwrap_or(end);
         for change in world.database.log.iter().take_while(|change| change.position <= end) {
-            self.push(world, change, &mut events)?;
+            if change.position > unsent {
+                self.push(world, change, &mut events)?;
+            }
         }
         self.spans.iter_mut().for_each(|(_, after)| *after = end.max(*after));
         messages.extend(events.finish().pieces().map(|piece| {
@@ -59,6 +77,20 @@ impl WatchFeed {
         after: Position,
     ) -> Result<Vec<WatchResponse>, Status> {
         let (name, layout) = world.table_of(span)?;
+        let resync = |cause| {
+            let resyncs = vec![pb::Resync { span: Some(span.clone().into()), cause }];
+            Ok(vec![WatchResponse { resyncs, ..Default::default() }])
+        };
+        let Ok((selector, shown)) = self.bind(layout, (span, after)) else {
+            return resync(Some(
+                Reason::SchemaChanged.because("the cursor is from before a column"),
+            ));
+        };
+        let shapes = layout.between(after, Position::end_of(world.visible()).max(after));
+        if let Err(cause) = shapes.iter().try_for_each(|shape| selector.check_names(shape)) {
+            return resync(Some(cause));
+        }
+        let layout = shown;
         let is_due = |at: Position| at > after && at.lsn <= world.visible();
         let table = span.table.0;
         let mut cause = None;
@@ -88,8 +120,7 @@ impl WatchFeed {
         );
         let cause = cause.or_else(|| repairs.first()?.cause.clone());
         if cause.is_some() && self.mode < WatchMode::Patches {
-            let resyncs = vec![pb::Resync { span: Some(span.clone().into()), cause }];
-            return Ok(vec![WatchResponse { resyncs, ..Default::default() }]);
+            return resync(cause);
         }
         let schemas =
             vec![pb::TableSchema { table, schema: Some((*layout.at(after).schema).clone()) }];
@@ -119,12 +150,24 @@ impl WatchFeed {
             {
                 continue;
             }
-            let show =
-                |stored: &Vec<u8>| layout.at(position).show(stored, &mut Vec::new()).to_vec();
-            let old = change.old.as_ref().filter(|_| self.wants_old).map(show);
             let xid = position.lsn.0 as u32;
             let header = Header { op, table: span.table, position, xid, ..Header::default() };
-            events.push_with_old(header, &key.0, &show(&change.cells), old.as_deref());
+            let mut stored = BatchBuilder::default();
+            let old = change.old.as_deref().unwrap_or_default();
+            stored.push_with_old(header, &key.0, &change.cells, Some(old));
+            let (selector, shown) = self.bind(layout, (span, *after))?;
+            let mut selected = BatchBuilder::default();
+            for event in stored.finish().frames() {
+                let event = (event, layout.at(position));
+                let outcome = selector.select(event, false, &mut Default::default(), &mut selected);
+                outcome.expect("it has its old row");
+            }
+            let show = |stored: &[u8]| shown.at(position).show(stored, &mut Vec::new()).to_vec();
+            for event in selected.finish().frames() {
+                let has_old = self.wants_old && matches!(event.op(), Op::Update | Op::Delete);
+                let old = event.old().filter(|_| has_old).map(show);
+                events.push_with_old(event.header(), &key.0, &show(event.cells()), old.as_deref());
+            }
         }
         Ok(())
     }

@@ -114,6 +114,7 @@ impl World {
         let created = Table {
             layout: None,
             is_inherited: false,
+            hides_keys: false,
             unobserved: Default::default(),
             id,
             schema: schema.into(),

@@ -39,7 +39,7 @@ struct Explanation {
     handoffs: Vec<Handoff>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
 struct Replica {
     table: String,
     node: String,
@@ -96,7 +96,10 @@ fn replicas(
         .or(range.next)
         .and_then(|id| map.members.get(&id))
         .or(map.members.values().next());
-    let rows = KeyRange::prefixed(key.clone());
+    let rows = match member.is_some_and(|member| member.has_shard_column) {
+        true => KeyRange::default(),
+        false => KeyRange::prefixed(key.clone()),
+    };
     let mut replicas = Vec::new();
     for name in member.iter().flat_map(|member| &member.tables) {
         let table = name.parse().ok().and_then(|name| topology.tables.get(&name));
@@ -113,6 +116,8 @@ fn replicas(
             });
         }
     }
+    replicas.sort();
+    replicas.dedup();
     replicas
 }
 

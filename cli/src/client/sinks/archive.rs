@@ -8,6 +8,7 @@ use watchd_sinks::DatabaseUrl;
 use watchd_sinks::archive::ArchiveSink;
 
 use super::{Instance, Prepared, SinkIdentity, names};
+use crate::client::Filter;
 
 #[derive(Args)]
 pub struct Archive {
@@ -17,6 +18,8 @@ pub struct Archive {
     /// postgres://..., sqlite:PATH, or file: and the path of either
     #[arg(long, env = "WATCHD_INTO", hide_env_values = true, value_name = "URL")]
     into: String,
+    #[command(flatten)]
+    filter: Filter,
     /// Also store the row that each update or delete found
     #[arg(long, env = "WATCHD_OLD", value_parser = BoolishValueParser::new())]
     old: bool,
@@ -41,7 +44,8 @@ impl Archive {
             target: &target,
             keeps_history: true,
         };
-        let prepared = self.instance.prepare(identity, &self.tables).await?;
+        let prepared =
+            self.instance.prepare(identity, self.filter.scope().select(&self.tables)?).await?;
         let Some(Prepared { name, tables, sink, .. }) = prepared else { return Ok(()) };
         let is_named = self.instance.name.is_some();
         let sink = if self.old { sink.old() } else { sink }.patch();

@@ -10,7 +10,7 @@ use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 use watchd_gateway::arguments::{Until, parse_until};
 use watchd_sdk::sink::SinkBuilder;
-use watchd_sdk::{Client, Table, TableName};
+use watchd_sdk::{Client, Selection, Table, TableName};
 
 use super::Connection;
 
@@ -67,14 +67,14 @@ impl Instance {
     async fn prepare(
         &self,
         SinkIdentity { command, variant, place, target, keeps_history }: SinkIdentity<'_>,
-        tables: &[String],
+        tables: Vec<Selection>,
     ) -> anyhow::Result<Option<Prepared>> {
         let client = self.connection.connect().await?;
         let (name, group) = match &self.name {
             Some(name) => (name.clone(), name.clone()),
             // The group is its target's alone: a sink into another must not stand by for it.
             None => {
-                let name = name_after(command, &tables[0].parse()?);
+                let name = name_after(command, &tables[0].name()?);
                 (name.clone(), format!("{name}-{}", &watchd_sinks::digest(place)[..8]))
             }
         };

@@ -143,7 +143,7 @@ impl Relay {
             target: &format!("{} {}", destination.digest, destination.user()),
             keeps_history: true,
         };
-        let prepared = self.instance.prepare(identity, &[self.table]).await?;
+        let prepared = self.instance.prepare(identity, vec![self.table.into()]).await?;
         let Some(Prepared { client, name, mut tables, sink }) = prepared else { return Ok(()) };
         let is_named = self.instance.name.is_some();
         let origin = Origin::Cluster { client, record: sink.record(), cursor, is_named };

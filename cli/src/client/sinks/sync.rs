@@ -11,6 +11,7 @@ use watchd_sinks::DatabaseUrl;
 use watchd_sinks::sync::{Mapping, Settings, SyncSink};
 
 use super::{Instance, Prepared, SinkIdentity, names};
+use crate::client::Filter;
 
 #[derive(Args)]
 pub struct SyncTables {
@@ -20,6 +21,8 @@ pub struct SyncTables {
     /// postgres://..., sqlite:PATH, or file: and the path of either
     #[arg(long, env = "WATCHD_INTO", hide_env_values = true, value_name = "URL")]
     into: String,
+    #[command(flatten)]
+    filter: Filter,
     #[command(flatten)]
     table_options: TableOptions,
     /// Share the keys among all instances. Each range then commits alone, at a version of its own
@@ -82,7 +85,8 @@ impl SyncTables {
             target,
             keeps_history: false,
         };
-        let prepared = self.instance.prepare(identity, &self.tables).await?;
+        let prepared =
+            self.instance.prepare(identity, self.filter.scope().select(&self.tables)?).await?;
         let Some(Prepared { client, name, tables, sink }) = prepared else { return Ok(()) };
         let has_fixed_goal = matches!(self.instance.until, Some(Until::Version(_)));
         let settings = Arc::new(Settings {

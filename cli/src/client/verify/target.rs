@@ -10,10 +10,12 @@ use watchd_sdk::{Client, TableName};
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::sync::verify::{Difference, Report, Request, TableReport, verify};
 
+use crate::client::Filter;
+
 #[derive(Args)]
 pub struct Target {
     // Not WATCHD_INTO, so that a plain `verify` means the same in a sync's environment.
-    /// Also compare the tables that `watchd sync` keeps here: postgres://..., sqlite:PATH, or file: and the path of either
+    /// Also compare the tables that `watchd sync` keeps here, given its --mapping, --where and --columns: postgres://..., sqlite:PATH, or file: and the path of either
     #[arg(long, env = "WATCHD_VERIFY_INTO", hide_env_values = true, value_name = "URL")]
     into: Option<String>,
     /// Only the tables of the sync with this name
@@ -22,6 +24,8 @@ pub struct Target {
     /// The mapping that the sync runs with
     #[arg(long, env = "WATCHD_MAPPING", value_name = "FILE")]
     mapping: Option<PathBuf>,
+    #[command(flatten)]
+    filter: Filter,
 }
 
 impl Target {
@@ -40,6 +44,7 @@ impl Target {
             name: self.name.as_deref(),
             tables: &tables,
             mapping: self.mapping.as_deref(),
+            select: &|tables| self.filter.scope().select(tables),
             timeout,
         };
         let reports = verify(client, &request).await?;

@@ -22,7 +22,7 @@ const READERS: &str = "reader cache admin member";
 const CACHES: &str = "cache admin member";
 
 /// Who may call each RPC.
-const RPCS: [(&str, &str); 37] = [
+const RPCS: [(&str, &str); 38] = [
     ("grpc.health.v1.Health/Check", ANY),
     ("grpc.health.v1.Health/Watch", ANY),
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ANY),
@@ -40,6 +40,7 @@ const RPCS: [(&str, &str); 37] = [
     ("watchd.v1.DataService/CheckSighting", READERS),
     ("watchd.v1.DataService/Get", READERS),
     ("watchd.v1.DataService/LostEvents", READERS),
+    ("watchd.v1.DataService/RequestProgress", READERS),
     ("watchd.v1.DataService/Sample", READERS),
     ("watchd.v1.DataService/Seek", READERS),
     ("watchd.v1.DataService/Snapshot", READERS),
@@ -235,7 +236,10 @@ pub async fn past_limits(site: &Site) {
     let many = pb::WatchRequest { spans: vec![Default::default(); 16_385], ..Default::default() };
     assert_code(data.watch(many).await, Code::InvalidArgument);
     let large = pb::Span { start: vec![0; 4 << 20].into(), ..Default::default() };
-    assert_code(data.sample(pb::SampleRequest { span: Some(large) }).await, Code::OutOfRange);
+    assert_code(
+        data.sample(pb::SampleRequest { span: Some(large), ..Default::default() }).await,
+        Code::OutOfRange,
+    );
 
     let secret =
         watchd_in(site.dir.path(), "token add few --tokens tokens.toml --read grants").await;

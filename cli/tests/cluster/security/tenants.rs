@@ -68,7 +68,7 @@ pub async fn see_their_own_keys_alone(site: &Site) {
             data.snapshot(pb::SnapshotRequest { spans, at_least, ..Default::default() })
                 .await
                 .err(),
-            data.sample(pb::SampleRequest { span: Some(other) }).await.err(),
+            data.sample(pb::SampleRequest { span: Some(other), ..Default::default() }).await.err(),
         ];
         assert_eq!(
             codes.map(|status| status.map(|status| status.code())),
@@ -78,7 +78,9 @@ pub async fn see_their_own_keys_alone(site: &Site) {
 
     // A span that ends before it starts has no keys, so it is allowed, and must give none.
     let backwards = span(grants.id, 9, Some(2));
-    let sample = data.sample(pb::SampleRequest { span: Some(backwards.clone()) }).await;
+    let sample = data
+        .sample(pb::SampleRequest { span: Some(backwards.clone()), ..Default::default() })
+        .await;
     assert!(sample.unwrap().into_inner().keys.is_empty());
     let request = pb::SnapshotRequest { spans: vec![backwards], at_least, ..Default::default() };
     let mut parts = data.snapshot(request).await.unwrap().into_inner();

@@ -2,6 +2,7 @@
 
 mod fields;
 mod hash_index;
+mod indexes;
 mod shapes;
 mod table_data;
 
@@ -9,10 +10,13 @@ use std::fmt;
 use std::ops::Bound;
 use std::sync::Arc;
 
+use imbl::OrdMap;
 use serde::de::DeserializeOwned;
 use watchd_proto::{Key, KeyCodec, KeyRange, Version};
 
-use self::table_data::{RowKey, TableData};
+use self::indexes::RowKey;
+pub use self::indexes::TablePlan;
+use self::table_data::{HeldRow, TableData};
 use super::{CacheWriter, Contents, Flow, Found, NewWriter};
 use crate::{Error, KeyValues, Signal};
 
@@ -42,7 +46,7 @@ use crate::{Error, KeyValues, Signal};
 /// ```
 pub struct Rows<T> {
     data: Arc<TableData<T>>,
-    /// Only the keys that start with it are shown.
+    /// Only the rows whose places start with it are shown.
     shard_key: RowKey,
 }
 
@@ -66,16 +70,19 @@ impl<T: fmt::Debug> fmt::Debug for Rows<T> {
 
 impl<T> Rows<T> {
     /// The row with this key. [`Error::Invalid`] if the key does not fit the table, or is outside
-    /// the selection or shard key that is being read.
+    /// the keys that are being read. A row that fails a condition, or has another value in the column
+    /// that a group shards by, is absent.
     pub fn get(&self, key: impl Into<KeyValues>) -> Result<Option<&T>, Error> {
         let Key(key) = self.codec()?.whole(&key.into().0)?;
-        check_scope(key.starts_with(&self.shard_key) && self.data.selected.contains(&key))?;
-        Ok(self.data.by_key.get(&key).and_then(|row| row.value.as_ref()))
+        let (shard, leading) = self.scope();
+        check_scope(key.starts_with(leading) && self.data.selected.contains(&key))?;
+        let row = self.data.by_key.get(&key).filter(|row| shard.is_empty() || row.shard() == shard);
+        Ok(row.and_then(|row| row.value.as_ref()))
     }
 
     /// Every row.
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.starting_with(RowKey::from_slice(&self.shard_key))
+        starting_with(&self.data.rows, RowKey::from_slice(&self.shard_key))
     }
 
     /// The rows whose leading key columns have these values. It fails as [`get`](Self::get) does.
@@ -84,19 +91,58 @@ impl<T> Rows<T> {
         prefix: impl Into<KeyValues>,
     ) -> Result<impl Iterator<Item = &T>, Error> {
         let keys = KeyRange::prefixed(self.codec()?.prefix(&prefix.into().0)?);
-        check_scope(keys.start.0.starts_with(&self.shard_key) && self.data.selected.covers(&keys))?;
-        Ok(self.starting_with(RowKey::from_slice(&keys.start.0)))
+        let (shard, leading) = self.scope();
+        check_scope(keys.start.0.starts_with(leading) && self.data.selected.covers(&keys))?;
+        Ok(starting_with(&self.data.rows, [shard, &keys.start.0].concat().into()))
     }
 
-    fn starting_with(&self, prefix: RowKey) -> impl Iterator<Item = &T> {
-        let onwards =
-            self.data.rows.range::<_, [u8]>((Bound::Included(&*prefix), Bound::Unbounded));
-        onwards.take_while(move |(key, _)| key.starts_with(&prefix)).flat_map(|(_, row)| &row.value)
+    /// The rows in which `column` has this value, in key order. [`Error::Invalid`] if the value does
+    /// not fit the column, or the table's [`Selection`](crate::Selection::index) has no index on it.
+    ///
+    /// ```
+    /// # use serde_json::json;
+    /// # use watchd_sdk::testing::Source;
+    /// # use watchd_sdk::{Error, Fresh, Selection};
+    /// # #[derive(serde::Deserialize)] struct User { id: i64 }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Error> {
+    /// # let source = Source::new();
+    /// # source.create_table("users", &[("id", "int")], &[("email", "text")]);
+    /// # source.commit(|rows| rows.put("users", json!({"id": 7, "email": "ann@example.com"})));
+    /// # let watchd = source.connect().await;
+    /// let users = watchd.view::<User>(Selection::table("users").index("email")).await?;
+    /// let now = users.read(Fresh::Linearizable).await?.value;
+    /// assert_eq!(now.find("email", "ann@example.com")?.next().map(|user| user.id), Some(7));
+    /// # Ok(()) }
+    /// ```
+    pub fn find<V: fmt::Display>(
+        &self,
+        column: &str,
+        value: V,
+    ) -> Result<impl Iterator<Item = &T> + use<'_, T, V>, Error> {
+        let (entries, Key(value)) = self.data.indexes.locate(column, &value.to_string())?;
+        Ok(starting_with(entries, [&value[..], &self.shard_key].concat().into()))
+    }
+
+    /// The shard key as a value of the shard column, and as the leading columns of keys. One is empty.
+    fn scope(&self) -> (&[u8], &[u8]) {
+        match self.data.indexes.has_shard_column() {
+            true => (&self.shard_key, &[]),
+            false => (&[], &self.shard_key),
+        }
     }
 
     fn codec(&self) -> Result<&KeyCodec, Error> {
         self.data.codec.as_ref().ok_or_else(|| Error::Invalid("the table is not loaded".into()))
     }
+}
+
+fn starting_with<T>(
+    rows: &OrdMap<RowKey, Arc<HeldRow<T>>>,
+    prefix: RowKey,
+) -> impl Iterator<Item = &T> {
+    let onwards = rows.range::<_, [u8]>((Bound::Included(&*prefix), Bound::Unbounded));
+    onwards.take_while(move |(key, _)| key.starts_with(&prefix)).flat_map(|(_, row)| &row.value)
 }
 
 /// "No such row" would be a guess for a key that is not held.
@@ -109,6 +155,9 @@ fn check_scope(is_selected: bool) -> Result<(), Error> {
 /// One or more [`Rows`] that a watch keeps. Other crates cannot name it.
 pub trait Tables: Clone + Default + Send + Sync + 'static {
     const COUNT: usize;
+
+    /// Empty tables, with a plan for each.
+    fn planned(plans: &[TablePlan]) -> Self;
 
     /// Applies a signal to the table at `index`.
     fn apply(&mut self, index: usize, signal: &Signal) -> Flow;
@@ -125,6 +174,10 @@ pub trait Tables: Clone + Default + Send + Sync + 'static {
 
 impl<T: DeserializeOwned + Send + Sync + 'static> Tables for Rows<T> {
     const COUNT: usize = 1;
+
+    fn planned(plans: &[TablePlan]) -> Self {
+        Self { data: TableData::planned(plans[0].clone()).into(), shard_key: RowKey::new() }
+    }
 
     fn apply(&mut self, _: usize, signal: &Signal) -> Flow {
         Arc::make_mut(&mut self.data).apply(signal)
@@ -162,11 +215,11 @@ pub struct RowWriter<S> {
 }
 
 impl<S: Tables> RowWriter<S> {
-    /// `shared` has an entry for each table that was named.
-    pub fn new(shared: Arc<[bool]>) -> Result<Self, Error> {
+    /// Both have an entry for each table that was named.
+    pub fn new(plans: &[TablePlan], shared: Arc<[bool]>) -> Result<Self, Error> {
         match shared.len() {
             named if named == S::COUNT => {
-                Ok(Self { tables: S::default(), shared, is_transient: false })
+                Ok(Self { tables: S::planned(plans), shared, is_transient: false })
             }
             named => {
                 Err(Error::Invalid(format!("{named} tables are named for {} row types", S::COUNT)))
@@ -246,6 +299,10 @@ macro_rules! tuples {
 
         impl<$($row: DeserializeOwned + Send + Sync + 'static),*> Tables for ($(Rows<$row>,)*) {
             const COUNT: usize = [$($index),*].len();
+
+            fn planned(plans: &[TablePlan]) -> Self {
+                ($(Rows::<$row>::planned(&plans[$index..]),)*)
+            }
 
             fn apply(&mut self, index: usize, signal: &Signal) -> Flow {
                 match index {

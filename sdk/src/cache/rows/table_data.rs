@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 use serde::de::DeserializeOwned;
-use smallvec::SmallVec;
 use watchd_proto::{KeyCodec, KeyRange, Row, RowError, pb};
 
 use super::fields::fields_of;
 use super::hash_index::{HashIndex, Keyed};
+use super::indexes::{Indexes, RowKey, TablePlan, Values};
 use super::shapes::{Effect, RowText, Shapes};
 use crate::cache::Flow;
 use crate::{Change, Signal, Table};
@@ -19,14 +19,26 @@ const ENTRY_BYTES: usize = 190;
 /// The rows that are decoded again before other tasks get a turn.
 const STEP_ROWS: usize = 256;
 
-/// Most keys fit in the map's own nodes, where a search finds them with no pointer to follow.
-pub type RowKey = SmallVec<[u8; 16]>;
-
 pub struct HeldRow<T> {
     /// `None` if it is undecodable.
     pub value: Option<T>,
     key: RowKey,
     text: RowText,
+    values: Option<Arc<Values>>,
+}
+
+impl<T> HeldRow<T> {
+    /// Its value in the shard column. Empty if there is none.
+    pub fn shard(&self) -> &[u8] {
+        self.values.as_ref().map_or(&[], |values| &values.shard)
+    }
+
+    /// Its place among the rows, which starts with its shard key in any case.
+    fn place(&self) -> RowKey {
+        let mut place = RowKey::from_slice(self.shard());
+        place.extend_from_slice(&self.key);
+        place
+    }
 }
 
 impl<T> Keyed for HeldRow<T> {
@@ -36,9 +48,11 @@ impl<T> Keyed for HeldRow<T> {
 }
 
 pub struct TableData<T> {
+    /// By their places.
     pub rows: OrdMap<RowKey, Arc<HeldRow<T>>>,
     /// The same rows.
     pub by_key: HashIndex<HeldRow<T>>,
+    pub indexes: Indexes<HeldRow<T>>,
     /// Rows that do not fit `T`. They fail the reads that cover them, so none is ever skipped.
     pub undecodable: OrdMap<RowKey, RowError>,
     pub codec: Option<KeyCodec>,
@@ -55,6 +69,7 @@ impl<T> Clone for TableData<T> {
         Self {
             rows: self.rows.clone(),
             by_key: self.by_key.clone(),
+            indexes: self.indexes.clone(),
             undecodable: self.undecodable.clone(),
             codec: self.codec.clone(),
             selected: self.selected.clone(),
@@ -70,6 +85,7 @@ impl<T> Default for TableData<T> {
         Self {
             rows: OrdMap::new(),
             by_key: HashIndex::default(),
+            indexes: Indexes::new(Arc::default(), &Arc::default()),
             undecodable: OrdMap::new(),
             codec: None,
             selected: KeyRange::default(),
@@ -81,8 +97,13 @@ impl<T> Default for TableData<T> {
 }
 
 impl<T: DeserializeOwned> TableData<T> {
-    fn empty(table: &Table) -> Self {
+    pub fn planned(plan: TablePlan) -> Self {
+        Self { indexes: Indexes::new(plan.into(), &Arc::default()), ..Self::default() }
+    }
+
+    fn empty(&self, table: &Table) -> Self {
         Self {
+            indexes: self.indexes.emptied(table.schema()),
             codec: KeyCodec::new(table.schema()).ok(),
             selected: table.keys().clone(),
             shapes: Arc::new(Shapes::new(fields_of::<T>(), table.schema())),
@@ -92,7 +113,7 @@ impl<T: DeserializeOwned> TableData<T> {
 
     pub fn apply(&mut self, signal: &Signal) -> Flow {
         match signal {
-            Signal::Resync(table, _) => *self = Self::empty(table),
+            Signal::Resync(table, _) => *self = self.empty(table),
             Signal::Row(record) => self.put(record.encoded_key(), &record.row),
             Signal::Remove(record) => self.remove(record.encoded_key()),
             Signal::Event(event) => match &event.change {
@@ -100,7 +121,7 @@ impl<T: DeserializeOwned> TableData<T> {
                     self.put(record.encoded_key(), &record.row)
                 }
                 Change::Delete(record) => self.remove(record.encoded_key()),
-                Change::Truncate(table) => *self = Self::empty(table),
+                Change::Truncate(table) => *self = self.empty(table),
             },
             Signal::Alter(alter) => return self.alter(&alter.table, alter.origins().to_vec()),
             Signal::Schema(table) if table.schema() != self.shapes.schema() => {
@@ -118,31 +139,47 @@ impl<T: DeserializeOwned> TableData<T> {
     }
 
     fn put(&mut self, key: &[u8], row: &Row) {
-        let key = RowKey::from_slice(key);
-        let value = row.decode();
-        match &value {
-            Ok(_) => self.undecodable.remove(&key),
-            Err(error) => self.undecodable.insert(key.clone(), error.clone()),
+        let values = self.indexes.values_of(row);
+        if values.is_some() {
+            self.remove(key);
+        }
+        self.hold(key, row, values);
+    }
+
+    /// Any row with the same key must have the same `values`.
+    fn hold(&mut self, key: &[u8], row: &Row, values: Option<Arc<Values>>) {
+        let (value, error) = row.decode().map_or_else(|it| (None, Some(it)), |it| (Some(it), None));
+        let text = self.shapes.keep(row);
+        let held = Arc::new(HeldRow { value, key: RowKey::from_slice(key), text, values });
+        let place = held.place();
+        match error {
+            None => self.undecodable.remove(&place),
+            Some(error) => self.undecodable.insert(place.clone(), error),
         };
-        let held = HeldRow { value: value.ok(), key: key.clone(), text: self.shapes.keep(row) };
-        let key_bytes = key.len();
-        self.text_bytes += key_bytes + held.text.cells.len();
-        let held = Arc::new(held);
+        self.text_bytes += key.len() + held.text.cells.len();
+        self.indexes.set(held.values.as_deref(), &place, Some(&held));
         self.by_key.insert(held.clone());
-        if let Some(old) = self.rows.insert(key, held) {
-            self.text_bytes -= key_bytes + old.text.cells.len();
+        if let Some(old) = self.rows.insert(place, held) {
+            self.text_bytes -= key.len() + old.text.cells.len();
         }
     }
 
     fn remove(&mut self, key: &[u8]) {
-        self.text_bytes -= self.rows.remove(key).map_or(0, |old| key.len() + old.text.cells.len());
+        let Some(old) = self.by_key.get(key) else { return };
+        let place = old.place();
+        self.text_bytes -= key.len() + old.text.cells.len();
+        self.indexes.set(old.values.as_deref(), &place, None);
+        self.rows.remove(&place);
+        self.undecodable.remove(&place);
         self.by_key.remove(key);
-        self.undecodable.remove(key);
     }
 
     /// Rows are decoded again only before the next progress: a repair may replace them first.
     fn alter(&mut self, table: &Table, origins: Vec<pb::ColumnOrigin>) -> Flow {
         self.codec = KeyCodec::new(table.schema()).ok();
+        if !self.indexes.alter(table.schema(), &origins) {
+            return Flow::Rebuild;
+        }
         let is_outdated = match Arc::make_mut(&mut self.shapes).push(table.schema(), origins) {
             Effect::MissingValues => return Flow::Rebuild,
             Effect::OtherValues => true,
@@ -167,9 +204,9 @@ impl<T: DeserializeOwned> TableData<T> {
         let Some(from) = self.outdated_from.take() else { return };
         let before = self.rows.clone();
         let mut rest = before.range::<_, [u8]>((Bound::Included(&*from), Bound::Unbounded));
-        for (key, held) in rest.by_ref().take(STEP_ROWS) {
+        for (_, held) in rest.by_ref().take(STEP_ROWS) {
             if let Some(row) = self.shapes.altered(&held.text) {
-                self.put(key, &row);
+                self.hold(&held.key, &row, held.values.clone());
             }
         }
         self.outdated_from = rest.next().map(|(key, _)| key.clone());
@@ -178,6 +215,7 @@ impl<T: DeserializeOwned> TableData<T> {
     /// A type that owns memory is taken to hold the text once more, unless only `values` count.
     pub fn bytes(&self, values_only: bool) -> u64 {
         let copies = if std::mem::needs_drop::<T>() && !values_only { 2 } else { 1 };
-        (self.rows.len() * (ENTRY_BYTES + size_of::<T>()) + self.text_bytes * copies) as u64
+        let entries = self.rows.len() * (ENTRY_BYTES + size_of::<T>()) + self.indexes.bytes;
+        (entries + self.text_bytes * copies) as u64
     }
 }

@@ -10,14 +10,15 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use tonic::{Code, Status};
 use watchd_net::cluster::within;
+use watchd_net::filtered;
 use watchd_proto::pb::WatchMode;
-use watchd_proto::{Assembler, Batch, History, Lsn, Malformed, Span, Topology, pb};
+use watchd_proto::{Assembler, Batch, History, Lsn, Malformed, Topology, pb};
 
 use super::{Update, WatchTask};
 use crate::error::AttemptError;
 use crate::stream::copy::ConsumerCopy;
 use crate::stream::follow::SILENCE_MAX;
-use crate::stream::widen;
+use crate::stream::{Route, ranges_of, widen};
 use crate::{Cause, Change, Event, Missed, Record, Repair, Signal, Table};
 
 #[derive(Default)]
@@ -113,9 +114,13 @@ impl WatchTask {
     ) -> Result<Option<Lost>, AttemptError> {
         let Some((_, table)) = topology.table_by_id(copy.span.table) else { return Ok(None) };
         let mut all = Lost::default();
-        for (keys, range) in table.ranges.overlapping(&copy.span.keys) {
+        for (keys, range) in ranges_of(table, &copy.span.keys) {
+            if keys.is_empty() {
+                continue;
+            }
             let request = pb::LostEventsRequest {
-                span: Some(Span { table: table.id, keys }.into()),
+                span: Some(Route::new("", table, (keys, range)).span(table.id)),
+                filter: self.watched[copy.index].selection.filter.or_none().cloned(),
                 history: self.origin.1.0,
                 through: (self.mode != WatchMode::Events).then(|| copy.after.into()),
             };
@@ -143,6 +148,7 @@ impl WatchTask {
         node: &str,
         request: pb::LostEventsRequest,
     ) -> Result<Lost, Status> {
+        let request = filtered(request.filter.is_some(), request);
         let call = async { self.client.link().data(topology, node)?.lost_events(request).await };
         let mut messages = within(SILENCE_MAX, call).await?.into_inner();
         let mut assembler = Assembler::default();
@@ -182,7 +188,7 @@ fn undoing(table: &Table, events: &[Event]) -> Result<Vec<Signal>, Malformed> {
             signals.push(match &event.old {
                 Some(old) => Signal::Row(Record::of(table, record.encoded_key(), old)?),
                 None => {
-                    Signal::Remove(Record::of(table, record.encoded_key(), &record.key_row()?)?)
+                    Signal::Remove(Record::of(table, record.encoded_key(), &record.key_only().row)?)
                 }
             });
         }

@@ -152,7 +152,8 @@ impl WatchTask {
             let evidence =
                 Evidence { sighting: self.lineage.seen, last_repair, precedes_unobserved };
             let cursor = Cursor::issued(topology, Version { history, lsn }, spans.clone());
-            self.send(Update::Signal(Signal::Progress(cursor.with_evidence(evidence)))).await;
+            let cursor = cursor.with_filters(self.filters.clone()).with_evidence(evidence);
+            self.send(Update::Signal(Signal::Progress(cursor))).await;
         }
     }
 

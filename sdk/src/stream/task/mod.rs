@@ -17,8 +17,8 @@ use tokio::time::Instant;
 use watchd_net::cluster::Retry;
 use watchd_proto::pb::Reason;
 use watchd_proto::{
-    Batch, Cursor, History, KeyCodec, KeyRange, Lsn, Malformed, Span, TableId, TableName, Topology,
-    pb,
+    Batch, Cursor, Filters, History, KeyCodec, KeyRange, Lsn, Malformed, Span, TableId, TableName,
+    Topology, pb,
 };
 
 use super::copy::ConsumerCopy;
@@ -50,6 +50,8 @@ pub struct WatchTask {
     pub retry: Retry,
     updates: mpsc::Sender<Update>,
     watched: Vec<WatchedTable>,
+    /// Theirs, for its cursors.
+    filters: Filters,
     mode: pb::WatchMode,
     /// The cluster and history that the consumer's copies come from. Zero while it has none.
     origin: (u64, History),
@@ -93,6 +95,13 @@ impl WatchTask {
                 Some((None, _)) => {
                     Err(Reason::SelectionWidened.because("the cursor does not cover this table"))
                 }
+                Some(_)
+                    if cursor
+                        .is_some_and(|it| it.filter_of(&name) != selection.filter.digest()) =>
+                {
+                    let why = "the cursor is for other conditions or columns";
+                    Err(Reason::SelectionWidened.because(why))
+                }
                 Some((Some(span), lsn)) => {
                     let mut copy = ConsumerCopy::new(watched.len(), span.clone(), lsn);
                     copy.last_repair = evidence.last_repair;
@@ -112,6 +121,7 @@ impl WatchTask {
             client,
             updates,
             mode: watched.iter().map(|it| it.selection.mode).max().unwrap_or_default(),
+            filters: watched.iter().map(|it| (&it.name, it.selection.filter.digest())).collect(),
             watched,
             origin,
             undone: History::default(),
@@ -287,6 +297,8 @@ impl WatchTask {
             // Only a copy that can be patched gains by starting early.
             takes_frozen: cause.reason() == Reason::Initial
                 && self.watched[index].selection.proves_reads,
+            filter: &self.watched[index].selection.filter,
+            is_lookup: false,
         };
         let opened = Snapshot::open(
             &self.client,
@@ -341,20 +353,23 @@ impl WatchTask {
         for copy in copies {
             let table = topology.tables.get(&self.watched[copy.index].name);
             let table = table.filter(|table| table.id == copy.span.table);
-            let (table, routes) = match (table, topology.ended_by_id(copy.span.table)) {
-                (Some(table), _) => (table, route(topology, table, &copy.span.keys, &self.retry)?),
-                (None, Some((_, table))) => (table, copy.ended_logs.asked().to_vec()),
+            let routes = match (table, topology.ended_by_id(copy.span.table)) {
+                (Some(table), _) => route(topology, table, &copy.span.keys, &self.retry)?,
+                (None, Some(_)) => copy.ended_logs.asked().to_vec(),
                 (None, None) => {
                     return Err(AttemptError::Wait("a table is being seeded again".into()));
                 }
             };
             let start = self.open_commit.start_for(copy.after);
-            for (node, keys) in routes {
-                let repaired = table.ranges.get(&keys.start.0).last_repair;
-                let piece = |watched| Piece { node: node.clone(), watched, repaired };
-                pieces.extend(copy.watched_spans(keys, start).into_iter().map(piece));
+            for route in routes {
+                let repaired = route.repaired;
+                let piece = |watched| Piece { node: route.node.clone(), watched, repaired };
+                pieces.extend(copy.watched_spans(&route, start).into_iter().map(piece));
             }
         }
+        let filter = |copy: &ConsumerCopy| {
+            Some((copy.span.table.0, self.watched[copy.index].selection.filter.or_none()?.clone()))
+        };
         let selections = || self.watched.iter().map(|watched| &watched.selection);
         let proves = selections().any(|selection| selection.proves_reads);
         let request = pb::WatchRequest {
@@ -368,6 +383,7 @@ impl WatchTask {
             mode: self.mode.into(),
             old: selections().any(|selection| selection.wants_old),
             run: self.lineage.run(),
+            filters: copies.iter().filter_map(filter).collect(),
             ..Default::default()
         };
         Follower::open(self.client.link(), topology, &request, pieces).await
@@ -470,6 +486,7 @@ impl WatchTask {
     fn wants_previews(&self) -> bool {
         // A preview could take the consumer past the base of a repair.
         self.mode == pb::WatchMode::Rows
+            && self.filters == Filters::default()
             && self.watched.iter().all(|it| it.selection.wants_previews && !it.selection.wants_old)
     }
 }

@@ -4,17 +4,20 @@ mod expected;
 mod rows;
 mod run;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
 use watchd_sdk::sink::SinkError;
-use watchd_sdk::{Client, TableName, Version};
+use watchd_sdk::{Client, Error, Selection, TableName, Version};
 
 pub use self::rows::{Comparison, Difference};
 use self::run::Verification;
 use super::Mapping;
 use crate::database::{LedgerStore, comma_list, literal};
 use crate::{DatabaseUrl, stop};
+
+type Select<'a> = dyn Fn(&[String]) -> Result<Vec<Selection>, Error> + Sync + 'a;
 
 pub struct Request<'a> {
     pub url: DatabaseUrl,
@@ -23,6 +26,8 @@ pub struct Request<'a> {
     /// Empty: all of their tables.
     pub tables: &'a [TableName],
     pub mapping: Option<&'a Path>,
+    /// Gives tables the conditions and columns that their sync runs with.
+    pub select: &'a Select<'a>,
     /// How long to wait for a sync that is behind and makes no headway.
     pub timeout: Duration,
 }
@@ -106,6 +111,8 @@ pub async fn verify(client: &Client, request: &Request<'_>) -> Result<Vec<Report
     }
     let mapping = request.mapping.map(|path| Mapping::read(path, &sources));
     let mapping = mapping.transpose()?.unwrap_or_default();
+    let selections = (request.select)(&Vec::from_iter(sources.iter().map(TableName::to_string)));
+    let selections = BTreeMap::from_iter(sources.iter().zip(selections.map_err(stop)?));
     let mut reports = Vec::new();
     for (mut store, mut tables) in sinks {
         let (ledger, _) = store.read().await?;
@@ -115,9 +122,27 @@ pub async fn verify(client: &Client, request: &Request<'_>) -> Result<Vec<Report
             [] => cursor.is_none_or(|cursor| cursor.span_of(source).is_some()),
             named => named.contains(source),
         });
+        let differs = |SyncedTable { source, .. }: &&SyncedTable| {
+            let covering = cursor.filter(|cursor| cursor.span_of(source).is_some());
+            covering.is_some_and(|it| it.filter_of(source) != selections[source].filter().digest())
+        };
+        if let Some(SyncedTable { source, .. }) = tables.iter().find(differs) {
+            return Err(stop(format!(
+                "sync {0} keeps other rows or columns of {source}: pass the --where and --columns \
+                 that it runs with, and --name {0} if other syncs write there too",
+                store.name
+            )));
+        }
         if !tables.is_empty() {
-            let mut run =
-                Verification { client, store, tables, mapping: &mapping, timeout: request.timeout };
+            let selections = tables.iter().map(|it| selections[&it.source].clone()).collect();
+            let mut run = Verification {
+                client,
+                store,
+                tables,
+                selections,
+                mapping: &mapping,
+                timeout: request.timeout,
+            };
             reports.push(run.report().await?);
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 use watchd_sdk::sink::{Ledger, LedgerEntry, SinkError};
-use watchd_sdk::{Change, Client, Cursor, Record, Signal, Table, Version};
+use watchd_sdk::{Change, Client, Cursor, Record, Selection, Signal, Table, Version};
 
 use super::expected::ExpectedRows;
 use super::{Report, SyncedTable, TableReport, rows, spill_failed};
@@ -72,15 +72,13 @@ pub struct Verification<'a> {
     pub client: &'a Client,
     pub store: LedgerStore,
     pub tables: Vec<SyncedTable>,
+    /// For each of those.
+    pub selections: Vec<Selection>,
     pub mapping: &'a Mapping,
     pub timeout: Duration,
 }
 
 impl Verification<'_> {
-    fn selections(&self) -> Vec<String> {
-        self.tables.iter().map(|filled| filled.source.to_string()).collect()
-    }
-
     pub async fn report(&mut self) -> Result<Report, SinkError> {
         for _ in 0..ATTEMPTS_MAX {
             let (mut snapshot, cursor) = self.snapshot().await?;
@@ -99,7 +97,7 @@ impl Verification<'_> {
     /// Takes a snapshot that has every commit so far.
     async fn snapshot(&self) -> Result<(Snapshot, Cursor), SinkError> {
         let barrier = self.client.barrier().await.map_err(stop)?;
-        let mut watch = self.client.watch(self.selections()).map_err(stop)?;
+        let mut watch = self.client.watch(self.selections.clone()).map_err(stop)?;
         let mut snapshot =
             Snapshot { rows: ExpectedRows::new().map_err(spill_failed)?, tables: BTreeMap::new() };
         let all_keys = LedgerEntry::default();
@@ -148,7 +146,7 @@ impl Verification<'_> {
         if cursor.version() >= version {
             return Ok(false);
         }
-        let mut watch = self.client.resume(self.selections(), &cursor).map_err(stop)?;
+        let mut watch = self.client.resume(self.selections.clone(), &cursor).map_err(stop)?;
         loop {
             match watch.next().await.map_err(stop)? {
                 Signal::Resync(..) => return Ok(true),
@@ -244,7 +242,7 @@ impl Verification<'_> {
         if highest == start {
             return Ok(Some((lowest, highest)));
         }
-        let mut watch = self.client.resume(self.selections(), from).map_err(stop)?;
+        let mut watch = self.client.resume(self.selections.clone(), from).map_err(stop)?;
         loop {
             let signal = watch.next().await.map_err(stop)?;
             let version = match &signal {
