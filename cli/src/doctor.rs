@@ -9,6 +9,7 @@ use watchd_postgres::PostgresSource;
 use watchd_postgres::doctor::migration::{Effect, Forecast};
 use watchd_postgres::doctor::{Diagnosis, Finding, Occasion, Severity};
 
+use crate::client::index::add_command;
 use crate::server::SourceSettings;
 
 /// How much of a statement is printed.
@@ -48,12 +49,22 @@ impl Doctor {
 }
 
 fn report(out: &mut impl Write, source: &PostgresSource, diagnosis: &Diagnosis) -> io::Result<()> {
-    let Diagnosis { server_version, tables_ready, findings } = diagnosis;
+    let Diagnosis { server_version, tables_ready, findings, indexable } = diagnosis;
     match server_version {
         Some(version) => writeln!(out, "{} is PostgreSQL {version}\n", source.connection)?,
         None => writeln!(out, "{}\n", source.connection)?,
     }
     findings.iter().try_for_each(|finding| print(out, finding))?;
+    if !indexable.is_empty() {
+        writeln!(
+            out,
+            "The source has unique indexes on these columns. To look rows up by them, run:"
+        )?;
+        for (table, column) in indexable {
+            writeln!(out, "  {}", add_command(table, column))?;
+        }
+        writeln!(out)?;
+    }
     if findings.iter().all(|finding| finding.severity != Severity::Blocks) {
         writeln!(out, "{} can be watched.", counted(*tables_ready, "table"))?;
     }

@@ -1,12 +1,14 @@
 CREATE TABLE memberships (
-    tenant bigint, user_name text, group_name text,
-    PRIMARY KEY (tenant, user_name, group_name)
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    tenant bigint NOT NULL, user_name text NOT NULL, group_name text NOT NULL
 );
 CREATE TABLE permissions (
-    tenant bigint, group_name text, resource text,
-    PRIMARY KEY (tenant, group_name, resource)
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    tenant bigint NOT NULL, group_name text NOT NULL, resource text NOT NULL
 );
 CREATE PUBLICATION watchd FOR TABLE memberships, permissions;
 
-INSERT INTO memberships SELECT tenant, 'ada', 'finance' FROM generate_series(1, 100) tenant;
-INSERT INTO permissions SELECT tenant, 'finance', 'ledger' FROM generate_series(1, 100) tenant;
+INSERT INTO memberships (tenant, user_name, group_name)
+    SELECT tenant, 'ada', 'finance' FROM generate_series(1, 100) tenant;
+INSERT INTO permissions (tenant, group_name, resource)
+    SELECT tenant, 'finance', 'ledger' FROM generate_series(1, 100) tenant;

@@ -183,7 +183,7 @@ impl Selector {
         let header = Header { rekeyed: false, maybe_moved: false, ..event.header() };
         let is_in =
             !matches!(header.op, Op::Delete | Op::Remove) && self.matches(event.cells(), value);
-        let is_new = header.op == Op::Insert && (is_in || !is_doubtful);
+        let is_new = header.op == Op::Insert && !is_doubtful;
         if !event.knows_old() && !is_new {
             let why = "the log after the cursor lacks an old row, by which conditions are judged";
             return Err(Reason::BehindRetention.because(why));
@@ -241,7 +241,7 @@ mod tests {
         let selector = of_tenant_4(&layout);
         // An empty old row says that there was none.
         for (op, old, new, is_doubtful, expected) in [
-            (Insert, None, "4", true, Ok(Some(Insert))),
+            (Insert, None, "4", false, Ok(Some(Insert))),
             (Insert, None, "5", false, Ok(None)),
             (Insert, None, "5", true, Err(())),
             (Insert, Some(""), "5", true, Ok(None)),

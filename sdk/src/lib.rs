@@ -85,3 +85,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/caches.md")]
 struct CacheGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/filters.md")]
+struct FilterGuide;

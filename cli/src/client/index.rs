@@ -1,5 +1,6 @@
 //! `watchd index`.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::ensure;
@@ -8,7 +9,7 @@ use watchd_gateway::report::fetch;
 use watchd_gateway::scope::parse_column;
 use watchd_proto::pb::operate_request::Operation;
 use watchd_proto::{TableName, Topology, pb};
-use watchd_sdk::Selection;
+use watchd_sdk::{Client, Selection};
 
 use super::Connection;
 use super::operate::complete;
@@ -35,12 +36,13 @@ pub struct Column {
 }
 
 /// As a shell takes it.
-pub fn add_command(table: &TableName, column: &str) -> anyhow::Result<String> {
+pub fn add_command(table: &TableName, column: &str) -> String {
     let is_plain =
         parse_column(column).is_ok_and(|parsed| parsed == column) && !column.starts_with('-');
     let column =
         if is_plain { column.into() } else { format!("\"{}\"", column.replace('"', "\"\"")) };
-    Ok(shlex::try_join(["watchd", "index", "add", &table.to_string(), &column])?)
+    let command = shlex::try_join(["watchd", "index", "add", &table.to_string(), &column]);
+    command.expect("PostgreSQL's names have no NUL")
 }
 
 impl Index {
@@ -66,9 +68,8 @@ impl Column {
     async fn drop(self) -> anyhow::Result<()> {
         let Self { table, column, connection } = self;
         let client = connection.connect().await?;
-        let topology = fetch(&client, connection.timeout).await?.topology.unwrap_or_default();
         ensure!(
-            Topology::try_from(topology)?.has_index(&table, &column),
+            indexes(&client, &connection).await?.get(&table).is_some_and(|it| it.contains_key(&column)),
             "{table} has no index on {column:?}: see `watchd index list`"
         );
         let index = pb::TableColumn { table: table.to_string(), column };
@@ -76,11 +77,21 @@ impl Column {
     }
 }
 
+/// From the leader, since a node may not have heard of the last change.
+async fn indexes(
+    client: &Client,
+    connection: &Connection,
+) -> anyhow::Result<BTreeMap<TableName, BTreeMap<String, u64>>> {
+    let topology = fetch(client, connection.timeout).await?.topology.unwrap_or_default();
+    Ok(Topology::try_from(topology)?.indexes)
+}
+
 async fn list(connection: &Connection) -> anyhow::Result<()> {
-    let status = fetch(&connection.connect().await?, connection.timeout).await?;
-    let topology = Topology::try_from(status.topology.unwrap_or_default())?;
+    let client = connection.connect().await?;
+    let indexes = indexes(&client, connection).await?;
+    let topology = client.link().topology();
     let mut out = io::stdout().lock();
-    for (name, columns) in &topology.indexes {
+    for (name, columns) in &indexes {
         for column in columns.keys() {
             let note = match topology.tables.get(name).map(|table| table.schema.find(column)) {
                 None => "  (unused: the table is not served)",

@@ -26,7 +26,7 @@ impl Scan {
         if let Some(column) = scan.missing_index() {
             eprintln!(
                 "this reads the whole table. An index would help: {}",
-                add_command(&table, column)?
+                add_command(&table, column)
             );
         }
         let mut lines = Lines::default();

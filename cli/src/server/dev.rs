@@ -192,9 +192,9 @@ impl Dev {
         let watchd = std::env::args().next().unwrap_or_else(|| "watchd".into());
         let commands = match throwaway.map(ScratchPostgres::url) {
             Some(url) => format!(
-                "  {watchd} scan grants --prefix 1{flag}\n  {watchd} get tenants 1{flag}\n  {watchd} watch members grants{flag}\n\n\
+                "  {watchd} scan users --where tenant_id=1{flag}\n  {watchd} get tenants 1{flag}\n  {watchd} watch users --where tenant_id=1{flag}\n\n\
                  and, while that watches, change a row in the throwaway database:\n\n  \
-                 psql {url} -c \"UPDATE grants SET can_write = NOT can_write WHERE tenant_id = 1\""
+                 psql {url} -c \"UPDATE users SET tenant_id = 1 WHERE id = 3\""
             ),
             None => format!("  {watchd} scan YOUR_TABLE{flag}\n  {watchd} watch YOUR_TABLE{flag}"),
         };

@@ -93,7 +93,7 @@ async fn scan_get_and_watch_print_what_was_selected() {
     let cluster = cluster_with(
         "CREATE TABLE \"Pairs\" (a int, b text, n numeric, PRIMARY KEY (a, b));
          INSERT INTO \"Pairs\" SELECT a, b FROM generate_series(-2, 2) a, unnest('{x,y}'::text[]) b;
-         CREATE TABLE empty (id int PRIMARY KEY);
+         CREATE TABLE empty (a int PRIMARY KEY);
          CREATE PUBLICATION watchd FOR ALL TABLES",
     )
     .await;
@@ -138,7 +138,7 @@ async fn scan_get_and_watch_print_what_was_selected() {
                  UPDATE \"Pairs\" SET b = 'y' WHERE a = 7; DELETE FROM empty";
     cluster.sql(write).await.unwrap();
     let expected = json!([
-        {"type": "insert", "table": "public.empty", "key": ["7"], "row": {"id": 7}, "ordinal": 0},
+        {"type": "insert", "table": "public.empty", "key": ["7"], "row": {"a": 7}, "ordinal": 0},
         {"type": "insert", "table": PAIRS, "key": ["7", "x"], "row": {"a": 7, "b": "x", "n": 1.5}, "ordinal": 1},
         {"type": "delete", "table": PAIRS, "key": ["7", "x"], "ordinal": 3},
         {"type": "insert", "table": PAIRS, "key": ["7", "y"], "row": {"a": 7, "b": "y", "n": 1.5}, "ordinal": 4},

@@ -206,55 +206,47 @@ async fn one_run_finds_all_that_is_wrong_with_the_tables() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_hinted_sql_keys_each_kind_of_table_by_its_tenant() {
+async fn its_sql_lets_updates_pass_a_filter_or_a_list_and_its_indexes_can_be_added() {
     let setup = "
-        CREATE TABLE plain (id int PRIMARY KEY, tenant_id int); CREATE TABLE plain_watchd_key ();
-        CREATE TABLE \"Whole\" (id int PRIMARY KEY, \"orgId\" int NOT NULL); ALTER TABLE \"Whole\" REPLICA IDENTITY FULL;
-        CREATE TABLE indexed (id int PRIMARY KEY, tenant_id int NOT NULL, UNIQUE (tenant_id, id));
-        CREATE TABLE parts (id int, tenant_id int, PRIMARY KEY (id, tenant_id)) PARTITION BY HASH (tenant_id);
-        CREATE TABLE mid PARTITION OF parts FOR VALUES WITH (MODULUS 1, REMAINDER 0) PARTITION BY LIST (id);
-        CREATE TABLE one PARTITION OF mid FOR VALUES IN (1); CREATE TABLE rest PARTITION OF mid DEFAULT;
-        CREATE PUBLICATION watchd FOR TABLE plain, \"Whole\", indexed, parts";
+        CREATE TABLE plain (id int PRIMARY KEY, tenant_id int);
+        CREATE TABLE users (id int PRIMARY KEY, tenant_id int, \"E mail\" text, UNIQUE (tenant_id, \"E mail\"), UNIQUE (id, tenant_id));
+        CREATE PUBLICATION watchd FOR TABLE plain, users";
     let mut postgres = postgres_with(&[WAL_LIMIT], setup).await;
     let sql = postgres.client().await.unwrap();
     let url = postgres.url();
-    let mut tables = vec!["plain", "\"Whole\"", "indexed", "parts"];
-    let mut expected: Vec<_> = tables.iter().map(|table| ("hint", *table)).collect();
+    let mut tables = vec!["plain", "users"];
+    let mut expected = Vec::new();
     // Column lists and row filters came with version 15.
     if major() >= 15 {
         let narrowed = "
             CREATE TABLE listed (LIKE plain INCLUDING ALL); CREATE TABLE filtered (LIKE plain INCLUDING ALL);
+            CREATE TABLE listed_watchd_key (); ALTER TABLE listed ADD hash text UNIQUE;
             CREATE TABLE full_list (LIKE plain INCLUDING ALL); ALTER TABLE full_list REPLICA IDENTITY FULL;
-            CREATE TABLE by_state (id int PRIMARY KEY, state text);
-            ALTER PUBLICATION watchd ADD TABLE listed (id, tenant_id) WHERE (id > 0), filtered WHERE (tenant_id = 7),
-              full_list (id, tenant_id), by_state WHERE (state = 'open');
-            CREATE PUBLICATION other FOR TABLE plain (id, tenant_id)";
+            ALTER PUBLICATION watchd ADD TABLE listed (id, tenant_id) WHERE (tenant_id = 7),
+              filtered WHERE (tenant_id = 7), full_list (id, tenant_id)";
         sql.batch_execute(narrowed).await.unwrap();
         tables.extend(["listed", "filtered", "full_list"]);
         expected.extend([
-            ("hint", "listed"),
+            ("warning", "listed has a row filter"),
             ("warning", "filtered has a row filter"),
-            ("warning", "by_state has a row filter"),
             ("warning", "full_list has a column list"),
         ]);
-    } else {
-        sql.batch_execute("ALTER PUBLICATION watchd ADD TABLE one, rest").await.unwrap();
     }
     for table in &tables {
         sql.batch_execute(&format!("INSERT INTO {table} VALUES (1, 7), (2, 8)")).await.unwrap();
     }
-    let report = Report::of(&url, &[]).await.expect(&expected);
-    assert!(!report.text.contains("indexed_watchd_key"));
-    report.obey(&mut postgres).await;
-    let key = report.text.split("--key-index '").nth(1).unwrap().split('\'').next().unwrap();
-    Report::of(&url, &[]).await.expect(&[("hint", key)]);
+    Report::of(&url, &[]).await.expect(&expected).obey(&mut postgres).await;
+    let report = Report::of(&url, &[]).await.expect(&[]);
 
-    let flags = ["--key-index", key];
-    let cluster = settled(postgres, Layout { node_flags: &flags, ..Layout::default() }).await;
-    Report::of(&url, &flags).await.expect(&[]);
+    let cluster = settled(postgres, Layout { nodes: 1, ..Layout::default() }).await;
+    for command in report.text.lines().filter_map(|line| line.strip_prefix("  watchd ")) {
+        let words = shlex::split(command).unwrap();
+        cluster.succeed(&Vec::from_iter(words.iter().map(String::as_str))).await.unwrap();
+    }
+    assert_eq!(cluster.succeed(&["index", "list"]).await.unwrap(), b"public.users E mail\n");
     for table in tables {
         cluster.sql(&format!("UPDATE {table} SET id = 3 WHERE id = 1")).await.unwrap();
-        let rows = cluster.lines(&["scan", table, "--prefix", "7"]).await.unwrap();
+        let rows = cluster.lines(&["scan", table, "--where", "tenant_id=7"]).await.unwrap();
         assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["id"])), [&json!(3)], "{table}");
     }
 }

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use serde_json::Value;
 use watchd_jepsen::{Cluster, Layout, Nats, Replicated, eventually};
-use watchd_sdk::{Client, Error, Fresh, Version};
+use watchd_sdk::{Client, Error, Fresh, Selection, Version};
 
 use crate::patched::{Cost, Patched};
 use crate::support::*;
@@ -189,6 +189,9 @@ async fn lost_commits_are_undone_exactly_while_the_old_primary_stays_up() {
     rig.send(2).await;
     let mut wholly = behind.clone();
     rig.check(&mut wholly).await;
+    // The lost commits took row 1 out of it, and brought row 39 in.
+    let some = Selection::table("t").where_in("v", ["kept", "lost again"]).columns(["v"]);
+    let mut filtered = Patched::of(&rig.client, some.clone()).await;
     let mut plain_past = plain_behind.clone();
     rig.check_plain(&mut plain_past).await;
     assert!(rig.relay().await.0);
@@ -204,6 +207,8 @@ async fn lost_commits_are_undone_exactly_while_the_old_primary_stays_up() {
     rig.send(3).await;
     let undone = |rows| Cost { repairs: vec!["history_forked"], rows, ..Cost::default() };
     assert_eq!(rig.check(&mut partly).await, undone(4));
+    assert_eq!(filtered.catch_up(&rig.client, some).await, undone(3));
+    assert_eq!(filtered.rows(), ["1", "30"].map(|id| serde_json::json!({"id": id, "v": "kept"})));
     assert_eq!(rig.check_plain(&mut plain_past).await, ["history_forked"]);
     let read = view.read(Fresh::Linearizable).await.unwrap();
     assert_eq!(read.value.get(2).unwrap().unwrap()["v"], "v2");

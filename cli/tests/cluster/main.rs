@@ -17,6 +17,7 @@ mod disks;
 mod django;
 mod doctor;
 mod failovers;
+mod filters;
 mod forecasts;
 mod generated_ddl;
 mod gets;

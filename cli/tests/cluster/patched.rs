@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 use watchd_jepsen::DEADLINE;
-use watchd_sdk::{Change, Client, Cursor, Row, Selection, Signal};
+use watchd_sdk::{Change, Client, Cursor, Row, Selection, Signal, Version, Watch};
 
 use crate::support::sorted;
 
@@ -30,7 +30,7 @@ fn object(row: &Row) -> Value {
 }
 
 impl Patched {
-    pub async fn of(client: &Client, table: &str) -> Self {
+    pub async fn of(client: &Client, table: impl Into<Selection>) -> Self {
         let mut patched = Self::default();
         assert_eq!(patched.catch_up(client, table).await.resyncs, ["initial"]);
         patched
@@ -41,14 +41,23 @@ impl Patched {
     }
 
     /// Resumes from its cursor, until it has every commit so far.
-    pub async fn catch_up(&mut self, client: &Client, table: &str) -> Cost {
+    pub async fn catch_up(&mut self, client: &Client, table: impl Into<Selection>) -> Cost {
         let barrier = client.barrier().await.unwrap();
-        let selections = [Selection::table(table).patch().old()];
-        let mut watch = match &self.cursor {
+        let mut watch = self.watch(client, table.into());
+        let mut cost = Cost::default();
+        while !self.next_progress(&mut watch, &mut cost).await.ge(&barrier) {}
+        cost
+    }
+
+    pub fn watch(&self, client: &Client, selection: Selection) -> Watch {
+        let selections = [selection.patch().old()];
+        match &self.cursor {
             Some(cursor) => client.resume(selections, cursor).unwrap(),
             None => client.watch(selections).unwrap(),
-        };
-        let mut cost = Cost::default();
+        }
+    }
+
+    pub async fn next_progress(&mut self, watch: &mut Watch, cost: &mut Cost) -> Version {
         let mut is_mending = false;
         loop {
             let signal = tokio::time::timeout(DEADLINE, watch.next()).await;
@@ -94,12 +103,7 @@ impl Patched {
                         );
                     }
                 }
-                Signal::Progress(cursor) => {
-                    is_mending = false;
-                    if self.cursor.insert(cursor).version() >= barrier {
-                        return cost;
-                    }
-                }
+                Signal::Progress(cursor) => return self.cursor.insert(cursor).version(),
                 _ => {}
             }
         }

@@ -14,7 +14,7 @@ def check_revocation(namespace: Namespace, source: Source, pods: list[str]) -> N
     tenant = random.randint(1, 100)
     for allowed, change in [
         (False, f"DELETE FROM memberships WHERE tenant = {tenant}"),
-        (True, f"INSERT INTO memberships VALUES ({tenant}, 'ada', 'finance')"),
+        (True, f"INSERT INTO memberships VALUES (DEFAULT, {tenant}, 'ada', 'finance')"),
     ]:
         source.sql(change)
         version = namespace.kubectl("create", "--raw", _url(namespace, pods[0], "token"), "-f-")

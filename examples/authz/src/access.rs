@@ -1,8 +1,7 @@
 //! Who may open what. Both tables are read at one version, so no mix of two states is ever seen.
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
-use watchd_sdk::{Answer, Client, Error, Fresh, Group, Rows};
+use watchd_sdk::{Answer, Client, Error, Fresh, Group, Rows, Selection};
 
 pub const GROUP: &str = "authz";
 
@@ -11,15 +10,20 @@ pub struct Membership {
     group_name: String,
 }
 
-/// Its key says all that there is to know.
-pub type Permission = IgnoredAny;
+#[derive(Deserialize)]
+pub struct Permission {
+    group_name: String,
+}
 
 pub type Access = Group<(Rows<Membership>, Rows<Permission>)>;
 
 pub async fn join(watchd: &Client, address: &str) -> Result<Access, Error> {
-    let tables =
-        watchd.group(GROUP).tables::<(Membership, Permission)>(["memberships", "permissions"]);
-    tables.advertise(address).join().await
+    let tables = [
+        Selection::table("memberships").index("user_name"),
+        Selection::table("permissions").index("resource"),
+    ];
+    let group = watchd.group(GROUP).tables::<(Membership, Permission)>(tables);
+    group.shard_by("tenant").advertise(address).join().await
 }
 
 pub async fn may_open(
@@ -30,8 +34,11 @@ pub async fn may_open(
     fresh: Fresh,
 ) -> Result<Answer<bool>, Error> {
     let check = access.read(tenant, fresh, |(memberships, permissions)| {
-        for membership in memberships.prefixed((tenant, user))? {
-            if permissions.get((tenant, &membership.group_name, resource))?.is_some() {
+        for membership in memberships.find("user_name", user)? {
+            if permissions
+                .find("resource", resource)?
+                .any(|it| it.group_name == membership.group_name)
+            {
                 return Ok(true);
             }
         }
@@ -56,22 +63,22 @@ mod tests {
         let source = Source::new();
         source.create_table(
             "memberships",
+            &[("id", "bigint")],
             &[("tenant", "bigint"), ("user_name", "text"), ("group_name", "text")],
-            &[],
         );
         source.create_table(
             "permissions",
+            &[("id", "bigint")],
             &[("tenant", "bigint"), ("group_name", "text"), ("resource", "text")],
-            &[],
         );
         source.commit(|rows| {
             rows.put(
                 "memberships",
-                json!({"tenant": 1, "user_name": "ada", "group_name": "finance"}),
+                json!({"id": 1, "tenant": 1, "user_name": "ada", "group_name": "finance"}),
             );
             rows.put(
                 "permissions",
-                json!({"tenant": 1, "group_name": "finance", "resource": "ledger"}),
+                json!({"id": 1, "tenant": 1, "group_name": "finance", "resource": "ledger"}),
             );
         });
         let mut replicas = Vec::new();
@@ -90,7 +97,7 @@ mod tests {
         let within = Fresh::Within(Duration::from_secs(1));
         assert!(ask(within).await.unwrap().value);
         source.stall();
-        let revoked = source.commit(|rows| rows.delete("memberships", (1, "ada", "finance")));
+        let revoked = source.commit(|rows| rows.delete("memberships", 1));
         source.advance(Duration::from_secs(2)).await;
         assert!(matches!(ask(within).await, Err(Error::Stale(_))));
         source.resume();
@@ -119,13 +126,13 @@ mod tests {
                 }
                 for turn in 0..100 {
                     if turn == turns {
-                        source.commit(|rows| rows.delete("memberships", (1, "ada", "finance")));
+                        source.commit(|rows| rows.delete("memberships", 1));
                     } else if turn == turns + 1 {
                         source.resync("memberships");
                         source.commit(|rows| {
                             rows.put(
                                 "permissions",
-                                json!({"tenant": 1, "group_name": "finance", "resource": "report"}),
+                                json!({"id": 2, "tenant": 1, "group_name": "finance", "resource": "report"}),
                             )
                         });
                     }
@@ -144,7 +151,7 @@ mod tests {
             let joined = source.commit(|rows| {
                 rows.put(
                     "memberships",
-                    json!({"tenant": 1, "user_name": "bob", "group_name": "finance"}),
+                    json!({"id": 2, "tenant": 1, "user_name": "bob", "group_name": "finance"}),
                 )
             });
             let owner = &replicas[usize::from(handoff != 1)];

@@ -96,9 +96,9 @@ async fn a_rolling_restart_under_load_fails_no_request_and_reads_no_table() {
     // Ada and the report are never in one group at once.
     let write = async {
         for statement in [
-            "INSERT INTO memberships SELECT tenant, 'ada', 'audit' FROM generate_series(1, 100) tenant",
+            "INSERT INTO memberships (tenant, user_name, group_name) SELECT tenant, 'ada', 'audit' FROM generate_series(1, 100) tenant",
             "DELETE FROM memberships WHERE group_name = 'audit'",
-            "INSERT INTO permissions SELECT tenant, 'audit', 'report' FROM generate_series(1, 100) tenant",
+            "INSERT INTO permissions (tenant, group_name, resource) SELECT tenant, 'audit', 'report' FROM generate_series(1, 100) tenant",
             "DELETE FROM permissions WHERE group_name = 'audit'",
         ].iter().cycle().take_while(|_| !done.load(Ordering::Relaxed)) {
             sql.batch_execute(statement).await.unwrap();

@@ -41,6 +41,7 @@ impl Reliance {
         match event.op() {
             _ if event.header().filled => Self::Values,
             Op::Update | Op::Delete => Self::OldRows,
+            Op::Insert if event.old().is_some() => Self::OldRows,
             _ => Self::None,
         }
     }

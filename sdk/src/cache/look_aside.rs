@@ -192,15 +192,12 @@ impl<V: Send + Sync + 'static> CacheWriter<V> for LookAsideWriter<V> {
                     self.0.invalidate(key);
                 }
             }
-            // A difference does not say under which shard key its row was.
-            (Signal::Row(_) | Signal::Remove(_), _) if store.tables.has_shard_column() => {
-                self.0.invalidate(None)
-            }
             (Signal::Row(record) | Signal::Remove(record), _) => {
                 self.0.invalidate(store.tables.shard_key_of(record))
             }
-            (Signal::Repair(_), _) => self.cancel_fills(),
-            (Signal::Event(_) | Signal::Resync(..) | Signal::Alter(_), _) => {
+            // With a shard column, a repair does not say under which key a row that it replaces was.
+            (Signal::Repair(_), _) if !store.tables.has_shard_column() => self.cancel_fills(),
+            (Signal::Event(_) | Signal::Resync(..) | Signal::Alter(_) | Signal::Repair(_), _) => {
                 *self = Self::new(store, *keeps_fills)
             }
             _ => {}

@@ -1,5 +1,6 @@
 //! A cluster with TLS and tokens: each refusal, for every RPC, and credentials that change.
 
+mod conditions;
 mod exposure;
 mod monitoring;
 mod refusals;
@@ -21,6 +22,7 @@ async fn every_caller_gets_what_it_was_granted_and_no_more() {
     refusals::as_commands_word_them(&site).await;
     refusals::of_another_clusters_node(&site).await;
     tenants::see_their_own_keys_alone(&site).await;
+    conditions::limit_rows_and_columns(&site).await;
     tenants::see_no_more_through_the_gateway(&site).await;
     site.assert_no_secret_is_logged();
 }

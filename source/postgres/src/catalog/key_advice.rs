@@ -14,10 +14,6 @@ use super::entries::{Index, Relation};
 use crate::doctor::{Finding, Severity};
 use crate::wire::{PostgresError, quote_ident};
 
-/// Likeliest first. Each stands for `tenant_id`, `tenantId` and the like.
-const TENANTS: &[&str] =
-    &["tenant", "org", "organization", "organisation", "workspace", "account", "company", "team"];
-
 /// Leaves room in a name's 63 bytes for the suffix and a number.
 const INDEX_STEM_BYTES_MAX: usize = 48;
 const INDEX_SUFFIX: &str = "_watchd_key";
@@ -60,27 +56,16 @@ impl KeyAdvisor {
         })
     }
 
-    /// `chosen` is whether the user named the key with `--key-index`.
-    pub fn advise(&mut self, tree: &[Relation], key: &[&str], chosen: bool) -> Option<Finding> {
+    pub fn advise(&mut self, tree: &[Relation], key: &[&str]) -> Option<Finding> {
         let table = &tree[0];
         let name = tree[0].name();
         let restrictions =
             || self.restrictions.iter().filter(|restriction| restriction.table == table.oid);
         let has_list = restrictions().any(|restriction| !restriction.listed.is_empty());
         let is_hidden = |column: &str| self.hides(tree, column);
-        let tenant = tenant_column(table)
-            .filter(|tenant| !chosen && key[0].eq_ignore_ascii_case("id") && !is_hidden(tenant));
         let filtered_by = restrictions().flat_map(|restriction| restriction.filtered_by.clone());
         let outside: BTreeSet<String> =
             filtered_by.filter(|column| !key.contains(&column.as_str())).collect();
-        let mut columns: Vec<&str> = Vec::new();
-        for column in tenant.into_iter().chain(key.iter().copied()) {
-            if !columns.contains(&column) {
-                columns.push(column);
-            }
-        }
-        let beyond: Vec<&str> =
-            outside.iter().map(String::as_str).filter(|column| Some(*column) != tenant).collect();
 
         let full = table.identity == 'f';
         let cause = match (full, has_list) {
@@ -88,21 +73,14 @@ impl KeyAdvisor {
             (false, _) if !outside.is_empty() => {
                 "has a row filter on columns outside its replica identity"
             }
-            _ => {
-                let problem = format!(
-                    "{name} is keyed by ({}). Keyed by ({}), each {}'s rows are one range, to watch by prefix and to cache on one owner.",
-                    key.join(", "),
-                    columns.join(", "),
-                    tenant?
-                );
-                return Some(self.rekey(Severity::Hint.of(problem), tree, &columns, true));
-            }
+            _ => return None,
         };
         let problem = format!(
             "{name} {cause}, so PostgreSQL refuses your application's own updates and deletes on it."
         );
-        if has_list || beyond.is_empty() {
-            columns.extend(beyond);
+        if has_list {
+            let columns =
+                Vec::from_iter(key.iter().copied().chain(outside.iter().map(String::as_str)));
             if let Some(hidden) = columns.iter().find(|column| is_hidden(column)) {
                 return Some(Severity::Warning.of(format!(
                     "{problem} Its key would need {}, which a column list hides. Filter by listed \
@@ -111,7 +89,7 @@ impl KeyAdvisor {
                 )));
             }
             let problem = format!("{problem} It can be keyed by ({}).", columns.join(", "));
-            return Some(self.rekey(Severity::Warning.of(problem), tree, &columns, false));
+            return Some(self.rekey(Severity::Warning.of(problem), tree, &columns));
         }
         let to_full = |relation: &Relation| {
             format!("ALTER TABLE {} REPLICA IDENTITY FULL", relation.name().quoted())
@@ -120,13 +98,7 @@ impl KeyAdvisor {
     }
 
     /// Completes `finding` with the steps that key a table by `columns`.
-    fn rekey(
-        &mut self,
-        mut finding: Finding,
-        tree: &[Relation],
-        columns: &[&str],
-        keep_full: bool,
-    ) -> Finding {
+    fn rekey(&mut self, mut finding: Finding, tree: &[Relation], columns: &[&str]) -> Finding {
         let table = &tree[0];
         let name = tree[0].name();
         let nullable =
@@ -143,26 +115,16 @@ impl KeyAdvisor {
             .map(|relation| (relation, self.index(relation, columns, &mut finding.sql)))
             .collect();
         for (relation, index) in &indexed {
-            let relation_name = relation.name().quoted();
-            if !(keep_full && relation.identity == 'f') {
-                finding.sql.push(format!(
-                    "ALTER TABLE {relation_name} REPLICA IDENTITY USING INDEX {}",
-                    quote_ident(index)
-                ));
-            } else if relation.oid == table.oid {
-                let flag = format!("{name}={}", quote_ident(index)).replace('\'', r"'\''");
-                finding.then = Some(format!("give every node --key-index '{flag}'"));
-            }
+            finding.sql.push(format!(
+                "ALTER TABLE {} REPLICA IDENTITY USING INDEX {}",
+                relation.name().quoted(),
+                quote_ident(index)
+            ));
         }
         if table.kind == 'p' {
             finding.text += " Each later partition needs its replica identity set too.";
         }
-        if finding.sql.is_empty() {
-            finding.text +=
-                &format!(" It has the index: {}", finding.then.take().unwrap_or_default());
-        } else {
-            finding.text += " Run:";
-        }
+        finding.text += " Run:";
         finding
     }
 
@@ -208,16 +170,6 @@ impl KeyAdvisor {
                     && !listed.iter().any(|listed| listed == column)
             })
     }
-}
-
-fn tenant_column(table: &Relation) -> Option<&str> {
-    let plain = || table.attributes.iter().filter(|a| !a.dropped && a.generated.is_empty());
-    TENANTS.iter().find_map(|tenant| {
-        let wanted = format!("{tenant}id");
-        plain()
-            .map(|a| a.name.as_str())
-            .find(|name| name.replace('_', "").eq_ignore_ascii_case(&wanted))
-    })
 }
 
 fn quoted_list(columns: &[&str]) -> String {

@@ -1,7 +1,9 @@
 //! The doctor's look at the publication's tables.
 
+use std::collections::BTreeSet;
+
 use tokio_postgres::Client;
-use watchd_proto::Malformed;
+use watchd_proto::{Malformed, TableName};
 
 use super::CatalogReader;
 use super::admit::{Admission, identity_clause};
@@ -22,6 +24,7 @@ const ASSUMED_FIXES: &[fn(&mut Relation)] = &[
 pub struct Review {
     pub tables_ready: usize,
     pub findings: Vec<Finding>,
+    pub indexable: Vec<(TableName, String)>,
 }
 
 impl CatalogReader {
@@ -39,6 +42,7 @@ impl CatalogReader {
         let mut advisor = KeyAdvisor::read(sql).await?;
 
         let mut findings = Vec::new();
+        let mut indexable = Vec::new();
         let quoted = quote_ident(&source.publication);
         if tables.is_empty() {
             let add = format!(
@@ -77,12 +81,29 @@ impl CatalogReader {
                 let column =
                     |place: &u32| fingerprint.columns[*place as usize].described.name.as_str();
                 let key: Vec<&str> = fingerprint.key.iter().map(column).collect();
-                findings.extend(advisor.advise(&tree, &key, source.keys.contains_key(&name)));
+                findings.extend(advisor.advise(&tree, &key));
+                let is_served = |name: &&str| {
+                    !tree[0].is_denied(name)
+                        && fingerprint.columns.iter().any(|it| it.described.name == *name)
+                };
+                let columns = lookup_columns(&tree[0], key[0]).into_iter().filter(is_served);
+                indexable.extend(columns.map(|column| (name.clone(), column.to_owned())));
             }
         }
         let tables_ready = published.values().filter(|table| table.fingerprint.is_ok()).count();
-        Ok(Review { tables_ready, findings })
+        Ok(Review { tables_ready, findings, indexable })
     }
+}
+
+/// For each unique index, the column that the nodes should index to find rows as it does. That is its
+/// last, which in one such as (tenant_id, email) tells the most rows apart.
+fn lookup_columns<'a>(table: &'a Relation, leading_key: &str) -> BTreeSet<&'a str> {
+    let last = |index| {
+        let names = Vec::from_iter(table.columns_of(index).into_iter().map(|it| &*it.name));
+        let is_by_key = names.first() == Some(&leading_key);
+        names.into_iter().rfind(|name| !is_by_key && *name != leading_key)
+    };
+    table.indexes.iter().filter_map(last).collect()
 }
 
 /// The faults of a table alone, then with each partition. Leaves `tree` with every assumed fix made.

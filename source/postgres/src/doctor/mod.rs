@@ -10,6 +10,7 @@ mod slots;
 mod standbys;
 
 use tokio_postgres::Client;
+use watchd_proto::TableName;
 
 pub use self::finding::{Finding, Severity};
 use super::catalog::CatalogReader;
@@ -32,6 +33,8 @@ pub struct Diagnosis {
     pub tables_ready: usize,
     /// Worst first.
     pub findings: Vec<Finding>,
+    /// The tables and columns that the source has unique indexes on, besides the keys.
+    pub indexable: Vec<(TableName, String)>,
 }
 
 impl Diagnosis {
@@ -86,6 +89,7 @@ impl PostgresSource {
         let review = async { CatalogReader::prepare(sql, self).await?.review(sql).await };
         let findings = review.await.map(|review| {
             diagnosis.tables_ready = review.tables_ready;
+            diagnosis.indexable = review.indexable;
             review.findings
         });
         diagnosis.add("the tables", findings);
