@@ -4,5 +4,7 @@
 // with its version or a [StaleError]. [Client.Watch] gives the signals behind that, for a copy of
 // your own. Both survive lost nodes, lost connections and lost history.
 //
+// A [Filter] narrows a table to some rows and columns, and declares the indexes for [Rows.Find].
+//
 // It speaks to any node's HTTP API, and needs only the standard library.
 package watchd

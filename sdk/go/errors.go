@@ -19,8 +19,8 @@ var (
 	// ErrStale means that a read could not be proved as fresh as it asked. Deny, or try again later.
 	// A [StaleError] says why.
 	ErrStale = errors.New("watchd: the read cannot be proved fresh")
-	// ErrNotSelected means that a key is, or may be, outside the selection. Nothing is known of its row:
-	// ask a view that selects it.
+	// ErrNotSelected means that a key or a value is, or may be, outside the selection. Nothing is known
+	// of its rows: ask a view that selects it.
 	ErrNotSelected = errors.New("watchd: the key is not known to be in the selection")
 	// ErrNoRow means that the source had no row with the key, at the answer's version. That is an answer.
 	ErrNoRow = errors.New("watchd: no such row")

@@ -177,3 +177,50 @@ func ExampleVersion_Covers() {
 	fmt.Println(held.Covers(written), written.Covers(held), afterARestore.Covers(written))
 	// Output: true false false
 }
+
+type User struct {
+	ID    int    `json:"id"`
+	Email string `json:"email"`
+}
+
+func ExampleFilter() {
+	ctx, client := connect()
+	selection := watchd.Tables("users")
+	selection.Filters = map[string]watchd.Filter{"users": {
+		Where:   []watchd.Condition{watchd.Eq("tenant_id", "42"), watchd.Null("deleted_at")},
+		Columns: []string{"email"},
+		Indexes: []string{"email"},
+	}}
+	users, err := watchd.NewView[watchd.Rows[User]](ctx, client, selection)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer users.Close()
+
+	if answer, err := users.Read(ctx, watchd.Linearizable()); err == nil {
+		fmt.Println(answer.Value.Find("email", "ann@example.com"))
+	}
+}
+
+func ExampleRows_Find() {
+	columns := []watchd.Column{{Name: "id", Type: "integer"}, {Name: "email", Type: "text"}, {Name: "team", Type: "integer"}}
+	var users watchd.Rows[User]
+	for _, signal := range []watchd.Signal{
+		// A watch sets Indexes from the table's Filter.
+		{Kind: watchd.Schema, Columns: columns, KeyColumns: []string{"id"}, Indexes: []string{"team"}},
+		{Kind: watchd.Row, Key: []string{"2"}, Row: []byte(`{"id":2,"email":"bob@example.com","team":7}`)},
+		{Kind: watchd.Row, Key: []string{"1"}, Row: []byte(`{"id":1,"email":"ann@example.com","team":7}`)},
+	} {
+		var err error
+		if users, err = users.Apply(signal); err != nil {
+			log.Fatal(err)
+		}
+	}
+
+	fmt.Println(users.Find("team", "7"))
+	_, err := users.Find("team", "abc")
+	fmt.Println(err)
+	// Output:
+	// [{1 ann@example.com} {2 bob@example.com}] <nil>
+	// watchd: invalid request: "abc" does not fit column "team" (integer): expected a whole number that fits in 64 bits, such as 42
+}

@@ -19,11 +19,12 @@ const (
 	Row Kind = "row"
 	// SnapshotEnd follows a snapshot's last row.
 	SnapshotEnd Kind = "snapshot_end"
-	// Insert has the new row.
+	// Insert has the new row, or one that has come to meet the conditions of a [Filter].
 	Insert Kind = "insert"
 	// Update has the whole row as it now is. A change of key is a Delete and an Insert.
 	Update Kind = "update"
-	// Delete has the key. One with a zero Version is part of a Repair, and its row may be absent.
+	// Delete has the key of a row that is gone, or no longer meets the conditions of a [Filter].
+	// One with a zero Version is part of a Repair, and its row may be absent.
 	Delete Kind = "delete"
 	// Truncate means that every row of Table is gone.
 	Truncate Kind = "truncate"
@@ -89,7 +90,11 @@ type Signal struct {
 	Columns []Column `json:"columns"`
 	// KeyColumns is set on a Schema, in key order.
 	KeyColumns []string `json:"key_columns"`
+	// Indexes is set on a Schema, from [Filter.Indexes].
+	Indexes []string `json:"-"`
 
 	// selection is that of the watch, so that [Rows] knows which keys it can speak for.
 	selection *Selection
+	// conditions are those on Table, and are set on a Schema for the same purpose.
+	conditions []Condition
 }

@@ -75,6 +75,10 @@ type View[S State[S]] struct {
 
 // NewView loads selection, and keeps it up until Close. ctx bounds only the loading.
 func NewView[S State[S]](ctx context.Context, client *Client, selection Selection) (*View[S], error) {
+	selection, err := selection.resolve()
+	if err != nil {
+		return nil, err
+	}
 	keeping, stop := context.WithCancel(context.WithoutCancel(ctx))
 	v := &View[S]{client: client, stop: stop, done: make(chan struct{}), changed: make(chan struct{})}
 	selection.Patch = true
@@ -145,6 +149,14 @@ func (v *View[S]) follow(ctx context.Context, selection Selection) {
 	var working S
 	apply := func(signal Signal) (err error) {
 		v.signals.Add(1)
+		// A wrong index fails NewView. One whose column goes later fails only its own lookups.
+		if signal.Kind == Schema {
+			if held, _, _ := v.now(); held == nil {
+				if err := checkIndexes(signal); err != nil {
+					return err
+				}
+			}
+		}
 		if working, err = working.Apply(signal); err != nil {
 			return fmt.Errorf("watchd: cannot apply %s of %s %q: %w", signal.Kind, signal.Table, signal.Key, err)
 		}

@@ -9,17 +9,21 @@ import (
 	"iter"
 	"maps"
 	"net/url"
+	"slices"
 	"time"
 )
 
-// Selection is some tables, and which keys of each. A bound is the text of leading key columns.
+// Selection is some tables, and which rows and columns of each. A bound is the text of leading key columns.
 type Selection struct {
 	// Tables are spelled as in SQL.
 	Tables []string
 	// From is inclusive, and To exclusive.
 	From, To []string
-	// Prefix keeps only the keys whose leading columns have these values.
+	// Prefix keeps only the keys whose leading columns have these values. Those columns must have the
+	// same names in every table.
 	Prefix []string
+	// Filters gives some of Tables their own conditions, columns and indexes.
+	Filters map[string]Filter
 	// Text gives each value as PostgreSQL's text, not as a typed JSON value.
 	Text bool
 	// Patch asks for an [Alter] or a [Repair] in place of a [Resync], where that can be done.
@@ -32,6 +36,7 @@ type Selection struct {
 // Tables selects all of each.
 func Tables(names ...string) Selection { return Selection{Tables: names} }
 
+// query needs a selection that has been resolved.
 func (s Selection) query(after Cursor) url.Values {
 	query := url.Values{"table": s.Tables, "text": {fmt.Sprint(s.Text)}}
 	for name, bound := range map[string][]string{"from": s.From, "to": s.To, "prefix": s.Prefix} {
@@ -44,6 +49,9 @@ func (s Selection) query(after Cursor) url.Values {
 		if isSet {
 			query.Set(name, "true")
 		}
+	}
+	for table, filter := range s.Filters {
+		filter.addTo(query, table)
 	}
 	if after != "" {
 		query.Set("after", string(after))
@@ -59,7 +67,12 @@ func (s Selection) query(after Cursor) url.Values {
 // after it. Once the watch has begun, it waits in that way for a table that leaves the publication,
 // and the error is an [ErrTable] too. Any other error is the last item.
 func (c *Client) Watch(ctx context.Context, selection Selection, after Cursor) iter.Seq2[Signal, error] {
+	selection, invalid := selection.resolve()
 	return func(yield func(Signal, error) bool) {
+		if invalid != nil {
+			yield(Signal{}, invalid)
+			return
+		}
 		headway := time.Now()
 		for signal, err := range c.attempts(ctx, selection, after) {
 			if errors.Is(err, ErrUnavailable) && time.Since(headway) < c.config.Timeout {
@@ -78,7 +91,7 @@ var (
 	errPassed  = fmt.Errorf("%w: the node's patch is for a copy that this one has passed", ErrUnavailable)
 )
 
-// attempts is Watch with the failure of every attempt.
+// attempts is Watch with the failure of every attempt, for a selection that has been resolved.
 func (c *Client) attempts(ctx context.Context, selection Selection, after Cursor) iter.Seq2[Signal, error] {
 	return func(yield func(Signal, error) bool) {
 		place := place{cursor: after, changes: map[string]Signal{}, unproved: map[string]bool{}}
@@ -95,6 +108,10 @@ func (c *Client) attempts(ctx context.Context, selection Selection, after Cursor
 				retries = backoff{}
 			}
 			signal.selection = &selection
+			if signal.Kind == Schema {
+				filter := selection.Filters[quoteTable(signal.Table)]
+				signal.conditions, signal.Indexes = filter.Where, slices.Clone(filter.Indexes)
+			}
 			if isStopped = !yield(signal, waiting); isStopped {
 				return errStopped
 			}

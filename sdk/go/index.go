@@ -1,0 +1,135 @@
+package watchd
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// entry is one row, which the tree by key and every index share.
+type entry[T any] struct {
+	key   string
+	value T
+	// cells has the row's JSON in each index's column, since T may lack that column.
+	cells []json.RawMessage
+}
+
+// index is a table's rows by one column. It is a value, so an edit of a copy leaves the original alone.
+type index[T any] struct {
+	column Column
+	// err is why the table's columns allow no such index. The other fields but column are then unset.
+	err       error
+	valueType *valueType
+	// observed is what a cell's JSON has shown an otherType to be, such as a domain over integer.
+	observed *valueType
+	// root is keyed by a row's value and then by its key. NULL has no entry.
+	root *tree[*entry[T]]
+}
+
+// indexedColumn fails if the schema has no such column, or none that can have an index.
+func indexedColumn(schema Signal, name string) (Column, error) {
+	at := slices.IndexFunc(schema.Columns, func(column Column) bool { return column.Name == name })
+	if at < 0 {
+		return Column{Name: name}, fmt.Errorf("%w: %s has no column %q for its index", ErrInvalid, schema.Table, name)
+	}
+	column := schema.Columns[at]
+	if typeOf(column) == nestedType {
+		return column, fmt.Errorf("%w: column %q (%s) of %s cannot have an index, since it is an array or JSON",
+			ErrInvalid, name, column.Type, schema.Table)
+	}
+	return column, nil
+}
+
+func checkIndexes(schema Signal) error {
+	for _, name := range schema.Indexes {
+		if _, err := indexedColumn(schema, name); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func newIndex[T any](schema Signal, name string) index[T] {
+	column, err := indexedColumn(schema, name)
+	if err != nil {
+		return index[T]{column: column, err: err}
+	}
+	return index[T]{column: column, valueType: typeOf(column)}
+}
+
+// prefix is how the entries for a value start. Those of an otherType lie beside its other spellings.
+func (x index[T]) prefix(text string) (string, bool) {
+	normal, isValue := x.valueType.normalize(text)
+	if x.valueType == otherType {
+		return join([]string{fold(normal), normal}), isValue
+	}
+	return normal + "\x00", isValue
+}
+
+func (x index[T]) entryKey(cell json.RawMessage, rowKey string) (string, bool) {
+	text := string(cell)
+	if x.err != nil || text == "" || text == "null" || (text[0] == '"' && json.Unmarshal(cell, &text) != nil) {
+		return "", false
+	}
+	prefix, isValue := x.prefix(text)
+	return prefix + rowKey, isValue
+}
+
+func (x *index[T]) add(cell json.RawMessage, row *entry[T]) {
+	key, hasEntry := x.entryKey(cell, row.key)
+	if !hasEntry {
+		return
+	}
+	x.root = x.root.with(key, row)
+	if x.valueType != otherType || x.observed == nestedType {
+		return
+	}
+	switch cell[0] {
+	case '"':
+	case 't', 'f':
+		x.observed = booleanType
+	case '[', '{':
+		x.observed = nestedType
+	default:
+		x.observed = numericType
+	}
+}
+
+func (x *index[T]) remove(cell json.RawMessage, row *entry[T]) {
+	if key, hasEntry := x.entryKey(cell, row.key); hasEntry {
+		x.root = x.root.without(key)
+	}
+}
+
+// find gives the rows in the order of their keys' text.
+func (x index[T]) find(value string) ([]*entry[T], error) {
+	if x.err != nil {
+		return nil, x.err
+	}
+	refuse := func(expected string) error {
+		return fmt.Errorf("%w: %.160q does not fit column %q (%s): expected %s", ErrInvalid, value, x.column.Name, x.column.Type, expected)
+	}
+	if x.observed != nil {
+		normal, isValue := x.observed.normalize(value)
+		if !isValue {
+			return nil, refuse(x.observed.expected)
+		}
+		rows := x.under(fold(normal) + "\x00")
+		slices.SortFunc(rows, func(a, b *entry[T]) int { return strings.Compare(a.key, b.key) })
+		return rows, nil
+	}
+	prefix, isValue := x.prefix(value)
+	if !isValue {
+		return nil, refuse(x.valueType.expected)
+	}
+	rows := x.under(prefix)
+	if len(rows) == 0 && x.valueType == otherType && len(x.under(fold(value)+"\x00")) > 0 {
+		return nil, refuse("the spelling that the rows have, since the type may or may not take this one as equal")
+	}
+	return rows, nil
+}
+
+func (x index[T]) under(prefix string) []*entry[T] {
+	return slices.Collect(func(yield func(*entry[T]) bool) { x.root.walk(prefix, yield) })
+}
