@@ -14,6 +14,8 @@ paths:
       description: >-
         Act on your copy only at a progress line. If the stream breaks, forget what came after the last
         one, and resume with its cursor. It ends cleanly only at `until`.
+        A row that comes to meet the conditions is an insert, and one that ceases to is a delete.
+        An alter of a column that a parameter names is a resync, and then an error if the column has gone.
       parameters:
         - name: table
           in: query
@@ -23,6 +25,9 @@ paths:
         - $ref: "#/components/parameters/from"
         - $ref: "#/components/parameters/to"
         - $ref: "#/components/parameters/prefix"
+        - $ref: "#/components/parameters/where"
+        - $ref: "#/components/parameters/where-null"
+        - $ref: "#/components/parameters/columns"
         - $ref: "#/components/parameters/text"
         - name: patch
           in: query
@@ -34,7 +39,7 @@ paths:
           schema: { type: boolean, default: false }
         - name: after
           in: query
-          description: The cursor of a progress line.
+          description: The cursor of a progress line. One that was given under other conditions or columns leads to a resync.
           schema: { type: string }
         - name: since
           in: query
@@ -71,6 +76,9 @@ paths:
               type: object
               properties:
                 table: { type: array, items: { type: string }, maxItems: 1024 }
+                where: { $ref: "#/components/schemas/Texts" }
+                where-null: { $ref: "#/components/schemas/Texts" }
+                columns: { $ref: "#/components/schemas/Texts" }
               additionalProperties: { type: string }
       responses:
         "200":
@@ -89,12 +97,17 @@ paths:
         - $ref: "#/components/parameters/from"
         - $ref: "#/components/parameters/to"
         - $ref: "#/components/parameters/prefix"
+        - $ref: "#/components/parameters/where"
+        - $ref: "#/components/parameters/where-null"
+        - $ref: "#/components/parameters/columns"
         - $ref: "#/components/parameters/text"
         - $ref: "#/components/parameters/fresh"
         - $ref: "#/components/parameters/timeout"
       responses:
         "200":
-          description: One row on each line.
+          description: >-
+            One row on each line. If no index served the conditions, the header `Watchd-Missing-Index` has the
+            column, percent-encoded, on which `watchd index add` would help.
           headers: { Watchd-Version: { $ref: "#/components/headers/Version" } }
           content: { application/x-ndjson: { schema: { $ref: "#/components/schemas/Row" } } }
         default: { $ref: "#/components/responses/Error" }
@@ -102,7 +115,8 @@ paths:
     get:
       operationId: get
       summary: One row
-      description: If there is none, the error's code is `no_row`, and it has the version's header too.
+      description: >-
+        If there is none that meets the conditions, the error's code is `no_row`, and it has the version's header too.
       parameters:
         - $ref: "#/components/parameters/table"
         - name: key
@@ -110,6 +124,9 @@ paths:
           required: true
           description: One value, or a JSON array with a value for each key column.
           schema: { type: string }
+        - $ref: "#/components/parameters/where"
+        - $ref: "#/components/parameters/where-null"
+        - $ref: "#/components/parameters/columns"
         - $ref: "#/components/parameters/text"
         - $ref: "#/components/parameters/fresh"
         - $ref: "#/components/parameters/timeout"
@@ -131,6 +148,9 @@ paths:
           required: true
           description: As for one row, and repeated for each.
           schema: { type: array, items: { type: string }, minItems: 1, maxItems: 1000 }
+        - $ref: "#/components/parameters/where"
+        - $ref: "#/components/parameters/where-null"
+        - $ref: "#/components/parameters/columns"
         - $ref: "#/components/parameters/text"
         - $ref: "#/components/parameters/fresh"
         - $ref: "#/components/parameters/timeout"
@@ -148,6 +168,9 @@ paths:
               type: object
               properties:
                 key: { type: array, items: { type: string }, maxItems: 1000 }
+                where: { $ref: "#/components/schemas/Texts" }
+                where-null: { $ref: "#/components/schemas/Texts" }
+                columns: { $ref: "#/components/schemas/Texts" }
               additionalProperties: { type: string }
       responses:
         "200": { $ref: "#/components/responses/Rows" }
@@ -217,8 +240,32 @@ components:
     prefix:
       name: prefix
       in: query
-      description: Only keys whose leading columns have these values.
+      description: >-
+        Only keys whose leading columns have these values. Those columns must have the same names in every table.
       schema: { type: string }
+    where:
+      name: where
+      in: query
+      description: >-
+        Only rows with `COLUMN=VALUE`. Conditions on different columns must all hold, and those on one column are
+        alternatives. All that follows the `=` is the value, which compares as a key does. A column is its exact
+        name, or is in SQL's double quotes. `TABLE.COLUMN` means one table's, and a plain name every table's.
+        Each table takes conditions on 32 columns, with 1,000 values and 128 KiB in all.
+      schema: { $ref: "#/components/schemas/Texts" }
+      example: [tenant_id=42, users.role=admin]
+    where-null:
+      name: where-null
+      in: query
+      description: Only rows in which this column is NULL, or has a value that `where` gives it. It is named as in `where`.
+      schema: { $ref: "#/components/schemas/Texts" }
+    columns:
+      name: columns
+      in: query
+      description: >-
+        Only these columns, and the key's. Each item is a list with commas, of columns named as in `where`.
+        A table of which no column is named keeps them all.
+      schema: { $ref: "#/components/schemas/Texts" }
+      example: ["email,name"]
     text:
       name: text
       in: query
@@ -249,7 +296,7 @@ components:
       schema: { $ref: "#/components/schemas/Version" }
   responses:
     Rows:
-      description: For each key in its order, the row, or null if there is none.
+      description: For each key in its order, the row, or null if there is none that meets the conditions.
       headers: { Watchd-Version: { $ref: "#/components/headers/Version" } }
       content:
         application/json:
