@@ -8,6 +8,11 @@ source:
   # Empty is watchd_ and the database's name. Two clusters on one database need two names.
   slot: ""
 
+# Indexes for reads by a column, such as [{table: users, column: email}]. The table is spelled as in
+# SQL, and the column exactly as the table has it. A node adds them when it starts, and never drops
+# one: `watchd index drop` does that.
+indexes: []
+
 # Built from deploy/Dockerfile.
 image:
   repository: watchd
@@ -37,6 +42,8 @@ auth:
     #   read: [plans, {table: grants, prefix: {tenant_id: "42"}}]
     #   groups: [billing]
     #   streams: 100
+    # support:
+    #   read: [{table: users, where: {tenant_id: ["42", "43"]}, columns: [id, name]}]
   # Instead, your own Secret with the whole file, under the key tokens.toml.
   existingSecret: ""
 

@@ -62,6 +62,8 @@ class ChartTest(unittest.TestCase):
             '"Price ""List"',
             " Büro . _a$1 ",
             {"table": "grants", "prefix": {"tenant id": "4<2"}},
+            {"table": "users", "where": {"a": 42, "b": True, "c": ["x", 2**53 - 1]}},
+            {"table": "users", "columns": ["id", "name"]},
         ]
         made = {"read": reads, "groups": ["billing"], "streams": 2_000_000}
         brought = {"monitor": True, "sha256": "ab" * 32}
@@ -69,6 +71,8 @@ class ChartTest(unittest.TestCase):
         manifests = render({"auth": {"tokens": tokens}})
         self.assertEqual(secrets_spec(manifests)["tokens"], {"made": made, "brought": brought})
         self.assertIsInstance(secrets_spec(manifests)["tokens"]["made"]["streams"], int)
+        where = secrets_spec(manifests)["tokens"]["made"]["read"][4]["where"]
+        self.assertIsInstance(where["c"][1], int)
         self.assertEqual(
             json.loads(field(manifests["Role/watchd-secrets"], "resourceNames")),
             ["watchd-ca", "watchd-tls", "watchd-tokens", "watchd-token-made"],
@@ -83,6 +87,15 @@ class ChartTest(unittest.TestCase):
             name = f"StatefulSet/watchd-{role}"
             old, new = (field(each[name], "checksum/settings") for each in [before, after])
             self.assertEqual(old != new, restarts)
+
+    def test_indexes_reach_the_nodes_with_their_names_as_text(self) -> None:
+        indexes = [{"table": "users", "column": "007"}, {"table": 's."A=b"', "column": ' x."<\\'}]
+        before, after = render({}), render({"indexes": indexes})
+        self.assertNotIn("index", settings(before, "node"))
+        self.assertEqual(settings(after, "node")["index"], ['users="007"', 's."A=b"=" x.""<\\"'])
+        for role, restarts in [("node", True), ("coordinator", False)]:
+            name = f"StatefulSet/watchd-{role}"
+            self.assertEqual(before[name] != after[name], restarts)
 
     def test_every_rendering_is_the_same_and_holds_no_secret(self) -> None:
         values = {"authz": {"enabled": True}, "monitoring": MONITORING}
@@ -157,6 +170,16 @@ class ChartTest(unittest.TestCase):
             ("only one", {"tls": {"existingSecret": "own", "issuerRef": {"name": "ca"}}}),
             ("raed", token({"raed": ["plans"]})),
             ("prefix", token({"read": [{"table": "plans"}]})),
+            *(
+                ("where", token({"read": [{"table": "plans", "where": where}]}))
+                for where in [{}, {"a": []}, {"a": 1.5}, {"a": [None]}, {"a": 2**53 + 1}]
+            ),
+            ("columns", token({"read": [{"table": "plans", "columns": []}]})),
+            ("column", {"indexes": [{"table": "users"}]}),
+            ("column", {"indexes": [{"table": "users", "column": 7}]}),
+            ("indexes: `a b` is not", {"indexes": [{"table": "a b", "column": "c"}]}),
+            ("watchd index add", {"indexes": [{"table": "users", "column": "a,b"}]}),
+            ("node.settings.index", {"node": {"settings": {"index": ["users=email"]}}}),
             ("app", token({"streams": 5})),
             ("sha256", token({"admin": True, "sha256": "hunter2"})),
             ("empty secret", token({"admin": True, "sha256": hashlib.sha256().hexdigest()})),

@@ -110,21 +110,35 @@ labels:
   {{- end -}}
   {{- range $grants.read -}}
     {{- if kindIs "map" . -}}
-      {{- include "watchd.checkTable" (list $name .table) -}}
+      {{- include "watchd.checkTable" (list (printf "auth.tokens.%s.read" $name) .table) -}}
     {{- else if ne . "*" -}}
-      {{- include "watchd.checkTable" (list $name .) -}}
+      {{- include "watchd.checkTable" (list (printf "auth.tokens.%s.read" $name) .) -}}
     {{- end -}}
   {{- end -}}
 {{- end -}}
 {{ toJson $tokens }}
 {{- end }}
 
-{{/* Takes (list TOKEN TABLE), and fails where a member would. */}}
+{{/* Takes (list PATH TABLE), and fails where a member would. */}}
 {{- define "watchd.checkTable" -}}
 {{- $part := `\s*("([^"\x00]|"")+"|[A-Za-z_[:^ascii:]][\w$[:^ascii:]]*)\s*` -}}
 {{- if not (regexMatch (printf `^%s(\.%s)?$` $part $part) (last .)) -}}
-{{- fail (printf "auth.tokens.%s.read: `%s` is not a table name: spell it as in SQL, such as plans, billing.plans or '\"Price List\"'" (first .) (last .)) -}}
+{{- fail (printf "%s: `%s` is not a table name: spell it as in SQL, such as plans, billing.plans or '\"Price List\"'" (first .) (last .)) -}}
 {{- end -}}
+{{- end }}
+
+{{/* The nodes' setting `index`, as a JSON array. */}}
+{{- define "watchd.indexes" -}}
+{{- $indexes := list -}}
+{{- range .Values.indexes -}}
+  {{- include "watchd.checkTable" (list "indexes" .table) -}}
+  {{- /* A node cuts the setting at each comma and at the last =, even between quotes. */ -}}
+  {{- if or (contains "," .table) (regexMatch "[,=]" .column) -}}
+    {{- fail (printf "indexes: a node's settings cannot name column `%s` of `%s`, because of a comma or an =: use `watchd index add`" .column .table) -}}
+  {{- end -}}
+  {{- $indexes = append $indexes (printf `%s="%s"` .table (replace `"` `""` .column)) -}}
+{{- end -}}
+{{ toJson $indexes }}
 {{- end }}
 
 {{/* What `watchd chart-secrets` is to make, as JSON. */}}
@@ -186,10 +200,11 @@ labels:
   {{- $_ := set $own "postgres" (printf "file:/etc/watchd/source/%s" $.Values.source.key) -}}
   {{- $_ := set $own "publication" $.Values.source.publication -}}
   {{- with $.Values.source.slot }}{{ $_ := set $own "slot" . }}{{ end -}}
+  {{- with include "watchd.indexes" $ | fromJsonArray }}{{ $_ := set $own "index" . }}{{ end -}}
   {{- $_ := set $own "stop-timeout" (printf "%ds" (int $.Values.node.stopTimeoutSeconds)) -}}
 {{- end -}}
 {{- $settings := (get $.Values (last .)).settings | default dict -}}
-{{- $reserved := concat (keys $own) (list "slot" "peers" "coordinators" "advertise" "name" "zone" "tls-cert" "tls-key" "tls-ca") -}}
+{{- $reserved := concat (keys $own) (list "slot" "index" "peers" "coordinators" "advertise" "name" "zone" "tls-cert" "tls-key" "tls-ca") -}}
 {{- $component := last . -}}
 {{- $known := get (dict
       "coordinator" "lease renew-interval drift-margin copies replace-after range-size range-rate range-rest"
