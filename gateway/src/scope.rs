@@ -64,7 +64,7 @@ pub fn column_in(
     table: &TableName,
     tables: &[TableName],
 ) -> Result<Option<String>, String> {
-    let qualified = marks(name, '.').find_map(|at| {
+    let qualified = Vec::from_iter(marks(name, '.')).into_iter().rev().find_map(|at| {
         let owner = name[..at].parse().ok().filter(|owner| tables.contains(owner))?;
         Some((owner, &name[at + 1..]))
     });

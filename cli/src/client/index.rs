@@ -69,7 +69,10 @@ impl Column {
         let Self { table, column, connection } = self;
         let client = connection.connect().await?;
         ensure!(
-            indexes(&client, &connection).await?.get(&table).is_some_and(|it| it.contains_key(&column)),
+            indexes(&client, &connection)
+                .await?
+                .get(&table)
+                .is_some_and(|it| it.contains_key(&column)),
             "{table} has no index on {column:?}: see `watchd index list`"
         );
         let index = pb::TableColumn { table: table.to_string(), column };

@@ -15,7 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use watchd_coordinator::Policy;
-use watchd_gateway::scope::parse_column;
+use watchd_gateway::scope::{parse_column, split_condition};
 use watchd_net::cluster::Link;
 use watchd_net::server::Security;
 use watchd_node::Retention;
@@ -188,7 +188,7 @@ fn parse_key_index(text: &str) -> anyhow::Result<(TableName, String)> {
 
 fn parse_index(text: &str) -> anyhow::Result<(TableName, String)> {
     let (table, column) =
-        text.rsplit_once('=').context("expected TABLE=COLUMN, such as users=email")?;
+        split_condition(text).ok().context("expected TABLE=COLUMN, such as users=email")?;
     Ok((table.parse()?, parse_column(column).map_err(anyhow::Error::msg)?))
 }
 

@@ -137,3 +137,18 @@ fn canonical_float(text: &str) -> Option<&str> {
         _ => text,
     })
 }
+
+/// For a float column: the value as PostgreSQL prints it, which is how rows have it.
+pub(super) fn printed_float(column: &pb::Column, text: &str) -> Option<String> {
+    let value: f64 = text.parse().ok().filter(|_| column.key_kind() == pb::Kind::Float)?;
+    let scientific = format!("{value:e}");
+    let (digits, exponent) = scientific.split_once('e')?;
+    let exponent: i32 = exponent.parse().ok()?;
+    let is_plain = match (exponent, &*column.type_name) {
+        (-4..6, _) | (6..15, "double precision") => true,
+        // A domain, which may be over either type.
+        (6..15, name) if name != "real" => return None,
+        _ => false,
+    };
+    Some(if is_plain { value.to_string() } else { format!("{digits}e{exponent:+03}") })
+}

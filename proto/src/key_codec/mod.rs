@@ -62,6 +62,10 @@ impl pb::Column {
     pub fn encode(&self, text: &str) -> Result<Key, KeyError> {
         let mut key = Vec::new();
         write(("column", self), text.as_bytes(), &mut key)?;
+        if let Some(printed) = column::printed_float(self, text) {
+            key.clear();
+            write(("column", self), printed.as_bytes(), &mut key)?;
+        }
         Ok(key.into())
     }
 }

@@ -233,3 +233,20 @@ fn errors_say_what_the_key_is() {
     let message = codec.whole(&["1"]).unwrap_err().to_string();
     assert!(message.contains("(id bigint, path integer[])") && message.contains("JSON array"));
 }
+
+#[test]
+fn a_condition_finds_a_float_by_any_spelling() {
+    for (type_name, typed, printed) in [
+        ("double precision", "1e20", "1e+20"),
+        ("double precision", "1.5E3", "1500"),
+        ("double precision", "1e6", "1000000"),
+        ("double precision", "-.000012", "-1.2e-05"),
+        ("real", "1000000", "1e+06"),
+        ("real", "+00.10", "0.1"),
+    ] {
+        let kind = pb::Kind::Float;
+        let column =
+            pb::Column { type_name: type_name.into(), kind: kind.into(), ..Default::default() };
+        assert_eq!(column.encode(typed), KeyCodec::of_kinds(&[kind]).whole(&[printed]), "{typed}");
+    }
+}
