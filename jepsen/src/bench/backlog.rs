@@ -12,10 +12,16 @@ use super::items::{self, Item, Tally};
 use super::peers::debezium::{self, Debezium};
 use super::peers::subscription::Subscriber;
 use super::rig::{self, PausedWalsender, Rig, caught_up, seconds_until, transactions};
+use super::users;
 use crate::Process;
 
 const CHANGES: u64 = 1_000_000;
+/// Those of transaction `i`. They begin at 2.
+const IDS: &str = "i * 10 + 2, i * 10 + 11";
 const TAIL_BYTES: u64 = 4096;
+const TENANTS: u64 = 1000;
+/// A prime, so that the rows that are looked up have every place in a transaction.
+const LOOKUP_STEP: usize = 997;
 
 fn has_printed(command: &Process, text: &str) -> anyhow::Result<bool> {
     let mut output = File::open(command.log_path())?;
@@ -37,10 +43,9 @@ fn tally_of_lines(command: &Process) -> anyhow::Result<Tally> {
     Ok(tally)
 }
 
-/// Inserts the ids from 2 on.
-async fn write(source: &Client, changes: u64) -> anyhow::Result<()> {
-    let insert = items::insert("t", "i * 10 + 2, i * 10 + 11");
-    source.batch_execute(&transactions(changes / 10, &insert)).await?;
+/// `insert` is of the rows in [`IDS`].
+async fn write(source: &Client, changes: u64, insert: &str) -> anyhow::Result<()> {
+    source.batch_execute(&transactions(changes / 10, insert)).await?;
     Ok(source.batch_execute("CHECKPOINT").await?)
 }
 
@@ -63,7 +68,7 @@ async fn round(rig: &Rig, changes: u64) -> anyhow::Result<[f64; 3]> {
     let peer_dam = PausedWalsender::new(&source, "peer").await?;
     let sdk_dam = PausedWalsender::new(&source, &for_sdk.slot).await?;
     let command_dam = PausedWalsender::new(&source, &for_command.slot).await?;
-    write(&source, changes).await?;
+    write(&source, changes, &items::insert("t", IDS)).await?;
 
     let began = Instant::now();
     drop(sdk_dam);
@@ -111,7 +116,7 @@ async fn round_with_debezium(rig: &Rig, changes: u64) -> anyhow::Result<[f64; 2]
 
     let peer_dam = PausedWalsender::new(&source, debezium::SLOT).await?;
     let dam = PausedWalsender::new(&source, &cluster.slot).await?;
-    write(&source, changes).await?;
+    write(&source, changes, &items::insert("t", IDS)).await?;
 
     let began = Instant::now();
     drop(dam);
@@ -134,6 +139,59 @@ pub async fn compare_with_debezium(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     for _ in 0..rig.rounds {
         let [ours, theirs] = round_with_debezium(rig, changes).await?;
         figure.add_pair(changes as f64 / ours, changes as f64 / theirs);
+    }
+    Ok(vec![figure])
+}
+
+/// The seconds that the SDK takes with an index on the nodes, and with none.
+async fn round_with_index(
+    rig: &Rig,
+    changes: u64,
+    is_indexed_first: bool,
+) -> anyhow::Result<[f64; 2]> {
+    let (postgres, source) = rig::postgres(&users::published(1, TENANTS)).await?;
+    let mut sides = Vec::new();
+    for is_indexed in [is_indexed_first, !is_indexed_first] {
+        let cluster = rig.cluster(&postgres, (1, 1)).await?;
+        if is_indexed {
+            cluster.succeed(&["index", "add", "users", "email"]).await?;
+        }
+        let watch = caught_up(cluster.client().await?.watch(["users"])?).await?;
+        sides.push((is_indexed, cluster, watch));
+    }
+    let mut dams = Vec::new();
+    for (_, cluster, _) in &sides {
+        dams.push(PausedWalsender::new(&source, &cluster.slot).await?);
+    }
+    write(&source, changes, &users::insert(IDS, TENANTS)).await?;
+    let written = Tally::of(&source, "users WHERE id > 1").await?;
+
+    let mut seconds = [0.0; 2];
+    for ((is_indexed, cluster, mut watch), dam) in sides.into_iter().zip(dams) {
+        let began = Instant::now();
+        drop(dam);
+        let received = Tally::of_inserts(&mut watch, changes).await?;
+        seconds[usize::from(!is_indexed)] = began.elapsed().as_secs_f64();
+        received.check(written, "the SDK")?;
+        if is_indexed {
+            let client = cluster.client().await?;
+            // The newest first, since an index that lagged would lack it.
+            for id in (1..=changes + 1).rev().step_by(LOOKUP_STEP) {
+                users::find_by_email(&client, id).await?;
+            }
+        }
+    }
+    Ok(seconds)
+}
+
+pub async fn compare_with_index(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
+    let changes = rig.scaled(CHANGES);
+    let mut figure = Figure::new("Backlog to an SDK consumer, with one index", "µs a change")
+        .against("with none", Aim::at_most(1.33));
+    for round in 0..rig.rounds {
+        let seconds = round_with_index(rig, changes, round.is_multiple_of(2)).await?;
+        let [indexed, plain] = seconds.map(|time| time * 1e6 / changes as f64);
+        figure.add_pair(indexed, plain);
     }
     Ok(vec![figure])
 }

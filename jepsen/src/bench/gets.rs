@@ -22,21 +22,26 @@ const SECONDS: u64 = 2;
 const CHECKED_SHARE: u64 = 8;
 
 #[derive(Clone, Copy)]
-struct Load {
+pub struct Load {
     nodes: usize,
-    connections: usize,
+    pub connections: usize,
     fresh: &'static str,
     commits_per_second: u32,
 }
 
-const CACHED: Load = Load { nodes: 1, connections: 8, fresh: "any", commits_per_second: 10 };
+pub const CACHED: Load = Load { nodes: 1, connections: 8, fresh: "any", commits_per_second: 10 };
+
+pub trait ReadRow {
+    /// Gives the row's `n`.
+    async fn read(&mut self, id: u64) -> anyhow::Result<u64>;
+}
 
 enum Reader {
     Http(Connection, &'static str),
     Sql(Client, Statement),
 }
 
-impl Reader {
+impl ReadRow for Reader {
     async fn read(&mut self, id: u64) -> anyhow::Result<u64> {
         Ok(match self {
             Self::Http(connection, fresh) => {
@@ -52,10 +57,10 @@ impl Reader {
 }
 
 /// The servers' microseconds for each read. Both sides are charged for PostgreSQL, and so for the writer.
-async fn micros_per_read(
+pub async fn micros_per_read<R: ReadRow>(
     (rows, time): (u64, Duration),
     (postgres, cluster): (&ScratchPostgres, Option<&Watchd<'_>>),
-    readers: Vec<Reader>,
+    readers: Vec<R>,
     load: Load,
 ) -> anyhow::Result<f64> {
     let writer = Writer::start(postgres.client().await?, load.commits_per_second);
@@ -66,7 +71,7 @@ async fn micros_per_read(
     let before = spent().await?;
     let began = Instant::now();
     let committed = &writer.committed;
-    let read_all = |mut reader: Reader| async move {
+    let read_all = |mut reader: R| async move {
         let mut reads = 0u64;
         while began.elapsed() < time {
             if load.fresh == "linearizable" && reads.is_multiple_of(CHECKED_SHARE) {

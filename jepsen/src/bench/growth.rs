@@ -1,5 +1,7 @@
 //! A node's processor time for each unit of work, at one size and at ten times that.
 
+use std::collections::BTreeSet;
+
 use anyhow::ensure;
 use watchd_net::cluster::operate;
 use watchd_proto::pb;
@@ -27,15 +29,31 @@ const BASE: Shape = Shape { tables: 10, ranges: 1, bystanders: 0 };
 
 /// Cuts the ids below `keys` into ranges, each with a replica of its own, as a seed would leave them.
 pub async fn cut(cluster: &Watchd<'_>, table: &str, keys: u64, ranges: u64) -> anyhow::Result<()> {
+    let count = split(cluster, table, keys, ranges).await?;
+    ensure!(count as u64 == ranges, "{table} has {count} ranges");
+    Ok(())
+}
+
+/// Says how many ranges there are then. A large table has more, since it is also split by size.
+async fn split(cluster: &Watchd<'_>, table: &str, keys: u64, ranges: u64) -> anyhow::Result<usize> {
     for range in 1..ranges {
         cluster.succeed(&["range", "split", table, &(keys * range / ranges).to_string()]).await?;
     }
     let client = cluster.client().await?;
     let ids = Vec::from_iter(client.table(table).await?.1.ranges.values().map(|range| range.id.0));
-    ensure!(ids.len() as u64 == ranges, "{table} has {} ranges", ids.len());
+    let count = ids.len();
     let repair = Operation::Repair(pb::Repair { ranges: ids });
     seconds_until(async || Ok(operate(client.link(), repair.clone()).await?.is_none())).await?;
-    cluster.settled().await.map(drop)
+    cluster.settled().await.map(|_| count)
+}
+
+/// Cuts the ids below `keys` into ranges that several nodes own.
+pub async fn spread(cluster: &Watchd<'_>, table: &str, keys: u64) -> anyhow::Result<()> {
+    split(cluster, table, keys, cluster.nodes.len() as u64).await?;
+    let ranges = cluster.client().await?.table(table).await?.1.ranges;
+    let owners = BTreeSet::from_iter(ranges.values().map(|range| range.replicas.first()));
+    ensure!(owners.len() > 1, "one node owns all of {table}");
+    Ok(())
 }
 
 /// Inserts the ids below `changes`, ten a transaction and far apart, into tables `t0` and on.

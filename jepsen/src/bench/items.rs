@@ -10,6 +10,9 @@ use watchd_sdk::{Change, Signal, Watch};
 
 use super::rig::TIME_MAX;
 
+/// A row's columns, given its `id`. Each row has 96 bytes of hex digits.
+pub const VALUES: &str = "id, id % 1000, encode(sha384(int8send(id)), 'hex')";
+
 #[derive(Deserialize)]
 pub struct Item {
     pub id: u64,
@@ -21,12 +24,9 @@ pub fn create(table: &str) -> String {
     format!("CREATE TABLE {table} (id bigint PRIMARY KEY, n int, pad text)")
 }
 
-/// Each row has 96 bytes of hex digits. The arguments are those of `generate_series`.
+/// The arguments are those of `generate_series`.
 pub fn insert(table: &str, series: impl Display) -> String {
-    format!(
-        "INSERT INTO {table} SELECT id, id % 1000, \
-         encode(sha384(int8send(id)), 'hex') FROM generate_series({series}) id"
-    )
+    format!("INSERT INTO {table} SELECT {VALUES} FROM generate_series({series}) id")
 }
 
 /// Table `t` with the ids from 1 to `rows`, published.

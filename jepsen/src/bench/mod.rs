@@ -17,6 +17,7 @@ mod handoff;
 mod http;
 mod isolation;
 mod items;
+mod lookups;
 mod many_tables;
 mod migration;
 mod partitions;
@@ -28,7 +29,9 @@ mod rig;
 mod seed;
 mod source;
 mod sync;
+mod tenant_watches;
 mod usage;
+mod users;
 mod watchers;
 
 use std::path::Path;
@@ -78,6 +81,12 @@ pub enum Benchmark {
     Gets,
     /// A node's time for HTTP watches of keys that are not written
     QuietWatches,
+    /// A lookup by an indexed column, against a get by key
+    Lookups,
+    /// A change beside 10,000 watches of other tenants, against 1,000
+    TenantWatches,
+    /// A backlog of changes to a table with one index, against none
+    IndexedBacklog,
     /// A linearizable get beside a table of 1,000 partitions, against one partition
     Partitions,
     /// The time that a range has no owner, against a Raft commit and the lease
@@ -121,6 +130,9 @@ impl Benchmark {
             Self::Reads => reads::compare(rig).await,
             Self::Gets => gets::compare(rig).await,
             Self::QuietWatches => quiet_watches::measure(rig).await,
+            Self::Lookups => lookups::compare(rig).await,
+            Self::TenantWatches => tenant_watches::compare(rig).await,
+            Self::IndexedBacklog => backlog::compare_with_index(rig).await,
             Self::Partitions => partitions::compare(rig).await,
             Self::Handoff => handoff::compare(rig).await,
             Self::Growth => growth::compare(rig).await,

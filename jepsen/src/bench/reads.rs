@@ -56,7 +56,7 @@ impl Writer {
 }
 
 /// Reads a second, one after another. `read` gives a row's `n`.
-async fn rate_of_one(
+pub async fn rate_of_one(
     (rows, time): (u64, Duration),
     mut read: impl AsyncFnMut(u64) -> anyhow::Result<u64>,
 ) -> anyhow::Result<f64> {

@@ -110,11 +110,19 @@ pub async fn idle_watches(
     table: &str,
     keys: Range<u64>,
 ) -> anyhow::Result<JoinSet<anyhow::Result<Tally>>> {
+    idle_watches_of(cluster, keys, |key| Selection::table(table).prefix(key)).await
+}
+
+/// The same with any selection for each of `keys`. A watch ends after its first insert.
+pub async fn idle_watches_of(
+    cluster: &Watchd<'_>,
+    keys: Range<u64>,
+    select: impl Fn(u64) -> Selection,
+) -> anyhow::Result<JoinSet<anyhow::Result<Tally>>> {
     let mut readers = JoinSet::new();
     for first in keys.clone().step_by(WATCHES_PER_CONNECTION as usize) {
         let client = cluster.client().await?;
-        let open =
-            async |key: u64| caught_up(client.watch([Selection::table(table).prefix(key)])?).await;
+        let open = async |key: u64| caught_up(client.watch([select(key)])?).await;
         let keys = first..keys.end.min(first + WATCHES_PER_CONNECTION);
         let watches: Vec<Watch> = try_join_all(keys.map(open)).await?;
         for mut watch in watches {
