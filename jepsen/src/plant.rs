@@ -51,6 +51,8 @@ pub enum Plant {
     PastSwitchPoint,
     /// A node is told that it has a large transaction when it has only the first part
     PartialTransaction,
+    /// A node sends no delete when an update takes a row out of a selection
+    KeptRow,
 }
 
 impl Plant {
@@ -86,6 +88,7 @@ impl Plant {
             Plant::IgnoredRewrite => (Bug::IgnoredRewrite, "Honest"),
             Plant::MissedDifference => (Bug::MissedDifference, "Consistent"),
             Plant::PartialTransaction => (Bug::PartialTransaction, "Complete"),
+            Plant::KeptRow => (Bug::KeptRow, "Consistent"),
             Plant::PastSwitchPoint => (Bug::PastSwitchPoint, "Ordered"),
         }
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use crate::pb::Reason;
 use crate::{
     BatchBuilder, ColumnReader, Frame, Header, Key, KeyError, KeyRange, Layout, Op, Shape, Value,
-    pb,
+    pb, planted,
 };
 
 #[derive(Debug, Default)]
@@ -192,6 +192,7 @@ impl Selector {
         let op = match (header.op, is_in) {
             (_, false) if old.is_none() => return Ok(()),
             (Op::Row | Op::Remove, false) => Op::Remove,
+            (Op::Update, false) if planted!(KeptRow) => return Ok(()),
             (_, false) => Op::Delete,
             (Op::Update, true) if old.is_none() => Op::Insert,
             (op, true) => op,

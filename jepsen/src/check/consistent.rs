@@ -1,15 +1,19 @@
 //! Consistent: a view equals the source at one version, and that version never falls.
 //!
 //! The same is checked of a cache's answers, and of the copy that a watch builds, at each progress.
+//! An answer for a tenant must have that tenant's rows, so a row that moves leaves one owner and
+//! reaches the other at the version of its commit.
 
 use super::segment::{Segment, segments};
 use super::{CheckResult, each_key, violated};
 use crate::history::caches::GroupLog;
 use crate::history::{
-    Change, History, Log, Op, Operation, Read, Seen, States, Tables, Value, rows_at,
+    Change, Commit, History, Log, Op, Operation, Read, Seen, States, Tables, Value, rows_at,
+    tenants,
 };
 
 const ROWS_SHOWN_MAX: usize = 4;
+const CHANGES_SHOWN_MAX: usize = 8;
 
 pub fn check(history: &History) -> CheckResult {
     let watches = history.watches.iter().map(|log| check_watch(history, log));
@@ -116,11 +120,29 @@ fn explain(history: &History, segment: &Segment, copy: &Tables) -> CheckResult {
     violated(summary, segment.shown_around([]).into_iter().chain(rows))
 }
 
+/// For each of the source's lineages, the changes to the rows that `key` stands for in `group`.
+fn commits_of_key(history: &History, group: &GroupLog, key: i64) -> Vec<Vec<Commit>> {
+    let of_key = |commit: &Commit| Commit {
+        lsn: commit.lsn,
+        changes: commit.changes.iter().copied().filter(|change| change.concerns(key)).collect(),
+    };
+    let of_branch = |commits: &[Commit]| {
+        if group.is_by_tenant {
+            tenants::commits_of(&history.tenant_changes, key)
+        } else {
+            commits.iter().map(of_key).collect()
+        }
+    };
+    history.branches().map(of_branch).collect()
+}
+
 fn check_key(history: &History, group: &GroupLog, key: i64) -> CheckResult {
-    let states = states(history, |change| change.concerns(key));
+    let branches = commits_of_key(history, group, key);
+    let states = Vec::from_iter(branches.iter().map(|commits| States::new(commits, |_| true)));
     let reads = || group.reads.iter().filter(|read| read.key == key);
     for read in reads() {
-        let states = &states[history.branch_of(read.version)];
+        let branch = history.branch_of(read.version);
+        let states = &states[branch];
         let (since, truth) = states.at(read.version.lsn);
         if read.digest != truth {
             let ended = states.end_of(read.digest).filter(|end| *end <= since);
@@ -130,9 +152,8 @@ fn check_key(history: &History, group: &GroupLog, key: i64) -> CheckResult {
                 }
                 None => ("an answer does not have the rows of its version", since),
             };
-            let commit = history.commits_of(read.version).iter().filter(|commit| commit.lsn == lsn);
-            let changes =
-                commit.flat_map(|commit| &commit.changes).filter(|change| change.concerns(key));
+            let commit = branches[branch].iter().filter(|commit| commit.lsn == lsn);
+            let changes = commit.flat_map(|commit| &commit.changes).take(CHANGES_SHOWN_MAX);
             let source = changes.map(|change| Operation::commit(lsn, change));
             return violated(summary, source.chain([read.shown()]));
         }

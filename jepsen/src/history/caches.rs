@@ -15,6 +15,9 @@ pub struct GroupLog {
     pub name: String,
     /// Those that they read.
     pub keys: Vec<i64>,
+    /// Each key is a tenant, and stands for all the rows that have it.
+    #[serde(default)]
+    pub is_by_tenant: bool,
     pub reads: Vec<CacheRead>,
     pub writes: Vec<StoreWrite>,
     pub slow_fills: usize,

@@ -6,6 +6,7 @@ mod clients;
 pub mod damage;
 pub mod sinks;
 mod source;
+pub mod tenants;
 
 use std::fmt;
 use std::ops::Range;
@@ -25,6 +26,7 @@ pub use self::source::{
     Acknowledged, Branch, Change, Commit, Digest, Op, States, Switch, Tables, Value, first_written,
     rows_at,
 };
+use self::tenants::TenantChange;
 
 /// Of a saved history.
 const FORMAT: u32 = 1;
@@ -55,6 +57,9 @@ pub struct History {
     pub oracle: Vec<Commit>,
     /// What the oracle was before each fork, oldest first.
     pub abandoned: Vec<Branch>,
+    /// All of the changes in `oracle`, if rows have a tenant.
+    #[serde(default)]
+    pub tenant_changes: Vec<TenantChange>,
     pub acknowledged: Vec<Acknowledged>,
     /// Where the source's WAL ended, many times a second.
     pub samples: Vec<(Duration, u64)>,

@@ -1,6 +1,6 @@
 //! Whether enough happened in a run for it to count as a pass.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use crate::check::CheckResult;
 use crate::check::segment::segments;
 use crate::history::access::AccessLog;
 use crate::history::caches::GroupLog;
+use crate::history::tenants::{self, Move};
 use crate::history::{ClientMode, History, Log, Loss, Seen};
 use crate::run::LARGE_ROWS;
 
@@ -17,6 +18,7 @@ const COMMITS_MIN: usize = 200;
 /// Events for a watch, and answers for a view or a group.
 const OBSERVATIONS_MIN: usize = 50;
 const OPENINGS_MIN: usize = 4;
+const MOVES_MIN: usize = 10;
 /// The commits that filled the tables, before anybody watched.
 const FILLING_COMMITS: usize = 3;
 
@@ -109,6 +111,10 @@ pub fn of(history: &History) -> Vec<Evidence> {
         ));
     }
     all.extend(history.groups.iter().flat_map(|group| of_group(group, history.aims_at_handoff)));
+    all.extend(history.groups.iter().filter(|group| group.is_by_tenant).map(|group| {
+        let what = format!("moves of a row between two owners in {}", group.name);
+        needs(MOVES_MIN, what, observed_moves(history, group))
+    }));
     if !history.groups.is_empty() {
         all.push(needs(1, "slow fills", history.groups.iter().map(|group| group.slow_fills).sum()));
     }
@@ -118,6 +124,24 @@ pub fn of(history: &History) -> Vec<Evidence> {
             .map(|notified| needs(1, "stale answers of the contrast", notified.stale)),
     );
     all
+}
+
+/// Moves for which one process answered for the old tenant before and after, and another for the new.
+fn observed_moves(history: &History, group: &GroupLog) -> usize {
+    let mut by_tenant = BTreeMap::<_, Vec<_>>::new();
+    for read in group.reads.iter().filter(|read| read.epoch.is_some()) {
+        by_tenant.entry(read.key).or_default().push(read);
+    }
+    let owners = |tenant: i64, lsns: &Range<u64>| {
+        let reads = by_tenant.get(&tenant).into_iter().flatten();
+        let reads = reads.filter(|read| lsns.contains(&read.version.lsn));
+        BTreeSet::from_iter(reads.map(|read| read.process))
+    };
+    let was_observed = |Move { from, to, before, after }: &Move| {
+        let losers = &owners(*from, before) & &owners(*from, after);
+        owners(*to, after).iter().any(|gainer| losers.iter().any(|loser| loser != gainer))
+    };
+    tenants::moves(&history.tenant_changes).into_iter().filter(was_observed).count()
 }
 
 fn free_crossings(history: &History) -> usize {

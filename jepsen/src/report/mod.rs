@@ -1,7 +1,7 @@
 //! The verdict on a history, for a terminal and as a page.
 
 mod charts;
-mod evidence;
+pub(crate) mod evidence;
 mod figures;
 mod page;
 

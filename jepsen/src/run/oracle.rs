@@ -9,9 +9,10 @@ use anyhow::{Context, ensure};
 use tokio_postgres::Client;
 
 use super::outbox::OUTBOX;
-use super::workload::TABLES;
+use super::workload::{TABLES, TENANT_COLUMN};
 use crate::POLL;
 use crate::history::sinks::OutboxInsert;
+use crate::history::tenants::TenantChange;
 use crate::history::{Change, Commit, Op, Tables, Value, rows_at};
 
 /// One line of `test_decoding`, and its LSN.
@@ -80,6 +81,38 @@ pub async fn read(
         "the oracle disagrees with SELECT"
     );
     Ok((commits, inserts))
+}
+
+/// Each change with its row's tenant. No writer may be running, and no DDL may have run.
+pub async fn read_tenants(postgres: &Client) -> anyhow::Result<Vec<TenantChange>> {
+    let label = format!(" {TENANT_COLUMN}[bigint]:");
+    let lines = peek(postgres, None).await?;
+    let mut decoder = Decoder::default();
+    let mut uncommitted = Vec::new();
+    let mut changes = Vec::new();
+    for (lsn, line) in &lines {
+        decoder.read(line).with_context(|| format!("the oracle cannot read {line}"))?;
+        let tenant = line.rsplit_once(&label).and_then(|(_, tenant)| tenant.parse().ok());
+        // A change of key is a delete and an insert, in one line.
+        let with_tenant = |change: Change| (change, tenant.filter(|_| change.op != Op::Delete));
+        uncommitted.extend(decoder.changes.drain(..).map(with_tenant));
+        if line.starts_with("COMMIT") {
+            let lsn = u64::try_from(*lsn)?;
+            let committed = |(change, tenant)| TenantChange { lsn, change, tenant };
+            changes.extend(uncommitted.drain(..).map(committed));
+        }
+    }
+    let mut tenants = BTreeMap::new();
+    for TenantChange { change, tenant, .. } in &changes {
+        tenants.insert((change.table, change.key), *tenant);
+    }
+    for (table, name) in TABLES.iter().enumerate() {
+        for row in postgres.query(&format!("SELECT id, {TENANT_COLUMN} FROM {name}"), &[]).await? {
+            let tenant = tenants.remove(&(table, row.try_get(0)?));
+            ensure!(tenant == Some(row.try_get(1)?), "the oracle's tenants disagree with SELECT");
+        }
+    }
+    Ok(changes)
 }
 
 async fn select(postgres: &Client) -> anyhow::Result<Tables> {

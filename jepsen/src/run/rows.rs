@@ -25,7 +25,9 @@ impl From<Columns> for Hashed {
     }
 }
 
-pub fn digest((t0, t1, t2): &(Rows<Hashed>, Rows<Hashed>, Rows<Hashed>)) -> Digest {
+pub type AllRows = (Rows<Hashed>, Rows<Hashed>, Rows<Hashed>);
+
+pub fn digest((t0, t1, t2): &AllRows) -> Digest {
     let mut digest = Digest::default();
     for (table, rows) in [t0, t1, t2].into_iter().enumerate() {
         rows.iter().for_each(|row| digest.add(table, row.key, row.value));

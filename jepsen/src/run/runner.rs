@@ -11,7 +11,6 @@ use super::access::credentials::Credentials;
 use super::clients::running::Clients;
 use super::handoff::groups::Groups;
 use super::nemesis::{Nemesis, recover};
-use super::round;
 use super::sampler::Sampler;
 use super::scenario::catalog::Scenario;
 use super::scenario::generator::Generator;
@@ -19,6 +18,7 @@ use super::settings::{LOG_MIN_AGE, Participants};
 use super::sinks::running::Sinks;
 use super::testbed::Testbed;
 use super::writers::Writers;
+use super::{oracle, round};
 use crate::history::{History, Version};
 use crate::injector::{Injector, Setup};
 use crate::{Plant, name_of};
@@ -128,6 +128,10 @@ impl Run {
         history.acknowledged = writers.stop().await?;
         history.damaged_starts = std::mem::take(&mut bed.damaged_starts);
         (history.oracle, history.outbox) = bed.source.read_oracle().await?;
+        if participants.tenants {
+            let sql = bed.source.postgres().client().await?;
+            history.tenant_changes = oracle::read_tenants(&sql).await?;
+        }
         if history.stalls.is_empty() {
             let stall = converge(bed, history.goal()).await.err();
             history.stalls.extend(stall.map(|stall| stall.0));

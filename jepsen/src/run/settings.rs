@@ -15,6 +15,8 @@ pub const LOG_MIN_AGE: Duration = Duration::from_secs(4);
 pub struct Participants {
     pub watches: bool,
     pub caches: bool,
+    /// Rows have a tenant, by which one more group of caches is sharded.
+    pub tenants: bool,
     pub sinks: &'static [Sink],
     /// The members want TLS and tokens.
     pub tokens: bool,

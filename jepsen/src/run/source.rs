@@ -11,6 +11,8 @@ use watchd_postgres::scratch::ScratchPostgres;
 
 use super::promotion::pair::Pair;
 use super::session::Session;
+use super::settings::Participants;
+use super::sinks::sink::Sink;
 use super::workload::{self, TABLES};
 use super::{oracle, outbox};
 use crate::eventually;
@@ -43,6 +45,7 @@ enum Servers {
 pub struct Source {
     servers: Servers,
     pub has_outbox: bool,
+    pub has_tenants: bool,
     pub gate: Gate,
     /// The commits before the last fork, until the run has noted them.
     pub abandoned: Option<Vec<Commit>>,
@@ -134,15 +137,29 @@ impl Source {
     /// With its tables filled, and the oracle's slot made before that.
     ///
     /// With `pair_major`, it is a primary and a standby of that version of PostgreSQL.
-    pub async fn start(has_outbox: bool, pair_major: Option<u32>) -> anyhow::Result<Self> {
+    pub async fn start(
+        participants: Participants,
+        pair_major: Option<u32>,
+    ) -> anyhow::Result<Self> {
+        let has_outbox = participants.sinks.iter().any(Sink::is_relay);
+        let has_tenants = participants.tenants;
         let servers = match pair_major {
             Some(major) => Servers::Pair(Pair::start(major, SETTINGS).await?.into()),
             None => Servers::One(ScratchPostgres::start(SETTINGS).await?.into()),
         };
-        let source =
-            Self { servers, has_outbox, gate: Gate::default(), abandoned: None, names_drawn: 0 };
+        let source = Self {
+            servers,
+            has_outbox,
+            has_tenants,
+            gate: Gate::default(),
+            abandoned: None,
+            names_drawn: 0,
+        };
         let sql = source.postgres().client().await?;
         workload::create_tables(&sql).await?;
+        if has_tenants {
+            workload::add_tenants(&sql).await?;
+        }
         oracle::begin(&sql).await?;
         workload::fill_tables(&sql).await?;
         if has_outbox {

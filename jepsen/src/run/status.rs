@@ -7,7 +7,6 @@ use anyhow::{Context, ensure};
 use watchd_proto::{GroupMap, Topology, pb};
 use watchd_sdk::Client;
 
-use super::handoff::cache::GROUPS;
 use super::network::Party;
 use super::settings::MEMBERS;
 use super::sinks::sink::{Sink, is_process};
@@ -87,8 +86,8 @@ impl Status {
     }
 
     /// Every cache must serve a share.
-    pub fn check_groups(&self) -> anyhow::Result<()> {
-        for name in GROUPS {
+    pub fn check_groups(&self, names: &[&str]) -> anyhow::Result<()> {
+        for &name in names {
             let group = self.groups.iter().find(|group| group.name == name);
             let group = group.with_context(|| format!("group {name} has no members"))?;
             let owns = |id| group.ranges.values().any(|range| range.owner == Some(id));

@@ -12,7 +12,7 @@ use watchd_sdk::Client;
 
 use super::access::credentials::Credentials;
 use super::child::{self, CONFIG_VARIABLE, ChildConfig};
-use super::handoff::cache;
+use super::handoff::cache::{self, ASIDE, ROWS, TENANTS};
 use super::network::{Network, Party};
 use super::settings::{LEASE, MEMBERS, Participants};
 use super::sinks::sink::Sink;
@@ -62,8 +62,7 @@ impl Testbed {
         let coordinators = Vec::from_iter(members[..MEMBERS].iter().map(|(_, at)| at.clone()));
         let peers = coordinators.join(",");
         let lease = format!("{LEASE:?}");
-        let source =
-            Source::start(participants.sinks.iter().any(Sink::is_relay), pair_major).await?;
+        let source = Source::start(participants, pair_major).await?;
         let credentials =
             if participants.tokens { Some(Credentials::create(root).await?) } else { None };
         let mut network = Network::default();
@@ -171,6 +170,11 @@ impl Testbed {
         std::mem::take(&mut self.instances).values().map(Process::log).collect()
     }
 
+    /// The names of the cache groups, once caches run.
+    pub fn groups(&self) -> &'static [&'static str] {
+        if self.source.has_tenants { &[ROWS, ASIDE, TENANTS] } else { &[ROWS, ASIDE] }
+    }
+
     pub fn stop_caches(&mut self) {
         self.caches.clear();
     }
@@ -235,7 +239,7 @@ impl Testbed {
         let status = self.status().await?;
         status.check_healthy()?;
         if !self.caches.is_empty() {
-            status.check_groups()?;
+            status.check_groups(self.groups())?;
         }
         let running = Vec::from_iter(self.instances.values().filter_map(Process::pid));
         status.check_sinks(&self.sinks, &running)?;

@@ -9,6 +9,7 @@ pub const KEYS: Range<i64> = 0..1200;
 /// With a kilobyte in each, they overflow a node's batch of 512 KiB.
 pub const LARGE_ROWS: i64 = 600;
 pub const HOT_KEY_STEP: usize = 50;
+pub const TENANT_COLUMN: &str = "tenant";
 const FLOOD_TRANSACTIONS: usize = 30;
 
 pub async fn create_tables(postgres: &Client) -> anyhow::Result<()> {
@@ -18,6 +19,16 @@ pub async fn create_tables(postgres: &Client) -> anyhow::Result<()> {
     }
     let publish = format!("CREATE PUBLICATION watchd FOR TABLE {}", TABLES.join(", "));
     Ok(postgres.batch_execute(&publish).await?)
+}
+
+/// Every new row gets a random tenant. Tenants are numbered as the hot keys are, which caches read.
+pub async fn add_tenants(postgres: &Client) -> anyhow::Result<()> {
+    let any = format!("floor(random() * {}) * {HOT_KEY_STEP}", hot_keys().count());
+    for table in TABLES {
+        let add = format!("ALTER TABLE {table} ADD {TENANT_COLUMN} bigint DEFAULT {any}");
+        postgres.batch_execute(&add).await?;
+    }
+    Ok(())
 }
 
 pub fn hot_keys() -> impl Iterator<Item = i64> {

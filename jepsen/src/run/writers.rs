@@ -12,13 +12,14 @@ use tokio_util::task::AbortOnDropHandle;
 use super::outbox;
 use super::session::Session;
 use super::source::{Gate, Source};
-use super::workload::{KEYS, LARGE_ROWS, TABLES, hot_keys, upsert};
+use super::workload::{KEYS, LARGE_ROWS, TABLES, TENANT_COLUMN, hot_keys, upsert};
 use crate::history::{Acknowledged, Stopwatch, Value};
 
 const LARGE_EVERY: u64 = 250;
 const WRITERS: u64 = 3;
 const THINK_MILLIS: Range<u64> = 5..50;
 const HOT_PACE: Duration = Duration::from_millis(15);
+const MOVE_PACE: Duration = Duration::from_millis(40);
 
 pub struct Writers {
     stop: CancellationToken,
@@ -44,6 +45,9 @@ impl Writers {
         let mut tasks: JoinSet<_> = (0..WRITERS).map(writer).collect();
         for _ in (0..outbox::WRITERS).filter(|_| source.has_outbox) {
             tasks.spawn(write_outbox(session(), StdRng::from_rng(seeds)));
+        }
+        if source.has_tenants {
+            tasks.spawn(move_rows(session(), StdRng::from_rng(seeds)));
         }
         Self { tasks, stop, hot }
     }
@@ -133,6 +137,25 @@ async fn write_outbox(session: WriterSession, mut random: StdRng) -> anyhow::Res
     while !session.stop.is_cancelled() {
         tokio::time::sleep(Duration::from_millis(random.random_range(outbox::THINK_MILLIS))).await;
         session.write(&outbox::transaction(&mut random)).await?;
+    }
+    Ok(())
+}
+
+/// Gives a few rows of two tables other tenants in each commit, and now and then none.
+async fn move_rows(session: WriterSession, mut random: StdRng) -> anyhow::Result<()> {
+    let tenants =
+        Vec::from_iter(hot_keys().map(|tenant| tenant.to_string()).chain(["NULL".into()]));
+    while !session.stop.is_cancelled() {
+        let statements = [(); 2].map(|()| {
+            let table = TABLES[random.random_range(0..TABLES.len())];
+            let tenant = &tenants[random.random_range(0..tenants.len())];
+            let key = random.random_range(KEYS);
+            format!(
+                "UPDATE {table} SET {TENANT_COLUMN} = {tenant} WHERE id BETWEEN {key} AND {key} + 2"
+            )
+        });
+        session.write(&statements.join("; ")).await?;
+        tokio::time::sleep(MOVE_PACE).await;
     }
     Ok(())
 }

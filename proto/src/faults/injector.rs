@@ -31,6 +31,7 @@ pub enum Bug {
     MissedDifference,
     PastSwitchPoint,
     PartialTransaction,
+    KeptRow,
 }
 
 /// A step that makes something durable.

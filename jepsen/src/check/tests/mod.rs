@@ -4,6 +4,7 @@ mod access;
 mod caches;
 mod damage;
 mod sinks;
+mod tenants;
 mod watches;
 
 use super::GUARANTEES;

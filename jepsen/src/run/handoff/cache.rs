@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,11 +23,14 @@ use super::notified::NotifiedCache;
 use super::store::Store;
 use crate::history::caches::{CacheRead, JournalEntry, NotifiedRead, STALENESS};
 use crate::history::{Digest, Stopwatch, Value};
-use crate::run::rows::{Hashed, digest};
+use crate::run::rows::{AllRows, Hashed, digest};
 use crate::run::session::Session;
-use crate::run::workload::{TABLES, hot_keys};
+use crate::run::workload::{TABLES, TENANT_COLUMN, hot_keys};
 
-pub const GROUPS: [&str; 2] = ["rows", "aside"];
+pub const ROWS: &str = "rows";
+pub const ASIDE: &str = "aside";
+/// It is sharded by a column. Its members are the processes of [`ROWS`], so the same faults hit them.
+pub const TENANTS: &str = "tenants";
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 const PLAIN_PACE: Duration = Duration::from_millis(25);
 const PROVED_PACE: Duration = Duration::from_millis(80);
@@ -47,7 +50,7 @@ pub enum Kind {
 
 impl Kind {
     pub fn group(self) -> &'static str {
-        if self == Kind::Rows { "rows" } else { "aside" }
+        if self == Kind::Rows { ROWS } else { ASIDE }
     }
 }
 
@@ -62,6 +65,8 @@ pub struct Config {
     pub store: String,
     pub listen: String,
     pub journal: PathBuf,
+    /// Set if it also joins [`TENANTS`].
+    pub tenants_journal: Option<PathBuf>,
     pub stopwatch: Stopwatch,
 }
 
@@ -69,6 +74,10 @@ pub struct Config {
 struct Journal(Arc<File>);
 
 impl Journal {
+    fn open(path: &Path) -> anyhow::Result<Self> {
+        Ok(Self(Arc::new(File::options().create(true).append(true).open(path)?)))
+    }
+
     /// In one write, so that lines never mix and a kill cuts none short.
     fn note(&self, entry: &JournalEntry) -> anyhow::Result<()> {
         Ok((&*self.0).write_all((serde_json::to_string(entry)? + "\n").as_bytes())?)
@@ -76,8 +85,7 @@ impl Journal {
 }
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
-    let journal =
-        Journal(Arc::new(File::options().create(true).append(true).open(&config.journal)?));
+    let journal = Journal::open(&config.journal)?;
     let watchd = Options::default().read_timeout(READ_TIMEOUT).connect(&config.endpoints).await?;
     let group = watchd.group(config.kind.group());
     let sql = Arc::new(Session::new(&config.postgres));
@@ -101,11 +109,11 @@ async fn query(
     journal: Journal,
     key: Vec<String>,
 ) -> Result<Loaded<Digest>, BoxError> {
-    const ROWS: &str = "SELECT pg_current_snapshot()::text, t0.stamp, t0.pad, t1.stamp, t1.pad, t2.stamp, t2.pad \
+    const SELECT: &str = "SELECT pg_current_snapshot()::text, t0.stamp, t0.pad, t1.stamp, t1.pad, t2.stamp, t2.pad \
         FROM (SELECT $1::bigint AS id) wanted LEFT JOIN t0 USING (id) LEFT JOIN t1 USING (id) LEFT JOIN t2 USING (id)";
     let key: i64 = key[0].parse()?;
     let mut value = Digest::default();
-    let row = sql.client().await?.query_one(ROWS, &[&key]).await?;
+    let row = sql.client().await?.query_one(SELECT, &[&key]).await?;
     for table in 0..TABLES.len() {
         if let Some(stamp) = row.try_get(1 + 2 * table)? {
             value.add(table, key, Value::of(stamp, row.try_get(2 + 2 * table)?));
@@ -127,6 +135,19 @@ struct Cache {
 }
 
 impl Cache {
+    async fn join_tenants(&self) -> anyhow::Result<Option<Reader<'_, AllRows>>> {
+        let Some(journal) = &self.config.tenants_journal else { return Ok(None) };
+        let group = self.watchd.group(TENANTS).tables::<(Hashed, Hashed, Hashed)>(TABLES);
+        Ok(Some(Reader {
+            cache: self,
+            name: TENANTS,
+            group: group.shard_by(TENANT_COLUMN).advertise(&self.config.name).join().await?,
+            journal: Journal::open(journal)?,
+            digest,
+            unwritten: RefCell::default(),
+        }))
+    }
+
     async fn serve<V: Send + Sync + 'static>(
         &self,
         builder: GroupBuilder<V>,
@@ -134,24 +155,43 @@ impl Cache {
     ) -> anyhow::Result<()> {
         let mut terminate = signal(SignalKind::terminate())?;
         let group = builder.advertise(&self.config.name).join().await?;
+        let tenants = self.join_tenants().await?;
         let probed = group.clone();
+        let probed_tenants = tenants.as_ref().map(|reader| reader.group.clone());
         let ready = async move || {
-            if probed.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+            let is_ready = probed.is_ready() && probed_tenants.is_none_or(|group| group.is_ready());
+            if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
         };
         let listener = tokio::net::TcpListener::bind(&self.config.listen).await?;
         let probes =
             axum::serve(listener, axum::Router::new().route("/readyz", axum::routing::get(ready)));
 
-        let reader = Reader { cache: self, group: &group, digest, unwritten: RefCell::default() };
+        let reader = Reader {
+            cache: self,
+            name: self.config.kind.group(),
+            group,
+            journal: self.journal.clone(),
+            digest,
+            unwritten: RefCell::default(),
+        };
+        let read_tenants = async {
+            let Some(tenants) = &tenants else { return std::future::pending().await };
+            tenants.run().await
+        };
+        let leave_tenants = async {
+            let Some(tenants) = &tenants else { return Ok(()) };
+            tenants.group.leave().await
+        };
+        let leave = async {
+            terminate.recv().await;
+            tokio::try_join!(reader.group.leave(), leave_tenants).map(drop)
+        };
         tokio::select! {
             failed = probes => Ok(failed?),
-            failed = reader.read_plainly() => failed,
-            failed = reader.read_plainly() => failed,
-            failed = reader.read_plainly() => failed,
-            failed = reader.read_with_proof() => failed,
-            failed = reader.write_to_store() => failed,
+            failed = reader.run() => failed,
+            failed = read_tenants => failed,
             failed = reader.run_contrast() => failed,
-            left = async { terminate.recv().await; group.leave().await } => {
+            left = leave => {
                 // The map can show each release before its answer has come, and so skip that point.
                 watchd_proto::crash_point!(After, Release);
                 Ok(left?)
@@ -162,13 +202,25 @@ impl Cache {
 
 struct Reader<'a, V> {
     cache: &'a Cache,
-    group: &'a Group<V>,
+    name: &'static str,
+    group: Group<V>,
+    journal: Journal,
     digest: fn(&V) -> Digest,
     /// The latest answer for each key, until it has gone to the store.
     unwritten: RefCell<BTreeMap<i64, CacheRead>>,
 }
 
 impl<V: Send + Sync + 'static> Reader<'_, V> {
+    async fn run(&self) -> anyhow::Result<()> {
+        tokio::select! {
+            failed = self.read_plainly() => failed,
+            failed = self.read_plainly() => failed,
+            failed = self.read_plainly() => failed,
+            failed = self.read_with_proof() => failed,
+            failed = self.write_to_store() => failed,
+        }
+    }
+
     fn now(&self) -> Duration {
         self.cache.config.stopwatch.now()
     }
@@ -217,7 +269,7 @@ impl<V: Send + Sync + 'static> Reader<'_, V> {
                     version: answer.version.into(),
                     digest: answer.value.0,
                 };
-                self.cache.journal.note(&JournalEntry::Read(read))?;
+                self.journal.note(&JournalEntry::Read(read))?;
                 self.unwritten.borrow_mut().insert(key, read);
                 Ok(())
             }
@@ -228,7 +280,7 @@ impl<V: Send + Sync + 'static> Reader<'_, V> {
                 | Error::Unavailable(_)
                 // The loader fails while PostgreSQL is down.
                 | Error::Application(_),
-            ) => self.cache.journal.note(&JournalEntry::Refused),
+            ) => self.journal.note(&JournalEntry::Refused),
             Err(error) => Err(error).context("no fault explains this"),
         }
     }
@@ -295,7 +347,7 @@ impl<V: Send + Sync + 'static> Reader<'_, V> {
                 let late = Duration::from_millis(rand::random_range(SLOW_WRITE_MILLIS));
                 for delay in [Duration::ZERO, late] {
                     let store = self.cache.store.clone();
-                    let group = self.cache.config.kind.group();
+                    let group = self.name;
                     let stopwatch = self.cache.config.stopwatch;
                     writes.spawn(async move {
                         sleep(delay).await;

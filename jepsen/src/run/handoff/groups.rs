@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::ensure;
 use watchd_postgres::scratch::ScratchPostgres;
 
-use super::cache::{Config, GROUPS, Kind};
+use super::cache::{Config, Kind, TENANTS};
 use super::notified;
 use super::store::Store;
 use crate::free_address;
@@ -28,7 +28,7 @@ const CACHES: [(&str, Kind); 6] = [
     ("aside-sql-1", Kind::AsideBySql),
 ];
 
-/// One of each group.
+/// One that holds rows, and one that is look-aside.
 pub fn members(index: usize) -> [Party; 2] {
     [0, 1].map(|group| Party::Client(CACHES[group * MEMBERS + index % MEMBERS].0))
 }
@@ -72,10 +72,14 @@ impl Groups {
         }
         let journal = |group: &str| root.join(group).with_extension("reads");
         let mut tails = Vec::new();
-        for group in GROUPS {
+        for &group in bed.groups() {
             File::create(journal(group))?;
-            let log =
-                GroupLog { name: group.into(), keys: hot_keys().collect(), ..GroupLog::default() };
+            let log = GroupLog {
+                name: group.into(),
+                keys: hot_keys().collect(),
+                is_by_tenant: group == TENANTS,
+                ..GroupLog::default()
+            };
             tails.push(Tail {
                 file: BufReader::new(File::open(journal(group))?),
                 line: String::new(),
@@ -93,6 +97,8 @@ impl Groups {
                 store: store_server.url(),
                 listen: free_address(),
                 journal: journal(kind.group()),
+                tenants_journal: (bed.source.has_tenants && kind == Kind::Rows)
+                    .then(|| journal(TENANTS)),
                 stopwatch: bed.stopwatch,
             };
             bed.start_cache(name, config, root).await?;

@@ -1,4 +1,4 @@
-//! Two groups of cache processes, and what they record.
+//! Groups of cache processes, and what they record.
 
 pub mod cache;
 pub mod groups;

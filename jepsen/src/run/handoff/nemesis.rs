@@ -7,7 +7,7 @@ use rand::RngExt;
 use tokio::process::Child;
 use watchd_proto::SessionId;
 
-use super::cache::GROUPS;
+use super::cache::ASIDE;
 use super::groups::members;
 use crate::history::Injected;
 use crate::injector::Skew;
@@ -91,9 +91,12 @@ impl Nemesis<'_> {
     ) -> anyhow::Result<()> {
         self.inject(&victims, Fault::Partition(CHANGES)).await?;
         tokio::time::sleep(BLOCKED_FOR).await;
-        let evict =
-            |(group, victim): (_, Party)| self.operate(&["evict", group, &victim.to_string()]);
-        let evictions = GROUPS.into_iter().zip(victims).map(evict).collect::<Result<_, _>>()?;
+        let [holds_rows, looks_aside] = victims;
+        let evict = |&group: &&str| {
+            let victim = if group == ASIDE { looks_aside } else { holds_rows };
+            self.operate(&["evict", group, &victim.to_string()])
+        };
+        let evictions = self.bed.groups().iter().map(evict).collect::<Result<_, _>>()?;
         self.complete(evictions).await?;
         self.await_departure(&victims, before).await?;
         self.heal().await?;
@@ -107,7 +110,7 @@ impl Nemesis<'_> {
             reader.filter(|_| self.random.random()).unwrap_or(Party::Coordinator(before.leader));
         let caches = Vec::from_iter((0..MEMBERS).flat_map(members));
         self.inject(&caches, Fault::Delay(Cut::ALL, SLOW_LOAD)).await?;
-        let mut splits = self.operate_on_both("split")?;
+        let mut splits = self.operate_on_groups("split")?;
         let under_way = async |bed: &Testbed| {
             let has_ended =
                 splits.iter_mut().all(|(_, command)| matches!(command.try_wait(), Ok(Some(_))));
@@ -121,7 +124,7 @@ impl Nemesis<'_> {
         self.inject(&[victim], Fault::Kill).await?;
         self.heal().await?;
         self.complete(splits).await?;
-        let merges = self.operate_on_both("merge")?;
+        let merges = self.operate_on_groups("merge")?;
         self.complete(merges).await
     }
 
@@ -150,8 +153,8 @@ impl Nemesis<'_> {
         Ok(())
     }
 
-    fn operate_on_both(&mut self, verb: &str) -> anyhow::Result<Vec<(Injected, Child)>> {
+    fn operate_on_groups(&mut self, verb: &str) -> anyhow::Result<Vec<(Injected, Child)>> {
         let key = self.random.random_range(KEYS).to_string();
-        GROUPS.into_iter().map(|group| self.operate(&[verb, group, &key])).collect()
+        self.bed.groups().iter().map(|group| self.operate(&[verb, group, &key])).collect()
     }
 }

@@ -130,6 +130,8 @@ impl Scenario {
                     Imports,
                     Chaos,
                 ]),
+            // Their oracle follows no DDL and no fork, which the scripts of other plants may have.
+            tenants: plant.map_or(self == Handoff, |plant| plant == Plant::KeptRow),
             sinks,
             tokens: is_one_of(&[Access]),
             new_clusters: is_one_of(&[Coordinators, Clocks, Damage, Chaos]),
@@ -145,9 +147,8 @@ impl Plant {
     pub fn scenario(self) -> Scenario {
         use Plant::*;
         match self {
-            NoFencing | IgnoredFloor | PausedOwner | StaleFill | StaleBarrier | NoExpiry => {
-                Scenario::Handoff
-            }
+            NoFencing | IgnoredFloor | PausedOwner | StaleFill | StaleBarrier | NoExpiry
+            | KeptRow => Scenario::Handoff,
             EarlyProgress => Scenario::Failover,
             EarlyAck | NoDedup => Scenario::Crashes,
             IgnoredRewrite | MissedDifference => Scenario::Schema,

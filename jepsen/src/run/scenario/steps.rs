@@ -56,7 +56,7 @@ pub fn script(plant: Plant, mixer: &mut Mixer) -> Step {
     match plant {
         Plant::NoFencing | Plant::IgnoredFloor => Step::Cache(CacheStep::Restart),
         Plant::PausedOwner => Step::Cache(CacheStep::Pause),
-        Plant::StaleFill | Plant::NoExpiry => Step::Cache(CacheStep::Kill),
+        Plant::StaleFill | Plant::NoExpiry | Plant::KeptRow => Step::Cache(CacheStep::Kill),
         Plant::StaleBarrier => Step::Cache(CacheStep::EvictWhileBlocked),
         Plant::EarlyProgress => reader_killed(),
         Plant::EarlyAck => all_nodes_killed(),
