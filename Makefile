@@ -10,6 +10,7 @@ SCENARIOS = $(addprefix test-,failover promotion imports handoff sink sqlite arc
 
 .PHONY: build dist promise test test-postgres $(SCENARIOS) test-planted test-no-faults
 .PHONY: bench test-ddl test-long test-chart test-kubernetes soak fuzz lint debug-build demo setup setup-clients
+.PHONY: sdks test-members test-packages
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
 build: setup
@@ -25,11 +26,11 @@ promise: setup
 	scripts/check-protocol --record
 	WATCHD_RECORD_SURFACE=1 cargo test --workspace --locked --test cluster compatibility::surface
 
-test: setup-clients
+test: sdks
 	cargo test --workspace --locked
 
 # The tests that take half a minute or more each. The one that needs two servers is `test-postgres`'s.
-test-long: setup-clients
+test-long: sdks
 	cargo test --workspace --locked --test cluster -- --ignored --skip a_release_that_loses_changes_is_refused
 
 test-chart: debug-build
@@ -39,7 +40,7 @@ test-chart: debug-build
 test-kubernetes: setup
 	deploy/test/kubernetes
 
-test-postgres: setup-clients
+test-postgres: sdks
 	scripts/test-postgres $(VERSIONS)
 
 $(SCENARIOS): test-%: $(HARNESS)
@@ -55,6 +56,14 @@ test-ddl: $(HARNESS)
 test-planted: $(HARNESS)
 	scripts/test-planted "$(BIN)/watchd-jepsen" $(PLANTS)
 
+# A cache group with a member in each language, and then with a bug in one.
+test-members: sdks $(HARNESS)
+	scripts/client-tools scripts/test-members "$(BIN)/watchd-jepsen" $(SEEDS)
+
+# The Python and Node packages as users install them.
+test-packages: debug-build
+	scripts/client-tools scripts/test-packages "$(CARGO_TARGET_DIR)/debug/watchd"
+
 # What `build` checks, in a debug build. The other packages let it share the tests' dependencies.
 test-no-faults: debug-build
 	cargo build --locked --workspace --exclude watchd-jepsen --features watchd-sdk/testing
@@ -63,6 +72,8 @@ test-no-faults: debug-build
 # Every benchmark, or those in BENCHMARKS. It fails if one misses its floor: see docs/performance.md.
 bench: build
 	scripts/setup etcd redis-server
+	cargo build --release --locked -p watchd-python -p watchd-nodejs
+	scripts/client-tools scripts/build-sdks "$(CARGO_TARGET_DIR)/release"
 	scripts/client-tools scripts/with-debezium \
 	  "$(CARGO_TARGET_DIR)/release/watchd-jepsen" bench $(BENCHMARKS) --out "$(CARGO_TARGET_DIR)/bench"
 
@@ -82,7 +93,10 @@ lint: setup
 	deploy/test/lint
 
 debug-build: setup
-	cargo build --workspace --locked --bins --examples
+	cargo build --workspace --locked --lib --bins --examples
+
+sdks: setup-clients debug-build
+	scripts/client-tools scripts/build-sdks "$(CARGO_TARGET_DIR)/debug"
 
 demo: debug-build
 	"$(CARGO_TARGET_DIR)/debug/examples/demo"

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 
 import grpc
+
 from watchd.v1.gateway_pb2 import GatewayServiceWatchRequest, Selection, Signal
 from watchd.v1.gateway_pb2_grpc import GatewayServiceStub
 

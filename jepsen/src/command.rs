@@ -35,6 +35,9 @@ pub enum Command {
         /// Break one safeguard, and deal only the fault that exposes that
         #[arg(long, env = "WATCHD_PLANT", value_name = "BUG")]
         plant: Option<Plant>,
+        /// For `handoff`: a cache of your own, in any language, to join the groups. It may be repeated
+        #[arg(long, env = "WATCHD_MEMBER", value_name = "COMMAND")]
+        member: Vec<String>,
         /// A new directory for the report, the history and the logs [default: a temporary one]
         #[arg(long, env = "WATCHD_OUT", value_name = "DIR")]
         out: Option<PathBuf>,

@@ -39,8 +39,9 @@ fn new_seed() -> u64 {
 fn execute(command: Command) -> anyhow::Result<ExitCode> {
     let verdict = match command {
         Command::List => return Ok(list()),
-        Command::Run { scenario, seconds, seed, plant, out } => {
-            let run = Run { scenario, seed: seed.unwrap_or_else(new_seed), seconds, plant };
+        Command::Run { scenario, seconds, seed, plant, member, out } => {
+            let seed = seed.unwrap_or_else(new_seed);
+            let run = Run { scenario, seed, seconds, plant, programs: member };
             until_signal(async { perform(run, &directory(out)?).await })?
         }
         Command::Check { history, report } => {
@@ -171,8 +172,9 @@ async fn soak(duration: Duration) -> anyhow::Result<Verdict> {
             break;
         }
         let out = directory(None)?;
-        let verdict =
-            perform(Run { scenario, seed: new_seed(), seconds: 25, plant: None }, &out).await?;
+        let run =
+            Run { scenario, seed: new_seed(), seconds: 25, plant: None, programs: Vec::new() };
+        let verdict = perform(run, &out).await?;
         match verdict {
             Verdict::Pass => std::fs::remove_dir_all(out).map(|()| passes[index] += 1)?,
             Verdict::Inconclusive(_) => inconclusive += 1,

@@ -58,7 +58,7 @@ pub use span::{Span, SpanIndex};
 pub use table_name::{BadTableName, TableName, take_quoted};
 pub use topology::{Assignment, BOUNDARY_BYTES_MAX, MapRoom, RANGES_MAX, Table, Topology};
 pub use topology_stream::TopologyReceiver;
-pub use value::{Row, RowError};
+pub use value::{Row, RowError, Typed};
 pub use version::{BadVersion, Lsn, Position, Version};
 pub use visibility::SqlSnapshot;
 

@@ -16,7 +16,7 @@ use crate::sink::SinkBuilder;
 use crate::stream::seek::seek;
 use crate::{
     Answer, Error, Fresh, GroupBuilder, KeyValues, Options, Router, RowTypes, Rows, Scan,
-    Selection, View, Watch,
+    Selection, UntypedTables, View, Watch,
 };
 
 /// A connection to a cluster, from [`connect`](crate::connect) or [`Options::connect`].
@@ -114,6 +114,11 @@ impl Client {
         tables: impl IntoIterator<Item: Into<Selection>>,
     ) -> Result<View<R::Tables>, Error> {
         View::open(self, tables.into_iter().map(Into::into).collect()).await
+    }
+
+    #[doc(hidden)]
+    pub async fn untyped_view(&self, tables: Vec<Selection>) -> Result<View<UntypedTables>, Error> {
+        View::open(self, tables).await
     }
 
     /// Begins to describe a cache group to join.

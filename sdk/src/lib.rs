@@ -59,6 +59,8 @@ pub use answer::{Answer, Degraded, Fresh};
 pub use cache::derived::Derive;
 pub use cache::fill::Loaded;
 pub use cache::rows::{RowTypes, Rows};
+#[doc(hidden)]
+pub use cache::rows::{Untyped, UntypedTables};
 pub use client::Client;
 pub use error::{BoxError, Error};
 #[cfg(feature = "tower")]

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use watchd_net::clock;
 use watchd_proto::{Key, Version};
 
 use crate::cache::rows::{RowWriter, TablePlan, Tables};
@@ -67,6 +68,12 @@ impl<S: Tables> View<S> {
         let answer =
             answer.inspect_err(|error| self.0.client.instruments().note_failed_read(error))?;
         Ok(answer.map(Arc::unwrap_or_clone))
+    }
+
+    /// The version that a read would give now, if it would not have to wait.
+    #[doc(hidden)]
+    pub fn ready_version(&self, fresh: Fresh) -> Option<Version> {
+        Some(self.0.try_read(&Key::default(), fresh, clock::now()).ok()??.version)
     }
 
     /// Like [`read`](Self::read), but what cannot be proved is given anyway, marked as such.

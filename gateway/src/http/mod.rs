@@ -2,6 +2,7 @@
 
 mod body;
 mod query;
+mod shard;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -146,6 +147,7 @@ async fn watch(
             "text",
             "patch",
             "old",
+            "shard",
             "after",
             "since",
             "until",

@@ -37,6 +37,10 @@ paths:
           in: query
           description: Give each update and delete the row as it was before.
           schema: { type: boolean, default: false }
+        - name: shard
+          in: query
+          description: For SDKs. One of a cache group's ranges, as docs/protocol.md describes. Give at most one for each table.
+          schema: { type: array, items: { type: string } }
         - name: after
           in: query
           description: The cursor of a progress line. One that was given under other conditions or columns leads to a resync.

@@ -9,6 +9,7 @@ use percent_encoding::percent_decode_str;
 use tonic::Status;
 use watchd_sdk::{KeyValues, Selection};
 
+use super::shard;
 use crate::arguments::{Extras, parse_duration, parse_key};
 use crate::reads::{check_table_count, status_of};
 use crate::scope::Scope;
@@ -99,7 +100,9 @@ impl<'a> Query<'a> {
         let extras = Extras { patch: self.flag("patch")?, old: self.flag("old")? };
         let tables = Vec::from_iter(self.all("table"));
         check_table_count(tables.len())?;
-        let selections = self.scope()?.select(&tables).map_err(status_of)?;
+        let mut selections = self.scope()?.select(&tables).map_err(status_of)?;
+        shard::apply(self.all("shard"), &mut selections)
+            .map_err(|why| Status::invalid_argument(format!("shard: {why}")))?;
         Ok(selections.into_iter().map(|selection| extras.add_to(selection)).collect())
     }
 

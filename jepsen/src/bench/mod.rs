@@ -17,6 +17,7 @@ mod handoff;
 mod http;
 mod isolation;
 mod items;
+mod languages;
 mod lookups;
 mod many_tables;
 mod migration;
@@ -77,6 +78,8 @@ pub enum Benchmark {
     IdleWatches,
     /// An owner's read against Redis, and a linearizable read against SELECT
     Reads,
+    /// A view's read in Python, Node and Go, against each one's Redis client
+    Languages,
     /// The server's time for a get over HTTP, against a prepared SELECT and Redis
     Gets,
     /// A node's time for HTTP watches of keys that are not written
@@ -128,6 +131,7 @@ impl Benchmark {
             Self::Fanout => watchers::compare_fanout(rig).await,
             Self::IdleWatches => watchers::compare_memory(rig).await,
             Self::Reads => reads::compare(rig).await,
+            Self::Languages => languages::compare(rig).await,
             Self::Gets => gets::compare(rig).await,
             Self::QuietWatches => quiet_watches::measure(rig).await,
             Self::Lookups => lookups::compare(rig).await,

@@ -41,7 +41,12 @@ impl Stopwatch {
     }
 
     pub fn now(self) -> Duration {
-        Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default() - self.0
+        self.at(Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default())
+    }
+
+    /// Its time when the machine's monotonic clock read this.
+    pub fn at(self, monotonic: Duration) -> Duration {
+        monotonic.saturating_sub(self.0)
     }
 }
 

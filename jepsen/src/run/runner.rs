@@ -10,6 +10,7 @@ use rand::{RngExt, SeedableRng};
 use super::access::credentials::Credentials;
 use super::clients::running::Clients;
 use super::handoff::groups::Groups;
+use super::handoff::program;
 use super::nemesis::{Nemesis, recover};
 use super::sampler::Sampler;
 use super::scenario::catalog::Scenario;
@@ -23,20 +24,24 @@ use crate::history::{History, Version};
 use crate::injector::{Injector, Setup};
 use crate::{Plant, name_of};
 
-#[derive(Clone, Copy)]
 pub struct Run {
     pub scenario: Scenario,
     pub seed: u64,
     /// For how long new rounds of faults begin.
     pub seconds: u64,
     pub plant: Option<Plant>,
+    /// The commands of the user's own members.
+    pub programs: Vec<String>,
 }
 
 impl Run {
     pub fn command(&self) -> String {
-        let Self { scenario, seed, seconds, plant } = self;
+        let Self { scenario, seed, seconds, plant, programs } = self;
         let plant = plant.map(|plant| format!(" --plant {}", name_of(&plant))).unwrap_or_default();
-        format!("watchd-jepsen run {} --seconds {seconds} --seed {seed}{plant}", name_of(scenario))
+        let quoted = programs.iter().flat_map(|command| shlex::try_quote(command));
+        let members = String::from_iter(quoted.map(|command| format!(" --member {command}")));
+        let scenario = name_of(scenario);
+        format!("watchd-jepsen run {scenario} --seconds {seconds} --seed {seed}{plant}{members}")
     }
 
     /// The members' disks and all logs go under `root`. Dropping it ends every process.
@@ -47,6 +52,13 @@ impl Run {
             !participants.tokens || (!participants.caches && participants.sinks.is_empty()),
             "only watches are given tokens: plant that bug in the scenario `access`"
         );
+        ensure!(
+            self.programs.is_empty()
+                || (self.scenario == Scenario::Handoff && self.plant.is_none()),
+            "--member is for the scenario `handoff`, with no --plant"
+        );
+        let most = program::NAMES.len();
+        ensure!(self.programs.len() <= most, "give --member at most {most} times");
         let loses_unsynced_writes = seeds.random::<bool>() || self.plant == Some(Plant::EarlyAck);
         let setup =
             Setup { bug: self.plant.map(Plant::bug), loses_unsynced_writes, ..Setup::default() };
@@ -57,6 +69,7 @@ impl Run {
         let major = if self.seed.is_multiple_of(2) { 16 } else { 18 };
         let pair_major = participants.standby.then_some(major);
         let mut bed = Testbed::start(root, setup, participants, pair_major).await?;
+        bed.programs = self.programs.clone();
         if participants.standby {
             bed.log(format_args!("PostgreSQL {major}, with a standby"));
         }

@@ -86,23 +86,21 @@ impl Status {
     }
 
     /// Every cache must serve a share.
-    pub fn check_groups(&self, names: &[&str]) -> anyhow::Result<()> {
-        for &name in names {
-            let group = self.groups.iter().find(|group| group.name == name);
-            let group = group.with_context(|| format!("group {name} has no members"))?;
-            let owns = |id| group.ranges.values().any(|range| range.owner == Some(id));
-            let serving =
-                group.members.iter().filter(|(id, member)| member.settled && owns(**id)).count();
-            let members = group.members.len();
-            ensure!(
-                (serving, members) == (MEMBERS, MEMBERS),
-                "in group {name}, {serving} of {members} members own ranges"
-            );
-            ensure!(
-                group.ranges.values().all(|range| range.owner.is_some()),
-                "a range of {name} has no owner"
-            );
-        }
+    pub fn check_group(&self, name: &str, expected: usize) -> anyhow::Result<()> {
+        let group = self.groups.iter().find(|group| group.name == name);
+        let group = group.with_context(|| format!("group {name} has no members"))?;
+        let owns = |id| group.ranges.values().any(|range| range.owner == Some(id));
+        let serving =
+            group.members.iter().filter(|(id, member)| member.settled && owns(**id)).count();
+        let members = group.members.len();
+        ensure!(
+            (serving, members) == (expected, expected),
+            "in group {name}, {serving} of {members} members own ranges"
+        );
+        ensure!(
+            group.ranges.values().all(|range| range.owner.is_some()),
+            "a range of {name} has no owner"
+        );
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use watchd_sdk::Client;
 use super::access::credentials::Credentials;
 use super::child::{self, CONFIG_VARIABLE, ChildConfig};
 use super::handoff::cache::{self, ASIDE, ROWS, TENANTS};
+use super::handoff::groups::members_of;
 use super::network::{Network, Party};
 use super::settings::{LEASE, MEMBERS, Participants};
 use super::sinks::sink::Sink;
@@ -30,6 +31,8 @@ pub struct Testbed {
     caches: BTreeMap<&'static str, Process>,
     /// Of the sinks.
     instances: BTreeMap<&'static str, Process>,
+    /// The commands of the user's own members.
+    pub programs: Vec<String>,
     pub sinks: Vec<Sink>,
     pub nats: Option<Nats>,
     /// Set if the members want TLS and tokens.
@@ -102,6 +105,7 @@ impl Testbed {
             coordinators: processes,
             caches: BTreeMap::new(),
             instances: BTreeMap::new(),
+            programs: Vec::new(),
             sinks: Vec::new(),
             nats: None,
             credentials,
@@ -141,6 +145,29 @@ impl Testbed {
             ChildConfig { setup: Setup { routes, ..self.setup.clone() }, cache: Some(config) };
         process.set_variable(CONFIG_VARIABLE, &serde_json::to_string(&child_config)?);
         self.caches.entry(name).or_insert(process).start()
+    }
+
+    /// Returns the address at which it must listen.
+    pub async fn start_program(
+        &mut self,
+        name: &'static str,
+        command: &str,
+        root: &Path,
+    ) -> anyhow::Result<String> {
+        let words = shlex::split(command).unwrap_or_default();
+        let (program, arguments) = words.split_first().with_context(|| {
+            format!("--member {command:?} is not a command: close its quotes, and name a program")
+        })?;
+        let address = free_address();
+        let mut process =
+            Process::new(program.as_ref(), root, name, address.clone(), arguments.into()).plain();
+        let routes = self.network.join_all(Party::Client(name), &self.members).await?;
+        process.set_variable("WATCHD_ENDPOINT", &self.endpoints());
+        process.set_variable("MEMBER_NAME", name);
+        process.set_variable("MEMBER_LISTEN", &address);
+        process.set_variable("MEMBER_ROUTES", &serde_json::to_string(&routes)?);
+        self.caches.entry(name).or_insert(process).start()?;
+        Ok(address)
     }
 
     /// Starts each of its instances, as `watchd` with these arguments.
@@ -239,7 +266,9 @@ impl Testbed {
         let status = self.status().await?;
         status.check_healthy()?;
         if !self.caches.is_empty() {
-            status.check_groups(self.groups())?;
+            for group in self.groups() {
+                status.check_group(group, members_of(group, self.programs.len()).len())?;
+            }
         }
         let running = Vec::from_iter(self.instances.values().filter_map(Process::pid));
         status.check_sinks(&self.sinks, &running)?;

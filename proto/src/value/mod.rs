@@ -8,6 +8,7 @@ mod row_deserializer;
 #[cfg(test)]
 mod tests;
 mod text;
+mod typed;
 
 use std::sync::Arc;
 use std::{fmt, iter};
@@ -17,6 +18,7 @@ pub use error::RowError;
 use row_deserializer::RowDeserializer;
 use serde::de::DeserializeOwned;
 pub(crate) use text::{excerpt, parse_bool, parse_bytea};
+pub use typed::Typed;
 
 use crate::{Cell, Cells, Malformed, pb};
 
@@ -80,6 +82,12 @@ impl Row {
             .write(&mut cells);
         }
         Self { schema, cells: cells.into() }
+    }
+
+    /// A copy that does not keep its batch's buffer alive.
+    #[doc(hidden)]
+    pub fn detached(&self) -> Row {
+        Self { schema: self.schema.clone(), cells: Bytes::copy_from_slice(&self.cells) }
     }
 
     #[doc(hidden)]

@@ -66,23 +66,19 @@ impl ShardedTables {
 
     pub fn selections(&self, keys: &KeyRange) -> Vec<Selection> {
         let kinds = key_kinds(&self.shard_key);
-        let start = keys.start.0.clone();
-        let end = keys.end.clone().map(|end| end.0);
-        // A single shard key goes by its value, which the nodes' indexes can find.
         let values = self.describe(&keys.start);
-        let condition = match !values.is_empty() && *keys == KeyRange::prefixed(keys.start.clone())
-        {
-            true => pb::Condition { values, ..Default::default() },
-            false => {
-                let range = Some(pb::ValueRange { kind: kinds[0].into(), start, end });
-                pb::Condition { range, ..Default::default() }
-            }
-        };
+        let is_one_key = !values.is_empty() && *keys == KeyRange::prefixed(keys.start.clone());
         let select = |(selection, sharding): (Selection, Sharding)| match sharding {
             Sharding::Shared => selection,
-            Sharding::Key => selection.shard(keys.clone(), kinds.clone()),
+            Sharding::Key => selection.of_group(None, keys.clone(), kinds.clone()),
+            // A single shard key goes by its value, which the nodes' indexes can find.
+            Sharding::Column(column) if is_one_key => selection.and(pb::Condition {
+                column,
+                values: values.clone(),
+                ..Default::default()
+            }),
             Sharding::Column(column) => {
-                selection.and(pb::Condition { column, ..condition.clone() })
+                selection.of_group(Some(column), keys.clone(), kinds.clone())
             }
         };
         self.tables.iter().cloned().map(select).collect()

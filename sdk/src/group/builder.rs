@@ -18,9 +18,11 @@ use crate::cache::look_aside;
 use crate::cache::rows::{RowWriter, Tables};
 use crate::cache::tables::{ProjectionFactory, ShardedTables};
 use crate::projection::Budget;
-use crate::{BoxError, Client, Derive, Error, Loaded, RowTypes, Rows, Selection};
+use crate::{BoxError, Client, Derive, Error, Loaded, RowTypes, Rows, Selection, UntypedTables};
 
 const LOOK_ASIDE_BYTES_DEFAULT: u64 = 64 << 20;
+/// What the maps of one table's copy take, however few its rows.
+const TABLE_BYTES: u64 = 2 << 10;
 
 /// The kind of cache: it makes the factory, given the tables and the capacity.
 type Kind<V> =
@@ -104,6 +106,11 @@ impl GroupBuilder {
         self,
         tables: impl IntoIterator<Item: Into<Selection>>,
     ) -> GroupBuilder<R::Tables> {
+        self.with_kind(tables, Box::new(rows))
+    }
+
+    #[doc(hidden)]
+    pub fn untyped_tables(self, tables: Vec<Selection>) -> GroupBuilder<UntypedTables> {
         self.with_kind(tables, Box::new(rows))
     }
 
@@ -199,6 +206,17 @@ fn rows<S: Tables>(
     Ok(ProjectionFactory { new_transient_writer: empty.transient().into_template(), ..factory })
 }
 
+impl GroupBuilder<UntypedTables> {
+    /// A look-aside cache whose value is the key's rows.
+    #[doc(hidden)]
+    pub fn look_aside_rows(self) -> Self {
+        // Each row is there as a value, and as text.
+        self.look_aside_sized(Clone::clone, |tables, bytes| {
+            2 * bytes + TABLE_BYTES * tables.len() as u64
+        })
+    }
+}
+
 impl<V: Send + Sync + 'static> GroupBuilder<V> {
     /// Holds nothing ahead of need. On a miss, reads the key through the nodes, and caches what
     /// `loader` makes of it. That is counted at the size of the key's rows.
@@ -215,6 +233,15 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
         self,
         loader: impl Fn(&V) -> W + Send + Sync + 'static,
     ) -> GroupBuilder<W> {
+        self.look_aside_sized(loader, |_, bytes| bytes)
+    }
+
+    /// `size` is given the value, and the size of the rows that it was made of.
+    fn look_aside_sized<W: Send + Sync + 'static>(
+        self,
+        loader: impl Fn(&V) -> W + Send + Sync + 'static,
+        size: fn(&W, u64) -> u64,
+    ) -> GroupBuilder<W> {
         let kind = move |tables: Arc<ShardedTables>, capacity: Option<u64>| {
             let source = Arc::new(((self.kind)(tables.clone(), capacity)?, loader));
             let read = move |key, fresh, deadline| {
@@ -222,7 +249,9 @@ impl<V: Send + Sync + 'static> GroupBuilder<V> {
                 let read = async move {
                     let (factory, loader) = &*source;
                     let (answer, bytes) = factory.read_through(&key, fresh, deadline).await?;
-                    Ok((answer.map(|rows| loader(&rows)), bytes))
+                    let answer = answer.map(|rows| loader(&rows));
+                    let bytes = size(&answer.value, bytes);
+                    Ok((answer, bytes))
                 };
                 read.boxed()
             };

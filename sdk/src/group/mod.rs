@@ -138,6 +138,12 @@ impl<V: Send + Sync + 'static> Group<V> {
         &self.0.address
     }
 
+    /// Whether another member that is not leaving advertises the same address.
+    #[doc(hidden)]
+    pub fn shares_address(&self) -> bool {
+        self.0.router.members().iter().filter(|it| **it == self.0.address).count() > 1
+    }
+
     /// For a readiness probe: true from when this member first serves its share of the ranges,
     /// until it leaves or is evicted. Later handoffs and outages do not make it false.
     pub fn is_ready(&self) -> bool {

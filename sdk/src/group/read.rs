@@ -2,7 +2,7 @@
 
 use tokio::time::{Instant, timeout_at};
 use watchd_net::clock;
-use watchd_proto::{Key, planted};
+use watchd_proto::{Epoch, Key, planted};
 
 use super::Group;
 use super::member_view::KeyRoute;
@@ -113,6 +113,12 @@ impl<V: Send + Sync + 'static> Group<V> {
         let key = self.key(shard_key)?;
         let (answer, _) = self.0.factory.read_through(&key, fresh, self.deadline()).await?;
         Ok(answer.map(|value| read(&value)))
+    }
+
+    /// The check that [`read`](Self::read) makes last, for a caller that goes on computing after it.
+    #[doc(hidden)]
+    pub fn serves(&self, shard_key: KeyValues, epoch: Epoch) -> bool {
+        self.key(shard_key).is_ok_and(|key| self.0.phase.borrow().serves(&key, epoch))
     }
 
     pub(super) fn key(&self, shard_key: impl Into<KeyValues>) -> Result<Key, Error> {

@@ -198,6 +198,15 @@ impl Selection {
         self.limit(Limit::Shard(keys, kinds))
     }
 
+    /// One of a group's ranges: of a column's values, or with none of the keys.
+    #[doc(hidden)]
+    pub fn of_group(self, column: Option<String>, keys: KeyRange, kinds: Vec<pb::Kind>) -> Self {
+        let Some(column) = column else { return self.shard(keys, kinds) };
+        let kind = kinds.first().copied().unwrap_or_default().into();
+        let range = pb::ValueRange { kind, start: keys.start.0, end: keys.end.map(|end| end.0) };
+        self.and(pb::Condition { column, range: Some(range), ..Default::default() })
+    }
+
     /// Adds a condition that must hold besides any other on its column.
     pub(crate) fn and(self, condition: pb::Condition) -> Self {
         let mut selection = self.needing(&condition.column);

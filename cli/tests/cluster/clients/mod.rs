@@ -1,11 +1,13 @@
-//! Clients that have no Rust SDK: curl, Go, Python and a browser.
+//! Clients that are not in Rust: curl, Go, Python, Node and a browser.
 
+pub mod bindings;
 mod browser;
 mod dashboard;
 mod go;
 mod grpc;
 mod http;
 mod patches;
+mod services;
 
 use std::path::Path;
 use std::process::Stdio;

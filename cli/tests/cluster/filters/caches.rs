@@ -105,7 +105,7 @@ async fn rows_move_between_tenants_and_swap_indexed_values() {
     let unknown = client.view::<User>(Selection::table("users").index("emial")).await.err();
     let misfit = group("x").tables::<(User, User)>(["users", "tenants"]).join().await.err();
     for (error, words) in [
-        (all.find("id", 1).err(), "Selection::index"),
+        (all.find("id", 1).err(), "there is no index on"),
         (unknown, "\"emial\""),
         (misfit, "in public.tenants, there is no column \"tenant_id\""),
     ] {

@@ -15,6 +15,7 @@ use self::site::Site;
 #[tokio::test(flavor = "multi_thread")]
 async fn every_caller_gets_what_it_was_granted_and_no_more() {
     let site = Site::start(1).await;
+    crate::clients::bindings::take_tls_and_a_token_from_the_environment(&site).await;
     refusals::of_every_rpc(&site).await;
     refusals::of_every_route(&site).await;
     refusals::of_other_sessions(&site).await;

@@ -11,7 +11,7 @@ use crate::{Process, eventually, free_address};
 
 pub struct Redis {
     pub process: Process,
-    address: String,
+    pub address: String,
     _root: TempDir,
 }
 

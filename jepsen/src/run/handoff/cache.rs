@@ -1,11 +1,7 @@
 //! One cache process on the real SDK. It reads by itself, and appends what it gets to a file.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Write;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,13 +11,12 @@ use rand::seq::IteratorRandom;
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::sleep;
-use watchd_sdk::{
-    BoxError, Client, Error, Fresh, Group, GroupBuilder, GroupRange, Loaded, Options,
-};
+use watchd_sdk::{BoxError, Error, Fresh, Group, GroupBuilder, GroupRange, Loaded, Options};
 
 use super::notified::NotifiedCache;
+use super::reader::{Journal, Member, Outcome, PLAIN_PACE, READ_TIMEOUT, Reader, Surroundings};
 use super::store::Store;
-use crate::history::caches::{CacheRead, JournalEntry, NotifiedRead, STALENESS};
+use crate::history::caches::{JournalEntry, NotifiedRead};
 use crate::history::{Digest, Stopwatch, Value};
 use crate::run::rows::{AllRows, Hashed, digest};
 use crate::run::session::Session;
@@ -31,15 +26,9 @@ pub const ROWS: &str = "rows";
 pub const ASIDE: &str = "aside";
 /// It is sharded by a column. Its members are the processes of [`ROWS`], so the same faults hit them.
 pub const TENANTS: &str = "tenants";
-const READ_TIMEOUT: Duration = Duration::from_secs(2);
-const PLAIN_PACE: Duration = Duration::from_millis(25);
-const PROVED_PACE: Duration = Duration::from_millis(80);
-const STORE_PACE: Duration = Duration::from_millis(600);
-/// A clock may run this slow, and staleness is counted on it.
-const CLOCK_RATE_MIN: f64 = 0.95;
-/// A slow loader sits on its result, and a slow owner on its write, while the world moves on.
+const PLAIN_READS: usize = 3;
+/// A slow loader sits on its result, while the world moves on.
 const SLOW_FILL_MILLIS: Range<u64> = 50..600;
-const SLOW_WRITE_MILLIS: Range<u64> = 1000..3000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Kind {
@@ -70,27 +59,14 @@ pub struct Config {
     pub stopwatch: Stopwatch,
 }
 
-#[derive(Clone)]
-struct Journal(Arc<File>);
-
-impl Journal {
-    fn open(path: &Path) -> anyhow::Result<Self> {
-        Ok(Self(Arc::new(File::options().create(true).append(true).open(path)?)))
-    }
-
-    /// In one write, so that lines never mix and a kill cuts none short.
-    fn note(&self, entry: &JournalEntry) -> anyhow::Result<()> {
-        Ok((&*self.0).write_all((serde_json::to_string(entry)? + "\n").as_bytes())?)
-    }
-}
-
 pub async fn run(config: Config) -> anyhow::Result<()> {
     let journal = Journal::open(&config.journal)?;
     let watchd = Options::default().read_timeout(READ_TIMEOUT).connect(&config.endpoints).await?;
     let group = watchd.group(config.kind.group());
     let sql = Arc::new(Session::new(&config.postgres));
     let store = Arc::new(Store::new(&config.store));
-    let cache = Cache { watchd, journal: journal.clone(), sql: sql.clone(), store, config };
+    let around = Surroundings { watchd, store, stopwatch: config.stopwatch };
+    let cache = Cache { around, journal: journal.clone(), sql: sql.clone(), config };
     match cache.config.kind {
         Kind::Rows => cache.serve(group.tables::<(Hashed, Hashed, Hashed)>(TABLES), digest).await,
         Kind::AsideByNodes => {
@@ -128,24 +104,26 @@ async fn query(
 
 struct Cache {
     config: Config,
-    watchd: Client,
+    around: Surroundings,
     journal: Journal,
     sql: Arc<Session>,
-    store: Arc<Store>,
 }
 
 impl Cache {
-    async fn join_tenants(&self) -> anyhow::Result<Option<Reader<'_, AllRows>>> {
+    async fn join<V: Send + Sync + 'static>(
+        &self,
+        builder: GroupBuilder<V>,
+        digest: fn(&V) -> Digest,
+    ) -> anyhow::Result<SdkMember<V>> {
+        let group = builder.advertise(&self.config.name).join().await?;
+        Ok(SdkMember { group, digest, stopwatch: self.config.stopwatch })
+    }
+
+    async fn join_tenants(&self) -> anyhow::Result<Option<Reader<SdkMember<AllRows>>>> {
         let Some(journal) = &self.config.tenants_journal else { return Ok(None) };
-        let group = self.watchd.group(TENANTS).tables::<(Hashed, Hashed, Hashed)>(TABLES);
-        Ok(Some(Reader {
-            cache: self,
-            name: TENANTS,
-            group: group.shard_by(TENANT_COLUMN).advertise(&self.config.name).join().await?,
-            journal: Journal::open(journal)?,
-            digest,
-            unwritten: RefCell::default(),
-        }))
+        let group = self.around.watchd.group(TENANTS).tables::<(Hashed, Hashed, Hashed)>(TABLES);
+        let member = self.join(group.shard_by(TENANT_COLUMN), digest).await?;
+        Ok(Some(Reader::new(member, TENANTS, Journal::open(journal)?, self.around.clone())))
     }
 
     async fn serve<V: Send + Sync + 'static>(
@@ -154,10 +132,10 @@ impl Cache {
         digest: fn(&V) -> Digest,
     ) -> anyhow::Result<()> {
         let mut terminate = signal(SignalKind::terminate())?;
-        let group = builder.advertise(&self.config.name).join().await?;
+        let member = self.join(builder, digest).await?;
         let tenants = self.join_tenants().await?;
-        let probed = group.clone();
-        let probed_tenants = tenants.as_ref().map(|reader| reader.group.clone());
+        let probed = member.group.clone();
+        let probed_tenants = tenants.as_ref().map(|reader| reader.member.group.clone());
         let ready = async move || {
             let is_ready = probed.is_ready() && probed_tenants.is_none_or(|group| group.is_ready());
             if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
@@ -166,31 +144,25 @@ impl Cache {
         let probes =
             axum::serve(listener, axum::Router::new().route("/readyz", axum::routing::get(ready)));
 
-        let reader = Reader {
-            cache: self,
-            name: self.config.kind.group(),
-            group,
-            journal: self.journal.clone(),
-            digest,
-            unwritten: RefCell::default(),
-        };
+        let name = self.config.kind.group();
+        let reader = Reader::new(member, name, self.journal.clone(), self.around.clone());
         let read_tenants = async {
             let Some(tenants) = &tenants else { return std::future::pending().await };
-            tenants.run().await
+            tenants.run(PLAIN_READS).await
         };
         let leave_tenants = async {
             let Some(tenants) = &tenants else { return Ok(()) };
-            tenants.group.leave().await
+            tenants.member.group.leave().await
         };
         let leave = async {
             terminate.recv().await;
-            tokio::try_join!(reader.group.leave(), leave_tenants).map(drop)
+            tokio::try_join!(reader.member.group.leave(), leave_tenants).map(drop)
         };
         tokio::select! {
             failed = probes => Ok(failed?),
-            failed = reader.run() => failed,
+            failed = reader.run(PLAIN_READS) => failed,
             failed = read_tenants => failed,
-            failed = reader.run_contrast() => failed,
+            failed = self.run_contrast(&reader.member) => failed,
             left = leave => {
                 // The map can show each release before its answer has come, and so skip that point.
                 watchd_proto::crash_point!(After, Release);
@@ -198,128 +170,15 @@ impl Cache {
             }
         }
     }
-}
-
-struct Reader<'a, V> {
-    cache: &'a Cache,
-    name: &'static str,
-    group: Group<V>,
-    journal: Journal,
-    digest: fn(&V) -> Digest,
-    /// The latest answer for each key, until it has gone to the store.
-    unwritten: RefCell<BTreeMap<i64, CacheRead>>,
-}
-
-impl<V: Send + Sync + 'static> Reader<'_, V> {
-    async fn run(&self) -> anyhow::Result<()> {
-        tokio::select! {
-            failed = self.read_plainly() => failed,
-            failed = self.read_plainly() => failed,
-            failed = self.read_plainly() => failed,
-            failed = self.read_with_proof() => failed,
-            failed = self.write_to_store() => failed,
-        }
-    }
-
-    fn now(&self) -> Duration {
-        self.cache.config.stopwatch.now()
-    }
-
-    /// Each hot key, with its range in the member's map.
-    fn placed_keys(&self) -> Vec<(i64, GroupRange)> {
-        let start = |range: &GroupRange| {
-            range.start.first().and_then(|key| key.parse().ok()).unwrap_or(i64::MIN)
-        };
-        let ranges: Vec<_> =
-            self.group.ranges().into_iter().map(|range| (start(&range), range)).collect();
-        let place = |key| Some((key, ranges.iter().rfind(|(start, _)| *start <= key)?.1.clone()));
-        hot_keys().filter_map(place).collect()
-    }
-
-    /// Mostly one that it thinks it owns.
-    fn pick_key(&self) -> i64 {
-        let mut mine = self.placed_keys();
-        mine.retain(|(_, range)| range.owner.as_deref() == Some(self.group.address()));
-        let mine = mine.into_iter().map(|(key, _)| key).choose(&mut rand::rng());
-        let mine = mine.filter(|_| rand::random_bool(0.8));
-        mine.or_else(|| hot_keys().choose(&mut rand::rng())).unwrap_or_default()
-    }
-
-    fn known_epoch(&self, of: i64) -> u64 {
-        let placed = self.placed_keys().into_iter().find(|(key, _)| *key == of);
-        placed.map_or(0, |(_, range)| range.epoch.0)
-    }
-
-    /// `as_of` is the time through which the read was promised every commit.
-    async fn read(&self, fresh: Fresh, as_of: Option<Duration>) -> anyhow::Result<()> {
-        let key = self.pick_key();
-        let began = self.now();
-        let look = |value: &V| ((self.digest)(value), self.now(), self.known_epoch(key));
-        match self.group.read(key, fresh, look).await {
-            Ok(answer) => {
-                let read = CacheRead {
-                    process: std::process::id(),
-                    key,
-                    began,
-                    served: answer.value.1,
-                    ended: self.now(),
-                    as_of,
-                    known_epoch: answer.value.2,
-                    epoch: answer.epoch.map(|epoch| epoch.0),
-                    version: answer.version.into(),
-                    digest: answer.value.0,
-                };
-                self.journal.note(&JournalEntry::Read(read))?;
-                self.unwritten.borrow_mut().insert(key, read);
-                Ok(())
-            }
-            Err(Error::NotOwner { .. }) => Ok(()),
-            Err(
-                Error::LeaseLapsed
-                | Error::Stale(_)
-                | Error::Unavailable(_)
-                // The loader fails while PostgreSQL is down.
-                | Error::Application(_),
-            ) => self.journal.note(&JournalEntry::Refused),
-            Err(error) => Err(error).context("no fault explains this"),
-        }
-    }
-
-    async fn read_plainly(&self) -> anyhow::Result<()> {
-        loop {
-            self.read(Fresh::Any, None).await?;
-            sleep(PLAIN_PACE).await;
-        }
-    }
-
-    async fn read_with_proof(&self) -> anyhow::Result<()> {
-        loop {
-            let now = self.now();
-            match rand::random_range(0..3) {
-                0 => self.read(Fresh::Linearizable, Some(now)).await?,
-                1 => {
-                    let allowed = STALENESS.mul_f64(CLOCK_RATE_MIN);
-                    self.read(Fresh::Within(allowed), Some(now.saturating_sub(STALENESS))).await?
-                }
-                _ => {
-                    let token = tokio::time::timeout(READ_TIMEOUT, self.cache.watchd.barrier());
-                    if let Ok(Ok(token)) = token.await {
-                        self.read(Fresh::AtLeast(token), Some(now)).await?
-                    }
-                }
-            }
-            sleep(PROVED_PACE).await;
-        }
-    }
 
     /// It reads the same keys, and fills them by the same query.
-    async fn run_contrast(&self) -> anyhow::Result<()> {
-        let Cache { config, journal, sql, .. } = self.cache;
+    async fn run_contrast(&self, member: &impl Member) -> anyhow::Result<()> {
+        let Cache { config, journal, sql, .. } = self;
         let Some(url) = &config.notifications else { return std::future::pending().await };
         let cache = NotifiedCache::default();
         let read = async || loop {
-            let key = self.pick_key();
-            let began = self.now();
+            let key = member.pick_key();
+            let began = config.stopwatch.now();
             let load = async {
                 Some(query(sql.clone(), journal.clone(), vec![key.to_string()]).await.ok()?.value)
             };
@@ -339,26 +198,61 @@ impl<V: Send + Sync + 'static> Reader<'_, V> {
             failed = read() => failed,
         }
     }
+}
 
-    async fn write_to_store(&self) -> anyhow::Result<()> {
-        let mut writes = tokio::task::JoinSet::new();
-        loop {
-            for read in self.unwritten.take().into_values() {
-                let late = Duration::from_millis(rand::random_range(SLOW_WRITE_MILLIS));
-                for delay in [Duration::ZERO, late] {
-                    let store = self.cache.store.clone();
-                    let group = self.name;
-                    let stopwatch = self.cache.config.stopwatch;
-                    writes.spawn(async move {
-                        sleep(delay).await;
-                        store.write(group, read, stopwatch.now()).await
-                    });
-                }
-            }
-            while let Some(written) = writes.try_join_next() {
-                written??;
-            }
-            sleep(STORE_PACE).await;
+struct SdkMember<V> {
+    group: Group<V>,
+    digest: fn(&V) -> Digest,
+    stopwatch: Stopwatch,
+}
+
+impl<V: Send + Sync + 'static> SdkMember<V> {
+    /// Each hot key, with its range in the member's map.
+    fn placed_keys(&self) -> Vec<(i64, GroupRange)> {
+        let start = |range: &GroupRange| {
+            range.start.first().and_then(|key| key.parse().ok()).unwrap_or(i64::MIN)
+        };
+        let ranges: Vec<_> =
+            self.group.ranges().into_iter().map(|range| (start(&range), range)).collect();
+        let place = |key| Some((key, ranges.iter().rfind(|(start, _)| *start <= key)?.1.clone()));
+        hot_keys().filter_map(place).collect()
+    }
+
+    fn known_epoch(&self, of: i64) -> u64 {
+        let placed = self.placed_keys().into_iter().find(|(key, _)| *key == of);
+        placed.map_or(0, |(_, range)| range.epoch.0)
+    }
+}
+
+impl<V: Send + Sync + 'static> Member for SdkMember<V> {
+    fn pick_key(&self) -> i64 {
+        let mut mine = self.placed_keys();
+        mine.retain(|(_, range)| range.owner.as_deref() == Some(self.group.address()));
+        let mine = mine.into_iter().map(|(key, _)| key).choose(&mut rand::rng());
+        let mine = mine.filter(|_| rand::random_bool(0.8));
+        mine.or_else(|| hot_keys().choose(&mut rand::rng())).unwrap_or_default()
+    }
+
+    async fn read(&self, key: i64, fresh: Fresh) -> anyhow::Result<Outcome> {
+        let look = |value: &V| ((self.digest)(value), self.stopwatch.now(), self.known_epoch(key));
+        match self.group.read(key, fresh, look).await {
+            Ok(answer) => Ok(Outcome::Answered {
+                process: std::process::id(),
+                served: answer.value.1,
+                known_epoch: answer.value.2,
+                epoch: answer.epoch.map(|epoch| epoch.0),
+                version: answer.version.into(),
+                digest: answer.value.0,
+            }),
+            Err(Error::NotOwner { .. }) => Ok(Outcome::NotOwner),
+            Err(
+                Error::LeaseLapsed
+                | Error::Stale(_)
+                | Error::Unavailable(_)
+                // The loader fails while PostgreSQL is down.
+                | Error::Application(_),
+            ) => Ok(Outcome::Refused),
+            Err(error) => Err(error).context("no fault explains this"),
         }
     }
 }

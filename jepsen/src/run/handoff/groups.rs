@@ -4,12 +4,16 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
+use tokio::task::JoinSet;
 use watchd_postgres::scratch::ScratchPostgres;
 
-use super::cache::{Config, Kind, TENANTS};
+use super::cache::{ASIDE, Config, Kind, ROWS, TENANTS};
 use super::notified;
+use super::program::{self, Program};
+use super::reader::{Journal, Reader, Surroundings};
 use super::store::Store;
 use crate::free_address;
 use crate::history::Version;
@@ -31,6 +35,15 @@ const CACHES: [(&str, Kind); 6] = [
 /// One that holds rows, and one that is look-aside.
 pub fn members(index: usize) -> [Party; 2] {
     [0, 1].map(|group| Party::Client(CACHES[group * MEMBERS + index % MEMBERS].0))
+}
+
+/// The processes in `group`, in a run that has so many of the user's programs. Those come first,
+/// and take the places of all but one of the harness's own members that hold rows.
+pub fn members_of(group: &str, programs: usize) -> Vec<&'static str> {
+    let own = CACHES.iter().filter(|(_, kind)| (kind.group() == ASIDE) == (group == ASIDE));
+    let programs = if group == ASIDE { 0 } else { programs };
+    let all = program::NAMES[..programs].iter().copied().chain(own.map(|(name, _)| *name));
+    all.take(MEMBERS.max(programs + 1)).collect()
 }
 
 /// Follows the file to which one group's processes append.
@@ -56,7 +69,10 @@ impl Tail {
 
 pub struct Groups {
     tails: Vec<Tail>,
-    store: Store,
+    store: Arc<Store>,
+    /// They read the user's programs.
+    readers: JoinSet<anyhow::Result<()>>,
+    failure: Option<String>,
     /// A server of its own, so that what happens to the source leaves the store alone.
     _store_server: ScratchPostgres,
 }
@@ -65,7 +81,7 @@ impl Groups {
     /// With `contrast`, each look-aside process also runs a cache that notifications invalidate.
     pub async fn start(bed: &mut Testbed, root: &Path, contrast: bool) -> anyhow::Result<Self> {
         let store_server = ScratchPostgres::start(&[("fsync", "off")]).await?;
-        let store = Store::new(&store_server.url());
+        let store = Arc::new(Store::new(&store_server.url()));
         store.create().await?;
         if contrast {
             notified::create_triggers(&bed.source.postgres().client().await?).await?;
@@ -86,7 +102,25 @@ impl Groups {
                 log,
             });
         }
+        let mut readers = JoinSet::new();
+        let watchd = bed.observer.client.clone();
+        let around = Surroundings { watchd, store: store.clone(), stopwatch: bed.stopwatch };
+        for (number, (name, command)) in
+            (1..).zip(program::NAMES.into_iter().zip(bed.programs.clone()))
+        {
+            bed.log(format_args!("{name}, or process {number}, is {command}"));
+            let address = bed.start_program(name, &command, root).await?;
+            for group in [ROWS, TENANTS] {
+                let member = Program::new(number, &address, group, bed.stopwatch)?;
+                let journal = Journal::open(&journal(group))?;
+                let reader = Reader::new(member, group, journal, around.clone());
+                readers.spawn(async move { reader.run(1).await });
+            }
+        }
         for (name, kind) in CACHES {
+            if !members_of(kind.group(), bed.programs.len()).contains(&name) {
+                continue;
+            }
             let notifications = bed.link_to_source(Party::Client(name)).await?;
             let config = Config {
                 name: name.into(),
@@ -103,10 +137,19 @@ impl Groups {
             };
             bed.start_cache(name, config, root).await?;
         }
-        Ok(Self { tails, store, _store_server: store_server })
+        Ok(Self { tails, store, readers, failure: None, _store_server: store_server })
+    }
+
+    /// Fails from when a program has broken the contract.
+    fn check_programs(&mut self) -> anyhow::Result<()> {
+        if let Some(Err(error)) = self.readers.try_join_next().transpose()? {
+            self.failure.get_or_insert(format!("{error:#}"));
+        }
+        self.failure.as_ref().map_or(Ok(()), |failure| bail!("{failure}"))
     }
 
     pub fn check_all_have(&mut self, goal: Version) -> anyhow::Result<()> {
+        self.check_programs()?;
         for tail in &mut self.tails {
             tail.catch_up()?;
             let late = BTreeSet::from_iter(tail.log.keys_behind(goal));
@@ -121,7 +164,9 @@ impl Groups {
     }
 
     /// To be called once the caches have been stopped.
-    pub async fn logs(self) -> anyhow::Result<Vec<GroupLog>> {
+    pub async fn logs(mut self) -> anyhow::Result<Vec<GroupLog>> {
+        self.check_programs()?;
+        self.readers.shutdown().await;
         let mut logs = Vec::new();
         for mut tail in self.tails {
             tail.log.writes = self.store.writes(&tail.log.name).await?;

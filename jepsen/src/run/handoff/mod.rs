@@ -4,4 +4,6 @@ pub mod cache;
 pub mod groups;
 mod nemesis;
 mod notified;
+pub mod program;
+mod reader;
 mod store;

@@ -7,8 +7,8 @@ use rand::RngExt;
 use tokio::process::Child;
 use watchd_proto::SessionId;
 
-use super::cache::ASIDE;
-use super::groups::members;
+use super::cache::{ASIDE, ROWS};
+use super::groups::{members, members_of};
 use crate::history::Injected;
 use crate::injector::Skew;
 use crate::run::faults::Fault;
@@ -40,7 +40,11 @@ fn sessions_of<'a>(status: &'a Status, victims: &'a [Party]) -> impl Iterator<It
 impl Nemesis<'_> {
     pub async fn run_cache_step(&mut self, step: CacheStep, before: &Status) -> anyhow::Result<()> {
         let pick = self.random.random_range(0..MEMBERS);
-        let victims = members(pick);
+        let mut victims = members(pick);
+        // The user's programs are what such a run tests.
+        if let programs @ 1.. = self.bed.programs.len() {
+            victims[0] = self.caches()[self.random.random_range(0..programs)];
+        }
         let cut_off = |direction| Fault::Partition(Cut { peers: Peers::Coordinators, direction });
         match step {
             CacheStep::Kill => self.expire(&victims, &[Fault::Kill], before).await?,
@@ -61,7 +65,8 @@ impl Nemesis<'_> {
                 .await?
             }
             CacheStep::Restart => {
-                let successors = [members(pick + 1), members(pick + 2)].concat();
+                let mut successors = self.caches();
+                successors.retain(|cache| !victims.contains(cache));
                 self.inject(&successors, Fault::Delay(CHANGES, SUCCESSORS_LAG)).await?;
                 self.inject(&victims, Fault::Drain).await?;
                 tokio::time::sleep(OVERLAP).await;
@@ -70,6 +75,12 @@ impl Nemesis<'_> {
             CacheStep::Reshape => return self.reshape(before).await,
         }
         self.heal().await
+    }
+
+    /// The user's programs come first.
+    fn caches(&self) -> Vec<Party> {
+        let names = [ROWS, ASIDE].map(|group| members_of(group, self.bed.programs.len()));
+        names.concat().into_iter().map(Party::Client).collect()
     }
 
     async fn expire(
@@ -108,7 +119,7 @@ impl Nemesis<'_> {
         let reader = (0..MEMBERS).map(Party::Node).find(|node| before.is_reader(*node));
         let victim =
             reader.filter(|_| self.random.random()).unwrap_or(Party::Coordinator(before.leader));
-        let caches = Vec::from_iter((0..MEMBERS).flat_map(members));
+        let caches = self.caches();
         self.inject(&caches, Fault::Delay(Cut::ALL, SLOW_LOAD)).await?;
         let mut splits = self.operate_on_groups("split")?;
         let under_way = async |bed: &Testbed| {

@@ -3,6 +3,7 @@
 mod fields;
 mod hash_index;
 mod indexes;
+mod row_type;
 mod shapes;
 mod table_data;
 
@@ -16,6 +17,8 @@ use watchd_proto::{Key, KeyCodec, KeyRange, Version};
 
 use self::indexes::RowKey;
 pub use self::indexes::TablePlan;
+use self::row_type::RowType;
+pub use self::row_type::Untyped;
 use self::table_data::{HeldRow, TableData};
 use super::{CacheWriter, Contents, Flow, Found, NewWriter};
 use crate::{Error, KeyValues, Signal};
@@ -154,7 +157,8 @@ fn check_scope(is_selected: bool) -> Result<(), Error> {
 
 /// One or more [`Rows`] that a watch keeps. Other crates cannot name it.
 pub trait Tables: Clone + Default + Send + Sync + 'static {
-    const COUNT: usize;
+    /// `None`: any number.
+    const COUNT: Option<usize>;
 
     /// Empty tables, with a plan for each.
     fn planned(plans: &[TablePlan]) -> Self;
@@ -172,8 +176,8 @@ pub trait Tables: Clone + Default + Send + Sync + 'static {
     fn bytes(&self, index: usize, values_only: bool) -> u64;
 }
 
-impl<T: DeserializeOwned + Send + Sync + 'static> Tables for Rows<T> {
-    const COUNT: usize = 1;
+impl<T: RowType> Tables for Rows<T> {
+    const COUNT: Option<usize> = Some(1);
 
     fn planned(plans: &[TablePlan]) -> Self {
         Self { data: TableData::planned(plans[0].clone()).into(), shard_key: RowKey::new() }
@@ -206,6 +210,34 @@ impl<T: DeserializeOwned + Send + Sync + 'static> Tables for Rows<T> {
     }
 }
 
+/// As many tables as were named at run time.
+pub type UntypedTables = Vec<Rows<Untyped>>;
+
+impl Tables for UntypedTables {
+    const COUNT: Option<usize> = None;
+
+    fn planned(plans: &[TablePlan]) -> Self {
+        plans.chunks(1).map(Rows::planned).collect()
+    }
+
+    fn apply(&mut self, index: usize, signal: &Signal) -> Flow {
+        self[index].apply(0, signal)
+    }
+
+    fn decode_outdated(&mut self) -> bool {
+        self.iter_mut().any(Rows::decode_outdated)
+    }
+
+    fn narrow(&self, shard_key: &[u8], shared: &[bool]) -> Result<Self, Error> {
+        let tables = self.iter().zip(shared.chunks(1));
+        tables.map(|(rows, shared)| rows.narrow(shard_key, shared)).collect()
+    }
+
+    fn bytes(&self, index: usize, values_only: bool) -> u64 {
+        self[index].bytes(0, values_only)
+    }
+}
+
 /// Keeps [`Tables`], and is what it publishes: a clone shares all rows that have not changed.
 #[derive(Clone)]
 pub struct RowWriter<S> {
@@ -217,14 +249,11 @@ pub struct RowWriter<S> {
 impl<S: Tables> RowWriter<S> {
     /// Both have an entry for each table that was named.
     pub fn new(plans: &[TablePlan], shared: Arc<[bool]>) -> Result<Self, Error> {
-        match shared.len() {
-            named if named == S::COUNT => {
-                Ok(Self { tables: S::planned(plans), shared, is_transient: false })
-            }
-            named => {
-                Err(Error::Invalid(format!("{named} tables are named for {} row types", S::COUNT)))
-            }
+        let named = shared.len();
+        if let Some(types) = S::COUNT.filter(|types| *types != named) {
+            return Err(Error::Invalid(format!("{named} tables are named for {types} row types")));
         }
+        Ok(Self { tables: S::planned(plans), shared, is_transient: false })
     }
 
     /// For a copy that lasts for one read. Its size stands for that of a value made from its rows.
@@ -252,11 +281,11 @@ impl<S: Tables> CacheWriter<S> for RowWriter<S> {
     }
 
     fn bytes(&self) -> u64 {
-        (0..S::COUNT).map(|index| self.tables.bytes(index, self.is_transient)).sum()
+        (0..self.shared.len()).map(|index| self.tables.bytes(index, self.is_transient)).sum()
     }
 
     fn shared_bytes(&self) -> u64 {
-        (0..S::COUNT)
+        (0..self.shared.len())
             .filter(|index| self.shared[*index])
             .map(|index| self.tables.bytes(index, self.is_transient))
             .sum()
@@ -298,7 +327,7 @@ macro_rules! tuples {
         }
 
         impl<$($row: DeserializeOwned + Send + Sync + 'static),*> Tables for ($(Rows<$row>,)*) {
-            const COUNT: usize = [$($index),*].len();
+            const COUNT: Option<usize> = Some([$($index),*].len());
 
             fn planned(plans: &[TablePlan]) -> Self {
                 ($(Rows::<$row>::planned(&plans[$index..]),)*)

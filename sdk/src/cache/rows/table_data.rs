@@ -4,12 +4,11 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use serde::de::DeserializeOwned;
 use watchd_proto::{KeyCodec, KeyRange, Row, RowError, pb};
 
-use super::fields::fields_of;
 use super::hash_index::{HashIndex, Keyed};
 use super::indexes::{Indexes, RowKey, TablePlan, Values};
+use super::row_type::RowType;
 use super::shapes::{Effect, RowText, Shapes};
 use crate::cache::Flow;
 use crate::{Change, Signal, Table};
@@ -96,7 +95,7 @@ impl<T> Default for TableData<T> {
     }
 }
 
-impl<T: DeserializeOwned> TableData<T> {
+impl<T: RowType> TableData<T> {
     pub fn planned(plan: TablePlan) -> Self {
         Self { indexes: Indexes::new(plan.into(), &Arc::default()), ..Self::default() }
     }
@@ -106,7 +105,7 @@ impl<T: DeserializeOwned> TableData<T> {
             indexes: self.indexes.emptied(table.schema()),
             codec: KeyCodec::new(table.schema()).ok(),
             selected: table.keys().clone(),
-            shapes: Arc::new(Shapes::new(fields_of::<T>(), table.schema())),
+            shapes: Arc::new(Shapes::new(T::fields(), table.schema())),
             ..Self::default()
         }
     }
@@ -148,7 +147,7 @@ impl<T: DeserializeOwned> TableData<T> {
 
     /// Any row with the same key must have the same `values`.
     fn hold(&mut self, key: &[u8], row: &Row, values: Option<Arc<Values>>) {
-        let (value, error) = row.decode().map_or_else(|it| (None, Some(it)), |it| (Some(it), None));
+        let (value, error) = T::of(row).map_or_else(|it| (None, Some(it)), |it| (Some(it), None));
         let text = self.shapes.keep(row);
         let held = Arc::new(HeldRow { value, key: RowKey::from_slice(key), text, values });
         let place = held.place();
@@ -186,7 +185,7 @@ impl<T: DeserializeOwned> TableData<T> {
             // A type may deny unknown fields, and then all rows fare as the first does.
             Effect::None => {
                 let first = self.rows.get_min().and_then(|(_, it)| self.shapes.altered(&it.text));
-                !self.undecodable.is_empty() || first.is_some_and(|row| row.decode::<T>().is_err())
+                !self.undecodable.is_empty() || first.is_some_and(|row| T::of(&row).is_err())
             }
         };
         if is_outdated {
