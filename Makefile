@@ -10,7 +10,7 @@ SCENARIOS = $(addprefix test-,failover promotion imports handoff sink sqlite arc
 
 .PHONY: build dist promise test test-postgres $(SCENARIOS) test-planted test-no-faults
 .PHONY: bench test-ddl test-long test-chart test-kubernetes soak fuzz lint debug-build demo setup setup-clients
-.PHONY: sdks test-members test-packages
+.PHONY: sdks test-members test-planted-member test-packages
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
 build: setup
@@ -56,9 +56,12 @@ test-ddl: $(HARNESS)
 test-planted: $(HARNESS)
 	scripts/test-planted "$(BIN)/watchd-jepsen" $(PLANTS)
 
-# A cache group with a member in each language, and then with a bug in one.
+# A cache group with a member in each language.
 test-members: sdks $(HARNESS)
 	scripts/client-tools scripts/test-members "$(BIN)/watchd-jepsen" $(SEEDS)
+
+test-planted-member: sdks $(HARNESS)
+	scripts/client-tools scripts/test-members "$(BIN)/watchd-jepsen" planted
 
 # The Python and Node packages as users install them.
 test-packages: debug-build

@@ -154,7 +154,7 @@ impl Process {
             stream.read_exact(&mut head).await.map(|_| head)
         };
         let head = tokio::time::timeout(PROBE_TIMEOUT, probe).await.ok()?.ok()?;
-        str::from_utf8(&head).ok()?.strip_prefix("HTTP/1.1 ")?.parse().ok()
+        str::from_utf8(&head).ok()?.split_once(' ')?.1.parse().ok()
     }
 
     /// Whether it answers, or if it is no server of ours, runs.

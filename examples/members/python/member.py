@@ -60,6 +60,9 @@ def serve(cache: Cache) -> None:
             return 503, str(error)
 
     class Handler(BaseHTTPRequestHandler):
+        # Buffered, so that a response is one write.
+        wbufsize = -1
+
         def do_GET(self) -> None:
             status, body = answer(self.path)
             self.send_response_only(status)

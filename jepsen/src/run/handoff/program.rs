@@ -1,6 +1,7 @@
 //! A member that is someone's own program, which is read over HTTP. docs/testing.md has the contract.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -26,6 +27,8 @@ pub struct Program {
     stopwatch: Stopwatch,
     /// The keys that it last answered for as their owner.
     owned: Mutex<BTreeSet<i64>>,
+    /// The others are asked for in turn, since a run waits until each key has been served.
+    turn: AtomicUsize,
 }
 
 #[derive(Deserialize)]
@@ -50,6 +53,7 @@ impl Program {
             http: reqwest::Client::builder().no_proxy().timeout(2 * READ_TIMEOUT).build()?,
             stopwatch,
             owned: Mutex::default(),
+            turn: AtomicUsize::new(0),
         })
     }
 
@@ -80,7 +84,9 @@ impl Member for Program {
     fn pick_key(&self) -> i64 {
         let owned = self.owned.lock().iter().copied().choose(&mut rand::rng());
         let owned = owned.filter(|_| rand::random_bool(0.4));
-        owned.or_else(|| hot_keys().choose(&mut rand::rng())).unwrap_or_default()
+        let next =
+            || hot_keys().nth(self.turn.fetch_add(1, Ordering::Relaxed) % hot_keys().count());
+        owned.or_else(next).unwrap_or_default()
     }
 
     async fn read(&self, key: i64, fresh: Fresh) -> anyhow::Result<Outcome> {
