@@ -99,7 +99,7 @@ async fn settings_that_are_unsafe_or_do_not_fit_are_refused_at_start() {
         ("node --postgres file:missing", "missing: cannot be read"),
         ("certificate issue --dir . a:7400", "leave out any scheme and port"),
         ("token add t --tokens t", "say what it may do"),
-        ("token add t --tokens t --read * --prefix a=1", "--prefix limits named tables"),
+        ("token add t --tokens t --read * --prefix a=1", "limit named tables"),
     ] {
         assert_refused(watchd(&dir, "data-dir = 'data'", &[], line).await, &[words]);
     }

@@ -315,8 +315,7 @@ async fn following_the_advice_exposes_nothing_that_was_hidden() {
 #[tokio::test(flavor = "multi_thread")]
 async fn dev_and_nodes_give_the_advice_and_run_on() {
     let setup = format!(
-        "{TABLE_T}; CREATE TABLE keyless (n int); CREATE TABLE docs (id int PRIMARY KEY, org_id int);
-         ALTER PUBLICATION watchd ADD TABLE keyless, docs"
+        "{TABLE_T}; CREATE TABLE keyless (n int); ALTER PUBLICATION watchd ADD TABLE keyless"
     );
     let cluster = cluster_with(&setup).await;
     let root = tempfile::tempdir().unwrap();
@@ -332,7 +331,6 @@ async fn dev_and_nodes_give_the_advice_and_run_on() {
         for words in ["ADD PRIMARY KEY", "max_slot_wal_keep_size", "own updates"] {
             assert!(log.contains(words), "{words}: {log}");
         }
-        assert_eq!(log.contains("(org_id, id)"), process.name == "dev");
     }
     assert_eq!(cluster.lines(&["scan", "t", "--endpoint", &dev.address]).await.unwrap().len(), 40);
 }

@@ -16,7 +16,8 @@ use crate::support::*;
 /// Changes the first row of a stopped node's store, drops the second, and returns their ids.
 fn corrupt(data_dir: &Path) -> [u8; 2] {
     let db =
-        DB::open_cf(&Options::default(), data_dir.join("store"), ["rows", "log", "stash"]).unwrap();
+        DB::open_cf(&Options::default(), data_dir.join("store"), ["rows", "log", "stash", "index"])
+            .unwrap();
     let rows = db.cf_handle("rows").unwrap();
     let found: Vec<_> =
         db.iterator_cf(rows, IteratorMode::Start).take(2).map(Result::unwrap).collect();

@@ -8,7 +8,7 @@ use tokio::process::Child;
 
 use super::clients::running::Clients;
 use super::faults::{Active, Fault};
-use super::handoff::groups;
+use super::handoff::roster;
 use super::network::Party;
 use super::settings::MEMBERS;
 use super::sinks::running::Sinks;
@@ -301,7 +301,7 @@ pub fn parties_with(role: Role, status: &Status) -> anyhow::Result<Vec<Party>> {
     let party = match role {
         Role::Nodes => return Ok(nodes(0).collect()),
         Role::Coordinators => return Ok(from(0).map(Party::Coordinator).collect()),
-        Role::Cache(index) => return Ok(groups::members(index).into()),
+        Role::Cache(index) => return Ok(roster::members(index).into()),
         Role::Reader => nodes(0).find(|node| status.is_reader(*node)),
         Role::Owner(first) => {
             nodes(first).find(|node| status.is_owner(*node) && !status.is_reader(*node))

@@ -13,7 +13,7 @@ use watchd_sdk::Client;
 use super::access::credentials::Credentials;
 use super::child::{self, CONFIG_VARIABLE, ChildConfig};
 use super::handoff::cache::{self, ASIDE, ROWS, TENANTS};
-use super::handoff::groups::members_of;
+use super::handoff::roster::members_of;
 use super::network::{Network, Party};
 use super::settings::{LEASE, MEMBERS, Participants};
 use super::sinks::sink::Sink;

@@ -139,16 +139,31 @@ fn canonical_float(text: &str) -> Option<&str> {
 }
 
 /// For a float column: the value as PostgreSQL prints it, which is how rows have it.
+///
+/// The digits stay as they are given. Rust and PostgreSQL can print the last of 17 differently.
 pub(super) fn printed_float(column: &pb::Column, text: &str) -> Option<String> {
-    let value: f64 = text.parse().ok().filter(|_| column.key_kind() == pb::Kind::Float)?;
-    let scientific = format!("{value:e}");
-    let (digits, exponent) = scientific.split_once('e')?;
-    let exponent: i32 = exponent.parse().ok()?;
-    let is_plain = match (exponent, &*column.type_name) {
-        (-4..6, _) | (6..15, "double precision") => true,
+    if column.key_kind() != pb::Kind::Float {
+        return None;
+    }
+    let value = text.parse::<f64>().ok().filter(|it| it.is_finite() && *it != 0.0)?;
+    let (mantissa, power) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+    let mantissa = mantissa.trim_start_matches(['+', '-']);
+    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
+    let all = [whole, fraction].concat();
+    let digits = all.trim_start_matches('0');
+    let exponent =
+        power.parse::<isize>().ok()? + digits.len() as isize - fraction.len() as isize - 1;
+    let digits = digits.trim_end_matches('0');
+    let with_point = |digits: &str, at: usize| match digits.split_at_checked(at) {
+        Some((whole, fraction)) if !fraction.is_empty() => format!("{whole}.{fraction}"),
+        _ => format!("{digits:0<at$}"),
+    };
+    let unsigned = match (exponent, &*column.type_name) {
+        (-4..0, _) => with_point(&("0".repeat(exponent.unsigned_abs()) + digits), 1),
+        (0..6, _) | (6..15, "double precision") => with_point(digits, exponent as usize + 1),
         // A domain, which may be over either type.
         (6..15, name) if name != "real" => return None,
-        _ => false,
+        _ => format!("{}e{exponent:+03}", with_point(digits, 1)),
     };
-    Some(if is_plain { value.to_string() } else { format!("{digits}e{exponent:+03}") })
+    Some(if value < 0.0 { format!("-{unsigned}") } else { unsigned })
 }

@@ -61,11 +61,8 @@ impl pb::Column {
     /// One of its values, as a key would have it.
     pub fn encode(&self, text: &str) -> Result<Key, KeyError> {
         let mut key = Vec::new();
-        write(("column", self), text.as_bytes(), &mut key)?;
-        if let Some(printed) = column::printed_float(self, text) {
-            key.clear();
-            write(("column", self), printed.as_bytes(), &mut key)?;
-        }
+        let printed = column::printed_float(self, text);
+        write(("column", self), printed.as_deref().unwrap_or(text).as_bytes(), &mut key)?;
         Ok(key.into())
     }
 }
@@ -128,7 +125,8 @@ impl KeyCodec {
         // Exact for integers, so that becoming a `Key` takes no second allocation.
         let mut key = Vec::with_capacity(size_of::<i64>() * values.len());
         for (position, value) in values.iter().enumerate() {
-            self.push(position, value.as_ref().as_bytes(), &mut key)?;
+            let printed = column::printed_float(&self.columns[position], value.as_ref());
+            self.push(position, printed.as_deref().unwrap_or(value.as_ref()).as_bytes(), &mut key)?;
         }
         Ok(key.into())
     }

@@ -235,7 +235,7 @@ fn errors_say_what_the_key_is() {
 }
 
 #[test]
-fn a_condition_finds_a_float_by_any_spelling() {
+fn a_condition_and_a_key_find_a_float_by_any_spelling() {
     for (type_name, typed, printed) in [
         ("double precision", "1e20", "1e+20"),
         ("double precision", "1.5E3", "1500"),
@@ -243,10 +243,21 @@ fn a_condition_finds_a_float_by_any_spelling() {
         ("double precision", "-.000012", "-1.2e-05"),
         ("real", "1000000", "1e+06"),
         ("real", "+00.10", "0.1"),
+        ("real", "12e-5", "0.00012"),
+        ("double precision", "1000000000000000.0", "1e+15"),
+        ("double precision", "9.999999999999999e+22", "9.999999999999999e+22"),
     ] {
         let kind = pb::Kind::Float;
         let column =
             pb::Column { type_name: type_name.into(), kind: kind.into(), ..Default::default() };
-        assert_eq!(column.encode(typed), KeyCodec::of_kinds(&[kind]).whole(&[printed]), "{typed}");
+        let codec = KeyCodec { columns: [column.clone()].into() };
+        let mut stored = Vec::new();
+        codec.push(0, printed.as_bytes(), &mut stored).unwrap();
+        let stored = Ok(Key::from(stored));
+        assert_eq!(
+            [column.encode(typed), codec.whole(&[typed])],
+            [stored.clone(), stored],
+            "{typed}"
+        );
     }
 }

@@ -1,11 +1,12 @@
 /** A connection to a cluster. */
 
 import { type Abortable, checked, wait } from "./calls.ts";
+import { InvalidRequest } from "./errors.ts";
 import { Version } from "./fresh.ts";
 import { Group } from "./group.ts";
 import { type Loader, runLoads, valueOf } from "./loader.ts";
 import { type Client as NativeClient, type Group as NativeGroup, native } from "./native.ts";
-import { checkNames, seconds } from "./options.ts";
+import { checkNames, checkPlain, seconds } from "./options.ts";
 import type { Columns, Rows } from "./rows.ts";
 import { type Selection, selectionOf, type TableOptions } from "./selection.ts";
 import { type Signal, signalOf } from "./signals.ts";
@@ -57,6 +58,9 @@ export async function connect(
   endpoints?: string | readonly string[],
   options: ClientOptions = {},
 ): Promise<Client> {
+  if (endpoints !== undefined && typeof endpoints !== "string" && !Array.isArray(endpoints)) {
+    throw new InvalidRequest("the options come second: call connect(undefined, options)");
+  }
   checkNames(options, ["timeout", "readTimeout", "tlsCa", "token", "routes", "signal"]);
   const described = JSON.stringify({
     endpoints: Array.isArray(endpoints) ? endpoints.join(",") : endpoints,
@@ -87,14 +91,17 @@ export class Client implements Disposable {
   view<T = Columns>(table: string, options?: TableOptions & Abortable): Promise<View<Rows<T>>>;
   view<R>(tables: Selection<R>, options?: Abortable): Promise<View<R>>;
   async view(what: Tables, options: TableOptions & Abortable = {}): Promise<View<unknown>> {
-    const { signal, ...ofTable } = options;
+    const { signal, ...ofTable } = checkPlain("the options", options);
     const selection = selectionOf(what, ofTable);
     const described = JSON.stringify(selection.described);
     return new View(await wait(() => this.#client.view(described), { signal }), selection);
   }
 
   /** A snapshot of each table and then its changes, or only what came `after` a cursor. */
-  watch<T = Columns>(what: Tables, options: WatchOptions = {}): Stream<Signal<T>> {
+  watch<T = Columns>(
+    what: Selection<Rows<T>> | Tables,
+    options: WatchOptions = {},
+  ): Stream<Signal<T>> {
     checkNames(options, ["after", "patch", "old", "signal"]);
     const { after, patch = false, old = false, signal } = options;
     const described = JSON.stringify({ tables: selectionOf(what).described, after, patch, old });

@@ -60,7 +60,9 @@ export class Group<R> implements AsyncDisposable {
     compute?: Abortable | ((held: R) => unknown),
     options?: Abortable,
   ): Promise<Answer<unknown>> {
-    if (typeof compute !== "function") return this.read(key, fresh, (held) => held, compute);
+    if (typeof compute !== "function") {
+      return this.read(key, fresh, (held) => held, compute ?? options);
+    }
     const texts = keyOf(key);
     const need = needOf(fresh);
     while (true) {

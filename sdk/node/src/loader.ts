@@ -1,5 +1,6 @@
 /** Runs a look-aside loader for a group's misses. */
 
+import { inspect } from "node:util";
 import { deserialize, serialize } from "node:v8";
 import { wait } from "./calls.ts";
 import { Closed } from "./errors.ts";
@@ -27,7 +28,7 @@ async function run(load: native.Load, loader: Loader<unknown>): Promise<void> {
     }
     load.resolve(serialize(loaded.value), loaded.snapshot);
   } catch (error) {
-    load.reject(String(error));
+    load.reject(error instanceof Error ? String(error) : inspect(error));
   }
 }
 

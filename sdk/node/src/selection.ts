@@ -43,7 +43,9 @@ export class Selection<R> {
 /** A table, spelled as in SQL. `T` is your word for its rows' type: nothing checks it. */
 export function table<T = Columns>(name: string, options: TableOptions = {}): Selection<Rows<T>> {
   checkNames(options, ["where", "prefix", "columns", "indexes", "shared", "shardBy"]);
-  const { where = {}, columns = [], indexes = [], shared = false, shardBy } = options;
+  // A `where` or a `prefix` that is undefined by mistake must not select every row.
+  const where = "where" in options ? options.where! : {};
+  const { columns = [], indexes = [], shared = false, shardBy } = options;
   const conditions = Object.entries(checkPlain("where", where)).map(([column, values]) => {
     const alternatives = Array.isArray(values) ? values : [values];
     return [column, Array.from(alternatives, (value) => value === null ? null : textOf(value))];
@@ -51,7 +53,6 @@ export function table<T = Columns>(name: string, options: TableOptions = {}): Se
   return new Selection([{
     name,
     conditions: Object.fromEntries(conditions),
-    // A prefix that is undefined by mistake must not select every row.
     prefix: "prefix" in options ? keyOf(options.prefix as Key) : null,
     columns,
     indexes,

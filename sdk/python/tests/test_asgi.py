@@ -6,8 +6,8 @@ import uvicorn
 from conftest import listener
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
-from starlette.responses import PlainTextResponse
-from starlette.routing import Route
+from starlette.responses import PlainTextResponse, StreamingResponse
+from starlette.routing import Mount, Route
 
 import watchd
 from watchd.asgi import ForwardMiddleware
@@ -22,6 +22,15 @@ def post(url, body):
 
 
 def test_a_request_follows_its_key_to_another_member_with_its_body(users):
+    stream_ended = asyncio.Event()
+
+    async def endless():
+        try:
+            yield "first"
+            await asyncio.Future()
+        finally:
+            stream_ended.set()
+
     async def serve(client, tasks, before_read):
         bound, address = listener()
         group = await client.group(users, users, advertise=address)
@@ -31,13 +40,20 @@ def test_a_request_follows_its_key_to_another_member_with_its_body(users):
             body = await request.body()
             await before_read(body)
             key = request.path_params["key"]
-            email = (await group.read(key, watchd.LINEARIZABLE)).value.get(key)["email"]
+            if body == b"fail":
+                raise RuntimeError
+            if body == b"endless":
+                return StreamingResponse(endless())
+            async with asyncio.TaskGroup() as reads:
+                read = reads.create_task(group.read(key, watchd.LINEARIZABLE))
+            email = read.result().value.get(key)["email"]
             return PlainTextResponse(f"{address} {email} {request.url.query} {body.decode()}", 201)
 
         options = {"group": group, "key": lambda scope: scope["path"][1:], "body_limit": 10}
         middleware = [Middleware(ForwardMiddleware, **options)]
-        app = Starlette(routes=[Route("/{key}", echo, methods=["POST"])], middleware=middleware)
-        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error"))
+        mounted = Starlette(routes=[Route("/{key}", echo, methods=["POST"])])
+        app = Starlette(routes=[Mount("/", mounted)], middleware=middleware)
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="critical"))
         tasks.append((server, asyncio.create_task(server.serve([bound]))))
         return group
 
@@ -59,7 +75,11 @@ def test_a_request_follows_its_key_to_another_member_with_its_body(users):
         assert await ask("1", b"stay") == (201, f"{groups[0].address} u1  stay")
         assert (await ask("1", b"x" * 11))[0] == 413
         assert (await ask("one", b""))[0] == 400
+        assert await ask("1", b"fail") == (500, "Internal Server Error")
         assert await ask("2?a=%20", b"move") == (201, f"{groups[1].address} u2 a=%20 move")
+        url = f"http://{groups[0].address}/1"
+        (await asyncio.to_thread(urlopen, url, b"endless")).close()
+        await asyncio.wait_for(stream_ended.wait(), 60)
         for server, task in tasks:
             server.should_exit = True
             await task

@@ -102,3 +102,10 @@ def test_workers_that_share_an_address_are_told_what_to_do(client, users):
     with watchd.connect(timeout=1) as other, pytest.raises(watchd.InvalidRequest, match="its own"):
         join(other, users, "shared:1")
     assert first.is_ready()
+
+
+def test_a_shard_column_that_is_gone_is_the_tables_fault(client, sql, users):
+    group = join(client, users, "only:1", shard_by="tenant")
+    sql(f"ALTER TABLE {users} RENAME tenant TO org")
+    with pytest.raises(watchd.BadTable, match="tenant"):
+        group.read(1, LINEARIZABLE)

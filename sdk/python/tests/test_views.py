@@ -46,7 +46,7 @@ def test_values_have_pythons_types_and_serve_as_keys(client, create):
         "id": 2**63 - 1,
         "price": Decimal("12345678901234567890.120"),
         "at": datetime(2024, 2, 29, 1, 2, 3, 456789, UTC),
-        "day": date.max,
+        "day": date(2024, 2, 29),
         "clock": time(1, 2, 3),
         "token": UUID(int=7),
         "raw": b"\0\xff",
@@ -57,7 +57,7 @@ def test_values_have_pythons_types_and_serve_as_keys(client, create):
     table = create(
         """id bigint, price numeric, at timestamptz, day date, clock time, token uuid, raw bytea,
            doc jsonb, tags text[], flag bool, PRIMARY KEY (id, price, at, day, token, raw, flag)""",
-        f"""VALUES ({row["id"]}, {row["price"]}, '2024-02-29 03:02:03.456789+02', 'infinity',
+        f"""VALUES ({row["id"]}, {row["price"]}, '2024-02-29 03:02:03.456789+02', '2024-02-29',
            '01:02:03', '{row["token"]}', '\\x00ff', '{{"n": {2**70}}}', '{{"a,b",NULL}}', true)""",
     )
     now = client.view(table).read(LINEARIZABLE)
@@ -66,13 +66,34 @@ def test_values_have_pythons_types_and_serve_as_keys(client, create):
     assert now.prefixed(row["id"]) == [row] and now.prefixed(row["id"] - 1) == []
 
 
+def test_each_row_is_found_by_its_own_key(client, create):
+    days = "unnest('{infinity,9999-12-31,-infinity,0001-01-01}'::date[]) WITH ORDINALITY"
+    rows = f"SELECT *, 1e6, 1e15 FROM {days}"
+    table = create("day date, n int, a real, b float8, PRIMARY KEY (day, a, b)", rows)
+    now = client.view(table).read(LINEARIZABLE)
+    assert [now.get((row["day"], row["a"], row["b"]))["n"] for row in now] == [3, 4, 2, 1]
+    assert [now.prefixed(day)[0]["n"] for day in (date.max, "infinity")] == [2, 1]
+
+
 @dataclass
 class Plain:
-    email: str
+    email: str = "default"
 
 
 class Checked(pydantic.BaseModel):
-    email: str
+    email: str = "default"
+
+
+def test_no_default_stands_in_for_a_column_that_is_gone(client, sql, users):
+    views = [client.view(users, row=row) for row in (Plain, Checked, lambda it: it.get("email"))]
+    indexed = client.view(users, indexes=["email"])
+    sql(f"ALTER TABLE {users} RENAME email TO address")
+    for view in views[:2]:
+        with pytest.raises(watchd.BadRow, match="no column for email"):
+            view.read(LINEARIZABLE).get(1)
+    assert list(views[2].read(LINEARIZABLE)) == [None] * 40
+    with pytest.raises(watchd.BadTable, match="email"):
+        indexed.read(LINEARIZABLE)
 
 
 def test_typed_tables_share_a_version_and_a_misfit_fails_only_its_own_read(

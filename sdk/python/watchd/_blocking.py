@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from inspect import iscoroutine
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from . import _native
@@ -13,14 +14,12 @@ from ._rows import Rows
 from ._selection import Columns, Selection, TableOptions, selection_of
 from ._shared import BaseClient, BaseStream, BaseView
 from ._values import Key, key_of
-from .errors import Closed, Forked
+from .errors import Closed, Forked, InvalidRequest
 from .signals import Signal
 
 T = TypeVar("T")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
-
-_LOADER_THREADS = 8
 
 
 def connect(
@@ -41,7 +40,7 @@ class Client(BaseClient):
     def view(self, what: Selection[R], /) -> "View[R]": ...
     @overload
     def view(
-        self, what: str, /, *, row: type[T], **options: Unpack[TableOptions]
+        self, what: str, /, *, row: Callable[..., T], **options: Unpack[TableOptions]
     ) -> "View[Rows[T]]": ...
     @overload
     def view(self, what: str, /, **options: Unpack[TableOptions]) -> "View[Rows[Columns]]": ...
@@ -98,13 +97,15 @@ class Client(BaseClient):
         name: str,
         what: Selection[Any] | str,
         loader: Callable[..., tuple[T, str]],
+        *,
+        threads: int = 8,
         **options: Unpack[GroupOptions],
     ) -> "Group[T]":
         """Joins a cache group that keeps what your own query returns for each shard key.
 
         `loader` is given the key's columns as text. It reads only that key's rows of these tables,
         and returns its value and `pg_current_snapshot()::text` from the same statement.
-        It runs on threads of its own, and its value is kept pickled.
+        It runs on so many `threads`, so give its query a timeout. Its value is kept pickled.
         """
         described = of_group(
             name, selection_of(what)._options, options, look_aside=True, has_loader=True
@@ -113,7 +114,7 @@ class Client(BaseClient):
             self._client.group(described).wait(), options["advertise"], unpickle
         )
         # On the reader's thread, a loader could see that thread's uncommitted writes.
-        for _ in range(_LOADER_THREADS):
+        for _ in range(max(threads, 1)):
             threading.Thread(target=_run_loads, args=(group._loads, loader), daemon=True).start()
         return group
 
@@ -175,6 +176,9 @@ class Group(BaseGroup[R_co]):
                 if self._still_serves(texts, epoch):
                     raise
                 continue
+            if iscoroutine(value):
+                value.close()
+                raise InvalidRequest("compute is async, and this group blocks: use watchd.aio")
             if self._still_serves(texts, epoch):
                 return Answer(value, Version(version), epoch)
 

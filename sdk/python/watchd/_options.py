@@ -3,13 +3,14 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Required, TypedDict
 
 
 class ClientOptions(TypedDict, total=False):
-    timeout: float
+    timeout: float | timedelta
     """Seconds to wait through start-up, failover and seeding with no headway. The default is 30."""
-    read_timeout: float
+    read_timeout: float | timedelta
     """Seconds that a read may wait to be proved fresh. The default is 5."""
     tls_ca: str | os.PathLike[str]
     """Use TLS, and trust the authorities in this PEM file. The default is WATCHD_TLS_CA."""
@@ -37,7 +38,15 @@ def check_names(options: Mapping[str, object], known: type) -> None:
 
 
 def to_json(options: object) -> str:
-    return json.dumps(options, default=os.fspath)
+    return json.dumps(options, default=_plain)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise TypeError(f"an option cannot be of type {type(value).__name__}")
 
 
 def of_client(endpoints: str | Sequence[str] | None, options: ClientOptions) -> str:

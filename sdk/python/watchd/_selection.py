@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
+from enum import Enum
 from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from ._options import check_names
@@ -53,13 +54,22 @@ class Selection(Generic[R_co]):
 
 
 @overload
-def table(name: str, *, row: type[T], **options: Unpack[TableOptions]) -> Selection[Rows[T]]: ...
+def table(
+    name: str, *, row: Callable[..., T], **options: Unpack[TableOptions]
+) -> Selection[Rows[T]]: ...
 @overload
 def table(name: str, **options: Unpack[TableOptions]) -> Selection[Rows[Columns]]: ...
-def table(name: str, *, row: type | None = None, **options: Unpack[TableOptions]) -> Selection[Any]:
-    """A table, spelled as in SQL. Its rows are dicts, or `row`: a dataclass or a pydantic model."""
+def table(
+    name: str, *, row: Callable[..., Any] | None = None, **options: Unpack[TableOptions]
+) -> Selection[Any]:
+    """A table, spelled as in SQL. Its rows are dicts, or what `row` makes of those.
+
+    `row` is a dataclass, a pydantic model or a function.
+    """
     check_names(options, TableOptions)
     conditions = options.get("where", {})
+    if not isinstance(conditions, Mapping):
+        raise InvalidRequest("where must be a dict of columns and values: {} selects every row")
     described = {
         "name": name,
         "conditions": {column: _alternatives(values) for column, values in conditions.items()},
@@ -96,15 +106,41 @@ def selection_of(what: Selection[Any] | str, **options: Any) -> Selection[Any]:
 
 
 def _alternatives(values: Any) -> list[str | None]:
-    several = values if isinstance(values, list | tuple | set | frozenset) else [values]
-    return [None if value is None else text_of(value) for value in several]
+    is_several = isinstance(values, Collection) and not isinstance(
+        values, str | bytes | Mapping | Enum
+    )
+    return [None if it is None else text_of(it) for it in (values if is_several else [values])]
 
 
-def _decoder(row: type) -> Decode:
+def _decoder(row: Any) -> Decode:
+    """No default stands in for a column: after a rename, `banned = False` would be wrong."""
     if hasattr(row, "model_validate"):
-        validate: Decode = row.model_validate
+
+        def validate(columns: Columns) -> Any:
+            model = row.model_validate(columns)
+            _refuse_missing(row.model_fields.keys() - model.model_fields_set)
+            return model
+
         return validate
-    if not dataclasses.is_dataclass(row):
-        raise InvalidRequest(f"row must be a dataclass or a pydantic model, not {row!r}")
-    names = [field.name for field in dataclasses.fields(row) if field.init]
-    return lambda columns: row(**{name: columns[name] for name in names if name in columns})
+    if isinstance(row, type) and dataclasses.is_dataclass(row):
+        names = {field.name for field in dataclasses.fields(row) if field.init}
+
+        def construct(columns: Columns) -> Any:
+            _refuse_missing(names - columns.keys())
+            return row(**{name: columns[name] for name in names})
+
+        return construct
+    if not callable(row):
+        raise InvalidRequest(
+            f"row must be a dataclass, a pydantic model or a function, not {row!r}"
+        )
+    decode: Decode = row
+    return decode
+
+
+def _refuse_missing(fields: set[str]) -> None:
+    if fields:
+        raise LookupError(
+            f"it has no column for {', '.join(sorted(fields))}. If that column comes or goes, "
+            "give row= a function of the row's dict"
+        )

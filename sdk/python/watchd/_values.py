@@ -15,10 +15,11 @@ Key: TypeAlias = Value | tuple[Value, ...]
 
 
 # Python has no infinite times, so its least and greatest stand for them.
-_DATES = {"-infinity": date.min, "infinity": date.max}
-_NAIVE = {"-infinity": datetime.min, "infinity": datetime.max}
+_NAIVE = {"-infinity": datetime.min.replace(), "infinity": datetime.max.replace()}
+_DATES = {text: value.date() for text, value in _NAIVE.items()}
 _AWARE = {text: value.replace(tzinfo=UTC) for text, value in _NAIVE.items()}
-_INFINITIES = {value: text for kind in (_DATES, _NAIVE, _AWARE) for text, value in kind.items()}
+# By identity, since 9999-12-31 is also a date that tables really have.
+_INFINITIES = {id(value): text for kind in (_DATES, _NAIVE, _AWARE) for text, value in kind.items()}
 
 
 def _with_infinities(
@@ -49,8 +50,8 @@ def text_of(value: Value) -> str:
             return "true" if value else "false"
         case bytes():
             return "\\x" + value.hex()
-        case date() if value in _INFINITIES:
-            return _INFINITIES[value]
+        case date() if id(value) in _INFINITIES:
+            return _INFINITIES[id(value)]
         case date() | time():
             return value.isoformat()
         case str() | int() | float() | Decimal() | UUID():

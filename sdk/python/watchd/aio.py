@@ -49,7 +49,7 @@ class Client(BaseClient):
     async def view(self, what: Selection[R], /) -> "View[R]": ...
     @overload
     async def view(
-        self, what: str, /, *, row: type[T], **options: Unpack[TableOptions]
+        self, what: str, /, *, row: Callable[..., T], **options: Unpack[TableOptions]
     ) -> "View[Rows[T]]": ...
     @overload
     async def view(

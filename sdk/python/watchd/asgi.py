@@ -1,5 +1,6 @@
 """ASGI middleware that takes each HTTP request to the member that owns its key."""
 
+import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -20,6 +21,7 @@ Send: TypeAlias = Callable[[Message], Awaitable[None]]
 App: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 _MISDIRECTED = 421
+_FAILED = 500
 # The server adds its own.
 _SERVER_HEADERS = ("date", "server")
 
@@ -91,25 +93,38 @@ class ForwardMiddleware:
             while (step := await wait(delivery.next())) == "local":
                 if await self._handle(scope, _replay(bytes(body), receive), send):
                     return
-            await _relay(step, delivery, send)
+            await _until_disconnect(_relay(step, delivery, send), receive)
         finally:
             delivery.close()
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """False if this member turns out not to be the owner, and then nothing has been sent."""
         status = None
+        held: list[Message] = []
 
-        async def send_unless_misdirected(message: Message) -> None:
+        # A mounted app sends a 500 before it raises, so that waits until the exception is known.
+        async def send_unless_refused(message: Message) -> None:
             nonlocal status
+            if message.get("status") == _FAILED or (held and not message.get("more_body")):
+                return held.append(message)
+            await flush()
             status = message.get("status", status)
             if status != _MISDIRECTED:
                 await send(message)
 
+        async def flush() -> None:
+            nonlocal status
+            while held:
+                status = _FAILED
+                await send(held.pop(0))
+
         try:
-            await self._app(dict(scope), receive, send_unless_misdirected)
-        except (NotOwner, TryAgain, InvalidRequest) as error:
-            if status is not None:
+            await self._app(dict(scope), receive, send_unless_refused)
+        except Exception as raised:
+            error = _first(raised)
+            if status is not None or not isinstance(error, NotOwner | TryAgain | InvalidRequest):
                 raise
+            held.clear()
             if isinstance(error, NotOwner):
                 return False
             if isinstance(error, InvalidRequest):
@@ -118,7 +133,26 @@ class ForwardMiddleware:
                 # The cause can name the cluster's insides.
                 _logger.warning("a read failed: %s", error)
                 await _refuse(send, 503, "the answer cannot be proved now")
+        finally:
+            await flush()
         return status != _MISDIRECTED
+
+
+def _first(error: Exception) -> Exception:
+    """Of a task group's exceptions, the one that cancelled the others."""
+    return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
+
+
+async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
+    """A server's `send` need not fail once the client has gone, and a response may have no end."""
+    working, gone = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+    finally:
+        working.cancel()
+        gone.cancel()
 
 
 def _head(scope: Scope, key: Key) -> str:

@@ -28,6 +28,7 @@ pub struct Projection<V> {
     /// When the newest barrier that we have reached was asked for.
     proved: AtomicU64,
     names: String,
+    selections: Vec<Selection>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -55,7 +56,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
         });
         let updater = Updater {
             client: client.clone(),
-            selections,
+            selections: selections.clone(),
             new_writer,
             meter: meter.clone(),
             publisher,
@@ -67,6 +68,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
             meter,
             proved: AtomicU64::new(0),
             names,
+            selections,
             _task: task,
         })
     }
@@ -148,7 +150,17 @@ impl<V: Send + Sync + 'static> Projection<V> {
         &self,
         wanted: impl Fn(&VersionedContents<V>) -> bool,
     ) -> Result<VersionedContents<V>, Error> {
-        self.wait(wanted, |error| !matches!(error, Error::Unavailable(_))).await
+        let waited = self.wait(wanted, |error| !matches!(error, Error::Unavailable(_))).await;
+        waited.map_err(|error| self.blame_table(&error).unwrap_or(error))
+    }
+
+    /// A column that a migration took away is not the fault of a read. A server would answer
+    /// [`Error::Invalid`] with 400, and show the table's columns to its client.
+    fn blame_table(&self, error: &Error) -> Option<Error> {
+        let Error::Invalid(problem) = error else { return None };
+        let topology = self.client.link().topology();
+        let misfit = self.selections.iter().find(|it| it.check_columns(&topology).is_err())?;
+        Some(Error::Table { table: misfit.name().ok()?, problem: problem.clone() })
     }
 
     /// Takes a newer proof if there is one, or else has one fetched, so that no read need wait for it.

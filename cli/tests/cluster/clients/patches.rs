@@ -41,7 +41,7 @@ async fn until_is_reached_in_the_history_that_a_repair_leads_into() {
         let mut kinds = Vec::from_iter(lines.iter().map(|line| line["type"].as_str().unwrap()));
         kinds.retain(|kind| !["schema", "progress"].contains(kind));
         kinds.dedup();
-        assert_eq!(kinds, expected, "until {until}");
+        assert_eq!(kinds, expected, "until {until}: {lines:?}");
         let last = lines.last().unwrap()["version"].as_str().unwrap();
         assert!(last.parse::<watchd_sdk::Version>().unwrap() >= reached, "{last}");
     }

@@ -70,7 +70,8 @@ pub async fn limit_rows_and_columns(site: &Site) {
     assert!(client.get(selection.clone(), "30secret").await.unwrap().value.is_none());
 
     let mut copy = Patched::of(&client, selection.clone()).await;
-    let before = admin.cursor_at([selection.clone()], std::time::SystemTime::now()).await.unwrap();
+    let before =
+        admin.cursor_at([selection.clone()], watchd_proto::faults::wall_clock()).await.unwrap();
     for change in CHANGES {
         site.cluster.sql(change).await.unwrap();
         assert_eq!(copy.catch_up(&client, selection.clone()).await.resyncs, NO_RESYNC, "{change}");

@@ -10,41 +10,18 @@ use anyhow::{bail, ensure};
 use tokio::task::JoinSet;
 use watchd_postgres::scratch::ScratchPostgres;
 
-use super::cache::{ASIDE, Config, Kind, ROWS, TENANTS};
+use super::cache::{Config, Kind, ROWS, TENANTS};
 use super::notified;
 use super::program::{self, Program};
 use super::reader::{Journal, Reader, Surroundings};
+use super::roster::{CACHES, members_of};
 use super::store::Store;
 use crate::free_address;
 use crate::history::Version;
 use crate::history::caches::{GroupLog, JournalEntry};
 use crate::run::network::Party;
-use crate::run::settings::MEMBERS;
 use crate::run::testbed::Testbed;
 use crate::run::workload::hot_keys;
-
-const CACHES: [(&str, Kind); 6] = [
-    ("rows-0", Kind::Rows),
-    ("rows-1", Kind::Rows),
-    ("rows-2", Kind::Rows),
-    ("aside-nodes", Kind::AsideByNodes),
-    ("aside-sql-0", Kind::AsideBySql),
-    ("aside-sql-1", Kind::AsideBySql),
-];
-
-/// One that holds rows, and one that is look-aside.
-pub fn members(index: usize) -> [Party; 2] {
-    [0, 1].map(|group| Party::Client(CACHES[group * MEMBERS + index % MEMBERS].0))
-}
-
-/// The processes in `group`, in a run that has so many of the user's programs. Those come first,
-/// and take the places of all but one of the harness's own members that hold rows.
-pub fn members_of(group: &str, programs: usize) -> Vec<&'static str> {
-    let own = CACHES.iter().filter(|(_, kind)| (kind.group() == ASIDE) == (group == ASIDE));
-    let programs = if group == ASIDE { 0 } else { programs };
-    let all = program::NAMES[..programs].iter().copied().chain(own.map(|(name, _)| *name));
-    all.take(MEMBERS.max(programs + 1)).collect()
-}
 
 /// Follows the file to which one group's processes append.
 struct Tail {

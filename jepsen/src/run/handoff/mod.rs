@@ -6,4 +6,5 @@ mod nemesis;
 mod notified;
 pub mod program;
 mod reader;
+pub mod roster;
 mod store;

@@ -8,7 +8,7 @@ use tokio::process::Child;
 use watchd_proto::SessionId;
 
 use super::cache::{ASIDE, ROWS};
-use super::groups::{members, members_of};
+use super::roster::{members, members_of};
 use crate::history::Injected;
 use crate::injector::Skew;
 use crate::run::faults::Fault;
