@@ -9,6 +9,8 @@ import (
 	"net/url"
 	"sync"
 	"time"
+
+	"watchd/internal/backoff"
 )
 
 // refreshIntervalMin rations the barriers that nobody waits for yet: each is a query on the source.
@@ -60,7 +62,7 @@ func (c *Client) latestBarrier() barrier {
 
 // barrierSince tries until it has one that was asked for after since, or ctx ends.
 func (c *Client) barrierSince(ctx context.Context, since time.Time) (barrier, error) {
-	var retries backoff
+	retries := backoff.Cluster()
 	var trouble error
 	for {
 		if latest := c.latestBarrier(); latest.askedAfter(since) {
@@ -80,7 +82,7 @@ func (c *Client) barrierSince(ctx context.Context, since time.Time) (barrier, er
 		case trouble == nil:
 		case !errors.Is(trouble, ErrUnavailable):
 			return barrier{}, trouble
-		case retries.wait(ctx) != nil:
+		case retries.Wait(ctx) != nil:
 			return barrier{}, errors.Join(trouble, ctx.Err())
 		}
 	}

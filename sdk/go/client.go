@@ -9,12 +9,16 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net"
 	"net/http"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"watchd/internal/dial"
 )
 
 const (
@@ -22,8 +26,6 @@ const (
 	nodePatience = 5 * time.Second
 	// silenceMax is how long a node may say nothing. A watch has a heartbeat every 2 seconds.
 	silenceMax      = 8 * time.Second
-	pauseMin        = 20 * time.Millisecond
-	pauseMax        = time.Second
 	refusalBytesMax = 1 << 20
 	// queryBytesMax is what proxies commonly take in a URL. Longer parameters go in the body of a POST.
 	queryBytesMax = 8000
@@ -37,13 +39,18 @@ type Config struct {
 	// Endpoints are nodes, as http://HOST:PORT or https://HOST:PORT. They are tried in turn.
 	Endpoints []string
 	// Token is a token's secret, or "file:" and the path of one, which is read for each request.
+	// The default is WATCHD_TOKEN, if every endpoint is https.
 	Token string
-	// TLS is the place for the cluster's certificate authority. The default trusts the system's.
+	// TLS is the place for the cluster's certificate authority. The default trusts the system's,
+	// and those in the file that WATCHD_TLS_CA names, which is read for each connection.
 	TLS *tls.Config
 	// Timeout is how long to try with no headway, before [ErrUnavailable]. The default is 30 seconds.
 	Timeout time.Duration
 	// ReadTimeout is how long a read may wait to be proved fresh. The default is 5 seconds.
 	ReadTimeout time.Duration
+	// Route maps each HOST:PORT of the cluster to the one to dial, as behind a tunnel or a proxy, or
+	// to "" if there is none. Certificates are still checked against the first.
+	Route func(address string) string
 }
 
 // Client reaches a cluster. It is safe for concurrent use, and holds nothing that needs closing.
@@ -63,13 +70,15 @@ func NewClient(config Config) (*Client, error) {
 		return nil, fmt.Errorf("%w: name at least one endpoint", ErrInvalid)
 	}
 	endpoints := make([]string, len(config.Endpoints))
+	isSecure := true
 	for i, endpoint := range config.Endpoints {
 		// The text is not repeated: a database URL given here by mistake holds a password.
 		parsed, err := url.Parse(endpoint)
 		if err != nil || parsed.Host == "" || parsed.User != nil || (parsed.Scheme != "http" && parsed.Scheme != "https") {
 			return nil, fmt.Errorf("%w: an endpoint is a URL such as http://localhost:7400", ErrInvalid)
 		}
-		if config.Token != "" && parsed.Scheme != "https" {
+		isSecure = isSecure && parsed.Scheme == "https"
+		if config.Token != "" && !isSecure {
 			return nil, fmt.Errorf("%w: a token is sent only to https endpoints", ErrInvalid)
 		}
 		endpoints[i] = strings.TrimRight(endpoint, "/")
@@ -77,27 +86,36 @@ func NewClient(config Config) (*Client, error) {
 	config.Endpoints = endpoints
 	config.Timeout = cmp.Or(config.Timeout, 30*time.Second)
 	config.ReadTimeout = cmp.Or(config.ReadTimeout, 5*time.Second)
-	// It speaks HTTP/1.1, where giving up on a silent request closes its connection too.
-	transport := &http.Transport{TLSClientConfig: config.TLS.Clone(), IdleConnTimeout: time.Minute, Protocols: new(http.Protocols)}
-	transport.Protocols.SetHTTP1(true)
+	config.TLS = config.TLS.Clone()
+	if isSecure {
+		config.Token = cmp.Or(config.Token, os.Getenv("WATCHD_TOKEN"))
+	}
+	transport := newTransport(dial.Dialer{Route: config.Route, TLS: config.TLS})
 	return &Client{config: config, http: http.Client{Transport: transport}, caller: fmt.Sprintf("%x", rand.Uint64())}, nil
 }
 
-func (c *Client) secret() (string, error) {
-	path, inFile := strings.CutPrefix(c.config.Token, "file:")
-	if !inFile {
-		return trimSaved(c.config.Token), nil
+// newTransport speaks HTTP/1.1, where giving up on a silent request closes its connection too.
+func newTransport(dialer dial.Dialer) *http.Transport {
+	transport := &http.Transport{IdleConnTimeout: time.Minute, Protocols: new(http.Protocols)}
+	transport.Protocols.SetHTTP1(true)
+	transport.DialContext = func(ctx context.Context, _, address string) (net.Conn, error) {
+		return dialer.Plain(ctx, address)
 	}
-	secret, err := os.ReadFile(path)
-	if err != nil {
-		return "", fmt.Errorf("%w: %w", ErrDenied, err)
+	transport.DialTLSContext = func(ctx context.Context, _, address string) (net.Conn, error) {
+		// A dial outlives the request that began it.
+		ctx, cancel := context.WithTimeout(ctx, silenceMax)
+		defer cancel()
+		return dialer.Secure(ctx, address, "http/1.1")
 	}
-	return trimSaved(string(secret)), nil
+	return transport
 }
 
-// trimSaved drops what a file or a shell leaves around a word: blanks, line endings and a byte order mark.
-func trimSaved(text string) string {
-	return strings.TrimSpace(strings.TrimPrefix(text, "\ufeff"))
+// Config returns the client's settings, with the defaults filled in.
+func (c *Client) Config() Config {
+	config := c.config
+	config.Endpoints = slices.Clone(config.Endpoints)
+	config.TLS = config.TLS.Clone()
+	return config
 }
 
 // call makes one request, and gives its body to read. After ErrUnavailable the next goes to another node.
@@ -134,8 +152,8 @@ func (c *Client) exchange(ctx context.Context, target, query string, read func(i
 		return fmt.Errorf("%w: %w", ErrInvalid, err)
 	}
 	request.Header.Set("Watchd-Caller", c.caller)
-	if secret, err := c.secret(); err != nil {
-		return err
+	if secret, err := dial.Secret(c.config.Token); err != nil {
+		return fmt.Errorf("%w: %w", ErrDenied, err)
 	} else if secret != "" {
 		request.Header.Set("Authorization", "Bearer "+secret)
 	}
@@ -168,17 +186,4 @@ func (r timedReader) Read(buffer []byte) (int, error) {
 	r.silence.Reset(silenceMax)
 	defer r.silence.Stop()
 	return r.Reader.Read(buffer)
-}
-
-// backoff spaces attempts out. Its zero value begins with the shortest pause.
-type backoff struct{ pause time.Duration }
-
-func (b *backoff) wait(ctx context.Context) error {
-	b.pause = min(max(2*b.pause, pauseMin), pauseMax)
-	select {
-	case <-time.After(b.pause/2 + rand.N(b.pause/2)):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

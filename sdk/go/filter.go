@@ -3,9 +3,10 @@ package watchd
 import (
 	"fmt"
 	"net/url"
-	"regexp"
 	"slices"
 	"strings"
+
+	"watchd/internal/sqltext"
 )
 
 // Filter is which rows and columns of one table are wanted, and by which columns they are found.
@@ -45,15 +46,15 @@ func In(column string, values ...string) Condition {
 func Null(column string) Condition { return Condition{column: column, isNull: true} }
 
 // resolve checks the filters, and returns a copy that shares nothing with the caller's. Its filters
-// are keyed by [quoteTable].
+// are keyed by sqltext.QuoteTable.
 func (s Selection) resolve() (Selection, error) {
 	selected := map[string]bool{}
 	for _, table := range s.Tables {
-		selected[quoteTable(table)] = true
+		selected[sqltext.QuoteTable(table)] = true
 	}
 	filters := map[string]Filter{}
 	for name, filter := range s.Filters {
-		table := quoteTable(name)
+		table := sqltext.QuoteTable(name)
 		if table == "" || !selected[table] {
 			return s, fmt.Errorf("%w: Filters names %q, which is not a table in Tables", ErrInvalid, name)
 		}
@@ -78,9 +79,9 @@ func (s Selection) resolve() (Selection, error) {
 	return s, nil
 }
 
-// addTo takes the table's name from [quoteTable].
+// addTo takes the table's name from sqltext.QuoteTable.
 func (f Filter) addTo(query url.Values, table string) {
-	qualify := func(column string) string { return table + "." + quote(column) }
+	qualify := func(column string) string { return table + "." + sqltext.Quote(column) }
 	for _, condition := range f.Where {
 		for _, value := range condition.values {
 			query.Add("where", qualify(condition.column)+"="+value)
@@ -96,35 +97,4 @@ func (f Filter) addTo(query url.Values, table string) {
 		}
 		query.Add("columns", strings.Join(names, ","))
 	}
-}
-
-const identifierPattern = `\s*("(?:[^"\x00]|"")+"|[A-Za-z_[:^ascii:]][\w$[:^ascii:]]*)\s*`
-
-var tablePattern = regexp.MustCompile(`^(?:` + identifierPattern + `\.)?` + identifierPattern + `$`)
-
-func quote(name string) string { return `"` + strings.ReplaceAll(name, `"`, `""`) + `"` }
-
-// quoteTable gives one text for all of SQL's spellings of a table, or "" if name is not one.
-func quoteTable(name string) string {
-	parts := tablePattern.FindStringSubmatch(name)
-	if parts == nil {
-		return ""
-	}
-	if parts[1] == "" {
-		parts[1] = "public"
-	}
-	return quoteIdentifier(parts[1]) + "." + quoteIdentifier(parts[2])
-}
-
-// quoteIdentifier folds only ASCII letters, as PostgreSQL does in a UTF-8 database.
-func quoteIdentifier(identifier string) string {
-	if identifier[0] == '"' {
-		return identifier
-	}
-	return quote(strings.Map(func(letter rune) rune {
-		if 'A' <= letter && letter <= 'Z' {
-			return letter + 'a' - 'A'
-		}
-		return letter
-	}, identifier))
 }

@@ -6,6 +6,8 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+
+	"watchd/internal/sqltext"
 )
 
 func TestColumnsAreQuotedAndQualifiedAndValuesAreLeftAlone(t *testing.T) {
@@ -39,7 +41,7 @@ func TestTablesAreReadAsSQLReadsThem(t *testing.T) {
 		`"a`:              "",
 		"":                "",
 	} {
-		if got := quoteTable(name); got != wanted {
+		if got := sqltext.QuoteTable(name); got != wanted {
 			t.Errorf("%s is read as %s", name, got)
 		}
 	}

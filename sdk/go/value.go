@@ -8,7 +8,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
-	"unicode/utf8"
+
+	"watchd/internal/sqltext"
 )
 
 // valueType says which texts are values of a column, and which of them are the same value.
@@ -19,10 +20,10 @@ type valueType struct {
 }
 
 var (
-	booleanType = &valueType{normalizeBoolean, "true or false"}
-	integerType = &valueType{normalizeInteger, "a whole number that fits in 64 bits, such as 42"}
-	numericType = &valueType{normalizeNumeric, "a number, such as 12.5 or 1e3"}
-	textType    = &valueType{normalizeText, "UTF-8 text with no NUL"}
+	booleanType = &valueType{normalizeBoolean, sqltext.ExpectedBool}
+	integerType = &valueType{normalizeInteger, sqltext.ExpectedInteger}
+	numericType = &valueType{normalizeNumeric, sqltext.ExpectedNumber}
+	textType    = &valueType{normalizeText, sqltext.ExpectedText}
 	paddedType  = &valueType{normalizePadded, textType.expected}
 	// otherType is an enum, a domain or a rarer type, of which a schema gives only the name.
 	otherType = &valueType{normalizeText, textType.expected}
@@ -44,24 +45,17 @@ var valueTypes = map[string]*valueType{
 	"character varying":           textType,
 	"character":                   paddedType,
 	"bpchar":                      paddedType,
-	"uuid":                        {normalizeUUID, "32 hex digits, such as a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"},
-	"bytea":                       {normalizeBytea, `\x and pairs of hex digits, such as \x00ff`},
-	"date":                        {normalizeDate, "a date such as 2024-01-31"},
-	"time without time zone":      {normalizeTime, "a time such as 13:45:00"},
-	"timestamp without time zone": {normalizeTimestamp, "a timestamp with no time zone, such as 2024-01-31 13:45:00"},
-	"timestamp with time zone":    {normalizeTimestamptz, "a timestamp such as 2024-01-31T13:45:00Z"},
+	"uuid":                        {normalizeUUID, sqltext.ExpectedUUID},
+	"bytea":                       {normalizeBytea, sqltext.ExpectedBytea},
+	"date":                        {instantNormalizer(sqltext.Date), sqltext.ExpectedDate},
+	"time without time zone":      {normalizeTime, sqltext.ExpectedTime},
+	"timestamp without time zone": {instantNormalizer(sqltext.Timestamp), sqltext.ExpectedTimestamp},
+	"timestamp with time zone":    {instantNormalizer(sqltext.Timestamptz), sqltext.ExpectedTimestamptz},
 	"json":                        nestedType,
 	"jsonb":                       nestedType,
 }
 
-var (
-	modifierPattern = regexp.MustCompile(`\([-0-9,]+\)`)
-	numericPattern  = regexp.MustCompile(`^([-+]?)(\d*)(?:\.(\d*))?(?:[eE]([-+]?\d{1,9}))?$`)
-	// Digits past the microsecond would have to be rounded, which could name another row.
-	timePattern      = regexp.MustCompile(`^(\d\d?):([0-5]\d)(?::([0-5]\d)(?:\.(\d{1,6})0*)?)?$`)
-	offsetPattern    = regexp.MustCompile(`^([-+])(0?\d|1[0-5])(?::?([0-5]\d)(?::([0-5]\d))?)?$`)
-	timestampPattern = regexp.MustCompile(`^(\d{4,7})-(\d\d?)-(\d\d?)(?:[ Tt]([\d:.]+) *([Zz]|[-+][\d:]+)?)?( BC)?$`)
-)
+var modifierPattern = regexp.MustCompile(`\([-0-9,]+\)`)
 
 func typeOf(column Column) *valueType {
 	if strings.HasSuffix(column.Type, "[]") {
@@ -73,7 +67,7 @@ func typeOf(column Column) *valueType {
 // fold gives one text to values that are equal in some type, for a column whose type is not known.
 func fold(text string) string {
 	for _, normalize := range []func(string) (string, bool){
-		normalizeUUID, normalizeNumeric, normalizeBoolean, normalizeTimestamptz, normalizeTime,
+		normalizeUUID, normalizeNumeric, normalizeBoolean, instantNormalizer(sqltext.Timestamptz), normalizeTime,
 	} {
 		if normal, isValue := normalize(text); isValue {
 			return normal
@@ -82,20 +76,13 @@ func fold(text string) string {
 	return strings.ToLower(strings.TrimRight(text, " "))
 }
 
-func normalizeText(text string) (string, bool) {
-	return text, utf8.ValidString(text) && !strings.Contains(text, "\x00")
-}
+func normalizeText(text string) (string, bool) { return text, sqltext.IsText(text) }
 
 func normalizePadded(text string) (string, bool) { return normalizeText(strings.TrimRight(text, " ")) }
 
 func normalizeBoolean(text string) (string, bool) {
-	switch strings.ToLower(text) {
-	case "t", "true", "yes", "on", "1":
-		return "t", true
-	case "f", "false", "no", "off", "0":
-		return "f", true
-	}
-	return "", false
+	value, isBool := sqltext.Bool(text)
+	return strconv.FormatBool(value), isBool
 }
 
 func normalizeInteger(text string) (string, bool) {
@@ -115,107 +102,40 @@ func floatNormalizer(bits int) func(string) (string, bool) {
 }
 
 func normalizeInfinity(text string) (string, bool) {
-	switch strings.ToLower(text) {
-	case "infinity", "+infinity", "inf", "+inf":
-		return "infinity", true
-	case "-infinity", "-inf":
-		return "-infinity", true
-	}
-	return "", false
+	sign := sqltext.Infinity(text)
+	return fmt.Sprint("infinity*", sign), sign != 0
 }
 
-// normalizeNumeric keeps every digit, which a float would not.
 func normalizeNumeric(text string) (string, bool) {
+	if number, isFinite := sqltext.ParseDecimal(text); isFinite {
+		return fmt.Sprint(number), true
+	}
 	if strings.EqualFold(text, "nan") {
 		return "nan", true
 	}
-	parts := numericPattern.FindStringSubmatch(text)
-	if parts == nil {
-		return normalizeInfinity(text)
-	}
-	sign, whole, fraction, power := strings.TrimPrefix(parts[1], "+"), parts[2], parts[3], parts[4]
-	digits := strings.TrimLeft(whole+fraction, "0")
-	if digits == "" {
-		return "0", whole+fraction != ""
-	}
-	significant := strings.TrimRight(digits, "0")
-	exponent := digitsOrZero(power) - len(fraction) + len(digits) - len(significant)
-	return sign + significant + "e" + strconv.Itoa(exponent), true
+	return normalizeInfinity(text)
 }
 
 func normalizeUUID(text string) (string, bool) {
-	if strings.HasPrefix(text, "{") && strings.HasSuffix(text, "}") {
-		text = text[1 : len(text)-1]
-	}
-	bytes, err := hex.DecodeString(strings.ReplaceAll(text, "-", ""))
-	return hex.EncodeToString(bytes), err == nil && len(bytes) == 16 && text[0] != '-'
+	bytes, isUUID := sqltext.UUID(text)
+	return hex.EncodeToString(bytes), isUUID
 }
 
 func normalizeBytea(text string) (string, bool) {
-	digits, isHex := strings.CutPrefix(text, `\x`)
-	_, err := hex.DecodeString(digits)
-	return strings.ToLower(digits), isHex && err == nil
-}
-
-// digitsOrZero reads a pattern's optional group.
-func digitsOrZero(digits string) int {
-	number, _ := strconv.Atoi(digits)
-	return number
-}
-
-func clock(hours, minutes, seconds string) time.Duration {
-	return time.Duration((digitsOrZero(hours)*60+digitsOrZero(minutes))*60+digitsOrZero(seconds)) * time.Second
-}
-
-func parseTime(text string) (time.Duration, bool) {
-	parts := timePattern.FindStringSubmatch(text)
-	if parts == nil {
-		return 0, false
-	}
-	micros := digitsOrZero((parts[4] + "000000")[:6])
-	sinceMidnight := clock(parts[1], parts[2], parts[3]) + time.Duration(micros)*time.Microsecond
-	return sinceMidnight, sinceMidnight <= 24*time.Hour
-}
-
-func parseOffset(text string) (time.Duration, bool) {
-	parts := offsetPattern.FindStringSubmatch(text)
-	if parts == nil {
-		return 0, text == "" || text == "Z" || text == "z"
-	}
-	offset := clock(parts[2], parts[3], parts[4])
-	if parts[1] == "-" {
-		offset = -offset
-	}
-	return offset, true
+	bytes, isBytea := sqltext.Bytea(text)
+	return hex.EncodeToString(bytes), isBytea
 }
 
 func normalizeTime(text string) (string, bool) {
-	sinceMidnight, isTime := parseTime(text)
+	sinceMidnight, isTime := sqltext.Time(text)
 	return sinceMidnight.String(), isTime
 }
 
-func normalizeDate(text string) (string, bool)        { return normalizeInstant(text, false, false) }
-func normalizeTimestamp(text string) (string, bool)   { return normalizeInstant(text, true, false) }
-func normalizeTimestamptz(text string) (string, bool) { return normalizeInstant(text, true, true) }
-
-// normalizeInstant reads the years that time.Parse does not: those past 9999, and those BC.
-// With no offset the time is in UTC, as it is for the nodes.
-func normalizeInstant(text string, takesTime, takesOffset bool) (string, bool) {
-	parts := timestampPattern.FindStringSubmatch(text)
-	if parts == nil {
+func instantNormalizer(parse func(string) (time.Time, bool)) func(string) (string, bool) {
+	return func(text string) (string, bool) {
+		if instant, isFinite := parse(text); isFinite {
+			return fmt.Sprintf("%d.%09d", instant.Unix(), instant.Nanosecond()), true
+		}
 		return normalizeInfinity(text)
 	}
-	year, month, day := digitsOrZero(parts[1]), time.Month(digitsOrZero(parts[2])), digitsOrZero(parts[3])
-	if year == 0 || (parts[4] != "" && !takesTime) || (parts[5] != "" && !takesOffset) {
-		return "", false
-	}
-	if parts[6] != "" {
-		year = 1 - year
-	}
-	midnight := time.Date(year, month, day, 0, 0, 0, 0, time.UTC)
-	sinceMidnight, isTime := parseTime(cmp.Or(parts[4], "00:00"))
-	offset, isOffset := parseOffset(parts[5])
-	instant := midnight.Add(sinceMidnight - offset)
-	// time.Date carries a day that the month lacks into another month.
-	return fmt.Sprintf("%d.%09d", instant.Unix(), instant.Nanosecond()), isTime && isOffset && midnight.Month() == month
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+
+	"watchd/internal/dial"
 )
 
 // Version is the source's state after some commit. Versions are ordered within one history only.
@@ -13,7 +15,7 @@ type Version struct {
 
 // ParseVersion reads what [Version.String] writes.
 func ParseVersion(text string) (Version, error) {
-	before, after, _ := strings.Cut(trimSaved(text), "-")
+	before, after, _ := strings.Cut(dial.TrimSaved(text), "-")
 	history, badHistory := strconv.ParseUint(before, 16, 64)
 	position, badPosition := strconv.ParseUint(after, 16, 64)
 	if badHistory != nil || badPosition != nil || len(after) != 16 {

@@ -11,6 +11,9 @@ import (
 	"net/url"
 	"slices"
 	"time"
+
+	"watchd/internal/backoff"
+	"watchd/internal/sqltext"
 )
 
 // Selection is some tables, and which rows and columns of each. A bound is the text of leading key columns.
@@ -95,7 +98,7 @@ var (
 func (c *Client) attempts(ctx context.Context, selection Selection, after Cursor) iter.Seq2[Signal, error] {
 	return func(yield func(Signal, error) bool) {
 		place := place{cursor: after, changes: map[string]Signal{}, unproved: map[string]bool{}}
-		var retries backoff
+		retries := backoff.Cluster()
 		var hasBegun, isStopped bool
 		pass := func(signal Signal, waiting error) error {
 			hasBegun = true
@@ -105,11 +108,11 @@ func (c *Client) attempts(ctx context.Context, selection Selection, after Cursor
 				}
 			}
 			if signal.Kind == Progress {
-				retries = backoff{}
+				retries = backoff.Cluster()
 			}
 			signal.selection = &selection
 			if signal.Kind == Schema {
-				filter := selection.Filters[quoteTable(signal.Table)]
+				filter := selection.Filters[sqltext.QuoteTable(signal.Table)]
 				signal.conditions, signal.Indexes = filter.Where, slices.Clone(filter.Indexes)
 			}
 			if isStopped = !yield(signal, waiting); isStopped {
@@ -126,7 +129,7 @@ func (c *Client) attempts(ctx context.Context, selection Selection, after Cursor
 			if isStopped || !yield(Signal{}, err) || !errors.Is(err, ErrUnavailable) {
 				return
 			}
-			if err := retries.wait(ctx); err != nil {
+			if err := retries.Wait(ctx); err != nil {
 				yield(Signal{}, err)
 				return
 			}

@@ -1,6 +1,7 @@
 package watchd
 
 import (
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"net/http"
@@ -182,6 +183,32 @@ func TestBadConfigsAreRefusedWithoutRepeatingSecrets(t *testing.T) {
 	} {
 		if _, err := NewClient(config); !errors.Is(err, ErrInvalid) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%v gave %v", config.Endpoints, err)
+		}
+	}
+}
+
+func TestTheEnvironmentGivesTheTokenAndAuthorityOnlyForHTTPS(t *testing.T) {
+	tokens := make(chan string, 1)
+	barrier := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		tokens <- r.Header.Get("Authorization")
+		fmt.Fprint(w, `{"version":"1-0000000000000001"}`)
+	})
+	secure, plain := httptest.NewTLSServer(barrier), httptest.NewServer(barrier)
+	defer secure.Close()
+	defer plain.Close()
+	path := filepath.Join(t.TempDir(), "ca.crt")
+	os.WriteFile(path, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: secure.Certificate().Raw}), 0o600)
+	t.Setenv("WATCHD_TLS_CA", path)
+	t.Setenv("WATCHD_TOKEN", "secret")
+	// Nothing listens at these addresses: only their routes are dialled.
+	routes := map[string]string{"127.0.0.1:1": secure.Listener.Addr().String(), "127.0.0.1:2": plain.Listener.Addr().String()}
+	for endpoint, wanted := range map[string]string{"https://127.0.0.1:1": "Bearer secret", "http://127.0.0.1:2": ""} {
+		client, _ := NewClient(Config{Endpoints: []string{endpoint}, Route: func(address string) string { return routes[address] }})
+		if _, err := client.Barrier(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		if token := <-tokens; token != wanted {
+			t.Errorf("%s was sent %q", endpoint, token)
 		}
 	}
 }
