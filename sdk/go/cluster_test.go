@@ -130,8 +130,8 @@ func TestViewThroughAKilledNodeAndADroppedSlot(t *testing.T) {
 	if _, err := watchd.NewView[watchd.Rows[account]](t.Context(), client, watchd.Tables("nothing")); !errors.Is(err, watchd.ErrTable) {
 		t.Errorf("an unknown table gave %v", err)
 	}
-	if _, err := watchd.NewView[watchd.Rows[struct{ ID string }]](t.Context(), client, watchd.Tables("accounts")); err == nil {
-		t.Error("rows that do not fit were taken")
+	if _, err := watchd.NewView[watchd.Rows[struct{ Owner string }]](t.Context(), client, watchd.Tables("accounts")); !errors.Is(err, watchd.ErrInvalid) {
+		t.Errorf("a field with no column gave %v", err)
 	}
 	accounts, err := watchd.NewView[watchd.Rows[account]](t.Context(), client, watchd.Tables("accounts"))
 	if err != nil {

@@ -28,7 +28,7 @@ func strictColumns[T any](columns []Column) (strict []string, err error) {
 		name = cmp.Or(name, field.Name)
 		at := slices.IndexFunc(columns, func(column Column) bool { return strings.EqualFold(column.Name, name) })
 		if at < 0 {
-			return nil, fmt.Errorf("%w: there is no column %q for field %s of %v", ErrInvalid, name, field.Name, rowType)
+			return nil, fmt.Errorf("there is no column %q for field %s of %v", name, field.Name, rowType)
 		}
 		if !slices.Contains([]reflect.Kind{reflect.Pointer, reflect.Slice, reflect.Map, reflect.Interface}, field.Type.Kind()) {
 			strict = append(strict, columns[at].Name)
@@ -45,10 +45,20 @@ func decode[T any](row json.RawMessage, strict []string) (value T, err error) {
 		}
 		for _, column := range strict {
 			if string(values[column]) == "null" {
-				return value, fmt.Errorf("%w: column %q is null: make its field a pointer", ErrInvalid, column)
+				return value, fmt.Errorf("column %q is null: make its field a pointer", column)
 			}
 		}
 	}
 	err = json.Unmarshal(row, &value)
 	return value, err
+}
+
+// cellText gives a value as the nodes take it back. NULL has none.
+func cellText(cell json.RawMessage) (string, bool) {
+	if len(cell) == 0 || cell[0] != '"' {
+		return string(cell), len(cell) > 0 && string(cell) != "null"
+	}
+	var text string
+	err := json.Unmarshal(cell, &text)
+	return text, err == nil
 }

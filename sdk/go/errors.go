@@ -24,7 +24,31 @@ var (
 	ErrNotSelected = errors.New("watchd: the key is not known to be in the selection")
 	// ErrNoRow means that the source had no row with the key, at the answer's version. That is an answer.
 	ErrNoRow = errors.New("watchd: no such row")
+	// ErrRow means that a row that the answer would include does not fit its type. Mend the row or the
+	// type. A [RowError] names the row.
+	ErrRow = errors.New("watchd: a row does not fit its type")
 )
+
+// RowError is a row that could not be decoded. It matches [ErrRow], and its Cause.
+type RowError struct {
+	// Table has its schema in front.
+	Table string
+	// Key is PostgreSQL's text of each key column.
+	Key []string
+	// Cause names the column or the field.
+	Cause error
+}
+
+// Error gives the table, the key and the cause.
+func (e *RowError) Error() string {
+	return fmt.Sprintf("%v: %s %q: %v", ErrRow, e.Table, e.Key, e.Cause)
+}
+
+// Is reports whether target is [ErrRow].
+func (e *RowError) Is(target error) bool { return target == ErrRow }
+
+// Unwrap returns the cause.
+func (e *RowError) Unwrap() error { return e.Cause }
 
 // refusal is an error as the server words it.
 type refusal struct {

@@ -43,7 +43,11 @@ func ExampleNewView() {
 		fmt.Println("deny:", err)
 		return
 	}
-	for grant := range answer.Value.All() {
+	all, err := answer.Value.Scan()
+	if err != nil {
+		log.Fatal(err)
+	}
+	for grant := range all {
 		fmt.Println(grant.Group, "may open", grant.Resource, "as of", answer.Version)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"watchd/internal/shard"
 	"watchd/internal/sqltext"
 )
 
@@ -25,6 +26,8 @@ type Filter struct {
 	// Indexes are the columns that [Rows.Find] takes. They are kept in this process, apart from any
 	// index on the nodes. An array or a JSON column cannot have one.
 	Indexes []string
+
+	selector *shard.Selector
 }
 
 // Condition is what one column may hold. [Eq], [In] and [Null] make one.
@@ -68,9 +71,10 @@ func (s Selection) resolve() (Selection, error) {
 			}
 		}
 		filters[table] = Filter{
-			Where:   slices.Clone(filter.Where),
-			Columns: slices.Clone(filter.Columns),
-			Indexes: slices.Compact(slices.Sorted(slices.Values(filter.Indexes))),
+			Where:    slices.Clone(filter.Where),
+			Columns:  slices.Clone(filter.Columns),
+			Indexes:  slices.Compact(slices.Sorted(slices.Values(filter.Indexes))),
+			selector: filter.selector,
 		}
 	}
 	s.Filters = filters
@@ -90,10 +94,16 @@ func (f Filter) addTo(query url.Values, table string) {
 			query.Add("where-null", qualify(condition.column))
 		}
 	}
+	if f.selector != nil {
+		f.addShardTo(query, table)
+	}
 	if len(f.Columns) > 0 {
 		var names []string
 		for _, column := range slices.Concat(f.Columns, f.Indexes) {
 			names = append(names, qualify(column))
+		}
+		if f.selector != nil && f.selector.Column != "" {
+			names = append(names, qualify(f.selector.Column))
 		}
 		query.Add("columns", strings.Join(names, ","))
 	}

@@ -5,15 +5,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-)
 
-// entry is one row, which the tree by key and every index share.
-type entry[T any] struct {
-	key   string
-	value T
-	// cells has the row's JSON in each index's column, since T may lack that column.
-	cells []json.RawMessage
-}
+	"watchd/internal/shard"
+)
 
 // index is a table's rows by one column. It is a value, so an edit of a copy leaves the original alone.
 type index[T any] struct {
@@ -23,7 +17,7 @@ type index[T any] struct {
 	valueType *valueType
 	// observed is what a cell's JSON has shown an otherType to be, such as a domain over integer.
 	observed *valueType
-	// root is keyed by a row's value and then by its key. NULL has no entry.
+	// root is keyed by a row's shard key, its value and its key. NULL has no entry.
 	root *tree[*entry[T]]
 }
 
@@ -67,17 +61,17 @@ func (x index[T]) prefix(text string) (string, bool) {
 	return normal + "\x00", isValue
 }
 
-func (x index[T]) entryKey(cell json.RawMessage, rowKey string) (string, bool) {
-	text := string(cell)
-	if x.err != nil || text == "" || text == "null" || (text[0] == '"' && json.Unmarshal(cell, &text) != nil) {
+func (x index[T]) entryKey(cell json.RawMessage, row *entry[T]) (string, bool) {
+	text, hasValue := cellText(cell)
+	if x.err != nil || !hasValue {
 		return "", false
 	}
 	prefix, isValue := x.prefix(text)
-	return prefix + rowKey, isValue
+	return string(row.shard) + prefix + row.key, isValue
 }
 
 func (x *index[T]) add(cell json.RawMessage, row *entry[T]) {
-	key, hasEntry := x.entryKey(cell, row.key)
+	key, hasEntry := x.entryKey(cell, row)
 	if !hasEntry {
 		return
 	}
@@ -97,13 +91,13 @@ func (x *index[T]) add(cell json.RawMessage, row *entry[T]) {
 }
 
 func (x *index[T]) remove(cell json.RawMessage, row *entry[T]) {
-	if key, hasEntry := x.entryKey(cell, row.key); hasEntry {
+	if key, hasEntry := x.entryKey(cell, row); hasEntry {
 		x.root = x.root.without(key)
 	}
 }
 
 // find gives the rows in the order of their keys' text.
-func (x index[T]) find(value string) ([]*entry[T], error) {
+func (x index[T]) find(scope shard.Key, value string) ([]*entry[T], error) {
 	if x.err != nil {
 		return nil, x.err
 	}
@@ -115,7 +109,7 @@ func (x index[T]) find(value string) ([]*entry[T], error) {
 		if !isValue {
 			return nil, refuse(x.observed.expected)
 		}
-		rows := x.under(fold(normal) + "\x00")
+		rows := x.under(scope, fold(normal)+"\x00")
 		slices.SortFunc(rows, func(a, b *entry[T]) int { return strings.Compare(a.key, b.key) })
 		return rows, nil
 	}
@@ -123,13 +117,13 @@ func (x index[T]) find(value string) ([]*entry[T], error) {
 	if !isValue {
 		return nil, refuse(x.valueType.expected)
 	}
-	rows := x.under(prefix)
-	if len(rows) == 0 && x.valueType == otherType && len(x.under(fold(value)+"\x00")) > 0 {
+	rows := x.under(scope, prefix)
+	if len(rows) == 0 && x.valueType == otherType && len(x.under(scope, fold(value)+"\x00")) > 0 {
 		return nil, refuse("the spelling that the rows have, since the type may or may not take this one as equal")
 	}
 	return rows, nil
 }
 
-func (x index[T]) under(prefix string) []*entry[T] {
-	return slices.Collect(func(yield func(*entry[T]) bool) { x.root.walk(prefix, yield) })
+func (x index[T]) under(scope shard.Key, prefix string) []*entry[T] {
+	return slices.Collect(func(yield func(*entry[T]) bool) { x.root.walk(string(scope)+prefix, yield) })
 }

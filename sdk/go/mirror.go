@@ -20,6 +20,8 @@ type mirrored struct {
 	alter *Signal
 	// resync is due to the state at the next progress. Until then it is told nothing of this table.
 	resync *Signal
+	// mayLackColumns says that the columns have changed with no alter, so older rows lack the new ones.
+	mayLackColumns bool
 }
 
 // apply passes on what a plain watch could have had in place of signal. It keeps a progress to itself.
@@ -56,10 +58,13 @@ func (t *mirrored) apply(signal Signal) error {
 	case Alter:
 		alter := signal
 		t.alter = &alter
-		if t.resync == nil {
-			t.resync = &Signal{Reason: "schema_changed", Detail: "columns were dropped, renamed or added"}
-		}
+		t.noteNewColumns()
 	case Schema:
+		// A row that did not fit the old columns may fit these.
+		if t.alter == nil && len(t.rows) > 0 && !slices.Equal(t.schema.Columns, signal.Columns) {
+			t.mayLackColumns = true
+			t.noteNewColumns()
+		}
 		t.schema = signal
 		if alter := t.alter; alter != nil {
 			t.alter = nil
@@ -69,6 +74,12 @@ func (t *mirrored) apply(signal Signal) error {
 		}
 	}
 	return nil
+}
+
+func (t *mirrored) noteNewColumns() {
+	if t.resync == nil {
+		t.resync = &Signal{Reason: "schema_changed", Detail: "columns were dropped, renamed or added"}
+	}
 }
 
 // rewrite leaves each value's text as it is, which encoding/json would not.
@@ -119,6 +130,13 @@ func (t *mirrored) flush(pass func(Signal) error) error {
 	}
 	t.resync = nil
 	name := t.schema.Table
+	// Only now are the columns final: a new connection may repeat older ones first.
+	if t.mayLackColumns {
+		t.mayLackColumns = false
+		if err := t.rewrite(&Signal{Add: json.RawMessage("{}")}); err != nil {
+			return fmt.Errorf("watchd: cannot add columns to the rows of %s: %w", name, err)
+		}
+	}
 	resync.Kind, resync.Table = Resync, name
 	for _, signal := range []Signal{*resync, t.schema} {
 		if err := pass(signal); err != nil {

@@ -1,18 +1,20 @@
 package watchd
 
 import (
-	"encoding/json"
 	"fmt"
 	"iter"
 	"slices"
 	"strings"
+
+	"watchd/internal/shard"
 )
 
 // Rows is one table's rows at one version, each decoded into T by [encoding/json]. It never changes,
 // and a newer one shares all rows that are the same, so treat what they point to as read-only.
 //
 // Each field of a struct needs a column, and a null needs a field that can be nil. Otherwise the row
-// does not fit. A field that is tagged omitempty or omitzero is exempt from both.
+// does not fit. A field that is tagged omitempty or omitzero is exempt from both. A row that does not
+// fit is never skipped: each call that would give it fails with a [RowError], and other calls go on.
 //
 // Keys are PostgreSQL's text of each key column: "42", "t", or a uuid in lower case.
 type Rows[T any] struct {
@@ -22,19 +24,30 @@ type Rows[T any] struct {
 	columns    []Column
 	keyColumns []string
 	strict     []string
-	root       *tree[*entry[T]]
+	// missingColumn is why no row of the present columns fits T, if none does.
+	missingColumn error
+	// selector is set in a cache group, where scope is the shard key of the rows that can be seen.
+	selector *shard.Selector
+	scope    shard.Key
+
+	byKey *trie[T]
+	// ordered is keyed by [entry.place]. So is misfits, which has those of its rows that do not fit.
+	ordered *tree[*entry[T]]
+	misfits *tree[*entry[T]]
+	count   int
+	bytes   uint64
 	// indexes is shared with older Rows, so it is cloned before an edit.
 	indexes []index[T]
 }
 
 // join ends each part with a byte that no text of PostgreSQL's has.
-func join(key []string) string {
-	var joined strings.Builder
+func join(key []string) string { return string(appendJoined(nil, key)) }
+
+func appendJoined(joined []byte, key []string) []byte {
 	for _, part := range key {
-		joined.WriteString(part)
-		joined.WriteByte(0)
+		joined = append(append(joined, part...), 0)
 	}
-	return joined.String()
+	return joined
 }
 
 // spans reports whether every key under prefix is within the bounds. Text does not sort as keys do, so
@@ -69,45 +82,78 @@ func (r Rows[T]) selects(prefix []string) bool {
 			return false
 		}
 	}
-	return r.spans(prefix)
+	isInShard, _ := r.shardCovers(prefix)
+	return isInShard && r.spans(prefix)
 }
 
 // Get returns the row with this key. If there is none, the error is [ErrNoRow] or [ErrNotSelected].
 // Under a condition on a column outside the key it is always the latter, since the source may have
-// a row that fails the condition.
+// a row that fails the condition. If the row does not fit, the error is [ErrRow].
 func (r Rows[T]) Get(key ...string) (T, error) {
+	// A hit allocates nothing if the key fits here.
+	var joined [32]byte
+	row := r.byKey.find(string(appendJoined(joined[:0], key)))
 	var none T
-	if len(key) != len(r.keyColumns) {
-		return none, fmt.Errorf("%w: the key of %s is %q, so %q is not one", ErrInvalid, r.table, r.keyColumns, key)
+	switch {
+	case len(key) != len(r.keyColumns):
+		return none, fmt.Errorf("%w: the key of %s is %q, so %q is not one", ErrInvalid, r.table, r.keyColumns, slices.Clone(key))
+	case row == nil || row.shard != r.scope:
+		return none, r.whyAbsent(slices.Clone(key))
+	case row.misfit != nil:
+		return none, row.misfit
 	}
-	if found := r.root.find(join(key)); found != nil {
-		return found.value.value, nil
-	}
+	return row.value, nil
+}
+
+func (r Rows[T]) whyAbsent(key []string) error {
 	isOutsideKey := func(condition Condition) bool { return !slices.Contains(r.keyColumns, condition.column) }
-	if !r.selects(key) || slices.ContainsFunc(r.conditions, isOutsideKey) {
-		return none, ErrNotSelected
+	if _, isInShard := r.shardCovers(key); !isInShard || !r.selects(key) || slices.ContainsFunc(r.conditions, isOutsideKey) {
+		return ErrNotSelected
 	}
-	return none, ErrNoRow
+	return ErrNoRow
 }
 
-// All gives every selected row, in the order of the keys' text: "10" is before "9".
-func (r Rows[T]) All() iter.Seq[T] { return r.under("") }
+// Scan gives every selected row, in the order of the keys' text: "10" is before "9". If one does not
+// fit, it fails with [ErrRow].
+func (r Rows[T]) Scan() (iter.Seq[T], error) { return r.under("") }
 
-func (r Rows[T]) under(prefix string) iter.Seq[T] {
-	return func(yield func(T) bool) {
-		r.root.walk(prefix, func(row *entry[T]) bool { return yield(row.value) })
+// All is [Rows.Scan], but panics with its error.
+//
+// Deprecated: Use [Rows.Scan], which can say that a row does not fit.
+func (r Rows[T]) All() iter.Seq[T] {
+	rows, err := r.Scan()
+	if err != nil {
+		panic(fmt.Errorf("%w: call Rows.Scan in place of Rows.All, to get this as an error", err))
 	}
+	return rows
 }
 
-// Prefixed gives the selected rows whose leading key columns are prefix, or fails with [ErrNotSelected].
+// Prefixed gives the selected rows whose leading key columns are prefix. It fails with [ErrNotSelected],
+// or with [ErrRow] if one of those does not fit.
 func (r Rows[T]) Prefixed(prefix ...string) (iter.Seq[T], error) {
 	if !r.selects(prefix) {
 		return nil, ErrNotSelected
 	}
-	return r.under(join(prefix)), nil
+	return r.under(join(prefix))
 }
 
-// Find gives the selected rows in which column has this value, in the order of [Rows.All]. The column
+func (r Rows[T]) under(prefix string) (iter.Seq[T], error) {
+	prefix = string(r.scope) + prefix
+	var misfit error
+	r.misfits.walk(prefix, func(row *entry[T]) bool {
+		misfit = row.misfit
+		return false
+	})
+	if misfit != nil {
+		return nil, misfit
+	}
+	ordered := r.ordered
+	return func(yield func(T) bool) {
+		ordered.walk(prefix, func(row *entry[T]) bool { return yield(row.value) })
+	}, nil
+}
+
+// Find gives the selected rows in which column has this value, in the order of [Rows.Scan]. The column
 // must be in [Filter.Indexes]. No value finds a NULL.
 //
 // The value is text, and compares as the column's type does: "042" finds 42, and a uuid may be in upper
@@ -116,13 +162,14 @@ func (r Rows[T]) Prefixed(prefix ...string) (iter.Seq[T], error) {
 // refused. A domain over a number or a boolean compares as that, unless [Selection.Text] is set.
 //
 // The error is [ErrInvalid] if there is no such index, if its column has gone, or if the value does not
-// fit the column. It is [ErrNotSelected] if a condition on the column rules the value out.
+// fit the column. It is [ErrNotSelected] if a condition on the column rules the value out, and [ErrRow]
+// if a row that has the value does not fit.
 func (r Rows[T]) Find(column, value string) ([]T, error) {
 	at := slices.IndexFunc(r.indexes, func(x index[T]) bool { return x.column.Name == column })
 	if at < 0 {
 		return nil, fmt.Errorf("%w: there is no index on column %q of %s: add it to Filter.Indexes", ErrInvalid, column, r.table)
 	}
-	found, err := r.indexes[at].find(value)
+	found, err := r.indexes[at].find(r.scope, value)
 	if err != nil {
 		return nil, err
 	}
@@ -131,101 +178,13 @@ func (r Rows[T]) Find(column, value string) ([]T, error) {
 	}
 	rows := make([]T, len(found))
 	for i, row := range found {
+		if row.misfit != nil {
+			return nil, row.misfit
+		}
 		rows[i] = row.value
 	}
 	return rows, nil
 }
 
-// Apply implements [State]. It refuses a second table. It also refuses an [Alter], since it keeps only
-// decoded rows: a [View] turns that into a resync from memory.
-func (r Rows[T]) Apply(signal Signal) (Rows[T], error) {
-	if r.table == "" {
-		r.table = signal.Table
-	} else if signal.Table != "" && signal.Table != r.table {
-		return r, fmt.Errorf("%w: these are the rows of %s: give each table its own", ErrInvalid, r.table)
-	}
-	switch signal.Kind {
-	case Schema:
-		strict, err := strictColumns[T](signal.Columns)
-		if err != nil {
-			return r, err
-		}
-		indexes, err := r.reindexed(signal)
-		if err != nil {
-			return r, err
-		}
-		r.selection, r.conditions = signal.selection, signal.conditions
-		r.columns, r.keyColumns = signal.Columns, signal.KeyColumns
-		r.strict, r.indexes = strict, indexes
-	case Alter:
-		return r, fmt.Errorf("%w: Rows cannot apply an alter: keep them in a View, or watch without Patch", ErrInvalid)
-	case Resync, Truncate:
-		r.root, r.indexes = nil, slices.Clone(r.indexes)
-		for i := range r.indexes {
-			r.indexes[i].root = nil
-		}
-	case Delete:
-		key := join(signal.Key)
-		r.indexes = r.indexesWithout(key)
-		r.root = r.root.without(key)
-	case Row, Insert, Update:
-		row, err := r.newEntry(signal)
-		if err != nil {
-			return r, err
-		}
-		r.indexes = r.indexesWithout(row.key)
-		for i, cell := range row.cells {
-			r.indexes[i].add(cell, row)
-		}
-		r.root = r.root.with(row.key, row)
-	}
-	return r, nil
-}
-
-func (r Rows[T]) newEntry(signal Signal) (*entry[T], error) {
-	value, err := decode[T](signal.Row, r.strict)
-	row := &entry[T]{key: join(signal.Key), value: value}
-	if err != nil || len(r.indexes) == 0 {
-		return row, err
-	}
-	var cells map[string]json.RawMessage
-	if err := json.Unmarshal(signal.Row, &cells); err != nil {
-		return nil, err
-	}
-	row.cells = make([]json.RawMessage, len(r.indexes))
-	for i, x := range r.indexes {
-		row.cells[i] = cells[x.column.Name]
-	}
-	return row, nil
-}
-
-// indexesWithout returns a clone of the indexes, less the row that has this key now.
-func (r Rows[T]) indexesWithout(key string) []index[T] {
-	if len(r.indexes) == 0 {
-		return nil
-	}
-	indexes := slices.Clone(r.indexes)
-	if held := r.root.find(key); held != nil {
-		for i, cell := range held.value.cells {
-			indexes[i].remove(cell, held.value)
-		}
-	}
-	return indexes
-}
-
-// reindexed builds the indexes anew, since a schema can change how a column's values compare.
-func (r Rows[T]) reindexed(schema Signal) ([]index[T], error) {
-	isOn := func(x index[T], name string) bool { return x.column.Name == name }
-	if r.root != nil && !slices.EqualFunc(r.indexes, schema.Indexes, isOn) {
-		return nil, fmt.Errorf("%w: the indexes of %s can change only after a resync", ErrInvalid, r.table)
-	}
-	indexes := make([]index[T], len(schema.Indexes))
-	for i, name := range schema.Indexes {
-		indexes[i] = newIndex[T](schema, name)
-		r.root.walk("", func(row *entry[T]) bool {
-			indexes[i].add(row.cells[i], row)
-			return true
-		})
-	}
-	return indexes, nil
-}
+// Bytes estimates the memory that a [View] takes for the table.
+func (r Rows[T]) Bytes() uint64 { return r.bytes }

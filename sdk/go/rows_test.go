@@ -65,8 +65,9 @@ func TestNothingIsGuessedOfAMissingColumnANullOrAnUnselectedKey(t *testing.T) {
 	}
 	schema.Columns[0].Name = "banned"
 	rows, _ := Rows[user]{}.Apply(schema)
-	for row, wanted := range map[string]error{`{"banned":true,"limit":null}`: nil, `{"banned":null,"limit":1}`: ErrInvalid} {
-		if _, err := rows.Apply(Signal{Kind: Row, Row: []byte(row)}); !errors.Is(err, wanted) {
+	for row, wanted := range map[string]error{`{"banned":true,"limit":null}`: nil, `{"banned":null,"limit":1}`: ErrRow} {
+		with, _ := rows.Apply(Signal{Kind: Row, Key: []string{"1", "1"}, Row: []byte(row)})
+		if _, err := with.Get("1", "1"); !errors.Is(err, wanted) {
 			t.Errorf("%s gave %v", row, err)
 		}
 	}

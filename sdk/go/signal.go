@@ -3,6 +3,8 @@ package watchd
 import (
 	"encoding/json"
 	"time"
+
+	"watchd/internal/shard"
 )
 
 // Kind is what a [Signal] says. More may be added.
@@ -97,4 +99,6 @@ type Signal struct {
 	selection *Selection
 	// conditions are those on Table, and are set on a Schema for the same purpose.
 	conditions []Condition
+	// selector is set on a Schema, if Table is sharded.
+	selector *shard.Selector
 }

@@ -13,17 +13,6 @@ type tree[T any] struct {
 	left, right *tree[T]
 }
 
-func (t *tree[T]) find(key string) *tree[T] {
-	for t != nil && t.key != key {
-		if key < t.key {
-			t = t.left
-		} else {
-			t = t.right
-		}
-	}
-	return t
-}
-
 // with always returns a new root, which the caller may therefore still change.
 func (t *tree[T]) with(key string, value T) *tree[T] {
 	if t == nil {
@@ -94,5 +83,14 @@ func (t *tree[T]) walk(prefix string, yield func(T) bool) bool {
 		return t.right.walk(prefix, yield)
 	default:
 		return t.left.walk(prefix, yield)
+	}
+}
+
+// walkAbove visits, in order, the values whose priorities are at least lowest. Those are drawn at random.
+func (t *tree[T]) walkAbove(lowest uint64, visit func(T)) {
+	if t != nil && t.priority >= lowest {
+		t.left.walkAbove(lowest, visit)
+		visit(t.value)
+		t.right.walkAbove(lowest, visit)
 	}
 }

@@ -4,9 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 	"time"
+
+	"watchd/internal/watched"
 )
 
 // rebuildPauseMax is the longest wait before a view starts again, after a lasting error.
@@ -14,8 +15,8 @@ const rebuildPauseMax = time.Minute
 
 // State is what a [View] holds. [Rows] is one, and a struct of several is easily another.
 //
-// It begins as its zero value, and gets every signal but [Progress]. Apply must leave its receiver
-// as it was, because readers may still hold that.
+// It begins as its zero value, or as given to [StartView], and gets every signal but [Progress].
+// Apply must leave its receiver as it was, because readers may still hold that.
 //
 // It never gets an [Alter] or a [Repair]. The view applies those to its own copy of each row's JSON,
 // and then gives the state a [Resync] from that copy, in the order of the keys' text.
@@ -63,45 +64,90 @@ type View[S State[S]] struct {
 	// signals counts those that have been applied.
 	signals atomic.Uint64
 
-	mutex sync.Mutex
-	held  *Answer[S]
+	published *watched.Value[published[S]]
+	// proof is a barrier that what was published has covered.
+	proof atomic.Pointer[barrier]
+}
+
+type published[S any] struct {
+	// held is nil until the first progress.
+	held *Answer[S]
 	// trouble is the watch's last error, until it makes progress again.
 	trouble error
-	// changed is closed and replaced whenever held or trouble is.
-	changed chan struct{}
-	// proof is the newest barrier that held is known to cover.
-	proof barrier
+}
+
+// ViewStatus is how far a [View] has come.
+type ViewStatus struct {
+	// IsLoaded says that the view has a version.
+	IsLoaded bool
+	// Version is at or above that of every answer so far, within its history.
+	Version Version
+	// Trouble is what keeps the view from being up to date, as far as is known. It may be nil.
+	Trouble error
+	// Changed is closed once there is a newer status.
+	Changed <-chan struct{}
 }
 
 // NewView loads selection, and keeps it up until Close. ctx bounds only the loading.
 func NewView[S State[S]](ctx context.Context, client *Client, selection Selection) (*View[S], error) {
+	var empty S
+	v, err := StartView(client, selection, empty)
+	if err != nil {
+		return nil, err
+	}
+	if err := v.Loaded(ctx); err != nil {
+		v.Close()
+		return nil, err
+	}
+	return v, nil
+}
+
+// StartView is [NewView] with no wait, for a state that begins as empty. Reads wait for the load.
+func StartView[S State[S]](client *Client, selection Selection, empty S) (*View[S], error) {
 	selection, err := selection.resolve()
 	if err != nil {
 		return nil, err
 	}
-	keeping, stop := context.WithCancel(context.WithoutCancel(ctx))
-	v := &View[S]{client: client, stop: stop, done: make(chan struct{}), changed: make(chan struct{})}
 	selection.Patch = true
-	go v.keep(keeping, selection)
+	ctx, stop := context.WithCancel(context.Background())
+	v := &View[S]{client: client, stop: stop, done: make(chan struct{}), published: watched.New(published[S]{})}
+	v.proof.Store(&barrier{})
+	go v.keep(ctx, selection, empty)
+	return v, nil
+}
+
+// Loaded waits until the view has a version. It fails at an error that waiting would not mend, or
+// after [Config.Timeout] with no headway. The view goes on trying all the same.
+func (v *View[S]) Loaded(ctx context.Context) error {
 	for headway, loaded := time.Now(), uint64(0); ; {
 		held, changed, trouble := v.now()
 		if now := v.signals.Load(); now != loaded {
 			headway, loaded = time.Now(), now
 		}
 		if held != nil {
-			return v, nil
+			return nil
 		}
-		if trouble != nil && (!errors.Is(trouble, ErrUnavailable) || time.Since(headway) >= client.config.Timeout) {
-			v.Close()
-			return nil, trouble
+		if trouble != nil && (!errors.Is(trouble, ErrUnavailable) || time.Since(headway) >= v.client.config.Timeout) {
+			return trouble
 		}
 		select {
 		case <-changed:
+		case <-v.done:
+			return &StaleError{Reason: Closed}
 		case <-ctx.Done():
-			v.Close()
-			return nil, errors.Join(trouble, ctx.Err())
+			return errors.Join(trouble, ctx.Err())
 		}
 	}
+}
+
+// Status says where the copy is, and nothing of where the source is.
+func (v *View[S]) Status() ViewStatus {
+	held, changed, trouble := v.now()
+	status := ViewStatus{IsLoaded: held != nil, Trouble: trouble, Changed: changed}
+	if held != nil {
+		status.Version = held.Version
+	}
+	return status
 }
 
 // Close ends the watch. Later reads fail.
@@ -111,28 +157,25 @@ func (v *View[S]) Close() {
 }
 
 func (v *View[S]) now() (*Answer[S], <-chan struct{}, error) {
-	v.mutex.Lock()
-	defer v.mutex.Unlock()
-	return v.held, v.changed, v.trouble
+	now, changed := v.published.Load()
+	return now.held, changed, now.trouble
 }
 
 // publish keeps what it has if held is nil or older, as it can be after starting again.
 func (v *View[S]) publish(held *Answer[S], trouble error) {
-	v.mutex.Lock()
-	defer v.mutex.Unlock()
-	if held != nil && (v.held == nil || !held.Version.precedes(v.held.Version)) {
-		v.held = held
-	}
-	v.trouble = trouble
-	close(v.changed)
-	v.changed = make(chan struct{})
+	v.published.Update(func(last published[S]) published[S] {
+		if held == nil || (last.held != nil && held.Version.precedes(last.held.Version)) {
+			return published[S]{last.held, trouble}
+		}
+		return published[S]{held, trouble}
+	})
 }
 
-func (v *View[S]) keep(ctx context.Context, selection Selection) {
+func (v *View[S]) keep(ctx context.Context, selection Selection, empty S) {
 	defer close(v.done)
 	for pause := time.Second; ; pause = min(2*pause, rebuildPauseMax) {
 		began := time.Now()
-		v.follow(ctx, selection)
+		v.follow(ctx, selection, empty)
 		if time.Since(began) > rebuildPauseMax {
 			pause = time.Second
 		}
@@ -145,8 +188,7 @@ func (v *View[S]) keep(ctx context.Context, selection Selection) {
 }
 
 // follow returns after an error that another connection would not mend.
-func (v *View[S]) follow(ctx context.Context, selection Selection) {
-	var working S
+func (v *View[S]) follow(ctx context.Context, selection Selection, working S) {
 	apply := func(signal Signal) (err error) {
 		v.signals.Add(1)
 		// A wrong index fails NewView. One whose column goes later fails only its own lookups.
@@ -184,13 +226,20 @@ func (v *View[S]) Read(ctx context.Context, fresh Fresh) (Answer[S], error) {
 	default:
 	}
 	began := time.Now()
-	if held, isFresh := v.atOnce(fresh, began); isFresh {
-		return held, nil
+	if held := v.atOnce(fresh, began); held != nil {
+		return *held, nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, v.client.config.ReadTimeout)
 	defer cancel()
 	if fresh.version != nil {
 		return v.reach(ctx, *fresh.version)
+	}
+	if fresh.isUnproved {
+		if err := v.Loaded(ctx); err != nil {
+			return v.stale(Behind, err)
+		}
+		held, _, _ := v.now()
+		return *held, nil
 	}
 	for since := began.Add(-fresh.age); ; since = time.Now() {
 		taken, err := v.client.barrierSince(ctx, since)
@@ -205,29 +254,46 @@ func (v *View[S]) Read(ctx context.Context, fresh Fresh) (Answer[S], error) {
 	}
 }
 
-func (v *View[S]) atOnce(fresh Fresh, began time.Time) (Answer[S], bool) {
+// atOnce returns nil if the read must wait. It takes no lock unless the proof is due for renewal.
+func (v *View[S]) atOnce(fresh Fresh, began time.Time) *Answer[S] {
+	held, _, _ := v.now()
+	switch {
+	case held == nil || fresh.isUnproved:
+		return held
+	case fresh.version != nil && held.Version.Covers(*fresh.version):
+		return held
+	case fresh.age == 0:
+		return nil
+	}
+	proves := func(b *barrier, age time.Duration) bool {
+		return b.askedAfter(began.Add(-age)) && held.Version.Covers(b.version)
+	}
+	proof := v.proof.Load()
+	if proves(proof, fresh.age/2) {
+		return held
+	}
 	latest := v.client.latestBarrier()
-	if fresh.age > 0 && !latest.askedAfter(began.Add(-fresh.age/2)) {
+	if !latest.askedAfter(began.Add(-fresh.age / 2)) {
 		v.client.refreshBarrier()
 	}
-	v.mutex.Lock()
-	defer v.mutex.Unlock()
-	if v.held.Version.Covers(latest.version) && latest.asked.After(v.proof.asked) {
-		v.proof = latest
+	if latest.asked.After(proof.asked) && held.Version.Covers(latest.version) {
+		newer := latest
+		v.proof.CompareAndSwap(proof, &newer)
+		proof = &newer
 	}
-	if fresh.version != nil {
-		return *v.held, v.held.Version.Covers(*fresh.version)
+	if !proves(proof, fresh.age) {
+		return nil
 	}
-	return *v.held, fresh.isUnproved || (v.proof.askedAfter(began.Add(-fresh.age)) && v.held.Version.Covers(v.proof.version))
+	return held
 }
 
 func (v *View[S]) reach(ctx context.Context, wanted Version) (Answer[S], error) {
 	for {
 		held, changed, trouble := v.now()
-		if held.Version.Covers(wanted) {
+		if held != nil && held.Version.Covers(wanted) {
 			return *held, nil
 		}
-		if held.Version.history > wanted.history {
+		if held != nil && held.Version.history > wanted.history {
 			return v.stale(OtherHistory, nil)
 		}
 		select {
@@ -241,6 +307,5 @@ func (v *View[S]) reach(ctx context.Context, wanted Version) (Answer[S], error) 
 }
 
 func (v *View[S]) stale(reason StaleReason, cause error) (Answer[S], error) {
-	held, _, _ := v.now()
-	return Answer[S]{}, &StaleError{Reason: reason, Held: held.Version, Cause: cause}
+	return Answer[S]{}, &StaleError{Reason: reason, Held: v.Status().Version, Cause: cause}
 }

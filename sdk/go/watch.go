@@ -114,6 +114,7 @@ func (c *Client) attempts(ctx context.Context, selection Selection, after Cursor
 			if signal.Kind == Schema {
 				filter := selection.Filters[sqltext.QuoteTable(signal.Table)]
 				signal.conditions, signal.Indexes = filter.Where, slices.Clone(filter.Indexes)
+				signal.selector = filter.selector
 			}
 			if isStopped = !yield(signal, waiting); isStopped {
 				return errStopped
