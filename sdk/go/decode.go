@@ -52,13 +52,3 @@ func decode[T any](row json.RawMessage, strict []string) (value T, err error) {
 	err = json.Unmarshal(row, &value)
 	return value, err
 }
-
-// cellText gives a value as the nodes take it back. NULL has none.
-func cellText(cell json.RawMessage) (string, bool) {
-	if len(cell) == 0 || cell[0] != '"' {
-		return string(cell), len(cell) > 0 && string(cell) != "null"
-	}
-	var text string
-	err := json.Unmarshal(cell, &text)
-	return text, err == nil
-}

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"watchd/internal/shard"
+	"watchd/internal/sqltext"
 )
 
 // index is a table's rows by one column. It is a value, so an edit of a copy leaves the original alone.
@@ -62,7 +63,7 @@ func (x index[T]) prefix(text string) (string, bool) {
 }
 
 func (x index[T]) entryKey(cell json.RawMessage, row *entry[T]) (string, bool) {
-	text, hasValue := cellText(cell)
+	text, hasValue := sqltext.Cell(cell)
 	if x.err != nil || !hasValue {
 		return "", false
 	}

@@ -91,7 +91,7 @@ func (r Rows[T]) newEntry(signal Signal) (*entry[T], error) {
 	}
 
 	var cells map[string]json.RawMessage
-	if len(r.indexes) > 0 || (r.selector != nil && r.selector.Column != "") {
+	if len(r.indexes) > 0 {
 		if err := json.Unmarshal(signal.Row, &cells); err != nil {
 			return nil, err
 		}
@@ -100,7 +100,7 @@ func (r Rows[T]) newEntry(signal Signal) (*entry[T], error) {
 		row.cells = append(row.cells, cells[x.column.Name])
 	}
 	if r.selector != nil {
-		if row.shard, err = shardKeyOf(r.selector, signal.Key, cells); err != nil {
+		if row.shard, err = r.selector.KeyOfRow(signal.Key, signal.Row); err != nil {
 			return nil, err
 		}
 	}

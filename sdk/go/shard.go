@@ -3,7 +3,6 @@ package watchd
 import (
 	"encoding/hex"
 	"encoding/json"
-	"fmt"
 	"math"
 	"net/url"
 	"slices"
@@ -55,18 +54,6 @@ func (f Filter) addShardTo(query url.Values, table string) {
 		End    string      `json:"end,omitempty"`
 	}{table, s.Column, s.Codec, hex.EncodeToString([]byte(s.Range.Start)), hex.EncodeToString([]byte(s.Range.End))})
 	query.Add("shard", string(parameter))
-}
-
-// shardKeyOf needs a row's cells only if the shard key is in a column of its own.
-func shardKeyOf(s *shard.Selector, key []string, cells map[string]json.RawMessage) (shard.Key, error) {
-	if s.Column == "" {
-		return s.Codec.Encode(key[:min(len(key), len(s.Codec))])
-	}
-	text, hasValue := cellText(cells[s.Column])
-	if !hasValue {
-		return "", fmt.Errorf("the row has no value in its shard column %q", s.Column)
-	}
-	return s.Codec.Encode([]string{text})
 }
 
 // shardCovers reports whether any row under prefix may have the shard key to which the rows are

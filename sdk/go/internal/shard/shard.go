@@ -2,6 +2,13 @@
 // part of a table that a range of them selects.
 package shard
 
+import (
+	"encoding/json"
+	"fmt"
+
+	"watchd/internal/sqltext"
+)
+
 // Key is the encodings of some columns, one after another. Keys are ordered as bytes.
 type Key string
 
@@ -29,6 +36,29 @@ type Selector struct {
 	Range  Range
 	// Only is the text of the range's one shard key, if it was made from that by [Prefixed].
 	Only []string
+}
+
+// KeyOfRow gives the shard key of a row that a node has sent for the selector. It fails unless the
+// key is in the range: a row that was filed under another key would be missed by its own key's reads.
+func (s *Selector) KeyOfRow(rowKey []string, row json.RawMessage) (Key, error) {
+	values := rowKey[:min(len(rowKey), len(s.Codec))]
+	if s.Column != "" {
+		var cells map[string]json.RawMessage
+		if err := json.Unmarshal(row, &cells); err != nil {
+			return "", err
+		}
+		cell := cells[s.Column]
+		text, hasValue := sqltext.Cell(cell)
+		if !hasValue || cell[0] == '[' || cell[0] == '{' {
+			return "", fmt.Errorf("the row has no single value in its shard column %q", s.Column)
+		}
+		values = []string{text}
+	}
+	key, err := s.Codec.Encode(values)
+	if err == nil && !s.Range.Contains(key) {
+		return "", fmt.Errorf("the shard key %q is outside the range that was asked for", values)
+	}
+	return key, err
 }
 
 // Sample is a shard key that stands for some rows.
