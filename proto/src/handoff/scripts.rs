@@ -3,6 +3,9 @@
 //! Nothing travels by itself: a member has a stale map until `receive`, and the coordinator hears
 //! from it only at `report`. The output repeats each step, with what came of it.
 //!
+//! A version is its LSN, or `HISTORY:LSN` outside the first history. The Go SDK runs the same scripts
+//! on its own member, and takes the coordinator's lines as given.
+//!
 //! `REWRITE=1 cargo test` writes the output into the scripts. Read the difference before you commit it.
 
 use std::time::Duration;
@@ -35,6 +38,11 @@ struct Member {
     report: Option<Step>,
     /// Its last release, which the network may deliver again.
     release: Option<Step>,
+}
+
+fn at(version: &str) -> Version {
+    let (history, lsn) = version.split_once(':').unwrap_or(("1", version));
+    Version { history: History(history.parse().unwrap()), lsn: Lsn(lsn.parse().unwrap()) }
 }
 
 impl Member {
@@ -80,7 +88,6 @@ impl Script {
     }
 
     fn step(&mut self, line: &str) -> String {
-        let at = |lsn: &str| Version { history: HISTORY, lsn: Lsn(lsn.parse().unwrap()) };
         let words = Vec::from_iter(line.split(' '));
         let named = words.iter().find_map(|word| NAMES.iter().position(|name| name == word));
         let member = &mut self.members[named.unwrap_or(0)];
@@ -120,10 +127,11 @@ impl Script {
         let range = self.map.ranges.get(&[]);
         let owner = self.map.address_of(range.owner).unwrap_or("none");
         let releasing = if range.releasing { " (releasing)" } else { "" };
+        let prepared = if range.prepared { " (prepared)" } else { "" };
         let next = self
             .map
             .address_of(range.next)
-            .map(|next| format!(", next {next}"))
+            .map(|next| format!(", next {next}{prepared}"))
             .unwrap_or_default();
         let floor = match range.floor {
             Floor::Version(floor) => floor.lsn.0.to_string(),
