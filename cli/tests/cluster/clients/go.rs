@@ -19,7 +19,8 @@ async fn test_modules(folders: &[&str]) {
     let endpoints =
         Vec::from_iter(cluster.nodes.iter().map(|node| format!("http://{}", node.address)));
     let mut go = tool("go");
-    go.args(["test", "-race", "-count=1", "-tags=cluster", "-timeout=5m", "./..."]);
+    // The tests mostly wait for the cluster, so more can run at once than there are cores.
+    go.args(["test", "-race", "-count=1", "-parallel=20", "-tags=cluster", "-timeout=5m", "./..."]);
     go.env("CGO_ENABLED", "1");
     go.env("CC", std::env::var_os("CC").unwrap_or("cc".into()));
     go.env("WATCHD_TEST_ENDPOINTS", endpoints.join(","));
