@@ -6,5 +6,6 @@
 //
 // A [Filter] narrows a table to some rows and columns, and declares the indexes for [Rows.Find].
 //
-// It speaks to any node's HTTP API, and needs only the standard library.
+// It speaks to any node's HTTP API, and needs only the standard library. Cache groups are in
+// watchd/group, which is a module of its own.
 package watchd
