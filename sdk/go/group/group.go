@@ -29,6 +29,8 @@ type Group struct {
 	readTimeout  time.Duration
 	budget       budget
 	readsThrough chan struct{}
+	// hastenDue is the clock.Moment from which hasten may take another barrier.
+	hastenDue atomic.Int64
 
 	// latest is the newest map, whether or not it has this member, and nil while the group has none.
 	// revision and cuts are those of the newest that there has been.

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"watchd"
+	"watchd/group/internal/clock"
 	"watchd/group/internal/cluster"
 	"watchd/group/internal/handoff"
 	"watchd/group/internal/pb"
@@ -82,12 +83,16 @@ func (g *Group) perform(ctx context.Context, session *cluster.Session, id uint64
 	_ = backoff.Sleep(ctx, retryPause)
 }
 
-// hasten waits for a copy that is below its floor. A barrier brings a quiet watch's progress at once.
+// hasten waits a while for a copy that is below its floor. A barrier brings a quiet watch's progress
+// at once. Each is a query on the source, so all of the member's replicas share one per pause.
 func (g *Group) hasten(ctx context.Context, progressed <-chan struct{}) {
 	ctx, cancel := untilClosed(ctx, progressed)
 	defer cancel()
-	_, _ = g.layout.client.Barrier(ctx)
-	<-ctx.Done()
+	now := int64(clock.Now())
+	if due := g.hastenDue.Load(); now >= due && g.hastenDue.CompareAndSwap(due, now+int64(retryPause)) {
+		_, _ = g.layout.client.Barrier(ctx)
+	}
+	_ = backoff.Sleep(ctx, retryPause)
 }
 
 func (r *replica) report(ctx context.Context) *pb.CopyReport {
