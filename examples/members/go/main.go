@@ -9,10 +9,12 @@ import (
 	"encoding/json"
 	"errors"
 	"log"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"os"
 	"os/signal"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -86,6 +88,8 @@ func connect() (*watchd.Client, error) {
 	for address := range strings.SplitSeq(os.Getenv("WATCHD_ENDPOINT"), ",") {
 		config.Endpoints = append(config.Endpoints, "http://"+address)
 	}
+	// A client keeps to one node until that fails, so members that start alike would all load the first.
+	rand.Shuffle(len(config.Endpoints), reflect.Swapper(config.Endpoints))
 	return watchd.NewClient(config)
 }
 
