@@ -2,7 +2,7 @@
 // takes any request:
 //
 //	go run . -listen 127.0.0.1:8081
-//	curl 'localhost:8081/check?tenant=7&user=ada&resource=ledger'
+//	curl 'localhost:8081/tenants/7/check?user=ada&resource=ledger'
 package main
 
 import (
@@ -42,19 +42,26 @@ func mayOpen(tenant group.Snapshot, user, resource string) (bool, error) {
 	return slices.ContainsFunc(allowed, func(it inGroup) bool { return slices.Contains(has, it) }), err
 }
 
-func tenantOf(r *http.Request) group.Key { return r.URL.Query()["tenant"] }
+func tenantOf(r *http.Request) group.Key {
+	if parts := strings.Split(r.URL.Path, "/"); len(parts) > 2 && parts[1] == "tenants" {
+		return group.Key{parts[2]}
+	}
+	return nil
+}
 
 func routes(access *group.Group) http.Handler {
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /check", func(w http.ResponseWriter, r *http.Request) {
+	mux.HandleFunc("GET /tenants/{tenant}/check", func(w http.ResponseWriter, r *http.Request) {
 		answer, err := group.Read(r.Context(), access, tenantOf(r), watchd.Linearizable(), func(tenant group.Snapshot) (bool, error) {
 			return mayOpen(tenant, r.FormValue("user"), r.FormValue("resource"))
 		})
 		if err != nil {
-			http.Error(w, err.Error(), group.StatusOf(err))
+			// The cause can name rows and columns, so the caller does not get it.
+			log.Print(err)
+			w.WriteHeader(group.StatusOf(err))
 			return
 		}
-		_ = json.NewEncoder(w).Encode(map[string]any{"allowed": answer.Value, "version": answer.Version})
+		_ = json.NewEncoder(w).Encode(map[string]any{"allowed": answer.Value, "version": answer.Version, "epoch": answer.Epoch})
 	})
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if !access.IsReady() {
@@ -71,7 +78,7 @@ func serve(ctx context.Context, endpoints string, listener net.Listener) error {
 		return err
 	}
 	access, err := group.Join(ctx, client, group.Config{
-		Name:      "authz-go",
+		Name:      "authz",
 		Advertise: listener.Addr().String(),
 		Tables:    []group.AnyTable{memberships, permissions},
 		ShardBy:   "tenant",

@@ -72,7 +72,7 @@ func TestAnyReplicaAnswersForEveryTenantAlsoOnceAnotherHasLeft(t *testing.T) {
 	sql(t, "DELETE FROM memberships WHERE tenant % 2 = 0")
 	check := func(replica string) {
 		for tenant := 1; tenant <= 100; tenant += 7 {
-			response, err := http.Get(fmt.Sprintf("%s/check?tenant=%d&user=ada&resource=ledger", replica, tenant))
+			response, err := http.Get(fmt.Sprintf("%s/tenants/%d/check?user=ada&resource=ledger", replica, tenant))
 			if err != nil {
 				t.Fatal(err)
 			}

@@ -15,7 +15,8 @@ async function rate(read: (id: number) => Promise<number | undefined>): Promise<
   let count = 0;
   while (performance.now() - began < Number(seconds) * 1000) {
     for (const end = count + BATCH; count < end; count++) {
-      const id = 1 + count * STRIDE % Number(rows);
+      // Row 1 is the one that the benchmark keeps changing.
+      const id = 2 + count * STRIDE % (Number(rows) - 1);
       if (await read(id) !== id % 1000) throw new Error(`the value of ${id} is wrong`);
     }
   }

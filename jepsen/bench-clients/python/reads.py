@@ -26,7 +26,8 @@ def batches(name: str) -> Iterator[list[int]]:
     began = time.perf_counter()
     count = 0
     while (elapsed := time.perf_counter() - began) < SECONDS:
-        yield [1 + (count + at) * STRIDE % ROWS for at in range(BATCH)]
+        # Row 1 is the one that the benchmark keeps changing.
+        yield [2 + (count + at) * STRIDE % (ROWS - 1) for at in range(BATCH)]
         count += BATCH
     rates[name] = count / elapsed
 

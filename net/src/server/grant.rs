@@ -65,7 +65,7 @@ impl Grant {
 
     pub fn check_group(&self, group: &str) -> Result<(), Status> {
         self.require(self.groups.contains(group), || {
-            "use this cache group: see its `groups`".into()
+            "use this cache group: see its `groups`, which for a sink must have its --name".into()
         })
     }
 

@@ -8,6 +8,8 @@
 These calls block. `watchd.aio` has the same ones for asyncio.
 """
 
+import pkgutil
+
 from . import aio, asgi, signals
 from ._blocking import Client, Group, Stream, View, connect
 from ._fresh import ANY, LINEARIZABLE, POSITION_SQL, Fresh, Version, at_least, within, written
@@ -30,6 +32,9 @@ from .errors import (
     Unavailable,
     WatchdError,
 )
+
+# Stubs that are generated from the gRPC protocol are `watchd.v1`, wherever you keep them.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "ANY",
