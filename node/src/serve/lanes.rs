@@ -70,18 +70,10 @@ impl Wanted<'_> {
                     .as_ref()
                     .is_some_and(|past| past.history == history && past.lost_through.is_none())
             };
-            for replica in replicas
-                .past
-                .iter()
-                .filter(|it| it.span.table == *table && is_of_history(&it.continuity()))
-            {
-                pieces.extend(
-                    replica
-                        .parts()
-                        .into_iter()
-                        .map(|keys| Piece { replica: replica.clone(), keys }),
-                );
-            }
+            let is_wanted = |Piece { replica, .. }: &&Piece| {
+                replica.span.table == *table && is_of_history(&replica.continuity())
+            };
+            pieces.extend(replicas.past_pieces.iter().filter(is_wanted).cloned());
         } else if let Some(ready) = replicas.cover(&self.span) {
             return Ok(ready);
         } else {

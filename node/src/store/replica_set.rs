@@ -28,6 +28,9 @@ pub struct ReplicaIndex {
     stranded: SpanIndex<Part>,
     /// The stranded ones and the former ones, whose keys may overlap.
     pub past: Vec<Arc<Replica>>,
+    /// Their keys as of this index. A stranded replica loses its keys just before the index that has
+    /// its former replica is published, and in between its present keys would show a hole.
+    pub past_pieces: Vec<Piece>,
     /// They have joined the feed, and wait for their rows.
     pub loading: SpanIndex<Load>,
     /// All but those.
@@ -198,7 +201,12 @@ impl ReplicaSet {
                 parts.push((Span { table: replica.span.table, keys }, part));
             }
         }
+        let pieces_of = |replica: &Arc<Replica>| {
+            let replica = replica.clone();
+            replica.parts().into_iter().map(move |keys| Piece { replica: replica.clone(), keys })
+        };
         let mut index = ReplicaIndex {
+            past_pieces: past.iter().flat_map(pieces_of).collect(),
             ready: ready.into_iter().collect(),
             stale: stale.into_iter().collect(),
             stranded: stranded.into_iter().collect(),
