@@ -8,11 +8,13 @@ use watchd_proto::pb::Reason;
 use watchd_proto::{Batch, BatchBuilder, Cell, Cells, Frame, Header, Op, Position, TableId, pb};
 
 use super::db::{Db, Family, ReplicaId, StoreError};
+use super::indexes::IndexEdits;
 use super::replica::Replica;
 
 pub struct Changes<'a> {
     db: &'a Db,
     pub write: WriteBatch,
+    index_edits: IndexEdits,
     logs: BTreeMap<ReplicaId, (Arc<Replica>, Family, BatchBuilder)>,
     /// Replicas that met an event which they cannot apply exactly, and have passed over it.
     pub failed: BTreeMap<ReplicaId, (Arc<Replica>, pb::Break)>,
@@ -43,6 +45,7 @@ impl<'a> Changes<'a> {
         Self {
             db,
             write,
+            index_edits: IndexEdits::default(),
             logs: BTreeMap::new(),
             failed: BTreeMap::new(),
             pending,
@@ -109,6 +112,7 @@ impl<'a> Changes<'a> {
                 }
             }
             Op::Truncate => {
+                self.flush_index_edits();
                 let index = (!replica.indexes().all.is_empty()).then_some(Family::Index);
                 for family in index.into_iter().chain([Family::Rows]) {
                     let family = self.db.family(family);
@@ -200,7 +204,7 @@ impl<'a> Changes<'a> {
     fn set_row(&mut self, replica: &Replica, [old, cells]: [Option<&[u8]>; 2]) {
         let row = (replica.id, &self.row_key[size_of::<ReplicaId>()..]);
         let indexes = replica.indexes.lock();
-        indexes.update((self.db, &mut self.write), row, [old, cells], &mut self.buffer);
+        indexes.update(&mut self.index_edits, row, [old, cells], &mut self.buffer);
         match cells {
             Some(cells) => self.write.put_cf(self.db.family(Family::Rows), &self.row_key, cells),
             None => self.write.delete_cf(self.db.family(Family::Rows), &self.row_key),
@@ -210,13 +214,20 @@ impl<'a> Changes<'a> {
         }
     }
 
+    /// Adds them to `write`. Call it before anything that may delete a replica's entries.
+    pub fn flush_index_edits(&mut self) {
+        self.index_edits.drain_into(self.db, &mut self.write);
+    }
+
     /// Leaves the logs as they are.
-    pub fn commit_rows(self) -> Result<(), StoreError> {
+    pub fn commit_rows(mut self) -> Result<(), StoreError> {
+        self.flush_index_edits();
         Ok(self.db.0.write(self.write)?)
     }
 
     /// Writes everything at once, and returns what was added to each replica's log.
     pub fn commit(mut self) -> Result<Vec<(Arc<Replica>, Batch)>, StoreError> {
+        self.flush_index_edits();
         let mut logged = Vec::new();
         for (replica, family, mut events) in self.logs.into_values() {
             let events = events.finish();

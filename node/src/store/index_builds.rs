@@ -9,6 +9,7 @@ use watchd_proto::{ColumnReader, TableId};
 
 use super::db::{Family, INDEX_PREFIX_BYTES, StoreError};
 use super::handle::Store;
+use super::indexes::IndexEdits;
 use super::indexes::{Index, Indexes};
 use super::pinned::PREFIX_BYTES;
 use super::replica::Replica;
@@ -111,12 +112,13 @@ impl Store {
         let parts = replica.parts();
         let mut write = WriteBatch::default();
         let mut buffer = Vec::new();
+        let mut edits = IndexEdits::default();
         let mut bytes = 0;
         while let Some((key, cells)) = entries.item().filter(|_| bytes < STEP_BYTES) {
             bytes += key.len() + cells.len();
             if !is_sweep {
                 let row = (replica.id, &key[PREFIX_BYTES..]);
-                unbuilt.update((&self.db, &mut write), row, [None, Some(cells)], &mut buffer);
+                unbuilt.update(&mut edits, row, [None, Some(cells)], &mut buffer);
             } else if !parts.iter().any(|part| part.contains(&key[INDEX_PREFIX_BYTES..])) {
                 write.delete_cf(self.db.family(Family::Index), key);
             }
@@ -127,6 +129,7 @@ impl Store {
             return Ok(false);
         }
         read?;
+        edits.drain_into(&self.db, &mut write);
         self.db.0.write(write)?;
         if let Some(next) = entries.key() {
             work.next = next.to_vec();

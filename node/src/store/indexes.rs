@@ -48,7 +48,7 @@ impl Indexes {
     /// For a row that changes from `old` to `new`.
     pub fn update(
         &self,
-        (db, write): (&Db, &mut WriteBatch),
+        edits: &mut IndexEdits,
         (replica, key): (ReplicaId, &[u8]),
         [old, new]: [Option<&[u8]>; 2],
         buffer: &mut Vec<u8>,
@@ -56,11 +56,32 @@ impl Indexes {
         for Index { column, .. } in self.all.iter() {
             let [old, new] = [old, new].map(|row| Some(column.read(row?, buffer).hash()));
             let entry = |hash| replica.index_key(column.slot, hash, key);
-            if let Some(old) = old.filter(|old| Some(*old) != new) {
-                write.delete_cf(db.family(Family::Index), entry(old));
+            if old != new {
+                edits.0.extend(old.map(|old| (entry(old), Edit::Delete)));
+                edits.0.extend(new.map(|new| (entry(new), Edit::Put)));
             }
-            if let Some(new) = new.filter(|new| Some(*new) != old) {
-                write.put_cf(db.family(Family::Index), entry(new), []);
+        }
+    }
+}
+
+enum Edit {
+    Put,
+    Delete,
+}
+
+/// Changes to entries. Their hashes scatter them, and a memtable takes them faster in order.
+#[derive(Default)]
+pub struct IndexEdits(Vec<(Vec<u8>, Edit)>);
+
+impl IndexEdits {
+    pub fn drain_into(&mut self, db: &Db, write: &mut WriteBatch) {
+        // Stable, so that the last edit of an entry stays last.
+        self.0.sort_by(|(left, _), (right, _)| left.cmp(right));
+        let family = db.family(Family::Index);
+        for (entry, edit) in self.0.drain(..) {
+            match edit {
+                Edit::Put => write.put_cf(family, entry, []),
+                Edit::Delete => write.delete_cf(family, entry),
             }
         }
     }

@@ -12,6 +12,7 @@ use watchd_proto::{Batch, History, Lsn, Op, Position, Version, micros_of, pb};
 
 use super::db::{Family, StoreError};
 use super::handle::Store;
+use super::indexes::IndexEdits;
 use super::replica::{Continuity, Past, Replica};
 use super::writer::Writer;
 
@@ -146,19 +147,21 @@ impl Writer {
         let rows = self.db.family(Family::Rows);
         let parts = replica.parts();
         let indexes = replica.indexes();
+        let mut edits = IndexEdits::default();
         let mut undone = HashSet::new();
         let mut old = Vec::new();
         for event in tail.lost.iter().flat_map(Batch::frames) {
             if undone.insert(event.key()) && parts.iter().any(|part| part.contains(event.key())) {
                 let old = event.whole_old(&mut old);
                 let row = (replica.id, event.key());
-                indexes.update((&self.db, write), row, [None, old], &mut Vec::new());
+                indexes.update(&mut edits, row, [None, old], &mut Vec::new());
                 match old {
                     Some(cells) => write.put_cf(rows, replica.id.key(event.key()), cells),
                     None => write.delete_cf(rows, replica.id.key(event.key())),
                 }
             }
         }
+        edits.drain_into(&self.db, write);
 
         let above = replica.id.log_key_after(end);
         let mut entries = self.db.scan(Family::Log, &replica.id.key(&[]), above.clone(), None);

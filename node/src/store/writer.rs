@@ -217,6 +217,7 @@ impl Writer {
                 load.stashed_bytes.fetch_add(bytes, Ordering::Relaxed);
             }
         }
+        changes.flush_index_edits();
         for (replica, failure) in std::mem::take(&mut changes.failed).into_values() {
             let held = self.meta.held.get(&replica.span.table.0).copied();
             let after = held.map_or(failure.after, |held| held.min(failure.after));

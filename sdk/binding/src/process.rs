@@ -4,6 +4,9 @@
 //! updated again, and a member would answer beside its parent. So the child may not use it, and
 //! starts a runtime of its own.
 
+use std::sync::Once;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 
@@ -13,14 +16,30 @@ use crate::{Failure, Result};
 const THREADS_MIN: usize = 2;
 const THREADS_MAX: usize = 4;
 
+/// How many forks lie between the first process and this one. Asking for the process id instead
+/// would be a system call in every read.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+fn count_forks() {
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    // SAFETY: the handler only changes an atomic, which a child may do.
+    #[allow(unsafe_code)]
+    let failure = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    assert_eq!(failure, 0, "there is memory for a fork handler");
+}
+
 pub struct Process {
-    id: u32,
+    forks: u64,
     pub runtime: Runtime,
 }
 
 impl Process {
     pub fn current() -> Result<&'static Self> {
         static LATEST: Mutex<Option<&'static Process>> = Mutex::new(None);
+        static COUNTING: Once = Once::new();
+        COUNTING.call_once(count_forks);
         let mut latest = LATEST.lock();
         if let Some(process) = latest.filter(|process| process.is_current()) {
             return Ok(process);
@@ -31,11 +50,12 @@ impl Process {
         let runtime = builder.enable_all().build().map_err(|error| {
             Failure::new("Unavailable", format!("cannot start watchd's threads: {error}"))
         })?;
-        Ok(latest.insert(Box::leak(Box::new(Self { id: std::process::id(), runtime }))))
+        let forks = FORKS.load(Ordering::Relaxed);
+        Ok(latest.insert(Box::leak(Box::new(Self { forks, runtime }))))
     }
 
     fn is_current(&self) -> bool {
-        self.id == std::process::id()
+        self.forks == FORKS.load(Ordering::Relaxed)
     }
 }
 

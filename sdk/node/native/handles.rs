@@ -60,28 +60,37 @@ impl Client {
 }
 
 #[napi]
-pub struct View(pub(crate) watchd_binding::View);
+pub struct View {
+    pub(crate) view: watchd_binding::View,
+    /// The version of the rows that JavaScript keeps. It is here since a string is slow to pass.
+    pub(crate) kept: String,
+}
 
 #[napi]
 impl View {
     #[napi]
     pub fn read(&self, env: &Env, fresh: Fresh) -> Result<Call> {
-        Call::of(env, self.0.read(fresh_of(env, fresh)?))
+        Call::of(env, self.view.read(fresh_of(env, fresh)?))
     }
 
     #[napi]
-    pub fn is_at(&self, env: &Env, version: String, fresh: Fresh) -> Result<bool> {
-        self.0.is_at(&version, fresh_of(env, fresh)?).or_throw(env)
+    pub fn keep(&mut self, version: String) {
+        self.kept = version;
+    }
+
+    #[napi]
+    pub fn is_at_kept(&self, env: &Env, fresh: Fresh) -> Result<bool> {
+        self.view.is_at(&self.kept, fresh_of(env, fresh)?).or_throw(env)
     }
 
     #[napi]
     pub fn changed(&self, env: &Env, version: String) -> Result<Call> {
-        Call::of(env, self.0.changed(&version))
+        Call::of(env, self.view.changed(&version))
     }
 
     #[napi]
     pub fn close(&self) {
-        self.0.close();
+        self.view.close();
     }
 }
 

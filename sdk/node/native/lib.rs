@@ -3,5 +3,6 @@
 pub mod call;
 pub mod handles;
 mod json;
+mod row_text;
 pub mod rows;
 mod values;

@@ -1,10 +1,11 @@
-//! Rows, which become JavaScript's objects only when they are read.
+//! Rows, which cross to JavaScript only when they are read.
 
 use napi::bindgen_prelude::*;
 use napi_derive::napi;
 use watchd_binding::Row;
 
-use crate::values::{OrThrow, list, row_to_node};
+use crate::row_text::text_of;
+use crate::values::OrThrow;
 
 /// How many rows an iteration decodes at a time.
 const BATCH_ROWS: usize = 256;
@@ -14,36 +15,25 @@ pub struct Rows(pub(crate) watchd_binding::Rows);
 
 #[napi]
 impl Rows {
-    /// A key of one column is a string, which costs less to pass.
+    /// A key of one column is a safe integer or a string, which cost less to pass.
     #[napi]
-    pub fn get<'env>(
-        &self,
-        env: &'env Env,
-        key: Either<String, Vec<String>>,
-    ) -> Result<Unknown<'env>> {
+    pub fn get(&self, env: &Env, key: Either3<i64, String, Vec<String>>) -> Result<Option<String>> {
         let key = match key {
-            Either::A(value) => vec![value],
-            Either::B(values) => values,
+            Either3::A(number) => vec![number.to_string()],
+            Either3::B(value) => vec![value],
+            Either3::C(values) => values,
         };
-        match self.0.get(key).or_throw(env)? {
-            Some(row) => row_to_node(env, row),
-            None => ().into_unknown(env),
-        }
+        Ok(self.0.get(key).or_throw(env)?.map(text_of))
     }
 
     #[napi]
-    pub fn find<'env>(
-        &self,
-        env: &'env Env,
-        column: String,
-        value: String,
-    ) -> Result<Unknown<'env>> {
-        list(env, self.0.find(&column, &value).or_throw(env)?.map(|row| row_to_node(env, row)))
+    pub fn find(&self, env: &Env, column: String, value: String) -> Result<Vec<String>> {
+        Ok(self.0.find(&column, &value).or_throw(env)?.map(text_of).collect())
     }
 
     #[napi]
-    pub fn prefixed<'env>(&self, env: &'env Env, prefix: Vec<String>) -> Result<Unknown<'env>> {
-        list(env, self.0.prefixed(prefix).or_throw(env)?.map(|row| row_to_node(env, row)))
+    pub fn prefixed(&self, env: &Env, prefix: Vec<String>) -> Result<Vec<String>> {
+        Ok(self.0.prefixed(prefix).or_throw(env)?.map(text_of).collect())
     }
 
     #[napi]
@@ -64,7 +54,7 @@ pub struct Batches(std::vec::IntoIter<Row>);
 impl Batches {
     /// Empty at the end.
     #[napi]
-    pub fn take<'env>(&mut self, env: &'env Env) -> Result<Unknown<'env>> {
-        list(env, self.0.by_ref().take(BATCH_ROWS).map(|row| row_to_node(env, &row)))
+    pub fn take(&mut self) -> Vec<String> {
+        self.0.by_ref().take(BATCH_ROWS).map(|row| text_of(&row)).collect()
     }
 }

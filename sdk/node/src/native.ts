@@ -10,12 +10,13 @@ export interface Call<T> {
   cancel(): void;
 }
 
+/** Each row is the text that `parseRow` reads. */
 export interface Rows {
-  get(key: string | string[]): unknown;
-  find(column: string, value: string): unknown[];
-  prefixed(prefix: string[]): unknown[];
+  get(key: number | string | string[]): string | null;
+  find(column: string, value: string): string[];
+  prefixed(prefix: string[]): string[];
   count(): number;
-  batches(): { take(): unknown[] };
+  batches(): { take(): string[] };
 }
 
 export interface Stream<T> {
@@ -36,7 +37,8 @@ export type Snapshot = [version: string, ...tables: Rows[]];
 
 export interface View {
   read(fresh: Fresh): Call<Snapshot>;
-  isAt(version: string, fresh: Fresh): boolean;
+  keep(version: string): void;
+  isAtKept(fresh: Fresh): boolean;
   changed(version: string): Call<Snapshot>;
   close(): void;
 }

@@ -3,6 +3,7 @@
 import { checked } from "./calls.ts";
 import { Version } from "./fresh.ts";
 import type * as native from "./native.ts";
+import { parseRow } from "./row_text.ts";
 import { type Key, keyOf, textOf, type Value } from "./values.ts";
 
 /** A row whose type was not given. */
@@ -29,18 +30,23 @@ export class Rows<T = Columns> implements Iterable<T> {
   }
 
   get(key: Key): T | undefined {
-    const text = Array.isArray(key) ? keyOf(key) : textOf(key as Value);
-    return checked(() => this.#rows.get(text) as T | undefined);
+    const passed = Number.isSafeInteger(key)
+      ? key as number
+      : Array.isArray(key)
+      ? keyOf(key)
+      : textOf(key as Value);
+    const row = checked(() => this.#rows.get(passed));
+    return row === null ? undefined : parseRow(row);
   }
 
   /** The rows that have this value in `column`, which must be among the table's `indexes`. */
   find(column: keyof T & string, value: Value): T[] {
-    return checked(() => this.#rows.find(column, textOf(value)) as T[]);
+    return checked(() => this.#rows.find(column, textOf(value))).map(parseRow<T>);
   }
 
   /** The rows whose leading key columns have these values. */
   prefixed(prefix: Key): T[] {
-    return checked(() => this.#rows.prefixed(keyOf(prefix)) as T[]);
+    return checked(() => this.#rows.prefixed(keyOf(prefix))).map(parseRow<T>);
   }
 
   /** It counts them. */
@@ -51,7 +57,7 @@ export class Rows<T = Columns> implements Iterable<T> {
   *[Symbol.iterator](): Iterator<T> {
     const batches = this.#rows.batches();
     for (let batch = batches.take(); batch.length > 0; batch = batches.take()) {
-      yield* batch as T[];
+      yield* batch.map(parseRow<T>);
     }
   }
 }

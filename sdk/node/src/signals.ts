@@ -1,6 +1,7 @@
 /** What a watch gives. */
 
 import { Version } from "./fresh.ts";
+import { parseRow } from "./row_text.ts";
 import type { Columns } from "./rows.ts";
 
 interface OfTable<Type extends string> {
@@ -58,6 +59,9 @@ export type Signal<T = Columns> =
 
 export function signalOf<T>(record: Record<string, unknown>): Signal<T> {
   if (typeof record.version === "string") record.version = new Version(record.version);
+  for (const name of ["row", "old", "add"]) {
+    if (name in record) record[name] = parseRow(record[name] as string);
+  }
   for (const name of ["columns", "rename"]) {
     if (name in record) record[name] = Object.fromEntries(record[name] as [string, string][]);
   }

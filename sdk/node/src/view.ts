@@ -10,7 +10,7 @@ export class View<R> implements Disposable {
   readonly #view: native.View;
   readonly #selection: Selection<R>;
   /** Given again while the view stays at its version, since native objects are slow to make. */
-  #latest?: { version: string; rows: R };
+  #latest?: R;
 
   /** @internal */
   constructor(view: native.View, selection: Selection<R>) {
@@ -23,7 +23,7 @@ export class View<R> implements Disposable {
     options?.signal?.throwIfAborted();
     const need = needOf(fresh);
     const latest = this.#latest;
-    if (latest && checked(() => this.#view.isAt(latest.version, need))) return latest.rows;
+    if (latest && checked(() => this.#view.isAtKept(need))) return latest;
     return this.#keep(await wait(() => this.#view.read(need), options));
   }
 
@@ -43,7 +43,7 @@ export class View<R> implements Disposable {
   }
 
   #keep([version, ...held]: native.Snapshot): R {
-    this.#latest = { version, rows: this.#selection.wrap(version, held) };
-    return this.#latest.rows;
+    this.#view.keep(version);
+    return this.#latest = this.#selection.wrap(version, held);
   }
 }

@@ -46,11 +46,11 @@ test("conditions and indexes follow rows that swap values", async () => {
 
 test("no digit is lost", async () => {
   const name = await create(
-    `id bigint, at timestamptz, raw bytea, price numeric, doc jsonb, counts int[], ratio float8,
-     "__proto__" text, PRIMARY KEY (id, raw)`,
+    `id bigint, at timestamptz, raw bytea, price numeric, doc jsonb, counts int8[], ratio float8[],
+     "__proto__" bigint, PRIMARY KEY (id, raw)`,
     `VALUES (9007199254740993, '2024-02-29 03:02:03.456789+02', '\\x00ff', 12345678901234567890.120,
       '{"big": 9007199254740993, "long": 0.12345678901234567890, "fine": 0.10, "text": "\\" 1"}',
-      '{1,NULL}', 'NaN', 'own')`,
+      '{{1},{NULL}}', '{NaN,-Infinity,0.1}', '7')`,
   );
   const now = await (await client.view(name)).read(LINEARIZABLE);
   const raw = Buffer.from([0, 255]);
@@ -60,9 +60,9 @@ test("no digit is lost", async () => {
     raw,
     price: "12345678901234567890.120",
     doc: { big: "9007199254740993", long: "0.12345678901234567890", fine: 0.1, text: '" 1' },
-    counts: [1, null],
-    ratio: NaN,
-    ["__proto__"]: "own",
+    counts: [[1n], [null]],
+    ratio: [NaN, -Infinity, 0.1],
+    ["__proto__"]: 7n,
   });
   assert.deepEqual(now.prefixed(9007199254740992n), []);
   assert.throws(() => now.prefixed(Number("9007199254740993")), /bigint/);

@@ -69,6 +69,10 @@ impl View {
         Call::of(self.0.read(fresh.0))
     }
 
+    fn is_at(&self, version: &str, fresh: &Fresh) -> PyResult<bool> {
+        self.0.is_at(version, fresh.0).or_raise()
+    }
+
     fn changed(&self, version: &str) -> PyResult<Call> {
         Call::of(self.0.changed(version))
     }

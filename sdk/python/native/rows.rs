@@ -1,6 +1,7 @@
 //! Rows, which become Python's objects only when they are read.
 
 use pyo3::prelude::*;
+use pyo3::types::PyInt;
 
 use crate::values::{OrRaise, row_to_python};
 
@@ -29,12 +30,17 @@ pub struct Rows(pub watchd_binding::Rows);
 
 #[pymethods]
 impl Rows {
+    /// A key of one column may be a plain `int`, which costs less to pass.
     fn get<'py>(
         &self,
         py: Python<'py>,
-        key: Vec<String>,
+        key: Bound<'py, PyAny>,
         decode: Decode<'py>,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let key = match key.cast::<PyInt>() {
+            Ok(number) => vec![number.extract::<i64>()?.to_string()],
+            Err(_) => key.extract()?,
+        };
         self.0.get(key).or_raise()?.map(|row| row_to_python(py, row, decode.as_ref())).transpose()
     }
 

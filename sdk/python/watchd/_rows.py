@@ -32,7 +32,8 @@ class Rows(Generic[T_co]):
 
     def get(self, key: Key) -> T_co | None:
         """The row with this key. A key of several columns is a tuple."""
-        row: T_co | None = self._rows.get(key_of(key), self._decode)
+        native = key if type(key) is int and key.bit_length() < 64 else key_of(key)
+        row: T_co | None = self._rows.get(native, self._decode)
         return row
 
     def find(self, column: str, value: Value) -> list[T_co]:

@@ -57,10 +57,18 @@ class BaseView(Closing, Generic[T_co]):
     def __init__(self, view: _native.View, selection: Selection[T_co]) -> None:
         self._view = view
         self._selection = selection
+        # A version and its rows, which are given again while the view stays there.
+        self._latest: tuple[str, T_co] | None = None
 
     def close(self) -> None:
         """Stops following the source. Rows that were read stay usable."""
+        self._latest = None
         self._view.close()
+
+    def _keep(self, snapshot: list[Any]) -> T_co:
+        version, *held = snapshot
+        latest = self._latest = (version, self._selection._wrap(version, held))
+        return latest[1]
 
 
 class BaseStream(Closing, Generic[T_co]):

@@ -134,13 +134,14 @@ class View(BaseView[R_co]):
 
     async def read(self, fresh: Fresh) -> R_co:
         """The rows, as fresh as asked. What cannot be proved in time raises `Stale`."""
-        version, *held = await wait(self._view.read(fresh))
-        return self._selection._wrap(version, held)
+        latest = self._latest
+        if latest is not None and self._view.is_at(latest[0], fresh):
+            return latest[1]
+        return self._keep(await wait(self._view.read(fresh)))
 
     async def changed(self, since: Version) -> R_co:
         """The rows, once the view has moved on from that version."""
-        version, *held = await wait(self._view.changed(str(since)))
-        return self._selection._wrap(version, held)
+        return self._keep(await wait(self._view.changed(str(since))))
 
 
 class Stream(BaseStream[R_co]):
