@@ -4,8 +4,6 @@
 //! The text is an array: the row, and then the name and the conversion of each column whose values
 //! JSON cannot hold.
 
-use std::io::Write;
-
 use watchd_binding::{Column, Kind, Row, Typed};
 
 use crate::json::quote_long_numbers;
@@ -49,7 +47,11 @@ fn write_cell(json: &mut Vec<u8>, column: &Column, value: Typed<'_>) -> Option<&
             serde_json::to_writer(json, &value).expect(ALWAYS_FITS)
         }
         Typed::Integer(value) => {
-            write!(json, "\"{value}\"").expect(ALWAYS_FITS);
+            // As a number where that is exact, since V8 is slow to intern a short string.
+            match value.unsigned_abs() < 1 << 53 {
+                true => serde_json::to_writer(json, &value).expect(ALWAYS_FITS),
+                false => write_string(json, &value.to_string()),
+            }
             conversion = Some("bigint");
         }
         Typed::Float(value) if value.is_finite() => {

@@ -2,17 +2,17 @@
 
 import { Buffer } from "node:buffer";
 
-type Convert = (text: string) => unknown;
+type Convert = (value: never) => unknown;
 
 const CONVERSIONS: Record<string, Convert> = {
   bigint: BigInt,
   number: Number,
-  bytes: (text) => Buffer.from(text, "hex"),
+  bytes: (text: string) => Buffer.from(text, "hex"),
 };
 
 function converted(value: unknown, convert: Convert): unknown {
   if (Array.isArray(value)) return value.map((item) => converted(item, convert));
-  return typeof value === "string" ? convert(value) : value;
+  return value === null ? null : convert(value as never);
 }
 
 export function parseRow<T>(text: string): T {
