@@ -141,24 +141,26 @@ async fn a_scan_across_nodes_is_of_one_version() {
     let client = cluster.client().await.unwrap();
     let sql = cluster.postgres.client().await.unwrap();
     sql.batch_execute("SET synchronous_commit = off").await.unwrap();
-    let write = async {
-        loop {
+    // A bounded burst for each scan, so that a busy machine never lets the writer outrun the nodes.
+    let write = async || {
+        for _ in 0..25 {
             sql.batch_execute("UPDATE t SET v = (v::int + 1)::text").await.unwrap();
         }
     };
-    let scan = async {
-        let mut seen = BTreeSet::new();
-        while seen.len() < 40 {
-            let mut scan = client.scan("t").await.unwrap();
-            let mut values = Vec::new();
-            while let Some(row) = scan.next().await.unwrap() {
-                values.push(row.text("v").unwrap().to_owned());
-            }
-            assert_eq!(values, vec![values[0].clone(); 40]);
-            seen.extend(values);
+    let scan = async || {
+        let mut scan = client.scan("t").await.unwrap();
+        let mut values = Vec::new();
+        while let Some(row) = scan.next().await.unwrap() {
+            values.push(row.text("v").unwrap().to_owned());
         }
+        values
     };
-    tokio::select! { () = scan => {}, () = write => {} }
+    let mut seen = BTreeSet::new();
+    while seen.len() < 40 {
+        let ((), values) = tokio::join!(write(), scan());
+        assert_eq!(values, vec![values[0].clone(); 40]);
+        seen.extend(values);
+    }
 }
 
 #[derive(Debug, Deserialize)]

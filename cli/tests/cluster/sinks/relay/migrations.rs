@@ -57,7 +57,8 @@ async fn it_follows_its_columns_and_delivers_all_that_precedes_a_stop() {
     sql(&[&send(7, "body"), "ALTER TABLE outbox DROP body"]).await;
     refused(&cluster, &line, &["no column \"payload\"", "--payload-column"]).await;
     sql(&["DELETE FROM outbox; ALTER TABLE outbox ADD payload jsonb", &send(8, "payload")]).await;
-    client.barrier().await.unwrap();
+    // A gap begins at the last look at the catalog. A scan waits for one, and a barrier does not.
+    client.scan("outbox").await.unwrap();
     sql(&[GAP]).await;
     for _ in ["delivers and commits", "repeats nothing"] {
         refused(&cluster, &line, &["missing", "--on-gap continue"]).await;
@@ -67,7 +68,7 @@ async fn it_follows_its_columns_and_delivers_all_that_precedes_a_stop() {
 
     // The table has left when the relay starts.
     sql(&[&send(9, "payload")]).await;
-    client.barrier().await.unwrap();
+    client.scan("outbox").await.unwrap();
     sql(&["ALTER PUBLICATION watchd DROP TABLE outbox"]).await;
     client.barrier().await.unwrap();
     let _waiting = spawn(&cluster, &line);
