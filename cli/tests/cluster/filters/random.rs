@@ -19,6 +19,8 @@ struct Case {
     copy: Patched,
     watch: Watch,
     cost: Cost,
+    /// Of the last progress. A step that writes nothing brings no other.
+    version: Option<watchd_sdk::Version>,
 }
 
 fn cases(client: &Client) -> Vec<Case> {
@@ -26,7 +28,7 @@ fn cases(client: &Client) -> Vec<Case> {
     let case = |(selection, query): (Selection, _)| {
         let copy = Patched::default();
         let watch = copy.watch(client, selection.clone());
-        Case { selection, query, copy, watch, cost: Cost::default() }
+        Case { selection, query, copy, watch, cost: Cost::default(), version: None }
     };
     let cases = [
         (users().where_eq("tenant_id", 1), "* FROM users WHERE tenant_id = 1"),
@@ -84,7 +86,8 @@ impl Case {
         }
         assert_eq!(scanned, now, "the scan of {} after {step}", self.query);
         let now = sorted(now);
-        while self.copy.next_progress(&mut self.watch, &mut self.cost).await < barrier {
+        while self.version < Some(barrier) {
+            self.version = Some(self.copy.next_progress(&mut self.watch, &mut self.cost).await);
             let rows = self.copy.rows();
             assert!(rows == before || rows == now, "{} within {step}: {rows:?}", self.query);
         }
