@@ -56,12 +56,14 @@ enum Command {
     /// Add, drop or list the nodes' indexes, by which a scan with --where finds its rows
     #[command(subcommand)]
     Index(client::index::Index),
-    /// Keep tables equal in another PostgreSQL database, or in SQLite
+    /// Keep tables equal in another PostgreSQL database, SQLite, Kafka or Redis
     Sync(client::sinks::sync::SyncTables),
-    /// Publish the inserts into an outbox table to NATS JetStream or a webhook, in commit order
+    /// Publish the inserts into an outbox table to Kafka, NATS JetStream or a webhook, in commit order
     Relay(client::sinks::relay::Relay),
     /// Append every change of tables to an event log in PostgreSQL or SQLite
     Archive(client::sinks::archive::Archive),
+    /// Append a Kafka topic or a JetStream stream to a table, as a lasting event log
+    Ingest(client::sinks::ingest::Ingest),
     /// Act on what the cluster remembers of a sync, a relay, an archive or another sink
     #[command(subcommand)]
     Sink(client::sinks::forget::Sink),
@@ -140,7 +142,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     // Declared before the runtime, so that it is removed after the stores in it have closed.
     let mut scratch_dir = None;
     let runtime = tokio::runtime::Runtime::new()?;
-    runtime.block_on(async {
+    let outcome = runtime.block_on(async {
         match command {
             Command::Dev(dev) => dev.run(&mut scratch_dir).await,
             Command::Doctor(doctor) => doctor.run().await,
@@ -154,6 +156,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Sync(sync) => sync.run().await,
             Command::Relay(relay) => relay.run().await,
             Command::Archive(archive) => archive.run().await,
+            Command::Ingest(ingest) => ingest.run().await,
             Command::Sink(sink) => sink.run().await,
             Command::Replay(replay) => replay.run().await,
             Command::Status(status) => status.run().await,
@@ -170,7 +173,9 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::ChartSecrets(secrets) => secrets.run().await,
             Command::Completions { shell } => print_completions(shell),
         }
-    })
+    });
+    runtime.block_on(watchd_sinks::targets::await_cleanups());
+    outcome
 }
 
 /// Runs the command that this process's arguments name.

@@ -63,14 +63,25 @@ fn running(
     let is_reported = copies().all(|copy| copy.is_some());
     let version = oldest.flatten().or(record.and_then(|it| it.version).filter(|_| !is_reported));
     let version = version.map(Version::from);
-    let lag = version.map_or(Lag::default(), |version| cluster.lag_at(version));
+    let tables =
+        map.members.values().next().map(|member| member.tables.clone()).unwrap_or_default();
+    let mut lag = version.map_or(Lag::default(), |version| cluster.lag_at(version));
+    // An ingest has no table and no version, and says itself how far behind its broker it is.
+    let is_ingest = tables.is_empty();
+    if is_ingest && is_reported {
+        let pending = copies().flatten().filter_map(|copy| copy.pending_micros).min();
+        let micros = pending.map_or(0, |since| cluster.status.time_micros.saturating_sub(since));
+        lag.seconds = Some(u64::try_from(micros / 1_000_000).unwrap_or(0));
+    }
     let errors = copies().flatten().map(|copy| &copy.problem).chain(record.map(|it| &it.error));
     let error = errors.into_iter().find(|error| !error.is_empty()).cloned();
 
     let problem = |kind, cause: &str| Problem::new(kind, "sink", &map.name, cause);
     let (state, problem) = if error.is_some() || map.ranges.values().any(|it| it.owner.is_none()) {
         (State::Stuck, Some(stuck(&map.name, error.as_deref())))
-    } else if version.is_none_or(|version| version.history != cluster.topology.history()) {
+    } else if !is_ingest
+        && version.is_none_or(|version| version.history != cluster.topology.history())
+    {
         let fix = "This ends by itself. If it takes too long, look for locks in its target.";
         let cause = "it has not finished loading its target";
         (State::Copying, Some(problem(Kind::SinkLagging, cause).fix(fix)))
@@ -81,8 +92,6 @@ fn running(
     } else {
         (State::Running, None)
     };
-    let tables =
-        map.members.values().next().map(|member| member.tables.clone()).unwrap_or_default();
     let health = Health { state, lag };
     (SinkHealth { health, tables, version, error, stopped_seconds: None }, problem)
 }

@@ -43,7 +43,7 @@ pub use group::{Floor, GroupMap, Ownership, Reshape};
 pub use handoff::{HandoffAction, HandoffState};
 pub use horizon::{micros_of, time_of};
 pub use ids::{Counter, Epoch, History, RangeId, SessionId, TableId};
-pub use key_codec::{ColumnReader, KeyCodec, KeyError, Value};
+pub use key_codec::{ColumnReader, KeyCodec, KeyError, Temporal, Value};
 pub use key_range::{Key, KeyRange};
 pub use layout::{Layout, Shape};
 pub use lease::Lease;

@@ -5,8 +5,11 @@
 
 pub mod archive;
 mod database;
+pub mod ingest;
+pub mod keyed;
 pub mod relay;
 pub mod sync;
+pub mod targets;
 
 use std::fmt::Display;
 use std::path::Path;

@@ -56,6 +56,8 @@ pub trait Source: Send + Sync {
 #[derive(Clone, Debug, Default)]
 pub struct Continuity {
     pub identity: pb::SourceIdentity,
+    /// The name of the database.
+    pub database: String,
     /// The name of the slot.
     pub slot: String,
     /// Why the slot does not continue the known source's history. `None` also if no source is known.

@@ -65,11 +65,12 @@ impl State {
     }
 
     fn begin_history(&mut self, new: pb::NewHistory) {
-        let pb::NewHistory { identity, cause, slot, keeps_tables, branch } = new;
+        let pb::NewHistory { identity, cause, slot, keeps_tables, branch, database } = new;
         let losses = self.topology.source.as_ref().map_or(0, |ended| ended.losses + 1);
         let mut source = self.topology.source.take().unwrap_or_default();
         move_to(&mut source, identity.unwrap_or_default());
-        source = pb::Source { history: self.counter.draw(), cause, slot, losses, ..source };
+        source =
+            pb::Source { history: self.counter.draw(), cause, slot, losses, database, ..source };
         self.void_floors();
         if let Some(branch) = branch {
             source.checkpoint =

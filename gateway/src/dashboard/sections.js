@@ -107,7 +107,7 @@ export function drawSinks({ sinks }) {
     element(
       "span",
       "",
-      whole(sink.version ?? "no cursor yet"),
+      whole(sink.version ?? (sink.tables.length ? "no cursor yet" : "–")),
       sink.behind_horizon ? element("div", "bad", "behind the replay horizon") : "",
     ),
     list(sink.tables),

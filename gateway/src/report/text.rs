@@ -194,12 +194,9 @@ impl Text {
     }
 
     fn sink(&mut self, sink: &Sink) {
-        self.line(format!(
-            "sink {} of {}: {}",
-            sink.name,
-            self.names(&sink.tables),
-            state(sink.health)
-        ));
+        let input =
+            if sink.tables.is_empty() { "a broker's log".into() } else { self.names(&sink.tables) };
+        self.line(format!("sink {} of {input}: {}", sink.name, state(sink.health)));
         if !self.is_verbose() && !sink.health.state.is_trouble() {
             return;
         }
@@ -218,6 +215,8 @@ impl Text {
         };
         match &sink.version {
             Some(version) => self.line(format!("  at version {version}{margin}")),
+            // An ingest has no table, and its offsets are in its target.
+            None if sink.tables.is_empty() => {}
             None => self.line("  no cursor yet"),
         }
     }

@@ -337,6 +337,7 @@ impl Reader {
             keeps_tables: matches!(cause.reason(), Reason::SlotLost | Reason::HistoryForked),
             cause: Some(cause),
             slot: Some(found.slot),
+            database: found.database,
             branch,
         };
         self.enter(state, Effect::Update(history, Update::NewHistory(begun)));

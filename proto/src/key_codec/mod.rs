@@ -23,6 +23,7 @@ use std::sync::Arc;
 
 use column::Encoding;
 pub use reader::{ColumnReader, Value};
+pub use temporal::Temporal;
 
 use crate::value::excerpt;
 use crate::{Key, Malformed, pb};

@@ -22,7 +22,7 @@ const EPOCH_YEAR: i64 = 2000;
 const EPOCH_DAYS_FROM_CE: i64 = 730_120;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Temporal {
+pub enum Temporal {
     Date,
     Time,
     Timestamp,

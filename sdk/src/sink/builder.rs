@@ -1,5 +1,7 @@
 //! Describing a sink.
 
+use std::sync::Arc;
+
 use futures::FutureExt;
 use futures::future::{self, BoxFuture};
 use watchd_proto::{KeyRange, pb};
@@ -7,7 +9,7 @@ use watchd_proto::{KeyRange, pb};
 use super::goal::Goal;
 use super::instance::{Exit, Instance};
 use super::table_wait::{TableWait, latest};
-use super::{Sink, SinkRecord};
+use super::{Sink, SinkRecord, Task, task};
 use crate::{Client, Error, Selection, Table, Version};
 
 /// A sink to run, from [`Client::sink`].
@@ -201,6 +203,15 @@ impl SinkBuilder {
         self,
         new_sink: impl Fn() -> S + Send + Sync + 'static,
     ) -> Result<(), Error> {
-        self.instance.run(Box::new(new_sink), self.shutdown, self.waiting).await
+        self.instance.run(Arc::new(new_sink), self.shutdown, self.waiting).await
+    }
+
+    /// Like [`Self::run`], for a sink with no tables. Its only goal is [`Self::until_now`].
+    #[doc(hidden)]
+    pub async fn run_task<T: Task>(
+        self,
+        new_task: impl Fn() -> T + Send + Sync + 'static,
+    ) -> Result<(), Error> {
+        task::run(&self.instance, Arc::new(new_task), self.shutdown).await
     }
 }

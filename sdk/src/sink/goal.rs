@@ -12,7 +12,7 @@ use crate::stream::lineage::Lineage;
 use crate::{Client, Cursor, Error, Version};
 
 /// How often the target is asked whether other instances have brought it to the goal.
-const LEDGER_POLL: Duration = Duration::from_millis(250);
+pub const LEDGER_POLL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
 pub enum Goal {

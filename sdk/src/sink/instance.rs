@@ -4,27 +4,27 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt};
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use watchd_net::cluster::Retry;
+use watchd_net::cluster::{Retry, Session};
 use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::SinkState;
 use watchd_proto::{KeyCodec, KeyRange, TableName, Topology, micros_of, pb};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::goal::{Goal, await_goal, read_ledger};
-use super::range_workers::{InstanceContext, RangeWorkers};
+use super::range_workers::{InstanceContext, RangeWorkers, Work};
 use super::table_wait::{TableWait, latest};
-use super::worker::{Commit, Job, Signals};
-use super::{Claim, Sink, SinkRecord, predecessor, shared_target};
+use super::worker::{Commit, Job, Signals, Worker};
+use super::{Claim, Ledger, Sink, SinkRecord, predecessor, shared_target};
 use crate::error::AttemptError;
 use crate::group::cuts;
 use crate::group::membership::Membership;
 use crate::stream::selection::key_kinds;
-use crate::{Client, Cursor, Error, Router, Selection};
+use crate::{Client, Cursor, Error, Router, Selection, Version};
 
 const OUTAGE_PAUSE: Duration = Duration::from_millis(250);
 /// The coordinators take no more. The names are only for operators.
@@ -47,8 +47,17 @@ pub struct WantedSignals {
     pub keeps_history: bool,
 }
 
+/// An instance that has joined its group.
+pub struct Member {
+    pub membership: Membership<RangeWorkers>,
+    session: Session,
+    /// Has the error of a worker that cannot go on.
+    failed: mpsc::Receiver<Error>,
+}
+
 pub enum Exit {
-    Finished,
+    /// With the version that the target is at.
+    Finished(Option<Version>),
     Stopped,
     Failed(Error),
 }
@@ -71,57 +80,108 @@ impl Instance {
 
     pub async fn run<S: Sink>(
         self,
-        new_sink: Box<dyn Fn() -> S + Send + Sync>,
+        new_sink: Arc<dyn Fn() -> S + Send + Sync>,
         mut shutdown: BoxFuture<'static, ()>,
         mut waiting: TableWait,
     ) -> Result<(), Error> {
         let client = &self.record.client;
         let mut reader = new_sink();
-        let (failures, mut failed) = mpsc::channel(1);
         let join = async {
-            let membership = self.membership(&mut waiting, &mut reader, new_sink, failures).await?;
-            let mut retry = client.retry();
-            loop {
-                match membership.open_session().await {
-                    Ok(session) => return Ok::<_, Error>((membership, session)),
-                    Err(failure) => retry.pause_after(client.link(), failure).await?,
-                }
-            }
+            let (job, kind, role, ledger) = self.prepare(&mut waiting, &mut reader).await?;
+            let shared_job = job.clone();
+            let new_sink = new_sink.clone();
+            let work: Box<Work> = Box::new(move |claim, report| {
+                let job = shared_job.clone();
+                let mut sink = new_sink();
+                async move { Worker { sink: &mut sink, job: &job, report: &report }.run(&claim).await }.boxed()
+            });
+            Ok::<_, Error>((job, self.join(role, kind, &ledger, work).await?))
         };
         let joined = tokio::select! {
             joined = join => joined.map_err(Exit::Failed),
             () = &mut shutdown => Err(Exit::Stopped),
         };
-        let (membership, session) = match joined {
+        let (job, member) = match joined {
             Ok(joined) => joined,
             Err(exit) => return self.exit_unjoined(exit, &mut waiting).await,
         };
         waiting.close().await;
 
-        let context = membership.handler.context.clone();
-        let router = membership.router.clone();
+        let router = member.membership.router.clone();
+        let ended = async {
+            tokio::select! {
+                error = shared_target::mismatch(&self.record, &router, || {
+                    let mut sink = new_sink();
+                    async move { sink.ledger().await }
+                }) => Exit::Failed(error),
+                arrived = await_goal(client, &job, self.goal, &mut reader) => match arrived {
+                    Ok(ledger) => Exit::Finished(ledger.oldest_version()),
+                    Err(error) => Exit::Failed(error),
+                },
+                () = shutdown => Exit::Stopped,
+            }
+        };
+        self.serve(member, ended, || *job.last_commit.lock()).await
+    }
+
+    /// `ledger` is the target's, whose epochs the member's must be above.
+    pub async fn join(
+        &self,
+        role: pb::MemberRole,
+        kind: pb::Kind,
+        ledger: &Ledger,
+        work: Box<Work>,
+    ) -> Result<Member, Error> {
+        let client = self.record.client.clone();
+        let router = Router::open(&client, &self.record.name).await?;
+        // Coordinators that keep no records would let it join, and forget it.
+        self.record.recall().await?;
+        let group = router.maps.borrow().clone();
+        if let Some(group) = group {
+            predecessor::close_dead_sessions(&client, &group).await;
+        }
+        let (failures, failed) = mpsc::channel(1);
+        let context = Arc::new(InstanceContext { client: client.clone(), kind, work, failures });
+        let membership = Membership {
+            client: client.clone(),
+            address: predecessor::own_address(),
+            role,
+            router,
+            handler: RangeWorkers { context, reports: Default::default() },
+            highest_seen: ledger.highest_epoch().0,
+            leaving: CancellationToken::new(),
+        };
+        let mut retry = client.retry();
+        loop {
+            match membership.open_session().await {
+                Ok(session) => return Ok(Member { membership, session, failed }),
+                Err(failure) => retry.pause_after(client.link(), failure).await?,
+            }
+        }
+    }
+
+    /// Works until `ended` resolves, a worker fails, or the member is evicted. Then it leaves.
+    pub async fn serve(
+        &self,
+        Member { membership, session, mut failed }: Member,
+        ended: impl Future<Output = Exit>,
+        last_commit: impl Fn() -> Option<Commit>,
+    ) -> Result<(), Error> {
         let leaving = membership.leaving.clone();
         let mut member = pin!(membership.run(session));
-        let mut final_commit = None;
         let exit = tokio::select! {
             left = &mut member => {
                 return self.exit(left.map_or_else(Exit::Failed, |()| Exit::Stopped), None).await;
             }
             Some(error) = failed.recv() => Exit::Failed(error),
-            error = shared_target::mismatch(&self.record, &router, &context.new_sink) => {
-                Exit::Failed(error)
-            }
-            arrived = await_goal(client, &context.job, self.goal, &mut reader) => match arrived {
-                Ok(ledger) => {
-                    let micros = micros_of(wall_clock());
-                    final_commit = ledger.oldest_version().map(|version| Commit { version, micros });
-                    Exit::Finished
-                }
-                Err(error) => Exit::Failed(error),
-            },
-            () = shutdown => Exit::Stopped,
+            exit = ended => exit,
         };
-        let commit = final_commit.or(*context.job.last_commit.lock());
+        let commit = match exit {
+            Exit::Finished(Some(version)) => {
+                Some(Commit { version, micros: micros_of(wall_clock()) })
+            }
+            _ => last_commit(),
+        };
         let outcome = self.exit(exit, commit).await;
         leaving.cancel();
         // If the coordinators do not hear of it, the session expires.
@@ -150,7 +210,7 @@ impl Instance {
 
     async fn exit(&self, exit: Exit, commit: Option<Commit>) -> Result<(), Error> {
         let (state, error) = match &exit {
-            Exit::Finished => (SinkState::Finished, String::new()),
+            Exit::Finished(_) => (SinkState::Finished, String::new()),
             Exit::Stopped => (SinkState::Stopped, String::new()),
             Exit::Failed(error) => (SinkState::Failed, error.to_string()),
         };
@@ -174,12 +234,12 @@ impl Instance {
                 "sink {} was stopped before its goal",
                 self.record.name
             ))),
-            Exit::Stopped | Exit::Finished => Ok(()),
+            Exit::Stopped | Exit::Finished(_) => Ok(()),
         }
     }
 
     /// How long the instance retries with no headway. With no goal, for ever.
-    fn time_limit(&self) -> Option<Duration> {
+    pub fn time_limit(&self) -> Option<Duration> {
         self.goal.map(|_| self.record.client.timeout())
     }
 
@@ -195,7 +255,7 @@ impl Instance {
     }
 
     /// With no shard key, a group stays one range.
-    fn role(&self) -> Result<pb::MemberRole, Error> {
+    pub fn role(&self) -> Result<pb::MemberRole, Error> {
         let names = self.record.table_names()?;
         let sink = pb::SinkRole {
             work: self.work()?,
@@ -211,13 +271,12 @@ impl Instance {
         })
     }
 
-    async fn membership<S: Sink>(
+    /// Its job, the kind of its first key column, its role, and the target's ledger.
+    async fn prepare(
         &self,
         waiting: &mut TableWait,
-        reader: &mut S,
-        new_sink: Box<dyn Fn() -> S + Send + Sync>,
-        failures: mpsc::Sender<Error>,
-    ) -> Result<Membership<RangeWorkers<S>>, Error> {
+        reader: &mut impl Sink,
+    ) -> Result<(Arc<Job>, pb::Kind, pb::MemberRole, Ledger), Error> {
         let client = self.record.client.clone();
         let tables = self.record.table_names()?;
         let mut retry = client.retry();
@@ -244,13 +303,6 @@ impl Instance {
         if let Some(sink) = &mut role.sink {
             sink.version = ledger.oldest_version().map(Into::into);
         }
-        let router = Router::open(&client, &self.record.name).await?;
-        // Coordinators that keep no records would let it join, and forget it.
-        self.record.recall().await?;
-        let group = router.maps.borrow().clone();
-        if let Some(group) = group {
-            predecessor::close_dead_sessions(&client, &group).await;
-        }
         let time_limit = self.time_limit();
         let record = self.record.clone();
         let wanted = self.signals;
@@ -272,17 +324,7 @@ impl Instance {
             goal_commits: watch::Sender::default(),
             workers: Arc::default(),
         };
-        let context =
-            Arc::new(InstanceContext { client: client.clone(), job, kind, new_sink, failures });
-        Ok(Membership {
-            client,
-            address: predecessor::own_address(),
-            role,
-            router,
-            handler: RangeWorkers { context, reports: Default::default() },
-            highest_seen: ledger.highest_epoch().0,
-            leaving: CancellationToken::new(),
-        })
+        Ok((Arc::new(job), kind, role, ledger))
     }
 
     /// The kind of the first key column, and the role to join in.

@@ -61,6 +61,7 @@ mod record;
 mod replay;
 mod shared_target;
 mod table_wait;
+mod task;
 mod worker;
 
 pub use self::builder::SinkBuilder;
@@ -68,6 +69,8 @@ pub use self::ledger::{Claim, Ledger, LedgerEntry};
 pub use self::record::{SinkRecord, Start};
 #[doc(hidden)]
 pub use self::replay::replay;
+#[doc(hidden)]
+pub use self::task::{Step, Task};
 use crate::{Cursor, Signal, Version};
 
 /// One session with a target. Each range that an instance owns gets one of its own.
@@ -102,6 +105,12 @@ pub trait Sink: Send + 'static {
         claim: &Claim,
         cursor: &Cursor,
     ) -> impl Future<Output = Result<(), SinkError>> + Send;
+
+    /// Called about once a second between transactions while the source is quiet, and so brings no
+    /// commit. A sink whose target can lose data looks for that here.
+    fn check(&mut self) -> impl Future<Output = Result<(), SinkError>> + Send {
+        async { Ok(()) }
+    }
 }
 
 /// Why a sink's call failed, by what should follow.

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
@@ -16,8 +17,8 @@ use watchd_net::cluster::Session;
 use watchd_proto::pb::handoff_request::Step;
 use watchd_proto::{GroupMap, KeyRange, Lease, Ownership, RangeId, SessionId, pb};
 
-use super::worker::{Ending, Job, Worker};
-use super::{Claim, Sink};
+use super::Claim;
+use super::worker::Ending;
 use crate::group::membership::{Inactive, RangeHandler, report};
 use crate::{Client, Epoch, Error};
 
@@ -25,20 +26,21 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Long enough for the group's map to show that a range has moved.
 const MAP_DELAY_MAX: Duration = Duration::from_secs(5);
 
-type Report = Arc<Mutex<pb::CopyReport>>;
+pub type Report = Arc<Mutex<pb::CopyReport>>;
+/// Writes the keys of one claim, until it cannot go on.
+pub type Work = dyn Fn(Claim, Report) -> BoxFuture<'static, Ending> + Send + Sync;
 
 /// What the range workers of one instance share.
-pub struct InstanceContext<S> {
+pub struct InstanceContext {
     pub client: Client,
-    pub job: Job,
     pub kind: pb::Kind,
-    pub new_sink: Box<dyn Fn() -> S + Send + Sync>,
+    pub work: Box<Work>,
     /// The first error that is sent here ends the instance.
     pub failures: mpsc::Sender<Error>,
 }
 
-pub struct RangeWorkers<S> {
-    pub context: Arc<InstanceContext<S>>,
+pub struct RangeWorkers {
+    pub context: Arc<InstanceContext>,
     pub reports: Mutex<BTreeMap<RangeId, Report>>,
 }
 
@@ -49,7 +51,7 @@ pub struct Running {
     standing_by: bool,
 }
 
-impl<S: Sink> RangeHandler for RangeWorkers<S> {
+impl RangeHandler for RangeWorkers {
     type SessionState = Running;
     const WAITS_FOR_HANDOFF: bool = false;
 
@@ -101,15 +103,15 @@ impl<S: Sink> RangeHandler for RangeWorkers<S> {
     }
 }
 
-struct RangeWorker<S> {
-    context: Arc<InstanceContext<S>>,
+struct RangeWorker {
+    context: Arc<InstanceContext>,
     me: SessionId,
     lease: Arc<Lease>,
     keys: KeyRange,
     report: Report,
 }
 
-impl<S: Sink> RangeWorker<S> {
+impl RangeWorker {
     async fn run(self, mut ownership: watch::Receiver<Ownership>) {
         loop {
             let range = ownership.borrow_and_update().clone();
@@ -142,10 +144,9 @@ impl<S: Sink> RangeWorker<S> {
     }
 
     async fn work(&self, epoch: Epoch) -> Error {
-        let InstanceContext { job, kind, new_sink, .. } = &*self.context;
-        let claim = Claim { keys: self.keys.clone(), epoch, kind: *kind };
+        let claim = Claim { keys: self.keys.clone(), epoch, kind: self.context.kind };
         tracing::debug!("active under epoch {epoch}");
-        match (Worker { sink: &mut new_sink(), job, report: &self.report }).run(&claim).await {
+        match (self.context.work)(claim, self.report.clone()).await {
             Ending::Failed(error) => return error,
             Ending::Drained => return Error::Unavailable("the watch has stopped".into()),
             Ending::Fenced => tracing::warn!("{}", super::SinkError::Fenced),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use watchd_proto::{Epoch, GroupMap, KeyRange, Ownership};
 
-use super::{Ledger, Sink, SinkRecord, predecessor};
+use super::{Ledger, SinkError, SinkRecord, predecessor};
 use crate::{Error, Router};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,10 +39,10 @@ fn grace(map: &GroupMap, range: &Ownership, me: &str) -> Duration {
 }
 
 /// Returns once another instance is found to write to another target.
-pub async fn mismatch<S: Sink>(
+pub async fn mismatch<F: Future<Output = Result<Ledger, SinkError>>>(
     record: &SinkRecord,
     router: &Router,
-    new_sink: &(dyn Fn() -> S + Send + Sync),
+    read_ledger: impl Fn() -> F,
 ) -> Error {
     let me = predecessor::own_address();
     let mut fences: BTreeMap<Epoch, Fence> = BTreeMap::new();
@@ -60,7 +60,7 @@ pub async fn mismatch<S: Sink>(
         }
         // In this order, so that the ledger is read after the fences were raised.
         let Ok(recalled) = record.recall().await else { continue };
-        let Ok(ledger) = new_sink().ledger().await else { continue };
+        let Ok(ledger) = read_ledger().await else { continue };
         for (keys, range) in unchecked {
             if has_fence(&ledger, &keys, range.epoch) {
                 fences.insert(range.epoch, Fence::Found);

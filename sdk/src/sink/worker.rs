@@ -7,7 +7,7 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use watchd_net::Backoff;
 use watchd_proto::faults::wall_clock;
@@ -21,8 +21,10 @@ use crate::{Cursor, Error, Signal, Version};
 
 /// How often a cursor is committed with no change. Each commit may itself be WAL of the source.
 const IDLE_COMMIT_INTERVAL: Duration = Duration::from_secs(1);
-const PAUSE_MIN: Duration = Duration::from_millis(50);
-const PAUSE_MAX: Duration = Duration::from_secs(10);
+/// A little longer, so that a sink which commits is not checked too.
+const CHECK_INTERVAL: Duration = Duration::from_millis(1250);
+pub const PAUSE_MIN: Duration = Duration::from_millis(50);
+pub const PAUSE_MAX: Duration = Duration::from_secs(10);
 
 pub type Signals = BoxStream<'static, Result<Signal, Error>>;
 type Open = dyn Fn(&Claim, Option<&Cursor>) -> Result<Signals, Error> + Send + Sync;
@@ -258,6 +260,21 @@ impl<S: Sink> Worker<'_, S> {
         applied
     }
 
+    /// Checks the target while it waits, unless a transaction `is_open`.
+    async fn next_batch(
+        &mut self,
+        collected: &mut mpsc::Receiver<Batch>,
+        is_open: bool,
+    ) -> Result<Option<Batch>, SinkError> {
+        loop {
+            match timeout(CHECK_INTERVAL, collected.recv()).await {
+                Ok(batch) => return Ok(batch),
+                Err(_) if is_open => {}
+                Err(_) => self.sink.check().await?,
+            }
+        }
+    }
+
     async fn apply_stream(
         &mut self,
         claim: &Claim,
@@ -276,7 +293,10 @@ impl<S: Sink> Worker<'_, S> {
             job.goal.subscribe(),
             sender,
         )));
-        while let Some(Batch { signals, commit }) = collected.recv().await {
+        let mut is_open = false;
+        while let Some(Batch { signals, commit }) = self.next_batch(&mut collected, is_open).await?
+        {
+            is_open = commit.is_none();
             if let Some(Signal::Event(event)) =
                 signals.iter().find(|signal| matches!(signal, Signal::Event(_)))
             {

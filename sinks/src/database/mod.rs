@@ -15,6 +15,7 @@ use tokio::task::block_in_place;
 use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::ToSql;
 use watchd_postgres::wire::ConnectionConfig;
+use watchd_sdk::TableName;
 use watchd_sdk::sink::SinkError;
 
 pub use self::error::DatabaseError;
@@ -71,6 +72,13 @@ pub fn literal(text: &str) -> String {
 
 pub fn identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// A table that `flag` names as SQL spells it, quoted. With no schema, it is beside `watchd_cursors`.
+pub fn own_table(given: &str, flag: &str) -> Result<String, SinkError> {
+    let parsed: TableName = given.parse().map_err(|error| stop(format!("{flag}: {error}")))?;
+    let has_schema = format!("schema.{given}").parse::<TableName>().is_err();
+    Ok(if has_schema { parsed.quoted() } else { identifier(parsed.name()) })
 }
 
 pub fn comma_list(items: impl IntoIterator<Item = String>) -> String {

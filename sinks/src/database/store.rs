@@ -366,6 +366,27 @@ impl LedgerStore {
         self.commit_after(claim, cursor, Vec::from_iter(state.map(update))).await
     }
 
+    /// Commits with a new state, for a sink that has no cursor.
+    pub async fn commit_state(&mut self, claim: &Claim, state: &str) -> Result<(), SinkError> {
+        crash_point!(Before, Commit);
+        let name = literal(&self.name);
+        // An update, so that the row stays locked against a claim.
+        let fence = format!(
+            "UPDATE watchd_cursors SET epoch = epoch WHERE sink = {name} AND epoch = {} RETURNING 1",
+            claim.epoch()
+        );
+        if self.transaction().await?.query(&fence).await?.is_empty() {
+            self.load().await?.0.claim(claim)?;
+            return Err(SinkError::Retry("the fence in the target has been changed".into()));
+        }
+        let state = literal(state);
+        let update = format!("UPDATE watchd_sinks SET state = {state} WHERE name = {name}; COMMIT");
+        self.transaction().await?.run(&update).await?;
+        crash_point!(After, Commit);
+        self.in_transaction = false;
+        self.check_files().await
+    }
+
     /// `statements` go in one message with the COMMIT, so a paused instance keeps none of their locks.
     pub async fn commit_after(
         &mut self,

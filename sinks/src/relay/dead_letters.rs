@@ -1,14 +1,12 @@
 //! The table that keeps rejected messages, so that the relay can go on past them.
 
 use watchd_proto::faults::wall_clock;
-use watchd_sdk::TableName;
 use watchd_sdk::sink::SinkError;
 
 use super::message::{Contents, Message};
 use crate::database::{
-    Access, Database, DatabaseError, DatabaseUrl, comma_list, identifier, literal,
+    Access, Database, DatabaseError, DatabaseUrl, comma_list, literal, own_table,
 };
-use crate::stop;
 
 const COLUMNS: &str = "relay, id, subject, key, payload, outbox_row, reason, rejected_at";
 /// The cursor may be in another store, and must not outlast a dead letter.
@@ -27,13 +25,8 @@ pub struct DeadLetters<'a> {
 }
 
 impl DeadLetterTable {
-    /// `name` is spelled as in SQL. With no schema, the table goes beside `watchd_cursors`.
     pub fn new(url: DatabaseUrl, name: &str) -> Result<Self, SinkError> {
-        let parsed: TableName =
-            name.parse().map_err(|error| stop(format!("--dead-letter-table: {error}")))?;
-        let has_schema = format!("schema.{name}").parse::<TableName>().is_err();
-        let name = if has_schema { parsed.quoted() } else { identifier(parsed.name()) };
-        Ok(Self { url, name })
+        Ok(Self { url, name: own_table(name, "--dead-letter-table")? })
     }
 
     /// Connects, and creates the table unless it exists.

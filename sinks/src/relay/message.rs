@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -170,6 +171,13 @@ impl Message<'_> {
     /// The value in `--id-column`, safe in a header.
     pub fn row_id(&self) -> Option<String> {
         self.contents.row_id.map(header_value)
+    }
+
+    /// A `bytea` gives its bytes, and any other type its text.
+    pub fn payload(&self) -> Option<Bytes> {
+        let text = self.contents.payload?;
+        let bytea = text.strip_prefix("\\x").filter(|_| self.payload_kind == Kind::Bytea);
+        Some(bytea.and_then(|hex| hex::decode(hex).ok()).unwrap_or_else(|| text.into()).into())
     }
 
     /// `None` for a row that was found in the table.

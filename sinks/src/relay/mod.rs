@@ -1,12 +1,13 @@
 //! `watchd relay`: each insert into an outbox becomes a message, in commit order and at least once.
+//! A broker that commits the cursor with the messages gets each exactly once.
 
 mod backlog;
+mod broker;
 mod cursor_store;
 mod dead_letters;
 mod delivery;
-mod message;
+pub(crate) mod message;
 mod moves;
-mod nats;
 mod phantoms;
 mod renames;
 mod settings;
@@ -19,24 +20,16 @@ use watchd_sdk::sink::{Claim, Ledger, Sink, SinkError, Start};
 use watchd_sdk::{Cause, Change, Client, Cursor, Event, Missed, Repair, Signal, Version};
 
 use self::backlog::{Backlog, from_watchd};
-use self::cursor_store::{CursorStore, State};
+pub(crate) use self::broker::{Broker, CursorStore, Publisher};
+use self::cursor_store::{Connections, State};
 pub use self::dead_letters::DeadLetterTable;
-use self::delivery::Publisher;
 pub use self::message::Columns;
 use self::message::{ColumnIndexes, Message, RowOrigin};
 use self::moves::MoveDetector;
-use self::nats::{Bucket, Nats};
 use self::phantoms::Phantoms;
 use self::renames::Renames;
-use self::settings::Address;
 pub use self::settings::{Destination, Origin, Settings};
-use self::webhook::Webhook;
-use crate::database::LedgerStore;
 use crate::stop;
-
-/// Small, because a webhook is slow and a restart repeats what was sent since the last commit.
-const WEBHOOK_BATCH: usize = 64;
-const NATS_BATCH: usize = 2048;
 
 /// What a relay sends first, once it has its cursor.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +47,8 @@ impl StartWith {
 
 pub struct RelaySink {
     settings: Arc<Settings>,
-    connections: Option<(Publisher, CursorStore)>,
+    connections: Option<Connections>,
+    claim: Option<Claim>,
     /// `Err` while the outbox lacks a column that the relay needs.
     indexes: Result<ColumnIndexes, SinkError>,
     /// As of the last signal, and as of the cursor that was last stored.
@@ -79,6 +73,7 @@ impl RelaySink {
         Self {
             settings,
             connections: None,
+            claim: None,
             indexes: Err(stop("a row came before its table's columns")),
             renames: Renames::default(),
             committed_renames: Renames::default(),
@@ -92,39 +87,18 @@ impl RelaySink {
         }
     }
 
-    async fn connections(&mut self) -> Result<&mut (Publisher, CursorStore), SinkError> {
-        let Settings { name, origin, destination, .. } = &*self.settings;
-        let absent = match &mut self.connections {
-            Some(connections) => return Ok(connections),
-            absent => absent,
-        };
-        let (publisher, bucket) = match &destination.address {
-            Address::Nats(servers) => {
-                let client = servers.connect().await?;
-                let nats = Nats::new(client.clone(), matches!(origin, Origin::Archive { .. }));
-                (Publisher::Nats(Box::new(nats)), Some(Bucket::new(client, name)))
-            }
-            Address::Webhook(endpoint) => {
-                (Publisher::Webhook(Webhook::new(endpoint.clone())), None)
-            }
-        };
-        let cursor_store = match (origin, bucket) {
-            (Origin::Archive { .. }, _) => CursorStore::Memory(Ledger::default()),
-            (Origin::Cluster { cursor: Some(url), .. }, _) => {
-                CursorStore::Database(LedgerStore::new(url, name, "relay"))
-            }
-            (_, bucket) => {
-                CursorStore::Bucket(bucket.ok_or_else(|| stop("a webhook needs --cursor-store"))?)
-            }
-        };
-        Ok(absent.insert((publisher, cursor_store)))
+    async fn connections(&mut self) -> Result<&mut Connections, SinkError> {
+        match &mut self.connections {
+            Some(connections) => Ok(connections),
+            absent => Ok(absent.insert(Connections::open(&self.settings).await?)),
+        }
     }
 
     /// Two relays that shared a cursor would each miss what the other sent.
     fn check_destination(&self, state: &State) -> Result<(), SinkError> {
         let Settings { name, origin, destination, .. } = &*self.settings;
         let Origin::Cluster { cursor, is_named: false, .. } = origin else { return Ok(()) };
-        // A bucket is in the NATS cluster that gets the messages, so there the URL may differ.
+        // A broker's own store is in the cluster that gets the messages, so there the URL may differ.
         let is_elsewhere = cursor.is_some()
             && !state.destination.is_empty()
             && state.destination != destination.digest;
@@ -144,16 +118,37 @@ impl RelaySink {
         cursor: &Cursor,
         backlog: bool,
     ) -> Result<(), SinkError> {
-        let sent = self.sent_backlog.clone().filter(|_| backlog);
-        let destination = self.settings.destination.digest.clone();
-        let sender = Some(self.settings.sender());
-        let state = State { backlog, sent, destination, sender, renames: self.renames.clone() };
-        let (publisher, cursor_store) = self.connections().await?;
-        cursor_store.commit(claim, cursor, &state).await?;
-        cursor_store.replicate(publisher.replicas()).await;
+        let state = self.state(self.renames.clone(), backlog);
+        self.connections().await?.commit(claim, cursor, &state).await?;
         self.committed = Some((cursor.clone(), StartWith::resumed(backlog)));
         self.committed_renames = state.renames;
         Ok(())
+    }
+
+    fn state(&self, renames: Renames, backlog: bool) -> State {
+        let is_transactional = self.settings.destination.broker.is_transactional();
+        let sent_event = self.sent_event.filter(|_| is_transactional);
+        State {
+            backlog,
+            sent: self.sent_backlog.clone().filter(|_| backlog),
+            sent_event: sent_event.map(|(version, ordinal)| (version.to_string(), ordinal)),
+            destination: self.settings.destination.digest.clone(),
+            sender: Some(self.settings.sender()),
+            renames,
+        }
+    }
+
+    /// Commits what has been sent of a source transaction that outlasts one of the broker's.
+    async fn store_if_overdue(&mut self) -> Result<(), SinkError> {
+        let (Some(claim), Some((cursor, _))) = (self.claim.clone(), self.committed.clone()) else {
+            return Ok(());
+        };
+        let state = self.state(self.committed_renames.clone(), false);
+        let connections = self.connections().await?;
+        match connections.publisher.is_overdue() {
+            true => connections.commit(&claim, &cursor, &state).await,
+            false => Ok(()),
+        }
     }
 
     /// Finds where to go on when the store has no cursor. `None` for a replay.
@@ -288,7 +283,8 @@ impl RelaySink {
         delivered: &mut usize,
     ) -> Result<(), SinkError> {
         let settings = self.settings.clone();
-        self.connections().await?.0.deliver(&settings, messages, delivered).await
+        let publisher = &mut *self.connections().await?.publisher;
+        delivery::deliver(publisher, &settings, messages, delivered).await
     }
 
     /// Adds the messages among `signals` that this process has not sent, up to the first that cannot be made.
@@ -365,14 +361,11 @@ impl RelaySink {
 
 impl Sink for RelaySink {
     fn batch_size(&self) -> usize {
-        match self.settings.destination.address {
-            Address::Nats(_) => NATS_BATCH,
-            Address::Webhook(_) => WEBHOOK_BATCH,
-        }
+        self.settings.destination.broker.batch_size()
     }
 
     async fn ledger(&mut self) -> Result<Ledger, SinkError> {
-        let (mut ledger, state) = self.connections().await?.1.read().await?;
+        let (mut ledger, state) = self.connections().await?.read().await?;
         self.check_destination(&state)?;
         // With a cursor, an alter after that may say what has become of a column.
         if ledger.entries()[0].cursor.is_none() {
@@ -390,8 +383,14 @@ impl Sink for RelaySink {
             // So that a mistake shows now, and not at the first rejection.
             table.open().await?;
         }
-        let (mut ledger, state) = self.connections().await?.1.claim(claim).await?;
+        let (mut ledger, state) = self.connections().await?.claim(claim).await?;
         self.check_destination(&state)?;
+        self.claim = Some(claim.clone());
+        if settings.destination.broker.is_transactional() && !settings.is_replay() {
+            // What was sent since the last commit has been rolled back.
+            self.sent_event = state.sent_event();
+            self.sent_backlog = None;
+        }
         self.sent_backlog = self.sent_backlog.take().max(state.sent);
         let mut start = (ledger.entries()[0].cursor.clone())
             .map(|cursor| (cursor, StartWith::resumed(state.backlog)));
@@ -444,7 +443,7 @@ impl Sink for RelaySink {
             }
             self.send(run).await?;
         }
-        Ok(())
+        self.store_if_overdue().await
     }
 
     async fn commit(&mut self, claim: &Claim, cursor: &Cursor) -> Result<(), SinkError> {

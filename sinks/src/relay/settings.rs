@@ -6,22 +6,19 @@ use watchd_proto::KeyRange;
 use watchd_sdk::sink::{SinkError, SinkRecord};
 use watchd_sdk::{Client, Cursor, Table};
 
+use super::broker::Broker;
 use super::dead_letters::DeadLetterTable;
 use super::message::{ColumnIndexes, Columns};
-use super::nats::Servers;
 use super::renames::Renames;
 use super::webhook::Endpoint;
+use crate::targets::{self, Options};
 use crate::{DatabaseUrl, digest, inline_or_file, stop};
-
-#[derive(Clone)]
-pub(super) enum Address {
-    Nats(Servers),
-    Webhook(Arc<Endpoint>),
-}
 
 /// Where messages go.
 pub struct Destination {
-    pub(super) address: Address,
+    pub(super) broker: Arc<dyn Broker>,
+    /// Another user at the same URL may be another tenant, or another account.
+    pub user: String,
     /// Stands for the URL, without its credentials, which may be changed.
     pub digest: String,
     /// Like `digest`, but also without a webhook's query, which may contain a token.
@@ -35,39 +32,32 @@ fn without_credentials(scheme: &str, rest: &str) -> String {
 }
 
 impl Destination {
-    /// `None` if the URL is of neither NATS nor a webhook.
+    /// `None` if the URL is of neither a broker nor a webhook.
     pub fn parse(url: &str, secret: Option<&str>) -> Result<Option<Self>, SinkError> {
         let url = inline_or_file(url)?;
         let Some((scheme, rest)) = url.trim().split_once("://") else { return Ok(None) };
-        Ok(Some(match scheme.to_ascii_lowercase().as_str() {
-            "nats" | "tls" if secret.is_some() => {
-                return Err(stop(
-                    "--webhook-secret signs webhooks: NATS takes its credentials in the URL",
-                ));
-            }
-            "nats" | "tls" => {
-                let servers = Servers::parse(&url)?;
-                let digest = digest(&servers.shown());
-                Self { place: digest.clone(), digest, address: Address::Nats(servers) }
-            }
-            "http" | "https" => {
-                let shown = without_credentials(scheme, rest);
-                Self {
-                    address: Address::Webhook(Arc::new(Endpoint::parse(&url, secret)?)),
-                    digest: digest(&shown),
-                    place: digest(shown.split_once('?').map_or(&shown, |(place, _)| place)),
-                }
-            }
-            _ => return Ok(None),
-        }))
-    }
-
-    /// Another user at the same URL may be another tenant, or another account.
-    pub fn user(&self) -> &str {
-        match &self.address {
-            Address::Nats(servers) => servers.user(),
-            Address::Webhook(endpoint) => endpoint.user(),
+        if ["http", "https"].contains(&&*scheme.to_ascii_lowercase()) {
+            let shown = without_credentials(scheme, rest);
+            let endpoint = Endpoint::parse(&url, secret)?;
+            return Ok(Some(Self {
+                user: endpoint.user().to_owned(),
+                broker: Arc::new(Arc::new(endpoint)),
+                digest: digest(&shown),
+                place: digest(shown.split_once('?').map_or(&shown, |(place, _)| place)),
+            }));
         }
+        let Some(target) = targets::parse(&url, &Options::default())? else { return Ok(None) };
+        let kind = target.kind;
+        if secret.is_some() {
+            return Err(stop(format!(
+                "--webhook-secret signs webhooks: {kind} takes its credentials in the URL"
+            )));
+        }
+        let broker = target.broker.ok_or_else(|| {
+            stop(format!("{kind} takes no messages: `watchd sync` keeps tables there"))
+        })?;
+        let digest = digest(&target.shown);
+        Ok(Some(Self { broker, user: target.user, place: digest.clone(), digest }))
     }
 }
 
@@ -77,7 +67,7 @@ pub enum Origin {
         client: Client,
         /// What the cluster remembers of this relay.
         record: SinkRecord,
-        /// The database for the cursor. `None`: a bucket in the destination's NATS cluster.
+        /// The database for the cursor. `None`: the broker keeps it.
         cursor: Option<DatabaseUrl>,
         /// The user chose the name, and so may point it at another destination.
         is_named: bool,
@@ -106,7 +96,7 @@ impl Settings {
         table: &Table,
         renames: &Renames,
     ) -> Result<ColumnIndexes, SinkError> {
-        self.columns.in_table(table, renames, matches!(self.destination.address, Address::Nats(_)))
+        self.columns.in_table(table, renames, self.destination.broker.needs_subject())
     }
 
     /// Fails if the cluster serves the outbox now, and that lacks a column.
@@ -121,14 +111,24 @@ impl Settings {
 
     /// Relays that differ in this send other messages, or to others, and so cannot share a cursor.
     pub(super) fn sender(&self) -> String {
-        digest(self.destination.user()) + &self.columns.id_suffix()
+        digest(&self.destination.user) + &self.columns.id_suffix()
+    }
+
+    pub(super) fn is_replay(&self) -> bool {
+        matches!(self.origin, Origin::Archive { .. })
     }
 
     /// Finds what would stop the relay, before anything is sent.
     pub fn check(&self) -> Result<(), SinkError> {
-        if let (Origin::Cluster { cursor: None, .. }, Address::Webhook(_)) =
-            (&self.origin, &self.destination.address)
-        {
+        let Origin::Cluster { cursor, .. } = &self.origin else { return Ok(()) };
+        let broker = &self.destination.broker;
+        if cursor.is_some() && broker.is_transactional() {
+            return Err(stop(
+                "this broker commits the cursor with the messages, so that none is repeated: leave \
+                 out --cursor-store",
+            ));
+        }
+        if cursor.is_none() && !broker.keeps_cursor() {
             return Err(stop(
                 "a webhook cannot keep the relay's cursor: name a database with --cursor-store, \
                  such as --cursor-store sqlite:relay.db",

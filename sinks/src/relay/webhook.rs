@@ -4,6 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use async_trait::async_trait;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
@@ -18,7 +19,8 @@ use watchd_proto::micros_of;
 use watchd_proto::pb::Kind;
 use watchd_sdk::sink::SinkError;
 
-use super::message::{Contents, Message, SendError};
+use super::broker::{Broker, Publisher};
+use super::message::{Contents, Message, SendError, Sent};
 use crate::{inline_or_file, stop};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -175,12 +177,39 @@ pub struct Webhook {
     not_before: Option<Instant>,
 }
 
+#[async_trait]
+impl Broker for Arc<Endpoint> {
+    async fn connect(&self, _: &str, _: bool) -> Result<Box<dyn Publisher>, SinkError> {
+        Ok(Box::new(Webhook::new(self.clone())))
+    }
+
+    /// Small, because a webhook is slow and a restart repeats what was sent since the last commit.
+    fn batch_size(&self) -> usize {
+        64
+    }
+
+    fn needs_subject(&self) -> bool {
+        false
+    }
+
+    fn keeps_cursor(&self) -> bool {
+        false
+    }
+}
+
+#[async_trait]
+impl Publisher for Webhook {
+    async fn send(&mut self, messages: &[Message<'_>]) -> Sent {
+        self.post(&messages[0]).await.map(|()| 1)
+    }
+}
+
 impl Webhook {
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
         Self { endpoint, not_before: None }
     }
 
-    pub async fn send(&mut self, message: &Message<'_>) -> Result<(), SendError> {
+    async fn post(&mut self, message: &Message<'_>) -> Result<(), SendError> {
         if let Some(instant) = self.not_before.take() {
             sleep_until(instant).await;
         }

@@ -171,11 +171,7 @@ impl Sink for SyncSink {
         let outcome = self.session.check_reached(cursor);
         self.recover_from(outcome).await?;
         let outcome = async {
-            if self.recount.try_join_next().is_some() {
-                return Err(SinkError::Retry(
-                    "somebody else has deleted or inserted rows in the target".into(),
-                ));
-            }
+            self.check().await?;
             let statements = self.session.finish(self.store.transaction().await?, cursor).await?;
             self.store.commit_after(claim, cursor, statements).await
         };
@@ -183,5 +179,14 @@ impl Sink for SyncSink {
         self.store.close_on_error(outcome)?;
         self.settings.rebuild.store(false, Ordering::SeqCst);
         Ok(())
+    }
+
+    async fn check(&mut self) -> Result<(), SinkError> {
+        match self.recount.try_join_next() {
+            Some(_) => Err(SinkError::Retry(
+                "somebody else has deleted or inserted rows in the target".into(),
+            )),
+            None => Ok(()),
+        }
     }
 }

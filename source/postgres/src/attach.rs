@@ -46,8 +46,12 @@ impl PostgresConnection {
                 "replication slot {name} is left from another cluster, and is made anew"
             );
         }
-        let mut continuity =
-            Continuity { identity: identity.clone(), slot: name.clone(), ..Continuity::default() };
+        let mut continuity = Continuity {
+            identity: identity.clone(),
+            database: replication.query_value("SELECT current_database()").await?,
+            slot: name.clone(),
+            ..Continuity::default()
+        };
         if let Some(known) = &claim.known {
             let position = usable_position(found, &name, is_ours);
             match Kinship::of(&identity, known, &claim.old_primaries) {

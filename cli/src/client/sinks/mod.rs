@@ -2,11 +2,12 @@
 
 pub mod archive;
 pub mod forget;
+pub mod ingest;
 pub mod relay;
 pub mod replay;
 pub mod sync;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 use watchd_gateway::arguments::{Until, parse_until};
 use watchd_sdk::sink::SinkBuilder;
@@ -25,6 +26,14 @@ pub struct Instance {
     until: Option<Until>,
     #[command(flatten)]
     connection: Connection,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum OnGap {
+    /// Name what is missing, and exit
+    Stop,
+    /// Go on with what there is. A relay sends the rows that are in its table
+    Continue,
 }
 
 /// What tells one sink from another of the same tables.
@@ -62,7 +71,24 @@ fn names(tables: &[Table]) -> Vec<TableName> {
     tables.iter().map(|table| table.name().clone()).collect()
 }
 
+fn told_to_stop() -> std::io::Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+    })
+}
+
 impl Instance {
+    /// The name of its cursor, and that of its group.
+    fn names(&self, default: String, place: &str) -> (String, String) {
+        match &self.name {
+            Some(name) => (name.clone(), name.clone()),
+            // The group is its target's alone: a sink into another must not stand by for it.
+            None => (default.clone(), format!("{default}-{}", &watchd_sinks::digest(place)[..8])),
+        }
+    }
+
     /// Waits while a table is refused. `None` if it was told to stop meanwhile.
     async fn prepare(
         &self,
@@ -70,22 +96,11 @@ impl Instance {
         tables: Vec<Selection>,
     ) -> anyhow::Result<Option<Prepared>> {
         let client = self.connection.connect().await?;
-        let (name, group) = match &self.name {
-            Some(name) => (name.clone(), name.clone()),
-            // The group is its target's alone: a sink into another must not stand by for it.
-            None => {
-                let name = name_after(command, &tables[0].name()?);
-                (name.clone(), format!("{name}-{}", &watchd_sinks::digest(place)[..8]))
-            }
-        };
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut terminate = signal(SignalKind::terminate())?;
+        let (name, group) = self.names(name_after(command, &tables[0].name()?), place);
         let sink = client
             .sink(&group, tables)
             .labelled(&format!("{command}{variant}"), target)
-            .shutdown(async move {
-                tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-            });
+            .shutdown(told_to_stop()?);
         let sink = if keeps_history { sink.keeps_history() } else { sink };
         let mut sink = match self.until {
             Some(Until::Now) => sink.until_now(),

@@ -3,22 +3,22 @@
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use watchd_sdk::Table;
 use watchd_sinks::DatabaseUrl;
 use watchd_sinks::relay::{Columns, DeadLetterTable, Destination, Origin, RelaySink, Settings};
 
-use super::{Instance, Prepared, SinkIdentity};
+use super::{Instance, OnGap, Prepared, SinkIdentity};
 
 #[derive(Args)]
 pub struct Relay {
     /// The outbox, spelled as in SQL
     table: String,
-    /// nats://HOST:PORT, a webhook's http[s]:// URL, or file: and the path of either
+    /// kafka://HOST:PORT, nats://HOST:PORT, a webhook's http[s]:// URL, or file: and the path of one
     #[arg(long, env = "WATCHD_INTO", hide_env_values = true, value_name = "URL")]
     into: String,
-    /// The database that keeps the cursor: postgres://... or sqlite:PATH. A webhook needs one
-    /// [default: the NATS bucket watchd_cursors]
+    /// The database that keeps the cursor: postgres://... or sqlite:PATH. A webhook needs one, and Kafka takes none
+    /// [default: the broker]
     #[arg(long, env = "WATCHD_CURSOR_STORE", hide_env_values = true, value_name = "URL")]
     cursor_store: Option<String>,
     #[command(flatten)]
@@ -27,18 +27,10 @@ pub struct Relay {
     instance: Instance,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum OnGap {
-    /// Name what is missing, and exit
-    Stop,
-    /// Send the rows that are in the table, and go on
-    Continue,
-}
-
 /// How rows become messages.
 #[derive(Args)]
 pub struct Messages {
-    /// The column with each message's subject [default: subject]
+    /// The column with each message's subject, which in Kafka is its topic [default: subject]
     #[arg(long, env = "WATCHD_SUBJECT_COLUMN", value_name = "COLUMN")]
     subject_column: Option<String>,
     /// The column with each message's key [default: key, if there is one]
@@ -127,8 +119,9 @@ impl Messages {
 impl Relay {
     pub async fn run(self) -> anyhow::Result<()> {
         let destination = self.messages.destination(&self.into)?;
-        let destination =
-            destination.context("--into must start with nats://, tls://, http:// or https://")?;
+        let destination = destination.context(
+            "--into must start with kafka://, kafkas://, nats://, tls://, http:// or https://",
+        )?;
         let cursor = self
             .cursor_store
             .as_deref()
@@ -140,7 +133,7 @@ impl Relay {
             command: "relay",
             variant: &columns,
             place: &destination.place,
-            target: &format!("{} {}", destination.digest, destination.user()),
+            target: &format!("{} {}", destination.digest, destination.user),
             keeps_history: true,
         };
         let prepared = self.instance.prepare(identity, vec![self.table.into()]).await?;

@@ -49,7 +49,7 @@ pub struct Replay {
     old: bool,
     #[command(flatten)]
     format: Format,
-    /// Print nothing, and feed a database as `sync` does, or NATS or a webhook as `relay` does
+    /// Print nothing, and feed a database as `sync` does, or a broker or a webhook as `relay` does
     #[arg(long, env = "WATCHD_INTO", hide_env_values = true, value_name = "URL")]
     into: Option<String>,
     /// How long to bear a target that takes nothing
@@ -66,7 +66,7 @@ pub struct Replay {
     sync_name: Option<String>,
     #[command(flatten, next_help_heading = "Into a database")]
     table_options: TableOptions,
-    #[command(flatten, next_help_heading = "Into NATS or a webhook")]
+    #[command(flatten, next_help_heading = "Into a broker or a webhook")]
     messages: Messages,
 }
 

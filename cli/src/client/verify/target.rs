@@ -7,15 +7,15 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use watchd_sdk::{Client, TableName};
-use watchd_sinks::DatabaseUrl;
 use watchd_sinks::sync::verify::{Difference, Report, Request, TableReport, verify};
+use watchd_sinks::{DatabaseUrl, keyed, targets};
 
 use crate::client::Filter;
 
 #[derive(Args)]
 pub struct Target {
     // Not WATCHD_INTO, so that a plain `verify` means the same in a sync's environment.
-    /// Also compare the tables that `watchd sync` keeps here, given its --mapping, --where and --columns: postgres://..., sqlite:PATH, or file: and the path of either
+    /// Also compare the tables that `watchd sync` keeps here, given its --mapping, --where and --columns: postgres://..., sqlite:PATH, kafka://..., redis://..., or file: and the path of one
     #[arg(long, env = "WATCHD_VERIFY_INTO", hide_env_values = true, value_name = "URL")]
     into: Option<String>,
     /// Only the tables of the sync with this name
@@ -40,14 +40,19 @@ impl Target {
         let tables: Vec<TableName> =
             tables.iter().map(|name| name.parse()).collect::<Result<_, _>>()?;
         let request = Request {
-            url: DatabaseUrl::parse(into).context("--into")?,
             name: self.name.as_deref(),
             tables: &tables,
             mapping: self.mapping.as_deref(),
             select: &|tables| self.filter.scope().select(tables),
             timeout,
         };
-        let reports = verify(client, &request).await?;
+        let reports = match targets::parse(into, &Default::default()).context("--into")? {
+            Some(targets::Target { kind, shown, store, .. }) => {
+                let store = store.with_context(|| format!("{kind} keeps no tables to verify"))?;
+                keyed::verify::verify(client, &*store, &shown, &request).await?
+            }
+            None => verify(client, &DatabaseUrl::parse(into).context("--into")?, &request).await?,
+        };
         for report in &reports {
             report.tables.iter().try_for_each(|table| print(report, table))?;
         }
@@ -71,6 +76,9 @@ fn print(report: &Report, table: &TableReport) -> io::Result<()> {
         match difference {
             Difference::Missing => writeln!(out, "  key {key} is missing")?,
             Difference::Extra => writeln!(out, "  key {key} is not in the source")?,
+            Difference::Values(columns) if columns.is_empty() => {
+                writeln!(out, "  key {key} has another value")?
+            }
             Difference::Values(columns) => {
                 writeln!(out, "  key {key} has other values in {}", columns.join(", "))?
             }
@@ -90,7 +98,7 @@ fn print(report: &Report, table: &TableReport) -> io::Result<()> {
 pub fn check_equal(reports: &[Report]) -> anyhow::Result<()> {
     for Report { sink, is_behind, tables, .. } in reports {
         let differing = tables.iter().filter(|table| table.comparison.differing > 0);
-        let names = Vec::from_iter(differing.map(|table| table.target.to_string())).join(", ");
+        let names = Vec::from_iter(differing.map(|table| table.target.as_str())).join(", ");
         let advice = match is_behind {
             true => {
                 format!("sync {sink} is behind and makes no headway. Start it, and verify again")

@@ -9,10 +9,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use watchd_sdk::sink::SinkError;
-use watchd_sdk::{Client, Error, Selection, TableName, Version};
+use watchd_sdk::{Client, Cursor, Error, Selection, TableName, Version};
 
 pub use self::rows::{Comparison, Difference};
 use self::run::Verification;
+pub(crate) use self::run::lacks_changes;
 use super::Mapping;
 use crate::database::{LedgerStore, comma_list, literal};
 use crate::{DatabaseUrl, stop};
@@ -20,7 +21,6 @@ use crate::{DatabaseUrl, stop};
 type Select<'a> = dyn Fn(&[String]) -> Result<Vec<Selection>, Error> + Sync + 'a;
 
 pub struct Request<'a> {
-    pub url: DatabaseUrl,
     /// `None`: every sync that has tables there.
     pub name: Option<&'a str>,
     /// Empty: all of their tables.
@@ -44,7 +44,7 @@ pub struct Report {
 
 pub struct TableReport {
     pub source: TableName,
-    pub target: TableName,
+    pub target: String,
     pub comparison: Comparison,
     /// An expression may give another value each time, so these are not compared.
     pub computed: Vec<String>,
@@ -65,9 +65,9 @@ fn spill_failed(error: rusqlite::Error) -> SinkError {
 
 /// Each sync that the request names, with its tables.
 async fn registry(
+    url: &DatabaseUrl,
     request: &Request<'_>,
 ) -> Result<Vec<(LedgerStore, Vec<SyncedTable>)>, SinkError> {
-    let url = &request.url;
     let mut sinks = Vec::new();
     for mut store in LedgerStore::inspectors(url, "sync").await? {
         for name in store.names().await? {
@@ -101,13 +101,34 @@ async fn registry(
     }
 }
 
-pub async fn verify(client: &Client, request: &Request<'_>) -> Result<Vec<Report>, SinkError> {
-    let sinks = registry(request).await?;
+/// Fails if the sync's cursor is for other rows or columns of the table.
+pub(crate) fn check_filter(
+    sink: &str,
+    cursor: Option<&Cursor>,
+    table: &TableName,
+    selection: &Selection,
+) -> Result<(), SinkError> {
+    let covering = cursor.filter(|cursor| cursor.span_of(table).is_some());
+    if covering.is_some_and(|cursor| cursor.filter_of(table) != selection.filter().digest()) {
+        return Err(stop(format!(
+            "sync {sink} keeps other rows or columns of {table}: pass the --where and --columns \
+             that it runs with, and --name {sink} if other syncs write there too"
+        )));
+    }
+    Ok(())
+}
+
+pub async fn verify(
+    client: &Client,
+    url: &DatabaseUrl,
+    request: &Request<'_>,
+) -> Result<Vec<Report>, SinkError> {
+    let sinks = registry(url, request).await?;
     let sources = Vec::from_iter(
         sinks.iter().flat_map(|(_, tables)| tables).map(|filled| filled.source.clone()),
     );
     if let Some(table) = request.tables.iter().find(|table| !sources.contains(table)) {
-        return Err(stop(format!("no sync has filled a copy of {table} in {}", request.url)));
+        return Err(stop(format!("no sync has filled a copy of {table} in {url}")));
     }
     let mapping = request.mapping.map(|path| Mapping::read(path, &sources));
     let mapping = mapping.transpose()?.unwrap_or_default();
@@ -122,16 +143,8 @@ pub async fn verify(client: &Client, request: &Request<'_>) -> Result<Vec<Report
             [] => cursor.is_none_or(|cursor| cursor.span_of(source).is_some()),
             named => named.contains(source),
         });
-        let differs = |SyncedTable { source, .. }: &&SyncedTable| {
-            let covering = cursor.filter(|cursor| cursor.span_of(source).is_some());
-            covering.is_some_and(|it| it.filter_of(source) != selections[source].filter().digest())
-        };
-        if let Some(SyncedTable { source, .. }) = tables.iter().find(differs) {
-            return Err(stop(format!(
-                "sync {0} keeps other rows or columns of {source}: pass the --where and --columns \
-                 that it runs with, and --name {0} if other syncs write there too",
-                store.name
-            )));
+        for SyncedTable { source, .. } in &tables {
+            check_filter(&store.name, cursor, source, &selections[source])?;
         }
         if !tables.is_empty() {
             let selections = tables.iter().map(|it| selections[&it.source].clone()).collect();
@@ -147,7 +160,7 @@ pub async fn verify(client: &Client, request: &Request<'_>) -> Result<Vec<Report
         }
     }
     match reports.is_empty() {
-        true => Err(stop(format!("no sync has committed a table in {} yet", request.url))),
+        true => Err(stop(format!("no sync has committed a table in {url} yet"))),
         false => Ok(reports),
     }
 }

@@ -16,7 +16,7 @@ const ROWS_PER_FETCH: usize = 1024;
 pub enum Difference {
     Missing,
     Extra,
-    /// The target's columns that have other values.
+    /// The target's columns that have other values. None in a store of keys.
     Values(Vec<String>),
 }
 
@@ -30,7 +30,7 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    fn note(&mut self, key: String, difference: Difference) {
+    pub(crate) fn note(&mut self, key: String, difference: Difference) {
         self.differing += 1;
         if self.differences.len() < LISTED_MAX {
             self.differences.push((key, difference));

@@ -67,6 +67,30 @@ fn version_of(entry: &LedgerEntry) -> Option<Version> {
     entry.cursor.as_ref().map(Cursor::version)
 }
 
+/// Whether the tables have changed between a target's cursor and `version`.
+pub async fn lacks_changes(
+    client: &Client,
+    selections: &[Selection],
+    cursor: Option<&Cursor>,
+    version: Version,
+) -> Result<bool, SinkError> {
+    let names: Vec<_> =
+        selections.iter().map(Selection::name).collect::<Result<_, _>>().map_err(stop)?;
+    let Some(cursor) = cursor.and_then(|cursor| cursor.of_whole(&names)) else { return Ok(true) };
+    if cursor.version() >= version {
+        return Ok(false);
+    }
+    let mut watch = client.resume(selections.to_vec(), &cursor).map_err(stop)?;
+    loop {
+        match watch.next().await.map_err(stop)? {
+            Signal::Resync(..) => return Ok(true),
+            Signal::Event(event) => return Ok(event.version <= version),
+            Signal::Progress(cursor) if !cursor.version().lt(&version) => return Ok(false),
+            _ => {}
+        }
+    }
+}
+
 /// The comparison of one sync's tables.
 pub struct Verification<'a> {
     pub client: &'a Client,
@@ -133,36 +157,14 @@ impl Verification<'_> {
         snapshot.tables.values().map(|table| self.plan(table)).collect()
     }
 
-    /// Whether the tables have changed between a range's cursor and `version`.
-    async fn lacks_changes(
-        &self,
-        entry: &LedgerEntry,
-        version: Version,
-    ) -> Result<bool, SinkError> {
-        let names = Vec::from_iter(self.tables.iter().map(|filled| filled.source.clone()));
-        let Some(cursor) = entry.cursor.as_ref().and_then(|cursor| cursor.of_whole(&names)) else {
-            return Ok(true);
-        };
-        if cursor.version() >= version {
-            return Ok(false);
-        }
-        let mut watch = self.client.resume(self.selections.clone(), &cursor).map_err(stop)?;
-        loop {
-            match watch.next().await.map_err(stop)? {
-                Signal::Resync(..) => return Ok(true),
-                Signal::Event(event) => return Ok(event.version <= version),
-                Signal::Progress(cursor) if !cursor.version().lt(&version) => return Ok(false),
-                _ => {}
-            }
-        }
-    }
-
     /// Waits until the target has every change up to `version`. False if it stopped short of that.
     async fn await_sink(&mut self, version: Version) -> Result<bool, SinkError> {
         let (mut seen, _) = self.store.read().await?;
         let mut is_behind = false;
         for entry in seen.entries() {
-            is_behind = is_behind || self.lacks_changes(entry, version).await?;
+            let cursor = entry.cursor.as_ref();
+            is_behind =
+                is_behind || lacks_changes(self.client, &self.selections, cursor, version).await?;
         }
         if !is_behind {
             return Ok(true);
@@ -269,7 +271,7 @@ impl Verification<'_> {
             let computed = computed.map(|column| column.name).collect();
             reports.push(TableReport {
                 source: plan.source,
-                target: plan.target,
+                target: plan.target.to_string(),
                 comparison,
                 computed,
             });

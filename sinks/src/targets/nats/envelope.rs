@@ -2,7 +2,6 @@
 
 use async_nats::HeaderMap;
 use bytes::Bytes;
-use watchd_proto::pb::Kind;
 
 use crate::relay::message::{Message, header_value};
 
@@ -41,9 +40,7 @@ impl Envelope {
     /// The server would close the connection over one that is larger than `max_payload`.
     pub fn new(message: &Message<'_>, id: &str, max_payload: usize) -> Result<Self, String> {
         let subject = check_subject(message.contents.subject)?.to_owned();
-        let text = message.contents.payload.unwrap_or_default();
-        let bytea = text.strip_prefix("\\x").filter(|_| message.payload_kind == Kind::Bytea);
-        let payload = bytea.and_then(|hex| hex::decode(hex).ok()).unwrap_or_else(|| text.into());
+        let payload = message.payload().unwrap_or_default();
         let mut headers = HeaderMap::new();
         let mut bytes = payload.len() + "NATS/1.0\r\n\r\n".len();
         for (name, value) in [
@@ -62,7 +59,7 @@ impl Envelope {
                 "it has {bytes} bytes, and the server's max_payload is {max_payload}"
             ));
         }
-        Ok(Self { subject, headers, payload: payload.into(), bytes })
+        Ok(Self { subject, headers, payload, bytes })
     }
 }
 

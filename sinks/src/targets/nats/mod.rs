@@ -2,9 +2,12 @@
 
 mod bucket;
 mod envelope;
+mod ingest;
 mod publisher;
+mod relay;
 mod streams;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::{
@@ -15,8 +18,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use watchd_sdk::sink::SinkError;
 
-pub use self::bucket::Bucket;
-pub use self::publisher::Nats;
+use super::{Options, Target};
 use crate::stop;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -57,8 +59,19 @@ struct StoredMessage {
     data: String,
 }
 
-#[derive(Clone)]
-pub struct Servers {
+pub fn parse(url: &str, _: &Options) -> Result<Target, SinkError> {
+    let servers = Arc::new(Servers::parse(url)?);
+    Ok(Target {
+        kind: "NATS",
+        shown: servers.shown(),
+        user: servers.user().to_owned(),
+        broker: Some(servers.clone()),
+        store: None,
+        logs: Some(servers),
+    })
+}
+
+struct Servers {
     /// Without credentials, since the library logs addresses.
     addresses: Vec<ServerAddr>,
     /// From the first URL: a user and a password, or a token.
@@ -66,7 +79,7 @@ pub struct Servers {
 }
 
 impl Servers {
-    pub fn parse(urls: &str) -> Result<Self, SinkError> {
+    fn parse(urls: &str) -> Result<Self, SinkError> {
         let unusable = || {
             stop(
                 "a NATS URL is nats://[USER:PASSWORD@]HOST:PORT, or several with commas. \
@@ -90,19 +103,19 @@ impl Servers {
     }
 
     /// Empty if the login is a token, which names no user.
-    pub fn user(&self) -> &str {
+    fn user(&self) -> &str {
         if self.login.1.is_some() { &self.login.0 } else { "" }
     }
 
     /// The URLs without credentials.
-    pub fn shown(&self) -> String {
+    fn shown(&self) -> String {
         let shown = |server: &ServerAddr| format!("nats://{}:{}", server.host(), server.port());
         Vec::from_iter(self.addresses.iter().map(shown)).join(",")
     }
 
-    pub async fn connect(&self) -> Result<Client, SinkError> {
+    async fn client(&self) -> Result<Client, SinkError> {
         let options = ConnectOptions::new()
-            .name("watchd relay")
+            .name("watchd")
             .request_timeout(Some(ANSWER_TIMEOUT))
             // A publish that the user may not make gets no other answer.
             .event_callback(|event| async move {
