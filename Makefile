@@ -74,7 +74,7 @@ test-no-faults: debug-build
 
 # Every benchmark, or those in BENCHMARKS. It fails if one misses its floor: see docs/performance.md.
 bench: build
-	scripts/setup etcd redis-server
+	scripts/setup etcd
 	cargo build --release --locked -p watchd-python -p watchd-nodejs
 	scripts/client-tools scripts/build-sdks "$(CARGO_TARGET_DIR)/release"
 	scripts/client-tools scripts/with-debezium \
@@ -110,4 +110,5 @@ setup:
 setup-clients:
 	@scripts/setup $(if $(WATCHD_CHROMIUM),,chromium)
 	@scripts/client-tools
+	@scripts/with-kafka
 	@for version in 16 18; do scripts/postgres-bin $$version >/dev/null || exit; done

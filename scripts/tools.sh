@@ -71,6 +71,24 @@ from_debian() {
   PATH=$prefix/usr/bin:$prefix/usr/sbin:$PATH
 }
 
+# from_maven NAME FOLDER: gets the jars that FOLDER/pom.xml lists, and sets `jars` to their folder.
+from_maven() {
+  jars=$cache/$1-$(cat "$2"/* | cksum | cut -d' ' -f1)
+  mkdir -p "$cache"
+  # Tests run side by side.
+  exec 9>"$jars.lock"
+  ! has flock || flock 9
+  if ! has mvn || ! has javac; then
+    from_conda maven-3 maven=3 openjdk=21
+  fi
+  if [[ ! -e $jars/.complete ]]; then
+    say "getting Maven Central's $1 into $jars"
+    mvn --quiet --batch-mode --file "$2/pom.xml" dependency:copy-dependencies -DoutputDirectory="$jars" >&2
+    touch "$jars/.complete"
+  fi
+  exec 9>&-
+}
+
 # install_missing COMMAND:PACKAGE...: for commands that need libraries, and start no service.
 install_missing() {
   local pair packages=()

@@ -5,13 +5,16 @@ pub mod bench;
 pub mod check;
 mod cluster;
 mod command;
+mod connect;
 pub mod ddl;
 pub mod history;
 mod injector;
+mod kafka;
 mod nats;
 mod plant;
 mod process;
 mod proxy;
+mod redis;
 mod replicated;
 pub mod report;
 pub mod run;
@@ -21,11 +24,15 @@ use std::time::Duration;
 
 pub use cluster::{Cluster, Layout};
 pub use command::Command;
+pub use connect::Connect;
+pub use kafka::{Kafka, KafkaSetup};
 pub use nats::Nats;
 pub use plant::Plant;
 pub use process::{Process, free_address};
 pub use proxy::{Flow, Impairment, Proxy};
 pub use replicated::Replicated;
+
+pub use self::redis::Redis;
 
 /// Generous, since it only ever ends a run that has failed.
 pub const DEADLINE: Duration = Duration::from_secs(60);

@@ -33,6 +33,10 @@ pub enum Plant {
     SplitCommit,
     /// A sink's target takes a claim under an older epoch than its own
     UnfencedSink,
+    /// The same, with only a sync into Kafka
+    UnfencedKafka,
+    /// The same, with only a sync into Redis
+    UnfencedRedis,
     /// A sync into SQLite leaves out deletes
     SkippedDelete,
     /// An archive leaves out a truncate, and numbers its entries as if there had been none
@@ -79,7 +83,9 @@ impl Plant {
             Plant::TrimmedDelete => (Bug::TrimmedDelete, "Honest"),
             Plant::NoDedup => (Bug::NoDedup, "Ordered"),
             Plant::SplitCommit => (Bug::SplitCommit, "Atomic cursor"),
-            Plant::UnfencedSink => (Bug::UnfencedSink, "Fenced"),
+            Plant::UnfencedSink | Plant::UnfencedKafka | Plant::UnfencedRedis => {
+                (Bug::UnfencedSink, "Fenced")
+            }
             Plant::SkippedDelete => (Bug::SkippedDelete, "Atomic cursor"),
             Plant::LostEntry => (Bug::LostEntry, "Archived"),
             Plant::EarlyCursor => (Bug::EarlyCursor, "Delivered"),

@@ -120,7 +120,7 @@ async fn by_select(
 }
 
 async fn from_redis(redis: &Redis, (rows, time): (u64, Duration)) -> anyhow::Result<f64> {
-    let before = cpu_seconds([&redis.process])?;
+    let before = cpu_seconds([&redis.server.process])?;
     let began = Instant::now();
     let read_all = |_| {
         let connection = redis.connect();
@@ -137,7 +137,7 @@ async fn from_redis(redis: &Redis, (rows, time): (u64, Duration)) -> anyhow::Res
     };
     let reads = try_join_all((0..CACHED.connections).map(read_all)).await?;
     let reads = reads.into_iter().sum::<anyhow::Result<u64>>()?;
-    Ok((cpu_seconds([&redis.process])? - before) * 1e6 / reads as f64)
+    Ok((cpu_seconds([&redis.server.process])? - before) * 1e6 / reads as f64)
 }
 
 pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {

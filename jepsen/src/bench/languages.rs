@@ -50,7 +50,7 @@ pub async fn compare(rig: &Rig) -> anyhow::Result<Vec<Figure>> {
     let writer = Writer::start(sql, COMMITS_PER_SECOND);
     let arguments = [
         cluster.nodes[0].address.clone(),
-        redis.address.clone(),
+        redis.server.process.address.clone(),
         rows.to_string(),
         rig.scaled_seconds(SECONDS).as_secs_f64().to_string(),
     ];

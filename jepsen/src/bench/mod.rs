@@ -29,6 +29,7 @@ mod relay;
 mod rig;
 mod seed;
 mod source;
+mod stores;
 mod sync;
 mod tenant_watches;
 mod usage;
@@ -110,6 +111,10 @@ pub enum Benchmark {
     Sync,
     /// `watchd relay` into JetStream, against polling the outbox
     Relay,
+    /// A backlog into Kafka, against Debezium in Kafka Connect
+    Kafka,
+    /// A backlog into Redis, against `redis-cli --pipe`
+    Redis,
 }
 
 impl Benchmark {
@@ -147,6 +152,8 @@ impl Benchmark {
             Self::Costs => costs::measure(rig).await,
             Self::Sync => sync::compare(rig).await,
             Self::Relay => relay::compare(rig).await,
+            Self::Kafka => stores::compare_kafka(rig).await,
+            Self::Redis => stores::compare_redis(rig).await,
         }
     }
 }

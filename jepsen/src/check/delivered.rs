@@ -1,5 +1,5 @@
 //! Delivered: each insert into an outbox reaches the destination, under one id of its own, and
-//! first in commit order. A relay's cursor passes only inserts that have.
+//! first in commit order. A relay's cursor passes only inserts that have. Kafka gets each once.
 //!
 //! A message is known by its payload, so this holds whatever form ids have. One for an insert that a
 //! promotion has lost may arrive or not, but no other insert may have its id.
@@ -37,6 +37,10 @@ fn check_relay(inserts: &[OutboxInsert], lost: &HashSet<&str>, relay: &RelayLog)
             return violated(summary, [relay.shown(message)]);
         };
         match firsts.get(position) {
+            Some(first) if relay.is_exactly_once => {
+                let summary = format!("{name} delivered one insert twice");
+                return violated(summary, [relay.shown(first), relay.shown(message)]);
+            }
             Some(first) if first.id == message.id => {}
             Some(first) => {
                 let summary = format!("{name} delivered one insert under two ids");

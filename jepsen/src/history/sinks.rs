@@ -64,6 +64,9 @@ pub struct RelayLog {
     pub cursor: Version,
     /// In the order in which the destination took them.
     pub messages: Vec<Message>,
+    /// No message may come twice.
+    #[serde(default)]
+    pub is_exactly_once: bool,
 }
 
 impl RelayLog {

@@ -83,7 +83,7 @@ pub enum SinkStep {
     Cut,
     /// The sharded sink splits a range and merges it again.
     Reshape,
-    /// A relay is killed while the broker's answers are blocked, so it cannot know what was taken.
+    /// It is killed while the broker's answers are blocked, so it cannot know what was taken.
     KillUnanswered,
 }
 

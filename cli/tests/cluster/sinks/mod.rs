@@ -2,13 +2,18 @@
 
 mod archive;
 mod gaps;
+mod ingest;
+mod kafka;
+mod redis;
 mod relay;
 mod sync;
 
 use std::process::Stdio;
 
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Child;
-use watchd_jepsen::{Cluster, Layout};
+use watchd_jepsen::{Cluster, Layout, eventually};
 
 use crate::support::{assert_refused, postgres_with, settled};
 
@@ -57,6 +62,74 @@ pub async fn refused(cluster: &Cluster, line: &str, expected: &[&str]) -> String
 
 fn spawn(cluster: &Cluster, line: &str) -> Child {
     cluster.command(&words(line)).stdin(Stdio::null()).spawn().unwrap()
+}
+
+/// Two instances of a command: the active one, and the one that stands by.
+async fn active_and_standby(cluster: &Cluster, line: &str, name: &str) -> [Child; 2] {
+    let line = format!("{line} --name {name}");
+    let active = spawn(cluster, &line);
+    await_state(cluster, name, "running").await;
+    let mut standby = cluster.command(&words(&line)).stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(standby.stderr.take().unwrap()).lines();
+    while !log.next_line().await.unwrap().unwrap().contains("standing by") {}
+    tokio::spawn(async move {
+        while let Ok(Some(line)) = log.next_line().await {
+            eprintln!("{line}");
+        }
+    });
+    [active, standby]
+}
+
+/// Until `watchd status` shows the sink in that state.
+async fn await_state(cluster: &Cluster, name: &str, state: &str) {
+    let is_shown = async || {
+        let status = cluster.status().await.ok()?;
+        let sink = status["sinks"].as_array()?.iter().find(|sink| sink["name"] == name)?.clone();
+        (sink["state"] == state).then_some(())
+    };
+    eventually(&format!("{name} is {state}"), is_shown).await.unwrap();
+}
+
+/// The paths of an authority, and of a certificate from it for 127.0.0.1 with its key.
+struct Certificates {
+    ca: String,
+    cert: String,
+    key: String,
+}
+
+impl Certificates {
+    fn write(folder: &std::path::Path) -> Self {
+        let mut authority = rcgen::CertificateParams::default();
+        authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        authority.distinguished_name.push(rcgen::DnType::CommonName, "authority");
+        let authority =
+            rcgen::CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap())
+                .unwrap();
+        let key = rcgen::KeyPair::generate().unwrap();
+        let cert = rcgen::CertificateParams::new(["127.0.0.1".into()])
+            .unwrap()
+            .signed_by(&key, &authority)
+            .unwrap();
+        let save = |name: &str, pem: String| {
+            std::fs::write(folder.join(name), pem).unwrap();
+            folder.join(name).display().to_string()
+        };
+        Self {
+            ca: save("ca.pem", authority.pem()),
+            cert: save("cert.pem", cert.pem()),
+            key: save("key.pem", key.serialize_pem()),
+        }
+    }
+}
+
+/// A query's rows as PostgreSQL's own JSON has them.
+async fn json_rows(sql: &tokio_postgres::Client, query: &str) -> Vec<serde_json::Value> {
+    let rows = sql.query(&format!("SELECT to_json(t)::text FROM ({query}) t"), &[]).await.unwrap();
+    rows.iter().map(|row| serde_json::from_str(row.get(0)).unwrap()).collect()
+}
+
+fn signal(child: &Child, signal: Signal) {
+    kill_process(Pid::from_raw(child.id().unwrap() as i32).unwrap(), signal).unwrap();
 }
 
 /// Each row's first column.

@@ -2,17 +2,11 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::path::Path;
 
-use anyhow::{Context, ensure};
-use tempfile::TempDir;
-
-use crate::{Process, eventually, free_address};
+use anyhow::ensure;
 
 pub struct Redis {
-    pub process: Process,
-    pub address: String,
-    _root: TempDir,
+    pub server: crate::Redis,
 }
 
 pub struct Connection(BufReader<TcpStream>);
@@ -20,16 +14,8 @@ pub struct Connection(BufReader<TcpStream>);
 impl Redis {
     /// The keys from 1 to `count` have 100 digits each, which are the `n` of that item.
     pub async fn with_items(count: u64) -> anyhow::Result<Self> {
-        let root = TempDir::with_prefix("watchd-redis-")?;
-        let address = free_address();
-        let (host, port) = address.split_once(':').context("an address has a port")?;
-        let arguments = ["--bind", host, "--port", port, "--save", ""].map(String::from).into();
-        let program = Path::new("redis-server");
-        let mut process =
-            Process::new(program, root.path(), "redis", String::new(), arguments).plain();
-        process.start().context("install redis-server")?;
-        let redis = Self { process, address, _root: root };
-        let mut connection = eventually("Redis is up", async || redis.connect().ok()).await?;
+        let redis = Self { server: crate::Redis::start(&[]).await? };
+        let mut connection = redis.connect()?;
         for id in 1..=count {
             connection.call(&format!("SET {id} {:0100}\r\n", id % 1000))?;
         }
@@ -37,7 +23,7 @@ impl Redis {
     }
 
     pub fn connect(&self) -> anyhow::Result<Connection> {
-        let stream = TcpStream::connect(&self.address)?;
+        let stream = TcpStream::connect(&self.server.process.address)?;
         stream.set_nodelay(true)?;
         Ok(Connection(BufReader::new(stream)))
     }

@@ -18,7 +18,12 @@ fn relayed(cursor: u64, messages: &[(&str, &str)]) -> History {
     let messages = messages.iter().map(message).collect();
     History {
         outbox: [(10, "a"), (20, "b"), (20, "c")].map(insert).into(),
-        relays: vec![RelayLog { name: "relay".into(), cursor: at(cursor), messages }],
+        relays: vec![RelayLog {
+            name: "relay".into(),
+            cursor: at(cursor),
+            messages,
+            is_exactly_once: false,
+        }],
         ..History::default()
     }
 }
@@ -28,6 +33,13 @@ fn delivered_accepts_repeats_under_the_same_id() {
     let repeated = relayed(25, &[("1", "a"), ("2", "b"), ("1", "a"), ("2", "b"), ("3", "c")]);
     assert_eq!(judged("Delivered", &repeated), 3);
     assert_eq!(broken(repeated), NONE);
+}
+
+#[test]
+fn delivered_rejects_any_repeat_where_a_relay_is_exactly_once() {
+    let mut repeated = relayed(25, &[("1", "a"), ("2", "b"), ("2", "b"), ("3", "c")]);
+    repeated.relays[0].is_exactly_once = true;
+    assert_eq!(broken(repeated), ["Delivered"]);
 }
 
 #[test]

@@ -28,7 +28,7 @@ pub enum Scenario {
     Slow,
     /// Large transactions are streamed, rolled back in whole or in part, and met by faults, and none shows in part
     Imports,
-    /// Sinks are killed and paused on both sides of their commit, and rows and cursor never part
+    /// Syncs into PostgreSQL, Kafka and Redis are killed, paused and cut off around their commit, and rows and cursor never part
     Sink,
     /// The same for a sync into SQLite
     Sqlite,
@@ -78,13 +78,28 @@ impl Scenario {
 
     fn sinks(self) -> &'static [Sink] {
         match self {
-            Scenario::Sink => &[Sink::WHOLE, Sink::SHARDED],
+            Scenario::Sink => &[Sink::WHOLE, Sink::SHARDED, Sink::KAFKA, Sink::REDIS],
             Scenario::Sqlite => &[Sink::SQLITE],
             Scenario::Archive => &Sink::ARCHIVES,
-            Scenario::Relay => &Sink::RELAYS,
+            Scenario::Relay => &[Sink::NATS, Sink::WEBHOOK, Sink::KAFKA_RELAY],
             Scenario::Damage => &[Sink::WHOLE],
             Scenario::Promotion => &[Sink::WHOLE, Sink::WEBHOOK],
             _ => &[],
+        }
+    }
+
+    fn sinks_with(self, plant: Option<Plant>) -> &'static [Sink] {
+        match plant {
+            Some(Plant::UnfencedKafka) => &[Sink::KAFKA],
+            Some(Plant::UnfencedRedis) => &[Sink::REDIS],
+            Some(Plant::SplitCommit) if self == Scenario::Sink => &[Sink::WHOLE, Sink::SHARDED],
+            Some(Plant::EarlyCursor) => &[Sink::NATS, Sink::WEBHOOK],
+            // These are in code that all sinks share.
+            Some(Plant::SplitCommit | Plant::UnfencedSink) if !self.sinks().is_empty() => {
+                self.sinks()
+            }
+            Some(plant) if !plant.scenario().sinks().is_empty() => plant.scenario().sinks(),
+            _ => self.sinks(),
         }
     }
 
@@ -93,14 +108,6 @@ impl Scenario {
         use Scenario::*;
         let is_one_of = |some: &[Scenario]| {
             some.contains(&self) || plant.is_some_and(|plant| some.contains(&plant.scenario()))
-        };
-        let sinks = match plant {
-            // These are in code that all sinks share.
-            Some(Plant::SplitCommit | Plant::UnfencedSink) if !self.sinks().is_empty() => {
-                self.sinks()
-            }
-            Some(plant) if !plant.scenario().sinks().is_empty() => plant.scenario().sinks(),
-            _ => self.sinks(),
         };
         Participants {
             watches: is_one_of(&[
@@ -132,7 +139,7 @@ impl Scenario {
                 ]),
             // Their oracle follows no DDL and no fork, which the scripts of other plants may have.
             tenants: plant.map_or(self == Handoff, |plant| plant == Plant::KeptRow),
-            sinks,
+            sinks: self.sinks_with(plant),
             tokens: is_one_of(&[Access]),
             new_clusters: is_one_of(&[Coordinators, Clocks, Damage, Chaos]),
             standby: is_one_of(&[Promotion]),
@@ -156,7 +163,7 @@ impl Plant {
             PastSwitchPoint => Scenario::Promotion,
             PartialTransaction => Scenario::Imports,
             TrimmedDelete => Scenario::Slow,
-            SplitCommit | UnfencedSink => Scenario::Sink,
+            SplitCommit | UnfencedSink | UnfencedKafka | UnfencedRedis => Scenario::Sink,
             SkippedDelete => Scenario::Sqlite,
             LostEntry => Scenario::Archive,
             EarlyCursor => Scenario::Relay,

@@ -36,9 +36,12 @@ pub fn cycle(scenario: Scenario, mixer: &mut Mixer) -> Vec<Step> {
         Scenario::Clocks => clocks(mixer),
         Scenario::Slow => slow(mixer),
         Scenario::Imports => imports(mixer),
-        Scenario::Sink => {
-            sink([Step::Sink(SinkStep::Reshape), emptied_and_rewritten(mixer), altered(mixer)])
-        }
+        Scenario::Sink => sink([
+            Step::Sink(SinkStep::Reshape),
+            Step::Sink(SinkStep::KillUnanswered),
+            emptied_and_rewritten(mixer),
+            altered(mixer),
+        ]),
         Scenario::Sqlite => sink([emptied_and_rewritten(mixer), altered(mixer)]),
         Scenario::Archive => {
             sink([emptied_and_rewritten(mixer), altered(mixer), owner_killed(mixer)])
@@ -70,7 +73,9 @@ pub fn script(plant: Plant, mixer: &mut Mixer) -> Step {
         Plant::PartialTransaction => on_source(SourceFault::Import).flowing().into(),
         Plant::NoDedup => long_replay(mixer),
         Plant::SplitCommit => Step::Sink(SinkStep::Kill(Side::Before)),
-        Plant::UnfencedSink => Step::Sink(SinkStep::Cut),
+        Plant::UnfencedSink | Plant::UnfencedKafka | Plant::UnfencedRedis => {
+            Step::Sink(SinkStep::Cut)
+        }
         Plant::SkippedDelete | Plant::EarlyCursor => Step::Sink(SinkStep::Kill(Side::After)),
         Plant::LostEntry => emptied_and_rewritten(mixer),
         Plant::KeptToken => Step::Access(AccessStep::Revoke(FileMistake::StrayHeader)),

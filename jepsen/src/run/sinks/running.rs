@@ -11,6 +11,8 @@ use watchd_postgres::scratch::ScratchPostgres;
 
 use super::database::{Database, StoredCursor};
 use super::jetstream::JetStream;
+use super::kafka::Topics;
+use super::redis::Keys;
 use super::sink::{Engine, Kind, Sink};
 use super::target::{Contents, Target};
 use super::webhook::Webhook;
@@ -57,7 +59,7 @@ impl Sinks {
             let is_filled = |all: &Vec<StoredCursor>| {
                 !all.is_empty() && all.iter().all(|cursor| cursor.version.is_some())
             };
-            let filled = async || target.cursors().await.ok().filter(is_filled);
+            let filled = async || target.cursors(bed.stopwatch).await.ok().filter(is_filled);
             let cursors = eventually(&format!("sink {} has a cursor", sink.name), filled).await?;
             if let Some(database @ Database::Postgres(_)) = target.database() {
                 database.start_audit().await?;
@@ -95,6 +97,31 @@ impl Sinks {
                 let (database, url) = self.database(engine, name, root).await?;
                 let arguments = command(&[&["archive", "--into", &url], &TABLES]);
                 (Contents::Archive(database, url, archive::empty_log(name).into()), arguments)
+            }
+            Kind::KafkaSync => {
+                let (topics, url) = Topics::start(&mut bed.network, name).await?;
+                let contents =
+                    Contents::KafkaCopy(topics.into(), copy::log_of(name.into(), Span::ALL_KEYS));
+                (contents, command(&[&["sync", "--no-schema", "--into", &url], &TABLES]))
+            }
+            Kind::RedisSync => {
+                let keys = Keys::start(name).await?;
+                let link = bed.network.join(
+                    Party::Client(name),
+                    Party::Broker,
+                    &keys.server.process.address,
+                );
+                let url = format!("redis://{}", link.await?);
+                let contents =
+                    Contents::RedisCopy(keys.into(), copy::log_of(name.into(), Span::ALL_KEYS));
+                (contents, command(&[&["sync", "--into", &url], &TABLES]))
+            }
+            Kind::KafkaRelay => {
+                let (topics, url) = Topics::start(&mut bed.network, name).await?;
+                (
+                    Contents::KafkaMessages(topics.into()),
+                    command(&[&["relay", OUTBOX, "--into", &url]]),
+                )
             }
             Kind::NatsRelay => {
                 let nats = bed.nats.insert(Nats::start().await?);

@@ -12,6 +12,9 @@ pub(super) enum Kind {
     /// Its instances share its ranges.
     ShardedSync,
     Archive(Engine),
+    KafkaSync,
+    RedisSync,
+    KafkaRelay,
     NatsRelay,
     WebhookRelay,
 }
@@ -30,20 +33,22 @@ impl Sink {
     pub const SHARDED: Self = Self::new("sharded", ["sharded-0", "sharded-1"], Kind::ShardedSync);
     pub const SQLITE: Self =
         Self::new("sqlite", ["sqlite-0", "sqlite-1"], Kind::Sync(Engine::Sqlite));
+    pub const KAFKA: Self = Self::new("kafka", ["kafka-0", "kafka-1"], Kind::KafkaSync);
+    pub const REDIS: Self = Self::new("redis", ["redis-0", "redis-1"], Kind::RedisSync);
     pub const ARCHIVES: [Self; 2] = [
         Self::new("events", ["events-0", "events-1"], Kind::Archive(Engine::Postgres)),
         Self::new("file", ["file-0", "file-1"], Kind::Archive(Engine::Sqlite)),
     ];
     pub const WEBHOOK: Self = Self::new("webhook", ["webhook-0", "webhook-1"], Kind::WebhookRelay);
-    pub const RELAYS: [Self; 2] =
-        [Self::new("nats", ["nats-0", "nats-1"], Kind::NatsRelay), Self::WEBHOOK];
+    pub const NATS: Self = Self::new("nats", ["nats-0", "nats-1"], Kind::NatsRelay);
+    pub const KAFKA_RELAY: Self = Self::new("topics", ["topics-0", "topics-1"], Kind::KafkaRelay);
 
     const fn new(name: &'static str, instances: [&'static str; 2], kind: Kind) -> Self {
         Self { name, instances, kind }
     }
 
     pub fn is_relay(&self) -> bool {
-        matches!(self.kind, Kind::NatsRelay | Kind::WebhookRelay)
+        matches!(self.kind, Kind::KafkaRelay | Kind::NatsRelay | Kind::WebhookRelay)
     }
 }
 

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use super::database::{Database, StoredCursor};
 use super::jetstream::JetStream;
+use super::kafka::Topics;
+use super::redis::Keys;
 use super::webhook::Webhook;
 use super::{archive, copy};
 use crate::history::sinks::{ArchiveLog, RelayLog, SinkWrite};
@@ -14,6 +16,9 @@ pub enum Contents {
     Copy(Database, Vec<Log<Read>>),
     /// With the database's URL.
     Archive(Database, String, Box<ArchiveLog>),
+    KafkaCopy(Box<Topics>, Log<Read>),
+    RedisCopy(Box<Keys>, Log<Read>),
+    KafkaMessages(Box<Topics>),
     JetStream(JetStream),
     /// The database has the cursor.
     Webhook(Database, Webhook),
@@ -46,16 +51,22 @@ impl Target {
             Contents::Copy(database, _)
             | Contents::Archive(database, ..)
             | Contents::Webhook(database, _) => Some(database),
-            Contents::JetStream(_) => None,
+            _ => None,
         }
     }
 
     /// None while NATS is down.
-    pub async fn cursors(&self) -> anyhow::Result<Vec<StoredCursor>> {
-        match &self.contents {
+    pub async fn cursors(&mut self, stopwatch: Stopwatch) -> anyhow::Result<Vec<StoredCursor>> {
+        match &mut self.contents {
             Contents::Copy(database, _)
             | Contents::Archive(database, ..)
             | Contents::Webhook(database, _) => database.cursors().await,
+            Contents::KafkaCopy(topics, _) | Contents::KafkaMessages(topics) => {
+                Ok(Vec::from_iter(topics.cursor().await?))
+            }
+            Contents::RedisCopy(keys, log) => {
+                Ok(Vec::from_iter(keys.poll(log, stopwatch.now()).await?))
+            }
             Contents::JetStream(jetstream) => Ok(Vec::from_iter(jetstream.cursor().await?)),
         }
     }
@@ -65,14 +76,14 @@ impl Target {
         if let Some(database) = self.database() {
             database.begin().await?;
         }
-        let cursors = self.cursors().await?;
+        let cursors = self.cursors(stopwatch).await?;
         let now = stopwatch.now();
         match &mut self.contents {
             Contents::Copy(database, logs) => copy::poll(database, &cursors, logs, now).await?,
             Contents::Archive(database, _, log) => {
                 archive::poll(database, &cursors, log, now).await?;
             }
-            Contents::JetStream(_) | Contents::Webhook(..) => {}
+            _ => {}
         }
         if let Some(database) = self.database() {
             database.commit().await?;
@@ -86,19 +97,37 @@ impl Target {
     }
 
     /// To be called once the sink has been stopped.
-    pub async fn record(self, history: &mut History, now: Duration) -> anyhow::Result<()> {
-        let writes = match (&self.contents, self.database()) {
-            (Contents::JetStream(jetstream), _) => {
-                writes_of(self.name, &jetstream.all_cursors().await?)
+    pub async fn record(mut self, history: &mut History, now: Duration) -> anyhow::Result<()> {
+        let writes = match &mut self.contents {
+            Contents::JetStream(jetstream) => writes_of(self.name, &jetstream.all_cursors().await?),
+            Contents::KafkaCopy(topics, _) | Contents::KafkaMessages(topics) => {
+                writes_of(self.name, &topics.all_cursors().await?)
             }
-            (_, Some(database @ Database::Postgres(_))) => database.audited(self.name).await?,
-            _ => writes_of(self.name, &self.changes),
+            _ => match self.database() {
+                Some(database @ Database::Postgres(_)) => database.audited(self.name).await?,
+                _ => writes_of(self.name, &self.changes),
+            },
         };
         history.sink_writes.extend(writes);
         let cursor = self.changes.last().and_then(|last| last.version).unwrap_or_default();
-        let relayed = |messages| RelayLog { name: self.name.into(), cursor, messages };
+        let relayed = |messages| RelayLog {
+            name: self.name.into(),
+            cursor,
+            messages,
+            is_exactly_once: false,
+        };
         match self.contents {
             Contents::Copy(_, logs) => history.sinks.extend(logs),
+            Contents::KafkaCopy(topics, mut log) => {
+                topics.fold(&mut log, now).await?;
+                history.sinks.push(log);
+            }
+            Contents::RedisCopy(_, log) => history.sinks.push(log),
+            Contents::KafkaMessages(topics) => {
+                history
+                    .relays
+                    .push(RelayLog { is_exactly_once: true, ..relayed(topics.messages().await?) });
+            }
             Contents::Archive(_, url, mut log) => {
                 archive::replay(&url, &mut log, now).await?;
                 history.archives.push(*log);
