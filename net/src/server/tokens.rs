@@ -286,7 +286,7 @@ mod tests {
             ("", "line 2: this token grants nothing"),
             ("raed = ['t']", "line 4: unknown field `raed`"),
             ("read = [{ table = 't', prefx = { a = 1 } }]", "line 4: unknown field `prefx`"),
-            ("read = [{ table = 't' }]", "line 4: missing field `prefix`"),
+            ("read = [{ table = 't' }]", "line 4: give `prefix`, `where` or `columns`"),
             ("read = [{ table = 't', prefix = {} }]", "line 4: a prefix gives"),
             ("read = [{ table = 't', prefix = [42] }]", "line 4: a prefix gives"),
             ("read = [{ table = 't', prefix = { a = 1.5 } }]", "line 4: a prefix gives"),
