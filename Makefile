@@ -29,7 +29,7 @@ promise: setup
 test: sdks
 	cargo test --workspace --locked
 
-# The tests that take half a minute or more each. The one that needs two servers is `test-postgres`'s.
+# The slowest tests. The one that needs two servers is `test-postgres`'s.
 test-long: sdks
 	cargo test --workspace --locked --test cluster -- --ignored --skip a_release_that_loses_changes_is_refused
 

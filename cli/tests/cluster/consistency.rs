@@ -63,6 +63,7 @@ async fn check_totals_at_every_progress(cluster: &Cluster, wanted: usize) -> usi
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn under_pgbench_three_tables_on_three_nodes_always_have_one_total() {
     let postgres = postgres_with(&[], "").await;
     let pgbench = |arguments: &[&str]| {

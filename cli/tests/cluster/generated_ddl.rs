@@ -8,6 +8,7 @@ use watchd_jepsen::report::Verdict;
 use crate::support::WATCHD;
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn every_progress_equals_the_source_under_random_ddl() {
     let rounds = Rounds {
         watchd: WATCHD.into(),

@@ -117,6 +117,7 @@ async fn run_the_fix(cluster: &Cluster, status: &Value) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn trouble_on_the_source_is_one_problem_whose_fix_works() {
     let setup = format!(
         "{TABLE_T}; CREATE ROLE app LOGIN REPLICATION IN ROLE pg_read_all_data;

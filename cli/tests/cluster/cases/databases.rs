@@ -18,6 +18,7 @@ async fn latin1() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn sql_ascii() {
     let cases = [
         equal("UTF-8 in SQL_ASCII", &["UPDATE t SET v = 'é→'"]),
@@ -47,6 +48,7 @@ async fn sql_ascii() {
 
 /// 0x81 is no character, though a WIN1252 database stores it.
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn win1252() {
     const BAD_ROW: &str = "Correct or delete";
     const WITH_ENUM: &str = "CREATE TYPE mood AS ENUM ('sad'); ALTER TABLE t ADD m mood";

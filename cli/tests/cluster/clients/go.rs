@@ -9,6 +9,7 @@ async fn the_go_sdk_passes_its_own_tests_under_the_race_detector() {
 }
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn go_cache_groups_and_their_example_pass_their_own_tests() {
     test_modules(&["sdk/go/group", "examples/go"]).await;
 }
