@@ -175,3 +175,20 @@ async fn a_stream_becomes_rows_that_can_be_watched() {
     }
     refused(&cluster, &format!("{ingest} --until now --on-gap continue"), &["made again"]).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backlog_of_several_pages_needs_no_retry_on_a_current_server() {
+    let cluster = small_cluster(TABLE_T, 1).await;
+    let nats = Nats::start_from(&super::current_nats().await, "").await.unwrap();
+    nats.create_stream("events").await.unwrap();
+    for _ in 0..9000 {
+        nats.client.publish("events.seen", "x".into()).await.unwrap();
+    }
+    let is_stored = async || (nats.count("events").await.ok()? == 9000).then_some(());
+    eventually("the stream has them", is_stored).await.unwrap();
+    let file = cluster.root().join("events.db");
+    let ingest = format!("ingest events --from {} --into sqlite:{}", nats.url(), file.display());
+    let log = logged(&cluster, &ingest).await;
+    assert!(!log.contains("JetStream"), "{log}");
+    assert_eq!(sqlite(&file, "SELECT count(*) || '' FROM events"), ["9000"]);
+}

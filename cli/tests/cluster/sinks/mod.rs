@@ -138,3 +138,12 @@ pub fn sqlite(path: &std::path::Path, sql: &str) -> Vec<String> {
     let mut statement = connection.prepare(sql).unwrap();
     statement.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect()
 }
+
+/// The NATS server that `scripts/client-tools` builds.
+async fn current_nats() -> std::path::PathBuf {
+    let mut tools =
+        tokio::process::Command::new(crate::support::in_repository("scripts/client-tools"));
+    let output = tools.args(["sh", "-c", "command -v nats-server"]).output().await.unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().into()
+}

@@ -11,12 +11,10 @@ use tokio::time::Instant;
 use watchd_sdk::sink::{Ledger, LedgerEntry, SinkError};
 use watchd_sdk::{Cursor, Epoch};
 
-use super::{Ack, ApiError, MessageResponse, call};
+use super::{Ack, ApiError, MessageResponse, NO_MESSAGE_FOUND, STREAM_NOT_FOUND, call};
 use crate::{FORMAT, check_format, stop};
 
 const BUCKET: &str = "watchd_cursors";
-const STREAM_NOT_FOUND: u32 = 10059;
-const NO_MESSAGE_FOUND: u32 = 10037;
 /// The replicas of a new bucket in a NATS cluster.
 const REPLICAS: u64 = 3;
 const REPLICATE_RETRY: Duration = Duration::from_secs(60);

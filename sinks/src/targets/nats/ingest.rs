@@ -12,11 +12,10 @@ use tokio::time::timeout;
 use watchd_proto::micros_of;
 use watchd_sdk::sink::SinkError;
 
-use super::{ANSWER_TIMEOUT, ApiError, Servers, call};
+use super::{ANSWER_TIMEOUT, ApiError, NO_MESSAGE_FOUND, STREAM_NOT_FOUND, Servers, call};
 use crate::ingest::{Event, Extent, Log, Logs, Offsets, PAGE_EVENTS_MAX, PAGE_WAIT, Page};
 use crate::stop;
 
-const STREAM_NOT_FOUND: u32 = 10059;
 const CONSUMER_IDLE_MAX: Duration = Duration::from_secs(30);
 /// The largest `max_payload` that a server allows, with room for headers.
 const PAGE_BYTES_MAX: usize = 65 << 20;
@@ -131,6 +130,23 @@ impl Stream {
         Ok(Consumer { name, inbox, replies, delivered: 0 })
     }
 
+    /// Where the deleted messages from `next` on end. An empty answer does not prove that any are,
+    /// since a consumer may be on a replica that lags.
+    async fn end_of_deleted(&self) -> Result<i64, SinkError> {
+        let subject = format!("$JS.API.STREAM.MSG.GET.{}", self.name);
+        let end = (self.state.last_seq + 1).min(self.next + PAGE_EVENTS_MAX as i64);
+        for sequence in self.next..end {
+            let request = json!({ "seq": sequence });
+            let info: Info = call(&self.client, subject.clone(), HeaderMap::new(), request).await?;
+            match info.error {
+                None => return Ok(sequence),
+                Some(error) if error.err_code == NO_MESSAGE_FOUND => {}
+                Some(error) => return Err(retry(error.description)),
+            }
+        }
+        Ok(end)
+    }
+
     /// Adds the messages of one request to `events`. It ends early at one that is not the next.
     async fn pull(
         &self,
@@ -151,13 +167,17 @@ impl Stream {
             .publish_with_reply(subject, consumer.inbox.clone(), body)
             .await
             .map_err(retry)?;
-        for _ in 0..batch {
+        while events.len() < batch {
             let reply = timeout(ANSWER_TIMEOUT, consumer.replies.next()).await.ok().flatten();
             let reply = reply.ok_or_else(|| retry("no answer to a request for messages"))?;
             let description = reply.description.unwrap_or_default();
             match reply.status {
                 None => {}
                 Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT) => break,
+                // Since NATS 2.10 this follows a full batch, and so is of the request before.
+                Some(StatusCode::REQUEST_TERMINATED) if description == "Batch Completed" => {
+                    continue;
+                }
                 Some(StatusCode::REQUEST_TERMINATED) if !events.is_empty() => break,
                 Some(status) => return Err(retry(format_args!("{status} {description}"))),
             }
@@ -219,9 +239,11 @@ impl Log for Stream {
         }
         self.consumer = Some(consumer);
         // Sequence numbers skip only what has been deleted.
+        let tail = match page.events.is_empty() {
+            true => Some(self.end_of_deleted().await?).map(|end| (end, end)),
+            false => None,
+        };
         let ends = page.events.iter().map(|event| (event.offset, event.offset + 1));
-        let end = self.state.last_seq + 1;
-        let tail = page.events.is_empty().then_some((end, end));
         for (start, next) in ends.chain(tail) {
             page.missing.extend((start > self.next).then_some((0, self.next..start)));
             self.next = self.next.max(next);

@@ -22,6 +22,8 @@ use super::{Options, Target};
 use crate::stop;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const STREAM_NOT_FOUND: u32 = 10059;
+const NO_MESSAGE_FOUND: u32 = 10037;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]

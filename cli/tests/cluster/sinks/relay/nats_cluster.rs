@@ -1,24 +1,14 @@
 //! Three servers of a current NATS, with replicated streams.
 
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
 use watchd_jepsen::{Nats, eventually, free_address};
 
 use super::{OUTBOX, await_count, fill, issue_certificate, payloads, stored};
 use crate::sinks::{small_cluster, words};
-use crate::support::{assert_refused, in_repository};
-
-/// `scripts/client-tools` builds it.
-async fn current_server() -> PathBuf {
-    let mut tools = tokio::process::Command::new(in_repository("scripts/client-tools"));
-    let output = tools.args(["sh", "-c", "command -v nats-server"]).output().await.unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap().trim().into()
-}
+use crate::support::assert_refused;
 
 async fn three_servers(settings: &str) -> Vec<Nats> {
-    let program = current_server().await;
+    let program = crate::sinks::current_nats().await;
     let routes = [(); 3].map(|()| free_address());
     let urls = routes.each_ref().map(|route| format!("nats://{route}"));
     let mut servers = Vec::new();
