@@ -69,7 +69,8 @@ impl Outlook {
 
     fn chunk_end(&self, position: Lsn) -> Option<Lsn> {
         let reread = self.reread_bytes(position);
-        let bytes = (reread / 4).clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
+        // Doubling keeps all the rereading of a burst to about one more pass over it.
+        let bytes = reread.clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
         let goes_on = self.backlog_bytes(position) > REST_BYTES_MAX && reread <= REREAD_BYTES_MAX;
         goes_on.then(|| self.end.min(Lsn(position.0 + bytes)))
     }
@@ -94,6 +95,8 @@ pub struct SlotReader {
 pub enum Reading {
     Stream(WalReceiver),
     Chunk(WalReceiver, Chunk),
+    /// The chunks have ended, and the stream has yet to [resume](SlotReader::resume).
+    Nothing(Replication),
 }
 
 pub struct Chunk {
@@ -186,21 +189,20 @@ impl SlotReader {
         Ok(Reading::Chunk(receiver, Chunk { sender, advanced }))
     }
 
-    /// After a whole chunk, whose last commit is at or below `position`. Also gives how far it reached.
+    /// After a whole chunk: asks for the next, if one is due. Also gives how far that one reached, if known.
     pub async fn go_on(
         &self,
         (receiver, chunk): (WalReceiver, Chunk),
-        position: Lsn,
-    ) -> Result<(Reading, Lsn), PostgresError> {
+    ) -> Result<(Reading, Option<Lsn>), PostgresError> {
         let mut replication = Replication::rejoin(receiver, chunk.sender).await?;
         let rows = replication.query(&outlook_sql(&self.copy_name())).await?;
         if rows.is_empty() {
-            return Ok((self.resume(replication, position).await?, position));
+            return Ok((Reading::Nothing(replication), None));
         }
         let lsn = |index| Replication::field(&rows, index)?.parse();
         let reached = lsn(2)?;
         let Some(end) = (Outlook { end: lsn(0)?, restart: lsn(1)? }).chunk_end(reached) else {
-            return Ok((self.resume(replication, reached).await?, reached));
+            return Ok((Reading::Nothing(replication), Some(reached)));
         };
         let mut advanced = chunk.advanced;
         let acknowledged = self.share.positions.lock().acknowledged;
@@ -211,7 +213,7 @@ impl SlotReader {
                 .await?;
             advanced = acknowledged;
         }
-        Ok((self.read_chunk(replication, end, advanced).await?, reached))
+        Ok((self.read_chunk(replication, end, advanced).await?, Some(reached)))
     }
 
     /// In the middle of a chunk that has been read through `position`.
@@ -223,7 +225,8 @@ impl SlotReader {
         self.resume(Replication::rejoin(receiver, chunk.sender).await?, position).await
     }
 
-    async fn resume(
+    /// Streams again. Every message through `after` has been taken.
+    pub async fn resume(
         &self,
         mut replication: Replication,
         after: Lsn,
@@ -260,7 +263,8 @@ mod tests {
         assert_eq!(plan(0, 1), (false, None));
         assert_eq!(plan(0, 10), (false, Some(10)));
         assert_eq!(plan(0, 100), (true, Some(16)));
-        assert_eq!(plan(200, 100), (false, Some(50)));
+        assert_eq!(plan(50, 100), (true, Some(50)));
+        assert_eq!(plan(200, 100), (false, Some(100)));
         assert_eq!(plan(1000, 9000), (true, Some(128)));
         assert_eq!(plan(2000, 9000), (false, None));
     }

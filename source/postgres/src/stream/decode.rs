@@ -3,10 +3,11 @@
 //! Ordinals count PostgreSQL's messages. So they are the same in a replay, whichever tables are tracked
 //! and whether or not the transaction is streamed, unless the publication changed while it was open.
 
+use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use watchd_proto::{Header, Lsn, Malformed, Op, Position, TableId, pb};
 use watchd_source::{Disputes, Reshape};
 

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 use watchd_proto::Lsn;
 
 use super::catch_up::{Reading, SlotReader};
+use super::read_ahead::ReadAhead;
 use crate::fallback::StreamingFallback;
 use crate::wire::{PostgresError, Wal, WalReceiver};
 
@@ -16,6 +17,8 @@ use crate::wire::{PostgresError, Wal, WalReceiver};
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// After a transaction that was too large for a chunk, since more may follow.
 const GIVE_UP_PAUSE: Duration = Duration::from_secs(60);
+/// How long decoding waits at a time for more of a chunk that is arriving.
+const RECEIVE_TIME_MAX: Duration = Duration::from_millis(20);
 const STREAM_START: u8 = b'S';
 
 enum State {
@@ -31,8 +34,10 @@ pub struct Input {
     reader: Arc<SlotReader>,
     fallback: Arc<StreamingFallback>,
     look_at: Instant,
-    /// It comes next, as a keepalive.
-    reached: Option<Lsn>,
+    /// Empty while it streams.
+    ahead: ReadAhead,
+    /// The server has gathered this chunk, and is sending it.
+    is_receiving: bool,
     /// The rest of this chunk is passed over.
     has_given_up: bool,
 }
@@ -44,7 +49,8 @@ impl Input {
             reader: Arc::new(reader),
             fallback,
             look_at: Instant::now(),
-            reached: None,
+            ahead: ReadAhead::default(),
+            is_receiving: false,
             has_given_up: false,
         }
     }
@@ -70,6 +76,7 @@ impl Input {
         let State::Reading(reading) = std::mem::replace(&mut self.state, State::Failed) else {
             unreachable!("a switch ends before the next begins")
         };
+        self.is_receiving = false;
         let reader = self.reader.clone();
         let has_given_up = std::mem::take(&mut self.has_given_up);
         let switched = async move {
@@ -78,55 +85,87 @@ impl Input {
                 Reading::Chunk(rows, chunk) if has_given_up => {
                     Ok((reader.give_up((rows, chunk), position).await?, None))
                 }
-                Reading::Chunk(rows, chunk) => {
-                    let (reading, reached) = reader.go_on((rows, chunk), position).await?;
-                    Ok((reading, Some(reached)))
+                Reading::Chunk(rows, chunk) => reader.go_on((rows, chunk)).await,
+                Reading::Nothing(replication) => {
+                    Ok((reader.resume(replication, position).await?, None))
                 }
             }
         };
         self.state = State::Switching(switched.boxed());
     }
 
-    /// Waits for more, and returns how many bytes it has read. `position` is that of the last whole
-    /// transaction that was taken, or above. Cancel-safe.
+    /// Waits until there is more, and returns how many bytes it has waited for. `position` is that of
+    /// the last whole transaction that was taken, or above. Cancel-safe.
     pub async fn fill(&mut self, position: Lsn) -> Result<usize, PostgresError> {
-        if let State::Reading(Reading::Chunk(rows, _)) = &self.state
-            && (rows.has_ended() || self.has_given_up)
+        self.ahead.begin_turn();
+        if self.ahead.is_empty() {
+            return self.advance(position).await;
+        }
+        let deadline = Instant::now() + RECEIVE_TIME_MAX;
+        // The stream must begin after all that is here, so it waits until that has been taken.
+        while self.ahead.has_room() && !self.is_stream_next() {
+            let advanced = match self.is_receiving {
+                true => timeout_at(deadline, self.advance(position)).await.ok(),
+                false => self.advance(position).now_or_never(),
+            };
+            let Some(advanced) = advanced else { break };
+            advanced?;
+        }
+        Ok(0)
+    }
+
+    fn is_stream_next(&self) -> bool {
+        self.has_given_up || matches!(self.state, State::Reading(Reading::Nothing(_)))
+    }
+
+    /// Reads the socket once, or goes on to what follows a chunk. Cancel-safe.
+    async fn advance(&mut self, position: Lsn) -> Result<usize, PostgresError> {
+        if self.is_stream_next()
+            || matches!(&self.state, State::Reading(Reading::Chunk(rows, _)) if rows.has_ended())
         {
             self.switch(position);
         }
         match &mut self.state {
-            State::Reading(Reading::Stream(receiver) | Reading::Chunk(receiver, _)) => {
-                receiver.fill().await
+            State::Reading(Reading::Stream(stream)) => stream.fill().await,
+            State::Reading(Reading::Chunk(rows, _)) => {
+                let bytes = rows.fill().await?;
+                while let Some(message) = rows.next()? {
+                    // The next call would send this transaction again from its start.
+                    if matches!(&message, Wal::Data(data) if data.first() == Some(&STREAM_START)) {
+                        self.has_given_up = true;
+                        self.look_at = Instant::now() + GIVE_UP_PAUSE;
+                        break;
+                    }
+                    self.is_receiving = true;
+                    self.ahead.push(message);
+                }
+                Ok(bytes)
             }
             State::Switching(switched) => {
                 let switched = switched.await;
                 self.state = State::Failed;
                 let (reading, reached) = switched?;
+                if let Reading::Stream(_) = reading {
+                    assert!(self.ahead.is_empty(), "the stream must not pass a chunk's messages");
+                    // Frees its memory.
+                    self.ahead = ReadAhead::default();
+                }
                 self.state = State::Reading(reading);
-                self.reached = reached;
+                if let Some(wal_end) = reached {
+                    self.ahead.push(Wal::Keepalive { wal_end, reply_requested: false });
+                }
                 Ok(0)
             }
-            State::Failed => Err(PostgresError::transient("the replication connection has ended")),
+            State::Reading(Reading::Nothing(_)) | State::Failed => {
+                Err(PostgresError::transient("the replication connection has ended"))
+            }
         }
     }
 
     pub fn next(&mut self) -> Result<Option<Wal>, PostgresError> {
-        if let Some(wal_end) = self.reached.take() {
-            return Ok(Some(Wal::Keepalive { wal_end, reply_requested: false }));
-        }
         match &mut self.state {
             State::Reading(Reading::Stream(stream)) => stream.next(),
-            State::Reading(Reading::Chunk(rows, _)) if !self.has_given_up => match rows.next()? {
-                // The next call would send this transaction again from its start.
-                Some(Wal::Data(data)) if data.first() == Some(&STREAM_START) => {
-                    self.has_given_up = true;
-                    self.look_at = Instant::now() + GIVE_UP_PAUSE;
-                    Ok(None)
-                }
-                wal => Ok(wal),
-            },
-            _ => Ok(None),
+            _ => Ok(self.ahead.pop()),
         }
     }
 }

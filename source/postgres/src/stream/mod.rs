@@ -8,6 +8,7 @@ mod columns;
 mod decode;
 mod framer;
 mod input;
+mod read_ahead;
 mod replay;
 mod routes;
 mod share;

@@ -1,8 +1,8 @@
 //! The tables whose changes the reader passes on.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use watchd_proto::{KeyCodec, Layout, Lsn, Malformed, TableId, pb};
 use watchd_source::{Disputes, TableDescription, TrackedTable, downcast};
 
