@@ -63,7 +63,7 @@ pub struct Registration {
 impl ProgressNotifier {
     pub async fn run(
         self: Arc<Self>,
-        frontiers: watch::Receiver<Frontier>,
+        frontiers: watch::Receiver<Arc<Frontier>>,
     ) -> anyhow::Result<Infallible> {
         tokio::select! {
             ended = tick(&self.named_ticks, QUIET_INTERVAL_PER_NAMED_WATCH, frontiers.clone()) => ended,
@@ -125,7 +125,7 @@ impl ProgressNotifier {
 async fn tick(
     ticks: &watch::Sender<()>,
     per_watch: Duration,
-    mut frontiers: watch::Receiver<Frontier>,
+    mut frontiers: watch::Receiver<Arc<Frontier>>,
 ) -> anyhow::Result<Infallible> {
     loop {
         frontiers.changed().await?;
@@ -193,7 +193,7 @@ mod tests {
         let notifier = Arc::default();
         let mut crowd = Vec::from_iter((0..10_000).map(|_| register(&notifier, 0, &[])));
         let mut cache = register(&notifier, 7, &[]);
-        let frontier = watch::Sender::<Frontier>::default();
+        let frontier = watch::Sender::<Arc<Frontier>>::default();
         tokio::spawn(notifier.run(frontier.subscribe()));
         let interval = async |watch: &mut Registration| {
             let ticks = watch.ticks.as_mut().unwrap();

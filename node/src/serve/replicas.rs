@@ -77,7 +77,7 @@ impl LocalReplicas {
         pieces: &[Piece],
         at_least: Version,
         audience: Audience,
-    ) -> Result<(Pinned<'_>, Arc<Layout>, Frontier), Status> {
+    ) -> Result<(Pinned<'_>, Arc<Layout>, Arc<Frontier>), Status> {
         let table = pieces.first().ok_or_else(discarded)?.replica.span.table;
         let mut frontiers = self.store.frontiers();
         let deadline = Instant::now() + WAIT_MAX;

@@ -46,10 +46,10 @@ pub struct Watcher {
     sighting_sent: Option<pb::Sighting>,
     /// Inclusive: the last event that was sent from a preview. `None` if the client wants none.
     previewed: Option<Position>,
-    frontiers: watch::Receiver<Frontier>,
+    frontiers: watch::Receiver<Arc<Frontier>>,
     wakeups: Registration,
     /// The frontier that the logs are being read up to. `None` once they have been.
-    goal: Option<Frontier>,
+    goal: Option<Arc<Frontier>>,
     /// What one reading of the logs has given, and the client has not taken yet.
     due: VecDeque<pb::WatchResponse>,
     has_reached_end: bool,
@@ -279,7 +279,7 @@ impl Watcher {
         }
     }
 
-    fn read_towards(&mut self, frontier: Frontier) -> Result<(), Status> {
+    fn read_towards(&mut self, frontier: Arc<Frontier>) -> Result<(), Status> {
         let visible = self.visible(&frontier);
         let (has_more, resyncs) = self.read_logs(visible)?;
         // A rollback may have cut the logs below this frontier.

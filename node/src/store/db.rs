@@ -42,6 +42,8 @@ const MEMTABLES_PER_FAMILY: i32 = 3;
 const MEMTABLES_BYTES_MAX: usize = 64 << 20;
 /// When to compact, slow writes and stop them. Twice RocksDB's defaults, since our files are small.
 const LEVEL_ZERO_FILES: [i32; 3] = [8, 40, 72];
+/// LZ4 with an acceleration of 8. Under a backlog, its default took a seventh of the node's time.
+const COMPRESSION_LEVEL: i32 = -8;
 const CACHE_BYTES: usize = 32 << 20;
 const WAL_BYTES_MAX: u64 = 256 << 20;
 const OPEN_FILES_MAX: i32 = 256;
@@ -326,9 +328,12 @@ impl Db {
         blocks.set_block_cache(&Cache::new_lru_cache(CACHE_BYTES));
         blocks.set_block_size(16 << 10);
         blocks.set_cache_index_and_filter_blocks(true);
+        blocks.set_pin_l0_filter_and_index_blocks_in_cache(true);
         let mut options = Options::default();
         options.set_block_based_table_factory(&blocks);
         options.set_compression_type(DBCompressionType::Lz4);
+        // The others are RocksDB's defaults, and LZ4 has no use for them.
+        options.set_compression_options(-14, COMPRESSION_LEVEL, 0, 0);
         options.set_write_buffer_size(MEMTABLE_BYTES);
         options.set_max_write_buffer_number(MEMTABLES_PER_FAMILY);
         options.set_level_zero_file_num_compaction_trigger(LEVEL_ZERO_FILES[0]);
@@ -366,6 +371,11 @@ impl Db {
     /// Call it once all of an index's entries are written.
     pub fn count_build(&self) -> u64 {
         self.2.fetch_add(1, Ordering::SeqCst) + 1
+    }
+
+    /// It changes with every write, and with every index that is built.
+    pub fn revision(&self) -> [u64; 2] {
+        [self.0.latest_sequence_number(), self.2.load(Ordering::SeqCst)]
     }
 
     /// Those of every family.

@@ -14,6 +14,7 @@ use super::db::{Db, IDENTITY, Identity, StoreError, WITNESSED, decode};
 use super::frontier::{Frontier, Preview, Update};
 use super::ingest::{RowIngest, remove_unfinished};
 use super::log_pins::LogPins;
+use super::pinned::SharedSnapshot;
 use super::replica::{Load, Replica};
 use super::replica_set::ReplicaIndex;
 use super::writer::{Assignment, Writer};
@@ -21,8 +22,9 @@ use super::writer::{Assignment, Writer};
 pub struct Store {
     pub(super) db: Arc<Db>,
     pub(super) writer: Mutex<Writer>,
-    frontier: watch::Sender<Frontier>,
+    frontier: watch::Sender<Arc<Frontier>>,
     replicas: watch::Sender<Arc<ReplicaIndex>>,
+    pub(super) shared_snapshot: Mutex<Option<Arc<SharedSnapshot>>>,
     pub(super) preview: Mutex<Option<Arc<Preview>>>,
     pub(super) wanted_indexes: Mutex<BTreeMap<TableId, Vec<String>>>,
     pub log_pins: LogPins,
@@ -39,6 +41,7 @@ impl Store {
             db,
             frontier: watch::Sender::default(),
             replicas: watch::Sender::default(),
+            shared_snapshot: Mutex::default(),
             preview: Mutex::default(),
             wanted_indexes: Mutex::default(),
             log_pins: LogPins::default(),
@@ -70,11 +73,11 @@ impl Store {
         Ok(self.db.0.put(WITNESSED, value.encode_to_vec())?)
     }
 
-    pub fn frontiers(&self) -> watch::Receiver<Frontier> {
+    pub fn frontiers(&self) -> watch::Receiver<Arc<Frontier>> {
         self.frontier.subscribe()
     }
 
-    pub fn frontier(&self) -> Frontier {
+    pub fn frontier(&self) -> Arc<Frontier> {
         self.frontier.borrow().clone()
     }
 
@@ -160,11 +163,13 @@ impl Store {
     ) -> Result<T, StoreError> {
         let mut writer = self.writer.lock();
         let result = change(&mut writer)?;
+        // It would keep old rows from being compacted away.
+        self.shared_snapshot.lock().take();
         if let Some(replicas) = writer.replicas.take_unpublished() {
             self.replicas.send_replace(replicas);
         }
         if let Some(frontier) = writer.take_frontier() {
-            self.frontier.send_replace(frontier);
+            self.frontier.send_replace(frontier.into());
         }
         writer.replicas.touched.drain(..).for_each(|replica| replica.wake_watchers());
         Ok(result)

@@ -32,6 +32,14 @@ pub struct Pinned<'a> {
     pub lsn: Lsn,
 }
 
+/// The store between two writes. All reads of that time share it.
+pub(super) struct SharedSnapshot {
+    /// From just before the snapshot, so that it can only be too old to match.
+    revision: [u64; 2],
+    snapshot: Arc<DbSnapshot>,
+    meta: Meta,
+}
+
 pub struct Sample {
     /// Evenly spaced: at least as many as were wanted if there are enough, and at most twice that.
     pub keys: Vec<Key>,
@@ -43,17 +51,30 @@ pub struct Sample {
 }
 
 impl Store {
+    fn current_snapshot(&self) -> Result<Arc<SharedSnapshot>, StoreError> {
+        let revision = self.db.revision();
+        if let Some(shared) =
+            self.shared_snapshot.lock().clone().filter(|it| it.revision == revision)
+        {
+            return Ok(shared);
+        }
+        let snapshot = DbSnapshot::of(&self.db);
+        let meta = decode(snapshot.borrow_dependent().get(META)?)?.unwrap_or_default();
+        let shared = Arc::new(SharedSnapshot { revision, snapshot, meta });
+        *self.shared_snapshot.lock() = Some(shared.clone());
+        Ok(shared)
+    }
+
     /// Pins pieces of one table. `None` inside a transaction, or if one has been given up.
     pub fn pin(&self, pieces: &[Piece]) -> Result<Option<Pinned<'_>>, StoreError> {
-        let snapshot = DbSnapshot::of(&self.db);
-        let meta: Meta = decode(snapshot.borrow_dependent().get(META)?)?.unwrap_or_default();
+        let SharedSnapshot { snapshot, meta, .. } = &*self.current_snapshot()?;
         let reach =
             pieces.first().map_or(meta.main_reach(), |it| meta.reach(it.replica.span.table));
         let usable =
             reach.is_whole() && pieces.iter().all(|piece| piece.replica.covers(&piece.keys));
         Ok(usable.then(|| Pinned {
             store: self,
-            snapshot,
+            snapshot: snapshot.clone(),
             history: History(meta.history),
             lsn: Lsn(reach.through),
         }))
