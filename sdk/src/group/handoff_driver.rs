@@ -1,5 +1,6 @@
 //! Takes one shard through its handoffs, by performing what [`HandoffState`] decides.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use tokio::sync::watch;
 use watchd_net::clock;
 use watchd_proto::pb::handoff_request::Step;
 use watchd_proto::{
-    Epoch, HandoffAction, HandoffState, Ownership, SessionId, Version, crash_point,
+    Epoch, HandoffAction, HandoffState, Moment, Ownership, SessionId, Version, crash_point,
 };
 
 use super::member_view::Phase;
@@ -48,21 +49,16 @@ impl<V: Send + Sync + 'static> HandoffDriver<V> {
                 }
             }
 
-            if granted_at.is_some()
-                && loaded.is_some()
-                && action.is_none()
-                && state.serving().is_none()
-            {
-                // The copy is below the floor, and a barrier brings a quiet watch's progress at once.
-                self.client.barriers().refresh(clock::now());
-            }
-
             let is_serving = action.is_none() && state.serving().is_some();
+            let below_floor_since = granted_at.filter(|_| loaded.is_some());
             let work = async {
                 match action {
                     Some(action) => perform(&self.client, self.me, &range, action).await,
                     None if is_serving => std::future::pending().await,
-                    None => published.changed().await.ok().and(None),
+                    None => tokio::select! {
+                        _ = published.changed() => None,
+                        never = prompt_progress(&self.client, below_floor_since) => match never {},
+                    },
                 }
             };
             tokio::select! {
@@ -77,6 +73,15 @@ impl<V: Send + Sync + 'static> HandoffDriver<V> {
             self.phase.send_modify(|_| {});
         }
     }
+}
+
+/// A barrier brings a quiet watch's progress at once. One from after the grant is above the floor, and
+/// ranges that are granted together share it.
+async fn prompt_progress(client: &Client, granted_at: Option<Moment>) -> Infallible {
+    if let Some(granted_at) = granted_at {
+        _ = client.barrier_since(granted_at).await;
+    }
+    std::future::pending().await
 }
 
 /// Returns a barrier that was taken. After a report, the group's map shows what came of it.
