@@ -45,9 +45,15 @@ pub fn parse_column(text: &str) -> Result<String, String> {
 
 /// The name and the value.
 pub fn split_condition(text: &str) -> Result<(&str, &str), String> {
-    let at = marks(text, '=')
-        .next()
-        .filter(|at| !text[..*at].ends_with(' '))
+    let at = marks(text, '=').next();
+    let name = &text[..at.unwrap_or(text.len())];
+    if name.ends_with(['<', '>', '!']) || (at.is_none() && name.contains(['<', '>'])) {
+        return Err("a condition can only test for equality, as in tenant_id=42. \
+                    For a range of keys, use from and to"
+            .into());
+    }
+    let at = at
+        .filter(|_| !name.ends_with(' '))
         .ok_or("a condition is COLUMN=VALUE with no space before the =, such as tenant_id=42")?;
     Ok((&text[..at], &text[at + 1..]))
 }
@@ -165,6 +171,14 @@ mod tests {
             format!("{:?} {:?}", Vec::from_iter(conditions), filter.columns)
         };
         Ok(scope.select(&["a", "s.b"])?.iter().map(describe).collect())
+    }
+
+    #[test]
+    fn a_comparison_is_refused_as_such() {
+        for condition in ["a>1", "a>=1", "a <= 1", "a!=1", "a<>1"] {
+            assert!(split_condition(condition).unwrap_err().contains("equality"), "{condition}");
+        }
+        assert_eq!(split_condition(r#""a>"=<1"#), Ok((r#""a>""#, "<1")));
     }
 
     #[test]

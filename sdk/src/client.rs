@@ -12,6 +12,7 @@ use crate::barrier::{Barrier, Barriers};
 use crate::error::AttemptError;
 use crate::lookup::Lookup;
 use crate::metrics::Metrics;
+use crate::missing_table::missing_table_error;
 use crate::sink::SinkBuilder;
 use crate::stream::seek::seek;
 use crate::{
@@ -502,42 +503,4 @@ impl Client {
             Some(name) => Err(missing_table_error(&topology, name.clone())),
         }
     }
-}
-
-fn missing_table_error(topology: &Topology, table: TableName) -> AttemptError {
-    const NAMES_SHOWN: usize = 8;
-    let Some(source) = topology.source.as_ref().filter(|source| source.listed) else {
-        return AttemptError::Wait("the reader has not listed the tables yet".into());
-    };
-    if topology.partial && !topology.refused.contains_key(&table) {
-        return Error::Denied(format!("the token may not read {table}, or it is not published"))
-            .into();
-    }
-    let problem = topology.refused.get(&table).cloned().unwrap_or_else(|| {
-        let publication = source.identity.as_ref().map_or("", |identity| &identity.publication);
-        let publication = format!("\"{}\"", publication.replace('"', "\"\""));
-        let mut names: Vec<_> =
-            topology.tables.keys().take(NAMES_SHOWN).map(ToString::to_string).collect();
-        match topology.tables.len() {
-            0 => names.push("no table".into()),
-            count if count > NAMES_SHOWN => names.push(format!("and {} more", count - NAMES_SHOWN)),
-            _ => {}
-        }
-        if topology.source_kind() == Some(SourceKind::Other) {
-            return format!(
-                "it is not among the tables that are served: {}. Check the name, which needs its \
-                 database, the nodes' --tables, and that watchd's user may read it",
-                names.join(", ")
-            );
-        }
-        format!(
-            "it is not in publication {publication}, which has {}. Check the name. \
-             DROP COLUMN ... CASCADE can also take a table out, with its column list and filter. \
-             Leave those out only to serve every column or row. To publish it, run: \
-             ALTER PUBLICATION {publication} ADD TABLE ONLY {} (columns_to_serve) WHERE (rows_to_serve)",
-            names.join(", "),
-            table.quoted(),
-        )
-    });
-    Error::Table { table, problem }.into()
 }

@@ -45,6 +45,7 @@ mod error;
 mod group;
 mod lookup;
 mod metrics;
+mod missing_table;
 mod oldest;
 mod options;
 mod projection;

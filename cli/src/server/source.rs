@@ -29,7 +29,7 @@ pub struct SourceSettings {
     /// The replication slot [default: watchd_ and the database's name]
     #[arg(long, env = "WATCHD_SLOT", value_name = "NAME")]
     slot: Option<String>,
-    /// If the slot exists and this cluster did not make it, drop it with its unread changes
+    /// Let a node drop a slot that this cluster did not make, with its unread changes
     #[arg(long, env = "WATCHD_TAKE_OVER_SLOT", value_parser = clap::builder::BoolishValueParser::new())]
     take_over_slot: bool,
     /// Key a table by this unique index, as REPLICA IDENTITY FULL allows. May be repeated

@@ -99,7 +99,10 @@ pub(super) fn decide(own: &MemberStatus, mut statuses: Statuses, group: GroupId)
         _ if !awaited.is_empty() => {
             waiting(format!("to found a group, for {}", awaited.join("; ")))
         }
-        _ if !unclaimed => waiting("to hear whether a running group counts on these peers".into()),
+        _ if !unclaimed => waiting(
+            "to found a group, in case these coordinators already belong to one that is running"
+                .into(),
+        ),
         Some(founder) if founder != address => waiting(format!("for {founder} to found the group")),
         _ => Step::Found(members),
     }

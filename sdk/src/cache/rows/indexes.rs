@@ -130,7 +130,7 @@ impl<R> Indexes<R> {
     ) -> Result<(&OrdMap<RowKey, Arc<R>>, Key), Error> {
         let index = self.plan.indexes.iter().position(|name| name == column).ok_or_else(|| {
             Error::Invalid(format!(
-                "there is no index on {column:?}: declare one where the table is named"
+                "there is no index on {column:?}: add it to the indexes of the view or the group"
             ))
         })?;
         let column = &self.schema.columns[self.schema.find(column)?];

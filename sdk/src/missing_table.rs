@@ -1,0 +1,50 @@
+//! Why the cluster does not serve a table, and what to do about it.
+
+use watchd_proto::{SourceKind, TableName, Topology};
+
+use crate::Error;
+use crate::error::AttemptError;
+
+const NAMES_SHOWN: usize = 8;
+
+pub fn missing_table_error(topology: &Topology, table: TableName) -> AttemptError {
+    let Some(source) = topology.source.as_ref().filter(|source| source.listed) else {
+        return AttemptError::Wait("the reader has not listed the tables yet".into());
+    };
+    if topology.partial && !topology.refused.contains_key(&table) {
+        return Error::Denied(format!("the token may not read {table}, or it is not published"))
+            .into();
+    }
+    let problem = topology.refused.get(&table).cloned().unwrap_or_else(|| {
+        let publication = source.identity.as_ref().map_or("", |identity| &identity.publication);
+        let publication = format!("\"{}\"", publication.replace('"', "\"\""));
+        let mut names: Vec<_> =
+            topology.tables.keys().take(NAMES_SHOWN).map(ToString::to_string).collect();
+        match topology.tables.len() {
+            0 => names.push("no table".into()),
+            count if count > NAMES_SHOWN => names.push(format!("and {} more", count - NAMES_SHOWN)),
+            _ => {}
+        }
+        let is_alike = |other: &&TableName| {
+            strsim::osa_distance(&other.to_string().to_lowercase(), &table.to_string().to_lowercase()) <= 1
+        };
+        let hint = topology.tables.keys().find(is_alike).map(|alike| format!(" Did you mean {alike}?"));
+        let hint = hint.unwrap_or_default();
+        if topology.source_kind() == Some(SourceKind::Other) {
+            return format!(
+                "it is not among the tables that are served: {}.{hint} Check the name, which needs its \
+                 database, the nodes' --tables, and that watchd's user may read it",
+                names.join(", ")
+            );
+        }
+        format!(
+            "it is not in publication {publication}, which has {}.{hint} Check the name. \
+             If the table used to be published, DROP COLUMN ... CASCADE may have taken it out. \
+             To publish it, fill in the two lists below, or leave them out to serve every column and row. Then run: \
+             ALTER PUBLICATION {publication} ADD TABLE ONLY {} (columns_to_serve) WHERE (rows_to_serve)",
+            names.join(", "),
+            table.quoted(),
+        )
+    });
+    Error::Table { table, problem }.into()
+}
