@@ -9,6 +9,7 @@ const THROUGH_SUSPEND: ClockId = ClockId::Boottime;
 #[cfg(not(any(target_os = "linux", target_os = "android")))]
 const THROUGH_SUSPEND: ClockId = ClockId::Monotonic;
 
+#[inline]
 pub fn now() -> Moment {
     #[cfg(feature = "testing")]
     if let Some(simulated) = simulated::now() {

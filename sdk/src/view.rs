@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
 use watchd_net::clock;
 use watchd_proto::{Key, Version};
 
+use crate::cache::Value;
 use crate::cache::rows::{RowWriter, TablePlan, Tables};
 use crate::projection::{Meter, Projection};
 use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
@@ -64,10 +66,11 @@ impl<S: Tables> View<S> {
     /// # Ok(()) }
     /// ```
     pub async fn read(&self, fresh: Fresh) -> Result<Answer<S>, Error> {
-        let answer = self.0.read(&Key::default(), fresh, self.0.deadline()).await;
+        let deadline = || Instant::now() + self.0.client.read_timeout();
+        let answer = self.0.read(&Key::default(), fresh, deadline).await;
         let answer =
             answer.inspect_err(|error| self.0.client.instruments().note_failed_read(error))?;
-        Ok(answer.map(Arc::unwrap_or_clone))
+        Ok(answer.map(Value::into_owned))
     }
 
     /// The version that a read would give now, if it would not have to wait.

@@ -8,7 +8,7 @@ use imbl::OrdMap;
 use watchd_proto::{Key, Version};
 
 use super::tables::ShardedTables;
-use super::{CacheWriter, Contents, Flow, Found};
+use super::{CacheWriter, Contents, Flow, Found, Value};
 use crate::{Alter, BoxError, Change, Error, Event, Record, Signal};
 
 /// State that is computed from the rows under one shard key: see
@@ -213,6 +213,6 @@ impl<D: Derive> Contents<D> for OrdMap<Key, Entry<D>> {
     fn lookup(&self, key: &Key) -> Result<Option<Found<D>>, Error> {
         let value =
             self.get(key).map_or_else(|| Ok(Arc::default()), |entry| entry.state.clone())?;
-        Ok(Some(Found { value, since: None }))
+        Ok(Some(Found { value: Value::Shared(value), since: None }))
     }
 }

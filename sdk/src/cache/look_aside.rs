@@ -27,7 +27,7 @@ use watchd_proto::{Key, Version, planted};
 
 use super::fill::{Commit, LoadOutcome, Loader};
 use super::tables::{ProjectionFactory, ShardedTables};
-use super::{CacheWriter, Contents, Flow, Found, NewWriter};
+use super::{CacheWriter, Contents, Flow, Found, NewWriter, Value};
 use crate::{Answer, Error, Event, Signal};
 
 const FILLS_MAX: usize = 1024;
@@ -229,7 +229,10 @@ impl<V: Send + Sync + 'static> CacheWriter<V> for LookAsideWriter<V> {
 impl<V: Send + Sync + 'static> Contents<V> for Generation<V> {
     fn lookup(&self, key: &Key) -> Result<Option<Found<V>>, Error> {
         let entry = self.store.entries.get(&self.entry_key(key));
-        Ok(entry.map(|entry| Found { value: entry.value.clone(), since: Some(entry.since) }))
+        Ok(entry.map(|entry| Found {
+            value: Value::Shared(entry.value.clone()),
+            since: Some(entry.since),
+        }))
     }
 
     fn fill(self: Arc<Self>, key: &Key) -> Result<Option<Fill<V>>, Error> {

@@ -7,6 +7,7 @@ pub mod look_aside;
 pub mod rows;
 pub mod tables;
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use watchd_proto::{Key, Version};
@@ -64,8 +65,34 @@ pub trait Contents<V>: Send + Sync {
     }
 }
 
+/// What a read is given. Rows are narrowed for each read, which should not cost an allocation.
+pub enum Value<V> {
+    Owned(V),
+    Shared(Arc<V>),
+}
+
+impl<V> Deref for Value<V> {
+    type Target = V;
+
+    fn deref(&self) -> &V {
+        match self {
+            Self::Owned(value) => value,
+            Self::Shared(value) => value,
+        }
+    }
+}
+
+impl<V: Clone> Value<V> {
+    pub fn into_owned(self) -> V {
+        match self {
+            Self::Owned(value) => value,
+            Self::Shared(value) => Arc::unwrap_or_clone(value),
+        }
+    }
+}
+
 pub struct Found<V> {
-    pub value: Arc<V>,
+    pub value: Value<V>,
     /// It is right at this version, or at that of the contents if that is later.
     pub since: Option<Version>,
 }

@@ -198,7 +198,7 @@ impl<V: Send + Sync + 'static> ProjectionFactory<V> {
         key: &Key,
         fresh: Fresh,
         deadline: Instant,
-    ) -> Result<(Answer<Arc<V>>, u64), Error> {
+    ) -> Result<(Answer<super::Value<V>>, u64), Error> {
         let _permit = self.tables.reads_through.try_acquire().map_err(|_| {
             Error::Unavailable(format!(
                 "{READS_THROUGH_MAX} reads through the nodes are under way already"
@@ -207,7 +207,7 @@ impl<V: Send + Sync + 'static> ProjectionFactory<V> {
         let keys = KeyRange::prefixed(key.clone());
         let copy = self.start(&keys, &self.new_transient_writer, Meter::default())?;
         Ok((
-            copy.read(key, fresh, deadline).await?,
+            copy.read(key, fresh, || deadline).await?,
             copy.meter.bytes().saturating_sub(copy.meter.shared_bytes()),
         ))
     }

@@ -6,6 +6,7 @@ use watchd_proto::{Epoch, Key, planted};
 
 use super::Group;
 use super::member_view::KeyRoute;
+use crate::cache::Value;
 use crate::{Answer, Degraded, Error, Fresh, KeyValues};
 
 impl<V: Send + Sync + 'static> Group<V> {
@@ -199,7 +200,7 @@ impl<V: Send + Sync + 'static> Group<V> {
         key: &Key,
         fresh: Fresh,
         deadline: Instant,
-    ) -> Result<Answer<std::sync::Arc<V>>, Error> {
+    ) -> Result<Answer<Value<V>>, Error> {
         let (answer, _) = self.0.factory.read_through(key, Fresh::Linearizable, deadline).await?;
         match fresh {
             Fresh::AtLeast(version)

@@ -18,7 +18,7 @@ pub use self::meter::{Budget, Meter};
 use self::updater::{Published, Updater, VersionedContents};
 use crate::answer::POSITION_WAIT;
 use crate::barrier::Barriers;
-use crate::cache::NewWriter;
+use crate::cache::{NewWriter, Value};
 use crate::{Answer, Client, Degraded, Error, Fresh, Selection};
 
 pub struct Projection<V> {
@@ -71,11 +71,6 @@ impl<V: Send + Sync + 'static> Projection<V> {
             selections,
             _task: task,
         })
-    }
-
-    /// For a read that begins now.
-    pub fn deadline(&self) -> Instant {
-        Instant::now() + self.client.read_timeout()
     }
 
     fn proved(&self) -> Moment {
@@ -183,7 +178,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
         key: &Key,
         fresh: Fresh,
         began: Moment,
-    ) -> Result<Option<Answer<Arc<V>>>, Error> {
+    ) -> Result<Option<Answer<Value<V>>>, Error> {
         self.meter.note_work();
         if let Fresh::Within(age) = fresh
             && self.proved() <= began.minus(age / 2)
@@ -204,17 +199,17 @@ impl<V: Send + Sync + 'static> Projection<V> {
         Ok(None)
     }
 
-    /// The value under `key`, as fresh as asked.
+    /// The value under `key`, as fresh as asked. The deadline is only needed for a wait.
     pub async fn read(
         &self,
         key: &Key,
         fresh: Fresh,
-        deadline: Instant,
-    ) -> Result<Answer<Arc<V>>, Error> {
+        deadline: impl FnOnce() -> Instant,
+    ) -> Result<Answer<Value<V>>, Error> {
         let began = clock::now();
         match self.try_read(key, fresh, began)? {
             Some(answer) => Ok(answer),
-            None => self.read_once_proved(key, fresh, began, deadline).await,
+            None => self.read_once_proved(key, fresh, began, deadline()).await,
         }
     }
 
@@ -225,7 +220,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
         fresh: Fresh,
         began: Moment,
         deadline: Instant,
-    ) -> Result<Answer<Arc<V>>, Error> {
+    ) -> Result<Answer<Value<V>>, Error> {
         let since = fresh.since(began);
         let mut retry = Retry::new(Duration::MAX);
         let proof = async {
@@ -316,7 +311,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
         contents: &VersionedContents<V>,
         key: &Key,
         retry: &mut Retry,
-    ) -> Result<Option<Answer<Arc<V>>>, Error> {
+    ) -> Result<Option<Answer<Value<V>>>, Error> {
         let answer = loop {
             if let Some(found) = contents.value.lookup(key)? {
                 let version = found.version(contents.version);
@@ -334,7 +329,7 @@ impl<V: Send + Sync + 'static> Projection<V> {
             let filled = fill.result.await?;
             retry.wait_reason = WaitReason::default();
             if let Some(filled) = filled.filter(|filled| filled.version >= contents.version) {
-                break filled;
+                break filled.map(Value::Shared);
             }
         };
         // No answer may be ahead of what is published, which is what a release reports.

@@ -138,7 +138,9 @@ impl Batches {
             Some((count, cursor)) => (count, Some(cursor)),
             None => (self.signals.len(), None),
         };
-        let rest = self.signals.split_off(count);
+        // The next batch is likely as large, and growing to that would copy it twice over.
+        let mut rest = Vec::with_capacity(self.signals.len());
+        rest.extend(self.signals.drain(count..));
         self.bytes = rest.iter().filter_map(Signal::record).map(|record| record.bytes()).sum();
         self.is_open = commit.is_none();
         self.is_at_edge = false;

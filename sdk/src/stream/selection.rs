@@ -31,6 +31,7 @@ impl KeyValues {
 macro_rules! one_column {
     ($($type:ty),*) => {$(
         impl From<$type> for KeyValues {
+            #[inline]
             fn from(value: $type) -> Self {
                 Self(smallvec![value.to_compact_string()])
             }

@@ -1,7 +1,8 @@
 //! One row's change, and what can go wrong with it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
+use foldhash::{HashMap, HashMapExt};
 use watchd_sdk::sink::SinkError;
 use watchd_sdk::{Change, Event, Record, Signal, TableName, Version};
 

@@ -20,7 +20,7 @@ pub use self::indexes::TablePlan;
 use self::row_type::RowType;
 pub use self::row_type::Untyped;
 use self::table_data::{HeldRow, TableData};
-use super::{CacheWriter, Contents, Flow, Found, NewWriter};
+use super::{CacheWriter, Contents, Flow, Found, NewWriter, Value};
 use crate::{Error, KeyValues, Signal};
 
 /// A table's rows at one version, in key order. Cheap to clone, and never changes.
@@ -295,7 +295,7 @@ impl<S: Tables> CacheWriter<S> for RowWriter<S> {
 impl<S: Tables> Contents<S> for RowWriter<S> {
     fn lookup(&self, key: &Key) -> Result<Option<Found<S>>, Error> {
         let tables = self.tables.narrow(&key.0, &self.shared)?;
-        Ok(Some(Found { value: Arc::new(tables), since: None }))
+        Ok(Some(Found { value: Value::Owned(tables), since: None }))
     }
 }
 
