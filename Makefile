@@ -14,7 +14,7 @@ MYSQL_SEEDS ?= 2
 
 .PHONY: build dist promise test test-postgres $(SCENARIOS) test-planted test-no-faults
 .PHONY: bench test-ddl test-long test-chart test-kubernetes soak fuzz lint debug-build demo setup setup-clients
-.PHONY: sdks test-members test-planted-member test-packages install test-manual test-upgrade test-mysql
+.PHONY: sdks test-members test-planted-member test-packages install test-manual test-upgrade test-mysql test-hosts
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
 build: setup
@@ -61,6 +61,12 @@ $(SCENARIOS): test-%: $(HARNESS)
 	for seed in $$(seq $(SEEDS)); do \
 	  "$(BIN)/watchd-jepsen" run $* --seconds 25 --seed $$seed || exit; \
 	done
+
+# Each member on a host of its own, whose link loses LOSS percent of its packets. It needs root.
+test-hosts: $(HARNESS)
+	for scenario in handoff failover; do for seed in $$(seq $(SEEDS)); do \
+	  scripts/with-hosts $(or $(LOSS),1) "$(BIN)/watchd-jepsen" run $$scenario --seconds 25 --seed $$seed || exit; \
+	done; done
 
 # Random DDL for MINUTES, from SEED or a random one, on the PostgreSQL in WATCHD_PG_BIN if that is set.
 test-ddl: $(HARNESS)

@@ -8,6 +8,7 @@ mod command;
 mod connect;
 pub mod ddl;
 pub mod history;
+mod hosts;
 mod injector;
 mod kafka;
 pub mod mysql;

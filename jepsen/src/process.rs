@@ -6,7 +6,7 @@ use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, ExitStatus, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -15,6 +15,8 @@ use anyhow::Context;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+
+use crate::hosts;
 
 /// Below the ephemeral ports, so that no connection takes one while its server is down.
 const PORTS: Range<u32> = 16_000..32_000;
@@ -107,7 +109,7 @@ impl Process {
     pub fn start(&mut self) -> anyhow::Result<()> {
         if self.child.is_none() {
             let log = File::options().create(true).append(true).open(self.log_path())?;
-            let mut command = Command::new(&self.program);
+            let mut command = hosts::command(&self.program, &self.address);
             command.envs(&self.variables).args(&self.arguments);
             if self.listens {
                 command.args(["--listen", &self.address]);

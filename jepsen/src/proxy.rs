@@ -48,7 +48,7 @@ struct FlowState {
 
 impl Proxy {
     pub async fn to(target: &str) -> anyhow::Result<Self> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let listener = TcpListener::bind((crate::hosts::hub(), 0)).await?;
         let address = listener.local_addr()?.to_string();
         let flow_states = Arc::<[FlowState; 2]>::default();
         let (target, targets) = watch::channel(Some(target.to_owned()));

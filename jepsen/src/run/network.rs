@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::Proxy;
 use crate::proxy::{Flow, Impairment};
+use crate::{Proxy, hosts};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Party {
@@ -74,14 +74,29 @@ struct Link {
 }
 
 #[derive(Default)]
-pub struct Network(Vec<Link>);
+pub struct Network {
+    links: Vec<Link>,
+    /// No fault touches these.
+    exposed: Vec<Proxy>,
+}
 
 impl Network {
     /// Returns the address at which `from` reaches `to`, which listens at `target`.
     pub async fn join(&mut self, from: Party, to: Party, target: &str) -> anyhow::Result<String> {
         let proxy = Proxy::to(target).await?;
         let address = proxy.address.clone();
-        self.0.push(Link { from, to, proxy });
+        self.links.push(Link { from, to, proxy });
+        Ok(address)
+    }
+
+    /// Returns an address of `target` that every host can reach.
+    pub async fn expose(&mut self, target: &str) -> anyhow::Result<String> {
+        if !hosts::are_used() {
+            return Ok(target.to_owned());
+        }
+        let proxy = Proxy::to(target).await?;
+        let address = proxy.address.clone();
+        self.exposed.push(proxy);
         Ok(address)
     }
 
@@ -115,7 +130,7 @@ impl Network {
             Peers::Source => party == Party::Source,
             Peers::Feeds => matches!(party, Party::Node(_) | Party::Source),
         };
-        let flows = self.0.iter().flat_map(|Link { from, to, proxy }| {
+        let flows = self.links.iter().flat_map(|Link { from, to, proxy }| {
             [(*from, *to, proxy, Flow::ToTarget), (*to, *from, proxy, Flow::FromTarget)]
         });
         flows.filter_map(move |(sender, receiver, proxy, flow)| {

@@ -22,6 +22,7 @@ use super::stall::StallSwitch;
 use super::status::{Observer, Status};
 use crate::history::Stopwatch;
 use crate::history::damage::DamagedStart;
+use crate::hosts::{self, Addresses};
 use crate::injector::Setup;
 use crate::{DEADLINE, Nats, Process, free_address, name_of};
 
@@ -39,6 +40,7 @@ pub struct Testbed {
     pub credentials: Option<Credentials>,
     pub source: Source,
     pub network: Network,
+    pub addresses: Addresses,
     pub observer: Observer,
     pub stopwatch: Stopwatch,
     pub stall: Arc<StallSwitch>,
@@ -61,7 +63,9 @@ impl Testbed {
     ) -> anyhow::Result<Self> {
         let stopwatch = Stopwatch::start();
         let parties = (0..MEMBERS).map(Party::Coordinator).chain((0..MEMBERS).map(Party::Node));
-        let members: Vec<_> = parties.map(|party| (party, free_address())).collect();
+        let mut addresses = Addresses::default();
+        let members = parties.map(|party| Ok((party, addresses.take()?)));
+        let members = members.collect::<anyhow::Result<Vec<_>>>()?;
         let coordinators = Vec::from_iter(members[..MEMBERS].iter().map(|(_, at)| at.clone()));
         let peers = coordinators.join(",");
         let lease = format!("{LEASE:?}");
@@ -87,6 +91,8 @@ impl Testbed {
             if let Some(credentials) = &credentials {
                 arguments.extend(credentials.tls_flags());
                 arguments.push(format!("--tokens={}", credentials.tokens_file().display()));
+            } else if hosts::are_used() {
+                arguments.push("--allow-unauthenticated".into());
             }
             let mut process = Process::new(&program, root, &name, address, arguments);
             if let Some(credentials) = &credentials {
@@ -112,6 +118,7 @@ impl Testbed {
             credentials,
             source,
             network,
+            addresses,
             observer: Observer { client, coordinators },
             stopwatch,
             stall: Arc::default(),

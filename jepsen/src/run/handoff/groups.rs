@@ -16,7 +16,6 @@ use super::program::{self, Program};
 use super::reader::{Journal, Reader, Surroundings};
 use super::roster::{CACHES, members_of};
 use super::store::Store;
-use crate::free_address;
 use crate::history::Version;
 use crate::history::caches::{GroupLog, JournalEntry};
 use crate::run::network::Party;
@@ -62,7 +61,7 @@ impl Groups {
         let store = Arc::new(Store::new(&store_server.url()));
         store.create().await?;
         if contrast {
-            let session = Session::new(&bed.source.url_for_reads());
+            let session = Session::new(&bed.source.url_of(&bed.source.address_for_reads()));
             notified::create_triggers(&*session.client().await?).await?;
         }
         let journal = |group: &str| root.join(group).with_extension("reads");
@@ -96,6 +95,8 @@ impl Groups {
                 readers.spawn(async move { reader.run(1).await });
             }
         }
+        let reads_at = bed.network.expose(&bed.source.address_for_reads()).await?;
+        let store_at = bed.network.expose(&store_server.address()).await?;
         for (name, kind) in CACHES {
             if !members_of(kind.group(), bed.programs.len()).contains(&name) {
                 continue;
@@ -105,10 +106,10 @@ impl Groups {
                 name: name.into(),
                 kind: kind.on(bed.source.kind),
                 endpoints: bed.endpoints(),
-                postgres: bed.source.url_for_reads(),
+                postgres: bed.source.url_of(&reads_at),
                 notifications: (contrast && kind != Kind::Rows).then_some(notifications),
-                store: store_server.url(),
-                listen: free_address(),
+                store: store_server.url().replace(&store_server.address(), &store_at),
+                listen: bed.addresses.take()?,
                 journal: journal(kind.group()),
                 tenants_journal: (bed.source.has_tenants && kind == Kind::Rows)
                     .then(|| journal(TENANTS)),

@@ -156,10 +156,10 @@ impl Source {
         SourceSession::new(self.kind, &self.url_of(&address))
     }
 
-    pub fn url_for_reads(&self) -> String {
+    pub fn address_for_reads(&self) -> String {
         match &self.servers {
-            Servers::One(server) => self.url_of(&server.address()),
-            Servers::Pair(pair) => self.url_of(&pair.reads.address),
+            Servers::One(server) => server.address(),
+            Servers::Pair(pair) => pair.reads.address.clone(),
         }
     }
 
