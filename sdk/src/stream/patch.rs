@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use watchd_proto::{Cell, Malformed, Row, Version, pb};
 
-use super::signal::{Cause, Event, Record, Table};
+use super::signal::{Cause, Event, Table};
 
 /// Columns were dropped, renamed or added. For every row that you hold: drop, rename all at once,
 /// and add. A [`Signal::Schema`](crate::Signal::Schema) follows.
@@ -73,12 +73,6 @@ impl Alter {
     /// A row from before the alter, as it is after.
     pub fn apply(&self, row: &Row) -> Row {
         row.altered(self.table.schema().clone(), &self.origins)
-    }
-
-    /// The same for a row with its key.
-    #[doc(hidden)]
-    pub fn apply_to_record(&self, record: &Record) -> Result<Record, Malformed> {
-        Record::of(&self.table, record.encoded_key(), &self.apply(&record.row))
     }
 
     #[doc(hidden)]
