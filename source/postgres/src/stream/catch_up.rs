@@ -8,6 +8,7 @@
 //! The calls are made on the connection that was streaming, and the next stream must be of the same
 //! server. Both begin exactly at a position between commits, and fail if the slot has been moved past that.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use tokio_postgres::Client;
@@ -67,10 +68,12 @@ impl Outlook {
         self.backlog_bytes(position) >= BACKLOG_BYTES_MIN.max(reread) && reread <= REREAD_BYTES_MAX
     }
 
-    fn chunk_end(&self, position: Lsn) -> Option<Lsn> {
+    /// `expansion` is how many times as large as their log the last chunk's messages were. Values that
+    /// are stored compressed are sent whole.
+    fn chunk_end(&self, position: Lsn, expansion: u64) -> Option<Lsn> {
         let reread = self.reread_bytes(position);
         // Doubling keeps all the rereading of a burst to about one more pass over it.
-        let bytes = reread.clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
+        let bytes = reread.min(CHUNK_BYTES_MAX / expansion.max(1)).max(CHUNK_BYTES_MIN);
         let goes_on = self.backlog_bytes(position) > REST_BYTES_MAX && reread <= REREAD_BYTES_MAX;
         goes_on.then(|| self.end.min(Lsn(position.0 + bytes)))
     }
@@ -101,6 +104,8 @@ pub enum Reading {
 
 pub struct Chunk {
     sender: WalSender,
+    /// How much of the log it covers. Never zero.
+    log_bytes: u64,
     /// How far the slot itself has been moved.
     advanced: Lsn,
 }
@@ -153,7 +158,7 @@ impl SlotReader {
         };
         let lsn = |index| row.get::<_, Option<&str>>(index).unwrap_or_default().parse();
         let outlook = Outlook { end: lsn(0)?, restart: lsn(1)? };
-        let end = outlook.chunk_end(position).filter(|_| outlook.is_worth_beginning(position));
+        let end = outlook.chunk_end(position, 1).filter(|_| outlook.is_worth_beginning(position));
         let Some(end) = end else { return Ok(Reading::Stream(stream)) };
         let mib = outlook.backlog_bytes(position) >> 20;
         tracing::info!("the reader is {mib} MiB behind, and catches up through a copy of its slot");
@@ -168,13 +173,13 @@ impl SlotReader {
         replication
             .query(&format!("SELECT pg_replication_slot_advance({copy}, '{position}')"))
             .await?;
-        self.read_chunk(replication, end, lsn(2)?).await
+        self.read_chunk(replication, position..end, lsn(2)?).await
     }
 
     async fn read_chunk(
         &self,
         replication: Replication,
-        end: Lsn,
+        Range { start, end }: Range<Lsn>,
         advanced: Lsn,
     ) -> Result<Reading, PostgresError> {
         let sql = format!(
@@ -186,13 +191,14 @@ impl SlotReader {
             Replication::ascii_literal(&quote_ident(&self.publication))
         );
         let (receiver, sender) = replication.copy_changes(&sql).await?;
-        Ok(Reading::Chunk(receiver, Chunk { sender, advanced }))
+        Ok(Reading::Chunk(receiver, Chunk { sender, log_bytes: end.0 - start.0, advanced }))
     }
 
     /// After a whole chunk: asks for the next, if one is due. Also gives how far that one reached, if known.
     pub async fn go_on(
         &self,
         (receiver, chunk): (WalReceiver, Chunk),
+        received_bytes: u64,
     ) -> Result<(Reading, Option<Lsn>), PostgresError> {
         let mut replication = Replication::rejoin(receiver, chunk.sender).await?;
         let rows = replication.query(&outlook_sql(&self.copy_name())).await?;
@@ -201,7 +207,8 @@ impl SlotReader {
         }
         let lsn = |index| Replication::field(&rows, index)?.parse();
         let reached = lsn(2)?;
-        let Some(end) = (Outlook { end: lsn(0)?, restart: lsn(1)? }).chunk_end(reached) else {
+        let outlook = Outlook { end: lsn(0)?, restart: lsn(1)? };
+        let Some(end) = outlook.chunk_end(reached, received_bytes / chunk.log_bytes) else {
             return Ok((Reading::Nothing(replication), Some(reached)));
         };
         let mut advanced = chunk.advanced;
@@ -213,7 +220,7 @@ impl SlotReader {
                 .await?;
             advanced = acknowledged;
         }
-        Ok((self.read_chunk(replication, end, advanced).await?, Some(reached)))
+        Ok((self.read_chunk(replication, reached..end, advanced).await?, Some(reached)))
     }
 
     /// In the middle of a chunk that has been read through `position`.
@@ -254,7 +261,7 @@ mod tests {
     fn plan(reread: u64, backlog: u64) -> (bool, Option<u64>) {
         let position = Lsn(reread * MIB);
         let outlook = Outlook { end: Lsn((reread + backlog) * MIB), restart: Lsn(0) };
-        let chunk = outlook.chunk_end(position).map(|end| (end.0 - position.0) / MIB);
+        let chunk = outlook.chunk_end(position, 1).map(|end| (end.0 - position.0) / MIB);
         (outlook.is_worth_beginning(position), chunk)
     }
 
@@ -267,5 +274,14 @@ mod tests {
         assert_eq!(plan(200, 100), (false, Some(100)));
         assert_eq!(plan(1000, 9000), (true, Some(128)));
         assert_eq!(plan(2000, 9000), (false, None));
+    }
+
+    #[test]
+    fn chunks_stay_small_while_their_messages_are_much_larger_than_their_log() {
+        let position = Lsn(500 * MIB);
+        let outlook = Outlook { end: Lsn(9000 * MIB), restart: Lsn(0) };
+        let mib =
+            |expansion| (outlook.chunk_end(position, expansion).unwrap().0 - position.0) / MIB;
+        assert_eq!([0, 1, 4, 100].map(mib), [128, 128, 32, 16]);
     }
 }

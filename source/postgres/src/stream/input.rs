@@ -36,8 +36,10 @@ pub struct Input {
     look_at: Instant,
     /// Empty while it streams.
     ahead: ReadAhead,
-    /// The server has gathered this chunk, and is sending it.
-    is_receiving: bool,
+    /// Of this chunk's messages. Zero while the server gathers it.
+    received_bytes: u64,
+    /// It is kept here, so that a wait which is cancelled does not begin anew.
+    receive_until: Option<Instant>,
     /// The rest of this chunk is passed over.
     has_given_up: bool,
 }
@@ -50,7 +52,8 @@ impl Input {
             fallback,
             look_at: Instant::now(),
             ahead: ReadAhead::default(),
-            is_receiving: false,
+            received_bytes: 0,
+            receive_until: None,
             has_given_up: false,
         }
     }
@@ -76,7 +79,7 @@ impl Input {
         let State::Reading(reading) = std::mem::replace(&mut self.state, State::Failed) else {
             unreachable!("a switch ends before the next begins")
         };
-        self.is_receiving = false;
+        let received_bytes = std::mem::take(&mut self.received_bytes);
         let reader = self.reader.clone();
         let has_given_up = std::mem::take(&mut self.has_given_up);
         let switched = async move {
@@ -85,7 +88,7 @@ impl Input {
                 Reading::Chunk(rows, chunk) if has_given_up => {
                     Ok((reader.give_up((rows, chunk), position).await?, None))
                 }
-                Reading::Chunk(rows, chunk) => reader.go_on((rows, chunk)).await,
+                Reading::Chunk(rows, chunk) => reader.go_on((rows, chunk), received_bytes).await,
                 Reading::Nothing(replication) => {
                     Ok((reader.resume(replication, position).await?, None))
                 }
@@ -101,16 +104,17 @@ impl Input {
         if self.ahead.is_empty() {
             return self.advance(position).await;
         }
-        let deadline = Instant::now() + RECEIVE_TIME_MAX;
+        let deadline = *self.receive_until.get_or_insert_with(|| Instant::now() + RECEIVE_TIME_MAX);
         // The stream must begin after all that is here, so it waits until that has been taken.
         while self.ahead.has_room() && !self.is_stream_next() {
-            let advanced = match self.is_receiving {
+            let advanced = match self.received_bytes > 0 {
                 true => timeout_at(deadline, self.advance(position)).await.ok(),
                 false => self.advance(position).now_or_never(),
             };
             let Some(advanced) = advanced else { break };
             advanced?;
         }
+        self.receive_until = None;
         Ok(0)
     }
 
@@ -130,13 +134,15 @@ impl Input {
             State::Reading(Reading::Chunk(rows, _)) => {
                 let bytes = rows.fill().await?;
                 while let Some(message) = rows.next()? {
-                    // The next call would send this transaction again from its start.
-                    if matches!(&message, Wal::Data(data) if data.first() == Some(&STREAM_START)) {
-                        self.has_given_up = true;
-                        self.look_at = Instant::now() + GIVE_UP_PAUSE;
-                        break;
+                    if let Wal::Data(data) = &message {
+                        // The next call would send this transaction again from its start.
+                        if data.first() == Some(&STREAM_START) {
+                            self.has_given_up = true;
+                            self.look_at = Instant::now() + GIVE_UP_PAUSE;
+                            break;
+                        }
+                        self.received_bytes += data.len() as u64;
                     }
-                    self.is_receiving = true;
                     self.ahead.push(message);
                 }
                 Ok(bytes)
