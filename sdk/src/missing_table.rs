@@ -25,26 +25,31 @@ pub fn missing_table_error(topology: &Topology, table: TableName) -> AttemptErro
             count if count > NAMES_SHOWN => names.push(format!("and {} more", count - NAMES_SHOWN)),
             _ => {}
         }
-        let is_alike = |other: &&TableName| {
-            strsim::osa_distance(&other.to_string().to_lowercase(), &table.to_string().to_lowercase()) <= 1
-        };
-        let hint = topology.tables.keys().find(is_alike).map(|alike| format!(" Did you mean {alike}?"));
-        let hint = hint.unwrap_or_default();
+        let hint = hint(topology, &table);
         if topology.source_kind() == Some(SourceKind::Other) {
             return format!(
-                "it is not among the tables that are served: {}.{hint} Check the name, which needs its \
-                 database, the nodes' --tables, and that watchd's user may read it",
+                "it is not among the tables that are served: {}. {hint} A name needs its \
+                 database. Also check the nodes' --tables, and that watchd's user may read it",
                 names.join(", ")
             );
         }
         format!(
-            "it is not in publication {publication}, which has {}.{hint} Check the name. \
+            "it is not in publication {publication}, which has {}. {hint} \
              If the table used to be published, DROP COLUMN ... CASCADE may have taken it out. \
-             To publish it, fill in the two lists below, or leave them out to serve every column and row. Then run: \
+             To publish it, replace columns_to_serve and rows_to_serve, or leave those parts out to serve \
+             every column and row, and run: \
              ALTER PUBLICATION {publication} ADD TABLE ONLY {} (columns_to_serve) WHERE (rows_to_serve)",
             names.join(", "),
             table.quoted(),
         )
     });
     Error::Table { table, problem }.into()
+}
+
+fn hint(topology: &Topology, table: &TableName) -> String {
+    let folded = |name: &TableName| name.to_string().to_lowercase();
+    let wanted = folded(table);
+    let is_alike = |other: &&TableName| strsim::osa_distance(&folded(other), &wanted) <= 1;
+    let alike = topology.tables.keys().find(is_alike);
+    alike.map_or("Check the name.".into(), |alike| format!("Did you mean {alike}?"))
 }

@@ -18,7 +18,7 @@ async fn a_sync_and_a_watch_wait_for_a_refused_table_and_go_on() {
 
     // A name that the cluster has never known is a mistake, and not worth waiting for.
     let misspelt = format!("sync a bb {}", into(&cluster, "misspelt.db"));
-    refused(&cluster, &misspelt, &["public.bb", "Did you mean", "Check the name"]).await;
+    refused(&cluster, &misspelt, &["public.bb", "Did you mean public.b?"]).await;
     assert!(failed(&mut start(&cluster, "misspelt", "watch a bb")).await.contains("public.bb"));
 
     sql("ALTER TABLE b DROP CONSTRAINT b_pkey").await;
