@@ -60,3 +60,12 @@ pub fn digest(text: &str) -> String {
     use sha2::Digest;
     hex::encode(&sha2::Sha256::digest(text)[..8])
 }
+
+/// Checks that a sample of stored JSON is read as a `T`, and that all of it is written back.
+#[cfg(test)]
+fn assert_reads_sample<T: DeserializeOwned + serde::Serialize>(name: &str) {
+    let path = format!("{}/../compatibility/states-1/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    let stored = std::fs::read_to_string(path).expect("the sample is there");
+    let read: T = serde_json::from_str(&stored).expect("the sample is read");
+    assert_eq!(serde_json::to_string(&read).expect("it is written"), stored.trim());
+}

@@ -300,3 +300,13 @@ impl Task for Ingest {
         Ok(self.goal.insert(goal).iter().map(lacking).sum())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_sample_is_read_whole() {
+        crate::assert_reads_sample::<State>("ingest");
+    }
+}

@@ -124,3 +124,14 @@ pub fn expiry(variables: &Variables, needed: Option<i64>) -> Option<pb::LogExpir
         needed_seconds,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_sample_is_read_whole() {
+        let stored = include_bytes!("../../../compatibility/states-1/mysql-token.json");
+        assert_eq!(Token::decode(stored).unwrap().encode(), stored.trim_ascii());
+    }
+}

@@ -10,15 +10,11 @@ use watchd_postgres::scratch::ScratchPostgres;
 use crate::sinks::{catch_up, database, refused, sqlite};
 use crate::support::{WATCHD, assert_refused, in_repository, select, shipped};
 
-const SAMPLE: &str = "compatibility/format-1";
+#[derive(Clone, Copy)]
+struct Sample(&'static str);
 
-fn sample(name: &str) -> String {
-    shipped(&format!("{SAMPLE}/{name}"))
-}
-
-fn sample_lines(name: &str) -> Vec<Value> {
-    sample(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
+const FORMAT_1: Sample = Sample("compatibility/format-1");
+const FORMAT_2: Sample = Sample("compatibility/format-2");
 
 /// By their paths below `dir`.
 fn files_in(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
@@ -34,26 +30,36 @@ fn files_in(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     files
 }
 
-fn restore(name: &str, dir: &Path) {
-    _ = std::fs::remove_dir_all(dir);
-    for (path, bytes) in files_in(&in_repository(SAMPLE).join(name)) {
-        std::fs::create_dir_all(dir.join(&path).parent().unwrap()).unwrap();
-        std::fs::write(dir.join(path), bytes).unwrap();
+impl Sample {
+    fn text(self, name: &str) -> String {
+        shipped(&format!("{}/{name}", self.0))
     }
-}
 
-/// On the sample's directories, with the source down, so that whatever it serves comes from them.
-async fn sample_cluster() -> Cluster {
-    let mut postgres = ScratchPostgres::start(&[]).await.unwrap();
-    postgres.stop().await.unwrap();
-    let layout =
-        Layout { nodes: 1, node_flags: &["--retention-max-age", "1000y"], ..Layout::default() };
-    let mut cluster = Cluster::start(Path::new(WATCHD), postgres, layout).unwrap();
-    cluster.kill_members();
-    restore("coordinator", &cluster.coordinators[0].data_dir);
-    restore("node", &cluster.nodes[0].data_dir);
-    cluster.start_members().unwrap();
-    cluster
+    fn lines(self, name: &str) -> Vec<Value> {
+        self.text(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    fn restore(self, name: &str, dir: &Path) {
+        _ = std::fs::remove_dir_all(dir);
+        for (path, bytes) in files_in(&in_repository(self.0).join(name)) {
+            std::fs::create_dir_all(dir.join(&path).parent().unwrap()).unwrap();
+            std::fs::write(dir.join(path), bytes).unwrap();
+        }
+    }
+
+    /// On its directories, with the source down, so that whatever is served comes from them.
+    async fn cluster(self) -> Cluster {
+        let mut postgres = ScratchPostgres::start(&[]).await.unwrap();
+        postgres.stop().await.unwrap();
+        let node_flags = &["--retention-max-age", "1000y"];
+        let layout = Layout { nodes: 1, node_flags, ..Layout::default() };
+        let mut cluster = Cluster::start(Path::new(WATCHD), postgres, layout).unwrap();
+        cluster.kill_members();
+        self.restore("coordinator", &cluster.coordinators[0].data_dir);
+        self.restore("node", &cluster.nodes[0].data_dir);
+        cluster.start_members().unwrap();
+        cluster
+    }
 }
 
 fn changes(lines: Vec<Value>) -> Vec<Value> {
@@ -62,17 +68,44 @@ fn changes(lines: Vec<Value>) -> Vec<Value> {
 }
 
 #[tokio::test]
-async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
-    let mut cluster = sample_cluster().await;
-    let cursor = sample("cursor");
-    let expected = sample_lines("changes.jsonl");
+async fn a_cluster_and_its_sinks_go_on_from_format_1() {
+    go_on_from(FORMAT_1).await;
+}
+
+#[tokio::test]
+async fn a_cluster_and_its_sinks_go_on_from_format_2() {
+    go_on_from(FORMAT_2).await;
+}
+
+#[tokio::test]
+async fn format_2_keeps_its_index_and_the_cursor_of_a_filter() {
+    let cluster = FORMAT_2.cluster().await;
+    let cursor = FORMAT_2.text("filtered-cursor");
+    let all = FORMAT_2.lines("changes.jsonl");
+    let last = all.last().unwrap()["version"].as_str().unwrap();
+    let watch = ["watch", "t", "--where", "size=small", "--after", cursor.trim(), "--until", last];
+    let resumed = cluster.lines(&watch).await.unwrap();
+    assert_eq!(changes(resumed), FORMAT_2.lines("filtered-changes.jsonl"));
+
+    let node = &cluster.nodes[0].address;
+    let mut curl = tokio::process::Command::new("curl");
+    curl.args(["--silent", "--include", "--noproxy", "*"]);
+    curl.arg(format!("http://{node}/v1/scan?table=t&where=size=large&fresh=any"));
+    let answer = String::from_utf8(curl.output().await.unwrap().stdout).unwrap();
+    assert!(answer.contains(r#""name":"new""#) && !answer.contains("missing-index"), "{answer}");
+}
+
+async fn go_on_from(sample: Sample) {
+    let mut cluster = sample.cluster().await;
+    let cursor = sample.text("cursor");
+    let expected = sample.lines("changes.jsonl");
     let last = expected.last().unwrap()["version"].as_str().unwrap();
 
     let resumed = cluster.lines(&["watch", "t", "--after", cursor.trim(), "--until", last]).await;
     assert_eq!(changes(resumed.unwrap()), expected);
     let snapshot = cluster.lines(&["watch", "t", "--text", "--until", last]).await.unwrap();
     let rows = snapshot.iter().filter(|line| line["type"] == "row").map(|line| line["row"].clone());
-    assert_eq!(Vec::from_iter(rows), sample_lines("rows.jsonl"));
+    assert_eq!(Vec::from_iter(rows), sample.lines("rows.jsonl"));
 
     // Another server, and so another history.
     cluster.postgres.resume().await.unwrap();
@@ -84,9 +117,12 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
     cluster.sql(schema).await.unwrap();
 
     let file = cluster.root().join("sinks.db");
-    rusqlite::Connection::open(&file).unwrap().execute_batch(&sample("sinks.sqlite.sql")).unwrap();
+    rusqlite::Connection::open(&file)
+        .unwrap()
+        .execute_batch(&sample.text("sinks.sqlite.sql"))
+        .unwrap();
     let (url, target) = database(&cluster, "target", "").await;
-    target.batch_execute(&sample("sinks.postgres.sql")).await.unwrap();
+    target.batch_execute(&sample.text("sinks.postgres.sql")).await.unwrap();
     // A dump keeps no oid, by which sync knows that a table is still the one that it filled.
     target.batch_execute("UPDATE watchd_tables SET identity = 't'::regclass::oid").await.unwrap();
     let names = async || {
@@ -104,7 +140,7 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
         assert_eq!(changes(replayed.unwrap()), expected);
         cluster.succeed(&["replay", "--archive", url, "--into", url]).await.unwrap();
     }
-    let stored = sample_lines("rows.jsonl").into_iter().map(|row| row["name"].clone());
+    let stored = sample.lines("rows.jsonl").into_iter().map(|row| row["name"].clone());
     assert_eq!(Vec::from_iter(stored), names().await);
 
     let has_new_rows = async || cluster.lines(&["get", "t", r#"[99, "later"]"#]).await.ok()?.pop();
@@ -120,7 +156,7 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
     );
 
     let newer = cluster.root().join("newer.db");
-    let script = sample("sinks.sqlite.sql") + "UPDATE watchd_sinks SET format = 2";
+    let script = sample.text("sinks.sqlite.sql") + "UPDATE watchd_sinks SET format = 2";
     rusqlite::Connection::open(&newer).unwrap().execute_batch(&script).unwrap();
     let before = std::fs::read(&newer).unwrap();
     for command in ["sync t --until now --into", "archive t --until now --into", "replay --archive"]
@@ -132,7 +168,7 @@ async fn a_cluster_and_its_sinks_go_on_from_the_sample() {
 
     // A relay that had lost its cursor would start afresh, and see no gap.
     let nats = Nats::start().await.unwrap();
-    let value = sample("relay.nats.json");
+    let value = sample.text("relay.nats.json");
     let bucket = json!({"name": "KV_watchd_cursors", "subjects": ["$KV.watchd_cursors.>"]});
     nats.call("STREAM.CREATE.KV_watchd_cursors", bucket).await.unwrap();
     nats.client.request("$KV.watchd_cursors.relay-outbox", value.clone().into()).await.unwrap();
@@ -153,7 +189,7 @@ async fn a_directory_of_a_newer_format_or_another_role_is_refused_untouched() {
         (node, "node", "", ["not watchd's", "empty directory"]),
     ] {
         let dir = tempfile::TempDir::new().unwrap();
-        restore(name, dir.path());
+        FORMAT_1.restore(name, dir.path());
         std::fs::write(dir.path().join("format"), stamp).unwrap();
         // This would otherwise have a node throw its store away.
         std::fs::write(dir.path().join("damaged"), "").unwrap();
@@ -169,7 +205,7 @@ async fn a_directory_of_a_newer_format_or_another_role_is_refused_untouched() {
 
 #[tokio::test]
 async fn a_caller_that_shares_no_protocol_is_told_who_must_upgrade() {
-    let cluster = sample_cluster().await;
+    let cluster = FORMAT_1.cluster().await;
     for member in [&cluster.nodes[0], &cluster.coordinators[0]] {
         eventually("it listens", async || member.http_status("/healthz").await).await.unwrap();
         for (spoken, status, words) in

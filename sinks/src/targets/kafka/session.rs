@@ -362,6 +362,11 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_stored_sample_is_read_whole() {
+        crate::assert_reads_sample::<Stored>("kafka-cursor");
+    }
+
+    #[test]
     fn no_two_sinks_share_a_topic() {
         let long = "x".repeat(300);
         let names = ["a_b", "a.b", "a b", "aéb", &long, &long[1..]].map(encoded);

@@ -106,3 +106,13 @@ impl State {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_sample_is_read_whole() {
+        crate::assert_reads_sample::<BTreeMap<String, TableState>>("redis-tables");
+    }
+}

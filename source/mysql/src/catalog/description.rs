@@ -148,3 +148,14 @@ impl TableDescription for Description {
         downcast::<Self>(earlier).later_slots(slots, &self.columns, self.next_number)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_sample_is_read_whole() {
+        let stored = include_bytes!("../../../../compatibility/states-1/mysql-description.json");
+        assert_eq!(Description::decode(stored).unwrap().fingerprint(), stored.trim_ascii());
+    }
+}

@@ -104,3 +104,13 @@ impl Shape {
             && self.columns.iter().zip(&other.columns).all(|(ours, its)| ours == its)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_sample_is_read_whole() {
+        crate::assert_reads_sample::<State>("kafka-sync");
+    }
+}
