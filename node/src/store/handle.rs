@@ -14,9 +14,9 @@ use super::db::{Db, IDENTITY, Identity, StoreError, WITNESSED, decode};
 use super::frontier::{Frontier, Preview, Update};
 use super::ingest::{RowIngest, remove_unfinished};
 use super::log_pins::LogPins;
-use super::pinned::SharedSnapshot;
 use super::replica::{Load, Replica};
 use super::replica_set::ReplicaIndex;
+use super::snapshot_cache::SnapshotCache;
 use super::writer::{Assignment, Writer};
 
 pub struct Store {
@@ -24,7 +24,7 @@ pub struct Store {
     pub(super) writer: Mutex<Writer>,
     frontier: watch::Sender<Arc<Frontier>>,
     replicas: watch::Sender<Arc<ReplicaIndex>>,
-    pub(super) shared_snapshot: Mutex<Option<Arc<SharedSnapshot>>>,
+    pub(super) snapshot_cache: SnapshotCache,
     pub(super) preview: Mutex<Option<Arc<Preview>>>,
     pub(super) wanted_indexes: Mutex<BTreeMap<TableId, Vec<String>>>,
     pub log_pins: LogPins,
@@ -41,7 +41,7 @@ impl Store {
             db,
             frontier: watch::Sender::default(),
             replicas: watch::Sender::default(),
-            shared_snapshot: Mutex::default(),
+            snapshot_cache: SnapshotCache::default(),
             preview: Mutex::default(),
             wanted_indexes: Mutex::default(),
             log_pins: LogPins::default(),
@@ -163,8 +163,7 @@ impl Store {
     ) -> Result<T, StoreError> {
         let mut writer = self.writer.lock();
         let result = change(&mut writer)?;
-        // It would keep old rows from being compacted away.
-        self.shared_snapshot.lock().take();
+        self.snapshot_cache.clear();
         if let Some(replicas) = writer.replicas.take_unpublished() {
             self.replicas.send_replace(replicas);
         }

@@ -29,6 +29,7 @@ mod replica;
 mod replica_set;
 mod retention;
 mod rollback;
+mod snapshot_cache;
 #[cfg(test)]
 mod tests;
 mod value_watches;

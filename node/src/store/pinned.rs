@@ -9,12 +9,11 @@ use watchd_proto::{
     Position, Selector, Shape, Value, Version, pb,
 };
 
-use super::db::{
-    DbSnapshot, Family, META, Meta, REPLICAS, ReplicaMeta, StoreError, decode, meta_key,
-};
+use super::db::{DbSnapshot, Family, REPLICAS, ReplicaMeta, StoreError, decode, meta_key};
 use super::frozen::FrozenRows;
 use super::handle::Store;
 use super::replica::{Piece, Replica};
+use super::snapshot_cache::CachedSnapshot;
 
 pub(super) const PREFIX_BYTES: usize = size_of::<u64>();
 /// Small, because a client that stops reading leaves two of these in our memory.
@@ -32,14 +31,6 @@ pub struct Pinned<'a> {
     pub lsn: Lsn,
 }
 
-/// The store between two writes. All reads of that time share it.
-pub(super) struct SharedSnapshot {
-    /// From just before the snapshot, so that it can only be too old to match.
-    revision: [u64; 2],
-    snapshot: Arc<DbSnapshot>,
-    meta: Meta,
-}
-
 pub struct Sample {
     /// Evenly spaced: at least as many as were wanted if there are enough, and at most twice that.
     pub keys: Vec<Key>,
@@ -51,23 +42,9 @@ pub struct Sample {
 }
 
 impl Store {
-    fn current_snapshot(&self) -> Result<Arc<SharedSnapshot>, StoreError> {
-        let revision = self.db.revision();
-        if let Some(shared) =
-            self.shared_snapshot.lock().clone().filter(|it| it.revision == revision)
-        {
-            return Ok(shared);
-        }
-        let snapshot = DbSnapshot::of(&self.db);
-        let meta = decode(snapshot.borrow_dependent().get(META)?)?.unwrap_or_default();
-        let shared = Arc::new(SharedSnapshot { revision, snapshot, meta });
-        *self.shared_snapshot.lock() = Some(shared.clone());
-        Ok(shared)
-    }
-
     /// Pins pieces of one table. `None` inside a transaction, or if one has been given up.
     pub fn pin(&self, pieces: &[Piece]) -> Result<Option<Pinned<'_>>, StoreError> {
-        let SharedSnapshot { snapshot, meta, .. } = &*self.current_snapshot()?;
+        let CachedSnapshot { snapshot, meta, .. } = &*self.snapshot_cache.get(&self.db)?;
         let reach =
             pieces.first().map_or(meta.main_reach(), |it| meta.reach(it.replica.span.table));
         let usable =
