@@ -93,7 +93,9 @@ async fn the_dashboard_shows_ranges_move_and_never_passes_for_live_when_it_is_no
     assert_eq!(browser.evaluate("document.images.length").await, 0);
     browser.screenshot("dashboard-healthy").await;
 
-    assert_has(&browser.text("#groups").await, &["authz", "ready · lag ", "1 member"]);
+    // The lag is known only once the member has renewed its lease, with a report.
+    browser.await_text("#groups", |text| text.contains("ready · lag ")).await;
+    assert_has(&browser.text("#groups").await, &["authz", "1 member"]);
 
     for typed in [format!("public.{MARKUP}"), format!("“{MARKUP}”"), "\"GRANT".into()] {
         filter_by(&mut browser, &typed).await;
@@ -167,7 +169,7 @@ async fn the_dashboard_shows_ranges_move_and_never_passes_for_live_when_it_is_no
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "slow: make test-long"]
+#[ignore = "long: make test-long"]
 async fn each_of_a_thousand_ranges_is_on_the_screen_and_in_reach_of_the_keyboard() {
     let empty = "CREATE TABLE t (id int PRIMARY KEY); CREATE PUBLICATION watchd FOR TABLE t";
     // Empty ranges merge again once they have rested.
@@ -191,7 +193,7 @@ async fn each_of_a_thousand_ranges_is_on_the_screen_and_in_reach_of_the_keyboard
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "slow: make test-long"]
+#[ignore = "long: make test-long"]
 async fn among_three_hundred_tables_trouble_comes_first_and_all_is_in_reach() {
     let setup = "DO $$ BEGIN FOR n IN 1..300 LOOP
           EXECUTE format('CREATE TABLE t%s (id int %s)', n, CASE WHEN n <= 290 THEN 'PRIMARY KEY' END);
