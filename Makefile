@@ -13,7 +13,7 @@ MYSQL_SCENARIOS ?= failover handoff sink relay promotion history schema
 MYSQL_SEEDS ?= 2
 
 .PHONY: build dist promise test test-postgres $(SCENARIOS) test-planted test-no-faults
-.PHONY: bench test-ddl test-long test-chart test-kubernetes soak fuzz lint debug-build demo setup setup-clients
+.PHONY: bench test-ddl test-long test-chart test-kubernetes soak fuzz lint lint-rust debug-build demo setup setup-clients
 .PHONY: sdks test-members test-planted-member test-packages install test-manual test-upgrade test-mysql test-hosts
 
 # Apart, so that no feature that the harness turns on can reach `watchd`.
@@ -123,9 +123,11 @@ soak: $(HARNESS)
 fuzz:
 	scripts/fuzz $(or $(MINUTES),10) $(TARGETS)
 
-lint: setup
+lint-rust: setup
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+
+lint: lint-rust
 	shellcheck --external-sources scripts/* .ci/run
 	scripts/client-tools scripts/lint-clients
 	deploy/test/lint

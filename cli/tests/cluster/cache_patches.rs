@@ -163,6 +163,7 @@ async fn they_stay_warm_through_alters_repairs_and_a_new_history() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn they_answer_while_a_repair_waits_and_outlive_their_table() {
     let cluster = cluster_with(STOCK).await;
     let caches = Caches::start(&cluster).await;

@@ -295,6 +295,7 @@ async fn barriers_do_not_wait_for_a_live_node_that_never_joins_the_feed() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_reader_that_cannot_stream_drops_its_slot_past_the_wal_budget() {
     let layout = Layout { nodes: 1, node_flags: &["--wal-budget", "1MiB"], ..Layout::default() };
     let role = "CREATE ROLE watcher LOGIN REPLICATION; GRANT SELECT ON t TO watcher";

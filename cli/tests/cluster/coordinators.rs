@@ -173,6 +173,7 @@ async fn leases_outlast_a_leader_that_is_terminated_or_killed() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn five_coordinators_lose_two_and_shrink_to_three() {
     let mut cluster = cluster_of(5).await;
     let mut consumers = Consumers::of(&cluster).await;
@@ -226,6 +227,7 @@ async fn one_coordinator_grows_to_three_and_each_loses_its_disk_in_turn() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn every_coordinator_is_replaced_under_an_open_watch() {
     let mut cluster = cluster_of(3).await;
     let mut consumers = Consumers::of(&cluster).await;

@@ -114,6 +114,7 @@ fn upgrade(old: &ScratchPostgres) -> (PathBuf, PathBuf) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_detached_cluster_stays_away_says_so_and_comes_back_after_pg_upgrade() {
     let postgres = postgres_with(&[("log_connections", "on"), ("fsync", "off")], TABLE_T).await;
     let url = postgres.url();

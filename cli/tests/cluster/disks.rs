@@ -82,6 +82,7 @@ async fn assert_is_new_cluster(cluster: &Cluster, consumer: &mut Consumer, issue
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_lone_coordinator_that_has_forgotten_something_stops_and_no_epoch_recurs() {
     let mut cluster = cluster_of(1).await;
     let mut consumer = Consumer::of_t(&cluster).await;

@@ -59,6 +59,7 @@ async fn printed(cluster: &Cluster, arguments: &[&str]) -> String {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_cold_start_and_the_loss_of_half_the_members_overfill_nobody() {
     const CAPACITY: u64 = 740_000;
     let cluster = cluster_with(

@@ -242,6 +242,7 @@ async fn the_walsender_stops(cluster: &Cluster) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn dead_nodes_stay_down_until_they_are_forgotten_and_drained_ones_look_drained() {
     let layout = Layout { coordinator_flags: &["--replace-after", "1s"], ..Layout::default() };
     let mut cluster = settled(postgres_with(&[], TABLE_T).await, layout).await;

@@ -139,6 +139,7 @@ async fn every_client_resumes(tables: usize) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn every_client_resumes_many_tables_with_long_names() {
     every_client_resumes(130).await;
 }

@@ -339,7 +339,7 @@ async fn a_reader_that_is_cut_off_from_the_source_is_replaced() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "slow: make test-long"]
+#[ignore = "long: make test-long"]
 async fn hundreds_of_splits_and_merges_in_a_row_leave_the_nodes_fed() {
     let layout =
         Layout { nodes: 2, coordinator_flags: &["--range-rest", "20s"], ..Layout::default() };

@@ -41,6 +41,7 @@ async fn resume_ahead_of_the_cluster(is_restored: bool, later_writes: usize) -> 
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_restore_is_noticed_while_the_source_is_behind_the_cursor() {
     assert_eq!(resume_ahead_of_the_cluster(true, 0).await, ["history_forked"]);
 }

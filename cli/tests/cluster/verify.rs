@@ -152,6 +152,7 @@ async fn verify_names_corrupted_rows_under_writes_and_repairs_their_range() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_rewrite_is_routine_also_while_a_node_is_down() {
     let mut cluster = cluster_with(TABLE_T).await;
     let mut consumer = Consumer::of_t(&cluster).await;

@@ -114,6 +114,7 @@ async fn win1252() {
 
 /// A9A1 is well formed, and no character.
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn euc_jp() {
     let steps = ["UPDATE t SET v = '日本ｶ丂'", r"UPDATE t SET v = E'\xa9\xa1' WHERE id = 7"];
     let cases = [

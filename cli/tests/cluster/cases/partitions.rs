@@ -207,6 +207,7 @@ async fn published_with_all_tables() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn published_with_all_tables_by_leaf() {
     let cases = [
         equal("a new partition of a table", &[NEW, "INSERT INTO t VALUES (200, 'new')"]),

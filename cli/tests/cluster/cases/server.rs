@@ -73,6 +73,7 @@ async fn transactions_that_overlap_each_other_or_a_seed() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_publication_that_is_narrowed_or_made_again() {
     let (mut bench, mut subject) = bench_with_t().await;
     subject.run("ALTER PUBLICATION watchd SET (publish = 'insert')").await;

@@ -207,6 +207,7 @@ async fn typed_rows_lose_nothing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_50_mb_value_is_delivered_whole() {
     const INSERT: &str = "INSERT INTO t SELECT $1, 'v', repeat(md5('x'), 50 * 32768)";
     let bench = Bench::start(&Plan::publishing(LISTED)).await;

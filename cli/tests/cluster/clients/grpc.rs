@@ -15,6 +15,7 @@ use crate::support::*;
 const LARGE_BYTES: usize = 5 << 20;
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn the_python_example_keeps_a_right_copy_through_a_failover() {
     let generated = TempDir::new().unwrap();
     let out = |flag: &str| format!("--{flag}_out={}", generated.path().display());

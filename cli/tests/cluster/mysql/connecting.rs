@@ -77,7 +77,7 @@ async fn the_sql_that_doctor_prints_is_all_that_a_default_server_needs() {
 }
 
 #[tokio::test]
-#[ignore = "long"]
+#[ignore = "long: make test-long"]
 async fn doctor_warns_when_the_cluster_needs_binlogs_that_are_about_to_expire() {
     let mut rig = Rig::start(TABLE_T).await;
     let url = rig.cluster.mysql().url();

@@ -42,7 +42,7 @@ async fn a_promotion_keeps_the_history_unless_it_loses_commits() {
 }
 
 #[tokio::test]
-#[ignore = "long"]
+#[ignore = "long: make test-long"]
 async fn a_write_to_the_replica_is_not_applied_out_of_its_order() {
     let (mut rig, mut other) = replicated().await;
     let errant = "SET GLOBAL super_read_only = OFF; UPDATE t SET v = 'errant' WHERE id = 1";
@@ -54,7 +54,7 @@ async fn a_write_to_the_replica_is_not_applied_out_of_its_order() {
 }
 
 #[tokio::test]
-#[ignore = "long"]
+#[ignore = "long: make test-long"]
 async fn purged_binlogs_an_import_and_a_restore_are_repairs() {
     let mut rig = Rig::start(TABLE_T).await;
     let purge = async |rig: &Rig| {

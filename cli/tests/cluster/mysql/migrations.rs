@@ -49,7 +49,7 @@ async fn any_other_is_a_repair_and_a_new_key_is_a_resync() {
 }
 
 #[tokio::test]
-#[ignore = "long"]
+#[ignore = "long: make test-long"]
 async fn partitions_and_undone_changes_are_repairs_and_a_refusal_has_its_fix() {
     let mut rig = Rig::start(TABLE_T).await;
     let split = "ALTER TABLE t PARTITION BY RANGE (id)
@@ -82,7 +82,7 @@ async fn partitions_and_undone_changes_are_repairs_and_a_refusal_has_its_fix() {
 }
 
 #[tokio::test]
-#[ignore = "long"]
+#[ignore = "long: make test-long"]
 async fn values_that_depend_on_the_session_are_not_guessed() {
     let mut rig = Rig::start(TABLE_T).await;
     rig.step("SET sql_mode = ''; ALTER TABLE t ADD c text DEFAULT ''").await;

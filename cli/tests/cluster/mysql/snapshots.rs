@@ -31,7 +31,7 @@ async fn a_snapshot_is_exact_while_commits_are_in_the_binlog_and_not_yet_visible
 }
 
 #[tokio::test]
-#[ignore = "long"]
+#[ignore = "long: make test-long"]
 async fn a_copy_gives_way_to_ddl() {
     let rig = Rig::start(TABLE_T).await;
     let fill = "CREATE DATABASE other; CREATE TABLE other.big (id int PRIMARY KEY, v text);

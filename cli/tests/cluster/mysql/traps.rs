@@ -45,7 +45,7 @@ async fn rolled_back_and_abridged_changes_leave_an_equal_copy() {
 }
 
 #[tokio::test]
-#[ignore = "long"]
+#[ignore = "long: make test-long"]
 async fn writes_that_are_not_logged_as_rows_are_repaired_wherever_they_reach() {
     let mysql = super::mysql_with(&[], TABLE_T).await;
     mysql
@@ -110,7 +110,7 @@ async fn cascades_are_repaired_on_8_and_streamed_on_9() {
 }
 
 #[tokio::test]
-#[ignore = "long"]
+#[ignore = "long: make test-long"]
 async fn a_cascade_is_noticed_however_it_is_hidden() {
     let mysql = ScratchMysql::start_version("8.4", &[]).await.unwrap();
     let setup = "CREATE DATABASE other; CREATE TABLE other.p (id int PRIMARY KEY);

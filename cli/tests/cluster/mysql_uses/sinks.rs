@@ -31,6 +31,7 @@ async fn column(postgres: &ScratchPostgres, name: &str, table: &str) -> Value {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn each_target_keeps_an_old_tables_values_or_says_what_it_stores_instead() {
     let setup = format!("{LEGACY}; {MORE}");
     let (cluster, postgres, redis) =

@@ -29,6 +29,7 @@ async fn every_caller_gets_what_it_was_granted_and_no_more() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn tokens_and_certificates_are_replaced_while_it_runs() {
     let mut site = Site::start(3).await;
     rotation::of_tokens(&site).await;
@@ -47,6 +48,7 @@ async fn access_fails_closed() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn prometheus_answers_every_query_of_the_dashboard_and_the_alerts() {
     let site = Site::start(1).await;
     monitoring::by_grpc(&site).await;

@@ -2,6 +2,7 @@ use super::*;
 use crate::sinks::{catch_up, database, refused};
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn each_ending_is_remembered_through_restarts_until_it_is_forgotten() {
     let mut cluster = small_cluster(3).await;
     let client = cluster.client().await.unwrap();

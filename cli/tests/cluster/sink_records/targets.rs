@@ -8,6 +8,7 @@ use crate::sinks::{catch_up, database, refused};
 use crate::support::assert_refused;
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn a_lost_or_mistaken_target_is_never_taken_for_a_new_one() {
     let cluster = small_cluster(1).await;
     let client = cluster.client().await.unwrap();

@@ -113,6 +113,7 @@ async fn check_cases(options: &str) {
 }
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn a_change_of_key_or_partition_is_no_message_and_an_insert_always_is() {
     check_cases("").await;
     // Version 14's tables are refused with this option.

@@ -44,6 +44,7 @@ async fn publish_zero(nats: &Nats, subject: &'static str) {
 }
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn replicated_streams_get_all_in_order_and_other_publishers_go_on() {
     let cluster = small_cluster(OUTBOX, 1).await;
     let authority = issue_certificate(&cluster).await;

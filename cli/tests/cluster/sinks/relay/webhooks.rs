@@ -60,6 +60,7 @@ async fn tunnel(listener: TcpListener, server: String) -> String {
 }
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn a_webhook_is_reached_as_curl_would_reach_it() {
     let cluster = small_cluster(OUTBOX, 1).await;
     let receiver = Receiver::start().await;

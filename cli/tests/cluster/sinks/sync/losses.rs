@@ -49,6 +49,7 @@ async fn rows_that_the_target_loses_are_copied_again() {
 }
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn a_sqlite_file_that_is_deleted_or_replaced_is_made_whole() {
     let cluster = small_cluster(TABLE_T, 1).await;
     let file = FileCopy::new(&cluster, "copy", "t", "");

@@ -24,6 +24,7 @@ fn copied(log: &str) -> Vec<&str> {
 }
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn only_what_cannot_be_patched_is_copied_again() {
     let cluster = small_cluster(TABLES, 1).await;
     let mapping = cluster.root().join("mapping.toml");
@@ -73,6 +74,7 @@ async fn only_what_cannot_be_patched_is_copied_again() {
 }
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn ranges_that_are_behind_their_table_catch_up_with_no_snapshot() {
     let cluster = small_cluster(TABLES, 1).await;
     let copy = Copy::new(&cluster, "copy", "t --sharded", "").await;

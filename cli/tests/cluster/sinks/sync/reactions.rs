@@ -14,6 +14,7 @@ fn trigger(name: &str, when: &str, body: &str) -> String {
 }
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn a_trigger_that_would_change_the_copy_is_named() {
     let setup = format!(
         "{TABLES}; INSERT INTO t VALUES (1, 'a'); CREATE PUBLICATION watchd FOR ALL TABLES"

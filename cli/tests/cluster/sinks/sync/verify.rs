@@ -27,6 +27,7 @@ fn assert_verdict((passed, printed): (bool, String), expected: bool, words: &[&s
 }
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn it_finds_each_difference_and_no_other_while_writes_go_on() {
     let cluster = small_cluster(TABLES, 1).await;
     let copy = Copy::new(&cluster, "copy", "t kinds --sharded", "").await;
