@@ -57,9 +57,9 @@ pub enum Range {
 
 #[derive(Subcommand)]
 pub enum Source {
-    /// Stop reading the source, and drop its replication slot. Fresh reads fail until `attach`
+    /// Stop reading the source, and drop any replication slot. Fresh reads fail until `attach`
     Detach(Connection),
-    /// Come back after `detach`, or after a halt on a lost history. Every consumer gets a repair or a resync
+    /// Come back after `detach`, or after a halt on a lost history. If changes were missed, every consumer gets a repair or a resync
     Attach(Connection),
 }
 
@@ -114,11 +114,13 @@ impl Drain {
 
 impl Source {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (connection, operation) = match self {
-            Self::Detach(connection) => (connection, Operation::Detach(true)),
-            Self::Attach(connection) => (connection, Operation::Attach(true)),
+        let (connection, operation, state) = match self {
+            Self::Detach(connection) => (connection, Operation::Detach(true), "detached"),
+            Self::Attach(connection) => (connection, Operation::Attach(true), "attached"),
         };
-        complete(&connection.connect().await?, connection.timeout, operation).await
+        complete(&connection.connect().await?, connection.timeout, operation).await?;
+        eprintln!("the source is {state}");
+        Ok(())
     }
 }
 

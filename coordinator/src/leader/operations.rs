@@ -117,7 +117,9 @@ impl Leader {
                     }
                     // Its report may be from before the source was detached.
                     Some(reader) if reader.problem.is_empty() => match &topology.source {
-                        Some(source) if source.may_end => Step::Wait("a new history".into()),
+                        Some(source) if source.may_end => {
+                            Step::Wait("the reader to connect".into())
+                        }
                         _ => Step::Done,
                     },
                     Some(reader) => {

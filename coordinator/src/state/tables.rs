@@ -193,7 +193,7 @@ impl State {
     }
 
     pub(super) fn attach(&mut self) {
-        // The slot is gone, which is no news for a reader to halt on.
+        // What was lost meanwhile, such as the slot, is no news for a reader to halt on.
         if std::mem::take(&mut self.topology.attachment) == pb::Attachment::Detached {
             self.topology.source.iter_mut().for_each(|source| source.may_end = source.listed);
         }

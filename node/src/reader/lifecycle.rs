@@ -279,10 +279,7 @@ impl Reader {
         let branch = match decide(&self.topology, promotion, streamed, nodes) {
             Succession::SameHistory => {
                 tracing::info!(switch_point = %promotion.switch_point, "a standby was promoted, and the history goes on");
-                let state =
-                    State::RecordingSource { identity: found.identity.clone(), reset_slot: false };
-                return self
-                    .enter(state, Effect::Update(history, Update::Promoted(found.identity)));
+                return self.go_on_at(history, found.identity);
             }
             Succession::Branch(run) => {
                 let cause = found.loss.clone();
@@ -309,6 +306,10 @@ impl Reader {
         };
         let Some(cause) = cause else {
             assert!(is_same, "another source cannot continue a history");
+            if known.is_some_and(|it| it.may_end) {
+                // Logging that the history goes on withdraws the permission, which a later loss must not use.
+                return self.go_on_at(history, found.identity);
+            }
             return self.attach(now, history, false);
         };
         if !self.has_lease(now) {
@@ -341,6 +342,11 @@ impl Reader {
             branch,
         };
         self.enter(state, Effect::Update(history, Update::NewHistory(begun)));
+    }
+
+    fn go_on_at(&mut self, history: History, identity: pb::SourceIdentity) {
+        let state = State::RecordingSource { identity: identity.clone(), reset_slot: false };
+        self.enter(state, Effect::Update(history, Update::Promoted(identity)));
     }
 
     fn attach(&mut self, now: Moment, history: History, reset_slot: bool) {

@@ -102,3 +102,16 @@ async fn purged_binlogs_an_import_and_a_restore_are_repairs() {
     rig.cluster.start_members().unwrap();
     assert_eq!(rig.step("").await.repairs, ["history_forked"]);
 }
+
+#[tokio::test]
+async fn attaching_again_goes_on_from_the_binlog() {
+    let mut rig = Rig::start(TABLE_T).await;
+    rig.cheap("UPDATE t SET n = 1", 0).await;
+    let before = rig.client.barrier().await.unwrap();
+    rig.cluster.succeed(&["source", "detach"]).await.unwrap();
+    rig.cluster.sql("DELETE FROM t WHERE id = 1").await.unwrap();
+    rig.cluster.succeed(&["source", "attach"]).await.unwrap();
+    rig.cheap("UPDATE t SET n = 2", 0).await;
+    assert!(rig.client.barrier().await.unwrap() > before);
+    assert!(!rig.client.link().topology().source.as_ref().unwrap().may_end);
+}
