@@ -38,6 +38,20 @@ impl TextFile {
         Ok(Self { path: path.to_owned(), text })
     }
 
+    /// The URL, or PostgreSQL's `name=value` pairs, that the file holds. Lines that start with `#` are left out.
+    pub fn connection_string(&self) -> Result<String, BadFile> {
+        let lines = self.text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        let text = Vec::from_iter(lines).join("\n").trim().to_owned();
+        let is_pairs = text.matches([':', '=']).next() == Some("=");
+        if text.is_empty() {
+            Err(self.problem("is empty: put the URL in it"))
+        } else if text.contains('\n') && !is_pairs {
+            Err(self.problem("has several lines: keep one URL, and start the others with #"))
+        } else {
+            Ok(text)
+        }
+    }
+
     pub fn problem(&self, problem: impl Display) -> BadFile {
         BadFile(format!("{}: {problem}", self.path.display()))
     }

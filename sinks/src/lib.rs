@@ -47,10 +47,12 @@ fn parse_stored<T: Default + DeserializeOwned>(
     }
 }
 
-/// The text itself, or what is in the file that it names after `file:`.
+/// The URL itself, or the one in the file that it names after `file:`.
 fn inline_or_file(text: &str) -> Result<String, SinkError> {
     match text.strip_prefix("file:") {
-        Some(path) => Ok(TextFile::read(Path::new(path)).map_err(stop)?.text.trim().to_owned()),
+        Some(path) => {
+            TextFile::read(Path::new(path)).and_then(|it| it.connection_string()).map_err(stop)
+        }
         None => Ok(text.to_owned()),
     }
 }

@@ -15,7 +15,7 @@ const CRATES: [(&str, &str, &str); 12] = [
     ("storage", "proto", "tokio-postgres"),
     ("source", "proto", "rocksdb tokio-postgres"),
     ("postgres", "source net proto", "rocksdb"),
-    ("mysql", "source proto", "rocksdb tokio-postgres"),
+    ("mysql", "source net proto", "rocksdb tokio-postgres"),
     ("node", "source storage net proto", "tokio-postgres postgres-protocol mysql_async openraft"),
     ("coordinator", "health storage net proto", "tokio-postgres"),
     ("sdk", "net proto", "rocksdb openraft tokio-postgres"),

@@ -14,6 +14,7 @@ use reqwest::redirect::{Action, Attempt, Policy};
 use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
 use sha2::Sha256;
 use tokio::time::{Instant, sleep_until, timeout};
+use watchd_net::TextFile;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::micros_of;
 use watchd_proto::pb::Kind;
@@ -21,7 +22,7 @@ use watchd_sdk::sink::SinkError;
 
 use super::broker::{Broker, Publisher};
 use super::message::{Contents, Message, SendError, Sent};
-use crate::{inline_or_file, stop};
+use crate::stop;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY_AFTER_MAX: Duration = Duration::from_secs(60);
@@ -36,7 +37,10 @@ pub struct Endpoint {
 }
 
 fn signer(secret: &str) -> Result<Hmac<Sha256>, SinkError> {
-    let secret = inline_or_file(secret)?;
+    let secret = match secret.strip_prefix("file:") {
+        Some(path) => TextFile::read(path.as_ref()).map_err(stop)?.text.trim().to_owned(),
+        None => secret.to_owned(),
+    };
     let key = match secret.strip_prefix("whsec_") {
         Some(encoded) => STANDARD
             .decode(encoded)

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use mysql_async::{ClientIdentity, OptsBuilder, SslOpts};
 use percent_encoding::percent_decode_str;
+use watchd_net::TextFile;
 
 const EXAMPLE: &str = "mysql://USER:PASSWORD@HOST:3306/DATABASE";
 const PORT_DEFAULT: u16 = 3306;
@@ -41,8 +42,8 @@ impl ConnectionConfig {
 
     pub(crate) fn url(&self) -> Result<Url> {
         let Some(path) = self.0.strip_prefix("file:") else { return Url::parse(self.0.trim()) };
-        let bytes = std::fs::read(path).with_context(|| format!("cannot read {path}"))?;
-        Url::parse(encoding_rs::UTF_8.decode(&bytes).0.trim()).with_context(|| path.to_owned())
+        let text = TextFile::read(path.as_ref())?.connection_string()?;
+        Url::parse(&text).with_context(|| path.to_owned())
     }
 }
 
@@ -72,9 +73,18 @@ impl Url {
         let form = || format!("expected {EXAMPLE}, or file:PATH");
         let (login, rest) =
             text.strip_prefix("mysql://").and_then(|it| it.rsplit_once('@')).with_context(form)?;
+        // A password may have any other character, so a second URL would be taken for a part of it.
+        ensure!(
+            !text.contains(char::is_whitespace),
+            "the URL has a space or a line break: remove what follows the URL, or write a space as %20"
+        );
         let (user, password) = login.split_once(':').map_or((login, None), |(u, p)| (u, Some(p)));
         let (rest, options) = rest.split_once('?').unwrap_or((rest, ""));
         let (hosts, database) = rest.split_once('/').unwrap_or((rest, ""));
+        ensure!(
+            !database.contains(['/', ';', '#', '"', '\'']),
+            "the database's name has a /, ;, # or quote: remove it, or percent-encode it"
+        );
         let (tls, may_be_plain) = parse_tls(options)?;
         Ok(Self {
             hosts: hosts.split(',').map(parse_host).collect::<Option<_>>().with_context(form)?,
@@ -145,6 +155,20 @@ mod tests {
         for text in ["mysql://me:secret", "mysql://me@h?password=secret", "mysql://me@h:secret"] {
             let error = ConnectionConfig::parse(text).err().unwrap();
             assert!(!format!("{error:#}").contains("secret"), "{error:#}");
+        }
+    }
+
+    #[test]
+    fn what_follows_the_url_is_refused() {
+        for (rest, words) in [
+            (" # mysql://me:secret@old/shop", "a space"),
+            ("\nmysql://me:secret@old/shop", "a line break"),
+            ("/", "the database's name"),
+            (";", "the database's name"),
+        ] {
+            let error =
+                ConnectionConfig::parse(&format!("mysql://me@new/shop{rest}")).err().unwrap();
+            assert!(error.to_string().contains(words), "{error}");
         }
     }
 }

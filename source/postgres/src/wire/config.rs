@@ -100,11 +100,8 @@ impl ConnectionConfig {
     fn read(path: &Path) -> Result<Self, PostgresError> {
         let bad = |problem: BadFile| PostgresError::misconfigured(problem.0);
         let file = TextFile::read(path).map_err(bad)?;
-        // An empty string would name the local server, and with it another history.
-        let parsed = match file.text.trim() {
-            "" => Err(file.problem("is empty: put the source's URL in it")),
-            text => Self::parse_with_env(text, process_env).map_err(|error| file.problem(error)),
-        };
+        let text = file.connection_string().map_err(bad)?;
+        let parsed = Self::parse_with_env(&text, process_env).map_err(|error| file.problem(error));
         Ok(Self { file: Some(file.path), ..parsed.map_err(bad)? })
     }
 
