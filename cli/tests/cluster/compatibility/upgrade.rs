@@ -1,12 +1,14 @@
 //! A rolling upgrade from the last release, under writes, with that release's caches and sinks attached.
 //! `make test-upgrade` builds that release, and names its folder in `WATCHD_RELEASE_BIN`.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use serde_json::Value;
 use watchd_jepsen::{Cluster, Layout, Process, eventually, free_address};
 
+use crate::sinks::relay::receiver::{Post, Receiver};
 use crate::sinks::{catch_up, sqlite};
 use crate::support::{Consumer, WATCHD, postgres_with, select, sorted};
 
@@ -57,7 +59,12 @@ async fn round(sql: &tokio_postgres::Client, caches: &[String], number: u64) {
         let decision: Value = serde_json::from_str(&body(http.get(url)).await).unwrap();
         assert_eq!(decision["allowed"], is_allowed, "round {number}");
     }
-    sql.batch_execute(&format!("INSERT INTO rounds VALUES ({number})")).await.unwrap();
+    let record = format!("INSERT INTO rounds VALUES ({number}); {}", message(number));
+    sql.batch_execute(&record).await.unwrap();
+}
+
+fn message(number: u64) -> String {
+    format!("INSERT INTO outbox VALUES ({number}, 'round', '{number}')")
 }
 
 async fn upgrade(order: [&str; 6]) {
@@ -66,15 +73,19 @@ async fn upgrade(order: [&str; 6]) {
         PathBuf::from(std::env::var_os("WATCHD_RELEASE_BIN").expect("run `make test-upgrade`"));
     let schema = std::fs::read_to_string(release.join("../source/examples/authz/schema.sql"))
         .unwrap()
-        + "CREATE TABLE rounds (id int PRIMARY KEY); ALTER PUBLICATION watchd ADD TABLE rounds";
+        + "CREATE TABLE rounds (id int PRIMARY KEY);
+           CREATE TABLE outbox (id int PRIMARY KEY, subject text, payload jsonb);
+           ALTER PUBLICATION watchd ADD TABLE rounds, outbox";
     let layout = Layout { coordinators: 3, ..Layout::default() };
     let mut cluster =
         Cluster::start(&release.join("watchd"), postgres_with(&[], &schema).await, layout).unwrap();
     cluster.settled().await.unwrap();
 
     let file = cluster.root().join("sinks.db");
-    let sinks = ["sync permissions rounds", "archive rounds"]
-        .map(|it| format!("{it} --into sqlite:{}", file.display()));
+    let webhook = Receiver::start().await;
+    let relay = format!("relay outbox --into http://{} --cursor-store", webhook.address);
+    let sinks = ["sync permissions rounds --into", "archive rounds --into", &relay]
+        .map(|it| format!("{it} sqlite:{}", file.display()));
     let old = |name: &str, program: &str, line: &str| {
         let line = format!("{line} --endpoint {}", cluster.endpoints());
         let arguments = line.split_whitespace().map(str::to_owned).collect();
@@ -88,7 +99,7 @@ async fn upgrade(order: [&str; 6]) {
     }
     let mut caches = ["cache-0", "cache-1"].map(|name| old(name, "authz", "").diskless());
     let mut old_sinks =
-        [0, 1].map(|index| old(&format!("sink-{index}"), "watchd", &sinks[index]).plain());
+        [0, 1, 2].map(|index| old(&format!("sink-{index}"), "watchd", &sinks[index]).plain());
     let mut watch = old("watch", "watchd", "watch rounds --text").plain();
     for process in caches.iter_mut().chain(&mut old_sinks).chain([&mut watch]) {
         process.start().unwrap();
@@ -163,11 +174,20 @@ async fn upgrade(order: [&str; 6]) {
     for sink in &mut old_sinks {
         assert!(sink.terminate().await.unwrap().success(), "{}", sink.log());
     }
+    catch_up(&cluster, &sinks[2]).await;
+    let next = rounds.into_inner();
+    let mut relayed = webhook.take();
+    let mut ids = HashSet::new();
+    relayed.retain(|post| ids.insert(post.header("webhook-id").to_owned()));
+    assert_eq!(Vec::from_iter(relayed.iter().map(Post::payload)), Vec::from_iter(0..next));
+
     cluster.watchd = Path::new(WATCHD).into();
+    cluster.sql(&message(next)).await.unwrap();
     cluster.sql("INSERT INTO rounds VALUES (-1); ALTER TABLE rounds ADD note text").await.unwrap();
     for sink in &sinks {
         catch_up(&cluster, sink).await;
     }
+    assert_eq!(webhook.take_payloads(), [next]);
     consumer.catch_up(&cluster, "rounds").await;
     assert_eq!((consumer.take_reasons().len(), consumer.rows().len()), (0, source.len() + 1));
     assert_eq!(count(inserts), [(source.len() + 1).to_string()]);

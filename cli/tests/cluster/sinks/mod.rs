@@ -5,7 +5,7 @@ mod gaps;
 mod ingest;
 mod kafka;
 mod redis;
-mod relay;
+pub mod relay;
 mod sync;
 
 use std::process::Stdio;
