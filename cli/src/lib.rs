@@ -24,7 +24,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Keeps caches of database tables provably fresh.
 ///
-/// Start with `watchd dev`. Every flag also has a WATCHD_* variable, and WATCHD_LOG filters the log.
+/// Start with `watchd dev`. Most flags also have a WATCHD_* variable, and WATCHD_LOG filters the log.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {

@@ -48,7 +48,7 @@ impl Service {
     async fn propose(&self, name: &str, command: SinkCommand) -> Result<(), Status> {
         if self.recall(name).await?.record.is_none() {
             return Err(Status::not_found(format!(
-                "no sink is named {name:?}: see `watchd status`"
+                "no sink is named {name:?}: use its full name, as `watchd status` shows it"
             )));
         }
         match self.driver.consensus.propose(Command::Sink(command)).await? {

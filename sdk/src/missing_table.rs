@@ -25,16 +25,20 @@ pub fn missing_table_error(topology: &Topology, table: TableName) -> AttemptErro
             count if count > NAMES_SHOWN => names.push(format!("and {} more", count - NAMES_SHOWN)),
             _ => {}
         }
-        let hint = hint(topology, &table);
-        if topology.source_kind() == Some(SourceKind::Other) {
+        let is_postgres = topology.source_kind() != Some(SourceKind::Other);
+        if let Some(similar) = similar_table(topology, &table) {
+            let place = if is_postgres { format!("publication {publication}") } else { "the nodes' --tables".into() };
+            let quoting = if similar.to_string().contains('"') { " Its double quotes are needed." } else { "" };
+            return format!("it is not in {place}. Did you mean {similar}?{quoting}");
+        } else if !is_postgres {
             return format!(
-                "it is not among the tables that are served: {}. {hint} A name needs its \
+                "it is not among the tables that are served: {}. A name needs its \
                  database. Also check the nodes' --tables, and that watchd's user may read it",
                 names.join(", ")
             );
         }
         format!(
-            "it is not in publication {publication}, which has {}. {hint} \
+            "it is not in publication {publication}, which has {}. Check the name. \
              If the table used to be published, DROP COLUMN ... CASCADE may have taken it out. \
              To publish it, replace columns_to_serve and rows_to_serve, or leave those parts out to serve \
              every column and row, and run: \
@@ -46,10 +50,9 @@ pub fn missing_table_error(topology: &Topology, table: TableName) -> AttemptErro
     Error::Table { table, problem }.into()
 }
 
-fn hint(topology: &Topology, table: &TableName) -> String {
-    let folded = |name: &TableName| name.to_string().to_lowercase();
+/// A served table whose name differs by its case, or by one letter.
+fn similar_table<'a>(topology: &'a Topology, table: &TableName) -> Option<&'a TableName> {
+    let folded = |name: &TableName| name.to_string().to_lowercase().replace('"', "");
     let wanted = folded(table);
-    let is_alike = |other: &&TableName| strsim::osa_distance(&folded(other), &wanted) <= 1;
-    let alike = topology.tables.keys().find(is_alike);
-    alike.map_or("Check the name.".into(), |alike| format!("Did you mean {alike}?"))
+    topology.tables.keys().find(|other| strsim::osa_distance(&folded(other), &wanted) <= 1)
 }

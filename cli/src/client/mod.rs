@@ -30,7 +30,7 @@ pub struct Connection {
     /// Any node, or several with commas between them
     #[arg(long, global = true, env = "WATCHD_ENDPOINT", value_name = "HOST:PORT", default_value = DEFAULT_ENDPOINT)]
     endpoint: String,
-    /// Give up after this long in which a start-up, a failover or a seed gets no further
+    /// Give up if the cluster gets no further for this long. A slow start or copy that keeps going is waited for
     #[arg(long, global = true, env = "WATCHD_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
     timeout: Duration,
     /// Use TLS, and trust the authorities in this PEM file

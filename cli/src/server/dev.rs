@@ -108,8 +108,12 @@ impl Dev {
             }
             return Ok((Database::Postgres(source), None));
         }
-        let postgres =
-            ScratchPostgres::start(&[]).await.context("cannot start a throwaway PostgreSQL")?;
+        tracing::info!(
+            "starting a throwaway PostgreSQL with sample tables. For your own database, give --postgres or --mysql, or set one under [dev] in the configuration file"
+        );
+        let postgres = ScratchPostgres::start(&[("max_slot_wal_keep_size", "8GB")])
+            .await
+            .context("cannot start a throwaway PostgreSQL")?;
         let schema = include_str!("permissions.sql");
         let publication = quote_ident(&self.settings.reading.publication);
         postgres

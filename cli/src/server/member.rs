@@ -13,7 +13,7 @@ use crate::logging::LogFormat;
 
 #[derive(Args)]
 pub struct Member {
-    /// Its certificate, as PEM. These four files are read again as they change
+    /// Its certificate, as PEM. It, the key, the authorities and the tokens are read again as they change
     #[arg(long, env = "WATCHD_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
     /// The certificate's private key

@@ -26,7 +26,7 @@ pub struct SourceSettings {
     /// The PostgreSQL publication whose tables are served
     #[arg(long, env = "WATCHD_PUBLICATION", value_name = "NAME", default_value = "watchd")]
     pub publication: String,
-    /// The replication slot [default: watchd_ and the database's name]
+    /// The replication slot [default: watchd_DATABASE, or for `dev` with no --data-dir watchd_devPORT_DATABASE]
     #[arg(long, env = "WATCHD_SLOT", value_name = "NAME")]
     slot: Option<String>,
     /// Let a node drop a slot that this cluster did not make, with its unread changes
@@ -90,7 +90,7 @@ impl Database {
 
 impl SourceSettings {
     pub fn required(&self) -> anyhow::Result<Database> {
-        self.database()?.context("there is no source: give --postgres URL or --mysql URL")
+        self.database()?.context("there is no source: give --postgres URL or --mysql URL, or set one under [node] in the configuration file")
     }
 
     pub fn database(&self) -> anyhow::Result<Option<Database>> {
@@ -100,7 +100,9 @@ impl SourceSettings {
         );
         Ok(match (&self.postgres, &self.mysql) {
             (Some(_), Some(_)) => {
-                bail!("a cluster has one source: give --postgres or --mysql, not both")
+                bail!(
+                    "a cluster has one source: give --postgres or --mysql, not both. One may be set by WATCHD_POSTGRES, WATCHD_MYSQL or the configuration file"
+                )
             }
             (Some(url), None) => Some(Database::Postgres(Box::new(self.postgres(url)?))),
             (None, Some(url)) => Some(Database::Mysql(self.mysql(url)?)),
@@ -132,6 +134,10 @@ impl SourceSettings {
     }
 
     pub fn postgres(&self, url: &str) -> anyhow::Result<PostgresSource> {
+        ensure!(
+            !url.starts_with("mysql://"),
+            "--postgres takes a postgres:// URL. This one is for MySQL: give it as --mysql"
+        );
         Ok(PostgresSource {
             connection: ConnectionConfig::parse(url).context("--postgres")?,
             publication: self.publication.clone(),

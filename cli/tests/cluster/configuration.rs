@@ -4,7 +4,7 @@ use std::process::Output;
 
 use tempfile::TempDir;
 use tokio::process::Command;
-use watchd_jepsen::DEADLINE;
+use watchd_jepsen::{DEADLINE, free_address};
 
 use crate::support::*;
 
@@ -97,6 +97,7 @@ async fn settings_that_are_unsafe_or_do_not_fit_are_refused_at_start() {
         ),
         (&format!("coordinator {tls} --tokens missing"), "missing: cannot be read"),
         ("node --postgres file:missing", "missing: cannot be read"),
+        ("node --postgres mysql://app@db/shop", "give it as --mysql"),
         ("certificate issue --dir . a:7400", "leave out any scheme and port"),
         ("token add t --tokens t", "say what it may do"),
         ("token add t --tokens t --read * --prefix a=1", "limit named tables"),
@@ -133,6 +134,31 @@ async fn the_shipped_file_and_the_reference_have_every_setting() {
                 manual.contains(&format!("`{flag}`")) || flag == "config",
                 "the reference lacks {flag}"
             );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_file_with_a_url_may_have_comments_and_no_second_url() {
+    let dir = TempDir::new().unwrap();
+    let [live, old] = [free_address(), free_address()];
+    for scheme in ["mysql", "postgres"] {
+        let url = |address: &str| format!("{scheme}://app:hunter2@{address}/shop");
+        let line = format!("doctor --{scheme} file:url --endpoint {}", free_address());
+        let commented = format!("# live\r\n{}\r\n\r\n# {}\r\n", url(&live), url(&old));
+        std::fs::write(dir.path().join("url"), commented).unwrap();
+        let report = String::from_utf8(watchd(&dir, "", &[], &line).await.stdout).unwrap();
+        assert!(report.contains(&live) && !report.contains(&old), "{report}");
+
+        for (text, words) in [
+            (format!("{}\n{}", url(&live), url(&old)), "url: has several lines"),
+            (format!("# {}", url(&old)), "url: is empty"),
+        ] {
+            std::fs::write(dir.path().join("url"), text).unwrap();
+            for line in [&line, "sync t --into file:url"] {
+                let message = assert_refused(watchd(&dir, "", &[], line).await, &[words]);
+                assert!(!message.contains("hunter2"), "{message}");
+            }
         }
     }
 }

@@ -127,11 +127,11 @@ async fn verify_names_corrupted_rows_under_writes_and_repairs_their_range() {
         }
     };
     let verify = async |flags: &[&str]| {
-        let output = cluster.run(&[&["verify", "t"], flags].concat()).await.unwrap();
+        let output = cluster.run(&[&["verify"], flags].concat()).await.unwrap();
         (output.status.success(), String::from_utf8(output.stdout).unwrap())
     };
     let check = async {
-        let (passed, report) = verify(&[]).await;
+        let (passed, report) = verify(&["t"]).await;
         assert!(!passed && report.contains("DIFFERENT in 1 of 4 ranges"), "{report}");
         let expected = [
             format!("  key [\"{changed}\"] has other values on node node-1"),

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use clap::Args;
 use tonic::Status;
 use watchd_net::cluster::{Retry, within};
@@ -25,8 +25,8 @@ const SILENCE_MAX: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct Verify {
-    /// Spelled as in SQL [default with --into: all that are kept there]
-    #[arg(required_unless_present = "into", value_name = "TABLE")]
+    /// Spelled as in SQL [default: all that are served, or with --into all that are kept there]
+    #[arg(value_name = "TABLE")]
     tables: Vec<String>,
     /// Seed the ranges that differ again. Their consumers get a resync
     #[arg(long, env = "WATCHD_REPAIR", value_parser = clap::builder::BoolishValueParser::new())]
@@ -44,8 +44,11 @@ impl Verify {
         let reports = self.target.verify(&client, &self.tables, self.connection.timeout).await?;
         let copied = reports.iter().flat_map(|report| &report.tables);
         let copied = BTreeSet::from_iter(copied.map(|table| table.source.to_string()));
-        let tables =
-            if self.tables.is_empty() { Vec::from_iter(copied) } else { self.tables.clone() };
+        let tables = match (&*self.tables, self.target.is_given()) {
+            ([], true) => Vec::from_iter(copied),
+            ([], false) => served_tables(&client).await?,
+            (named, _) => named.to_vec(),
+        };
         let mut differing = Vec::new();
         for table in &tables {
             let mut ranges = self.verify(&client, table).await?;
@@ -104,6 +107,13 @@ impl Verify {
             retry.pause_after(client.link(), failure).await?;
         }
     }
+}
+
+async fn served_tables(client: &Client) -> anyhow::Result<Vec<String>> {
+    client.barrier().await?;
+    let topology = client.link().topology();
+    ensure!(!topology.tables.is_empty(), "no table is served: see `watchd status`");
+    Ok(topology.tables.keys().map(ToString::to_string).collect())
 }
 
 async fn ask(

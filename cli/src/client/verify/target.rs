@@ -29,6 +29,10 @@ pub struct Target {
 }
 
 impl Target {
+    pub fn is_given(&self) -> bool {
+        self.into.is_some()
+    }
+
     /// Prints what it finds. With no `--into`, there is nothing.
     pub async fn verify(
         &self,

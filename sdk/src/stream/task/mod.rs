@@ -91,7 +91,7 @@ impl WatchTask {
                 )));
             }
             let copy = match cursor.map(|cursor| (cursor.span_of(&name), cursor.version().lsn)) {
-                None => Err(Reason::Initial.because("the watch started with no cursor")),
+                None => Err(Reason::Initial.because("this is the first copy")),
                 Some((None, _)) => {
                     Err(Reason::SelectionWidened.because("the cursor does not cover this table"))
                 }
