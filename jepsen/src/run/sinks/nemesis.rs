@@ -1,13 +1,15 @@
 //! The faults around a sink's commit. Each round hits an active instance of each sink.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use rand::RngExt;
 use watchd_proto::faults::Step;
 
 use super::copy::WINDOW;
+use super::running::FENCED_OFF;
 use super::sink::{Sink, is_process};
+use crate::POLL;
 use crate::run::faults::Fault;
 use crate::run::nemesis::{Nemesis, recover};
 use crate::run::network::{Cut, Direction, Party, Peers};
@@ -18,6 +20,7 @@ use crate::run::workload::KEYS;
 
 /// How long a target is watched with its writer dead, or with a deposed one awake.
 const MOMENT: Duration = Duration::from_millis(700);
+const REFUSAL_WAIT_MAX: Duration = Duration::from_secs(5);
 const COORDINATORS: Fault =
     Fault::Partition(Cut { peers: Peers::Coordinators, direction: Direction::Both });
 
@@ -59,8 +62,10 @@ impl Nemesis<'_> {
                 }
             }
             SinkStep::Cut => {
+                let refusals = self.refusals(&victims)?;
                 self.inject(&victims, COORDINATORS).await?;
                 self.await_successors(&pids).await?;
+                self.await_refusals(&victims, &refusals).await?;
             }
             SinkStep::Reshape => {
                 let key = self.random.random_range(1..KEYS.end / WINDOW) * WINDOW;
@@ -80,6 +85,23 @@ impl Nemesis<'_> {
         }
         tokio::time::sleep(MOMENT).await;
         self.heal().await
+    }
+
+    /// How often its target has fenced each instance off.
+    fn refusals(&mut self, instances: &[Party]) -> anyhow::Result<Vec<usize>> {
+        let count = |party: &Party| Ok(self.bed.process(*party)?.log().matches(FENCED_OFF).count());
+        instances.iter().map(count).collect()
+    }
+
+    /// A target that fences nobody is the checker's to find, so this wait may run out.
+    async fn await_refusals(&mut self, deposed: &[Party], before: &[usize]) -> anyhow::Result<()> {
+        let began = Instant::now();
+        while began.elapsed() < REFUSAL_WAIT_MAX
+            && self.refusals(deposed)?.iter().zip(before).any(|(now, before)| now == before)
+        {
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
     }
 
     async fn await_successors(&mut self, deposed: &[u32]) -> anyhow::Result<()> {

@@ -26,7 +26,7 @@ use crate::run::workload::TABLES;
 use crate::{Nats, eventually};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(80);
-const FENCED_OFF: &str = "has fenced this instance off";
+pub const FENCED_OFF: &str = "has fenced this instance off";
 
 struct PolledTarget {
     name: &'static str,
