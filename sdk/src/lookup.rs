@@ -193,7 +193,7 @@ impl Attempt<'_> {
         let history =
             if start.frozen_history == 0 { present } else { History(start.frozen_history) };
         if history == present {
-            self.lineage.admit(self.client, self.topology, start.sighting).await?;
+            self.lineage.admit(self.client, present, start.sighting).await?;
         }
         let version = Version { history, lsn: Lsn(start.lsn) };
         Ok(Some((version, schema, vec![Batch::parse(response.rows)?])))

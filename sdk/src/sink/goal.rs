@@ -36,9 +36,9 @@ pub async fn read_ledger(reader: &mut impl Sink, time_limit: Duration) -> Result
 
 /// After a restore, a cursor can be ahead of a barrier by commits that the source has lost.
 async fn is_still_in_source(client: &Client, ledger: &Ledger) -> bool {
-    let topology = client.link().topology();
     for cursor in ledger.entries().iter().flat_map(|entry| &entry.cursor) {
-        if Lineage::new(cursor.evidence().sighting).check(client.link(), &topology).await.is_err() {
+        let mut lineage = Lineage::new(cursor.evidence().sighting);
+        if lineage.check(client.link(), cursor.version().history).await.is_err() {
             return false;
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use watchd_net::cluster::{Link, within};
-use watchd_proto::{History, Lsn, Topology, Version, pb};
+use watchd_proto::{History, Lsn, Version, pb};
 
 use crate::Client;
 use crate::error::AttemptError;
@@ -46,7 +46,7 @@ impl Runs {
     fn note(&self, history: History, sighting: &pb::Sighting) -> u64 {
         let heard = &mut *self.0.lock();
         let version = Version { history, lsn: Lsn(sighting.through) };
-        if !heard.furthest.is_some_and(|(seen, _)| seen >= version) {
+        if !heard.furthest.is_some_and(|(seen, _)| seen >= version || seen.history > history) {
             heard.furthest = Some((version, sighting.run));
         }
         heard.of_barrier
@@ -73,20 +73,20 @@ impl Lineage {
         self.seen.unwrap_or_default().run
     }
 
-    /// Call it before using anything that came with `sighting`, which a node has sent.
+    /// Call it before using anything that came with `sighting`, which a node has sent in `history`.
     pub async fn admit(
         &mut self,
         client: &Client,
-        topology: &Topology,
+        history: History,
         sighting: Option<pb::Sighting>,
     ) -> Result<(), AttemptError> {
         let Some(new) = sighting else { return Ok(()) };
         let link = client.link();
-        let barrier_run = client.barriers().runs.note(topology.history(), &new);
+        let barrier_run = client.barriers().runs.note(history, &new);
         let has_newer_barrier = ![0, new.run, self.barrier_run].contains(&barrier_run);
         if self.seen.is_some_and(|seen| seen.run != new.run) || has_newer_barrier {
-            self.check(link, topology).await?;
-            let answer = ask(link, topology, new).await?;
+            self.check(link, history).await?;
+            let answer = ask(link, history, new).await?;
             if answer.loss.is_some() {
                 return Err(AttemptError::Wait(
                     "a node has commits that the source has lost".into(),
@@ -104,9 +104,9 @@ impl Lineage {
     }
 
     /// Fails, and sets `loss`, unless the source has all that the consumer has seen.
-    pub async fn check(&mut self, link: &Link, topology: &Topology) -> Result<(), AttemptError> {
+    pub async fn check(&mut self, link: &Link, history: History) -> Result<(), AttemptError> {
         let Some(seen) = self.seen else { return Ok(()) };
-        self.loss = ask(link, topology, seen).await?.loss;
+        self.loss = ask(link, history, seen).await?.loss;
         match &self.loss {
             Some(loss) => Err(AttemptError::Wait(loss.detail.clone())),
             None => Ok(()),
@@ -114,17 +114,17 @@ impl Lineage {
     }
 }
 
+/// `history` is the sighting's own. In a later one, its lost commits would look like a second fork.
 async fn ask(
     link: &Link,
-    topology: &Topology,
+    history: History,
     sighting: pb::Sighting,
 ) -> Result<pb::CheckSightingResponse, AttemptError> {
-    let history = topology.history().0;
     // The reader may have moved since the attempt began.
     let topology = link.topology();
     let reader =
         topology.reader.as_ref().ok_or_else(|| AttemptError::Wait("no node is running".into()))?;
-    let request = pb::CheckSightingRequest { history, sighting: Some(sighting) };
+    let request = pb::CheckSightingRequest { history: history.0, sighting: Some(sighting) };
     let call = async { link.data(&topology, &reader.node)?.check_sighting(request).await };
     let mut topologies = link.topologies();
     tokio::select! {
@@ -134,5 +134,19 @@ async fn ask(
         _ = topologies.wait_for(|newer| newer.reader != topology.reader) => {
             Err(AttemptError::Wait("the reader is moving to another node".into()))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_is_in_an_ended_history_does_not_hide_what_was_seen_in_the_present_one() {
+        let runs = Runs::default();
+        runs.note(History(2), &pb::Sighting { run: 20, through: 50, last_commit: None });
+        runs.note(History(1), &pb::Sighting { run: 10, through: 98, last_commit: None });
+        let at = |lsn| Version { history: History(2), lsn: Lsn(lsn) };
+        assert_eq!(runs.note_barrier(at(40), 30), at(51));
     }
 }

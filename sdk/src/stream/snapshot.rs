@@ -158,7 +158,7 @@ impl Snapshot {
             let start = &opened.start;
             let frozen_history = start.frozen_history;
             if [0, topology.history().0].contains(&frozen_history) {
-                lineage.admit(client, topology, start.sighting).await?;
+                lineage.admit(client, topology.history(), start.sighting).await?;
             } else {
                 snapshot.version.history = History(frozen_history);
                 snapshot.run = start.sighting.unwrap_or_default().run;
@@ -237,7 +237,9 @@ impl Snapshot {
                         return Ok(false);
                     }
                 }
-                FollowEvent::Sighting(new) => lineage.admit(client, topology, Some(new)).await?,
+                FollowEvent::Sighting(new) => {
+                    lineage.admit(client, self.version.history, Some(new)).await?
+                }
                 // Another node has vouched for the target.
                 FollowEvent::Unobserved(_) | FollowEvent::Heartbeat => {}
             }

@@ -311,8 +311,11 @@ impl WatchTask {
         .await;
         // After a restore, no node may ever get as far as the consumer has been.
         if opened.is_err() && self.lineage.loss.is_none() {
-            _ = tokio::time::timeout(SILENCE_MAX, self.lineage.check(self.client.link(), topology))
-                .await;
+            _ = tokio::time::timeout(
+                SILENCE_MAX,
+                self.lineage.check(self.client.link(), topology.history()),
+            )
+            .await;
         }
         let mut snapshot = opened?;
         self.client.instruments().resyncs.with_label_values(&[cause.reason().word()]).inc();
@@ -373,7 +376,7 @@ impl WatchTask {
         let selections = || self.watched.iter().map(|watched| &watched.selection);
         let proves = selections().any(|selection| selection.proves_reads);
         let request = pb::WatchRequest {
-            history: self.branch(topology).map_or(self.origin.1, |_| topology.history()).0,
+            history: self.followed_history(topology).0,
             caller: self
                 .client
                 .other_caller
@@ -387,6 +390,11 @@ impl WatchTask {
             ..Default::default()
         };
         Follower::open(self.client.link(), topology, &request, pieces).await
+    }
+
+    /// The history whose logs the nodes are asked for, which may have ended.
+    fn followed_history(&self, topology: &Topology) -> History {
+        self.branch(topology).map_or(self.origin.1, |_| topology.history())
     }
 
     async fn follow(
@@ -460,7 +468,8 @@ impl WatchTask {
                     }
                 }
                 FollowEvent::Sighting(new) => {
-                    self.lineage.admit(&self.client, topology, Some(new)).await?
+                    let history = self.followed_history(topology);
+                    self.lineage.admit(&self.client, history, Some(new)).await?
                 }
                 FollowEvent::Unobserved(tables) => self.note_unobserved(tables, copies),
                 FollowEvent::Resyncs(resyncs) => {
