@@ -100,6 +100,7 @@ async fn credentials_go_in_the_clear_only_over_loopback_or_when_allowed() {
         let allowing = layer.clone().allow_cleartext_credentials();
 
         assert_eq!(status_through(&layer, "/?author=ada", "idempotency-key").await, 200);
+        assert_eq!(status_through(&layer, "/", "kubectl-session").await, 200);
         for (uri, header) in [
             ("/", "authorization"),
             ("/", "proxy-authorization"),

@@ -131,5 +131,6 @@ fn names_credential(name: &str) -> bool {
     // An `author` is none, though `authorization` begins with one.
     let name = name.to_ascii_lowercase().replace("authoriz", "auth").replace("author", "");
     let letters = name.replace(['-', '_', '.'], "");
-    CREDENTIAL_WORDS.iter().any(|word| letters.contains(word))
+    // kubectl puts that id on every request, for the logs.
+    name != "kubectl-session" && CREDENTIAL_WORDS.iter().any(|word| letters.contains(word))
 }

@@ -84,6 +84,10 @@ func WouldExpose(target *url.URL, header http.Header) bool {
 }
 
 func namesCredential(name string) bool {
+	// kubectl puts that id on every request, for the logs.
+	if strings.EqualFold(name, "Kubectl-Session") {
+		return false
+	}
 	// An "author" is none, though "authorization" begins with one.
 	name = strings.ReplaceAll(strings.ToLower(name), "authoriz", "auth")
 	letters := separators.Replace(strings.ReplaceAll(name, "author", ""))

@@ -15,6 +15,7 @@ func TestCredentialsTravelInTheClearOnlyToLoopback(t *testing.T) {
 		{"member.invalid:80", "", "Authorization", true},
 		{"member.invalid:80", "", "X-Api-Key", true},
 		{"member.invalid:80", "a=1&access_%74oken=2", "Accept", true},
+		{"member.invalid:80", "", "Kubectl-Session", false},
 		{"member.invalid:80", "author=token", "Accept", false},
 		{"127.0.0.1:80", "", "Cookie", false},
 		{"[::1]:80", "", "Cookie", false},
