@@ -133,7 +133,14 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) -> anyhow::Result<()> {
         let child = self.child.as_ref().with_context(|| format!("{} is not running", self.name))?;
-        Ok(kill_process(Pid::from_child(child), signal)?)
+        let pid = Pid::from_child(child);
+        kill_process(pid, signal)?;
+        if signal == Signal::STOP {
+            // Its other threads run on until the one that takes the signal has been scheduled.
+            let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), options))?;
+        }
+        Ok(())
     }
 
     /// Whether the kernel has stopped it.

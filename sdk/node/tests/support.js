@@ -1,7 +1,9 @@
 // These tests need a cluster, which `make test` starts for them.
 
+import { readdirSync, readFileSync } from "node:fs";
 import process from "node:process";
 import { after } from "node:test";
+import { setTimeout } from "node:timers/promises";
 import pg from "pg";
 import { connect } from "watchd";
 
@@ -26,10 +28,23 @@ export function createUsers() {
   return create("id bigint PRIMARY KEY, tenant int, email text", rows);
 }
 
+function isStopped(pid) {
+  const status = (thread) => readFileSync(`/proc/${pid}/task/${thread}/status`, "utf8");
+  const threads = readdirSync(`/proc/${pid}/task`);
+  try {
+    return threads.every((thread) => status(thread).includes("T (stopped)"));
+  } catch {
+    // A thread has ended.
+    return false;
+  }
+}
+
 export async function withPausedNodes(work) {
   const pids = process.env.WATCHD_TEST_NODE_PIDS.split(" ").map(Number);
   pids.forEach((pid) => process.kill(pid, "SIGSTOP"));
   try {
+    // The other threads run on until the one that takes the signal has been scheduled.
+    while (!pids.every(isStopped)) await setTimeout(5);
     await work();
   } finally {
     pids.forEach((pid) => process.kill(pid, "SIGCONT"));

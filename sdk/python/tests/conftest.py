@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -46,12 +47,22 @@ def client():
         yield client
 
 
+def is_stopped(pid):
+    threads = Path(f"/proc/{pid}/task").iterdir()
+    try:
+        return all("T (stopped)" in (thread / "status").read_text() for thread in threads)
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
 @contextmanager
 def paused_nodes():
     pids = [int(pid) for pid in os.environ["WATCHD_TEST_NODE_PIDS"].split()]
     for pid in pids:
         os.kill(pid, signal.SIGSTOP)
     try:
+        # The other threads run on until the one that takes the signal has been scheduled.
+        eventually(lambda: all(map(is_stopped, pids)))
         yield
     finally:
         for pid in pids:
