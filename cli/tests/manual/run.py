@@ -18,8 +18,8 @@ GO_MODULE = ROOT / "examples/go"
 
 
 def matches(expected: str, output: str) -> bool:
-    """`...` stands for any text, and a version for any version."""
-    parts = VERSION.sub("VERSION", expected.strip()).split("...")
+    """`...` stands for any text or none, and a version for any version."""
+    parts = re.split(r"(?m)^\.{3}\n|\.{3}", VERSION.sub("VERSION", expected.strip()))
     pattern = ".*".join(map(re.escape, parts))
     return re.fullmatch(pattern, VERSION.sub("VERSION", output.strip()), re.DOTALL) is not None
 
