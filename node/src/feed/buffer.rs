@@ -75,6 +75,8 @@ pub struct Feed {
 pub(super) struct State {
     /// Exclusive: every change above it is in `chunks`.
     pub floor: Lsn,
+    /// The newest commit that has been trimmed.
+    pub trimmed_commit: pb::Commit,
     acknowledged: Lsn,
     /// Inclusive: every change through it has been appended.
     pub head: Lsn,
@@ -161,6 +163,7 @@ impl Feed {
     ) -> Self {
         let state = State {
             floor,
+            trimmed_commit: pb::Commit::unknown(floor),
             acknowledged: floor,
             head: floor,
             last_commit: pb::Commit::unknown(floor),
@@ -275,6 +278,7 @@ impl Feed {
         while let Some(chunk) = state.chunks.pop_front_if(|chunk| chunk.end() <= state.acknowledged)
         {
             state.floor = chunk.end();
+            state.trimmed_commit = chunk.last_commit;
             state.first += 1;
             if let Data::Memory(batch) = chunk.data {
                 state.memory_bytes -= batch.bytes().len();

@@ -86,6 +86,12 @@ impl Feed {
                 )));
             } else if frontier < state.floor {
                 return Ok(ResumeCheck::BelowFloor);
+            } else if seen.is_known()
+                && (self.first_floor.0 + 1..=state.floor.0).contains(&seen.lsn)
+                && seen != state.trimmed_commit
+            {
+                // The feed was trimmed without this node's word, and may have other commits than it saw.
+                return Ok(ResumeCheck::BelowFloor);
             } else if reach > state.head {
                 return Ok(ResumeCheck::Unproved);
             }

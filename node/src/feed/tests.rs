@@ -77,6 +77,16 @@ fn a_node_that_the_acknowledgement_has_passed_cannot_go_on() {
 }
 
 #[test]
+fn a_node_at_the_floor_goes_on_only_if_it_saw_the_commit_that_was_trimmed() {
+    let feed = replay();
+    feed.trim(Lsn(300));
+    let check = |seen| feed.check_resume(Lsn(300), seen).unwrap();
+    assert_eq!(check(commit(300, 3)), ResumeCheck::Continues);
+    assert_eq!(check(commit(300, 7)), ResumeCheck::BelowFloor);
+    assert_eq!(check(commit(250, 7)), ResumeCheck::BelowFloor);
+}
+
+#[test]
 fn what_does_not_fit_in_memory_is_read_back_from_disk() {
     let feed = Feed::new(
         1,
