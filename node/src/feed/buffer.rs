@@ -95,6 +95,8 @@ pub(super) struct State {
     pub preview: Option<pb::Preview>,
     /// As in a checkpoint.
     pub earlier_runs: BTreeMap<u64, u64>,
+    /// The checkpoint's run, which is the last in which a reader may have moved the slot.
+    pub floor_run: u64,
     pub is_closed: bool,
 }
 
@@ -176,6 +178,7 @@ impl Feed {
             barrier_count: 0,
             preview: None,
             earlier_runs: BTreeMap::new(),
+            floor_run: 0,
             is_closed: false,
         };
         Self {

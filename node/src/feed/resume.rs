@@ -35,6 +35,7 @@ impl Feed {
         {
             self.note_proved(*run, Lsn(*through));
         }
+        self.state().floor_run = checkpoint.run;
         Ok(())
     }
 

@@ -32,6 +32,15 @@ impl Feed {
         self.state().earlier_runs.clone()
     }
 
+    /// Whether the slot has moved, since `run` ended, over a part of the log that a restore may have
+    /// replaced. That matters only to whoever has no last commit in the replay to compare.
+    pub fn floor_may_hide_restore(&self, run: u64, seen: pb::Commit) -> bool {
+        let state = self.state();
+        let proved = state.earlier_runs.get(&run).copied().unwrap_or_default();
+        let is_compared = seen.is_known() && Lsn(seen.lsn) > self.first_floor;
+        (1..state.floor_run).contains(&run) && Lsn(proved) < self.first_floor && !is_compared
+    }
+
     /// `Some` if the source may lack some of it. Fails with [`FeedError::Forked`] if it surely does.
     pub async fn check_sighting(
         &self,
@@ -40,9 +49,11 @@ impl Feed {
         let pb::Sighting { run, through, last_commit } = sighting;
         let is_proved =
             || self.state().earlier_runs.get(&run).is_some_and(|proved| through <= *proved);
+        let seen = last_commit.unwrap_or_default();
         if run == self.run
             || is_proved()
-            || self.await_replay(Lsn(through), last_commit.unwrap_or_default()).await?
+            || self.await_replay(Lsn(through), seen).await?
+                && !self.floor_may_hide_restore(run, seen)
         {
             return Ok(None);
         }

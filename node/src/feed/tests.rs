@@ -3,6 +3,8 @@ use watchd_proto::{Batch, BatchBuilder, Header, History, Lsn, Op, Position, pb};
 use super::buffer::MEMORY_BYTES_MAX;
 use super::*;
 
+const RUN: u64 = 2;
+
 fn commit(lsn: u64, xid: u32) -> pb::Commit {
     pb::Commit { lsn, xid, time_micros: 5 }
 }
@@ -25,7 +27,7 @@ fn replay() -> Feed {
     let feed = Feed::new(
         1,
         History(1),
-        1,
+        RUN,
         Lsn(100),
         Lsn(900),
         watchd_source::Spill::new(&std::env::temp_dir()),
@@ -84,6 +86,25 @@ fn a_node_at_the_floor_goes_on_only_if_it_saw_the_commit_that_was_trimmed() {
     assert_eq!(check(commit(300, 3)), ResumeCheck::Continues);
     assert_eq!(check(commit(300, 7)), ResumeCheck::BelowFloor);
     assert_eq!(check(commit(250, 7)), ResumeCheck::BelowFloor);
+}
+
+#[tokio::test]
+async fn a_sighting_of_an_earlier_run_needs_proof_for_the_log_below_the_floor() {
+    let is_kept = async |(run, earlier_runs): (u64, &[(u64, u64)]), through, seen| {
+        let feed = replay();
+        let earlier_runs = earlier_runs.iter().copied().collect();
+        let checkpoint = pb::Checkpoint { run, earlier_runs, ..Default::default() };
+        feed.compare_checkpoint(&checkpoint).await.unwrap();
+        let sighting = pb::Sighting { run: RUN - 1, through, last_commit: Some(seen) };
+        feed.check_sighting(sighting).await.unwrap().is_none()
+    };
+    let moved_past_the_proof = (RUN, &[(RUN - 1, 80)][..]);
+    assert!(!is_kept(moved_past_the_proof, 150, commit(90, 1)).await);
+    assert!(!is_kept(moved_past_the_proof, 150, pb::Commit::unknown(Lsn(120))).await);
+    assert!(!is_kept((RUN, &[]), 150, commit(90, 1)).await);
+    assert!(is_kept(moved_past_the_proof, 250, commit(200, 2)).await, "its commit is compared");
+    assert!(is_kept((RUN, &[(RUN - 1, 100)]), 150, commit(90, 1)).await);
+    assert!(is_kept((RUN - 1, &[]), 150, commit(90, 1)).await, "the slot has not moved since");
 }
 
 #[test]

@@ -7,7 +7,8 @@
 //!
 //! A lost history ends at the coordinators before the slot is touched, so no crash can hide the loss.
 //! A reader whose lease has lapsed goes on streaming, since what it streams is true whoever has the
-//! role. But it ends, drops and creates nothing.
+//! role. But it ends, drops and creates nothing. Nor does it follow the source into a new run: that may
+//! be a restore, and another reader may have moved the slot past the commits that would show it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -150,8 +151,12 @@ impl Reader {
             (Event::Attached { floor, run }, &State::Attaching(history)) => {
                 let streaming =
                     Streaming::new(history, (floor, run), self.topology.clone(), self.decode);
-                self.state = State::Streaming(Box::new(streaming));
-                self.stream(now, None);
+                if streaming.is_run_new() && !self.has_lease(now) {
+                    self.fail(SourceError::lease_lapsed("read a source that has restarted"));
+                } else {
+                    self.state = State::Streaming(Box::new(streaming));
+                    self.stream(now, None);
+                }
             }
             (Event::Detached, State::Detaching) => {
                 let update = Effect::Update(self.topology.history(), Update::Detached(true));

@@ -86,6 +86,7 @@ impl Script {
                 self.revise(|it| it.reader = Some(pb::Reader { epoch: 99, ..Default::default() }))
             }
             "detach" => self.revise(|it| it.attachment = pb::Attachment::Detaching),
+            "no-checkpoint" => self.revise(|it| it.source.as_mut().unwrap().checkpoint = None),
             "allow-new-history" => self.revise(|it| it.source.as_mut().unwrap().may_end = true),
             "lease-lapses" => {
                 self.lease.end();

@@ -63,7 +63,7 @@ pub struct Streaming {
     /// As in the last checkpoint.
     judged_through: Lsn,
     run: u64,
-    /// The source has restarted, and no checkpoint says yet how much it kept.
+    /// No checkpoint names this run yet. So none says how much the source kept of the run before.
     is_run_new: bool,
     deadline: Option<Moment>,
     effects: Vec<Effect>,
@@ -139,7 +139,7 @@ impl Streaming {
             checkpointed_floor: floor,
             judged_through: Lsn(checkpoint.judged_through),
             run,
-            is_run_new: ![0, run].contains(&checkpoint.run),
+            is_run_new: checkpoint.run != run,
             phase: Phase::FirstCheck(checkpoint),
             deadline: None,
             effects: Vec::new(),
@@ -154,6 +154,10 @@ impl Streaming {
     /// It covers all that anybody can have had from this connection.
     pub fn sighting(&self) -> pb::Sighting {
         pb::Sighting { run: self.run, through: self.streamed.0, last_commit: None }
+    }
+
+    pub fn is_run_new(&self) -> bool {
+        self.is_run_new
     }
 
     pub fn wants_stream(&self) -> bool {

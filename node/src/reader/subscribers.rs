@@ -75,7 +75,9 @@ async fn serve(
     let furthest = subscribe.applied.as_ref().map_or(after.lsn, |applied| Lsn(applied.through));
     let check = async {
         feed.compare_checkpoint(checkpoint).await?;
-        let agrees = feed.await_resume(furthest, subscribe.last_commit.unwrap_or_default()).await?;
+        let seen = subscribe.last_commit.unwrap_or_default();
+        let agrees = feed.await_resume(furthest, seen).await?
+            && !feed.floor_may_hide_restore(subscribe.run, seen);
         Ok(agrees && feed.reaches_back_to(after.lsn))
     };
     let continues = match check.await {
