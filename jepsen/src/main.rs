@@ -16,6 +16,8 @@ use watchd_jepsen::run::{Run, Scenario, act_as_child};
 use watchd_jepsen::{Command, Plant, SourceKind, name_of, sim};
 
 const ERROR: u8 = 3;
+/// A soak runs past its time until a scenario that has not passed has had this many seeds.
+const SOAK_TRIES: usize = 5;
 
 fn main() -> ExitCode {
     let outcome = act_as_child().unwrap_or_else(|| match Command::try_parse() {
@@ -169,8 +171,12 @@ async fn soak(duration: Duration) -> anyhow::Result<Verdict> {
     let mut passes = vec![0; scenarios.len()];
     let mut inconclusive = 0;
     for (turn, (index, &scenario)) in scenarios.iter().enumerate().cycle().enumerate() {
-        if began.elapsed() >= duration && turn >= scenarios.len() {
-            break;
+        if began.elapsed() >= duration {
+            if turn >= SOAK_TRIES * scenarios.len() {
+                break;
+            } else if passes[index] > 0 {
+                continue;
+            }
         }
         let out = directory(None)?;
         let run = Run {
