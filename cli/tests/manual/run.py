@@ -1,4 +1,4 @@
-"""Checks the manual's links, and runs its samples. CONTRIBUTING.md describes the marks.
+"""Checks the manual and runs its samples. CONTRIBUTING.md describes the marks.
 
 Usage: scripts/client-tools python cli/tests/manual/run.py WATCHD [PAGE...]
 """
@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from commands import unknown_commands
 from pages import PAGES, PROGRAMS, ROOT, Block, broken_links, marked_blocks
 from sandbox import Failure, Job, Sandbox
 
@@ -103,7 +104,7 @@ def run_page(page: Path, blocks: list[Block], watchd: Path) -> None:
 
 
 def main(watchd: str, *named: str) -> int:
-    failures = list(broken_links())
+    failures = [*broken_links(), *unknown_commands(Path(watchd).resolve())]
     samples = {page: blocks for page in PAGES if (blocks := marked_blocks(page))}
     for page in [Path(name).resolve() for name in named] or samples:
         started = time.monotonic()
