@@ -158,6 +158,8 @@ impl Connection for MemoryConnection {
         let mut database = self.database(None)?;
         let slot = database.slot.as_mut().ok_or(SourceError::unavailable("there is no slot"))?;
         slot.holder = Some(self.number);
+        // An earlier connection's would be taken for this one's of the same id.
+        slot.barrier = None;
         let floor = slot.acknowledged;
         let stream =
             MemoryStream { connection: (*self).clone(), through: floor, tables: BTreeMap::new() };
