@@ -97,9 +97,9 @@ pub fn parse(mut tokens: Tokens<'_>, dialect: &Dialect) -> Option<Vec<(TableName
         } else if part.take_any(&["CHANGE", "MODIFY"]) {
             part.take("COLUMN");
             let column = part.name()?;
-            if whole.0[0].is("CHANGE") {
-                clauses.push(Clause::Rename(column.clone(), part.name()?));
-            }
+            // MODIFY finds the column in any case, and gives it the name as it is spelled here.
+            let name = if whole.0[0].is("CHANGE") { part.name()? } else { column.clone() };
+            clauses.push(Clause::Rename(column.clone(), name));
             clauses.push(Clause::Modify { column, is_strict: dialect.is_strict });
         } else if part.take("ALTER") {
             part.take("COLUMN");

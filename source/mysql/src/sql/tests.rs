@@ -29,6 +29,12 @@ fn comments_quotes_and_parentheses_hide_no_clause_and_make_none() {
 }
 
 #[test]
+fn modify_gives_a_column_its_spelling_of_the_name() {
+    let found = clauses("ALTER TABLE t MODIFY COLUMN Price int", "t").unwrap();
+    assert!(found.contains(&Rename("Price".into(), "Price".into())), "{found:?}");
+}
+
+#[test]
 fn a_default_that_is_no_plain_constant_is_unknown() {
     for value in ["(1)", "1e3", "1.5e3", "1.", "NOW()", "x'00'", "_latin1 'a'", "'a' 'b'"] {
         let found = clauses(&format!("ALTER TABLE t ADD c text DEFAULT {value}"), "t");
