@@ -39,6 +39,20 @@ impl Writer {
         index.loaded.iter().filter(|it| it.continuity().past.is_none()).cloned().collect()
     }
 
+    /// For a source that has restarted. Such a seed may have the rows of DDL that the coordinators never
+    /// heard of. If a restore has taken that DDL back, neither the catalog nor any commit would show it.
+    pub(super) fn retire_seeds_past_holds(&mut self, write: &mut WriteBatch) {
+        let held = self.meta.held.clone();
+        let hold_of =
+            |it: &Replica| held.get(&it.span.table.0).map(|at| Position::end_of(Lsn(*at)));
+        self.replicas.retire_loads(write, |it| hold_of(it).is_some());
+        for replica in self.fed_replicas() {
+            if hold_of(&replica).is_some_and(|hold| replica.floor() >= hold) {
+                self.replicas.retire(write, replica.id, None);
+            }
+        }
+    }
+
     /// The replica stops at the break, and a load begins for its keys.
     pub(super) fn break_replica(
         &mut self,

@@ -233,6 +233,32 @@ fn a_held_table_shows_nothing_newer_until_it_is_let_go() {
 }
 
 #[test]
+fn a_seed_from_past_a_hold_is_taken_again_once_the_source_has_restarted() {
+    let is_kept = |seeded_at, run, is_finished_first: bool| {
+        let (_dir, store, load) = joined();
+        store
+            .apply(Update { tables: tables(&[20]), through: Lsn(30), ..Update::default() })
+            .unwrap();
+        let finish = || store.activate(&load, Origin::seeded(Lsn(seeded_at), load.cause.clone()));
+        assert!(!is_finished_first || finish().unwrap());
+        let start = Some(pb::FeedStart { run, feed: 2, gap: false, writes_layouts: true });
+        store
+            .apply(Update { start, tables: tables(&[]), through: Lsn(30), ..Update::default() })
+            .unwrap();
+        _ = is_finished_first || finish().unwrap();
+        let replicas = store.replicas();
+        assert_eq!(replicas.loaded.len() + replicas.loading.of_table(TABLE).len(), 1);
+        replicas.loaded.len() == 1
+    };
+    for is_finished_first in [true, false] {
+        assert!(!is_kept(30, 2, is_finished_first));
+        assert!(is_kept(30, 1, is_finished_first), "only the reader has restarted");
+    }
+    assert!(!is_kept(20, 2, true), "a table that was listed before its DDL is held just after it");
+    assert!(is_kept(19, 2, true), "it is from before the DDL");
+}
+
+#[test]
 fn a_trim_raises_the_floor_to_the_last_event_dropped_and_survives_a_restart() {
     let (dir, store) = ready();
     feed(&store, &[(20, 0, Op::Insert, 1, Some("a"))], 20);

@@ -178,7 +178,9 @@ impl Writer {
             if std::mem::replace(&mut self.feed, start.feed) != start.feed {
                 self.held_across_feeds.extend(self.meta.held.keys());
             }
-            self.meta.run = start.run;
+            if std::mem::replace(&mut self.meta.run, start.run) != start.run {
+                self.retire_seeds_past_holds(&mut changes.write);
+            }
             let failover = self.failover.take();
             if start.gap {
                 self.skip_gap(

@@ -77,7 +77,12 @@ impl Follower {
     pub fn apply(&mut self, message: pb::FeedResponse) {
         if let Some(start) = message.start {
             self.feed = start.feed;
-            self.run = start.run;
+            if std::mem::replace(&mut self.run, start.run) != start.run {
+                self.replicas.retain(|id, replica| {
+                    let seeded = replica.seed.as_ref().map(|(at, ..)| at.0);
+                    self.held.get(&id.0).is_none_or(|held| seeded < Some(*held))
+                });
+            }
             if start.gap {
                 self.replicas.clear();
                 self.frontier = Lsn(message.through);
