@@ -58,15 +58,13 @@ test-postgres: sdks
 	scripts/test-postgres $(VERSIONS)
 
 $(SCENARIOS): test-%: $(HARNESS)
-	for seed in $$(seq $(SEEDS)); do \
-	  "$(BIN)/watchd-jepsen" run $* --seconds 25 --seed $$seed || exit; \
-	done
+	scripts/pass-seeds $(SEEDS) "$(BIN)/watchd-jepsen" run $* --seconds 25
 
 # Each member on a host of its own, whose link loses LOSS percent of its packets. It needs root.
 test-hosts: $(HARNESS)
-	for scenario in handoff failover; do for seed in $$(seq $(SEEDS)); do \
-	  scripts/with-hosts $(or $(LOSS),1) "$(BIN)/watchd-jepsen" run $$scenario --seconds 25 --seed $$seed || exit; \
-	done; done
+	for scenario in handoff failover; do \
+	  scripts/pass-seeds $(SEEDS) scripts/with-hosts $(or $(LOSS),1) "$(BIN)/watchd-jepsen" run $$scenario --seconds 25 || exit; \
+	done
 
 # Random DDL for MINUTES, from SEED or a random one, on the PostgreSQL in WATCHD_PG_BIN if that is set.
 test-ddl: $(HARNESS)
@@ -76,9 +74,9 @@ test-ddl: $(HARNESS)
 test-mysql: $(HARNESS)
 	for version in $(or $(VERSIONS),8.4 9.6); do \
 	  export WATCHD_MYSQL_VERSION=$$version; \
-	  for scenario in $(MYSQL_SCENARIOS); do for seed in $$(seq $(MYSQL_SEEDS)); do \
-	    "$(BIN)/watchd-jepsen" run $$scenario --source mysql --seconds 25 --seed $$seed || exit; \
-	  done; done; \
+	  for scenario in $(MYSQL_SCENARIOS); do \
+	    scripts/pass-seeds $(MYSQL_SEEDS) "$(BIN)/watchd-jepsen" run $$scenario --source mysql --seconds 25 || exit; \
+	  done; \
 	  scripts/test-planted "$(BIN)/watchd-jepsen" loose-snapshot || exit; \
 	  "$(BIN)/watchd-jepsen" ddl --source mysql --minutes $(or $(MINUTES),5) $(if $(SEED),--seed $(SEED)) || exit; \
 	done
