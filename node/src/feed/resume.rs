@@ -87,9 +87,10 @@ impl Feed {
                 )));
             } else if frontier < state.floor {
                 return Ok(ResumeCheck::BelowFloor);
-            } else if seen.is_known()
-                && (self.first_floor.0 + 1..=state.floor.0).contains(&seen.lsn)
-                && seen != state.trimmed_commit
+            } else if state.trimmed_commit.is_known() && state.trimmed_commit.lsn > seen.lsn
+                || seen.is_known()
+                    && (self.first_floor.0 + 1..=state.floor.0).contains(&seen.lsn)
+                    && seen != state.trimmed_commit
             {
                 // The feed was trimmed without this node's word, and may have other commits than it saw.
                 return Ok(ResumeCheck::BelowFloor);

@@ -36,9 +36,15 @@ impl Feed {
     /// replaced. That matters only to whoever has no last commit in the replay to compare.
     pub fn floor_may_hide_restore(&self, run: u64, seen: pb::Commit) -> bool {
         let state = self.state();
-        let proved = state.earlier_runs.get(&run).copied().unwrap_or_default();
         let is_compared = seen.is_known() && Lsn(seen.lsn) > self.first_floor;
-        (1..state.floor_run).contains(&run) && Lsn(proved) < self.first_floor && !is_compared
+        if is_compared || run == self.run || run == state.floor_run {
+            return false;
+        }
+        match state.earlier_runs.get(&run) {
+            Some(proved) => state.floor_run != 0 && Lsn(*proved) < self.first_floor,
+            // Too short for a checkpoint. Only its name, a time of day, says whether it came before.
+            None => (1..state.floor_run).contains(&run),
+        }
     }
 
     /// `Some` if the source may lack some of it. Fails with [`FeedError::Forked`] if it surely does.

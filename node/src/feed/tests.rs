@@ -86,6 +86,7 @@ fn a_node_at_the_floor_goes_on_only_if_it_saw_the_commit_that_was_trimmed() {
     assert_eq!(check(commit(300, 3)), ResumeCheck::Continues);
     assert_eq!(check(commit(300, 7)), ResumeCheck::BelowFloor);
     assert_eq!(check(commit(250, 7)), ResumeCheck::BelowFloor);
+    assert_eq!(check(commit(90, 1)), ResumeCheck::BelowFloor);
 }
 
 #[tokio::test]
@@ -105,6 +106,23 @@ async fn a_sighting_of_an_earlier_run_needs_proof_for_the_log_below_the_floor() 
     assert!(is_kept(moved_past_the_proof, 250, commit(200, 2)).await, "its commit is compared");
     assert!(is_kept((RUN, &[(RUN - 1, 100)]), 150, commit(90, 1)).await);
     assert!(is_kept((RUN - 1, &[]), 150, commit(90, 1)).await, "the slot has not moved since");
+}
+
+#[tokio::test]
+async fn a_promoted_standby_may_have_started_before_its_primary() {
+    let primary = RUN + 1;
+    let may_hide = async |checkpoint: pb::Checkpoint, run| {
+        let feed = replay();
+        feed.compare_checkpoint(&checkpoint).await.unwrap();
+        feed.floor_may_hide_restore(run, commit(90, 1))
+    };
+    let before = pb::Checkpoint { run: primary, ..Default::default() };
+    assert!(!may_hide(before.clone(), RUN).await);
+    assert!(!may_hide(before, primary).await);
+    let earlier_runs = [(primary, 80)].into();
+    assert!(
+        may_hide(pb::Checkpoint { run: RUN, earlier_runs, ..Default::default() }, primary).await
+    );
 }
 
 #[test]

@@ -305,7 +305,6 @@ impl Driver {
         health.spill_failed_at = feed.spill_failed().then(|| (feed.history, feed.head()));
         health.barrier_began_at = None;
         health.comparisons.clear();
-        self.backoff.reset();
     }
 
     fn start_feed(&mut self, history: History, attached: Attached, spill: Arc<Spill>) -> Event {
@@ -362,6 +361,7 @@ impl Driver {
             StreamingEffect::Announce(tables) => feed.announce(tables),
             StreamingEffect::OpenFeed(checkpoint) => {
                 tracing::info!(floor = %feed.head(), "the reader is streaming");
+                self.backoff.reset();
                 role.health().streamed_at = Instant::now();
                 role.open_feed(OpenFeed {
                     checkpoint: checkpoint.clone(),

@@ -152,7 +152,7 @@ impl Reader {
                 let streaming =
                     Streaming::new(history, (floor, run), self.topology.clone(), self.decode);
                 if streaming.is_run_new() && !self.has_lease(now) {
-                    self.fail(SourceError::lease_lapsed("read a source that has restarted"));
+                    self.fail(SourceError::lease_lapsed("read a source that may have restarted"));
                 } else {
                     self.state = State::Streaming(Box::new(streaming));
                     self.stream(now, None);
