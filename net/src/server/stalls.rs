@@ -116,7 +116,8 @@ impl Stalls {
             for (_, stream) in stalled {
                 let is_first = held_mib == 0;
                 held_mib += stream.held_mib + 3 * stream.frame_mib.load(Ordering::Relaxed);
-                if held_mib > BUDGET_MIB && !is_first {
+                // On a busy machine, one that has been cut off can still be here at the next tick.
+                if held_mib > BUDGET_MIB && !is_first && !stream.task.is_aborted() {
                     stream.task.abort();
                     self.cut_off.inc();
                 }
