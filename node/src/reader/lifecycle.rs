@@ -65,7 +65,10 @@ enum State {
         identity: pb::SourceIdentity,
         reset_slot: bool,
     },
-    Attaching(History),
+    Attaching {
+        history: History,
+        reset_slot: bool,
+    },
     Streaming(Box<Streaming>),
     BackingOff,
     CheckingBacklog,
@@ -148,9 +151,10 @@ impl Reader {
                 }
                 self.follow(now, topology);
             }
-            (Event::Attached { floor, run }, &State::Attaching(history)) => {
+            (Event::Attached { floor, run }, &State::Attaching { history, reset_slot }) => {
+                let topology = self.topology.clone();
                 let streaming =
-                    Streaming::new(history, (floor, run), self.topology.clone(), self.decode);
+                    Streaming::new(history, (floor, run), reset_slot, topology, self.decode);
                 if streaming.is_run_new() && !self.has_lease(now) {
                     self.fail(SourceError::lease_lapsed("read a source that may have restarted"));
                 } else {
@@ -358,10 +362,14 @@ impl Reader {
         if reset_slot && !self.has_lease(now) {
             return self.fail(SourceError::lease_lapsed("create the slot"));
         }
-        self.enter(State::Attaching(history), Effect::Attach { history, reset_slot });
+        self.enter(
+            State::Attaching { history, reset_slot },
+            Effect::Attach { history, reset_slot },
+        );
     }
 
     fn stream(&mut self, now: Moment, event: Option<StreamingEvent>) {
+        let has_lease = self.has_lease(now);
         let State::Streaming(streaming) = &mut self.state else { return };
         let effects = streaming.handle(now, event);
         let (history, known) = self.streamed;
@@ -369,6 +377,10 @@ impl Reader {
             self.streamed = (streaming.history, streaming.sighting());
         }
         match effects {
+            // The feed would grow for as long as the coordinators are down.
+            Ok(_) if !has_lease && streaming.awaits_checkpoint_over_budget() => {
+                self.fail(SourceError::lease_lapsed("read a source that may have restarted"));
+            }
             Ok(effects) => self.effects.extend(effects.into_iter().map(Effect::Streaming)),
             Err(error) => self.fail(error),
         }

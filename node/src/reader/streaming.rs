@@ -65,6 +65,8 @@ pub struct Streaming {
     run: u64,
     /// No checkpoint names this run yet. So none says how much the source kept of the run before.
     is_run_new: bool,
+    /// This connection made the slot, so it has no log of an earlier run.
+    is_slot_new: bool,
     deadline: Option<Moment>,
     effects: Vec<Effect>,
 }
@@ -110,6 +112,7 @@ impl Streaming {
     pub fn new(
         history: History,
         (floor, run): (Lsn, u64),
+        is_slot_new: bool,
         topology: Arc<Topology>,
         decode: DecodeFingerprint,
     ) -> Self {
@@ -140,6 +143,7 @@ impl Streaming {
             judged_through: Lsn(checkpoint.judged_through),
             run,
             is_run_new: checkpoint.run != run,
+            is_slot_new,
             phase: Phase::FirstCheck(checkpoint),
             deadline: None,
             effects: Vec::new(),
@@ -158,6 +162,16 @@ impl Streaming {
 
     pub fn is_run_new(&self) -> bool {
         self.is_run_new
+    }
+
+    /// Whether the WAL budget is spent, and only a checkpoint would let the log go.
+    pub fn awaits_checkpoint_over_budget(&self) -> bool {
+        self.is_budget_suspended() && self.budget_floor > self.acknowledgement.acknowledged()
+    }
+
+    /// The log that the budget would let go may be all that shows a restore.
+    fn is_budget_suspended(&self) -> bool {
+        self.is_run_new && !self.is_slot_new
     }
 
     pub fn wants_stream(&self) -> bool {
@@ -420,9 +434,10 @@ impl Streaming {
 
     /// The source must keep its log from wherever the coordinators could not tell a new reader enough.
     fn acknowledge(&mut self) {
+        let budget_floor = if self.is_budget_suspended() { Lsn(0) } else { self.budget_floor };
         let for_verdicts = self.tracker.unregistered_after();
         let kept = for_verdicts.map(|after| after.max(self.acknowledgement.acknowledged()));
-        if kept.is_some_and(|kept| kept < self.budget_floor) {
+        if kept.is_some_and(|kept| kept < budget_floor) {
             if self.has_registration_failed || self.tracker.may_wait_long() {
                 self.tracker.end_unregistered();
                 self.schedule.request();
@@ -430,7 +445,7 @@ impl Streaming {
             return;
         }
         let limit = if self.is_run_new { Lsn(0) } else { for_verdicts.unwrap_or(self.head) };
-        let positions = self.acknowledgement.advance(self.head, limit, self.budget_floor);
+        let positions = self.acknowledgement.advance(self.head, limit, budget_floor);
         self.effects.extend(positions.map(Effect::Acknowledge));
     }
 
