@@ -25,25 +25,26 @@ pub fn missing_table_error(topology: &Topology, table: TableName) -> AttemptErro
             count if count > NAMES_SHOWN => names.push(format!("and {} more", count - NAMES_SHOWN)),
             _ => {}
         }
-        let is_postgres = topology.source_kind() != Some(SourceKind::Other);
-        if let Some(similar) = similar_table(topology, &table) {
-            let place = if is_postgres { format!("publication {publication}") } else { "the nodes' --tables".into() };
-            let quoting = if similar.to_string().contains('"') { " Its double quotes are needed." } else { "" };
-            return format!("it is not in {place}. Did you mean {similar}?{quoting}");
-        } else if !is_postgres {
+        let names = names.join(", ");
+        let hint = match similar_table(topology, &table).map(ToString::to_string) {
+            Some(similar) if similar.contains('"') => {
+                format!("Did you mean {similar}? Its double quotes are needed.")
+            }
+            Some(similar) => format!("Did you mean {similar}?"),
+            None => "Check the name.".into(),
+        };
+        if topology.source_kind() == Some(SourceKind::Other) {
             return format!(
-                "it is not among the tables that are served: {}. A name needs its \
-                 database. Also check the nodes' --tables, and that watchd's user may read it",
-                names.join(", ")
+                "it is not among the tables that are served: {names}. {hint} A name needs its \
+                 database. Also check the nodes' --tables, and that watchd's user may read it"
             );
         }
         format!(
-            "it is not in publication {publication}, which has {}. Check the name. \
+            "it is not in publication {publication}, which has {names}. {hint} \
              If the table used to be published, DROP COLUMN ... CASCADE may have taken it out. \
              To publish it, replace columns_to_serve and rows_to_serve, or leave those parts out to serve \
              every column and row, and run: \
              ALTER PUBLICATION {publication} ADD TABLE ONLY {} (columns_to_serve) WHERE (rows_to_serve)",
-            names.join(", "),
             table.quoted(),
         )
     });

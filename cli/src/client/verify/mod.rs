@@ -113,6 +113,9 @@ async fn served_tables(client: &Client) -> anyhow::Result<Vec<String>> {
     client.barrier().await?;
     let topology = client.link().topology();
     ensure!(!topology.tables.is_empty(), "no table is served: see `watchd status`");
+    for (table, problem) in &topology.refused {
+        writeln!(io::stdout(), "{table}: not checked, since it is not served: {problem}")?;
+    }
     Ok(topology.tables.keys().map(ToString::to_string).collect())
 }
 

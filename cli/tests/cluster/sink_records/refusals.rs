@@ -18,13 +18,15 @@ async fn a_sync_and_a_watch_wait_for_a_refused_table_and_go_on() {
 
     // A name that the cluster has never known is a mistake, and not worth waiting for.
     let misspelt = format!("sync a bb {}", into(&cluster, "misspelt.db"));
-    refused(&cluster, &misspelt, &["public.bb", "Did you mean public.b?"]).await;
+    refused(&cluster, &misspelt, &["public.bb", "Did you mean public.b?", "ADD TABLE"]).await;
     assert!(failed(&mut start(&cluster, "misspelt", "watch a bb")).await.contains("public.bb"));
 
     sql("ALTER TABLE b DROP CONSTRAINT b_pkey").await;
     client.barrier().await.unwrap();
     refused(&cluster, &format!("{line} --until now --timeout 3s"), &["no headway", "PRIMARY KEY"])
         .await;
+    let report = String::from_utf8(cluster.succeed(&["verify"]).await.unwrap()).unwrap();
+    assert!(report.contains("public.b: not checked") && report.contains("a: equal"), "{report}");
     ended(&client, "copy", SinkState::Failed).await;
     let mut sync = start(&cluster, "sync", &line);
     let watch = start(&cluster, "watch", "watch a b");
