@@ -10,6 +10,8 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("example
 # Samples in these languages must have a mark. Those in Rust are doctests: see sdk/src/lib.rs.
 PROGRAMS = ("python", "js", "ts", "go")
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\S*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# Shell commands that make what a page takes its reader to have.
+GIVEN = re.compile(r"^<!-- given\n(.*?)^-->$", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,10 @@ class Block:
 
 def marked_blocks(page: Path) -> list[Block]:
     text = page.read_text()
-    blocks = []
+    blocks = [
+        Block(text.count("\n", 0, found.start()) + 1, "run", "sh", found[1])
+        for found in GIVEN.finditer(text)
+    ]
     for found in BLOCK.finditer(text):
         line = text.count("\n", 0, found.start(2)) + 1
         block = Block(line, found[1] or "", found[2], found[3])
@@ -32,7 +37,7 @@ def marked_blocks(page: Path) -> list[Block]:
             raise ValueError(f"{page}:{line}: mark this sample, as CONTRIBUTING.md describes")
         if block.mark and not block.mark.startswith("not run: "):
             blocks.append(block)
-    return blocks
+    return sorted(blocks, key=lambda block: block.line)
 
 
 def anchors(page: Path) -> set[str]:

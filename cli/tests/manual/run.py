@@ -60,7 +60,7 @@ class Reader:
         path = shlex.quote(str(self.sandbox.folder / name))
         return {
             "sh": block.text,
-            "sql": f'psql "$DB" --set ON_ERROR_STOP=1 --file {name}',
+            "sql": f"{self.sandbox.sql_client} <{name}",
             "python": f"python {name}",
             "js": f"node {name}",
             "go": f"go run -C {shlex.quote(str(GO_MODULE))} {path}",

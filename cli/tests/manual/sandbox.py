@@ -1,4 +1,4 @@
-"""Where one page's samples run: an empty folder, `watchd dev`, and the brokers that they name."""
+"""Where one page's samples run: an empty folder, `watchd dev`, and the servers that they name."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from pages import ROOT
 
 DEADLINE_SECONDS = 120
 # The ports that the manual names. Each is replaced by a free one.
-PORTS = re.compile(r"\b(7400|6379|9092|9093|4222|808\d)\b")
+PORTS = re.compile(r"\b(74[01]\d|6379|9092|9093|4222|3306|808\d)\b")
 JAVA = f"{ROOT}/scripts/with-kafka java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xmx1g"
 KAFKA_SETTINGS = """
 process.roles=broker,controller
@@ -29,7 +29,13 @@ transaction.state.log.replication.factor=1
 transaction.state.log.min.isr=1
 transaction.state.log.num.partitions=1
 """
-BROKERS = {
+MYSQL = "mysqld --no-defaults --user=$(id -un) --datadir=$PWD/mysql"
+SERVERS = {
+    "3306": f"""PATH=$({ROOT}/scripts/mysql-bin 8.4):$PATH
+        {MYSQL} --initialize-insecure
+        exec {MYSQL} --bind-address=127.0.0.1 --port=3306 --socket=$PWD/mysql.sock --mysqlx=OFF \\
+          --gtid-mode=ON --enforce-gtid-consistency=ON""",
+    "4222": "nats-server --addr 127.0.0.1 --port 4222 --jetstream --store_dir nats",
     "6379": "redis-server --bind 127.0.0.1 --port 6379",
     "9092": f"""echo '{KAFKA_SETTINGS}' >kafka.properties
         {JAVA} kafka.tools.StorageTool format -t watchdwatchdwatchdwatg -c kafka.properties
@@ -73,6 +79,7 @@ class Sandbox:
         self.folder = folder
         self.jobs: list[Job] = []
         self.ports: dict[str, int] = {}
+        self.sql_client = 'psql "$DB" --set ON_ERROR_STOP=1'
         self.environment = os.environ | {
             "PATH": f"{watchd.parent}:{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "1",
@@ -97,13 +104,16 @@ class Sandbox:
 
     def start_servers(self, samples: str) -> None:
         dev = self.start("watchd dev --listen 127.0.0.1:7400")
-        for port in filter(samples.__contains__, BROKERS):
-            self.start_broker(port)
+        for port in filter(samples.__contains__, SERVERS):
+            self.start_server(port)
+        if "3306" in samples:
+            self.sql_client = '"$MYSQL" --no-defaults --socket=mysql.sock --user=root'
+            self.run(f"MYSQL=$({ROOT}/scripts/mysql-bin 8.4)/mysql")
         dev.wait_until(lambda: "Ctrl-C" in dev.output(), "its greeting")
         self.environment["DB"] = re.findall(r"psql (\S+)", dev.output())[0]
 
-    def start_broker(self, port: str) -> None:
-        self.start(BROKERS[port]).wait_until(lambda: self.is_listening(port), "it to listen")
+    def start_server(self, port: str) -> None:
+        self.start(SERVERS[port]).wait_until(lambda: self.is_listening(port), "it to listen")
 
     def save(self, name: str, text: str) -> None:
         (self.folder / name).write_text(self.with_free_ports(text))
