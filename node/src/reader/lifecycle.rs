@@ -406,10 +406,13 @@ impl Reader {
 
     /// A reader that cannot stream acknowledges nothing, so it keeps the budget by dropping the slot.
     fn keep_budget(&mut self, now: Moment, backlog: Option<Backlog>) {
-        if let Some(position) = backlog.and_then(|backlog| backlog.over_budget_at) {
+        if !self.has_lease(now) {
+            // The lease may be all that it lacks, so it must try again with one first.
+            self.stall = None;
+        } else if let Some(position) = backlog.and_then(|backlog| backlog.over_budget_at) {
             self.stall.take_if(|(stalled_at, _)| *stalled_at != position);
             let (_, since) = *self.stall.get_or_insert((position, now));
-            if now.since(since) >= STALL_MIN && self.has_lease(now) {
+            if now.since(since) >= STALL_MIN {
                 return self.effects.push(Effect::DiscardBacklog);
             }
         }

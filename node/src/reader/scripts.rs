@@ -92,6 +92,10 @@ impl Script {
                 self.lease.end();
                 Event::Timer
             }
+            "lease-returns" => {
+                self.lease.extend(self.now, Duration::MAX);
+                Event::Timer
+            }
             "wait" => {
                 self.now = self.now.plus(Duration::from_millis(number("ms")));
                 Event::Timer
