@@ -19,9 +19,9 @@ async fn resume_ahead_of_the_cluster(is_restored: bool, later_writes: usize) -> 
     let disk = cluster.postgres.data_dir().to_owned();
     let backups = tempfile::tempdir().unwrap();
     let copy = backups.path().join("copy");
-    cluster.postgres.stop().await.unwrap();
+    // The idle server is copied as it runs. A reader whose lease has lapsed would not follow a restart.
+    cluster.sql("CHECKPOINT").await.unwrap();
     copy_directory(&disk, &copy);
-    cluster.postgres.resume().await.unwrap();
     cluster.sql("INSERT INTO t VALUES (50, 'seen by one node')").await.unwrap();
     consumer.catch_up(&cluster, "t").await;
     assert_eq!((consumer.take_reasons().len(), consumer.rows().len()), (0, 41));
