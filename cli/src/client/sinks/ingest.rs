@@ -12,6 +12,7 @@ use watchd_sinks::{DatabaseUrl, targets};
 use super::{Instance, OnGap, told_to_stop};
 
 #[derive(Args)]
+#[command(mut_arg("until", |until| until.value_name("now").help("Exit once the table has every event that the broker has now")))]
 pub struct Ingest {
     /// A Kafka topic, or a JetStream stream
     topic: String,

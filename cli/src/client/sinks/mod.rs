@@ -32,7 +32,7 @@ pub struct Instance {
 enum OnGap {
     /// Name what is missing, and exit
     Stop,
-    /// Go on with what there is. A relay sends the rows that are in its table
+    /// Go on without it
     Continue,
 }
 

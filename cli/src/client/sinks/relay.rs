@@ -45,7 +45,7 @@ pub struct Messages {
     /// Sign webhooks with this key, or with the one in file:PATH. Other users can see a secret in a flag
     #[arg(long, env = "WATCHD_WEBHOOK_SECRET", hide_env_values = true, value_name = "SECRET")]
     webhook_secret: Option<String>,
-    /// What to do when events have been lost
+    /// What to do when events have been lost. With `continue`, it sends the rows that are in its table
     #[arg(long, env = "WATCHD_ON_GAP", value_name = "WHAT", default_value = "stop")]
     on_gap: OnGap,
     /// Leave out the message with this id, as after it was rejected. May be repeated
