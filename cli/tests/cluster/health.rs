@@ -13,7 +13,7 @@ use crate::support::*;
 
 const HEALTHY: [&str; 0] = [];
 
-async fn get(address: &str, path: &str) -> String {
+pub async fn get(address: &str, path: &str) -> String {
     let mut curl = Command::new("curl");
     curl.args(["--silent", "--noproxy", "*", &format!("http://{address}{path}")]);
     String::from_utf8(curl.output().await.unwrap().stdout).unwrap()

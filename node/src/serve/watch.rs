@@ -240,6 +240,11 @@ impl Watcher {
                     frontier.layouts.get(&table.id).filter(|_| frontier.history == self.history);
                 table.set_layout(layout.ok_or_else(discarded)?);
             }
+            if table.is_behind(&frontier) {
+                continue;
+            } else if table.is_misbound() {
+                return Err(Status::unavailable("it had not reached the cursor yet"));
+            }
             if let Err(cause) = table.tell_columns(visible, self.style.mode, &mut self.due) {
                 let resync = resync_of(table.id, cause);
                 self.end_with(vec![resync]);
@@ -312,7 +317,8 @@ impl Watcher {
             first.sighting = sighting;
             self.sighting_sent = sighting;
         }
-        if is_caught_up && self.previewed.is_some() && self.end.0 == Lsn::END {
+        let has_columns = || self.tables.iter().all(WatchedTable::has_told_columns);
+        if is_caught_up && self.previewed.is_some() && self.end.0 == Lsn::END && has_columns() {
             let preview = self.replicas.store.preview_after(visible.lsn, run);
             preview.inspect(|preview| self.send_preview(preview));
         }

@@ -7,6 +7,8 @@ use watchd_proto::{
     BatchBuilder, Frame, Header, Layout, Lsn, Op, Position, Selector, Span, TableId, pb,
 };
 
+use crate::store::Frontier;
+
 pub struct WatchedTable {
     pub id: TableId,
     layout: Arc<Layout>,
@@ -80,6 +82,21 @@ impl WatchedTable {
     /// Its selector, if that has conditions.
     pub fn conditions(&self) -> Option<&Selector> {
         self.selector.as_deref().filter(|selector| !selector.tests.is_empty())
+    }
+
+    /// Whether the node has yet to reach the consumer's position, so that its layout may lack alters below it.
+    pub fn is_behind(&self, frontier: &Frontier) -> bool {
+        !self.is_past && frontier.visible(self.id) < self.told_through.lsn
+    }
+
+    pub fn has_told_columns(&self) -> bool {
+        self.columns_told > 0
+    }
+
+    /// Whether its filter was bound while it was behind, to columns that turn out to be others.
+    pub fn is_misbound(&self) -> bool {
+        let differs = |it: &Selector| it.check_names(self.layout.at(self.told_through)).is_err();
+        !self.has_told_columns() && self.selector.as_deref().is_some_and(differs)
     }
 
     /// Adds the messages that must precede the events through `visible`. Fails if it needs a resync instead.
