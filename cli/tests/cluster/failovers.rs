@@ -8,6 +8,7 @@ use watchd_jepsen::{Cluster, Layout, Nats, Replicated, eventually};
 use watchd_sdk::{Client, Error, Fresh, Selection, Version};
 
 use crate::patched::{Cost, Patched};
+use crate::stale_columns::{next_written_row, present_cursor};
 use crate::support::*;
 
 const SETUP: &str = "
@@ -254,6 +255,26 @@ async fn lost_commits_are_undone_exactly_while_the_old_primary_stays_up() {
     rig.cluster.nodes[0].start().unwrap();
     rig.cluster.settled().await.unwrap();
     rig.cluster.succeed(&["verify", "t"]).await.unwrap();
+}
+
+#[tokio::test]
+async fn events_below_a_switch_point_keep_their_own_columns() {
+    let mut rig = Rig::start(18, &[]).await;
+    let events = Selection::table("t").events_only();
+    let cursor = present_cursor(&rig.client, &events).await;
+    rig.sql("INSERT INTO t VALUES (50, 'kept', '')").await;
+    rig.sql("ALTER TABLE t RENAME v TO w").await;
+    present_cursor(&rig.client, &events).await;
+    rig.cluster.postgres.await_slot().await.unwrap();
+    rig.cluster.postgres.cut_off_standby().await.unwrap();
+    rig.sql("INSERT INTO t VALUES (51, 'lost', '')").await;
+    present_cursor(&rig.client, &events).await;
+    rig.cluster.postgres.promote().await.unwrap();
+    rig.await_timeline(2).await;
+
+    let mut watch = rig.client.resume([events], &cursor).unwrap();
+    let kept = serde_json::json!({"id": "50", "v": "kept", "big": ""});
+    assert_eq!(next_written_row(&mut watch).await, kept);
 }
 
 #[tokio::test]

@@ -38,5 +38,6 @@ mod restores;
 mod security;
 mod sink_records;
 mod sinks;
+mod stale_columns;
 mod support;
 mod verify;

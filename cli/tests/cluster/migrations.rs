@@ -1,9 +1,8 @@
 //! What a schema change costs while an unrelated transaction is open, which any read of the source waits for.
 
-use watchd_jepsen::{Cluster, DEADLINE, Layout, eventually};
-use watchd_sdk::{Change, Client, Cursor, Event, Fresh, Selection, Signal};
+use watchd_jepsen::{Cluster, DEADLINE, eventually};
+use watchd_sdk::{Change, Client, Cursor, Fresh, Selection, Signal};
 
-use crate::health::get;
 use crate::patched::Patched;
 use crate::support::*;
 
@@ -90,59 +89,6 @@ async fn events_on_both_sides_of_a_dropped_column_have_their_own_columns() {
         }
     }
     assert_eq!(rows, [r#"{"id":"1","m":"glad","v":"a"}"#, r#"{"id":"1","m":"sad"}"#]);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_node_that_is_behind_the_cursor_does_not_give_its_old_columns() {
-    let layout = Layout { nodes: 2, ..Layout::default() };
-    let mut cluster = settled(postgres_with(&[], TABLES).await, layout).await;
-    let client = cluster.client().await.unwrap();
-    let reader = client.link().topology().reader.clone().unwrap().node;
-    let behind = cluster.nodes.iter().position(|node| reader != node.name).unwrap();
-    cluster.nodes[behind].kill();
-    let swap =
-        "ALTER TABLE t RENAME v TO w; ALTER TABLE t RENAME m TO v; ALTER TABLE t RENAME w TO m";
-    cluster.sql(swap).await.unwrap();
-    let selections = [Selection::table("t"), Selection::table("t").where_eq("v", "sad")];
-    let mut cursors = Vec::new();
-    for selection in &selections {
-        let swapped = client.barrier().await.unwrap();
-        let mut watch = client.watch([selection.clone()]).unwrap();
-        cursors.push(loop {
-            match watch.next().await.unwrap() {
-                Signal::Progress(cursor) if cursor.version() >= swapped => break cursor,
-                _ => {}
-            }
-        });
-    }
-    cluster.sql("UPDATE t SET v = 'sad' WHERE id = 1").await.unwrap();
-
-    // With no source, the node stays behind until both watches are open.
-    cluster.nodes[1 - behind].kill();
-    cluster.postgres.stop().await.unwrap();
-    cluster.nodes[behind].start().unwrap();
-    let resume = |(selection, cursor)| client.resume([selection], cursor).unwrap();
-    let watches = Vec::from_iter(selections.into_iter().zip(&cursors).map(resume));
-    let are_open = async || {
-        let metrics = get(&cluster.nodes[behind].address, "/metrics").await;
-        metrics.contains("watchd_node_watches 2\n").then_some(())
-    };
-    eventually("both watches are open", are_open).await.unwrap();
-    cluster.postgres.resume().await.unwrap();
-    for mut watch in watches {
-        let row = loop {
-            match watch.next().await.unwrap() {
-                Signal::Event(Event {
-                    change: Change::Update(new) | Change::Insert(new), ..
-                }) => {
-                    break serde_json::Value::from_iter(new.row.columns());
-                }
-                Signal::Resync(_, cause) => panic!("{cause:?}"),
-                _ => {}
-            }
-        };
-        assert_eq!(row, serde_json::json!({"id": "1", "m": "v1", "v": "sad"}));
-    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

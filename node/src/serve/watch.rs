@@ -162,7 +162,8 @@ impl Watcher {
             if layout.shapes().len() > table.layout().shapes().len() {
                 table.set_layout(layout);
             }
-            table.is_past = past.is_some();
+            let end = continuity.broken.as_ref().map_or(Lsn::END, |broken| Lsn(broken.after));
+            table.past_end = past.and(table.past_end.max(Some(end)));
             let span =
                 |repair: &pb::RepairWindow| Span::from(repair.span.clone().unwrap_or_default());
             table.repairs.extend(repairs.iter().map(|repair| (span(repair), repair.clone())));
@@ -220,7 +221,7 @@ impl Watcher {
     }
 
     fn visible(&self, frontier: &Frontier) -> Position {
-        let each = self.tables.iter().filter(|it| !it.is_past).map(|it| frontier.visible(it.id));
+        let each = self.tables.iter().filter(|it| !it.is_past()).map(|it| frontier.visible(it.id));
         Position::end_of(each.fold(self.end.0, Lsn::min))
     }
 
@@ -235,7 +236,7 @@ impl Watcher {
         self.require_same_replicas()?;
         let visible = self.visible(&frontier);
         for table in &mut self.tables {
-            if !table.is_past {
+            if !table.is_past() {
                 let layout =
                     frontier.layouts.get(&table.id).filter(|_| frontier.history == self.history);
                 table.set_layout(layout.ok_or_else(discarded)?);
@@ -266,7 +267,8 @@ impl Watcher {
             return;
         }
         let mut unobserved = BTreeMap::new();
-        for WatchedTable { id: TableId(table), .. } in self.tables.iter().filter(|it| !it.is_past) {
+        for WatchedTable { id: TableId(table), .. } in self.tables.iter().filter(|it| !it.is_past())
+        {
             let now = frontier.unobserved.get(table).filter(|now| sent.get(table) != Some(now));
             unobserved.extend(now.map(|now| (*table, now.clone())));
         }

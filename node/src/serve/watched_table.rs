@@ -18,8 +18,8 @@ pub struct WatchedTable {
     pub selector: Option<Box<Selector>>,
     /// Where its logs may have had wrong rows, besides `repairs`.
     pub doubtful: pb::Unobserved,
-    /// Its logs get no more changes, and `layout` is theirs.
-    pub is_past: bool,
+    /// Inclusive: where the longest of its logs ends, if they get no more changes. `layout` is then theirs.
+    pub past_end: Option<Lsn>,
     /// Those of all its lanes.
     pub repairs: Vec<(Span, pb::RepairWindow)>,
     /// Inclusive: the consumer has been told of every alter through here.
@@ -51,7 +51,7 @@ impl WatchedTable {
             layout,
             selector: None,
             doubtful: pb::Unobserved::default(),
-            is_past: false,
+            past_end: None,
             repairs: Vec::new(),
             told_through: after,
             columns_told: 0,
@@ -84,9 +84,13 @@ impl WatchedTable {
         self.selector.as_deref().filter(|selector| !selector.tests.is_empty())
     }
 
-    /// Whether the node has yet to reach the consumer's position, so that its layout may lack alters below it.
+    /// Whether the node has not reached the consumer's position, so that its layout may lack alters below it.
     pub fn is_behind(&self, frontier: &Frontier) -> bool {
-        !self.is_past && frontier.visible(self.id) < self.told_through.lsn
+        self.past_end.unwrap_or_else(|| frontier.visible(self.id)) < self.told_through.lsn
+    }
+
+    pub fn is_past(&self) -> bool {
+        self.past_end.is_some()
     }
 
     pub fn has_told_columns(&self) -> bool {

@@ -190,10 +190,10 @@ impl RelaySink {
         Some(Phantoms { table, lost_after, sent, may_be_more: sent_here.is_none() })
     }
 
-    fn report_phantoms(&self, cause: &Cause, lost: Option<&[Event]>) {
+    fn report_phantoms(&self, cause: &Cause, lost: Option<(&[Event], ColumnIndexes)>) {
         let Some(phantoms) = self.phantoms(cause) else { return };
-        match lost.zip(self.indexes.as_ref().ok()) {
-            Some((lost, indexes)) => phantoms.report_each(lost, indexes, self.source),
+        match lost {
+            Some((lost, indexes)) => phantoms.report_each(lost, &indexes, self.source),
             None => phantoms.report_versions(),
         }
     }
@@ -433,7 +433,8 @@ impl Sink for RelaySink {
                 }
                 Signal::Repair(repair) => {
                     self.sends_rows = false;
-                    self.report_phantoms(&repair.cause, repair.lost_events.as_deref());
+                    let indexes = self.settings.indexes(&repair.table, &self.renames).ok();
+                    self.report_phantoms(&repair.cause, repair.lost_events.as_deref().zip(indexes));
                 }
                 _ => {}
             }

@@ -12,7 +12,7 @@ use tonic::{Code, Status};
 use watchd_net::cluster::within;
 use watchd_net::filtered;
 use watchd_proto::pb::WatchMode;
-use watchd_proto::{Assembler, Batch, History, Lsn, Malformed, Topology, pb};
+use watchd_proto::{Assembler, Batch, History, Lsn, Malformed, Position, Topology, pb};
 
 use super::{Update, WatchTask};
 use crate::error::AttemptError;
@@ -76,9 +76,13 @@ impl WatchTask {
         }
         let cause = branch.cause.clone().unwrap_or_default();
         let is_of_other_run = self.lineage.seen.is_some_and(|seen| seen.run != branch.run);
-        let lost = match keeps_copy && (is_of_other_run || copy.furthest() != copy.after) {
-            true => None,
-            false => self.fetch_lost(topology, &copy).await?,
+        let fetch_through = |through| self.fetch_lost(topology, &copy, through);
+        let lost = match keeps_copy {
+            true if is_of_other_run || copy.furthest() != copy.after => None,
+            true => fetch_through(Some(copy.after)).await?,
+            // The list of a node that was behind the consumer would be too short.
+            false if is_past && fetch_through(Some(copy.after)).await?.is_none() => None,
+            false => fetch_through(None).await?,
         };
         let is_unharmed = lost.as_ref().map_or(!is_past, |lost| lost.events.is_empty());
         if !is_unharmed && (self.mode == WatchMode::Rows || keeps_copy && lost.is_none()) {
@@ -88,10 +92,13 @@ impl WatchTask {
         if !is_unharmed {
             let is_listed = lost.is_some();
             let Lost { schema, events } = lost.unwrap_or_default();
-            if widen(&mut copy.schema, schema) {
+            if is_past && widen(&mut copy.schema, schema.clone()) {
                 self.send(Update::Signal(Signal::Schema(self.table(&copy)))).await;
             }
-            let table = self.table(&copy);
+            // A copy below the switch point has yet to meet the alters that lead to these columns.
+            let schema = if is_past { copy.schema.clone() } else { Arc::new(schema) };
+            let table =
+                Table::new(self.watched[index].name.clone(), index, copy.span.keys.clone(), schema);
             let events = decode(&table, self.origin.1, events)?;
             let rows = if keeps_copy { undoing(&table, &events)? } else { Vec::new() };
             let lost_events = is_listed.then_some(events);
@@ -106,11 +113,12 @@ impl WatchTask {
         Ok(())
     }
 
-    /// `None` if no node can tell for some of its keys.
+    /// `None` if no node can tell for some of its keys. With no `through`, as many as any replica had.
     async fn fetch_lost(
         &self,
         topology: &Topology,
         copy: &ConsumerCopy,
+        through: Option<Position>,
     ) -> Result<Option<Lost>, AttemptError> {
         let Some((_, table)) = topology.table_by_id(copy.span.table) else { return Ok(None) };
         let mut all = Lost::default();
@@ -122,20 +130,24 @@ impl WatchTask {
                 span: Some(Route::new("", table, (keys, range)).span(table.id)),
                 filter: self.watched[copy.index].selection.filter.or_none().cloned(),
                 history: self.origin.1.0,
-                through: (self.mode != WatchMode::Events).then(|| copy.after.into()),
+                through: through.map(Into::into),
             };
-            let mut found = Ok(None);
+            let mut lists = Vec::new();
+            let mut failure = None;
             for node in range.replicas.iter().filter(|node| topology.is_live(node)) {
                 match self.ask_for_lost(topology, node, request.clone()).await {
-                    Ok(lost) => {
-                        found = Ok(Some(lost));
-                        break;
-                    }
+                    Ok(lost) => lists.push(lost),
                     Err(status) if status.code() == Code::NotFound => {}
-                    Err(status) => found = Err(AttemptError::node(node, status)),
+                    Err(status) => failure = Some(AttemptError::node(node, status)),
+                }
+                if through.is_some() && !lists.is_empty() {
+                    break;
                 }
             }
-            let Some(lost) = found? else { return Ok(None) };
+            let count = |lost: &Lost| lost.events.iter().flat_map(Batch::frames).count();
+            let Some(lost) = lists.into_iter().max_by_key(count) else {
+                return failure.map_or(Ok(None), Err);
+            };
             all.schema = lost.schema;
             all.events.extend(lost.events);
         }
