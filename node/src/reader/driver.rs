@@ -274,6 +274,10 @@ impl Driver {
                 let updated = self.updater(history).update(update);
                 self.call(async move { Ok(Answer::Event(Event::Updated(updated.await?))) });
             }
+            Effect::Confirm(history) => {
+                let confirmed = self.updater(history).confirm();
+                self.call(async move { Ok(Answer::Event(Event::Updated(confirmed.await?))) });
+            }
             Effect::Attach { history, reset_slot } => {
                 let mut connection = self.connection.take().expect("the reader has connected");
                 let spill = Spill::new(&self.spill_dir);
@@ -453,7 +457,15 @@ struct Updater {
 impl Updater {
     /// Returns a topology that shows the update.
     async fn update(self, update: Update) -> Result<Arc<Topology>> {
-        let request = &pb::UpdateSourceRequest { update: Some(update), ..self.request };
+        self.send(&pb::UpdateSourceRequest { update: Some(update), ..self.request.clone() }).await
+    }
+
+    async fn confirm(self) -> Result<Arc<Topology>> {
+        self.send(&pb::UpdateSourceRequest { resume_token: Bytes::new(), ..self.request.clone() })
+            .await
+    }
+
+    async fn send(&self, request: &pb::UpdateSourceRequest) -> Result<Arc<Topology>> {
         let call = self.link.call_leader(CALL_TIMEOUT, |mut leader| async move {
             leader.update_source(request.clone()).await
         });

@@ -89,6 +89,8 @@ pub enum Effect {
     CheckSwitch(Arc<Topology>, Lsn),
     /// [`Event::Updated`]
     Update(History, Update),
+    /// The same for an update that changes nothing, which is refused if the role or the history has passed.
+    Confirm(History),
     /// [`Event::Attached`]. It also starts a feed.
     Attach {
         history: History,

@@ -1,7 +1,7 @@
 //! Taking the reader's role, and getting from there to a stream of the right history.
 //!
 //! ```text
-//! Idle -> Connecting -> (CheckingSwitch) -> (RecordingSource) -> Attaching -> Streaming
+//! Idle -> Connecting -> (CheckingSwitch) -> (RecordingSource) -> Attaching -> (Confirming) -> Streaming
 //!             ^--- CheckingBacklog <--- BackingOff <--- any failure
 //! ```
 //!
@@ -9,6 +9,7 @@
 //! A reader whose lease has lapsed goes on streaming, since what it streams is true whoever has the
 //! role. But it ends, drops and creates nothing. Nor does it follow the source into a new run: that may
 //! be a restore, and another reader may have moved the slot past the commits that would show it.
+//! The role can also pass while the lease holds, so the coordinators confirm it once the slot's position is known.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -69,6 +70,8 @@ enum State {
         history: History,
         reset_slot: bool,
     },
+    /// In a new run of the source.
+    Confirming(Box<Streaming>),
     Streaming(Box<Streaming>),
     BackingOff,
     CheckingBacklog,
@@ -157,10 +160,22 @@ impl Reader {
                     Streaming::new(history, (floor, run), reset_slot, topology, self.decode);
                 if streaming.is_run_new() && !self.has_lease(now) {
                     self.fail(SourceError::lease_lapsed("read a source that may have restarted"));
+                } else if streaming.is_run_new() && !reset_slot {
+                    self.enter(State::Confirming(Box::new(streaming)), Effect::Confirm(history));
                 } else {
                     self.state = State::Streaming(Box::new(streaming));
                     self.stream(now, None);
                 }
+            }
+            (Event::Updated(topology), State::Confirming(_)) => {
+                if let State::Confirming(mut streaming) =
+                    std::mem::replace(&mut self.state, State::Idle)
+                {
+                    streaming.follow(self.topology.clone());
+                    self.state = State::Streaming(streaming);
+                }
+                self.follow(now, topology);
+                self.stream(now, None);
             }
             (Event::Detached, State::Detaching) => {
                 let update = Effect::Update(self.topology.history(), Update::Detached(true));

@@ -130,6 +130,10 @@ impl Script {
                 Event::SwitchChecked(case.args["through"].iter().map(answer).collect())
             }
             "logged" => self.log_update(),
+            "confirmed" => {
+                self.topology.revision += 1;
+                Event::Updated(Arc::new(self.topology.clone()))
+            }
             "not-logged" => streaming(StreamingEvent::TablesRegistered(None)),
             "attached" => Event::Attached {
                 floor: Lsn(number("floor")),

@@ -121,7 +121,8 @@ impl Driver {
             Effect::BackOff => {
                 queue.within(25..300, Event::Answer(self.call, ReaderEvent::BackedOff))
             }
-            Effect::Update(history, update) => self.update(queue, history, update),
+            Effect::Update(history, update) => self.update(queue, history, Some(update)),
+            Effect::Confirm(history) => self.update(queue, history, None),
             Effect::Streaming(Track(tables)) => _ = self.attachment().stream.track(&tables)?,
             Effect::Streaming(SkipMisfit) => self.attachment().stream.skip_misfit(),
             Effect::Streaming(Announce(tables)) => self.attachment().feed.announce(tables),
@@ -135,11 +136,11 @@ impl Driver {
             Effect::Streaming(RegisterTables(plan)) => {
                 let changes = at_once(plan.into_changes(&self.source))?;
                 let history = self.attachment().feed.history;
-                self.update(queue, history, Update::Tables(changes));
+                self.update(queue, history, Some(Update::Tables(changes)));
             }
             Effect::Streaming(SaveCheckpoint(checkpoint)) => {
                 let history = self.attachment().feed.history;
-                self.update(queue, history, Update::Checkpoint(checkpoint));
+                self.update(queue, history, Some(Update::Checkpoint(checkpoint)));
             }
             effect => {
                 if let Effect::Streaming(OpenFeed(checkpoint)) = &effect {
@@ -151,12 +152,12 @@ impl Driver {
         Ok(())
     }
 
-    fn update(&self, queue: &mut EventQueue<Event>, history: History, update: Update) {
+    fn update(&self, queue: &mut EventQueue<Event>, history: History, update: Option<Update>) {
         let (epoch, _) = self.role.as_ref().expect("the reader has its role");
         let request = pb::UpdateSourceRequest {
             reader_epoch: epoch.0,
             history: history.0,
-            update: Some(update),
+            update,
             resume_token: self
                 .attachment
                 .as_ref()
