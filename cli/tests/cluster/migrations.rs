@@ -1,9 +1,10 @@
 //! What a schema change costs while an unrelated transaction is open, which any read of the source waits for.
 
-use watchd_jepsen::{Cluster, DEADLINE, eventually};
+use watchd_jepsen::{Cluster, DEADLINE, Layout, eventually};
 use watchd_sdk::{Change, Client, Cursor, Fresh, Selection, Signal};
 
 use crate::patched::Patched;
+use crate::stale_columns::present_cursor;
 use crate::support::*;
 
 const TABLES: &str = "
@@ -125,6 +126,40 @@ async fn a_table_stays_readable_while_its_repair_waits_and_only_the_differences_
     assert_equal(&cluster, &patched, "t").await;
     cluster.settled().await.unwrap();
     cluster.succeed(&["verify", "t"]).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_repair_goes_on_with_its_sender_after_a_lost_connection() {
+    // More than the buffers between a node and a consumer hold.
+    const ROWS: usize = 4000;
+    let table = format!(
+        "CREATE TABLE t (id int PRIMARY KEY, v text); CREATE PUBLICATION watchd FOR TABLE t;
+         INSERT INTO t SELECT generate_series(1, {ROWS})"
+    );
+    let layout = Layout { nodes: 2, ..Layout::default() };
+    let mut cluster = settled(postgres_with(&[], &table).await, layout).await;
+    let client = cluster.client().await.unwrap();
+    let patched = Selection::table("t").patch();
+    let cursor = present_cursor(&client, &patched).await;
+    cluster.sql("ALTER TABLE t ALTER v TYPE varchar USING repeat('x', 10000)").await.unwrap();
+    cluster.succeed(&["get", "t", "1"]).await.unwrap();
+    cluster.settled().await.unwrap();
+
+    let mut watch = client.resume([patched], &cursor).unwrap();
+    while !matches!(watch.next().await.unwrap(), Signal::Repair(_)) {}
+    cluster.nodes.iter_mut().for_each(|node| node.kill());
+    cluster.start_members().unwrap();
+    cluster.settled().await.unwrap();
+    let mut rows = 0;
+    loop {
+        match watch.next().await.unwrap() {
+            Signal::Row(_) => rows += 1,
+            Signal::Resync(_, cause) => panic!("{cause:?} after {rows} rows"),
+            Signal::Progress(_) => break,
+            _ => {}
+        }
+    }
+    assert_eq!(rows, ROWS);
 }
 
 /// The ids of the inserts after `cursor` up to the first resync, and its reason.

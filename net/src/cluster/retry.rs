@@ -129,6 +129,10 @@ impl Retry {
         replicas.into_iter().min_by_key(rank).map(String::as_str)
     }
 
+    pub fn has_headway_within(&self, span: Duration) -> bool {
+        self.headway_at.elapsed() < span
+    }
+
     /// Pauses before the next attempt, or gives the error that the caller must see.
     /// The `Retry` may be used again after an error.
     pub async fn pause_after<E>(&mut self, link: &Link, failure: AttemptError<E>) -> Result<(), E>

@@ -78,13 +78,17 @@ impl ConsumerCopy {
         self.repairs_ahead.clear();
     }
 
+    fn open_repairs(&self) -> impl Iterator<Item = &pb::RepairWindow> {
+        self.repairs_begun.iter().filter(|it| self.after < Position::end_of(Lsn(it.before)))
+    }
+
+    pub fn is_in_repair(&self, keys: &KeyRange) -> bool {
+        self.open_repairs().any(|repair| keys_of(repair).intersect(keys).is_some())
+    }
+
     /// What to ask a node for, to go on after `start`.
     pub fn watched_spans(&self, route: &Route, start: Position) -> Vec<pb::WatchedSpan> {
-        let is_open =
-            |repair: &&pb::RepairWindow| self.after < Position::end_of(Lsn(repair.before));
-        let repairs = Vec::from_iter(
-            self.repairs_begun.iter().filter(is_open).map(|it| (keys_of(it), it.id)),
-        );
+        let repairs = Vec::from_iter(self.open_repairs().map(|it| (keys_of(it), it.id)));
         let ahead = self.ahead.iter().map(|(keys, lsn)| (keys.clone(), Position::end_of(*lsn)));
         let ahead = Vec::from_iter(ahead.filter(|(_, position)| *position > self.after));
         let mut spans = Vec::new();

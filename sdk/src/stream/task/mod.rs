@@ -28,7 +28,7 @@ use super::open_commit::OpenCommit;
 use super::selection::Selection;
 use super::signal::{Cause, Signal, Table};
 use super::snapshot::{Snapshot, Wanted};
-use super::{route, widen};
+use super::{Route, ranges_of, route, widen};
 use crate::error::AttemptError;
 use crate::{Client, Error};
 
@@ -72,6 +72,8 @@ struct WatchedTable {
     selection: Selection,
     /// `Err`: the table needs a resync, for this cause.
     copy: Result<ConsumerCopy, pb::Cause>,
+    /// Those of the last attempt.
+    routes: Vec<Route>,
 }
 
 impl WatchTask {
@@ -108,7 +110,7 @@ impl WatchTask {
                     Ok(copy)
                 }
             };
-            watched.push(WatchedTable { name, selection, copy });
+            watched.push(WatchedTable { name, selection, copy, routes: Vec::new() });
         }
         if watched.is_empty() {
             return Err(Error::Invalid("name at least one table to watch".into()));
@@ -346,6 +348,29 @@ impl WatchTask {
         copies.iter().map(|copy| (copy.span.table, self.table(copy))).collect()
     }
 
+    /// Another replica may lack a repair that has begun. So its sender is asked again, until that gets nowhere.
+    fn route(
+        &mut self,
+        topology: &Topology,
+        table: &watchd_proto::Table,
+        copy: &ConsumerCopy,
+    ) -> Result<Vec<Route>, AttemptError> {
+        let mut routes = route(topology, table, &copy.span.keys, &self.retry)?;
+        let earlier = &mut self.watched[copy.index].routes;
+        for (route, (_, range)) in routes.iter_mut().zip(ranges_of(table, &copy.span.keys)) {
+            if self.retry.has_headway_within(SILENCE_MAX)
+                && copy.is_in_repair(&route.keys)
+                && let Some(sender) =
+                    earlier.iter().find(|it| it.range == route.range && it.keys.covers(&route.keys))
+                && range.replicas.contains(&sender.node)
+            {
+                route.node = sender.node.clone();
+            }
+        }
+        earlier.clone_from(&routes);
+        Ok(routes)
+    }
+
     async fn open(
         &mut self,
         topology: &Topology,
@@ -357,7 +382,7 @@ impl WatchTask {
             let table = topology.tables.get(&self.watched[copy.index].name);
             let table = table.filter(|table| table.id == copy.span.table);
             let routes = match (table, topology.ended_by_id(copy.span.table)) {
-                (Some(table), _) => route(topology, table, &copy.span.keys, &self.retry)?,
+                (Some(table), _) => self.route(topology, table, copy)?,
                 (None, Some(_)) => copy.ended_logs.asked().to_vec(),
                 (None, None) => {
                     return Err(AttemptError::Wait("a table is being seeded again".into()));
