@@ -95,7 +95,7 @@ pub trait Part: Send + Sync {
 }
 
 /// Tables that need a repair, because a change can be read in several ways, around DDL whose place
-/// in the log is unknown.
+/// in the log is unknown. A break's `after` is zero, or else a position that the change is above.
 pub type Disputes = BTreeMap<TableId, pb::Break>;
 
 /// The first change of a table that has other columns than the one before it.

@@ -86,10 +86,10 @@ pub fn assert_has(text: &str, phrases: &[&str]) {
 }
 
 /// A process of the test's own PostgreSQL, which goes on when this is dropped.
-struct Paused(Pid);
+pub struct Paused(Pid);
 
 impl Paused {
-    fn new(pid: i32) -> Self {
+    pub fn new(pid: i32) -> Self {
         let pid = Pid::from_raw(pid).unwrap();
         kill_process(pid, Signal::STOP).unwrap();
         Self(pid)

@@ -1,6 +1,7 @@
 //! The `watchd` binary and the SDK, against a real PostgreSQL and real processes.
 #![allow(clippy::unwrap_used)]
 
+mod backlogs;
 mod cache_patches;
 mod cases;
 mod catching_up;

@@ -197,7 +197,9 @@ impl Flowing {
 
     /// Says whether that is news.
     pub fn dispute(&mut self, head: Lsn, through: Lsn, broken: pb::Break) -> bool {
-        let is_news = self.doubt.is_none();
+        // In a backlog the hold is ahead of the feed, and the change may be below it.
+        let is_early = self.ddl_hold.is_some_and(|held| head.max(Lsn(broken.after)) < held);
+        let is_news = self.doubt.is_none() || is_early;
         // The changes above a doubt's end have the columns that it ends with.
         let through = self.doubt.as_ref().map_or(through, |doubt| doubt.through);
         self.doubt(self.ddl_hold.filter(|_| !is_news).unwrap_or(head), through, Some(broken));

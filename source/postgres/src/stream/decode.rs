@@ -165,6 +165,7 @@ impl Decoder {
                 self.relations.get_mut(&oid).expect("it was described before its change");
             *writes = Writes { any: end, ignored: writes.ignored.min(end) };
             self.tables.add_disputes(relation, *writes, &mut self.disputed);
+            self.tables.add_early_disputes(oid, end, &mut self.disputed);
         }
         // The server goes by the last one that it has sent.
         for (relation, number) in later {
@@ -201,9 +202,9 @@ impl Decoder {
             self.note_write(oid);
             let Some(table) = self.tables.of_relation(oid) else { continue };
             self.may_follow_ddl = true;
-            if oid != table.fingerprint.oid
-                && !table.storage.leaves.iter().all(|it| relations.contains(it))
-            {
+            let has_all_leaves = !table.has_lost_partitions
+                && table.storage.leaves.iter().all(|it| relations.contains(it));
+            if oid != table.fingerprint.oid && !has_all_leaves {
                 frames.push(Header { op: Op::Reseed, table: table.id, partial: true, ..header });
             } else if emptied.insert(table.id) {
                 frames.push(Header { op: Op::Truncate, table: table.id, ..header });

@@ -31,6 +31,8 @@ pub struct Tracked {
     other_orders: HashMap<u32, Vec<usize>>,
     /// It, or one of its partitions, has lately been a part of another table.
     was_elsewhere: bool,
+    /// The DDL in `changed` has taken partitions from it, which earlier changes may have left rows in.
+    pub has_lost_partitions: bool,
 }
 
 fn columns_of(slots: Vec<pb::Slot>, table: &Fingerprint) -> Columns {
@@ -83,6 +85,10 @@ impl Tracked {
                 .chain(attached)
                 .collect(),
             was_elsewhere: now.traces.was_elsewhere,
+            has_lost_partitions: before
+                .storage
+                .keys()
+                .any(|oid| !fingerprint.storage.contains_key(oid)),
             verified,
             current,
         })
@@ -201,6 +207,18 @@ impl Tables {
         };
         let why = "a partition was written and was attached or detached, in unknown order";
         for it in self.repartitioned.iter().filter(is_disputed) {
+            let broken = pb::Break { after: it.after.0, ..pb::Break::of_ddl(why, pb::Missed::Any) };
+            dispute(disputes, it.table.id, broken);
+        }
+    }
+
+    /// For a commit that has just been read. In a backlog it can be from before its relation moved,
+    /// and was still taken to be where it is now.
+    pub fn add_early_disputes(&self, relation: u32, commit: Lsn, disputes: &mut Disputes) {
+        let why =
+            "a partition was written, and was attached or detached before watchd had read that";
+        let is_early = |it: &&Repartitioned| commit <= it.after && it.moved.contains(&relation);
+        for it in self.repartitioned.iter().filter(is_early) {
             dispute(disputes, it.table.id, pb::Break::of_ddl(why, pb::Missed::Any));
         }
     }
