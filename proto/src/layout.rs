@@ -114,6 +114,7 @@ impl pb::Break {
             missed: self.missed.max(later.missed),
             is_certain: self.is_certain || later.is_certain,
             is_guess: self.is_guess || later.is_guess,
+            is_rerouted: self.is_rerouted || later.is_rerouted,
         }
     }
 }

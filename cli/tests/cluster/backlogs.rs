@@ -1,6 +1,6 @@
-//! The reader finds that partitions have moved while it has yet to read earlier writes to them.
+//! The reader finds that partitions or tables have moved while it has yet to read earlier writes to them.
 
-use watchd_jepsen::eventually;
+use watchd_jepsen::{Layout, eventually};
 use watchd_sdk::{Cause, Change, Event, Selection, Signal};
 
 use crate::health::Paused;
@@ -70,4 +70,42 @@ async fn writes_from_before_a_drop_are_not_passed_over() {
 async fn a_truncate_of_the_partition_that_stays_is_not_the_tables() {
     let (changes, _) = changes_before_the_resync("TRUNCATE high", "DROP TABLE low").await;
     assert!(changes.is_empty(), "{changes:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn writes_to_a_table_from_before_it_took_the_name_are_no_events() {
+    let swap = "DROP TABLE t; ALTER TABLE stage RENAME TO t";
+    let (changes, _) = changes_before_the_resync("INSERT INTO stage VALUES (21)", swap).await;
+    assert!(changes.is_empty(), "{changes:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replay_that_cannot_place_a_dropped_partitions_writes_is_a_gap() {
+    let layout = Layout { nodes: 2, ..Layout::default() };
+    let mut cluster = settled(postgres_with(&[], TABLES).await, layout).await;
+    let client = cluster.client().await.unwrap();
+    let events = Selection::table("t").events_only();
+    let cursor = present_cursor(&client, &events).await;
+    let reader = client.link().topology().reader.clone().unwrap().node;
+    let behind = cluster.nodes.iter().position(|node| reader != node.name).unwrap();
+    cluster.nodes[behind].kill();
+    for step in ["INSERT INTO low VALUES (2)", "DROP TABLE low"] {
+        cluster.sql(step).await.unwrap();
+        cluster.succeed(&["scan", "t"]).await.unwrap();
+    }
+    cluster.nodes[1 - behind].kill();
+    cluster.nodes[behind].start().unwrap();
+    cluster.succeed(&["scan", "t"]).await.unwrap();
+
+    let now = client.barrier().await.unwrap();
+    let mut watch = client.resume([events], &cursor).unwrap();
+    loop {
+        match watch.next().await.unwrap() {
+            Signal::Resync(_, cause) => {
+                break assert!(cause.detail.contains("replay"), "{cause:?}");
+            }
+            Signal::Progress(cursor) => assert!(cursor.version() < now, "the insert is lost"),
+            _ => {}
+        }
+    }
 }

@@ -116,11 +116,11 @@ impl<'a> Round<'a> {
         let hindrance @ Hindrance { condition, nodes } = self.watchd.draw_hindrance(dice);
         self.sessions.note(&format!("episode {number}: {condition:?}, nodes: {nodes}"));
         self.impose(hindrance, true).await?;
-        let barriers = self.watchd.ask_for_barriers(condition);
+        let calls = self.watchd.keep_calling(condition);
         self.disturb_slot(dice, 0.04).await?;
         Episode::new(dice, &mut self.sessions, self.scope).play().await?;
         self.disturb_slot(dice, 0.1).await?;
-        drop(barriers);
+        drop(calls);
         // Mending before watchd is back is one more way to undo DDL unseen.
         if is_mended && dice.chance(0.5) {
             self.try_to_mend(dice, 10).await?;

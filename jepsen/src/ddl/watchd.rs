@@ -7,6 +7,8 @@ use futures::future::try_join_all;
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
+use watchd_net::cluster::operate;
+use watchd_proto::pb::operate_request::Operation;
 use watchd_sdk::Client;
 
 use super::check::Violation;
@@ -18,6 +20,7 @@ pub const EPISODES: u32 = 6;
 /// How long watches get to catch up while a table may be one that cannot be watched.
 const UNMENDED_WAIT: Duration = Duration::from_millis(1500);
 const BARRIER_INTERVAL: Duration = Duration::from_millis(40);
+const CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
 /// What watchd goes through during an episode.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,6 +29,8 @@ pub enum Condition {
     /// Running, with a client that keeps asking for barriers.
     Barriers,
     StreamHeld,
+    /// The stream is held, and the catalog is checked all the while.
+    Backlog,
     QueriesHeld,
     Paused,
     Stopped,
@@ -76,14 +81,15 @@ impl<P: Database> Watchd<P> {
     }
 
     pub fn draw_hindrance(&self, dice: &mut Dice) -> Hindrance {
-        let condition = match dice.number(1..=12) {
+        let condition = match dice.number(1..=14) {
             1..=3 => Condition::Running,
             4 | 5 => Condition::Barriers,
             6 | 7 => Condition::StreamHeld,
             8 => Condition::QueriesHeld,
             9 | 10 => Condition::Paused,
             11 => Condition::Stopped,
-            _ => Condition::Killed,
+            12 => Condition::Killed,
+            _ => Condition::Backlog,
         };
         let all = self.cluster.nodes.len();
         Hindrance { condition, nodes: dice.one_of([1, all, all, all]) }
@@ -99,7 +105,7 @@ impl<P: Database> Watchd<P> {
         let nodes = &mut self.cluster.nodes[..nodes];
         match condition {
             Condition::Running | Condition::Barriers => return Ok(false),
-            Condition::StreamHeld => stream.block(is_on),
+            Condition::StreamHeld | Condition::Backlog => stream.block(is_on),
             Condition::QueriesHeld => queries.block(is_on),
             Condition::Paused => {
                 let signal = if is_on { Signal::STOP } else { Signal::CONT };
@@ -116,16 +122,26 @@ impl<P: Database> Watchd<P> {
         Ok(is_on)
     }
 
-    /// If the condition calls for that, until the result is dropped.
-    pub fn ask_for_barriers(&self, condition: Condition) -> Option<AbortOnDropHandle<()>> {
+    /// Makes the calls that the condition has, until the result is dropped.
+    pub fn keep_calling(&self, condition: Condition) -> AbortOnDropHandle<()> {
         let client = self.client.clone();
-        let ask = async move {
+        let node = self.cluster.nodes[0].name.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move {
             loop {
-                _ = client.barrier().await;
-                sleep(BARRIER_INTERVAL).await;
+                match condition {
+                    Condition::Barriers => {
+                        _ = client.barrier().await;
+                        sleep(BARRIER_INTERVAL).await;
+                    }
+                    Condition::Backlog => {
+                        // It changes nothing but the topology's revision, which brings a check.
+                        _ = operate(client.link(), Operation::Undrain(node.clone())).await;
+                        sleep(CHECK_INTERVAL).await;
+                    }
+                    _ => return,
+                }
             }
-        };
-        (condition == Condition::Barriers).then(|| AbortOnDropHandle::new(tokio::spawn(ask)))
+        }))
     }
 
     /// How much each watch has been told by now.

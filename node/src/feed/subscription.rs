@@ -287,6 +287,7 @@ impl Subscription {
     fn announcement(&self) -> pb::FeedTables {
         let is_wanted = |table: u64| !self.spans.of_table(TableId(table)).is_empty();
         let mut tables = pb::FeedTables::clone(&self.tables);
+        tables.unrouted.retain(|table, _| is_wanted(*table));
         tables.layouts.retain(|table, _| is_wanted(*table));
         let is_readable = |table| self.reads_layouts || !tables.layouts.contains_key(&table);
         tables.tracked.retain(|tracked| is_wanted(tracked.table) && is_readable(tracked.table));

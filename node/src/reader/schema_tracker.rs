@@ -33,6 +33,8 @@ pub struct SchemaTracker {
     /// Those for which a comparison has been started, and has not ended.
     compared: BTreeSet<TableId>,
     plan: Plan,
+    /// As in [`pb::FeedTables`], from the first check on.
+    unrouted: Option<BTreeMap<u64, u64>>,
 }
 
 impl SchemaTracker {
@@ -47,6 +49,7 @@ impl SchemaTracker {
             unregistered_after: None,
             compared: BTreeSet::new(),
             plan: Plan::default(),
+            unrouted: None,
         }
     }
 
@@ -173,7 +176,8 @@ impl SchemaTracker {
         let mut before = std::mem::take(&mut self.tables);
         let mut plan = Plan { revision: topology.revision, ..Plan::default() };
         let mut tracked = Vec::new();
-        let mut announced = pb::FeedTables::default();
+        let unrouted = self.unrouted.get_or_insert_with(|| unrouted_above(head, topology)).clone();
+        let mut announced = pb::FeedTables { unrouted, ..Default::default() };
         let history = topology.history();
         let bounds = Bounds {
             history,
@@ -271,6 +275,17 @@ impl SchemaTracker {
             ))),
         })
     }
+}
+
+/// For the tables that an earlier connection found rerouted above `floor`: the last place where.
+fn unrouted_above(floor: Lsn, topology: &Topology) -> BTreeMap<u64, u64> {
+    let last = |table: &Table| {
+        let breaks =
+            table.layout.as_ref().filter(|it| it.history == topology.history().0)?.breaks.iter();
+        let after = breaks.filter(|it| it.is_rerouted).map(|it| it.after).max()?;
+        (after > floor.0).then_some((table.id.0, after))
+    };
+    topology.tables.values().filter_map(last).collect()
 }
 
 fn track(name: &TableName, id: TableId, table: &Flowing) -> TrackedTable {

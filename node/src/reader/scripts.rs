@@ -327,7 +327,13 @@ impl Script {
                 )
             }
             Effect::Streaming(Track(_)) => return None,
-            Effect::Streaming(Announce(pb::FeedTables { tracked, held, unobserved, layouts })) => {
+            Effect::Streaming(Announce(pb::FeedTables {
+                tracked,
+                held,
+                unobserved,
+                layouts,
+                ..
+            })) => {
                 let flowing = Vec::from_iter(tracked.iter().map(|tracked| tracked.table));
                 let unobserved = String::from_iter(unobserved.values().map(intervals));
                 let layouts = String::from_iter(layouts.values().map(breaks));

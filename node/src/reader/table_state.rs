@@ -271,11 +271,10 @@ impl Flowing {
                     continue;
                 }
                 TableChange::Replaced(why) => {
-                    self.doubt(
-                        held_at,
-                        bounds.ddl_through,
-                        Some(pb::Break::of_ddl(why, pb::Missed::Any)),
-                    );
+                    let broken =
+                        pb::Break { is_rerouted: true, ..pb::Break::of_ddl(why, pb::Missed::Any) };
+                    // The stream will soon take the new table's changes for this one's, wherever it is by then.
+                    self.doubt(held_at.min(bounds.head), bounds.ddl_through, Some(broken));
                     self.give_up_comparison();
                     self.doubt.iter_mut().for_each(|doubt| doubt.is_replaced = true);
                     return Ok(());

@@ -304,6 +304,11 @@ impl Writer {
         }
         for replica in self.fed_replicas() {
             let table = replica.span.table;
+            if tables.unrouted.get(&table.0) > Some(&before.reach(table).through) {
+                let why = "a node was behind when the table's partitions, name or foreign keys changed, \
+                           and a replay cannot tell which earlier changes were the table's";
+                self.cut_off(write, &replica, &Reason::SchemaChanged.because(why));
+            }
             if let Some(mut new) = self.layouts[&table].stored.break_since(replica.layout_revision)
             {
                 new.after = new.after.max(before.visible(table).0);

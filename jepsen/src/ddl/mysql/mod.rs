@@ -85,9 +85,9 @@ impl Round {
         self.session.note(&format!("episode {number}: {condition:?}, nodes: {nodes}"));
         // The stream and the queries share one link, since they begin alike.
         let is_hindered = self.watchd.impose(hindrance, [&self.link; 2], true).await?;
-        let barriers = self.watchd.ask_for_barriers(condition);
+        let calls = self.watchd.keep_calling(condition);
         Episode::new(dice, &mut self.session, self.scope, is_hindered).play().await?;
-        drop(barriers);
+        drop(calls);
         self.watchd.impose(hindrance, [&self.link; 2], false).await?;
         self.session.note("watchd is unhindered");
         Ok(())

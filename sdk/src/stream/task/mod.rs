@@ -363,6 +363,7 @@ impl WatchTask {
                 && let Some(sender) =
                     earlier.iter().find(|it| it.range == route.range && it.keys.covers(&route.keys))
                 && range.replicas.contains(&sender.node)
+                && topology.is_live(&sender.node)
             {
                 route.node = sender.node.clone();
             }

@@ -138,7 +138,10 @@ impl TableDescription for Description {
         } else if self.key != later.key || kinds(self) != kinds(later) {
             TableChange::Breaking("its key has changed".into())
         } else if let Some(missed) = worst {
-            TableChange::Repair(pb::Break::of_ddl(&later.rewrites.why, missed))
+            TableChange::Repair(pb::Break {
+                is_rerouted: !self.cascades.is_subset(&later.cascades),
+                ..pb::Break::of_ddl(&later.rewrites.why, missed)
+            })
         } else {
             TableChange::Harmless
         }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use watchd_proto::{KeyCodec, Layout, Lsn, Position, TableId, TableName, pb};
 use watchd_source::{Reshape, TableDescription, TrackedTable, downcast};
 
+use crate::catalog::cascades::Cascade;
 use crate::catalog::description::Description;
 
 pub struct Table {
@@ -39,6 +40,8 @@ impl Tables {
                 let reshape = Reshape { table: table.id, at, xid: 0, slots };
                 tables.reshapes.entry(*lsn).or_default().push(reshape);
             }
+            // In a backlog, the stream has yet to reach the drop of a foreign key.
+            tables.add_cascades(table.id, verified.cascades.difference(&current.cascades));
             tables.add(&table.name, table.id, current, layout)?;
         }
         Ok(tables)
@@ -51,6 +54,16 @@ impl Tables {
         Ok(tables)
     }
 
+    fn add_cascades<'a>(
+        &mut self,
+        child: TableId,
+        cascades: impl IntoIterator<Item = &'a Cascade>,
+    ) {
+        for Cascade { parent, column, .. } in cascades {
+            self.children.entry(parent.clone()).or_default().push((child, column.clone()));
+        }
+    }
+
     fn add(
         &mut self,
         name: &TableName,
@@ -58,12 +71,7 @@ impl Tables {
         table: &Description,
         layout: pb::Layout,
     ) -> Result<()> {
-        for cascade in &table.cascades {
-            self.children
-                .entry(cascade.parent.clone())
-                .or_default()
-                .push((id, cascade.column.clone()));
-        }
+        self.add_cascades(id, &table.cascades);
         let codec = KeyCodec::new(&table.schema())?;
         self.by_name
             .insert(name.clone(), Arc::new(Table { id, layout: Layout::new(layout), codec }));

@@ -76,9 +76,11 @@ impl TableDescription for Description {
         let mut added =
             later.fingerprint.columns.iter().filter(|it| it.number > known.last_attribute);
         match known.classify(&later.fingerprint, is_streamed) {
-            change @ (TableChange::Breaking(_)
-            | TableChange::Replaced(_)
-            | TableChange::Repair(_)) => change,
+            TableChange::Repair(broken) => {
+                let moved = known.moved_partitions(&later.fingerprint, traces.was_elsewhere);
+                TableChange::Repair(pb::Break { is_rerouted: !moved.is_empty(), ..broken })
+            }
+            change @ (TableChange::Breaking(_) | TableChange::Replaced(_)) => change,
             _ if added.any(|it| later.storage.fill(it.name(), known).is_err()) => doubtful(
                 "a column was added with values for existing rows that the catalog does not give",
             ),

@@ -197,13 +197,16 @@ impl Decoder {
         for &oid in relations {
             let open = self.open()?;
             let header = open.header;
+            let place = open.place();
             open.header.position.ordinal += 1;
             open.described = None;
             self.note_write(oid);
             let Some(table) = self.tables.of_relation(oid) else { continue };
             self.may_follow_ddl = true;
-            let has_all_leaves = !table.has_lost_partitions
-                && table.storage.leaves.iter().all(|it| relations.contains(it));
+            let may_have_had_more =
+                table.has_lost_partitions && stage_of(table, place) != Stage::Latest;
+            let has_all_leaves =
+                !may_have_had_more && table.storage.leaves.iter().all(|it| relations.contains(it));
             if oid != table.fingerprint.oid && !has_all_leaves {
                 frames.push(Header { op: Op::Reseed, table: table.id, partial: true, ..header });
             } else if emptied.insert(table.id) {
