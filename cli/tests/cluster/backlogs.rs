@@ -34,7 +34,7 @@ async fn changes_before_the_resync(write: &str, ddl: &str) -> (Vec<Change>, Caus
         // Any change of the topology brings a check.
         let key = number.to_string();
         cluster.run(&["range", "split", "other", &key, "--timeout", "1s"]).await.unwrap();
-        let mark = watchd_sdk::TableName::new("public", &format!("mark_{number}"));
+        let mark = watchd_sdk::TableName::new("public", format!("mark_{number}"));
         let is_listed = async || client.link().topology().tables.contains_key(&mark).then_some(());
         eventually("the catalog has been checked", is_listed).await.unwrap();
     }
