@@ -238,13 +238,18 @@ async fn the_longest_stalled_clients_are_cut_off_and_never_see_a_clean_end() {
     eventually("all but 85 are cut off", cut_off).await.unwrap();
     let client = cluster.client().await.unwrap();
     assert!(client.get("t", 1).await.is_ok());
-    let mut whole = 0;
-    for mut socket in sockets {
-        let mut answer = Vec::new();
-        _ = socket.read_to_end(&mut answer).await;
-        let is_whole = answer.ends_with(b"\r\n0\r\n\r\n");
-        assert_eq!(is_whole, answer.len() > 15_000_000);
-        whole += usize::from(is_whole);
-    }
-    assert_eq!(whole, 85);
+    // All at once, since one that waited for its turn could reach the limit of a minute.
+    let read = async |mut socket: tokio::net::TcpStream| {
+        let (mut length, mut tail, mut buffer) = (0, Vec::new(), vec![0; 1 << 16]);
+        while let Ok(count @ 1..) = socket.read(&mut buffer).await {
+            length += count;
+            tail.drain(..tail.len().saturating_sub(8));
+            tail.extend_from_slice(&buffer[..count]);
+        }
+        let is_whole = tail.ends_with(b"\r\n0\r\n\r\n");
+        assert_eq!(is_whole, length > 15_000_000);
+        is_whole
+    };
+    let ends = futures::future::join_all(sockets.into_iter().map(read)).await;
+    assert_eq!(ends.into_iter().filter(|is_whole| *is_whole).count(), 85);
 }
