@@ -280,8 +280,8 @@ impl SchemaTracker {
 /// For the tables that an earlier connection found rerouted above `floor`: the last place where.
 fn unrouted_above(floor: Lsn, topology: &Topology) -> BTreeMap<u64, u64> {
     let last = |table: &Table| {
-        let breaks =
-            table.layout.as_ref().filter(|it| it.history == topology.history().0)?.breaks.iter();
+        // A branch keeps the positions of its parent. Any other new history does not.
+        let breaks = table.layout.as_ref().filter(|_| !table.is_inherited)?.breaks.iter();
         let after = breaks.filter(|it| it.is_rerouted).map(|it| it.after).max()?;
         (after > floor.0).then_some((table.id.0, after))
     };
