@@ -19,7 +19,8 @@ use watchd_proto::{Assembler, Batch, Frame, Lsn, RangeId, Span, TableId, Topolog
 use crate::demand::Demand;
 use crate::feed::HEARTBEAT_INTERVAL;
 use crate::progress::ProgressNotifier;
-use crate::reader::role::{CUT_OFF_AFTER, CurrentRole};
+use crate::reader::contact::CUT_OFF_AFTER;
+use crate::reader::role::CurrentRole;
 use crate::reader::subscribers;
 use crate::store::{Assigned, Assignment, Preview, Store, StoreError, Update};
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
-use watchd_jepsen::{Cluster, DEADLINE, Layout, Proxy, eventually};
+use watchd_jepsen::{Cluster, DEADLINE, Flow, Impairment, Layout, Proxy, eventually};
 
 use crate::support::*;
 
@@ -90,6 +91,7 @@ async fn open_watches_and_old_cursors_go_on_through_splits_moves_merges_and_drai
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_table_that_grows_at_its_end_is_spread_and_merges_when_it_shrinks() {
     let layout = Layout {
         coordinator_flags: &["--copies", "1", "--range-size", "64KiB", "--range-rest", "1s"],
@@ -336,6 +338,27 @@ async fn a_reader_that_is_cut_off_from_the_source_is_replaced() {
     cluster.sql(WRITE).await.unwrap();
     assert_eq!((consumer.check_t(&cluster).await, consumer.events), (vec![], 40));
     assert_eq!(cluster.status().await.unwrap()["source"]["reader"], other.address);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
+async fn a_reader_that_is_slow_to_connect_to_a_distant_source_keeps_its_role() {
+    let postgres = postgres_with(&[], TABLE_T).await;
+    let link = Proxy::to(&format!("127.0.0.1:{}", postgres.port())).await.unwrap();
+    let url = format!("postgres://postgres@{}/postgres", link.address);
+    let layout = Layout { nodes: 2, ..Layout::default() };
+    let cluster = Cluster::start_on(Path::new(WATCHD), postgres, &url, layout).unwrap();
+    let mut consumer = Consumer::of_t(&cluster).await;
+    cluster.settled().await.unwrap();
+    let client = cluster.client().await.unwrap();
+    let reader = client.link().topology().reader.clone();
+
+    link.impair(Flow::FromTarget, Impairment::Delay(Duration::from_millis(200)));
+    let disconnect = "SELECT pg_terminate_backend(active_pid, 60000) FROM pg_replication_slots";
+    cluster.sql(disconnect).await.unwrap();
+    cluster.sql(WRITE).await.unwrap();
+    assert_eq!((consumer.check_t(&cluster).await, consumer.events), (vec![], 40));
+    assert_eq!(client.link().topology().reader, reader);
 }
 
 #[tokio::test(flavor = "multi_thread")]

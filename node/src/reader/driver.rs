@@ -22,6 +22,7 @@ use watchd_source::{
 };
 
 use super::comparisons::Comparisons;
+use super::contact::SourceContact;
 use super::events::{Effect, Event, StreamingEffect, StreamingEvent};
 use super::lifecycle::{Reader, ReaderSettings};
 use super::promotion;
@@ -165,6 +166,7 @@ impl Driver {
                     Event::Streaming(StreamingEvent::BarrierWritten(catalog))
                 }
                 Ok(Answer::Connected(continuity, connection)) => {
+                    self.current.expect().note_answer();
                     self.connection = Some(connection);
                     Event::Connected(continuity)
                 }
@@ -481,7 +483,7 @@ async fn keep_session(session: Arc<dyn Session>, role: Arc<Role>) -> Result<Answ
             let status = session.status().await?;
             role.note_log(status.end, status.retained_bytes);
             role.health().source.conditions = status.conditions;
-            role.note_answer();
+            role.health().contact = SourceContact::new(Instant::now());
             tokio::time::sleep(STATUS_INTERVAL).await;
         }
     };

@@ -12,6 +12,7 @@
 
 mod acknowledgement;
 mod comparisons;
+pub(crate) mod contact;
 pub(crate) mod driver;
 mod events;
 mod lifecycle;

@@ -13,11 +13,10 @@ use watchd_proto::transport::OTHER_CALLERS_MAX;
 use watchd_proto::{Epoch, History, Lease, Lsn, TableId, pb};
 use watchd_source::{Claimant, Session, SourceError, SourceStatus};
 
+use super::contact::SourceContact;
 use super::events::{Event, Problem};
 use crate::feed::{Feed, RepairFence};
 
-/// The reader and the source are each heard from every second.
-pub const CUT_OFF_AFTER: Duration = Duration::from_millis(2500);
 /// A barrier that fails ends the stream, so one is tried only this often for the report's sake.
 const BARRIER_RETRY: Duration = Duration::from_secs(10);
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(1);
@@ -73,8 +72,7 @@ pub(super) struct OpenFeed {
 pub(super) struct Health {
     pub source: SourceStatus,
     pub measured_at: Instant,
-    /// When the source last answered.
-    pub heard_at: Instant,
+    pub contact: SourceContact,
     /// When the stream last brought anything.
     pub streamed_at: Instant,
     /// When the barrier under way was asked for.
@@ -93,7 +91,7 @@ impl Role {
         let health = Health {
             source: SourceStatus::default(),
             measured_at: now,
-            heard_at: now,
+            contact: SourceContact::new(now),
             streamed_at: now,
             barrier_began_at: None,
             barrier_failures: None,
@@ -123,7 +121,7 @@ impl Role {
     /// The source was left alone while it was detached, which must not count as its silence.
     pub(super) fn note_reattachment(&self) {
         if matches!(*self.feed.lock(), Err((_, Problem::Detached))) {
-            self.note_answer();
+            self.health().contact = SourceContact::new(Instant::now());
         }
     }
 
@@ -213,7 +211,7 @@ impl Role {
             source_lsn: health.source.end.0,
             retained_bytes: health.source.retained_bytes,
             // Either way another node may do better.
-            cut_off: cannot_spill || health.heard_at.elapsed() > CUT_OFF_AFTER,
+            cut_off: cannot_spill || health.contact.is_cut_off(Instant::now()),
             source_age_millis: millis_since(health.measured_at),
             wal_budget_bytes: self.budget_bytes,
             ..Default::default()
@@ -252,7 +250,7 @@ impl Claimant for Role {
     }
 
     fn note_answer(&self) {
-        self.health().heard_at = Instant::now();
+        self.health().contact.note_answer(Instant::now());
     }
 
     fn note_wait(&self, why: String) {

@@ -37,7 +37,7 @@ impl MysqlSource {
 
     /// Fails if the reader could not start. Says why the server is away, if it is.
     pub async fn check(&self) -> Result<Option<String>> {
-        match self.primary(None, &[]).await {
+        match self.primary(None, None).await {
             Ok((server, mut sql)) => {
                 requirements::check_all(&server, &mut sql).await.map(|()| None)
             }
@@ -47,7 +47,7 @@ impl MysqlSource {
     }
 
     async fn examine(&self, token: Option<Token>, diagnosis: &mut Diagnosis) -> Result<()> {
-        let (server, mut sql) = self.primary(None, &[]).await?;
+        let (server, mut sql) = self.primary(None, None).await?;
         diagnosis.server_version = Some(server.variables.get("version").to_owned());
         let account: String = sql.one("SELECT current_user()").await?;
         let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures::TryFutureExt;
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{Conn, DriverError, Error, Opts, OptsBuilder, Params, Row};
 use uuid::Uuid;
@@ -92,16 +93,26 @@ impl Variables {
 
 impl Server {
     /// Those of the URL's servers that take writes, in its order. Fails if there is none.
-    pub async fn primaries(config: &ConnectionConfig) -> Result<Vec<(Self, Sql)>> {
+    /// It calls `found` for each at once, since a server that is down can take seconds to give up on.
+    pub async fn primaries(
+        config: &ConnectionConfig,
+        found: impl Fn(),
+    ) -> Result<Vec<(Self, Sql)>> {
         let url = config.url()?;
         let mut primaries = Vec::new();
         let mut problems = Vec::new();
         let mut lasting = 0;
-        let reach = url.hosts.iter().map(|host| Self::reach(&url, host));
+        let reach = url.hosts.iter().map(|host| {
+            Self::reach(&url, host).inspect_ok(|(server, _)| {
+                if !server.is_read_only() {
+                    found();
+                }
+            })
+        });
         for ((host, port), reached) in url.hosts.iter().zip(futures::future::join_all(reach).await)
         {
             match reached {
-                Ok((server, _)) if server.variables.get("read_only") == "ON" => {
+                Ok((server, _)) if server.is_read_only() => {
                     problems.push(server.read_only());
                 }
                 Ok(primary) => primaries.push(primary),
@@ -116,6 +127,10 @@ impl Server {
         ensure!(lasting < url.hosts.len(), Misconfigured(problems.join("; ")));
         ensure!(!primaries.is_empty(), "{}", problems.join("; "));
         Ok(primaries)
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.variables.get("read_only") == "ON"
     }
 
     async fn reach(url: &Url, host: &(String, u16)) -> Result<(Self, Sql)> {

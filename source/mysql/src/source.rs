@@ -54,13 +54,14 @@ impl MysqlSource {
     pub(crate) async fn primary(
         &self,
         known: Option<&pb::SourceIdentity>,
-        old: &[pb::SourceIdentity],
+        claim: Option<&Claim>,
     ) -> Result<(Server, Sql)> {
+        let old = claim.map_or(&[][..], |claim| &claim.old_primaries);
         let rank = |(server, _): &(Server, Sql)| {
             let is_it = |it: &pb::SourceIdentity| it.timeline == server.timeline();
             (!known.is_some_and(is_it), old.iter().any(is_it))
         };
-        Server::primaries(&self.connection)
+        Server::primaries(&self.connection, || claim.iter().for_each(|it| it.reader.note_answer()))
             .await?
             .into_iter()
             .min_by_key(rank)
@@ -68,8 +69,7 @@ impl MysqlSource {
     }
 
     async fn open(&self, claim: Claim) -> Result<(Continuity, MysqlConnection)> {
-        let (server, mut sql) = self.primary(claim.known.as_ref(), &claim.old_primaries).await?;
-        claim.reader.note_answer();
+        let (server, mut sql) = self.primary(claim.known.as_ref(), Some(&claim)).await?;
         requirements::check_all(&server, &mut sql).await?;
         // A source is named after its first server, and keeps that name through failovers.
         let own_id = format!("{ID_PREFIX}{}", server.variables.get("server_uuid"));
@@ -221,7 +221,7 @@ impl Source for MysqlSource {
         tables: &[(TableName, Arc<dyn TableDescription>)],
         spreads_small: bool,
     ) -> watchd_source::Result<Vec<Vec<Key>>> {
-        let (_, sql) = self.primary(None, &[]).await.map_err(failure)?;
+        let (_, sql) = self.primary(None, None).await.map_err(failure)?;
         Ok(cuts::sample_each(sql, tables, spreads_small).await)
     }
 

@@ -30,9 +30,7 @@ pub struct PostgresConnection {
 
 impl PostgresConnection {
     pub async fn open(all: &PostgresSource, claim: Claim) -> Result<(Continuity, Self)> {
-        let source = all.on_primary(claim.known.as_ref(), &claim.old_primaries).await?;
-        let sql = source.connection.sql().await?;
-        claim.reader.note_answer();
+        let (source, sql) = all.primary_for(&claim).await?;
         let name = source.examine(&sql).await?;
         let mut replication = source.connection.replication().await?;
         let identity = identify(&mut replication, &source.publication).await?;

@@ -26,7 +26,6 @@ impl Source for PostgresSource {
 
     async fn detach(&self, claim: Claim) -> Result<()> {
         let (primary, sql) = self.primary_for(&claim).await?;
-        claim.reader.note_answer();
         let Some(name) = self.our_slot(&sql, &claim).await? else {
             let name = self.survey(&sql).await?.slot?;
             let has_none = claim.slot.as_deref() == Some("");
@@ -115,9 +114,10 @@ impl Source for PostgresSource {
 }
 
 impl PostgresSource {
-    async fn primary_for(&self, claim: &Claim) -> Result<(Self, Client)> {
+    pub(super) async fn primary_for(&self, claim: &Claim) -> Result<(Self, Client)> {
         let primary = self.on_primary(claim.known.as_ref(), &claim.old_primaries).await?;
         let sql = primary.connection.sql().await?;
+        claim.reader.note_answer();
         Ok((primary, sql))
     }
 

@@ -1,9 +1,12 @@
 //! Promotions, restores and purged binlogs.
 
-use watchd_jepsen::eventually;
+use std::path::Path;
+
 use watchd_jepsen::mysql::ScratchMysql;
+use watchd_jepsen::{Cluster, Layout, eventually};
 
 use super::{Rig, TABLE_T, mysql_with};
+use crate::support::WATCHD;
 
 /// Also returns the replica.
 async fn replicated() -> (Rig, ScratchMysql) {
@@ -114,4 +117,20 @@ async fn attaching_again_goes_on_from_the_binlog() {
     rig.cheap("UPDATE t SET n = 2", 0).await;
     assert!(rig.client.barrier().await.unwrap() > before);
     assert!(!rig.client.link().topology().source.as_ref().unwrap().may_end);
+}
+
+#[tokio::test]
+#[ignore = "long: make test-long"]
+async fn a_listed_server_that_never_answers_does_not_cost_the_reader_its_role() {
+    let primary = mysql_with(&[], TABLE_T).await;
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("mysql://root@{},{}/shop", silent.local_addr().unwrap(), primary.address());
+    let layout = Layout { nodes: 2, ..Layout::default() };
+    let cluster = Cluster::start_on(Path::new(WATCHD), primary, &url, layout).unwrap();
+    let client = cluster.client().await.unwrap();
+    let reader = async || client.link().topology().reader.clone();
+    let first = eventually("there is a reader", reader).await.unwrap();
+
+    client.barrier().await.unwrap();
+    assert_eq!(reader().await, Some(first));
 }

@@ -40,7 +40,7 @@ pub struct JoinedSnapshot {
 
 impl JoinedSnapshot {
     pub async fn open(source: &MysqlSource, expected: &pb::SourceIdentity) -> Result<Self> {
-        let (server, mut control) = source.primary(Some(expected), &[]).await?;
+        let (server, mut control) = source.primary(Some(expected), None).await?;
         ensure!(
             server.timeline() == expected.timeline,
             "{} is not the server that is being read",
