@@ -80,6 +80,7 @@ async fn writes_to_a_table_from_before_it_took_the_name_are_no_events() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_replay_that_cannot_place_a_dropped_partitions_writes_is_a_gap() {
     let layout = Layout { nodes: 2, ..Layout::default() };
     let mut cluster = settled(postgres_with(&[], TABLES).await, layout).await;

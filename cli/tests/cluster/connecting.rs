@@ -167,6 +167,7 @@ async fn a_unix_socket_named_by_variables_alone() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn the_second_of_two_hosts_with_a_password_file() {
     let postgres = server("hostnossl all app all scram-sha-256").await;
     let mut down = ScratchPostgres::start(&[]).await.unwrap();

@@ -183,6 +183,7 @@ pub fn copy_directory(from: &Path, to: &Path) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_source_restored_from_a_disk_copy_is_a_resync_that_says_so() {
     let mut cluster = cluster_with(TABLE_T).await;
     let mut consumer = Consumer::of_t(&cluster).await;

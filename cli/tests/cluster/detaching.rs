@@ -34,6 +34,7 @@ async fn start(postgres: ScratchPostgres, url: &str, node_flags: &[&str]) -> (Cl
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_rotated_password_needs_no_restart_and_costs_no_resync() {
     let setup = format!(
         "{TABLE_T}; CREATE ROLE app LOGIN REPLICATION PASSWORD 'hunter1'; GRANT SELECT ON t TO app"

@@ -120,6 +120,7 @@ async fn a_cold_start_and_the_loss_of_half_the_members_overfill_nobody() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn each_freshness_mode_with_the_source_the_quorum_or_all_nodes_down() {
     let mut cluster = cluster_with(TABLE_T).await;
     let options = Options::default().read_timeout(Duration::from_secs(2));
@@ -266,6 +267,7 @@ async fn a_query_that_misses_a_streamed_commit_is_never_cached() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn an_operator_reshapes_explains_and_evicts_and_a_new_history_keeps_the_owners() {
     let mut cluster = cluster_with(TABLE_T).await;
     let client = cluster.client().await.unwrap();

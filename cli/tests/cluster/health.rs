@@ -286,6 +286,7 @@ async fn dead_nodes_stay_down_until_they_are_forgotten_and_drained_ones_look_dra
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_sink_that_stops_stays_with_its_error_and_a_growing_lag_until_it_is_forgotten() {
     let layout = Layout { nodes: 2, ..Layout::default() };
     let cluster = settled(postgres_with(&[], TABLE_T).await, layout).await;

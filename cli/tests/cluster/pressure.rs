@@ -25,6 +25,7 @@ async fn count(client: &Client, watch: &mut Watch) -> usize {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_consumer_that_stops_holds_nobody_up_and_a_crowd_never_reaches_postgresql() {
     let setup =
         format!("{TABLE_T}; INSERT INTO t SELECT id, 'v' FROM generate_series(41, {ROWS}) id");
@@ -56,6 +57,7 @@ async fn a_consumer_that_stops_holds_nobody_up_and_a_crowd_never_reaches_postgre
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_crowd_past_the_limit_of_snapshots_is_admitted_in_turn() {
     const SNAPSHOTS_MAX: usize = 1024;
     let layout = Layout { nodes: 1, ..Layout::default() };

@@ -4,6 +4,7 @@ use super::bench::{LISTED, Plan};
 use super::case::*;
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn a_refusal_gives_the_sql_that_brings_the_table_back() {
     let cases = [
         refused(

@@ -6,6 +6,7 @@ const ROLE: &str = "
     GRANT SELECT ON a, b TO reader";
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn a_sync_and_a_watch_wait_for_a_refused_table_and_go_on() {
     let postgres = postgres_with(&[], &format!("{TABLES}; {ROLE}")).await;
     let url = format!("postgres://reader:secret@127.0.0.1:{}/postgres", postgres.port());

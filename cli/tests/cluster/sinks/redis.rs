@@ -94,6 +94,7 @@ async fn what_redis_loses_is_mended_and_a_deposed_owner_writes_nothing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: make test-long"]
 async fn keys_follow_their_templates_and_spare_those_of_others() {
     let cluster = small_cluster(USERS, 1).await;
     let Certificates { ca, cert, key } = Certificates::write(cluster.root());

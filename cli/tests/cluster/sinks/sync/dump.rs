@@ -37,6 +37,7 @@ const TABLES: [&str; 7] =
     ["orders", "capitals", "ONLY cities", "audit", "visits", "tags", "customers"];
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn a_dump_of_the_schema_is_filled_with_one_privilege() {
     let cluster = small_cluster(SHOP, 1).await;
     cluster.sql("CREATE ROLE app LOGIN").await.unwrap();

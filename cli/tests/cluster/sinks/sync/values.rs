@@ -7,6 +7,7 @@ const NARROW: &str = "CREATE TABLE t (id int PRIMARY KEY, span interval day, cod
     price numeric(10,2), at timestamp(0), ratio real, prices numeric(4,1)[])";
 
 #[tokio::test]
+#[ignore = "long: make test-long"]
 async fn a_column_that_cannot_hold_a_value_is_named() {
     let setup = format!(
         "{NARROW}; INSERT INTO t VALUES (1, '1 day', 'a', '10', 1.5, '2020-01-01', 0.5, '{{1.5}}');
