@@ -8,7 +8,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use watchd_jepsen::{Cluster, Layout, Proxy, eventually};
 use watchd_postgres::wire::ConnectionConfig;
 
-use crate::patched::Patched;
+use crate::patched::{Cost, Patched};
 use crate::support::*;
 
 /// Forty events, in every range.
@@ -175,6 +175,37 @@ async fn a_slot_that_was_dropped_advanced_or_recreated_is_a_resync_or_a_repair_t
         );
         assert_eq!(patched.rows(), consumer.rows());
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_copy_that_is_past_the_base_of_a_repair_gets_a_resync() {
+    let layout = Layout { nodes: 1, ..Layout::default() };
+    let mut cluster = settled(postgres_with(&[], TABLE_T).await, layout).await;
+    let client = cluster.client().await.unwrap();
+    let mut at_base = Patched::of(&client, "t").await;
+    let disk = cluster.nodes[0].data_dir.clone();
+    let earlier = tempfile::tempdir().unwrap();
+    cluster.nodes[0].kill();
+    copy_directory(&disk, earlier.path());
+    cluster.start_members().unwrap();
+    cluster.sql("UPDATE t SET v = 'for a time' WHERE id = 1").await.unwrap();
+    let mut past_base = at_base.clone();
+    assert_eq!(past_base.catch_up(&client, "t").await, Cost::default());
+
+    // The node loses that update and misses its undoing, so its repair has no word of the row.
+    kill_and_free_the_slot(&mut cluster).await;
+    copy_directory(earlier.path(), &disk);
+    cluster.sql("UPDATE t SET v = 'v1' WHERE id IN (1, 2)").await.unwrap();
+    let advance = "SELECT pg_replication_slot_advance('watchd_postgres', pg_current_wal_lsn())";
+    cluster.sql(advance).await.unwrap();
+    cluster.start_members().unwrap();
+
+    let repair = Cost { repairs: vec!["slot_advanced"], rows: 1, ..Cost::default() };
+    assert_eq!(at_base.catch_up(&client, "t").await, repair);
+    let resync = Cost { resyncs: vec!["slot_advanced"], rows: 40, ..Cost::default() };
+    assert_eq!(past_base.catch_up(&client, "t").await, resync);
+    let source = Consumer::of_t(&cluster).await.rows();
+    assert_eq!([at_base.rows(), past_base.rows()], [source.clone(), source]);
 }
 
 pub fn copy_directory(from: &Path, to: &Path) {

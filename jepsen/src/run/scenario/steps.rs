@@ -209,12 +209,16 @@ fn crashes(mixer: &mut Mixer) -> Vec<Step> {
     steps
 }
 
+/// The feed stops first, so that every replica has on disk all that a watch has seen. A watch that is past
+/// the replica that repairs its range gets a resync, and the run would then test no repair.
 fn log_discarded(source: SourceKind) -> Step {
     let discard = match source {
         SourceKind::Postgres => SourceFault::AdvanceSlot,
         SourceKind::Mysql => SourceFault::PurgeBinlogs,
     };
-    Mixed::of([(Role::Nodes, Fault::Kill), (Role::Source, Fault::Source(discard))]).into()
+    let unfed = Fault::Partition(Cut { peers: Peers::Source, direction: Direction::Received });
+    let stopped = Mixed::of([(Role::Reader, unfed)]).lasting(MOMENT).then(Role::Nodes, Fault::Kill);
+    stopped.then(Role::Source, Fault::Source(discard)).into()
 }
 
 /// Every range is seeded again, under writes.
