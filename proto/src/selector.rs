@@ -40,7 +40,12 @@ impl Allowed {
     fn new(condition: &pb::Condition, column: &pb::Column) -> Result<Self, KeyError> {
         match condition.range.clone() {
             None => {
-                let values = condition.values.iter().map(|text| column.encode(text));
+                let values = condition.values.iter().map(|text| {
+                    column.encode(text).map_err(|error| match text.eq_ignore_ascii_case("null") {
+                        true => KeyError(format!("{error}. To ask for NULL, use where-null")),
+                        false => error,
+                    })
+                });
                 Ok(Self::Listed { values: values.collect::<Result<_, _>>()?, null: condition.null })
             }
             Some(range) if range.kind() == column.key_kind() => {

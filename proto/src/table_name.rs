@@ -33,7 +33,7 @@ pub struct TableName {
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "`{0}` is not a table name: spell it as in SQL, such as plans, billing.plans or \"Price List\""
+    "`{0}` is not a table name: give one table at a time, spelled as in SQL, such as plans, billing.plans or \"Price List\""
 )]
 pub struct BadTableName(String);
 

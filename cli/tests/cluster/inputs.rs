@@ -8,6 +8,7 @@ use watchd_jepsen::{Cluster, DEADLINE, Layout};
 use watchd_proto::pb;
 use watchd_proto::pb::gateway_service_client::GatewayServiceClient;
 
+use crate::sinks::refused;
 use crate::support::*;
 
 /// JSON lines, or the data of server-sent events.
@@ -148,4 +149,21 @@ async fn every_client_resumes_many_tables_with_long_names() {
 #[ignore = "it seeds 1,024 tables"]
 async fn every_client_resumes_the_most_tables_with_long_names() {
     every_client_resumes(1024).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn common_slips_are_refused_with_their_fixes() {
+    let layout = Layout { nodes: 1, ..Layout::default() };
+    let cluster = settled(postgres_with(&[], TABLE_T).await, layout).await;
+    for (line, fix) in [
+        ("scan t --where id=NULL", "use where-null"),
+        ("watch t,u", "one table at a time"),
+        (
+            "sync t --into mysql://localhost/shop",
+            "takes a postgres://, sqlite:, kafka:// or redis://",
+        ),
+        ("sync t --into sqlite::memory: --until now", "put a file's path"),
+    ] {
+        refused(&cluster, line, &[fix]).await;
+    }
 }

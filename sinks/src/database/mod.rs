@@ -44,6 +44,11 @@ impl DatabaseUrl {
     pub fn parse(given: &str) -> Result<Self, SinkError> {
         let text = inline_or_file(given)?;
         if let Some(path) = text.strip_prefix("sqlite:") {
+            if path == ":memory:" {
+                return Err(stop(
+                    "a database in memory would be lost: put a file's path after `sqlite:`",
+                ));
+            }
             let path = std::path::absolute(path.strip_prefix("//").unwrap_or(path));
             return path.map(Self::Sqlite).map_err(|_| stop("put a file's path after `sqlite:`"));
         }

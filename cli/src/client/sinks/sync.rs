@@ -126,8 +126,9 @@ impl SyncTables {
 
     async fn fill_database(self) -> anyhow::Result<()> {
         self.target_options.check("a database")?;
-        let url = DatabaseUrl::parse(&self.into)
-            .context("--into is no kafka:// or redis:// URL, so it must name a database")?;
+        let url = DatabaseUrl::parse(&self.into).context(
+            "cannot use --into, which takes a postgres://, sqlite:, kafka:// or redis:// URL",
+        )?;
         let prepared = self.prepare(&url.to_string()).await?;
         let Some(Prepared { client, name, tables, sink }) = prepared else { return Ok(()) };
         let has_fixed_goal = matches!(self.instance.until, Some(Until::Version(_)));
