@@ -4,7 +4,6 @@
 use anyhow::Result;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use watchd_proto::Lsn;
 use watchd_proto::faults::wall_clock;
 use watchd_proto::pb::{self, Reason};
 use watchd_source::SourceError;
@@ -20,8 +19,8 @@ const BINLOG_UNREADABLE: u16 = 1236;
 pub struct Token {
     /// The one that was being read.
     pub server: [u8; 16],
-    /// Where the cluster began to read that one.
-    pub joined_at: u64,
+    /// What its log had before the cluster began to read it. `executed` takes a few seconds to get past that.
+    pub joined: GtidSet,
     pub executed: GtidSet,
     /// By this one, a server is known that was restored and has used the same GTIDs again.
     pub last: Option<Transaction>,
@@ -38,13 +37,14 @@ impl Token {
 
     /// Whether a server that has `executed` was ever a replica of the one that was being read.
     pub fn has_followed(&self, executed: &GtidSet) -> bool {
-        self.switch_point(executed).0 > self.joined_at
+        self.shared_with(executed).len() > self.joined.len()
     }
 
-    /// Inclusive: how far a server that has `executed` has the log of the one that was being read.
-    pub fn switch_point(&self, executed: &GtidSet) -> Lsn {
-        let later = executed.without(&self.executed).of_server(self.server);
-        Lsn(self.executed.len() - self.executed.without(executed).len() + later.len())
+    /// What a server that has `executed` has of the log of the one that was being read.
+    pub fn shared_with(&self, executed: &GtidSet) -> GtidSet {
+        let unknown = executed.without(&self.executed).without(&self.joined);
+        let from_elsewhere = unknown.without(&unknown.of_server(self.server));
+        executed.without(&from_elsewhere)
     }
 
     /// Where to go on, or why the history cannot.
@@ -128,6 +128,23 @@ pub fn expiry(variables: &Variables, needed: Option<i64>) -> Option<pb::LogExpir
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_former_primary_shares_what_it_passed_on_and_what_it_has_followed() {
+        const OLD: &str = "01010101-0101-0101-0101-010101010101";
+        const NEW: &str = "02020202-0202-0202-0202-020202020202";
+        let set = |text: String| text.parse::<GtidSet>().unwrap();
+        let joined = set(format!("{OLD}:1-8"));
+        let executed = set(format!("{OLD}:1-5"));
+        let token = Token { server: [2; 16], joined: joined.clone(), executed, last: None };
+
+        let followed = set(format!("{OLD}:1-8,{NEW}:1-3"));
+        assert_eq!(token.shared_with(&followed), followed);
+        assert!(token.has_followed(&followed));
+        let with_lost_commits = set(format!("{OLD}:1-20"));
+        assert_eq!(token.shared_with(&with_lost_commits), joined);
+        assert!(!token.has_followed(&with_lost_commits));
+    }
 
     #[test]
     fn the_stored_sample_is_read_whole() {

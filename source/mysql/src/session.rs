@@ -24,7 +24,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 pub struct Session {
     pub server: Server,
     /// As in [`Token`].
-    pub joined_at: Lsn,
+    pub joined: GtidSet,
     pub shared: Arc<Shared>,
     pub checker: Mutex<Checker>,
     /// For the status, which must not wait for a check.
@@ -125,7 +125,7 @@ impl watchd_source::Session for Session {
         let point = self.shared.state.lock().marks.resume().clone();
         Token {
             server: self.server.uuid(),
-            joined_at: self.joined_at.0,
+            joined: self.joined.clone(),
             executed: point.executed,
             last: point.last,
         }

@@ -16,6 +16,7 @@ use crate::binlog::log::{Log, Point};
 use crate::catalog::CatalogReader;
 use crate::catalog::description::Description;
 use crate::config::ConnectionConfig;
+use crate::gtid::GtidSet;
 use crate::patterns::TablePatterns;
 use crate::resume::{Token, newest_point};
 use crate::server::{Server, Sql, failure};
@@ -46,7 +47,7 @@ struct MysqlConnection {
     registered: BTreeMap<TableName, RegisteredTable>,
     /// `None` until a lost history has been given up.
     start: Option<Point>,
-    joined_at: Lsn,
+    joined: GtidSet,
 }
 
 impl MysqlSource {
@@ -86,7 +87,7 @@ impl MysqlSource {
             ..Default::default()
         };
         let mut start = None;
-        let mut joined_at = Lsn(0);
+        let mut joined = GtidSet::default();
         match (&claim.known, Token::decode(&claim.resume_token)) {
             (None, _) => {}
             (Some(known), _) if known.system_id != identity.system_id => {
@@ -105,9 +106,9 @@ impl MysqlSource {
                 let is_related =
                     found.loss.as_ref().is_none_or(|it| it.reason() != Reason::SourceReplaced);
                 let executed = sql.gtids("gtid_executed").await?;
-                let switch_point = token.switch_point(&executed);
-                joined_at =
-                    if token.server == server.uuid() { Lsn(token.joined_at) } else { switch_point };
+                let shared = token.shared_with(&executed);
+                let switch_point = Lsn(shared.len());
+                joined = if token.server == server.uuid() { token.joined.clone() } else { shared };
                 if !is_related {
                     found.identity.system_id = own_id;
                 } else if *known != identity {
@@ -134,7 +135,7 @@ impl MysqlSource {
                 sql,
                 registered: claim.tables,
                 start,
-                joined_at,
+                joined,
             },
         ))
     }
@@ -142,7 +143,7 @@ impl MysqlSource {
 
 impl MysqlConnection {
     async fn stream(self, spill: Arc<Spill>) -> Result<Attached> {
-        let Self { source, server, mut sql, registered, start, joined_at } = self;
+        let Self { source, server, mut sql, registered, start, joined } = self;
         let start = start.context("the history has ended")?;
         let run = server.run(&mut sql).await?;
         sql.visible_end().await?;
@@ -166,7 +167,7 @@ impl MysqlConnection {
         // The first session is still open, so the others are of the same run.
         sql.run("DO 0").await?;
         let checker = Checker { sql, catalog, checked_at: Instant::now() }.into();
-        let session = Arc::new(Session { server, joined_at, shared, checker, monitor });
+        let session = Arc::new(Session { server, joined, shared, checker, monitor });
         Ok(Attached { floor, end, run, stream, session })
     }
 }
@@ -175,7 +176,7 @@ impl MysqlConnection {
 impl Connection for MysqlConnection {
     async fn reset_slot(&mut self) -> watchd_source::Result<()> {
         let start = newest_point(&self.server, &mut self.sql).await.map_err(failure)?;
-        self.joined_at = self.start.insert(start).position();
+        self.joined = self.start.insert(start).executed.clone();
         self.registered.values_mut().for_each(|table| table.is_inherited = true);
         Ok(())
     }

@@ -134,3 +134,18 @@ async fn a_listed_server_that_never_answers_does_not_cost_the_reader_its_role() 
     client.barrier().await.unwrap();
     assert_eq!(reader().await, Some(first));
 }
+
+/// The cluster's place in the binlog is then still before the first of them.
+#[tokio::test]
+async fn switchovers_in_quick_succession_keep_the_history() {
+    let (mut rig, mut other) = replicated().await;
+    for round in 0..4 {
+        rig.cheap(&format!("UPDATE t SET n = {round}"), 0).await;
+        rig.cluster.sql("SET GLOBAL super_read_only = ON").await.unwrap();
+        other.catch_up_with(rig.cluster.mysql()).await.unwrap();
+        other.promote().await.unwrap();
+        rig.cluster.mysql().follow(&other).await.unwrap();
+        std::mem::swap(rig.cluster.mysql_mut(), &mut other);
+    }
+    rig.cheap("UPDATE t SET n = 10", 0).await;
+}
