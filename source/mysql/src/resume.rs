@@ -26,6 +26,13 @@ pub struct Token {
     pub last: Option<Transaction>,
 }
 
+pub struct Located {
+    pub point: Point,
+    /// What begins both this server's log and that of the one that was being read. A write to a
+    /// replica ends it, since all that follows has other positions.
+    pub common_start: GtidSet,
+}
+
 impl Token {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         serde_json::from_slice(bytes).ok()
@@ -48,12 +55,17 @@ impl Token {
     }
 
     /// Where to go on, or why the history cannot.
-    pub async fn locate(&self, server: &Server, sql: &mut Sql) -> Result<Result<Point, pb::Cause>> {
+    pub async fn locate(
+        &self,
+        server: &Server,
+        sql: &mut Sql,
+    ) -> Result<Result<Located, pb::Cause>> {
         let end = sql.log_end().await?;
         let purged = sql.gtids("gtid_purged").await?;
         // What has been streamed may not be in `gtid_executed` yet.
         sql.visible_end().await?;
-        let lost = self.executed.without(&sql.gtids("gtid_executed").await?);
+        let executed = sql.gtids("gtid_executed").await?;
+        let lost = self.executed.without(&executed);
         let unread = purged.without(&self.executed);
         if lost == self.executed {
             return Ok(Err(Reason::SourceReplaced
@@ -81,17 +93,19 @@ impl Token {
             return Ok(Err(Reason::HistoryForked.because(why)));
         }
         let point = Point { executed: self.executed.clone(), last, at };
-        if self.server != server.uuid() {
-            // It fails if the server has run them in another order.
-            let mut log = Log::open(server, point.clone()).await?;
-            if let Err(error) = log.statements_until(&end.at, |_| false).await {
-                return match error.downcast_ref() {
-                    Some(SourceError::HistoryLost(cause)) => Ok(Err(cause.clone())),
-                    _ => Err(error),
-                };
-            }
+        let shared = self.shared_with(&executed);
+        if self.server == server.uuid() {
+            return Ok(Ok(Located { point, common_start: shared }));
         }
-        Ok(Ok(point))
+        // It fails if the server has run them in another order.
+        let log = Log::open(server, point.clone()).await?;
+        match log.start_within(&shared, &end.at).await {
+            Ok(common_start) => Ok(Ok(Located { point, common_start })),
+            Err(error) => match error.downcast_ref() {
+                Some(SourceError::HistoryLost(cause)) => Ok(Err(cause.clone())),
+                _ => Err(error),
+            },
+        }
     }
 }
 

@@ -99,14 +99,18 @@ impl MysqlSource {
                     Some(Reason::SlotLost.because("the cluster has no place in the binlog"))
             }
             (Some(known), Some(token)) => {
+                let mut shared = None;
                 match token.locate(&server, &mut sql).await? {
-                    Ok(point) => start = Some(point),
+                    Ok(located) => {
+                        start = Some(located.point);
+                        shared = Some(located.common_start);
+                    }
                     Err(cause) => found.loss = Some(cause),
                 }
                 let is_related =
                     found.loss.as_ref().is_none_or(|it| it.reason() != Reason::SourceReplaced);
                 let executed = sql.gtids("gtid_executed").await?;
-                let shared = token.shared_with(&executed);
+                let shared = shared.unwrap_or_else(|| token.shared_with(&executed));
                 let switch_point = Lsn(shared.len());
                 joined = if token.server == server.uuid() { token.joined.clone() } else { shared };
                 if !is_related {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use serde_json::Value;
 use watchd_jepsen::mysql::ScratchMysql;
 use watchd_jepsen::{Cluster, Layout, eventually};
 
@@ -20,6 +21,15 @@ async fn replicated() -> (Rig, ScratchMysql) {
 async fn fail_over(rig: &mut Rig, replica: &mut ScratchMysql) {
     rig.cluster.mysql_mut().crash().await.unwrap();
     replica.promote().await.unwrap();
+    std::mem::swap(rig.cluster.mysql_mut(), replica);
+}
+
+/// The two swap roles, and both stay up.
+async fn switch_over(rig: &mut Rig, replica: &mut ScratchMysql) {
+    rig.cluster.sql("SET GLOBAL super_read_only = ON").await.unwrap();
+    replica.catch_up_with(rig.cluster.mysql()).await.unwrap();
+    replica.promote().await.unwrap();
+    rig.cluster.mysql().follow(replica).await.unwrap();
     std::mem::swap(rig.cluster.mysql_mut(), replica);
 }
 
@@ -141,11 +151,31 @@ async fn switchovers_in_quick_succession_keep_the_history() {
     let (mut rig, mut other) = replicated().await;
     for round in 0..4 {
         rig.cheap(&format!("UPDATE t SET n = {round}"), 0).await;
-        rig.cluster.sql("SET GLOBAL super_read_only = ON").await.unwrap();
-        other.catch_up_with(rig.cluster.mysql()).await.unwrap();
-        other.promote().await.unwrap();
-        rig.cluster.mysql().follow(&other).await.unwrap();
-        std::mem::swap(rig.cluster.mysql_mut(), &mut other);
+        switch_over(&mut rig, &mut other).await;
     }
     rig.cheap("UPDATE t SET n = 10", 0).await;
+}
+
+/// Otherwise a quick switchover back would take the two logs for the same.
+#[tokio::test]
+#[ignore = "long: make test-long"]
+async fn what_a_replica_ran_after_a_write_of_its_own_does_not_count_as_shared() {
+    let (mut rig, mut other) = replicated().await;
+    let shared: String = rig.cluster.mysql().value("SELECT @@gtid_executed").await.unwrap();
+    other.catch_up_with(rig.cluster.mysql()).await.unwrap();
+    let token = |rig: &Rig| {
+        let source = rig.client.link().topology().source.clone().unwrap();
+        serde_json::from_slice::<Value>(&source.resume_token).unwrap()
+    };
+    let first = token(&rig)["server"].clone();
+    rig.cluster.nodes[0].terminate().await.unwrap();
+    let errant = "SET GLOBAL super_read_only = OFF; UPDATE t SET v = 'errant' WHERE id = 1";
+    other.sql(errant).await.unwrap();
+    rig.cluster.sql("UPDATE t SET v = 'later' WHERE id = 1").await.unwrap();
+    switch_over(&mut rig, &mut other).await;
+    rig.cluster.start_members().unwrap();
+    rig.cheap("UPDATE t SET n = 0 WHERE id = 2", 0).await;
+
+    let has_moved = async || Some(token(&rig)).filter(|it| it["server"] != first);
+    assert_eq!(eventually("the token has moved", has_moved).await.unwrap()["joined"], shared);
 }

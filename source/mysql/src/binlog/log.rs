@@ -90,6 +90,19 @@ impl Log {
         Ok(entry)
     }
 
+    /// Reads on to `end`, and returns all that comes before the first transaction that is not among `known`.
+    pub async fn start_within(mut self, known: &GtidSet, end: &Coordinates) -> Result<GtidSet> {
+        let mut start = None;
+        while self.point.at < *end {
+            if let Entry::Begin(begun) = in_time(self.next()).await?
+                && !known.contains(&begun.gtid)
+            {
+                start.get_or_insert_with(|| self.point.executed.clone());
+            }
+        }
+        Ok(start.unwrap_or(self.point.executed))
+    }
+
     /// Reads on to `end`, and returns the statements on the way that are `wanted`.
     pub async fn statements_until(
         &mut self,
