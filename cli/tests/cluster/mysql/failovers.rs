@@ -24,12 +24,11 @@ async fn fail_over(rig: &mut Rig, replica: &mut ScratchMysql) {
     std::mem::swap(rig.cluster.mysql_mut(), replica);
 }
 
-/// The two swap roles, and both stay up.
+/// Afterwards `replica` is the old primary, which is read-only and follows nobody.
 async fn switch_over(rig: &mut Rig, replica: &mut ScratchMysql) {
     rig.cluster.sql("SET GLOBAL super_read_only = ON").await.unwrap();
     replica.catch_up_with(rig.cluster.mysql()).await.unwrap();
     replica.promote().await.unwrap();
-    rig.cluster.mysql().follow(replica).await.unwrap();
     std::mem::swap(rig.cluster.mysql_mut(), replica);
 }
 
@@ -152,6 +151,9 @@ async fn switchovers_in_quick_succession_keep_the_history() {
     for round in 0..4 {
         rig.cheap(&format!("UPDATE t SET n = {round}"), 0).await;
         switch_over(&mut rig, &mut other).await;
+        // As the manual says: otherwise watchd may read the new primary's commits from the old one.
+        rig.client.barrier().await.unwrap();
+        other.follow(rig.cluster.mysql()).await.unwrap();
     }
     rig.cheap("UPDATE t SET n = 10", 0).await;
 }
