@@ -395,7 +395,9 @@ impl LedgerStore {
         mut statements: Vec<String>,
     ) -> Result<(), SinkError> {
         if planted!(SplitCommit) {
-            self.transaction().await?.run("COMMIT").await?;
+            // Only the cursor is left out. Without its row counts, a sync would stop before any fault.
+            statements.push("COMMIT".into());
+            self.transaction().await?.run(&std::mem::take(&mut statements).join("; ")).await?;
             self.in_transaction = false;
         }
         crash_point!(Before, Commit);
