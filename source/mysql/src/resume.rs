@@ -44,7 +44,7 @@ impl Token {
 
     /// Whether a server that has `executed` was ever a replica of the one that was being read.
     pub fn has_followed(&self, executed: &GtidSet) -> bool {
-        self.shared_with(executed).len() > self.joined.len()
+        !executed.without(&self.joined).of_server(self.server).is_empty()
     }
 
     /// What a server that has `executed` has of the log of the one that was being read.
@@ -158,6 +158,10 @@ mod tests {
         let with_lost_commits = set(format!("{OLD}:1-20"));
         assert_eq!(token.shared_with(&with_lost_commits), joined);
         assert!(!token.has_followed(&with_lost_commits));
+
+        // A write to the replica ended `joined` early.
+        let executed = set(format!("{OLD}:1-12,{NEW}:1-3"));
+        assert!(!Token { executed, ..token }.has_followed(&with_lost_commits));
     }
 
     #[test]
